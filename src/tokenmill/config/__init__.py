@@ -1,0 +1,1 @@
+"""The one typed settings object, and the sources that fill it. Internal."""

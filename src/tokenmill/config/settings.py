@@ -1,0 +1,102 @@
+"""Flags, `TOKENMILL_*` variables, ini files and the Python API all end up here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from tokenmill.errors import SettingsError
+from tokenmill.types.strategy import Strategy
+
+WEIGHT_TYPES = ("auto", "F32", "F16", "BF16", "Q8", "Q6", "Q5", "Q4", "Q3H", "Q3", "Q2")
+KV_CACHE_TYPES = ("F32", "F16", "Q8")
+MATRIX_ROLES = ("query", "key", "value", "attention_output", "gate", "up", "down")
+MAX_DELTA_RATIO = 0.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    source: str  # a Hugging Face name, a folder or a file
+    name: str | None = None  # as served; by default the checkpoint's own
+    weights: str = "auto"
+    weight_overrides: Mapping[str, str] = field(default_factory=dict)  # matrix role -> data type
+    quant_threshold: int = 0  # matrices with fewer elements stay F16
+    delta_ratio: float = 0.0  # share of each quantised matrix kept exactly, as outliers
+    kv_cache: str = "F16"
+    kv_cache_tokens: int | None = None  # None: what max_concurrent requests can use, if memory allows
+    swap_tokens: int = 0
+    max_context: int | None = None  # None: the length the model was trained for
+    max_concurrent: int = 16
+    max_queue: int = 256  # requests that may wait beyond max_concurrent
+    queue_timeout_s: float | None = None
+    request_timeout_s: float | None = None
+    strategy: Strategy | None = None  # for requests that choose no sampling of their own
+    encoder_template: str | None = None  # Inferflow's template syntax
+    decoder_template: str | None = None
+    allow_logits: bool = False  # whether HTTP requests may ask for logits
+    study_mode: bool = False  # log every step and its time by op
+    tensor_dump: Path | None = None  # where study mode writes an excerpt of every op's output
+
+    def __post_init__(self) -> None:
+        problems = [
+            _one_of("--weights", self.weights, WEIGHT_TYPES),
+            _one_of("--kv-cache", self.kv_cache, KV_CACHE_TYPES),
+            *(_one_of("a matrix role", role, MATRIX_ROLES) for role in self.weight_overrides),
+            *(_one_of(f"the type of {role}", dtype, WEIGHT_TYPES) for role, dtype in self.weight_overrides.items()),
+            _between("--delta-ratio", self.delta_ratio, 0, MAX_DELTA_RATIO),
+            _between("--kv-cache-tokens", self.kv_cache_tokens, 16, 2**31),
+            _between("--swap-tokens", self.swap_tokens, 0, 2**31),
+            _between("--max-context", self.max_context, 2, 2**24),
+            _between("--max-concurrent", self.max_concurrent, 1, 4096),
+            _between("--max-queue", self.max_queue, 0, 1_000_000),
+            _between("--queue-timeout", self.queue_timeout_s, 0.001, 10**6),
+            _between("--request-timeout", self.request_timeout_s, 0.001, 10**6),
+        ]
+        _refuse(problems)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    host: str = "127.0.0.1"
+    port: int = 8080
+    api_key: str | None = field(default=None, repr=False)
+    admin_key: str | None = field(default=None, repr=False)
+    worker_threads: int = 4  # parse, template and tokenise requests off the I/O loop
+    data_dir: Path | None = None  # None: history lives in memory only
+    retention_days: float = 7.0
+    log_format: Literal["text", "json"] = "text"
+    log_file: Path | None = None
+    opensearch: str | None = field(default=None, repr=False)  # the URL may hold a password
+
+    def __post_init__(self) -> None:
+        problems = [
+            _between("--port", self.port, 0, 65535),
+            _between("worker_count", self.worker_threads, 1, 1024),
+            _between("--retention-days", self.retention_days, 0.001, 3650),
+            _one_of("--log-format", self.log_format, ("text", "json")),
+        ]
+        _refuse(problems)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    models: tuple[ModelSettings, ...]
+    threads: int | None = None  # None: the cores this process may use
+    devices: str = "cpu"  # or "reference", the NumPy oracle
+    server: ServerSettings = field(default_factory=ServerSettings)
+
+    def __post_init__(self) -> None:
+        _refuse([_between("--threads", self.threads, 1, 1024), _one_of("--devices", self.devices, ("cpu", "reference"))])
+
+
+def _one_of(name: str, value: str, accepted: tuple[str, ...]) -> str | None:
+    return None if value in accepted else f"{name} must be one of {', '.join(accepted)}, not {value!r}."
+
+
+def _between(name: str, value: float | None, low: float, high: float) -> str | None:
+    return None if value is None or low <= value <= high else f"{name} must lie between {low} and {high}, not {value}."
+
+
+def _refuse(problems: list[str | None]) -> None:
+    if found := [problem for problem in problems if problem]:
+        raise SettingsError("\n".join(found))

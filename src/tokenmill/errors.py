@@ -1,0 +1,51 @@
+"""Every failure that a user can cause. A message names the cause and, where there is one, the remedy."""
+
+from typing import ClassVar, Literal
+
+ErrorClass = Literal["validation", "overload", "timeout", "internal"]
+ERROR_CLASSES: tuple[ErrorClass, ...] = ("validation", "overload", "timeout", "internal")
+
+
+class TokenmillError(Exception):
+    """Shown to the user as one message, without a traceback."""
+
+
+class SettingsError(TokenmillError):
+    """A flag, variable or settings file is wrong, or the machine cannot provide what it asks for."""
+
+
+class ModelError(TokenmillError):
+    """A model is missing, damaged, unsupported or too large for the memory at hand."""
+
+
+class RequestError(TokenmillError):
+    """One request failed; the others carry on."""
+
+    error_class: ClassVar[ErrorClass] = "internal"
+
+
+class InvalidRequestError(RequestError, ValueError):
+    """The request cannot be answered as it stands. `param` names the field at fault."""
+
+    error_class = "validation"
+
+    def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+class OverloadedError(RequestError):
+    """The queue is full; the same request may succeed later."""
+
+    error_class = "overload"
+
+
+class RequestTimeoutError(RequestError):
+    """The request waited or ran for longer than the settings allow."""
+
+    error_class = "timeout"
+
+
+class EngineError(RequestError):
+    """The fault is ours or the model's, such as logits that are not finite."""

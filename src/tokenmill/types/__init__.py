@@ -1,0 +1,1 @@
+"""Plain data that crosses layers. Internal, except for what `tokenmill` itself exports."""

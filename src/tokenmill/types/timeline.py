@@ -1,0 +1,51 @@
+"""When each thing happened to one request. Replies, logs, metrics and the dashboard are all views of this."""
+
+import time
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+STAGES = ("receive", "validation", "queue", "prefill", "decode", "post_processing", "transmit")
+
+now = time.perf_counter
+
+
+@dataclass(slots=True)
+class Timeline:
+    """Stamps are readings of `now()`; None means that the request never got there."""
+
+    started: float = field(default_factory=now)  # the request's head arrived
+    started_unix: float = field(default_factory=time.time)
+    received: float | None = None  # its body is in memory
+    queued: float | None = None  # parsed, tokenised, validated and accepted by the engine
+    scheduled: float | None = None  # first given a place in a step
+    tokens: list[float] = field(default_factory=list)  # one stamp per generated token
+    post_processed: float | None = None  # the last piece of the reply is built
+    sent: float | None = None  # the request is over, whether it succeeded or not
+
+    def stages(self) -> dict[str, float]:
+        """Seconds per stage, adding up to `end_to_end_s`. A request cut short ends in the stage it had reached."""
+        first, last = (self.tokens[0], self.tokens[-1]) if self.tokens else (None, None)
+        end = self._end()
+        stamps = [self.started, self.received, self.queued, self.scheduled, first, last, self.post_processed]
+        # Walk backwards, so that a stage with no closing stamp runs on to the next stamp that exists.
+        bounds = [end]
+        for stamp in reversed(stamps):
+            bounds.append(bounds[-1] if stamp is None else min(stamp, bounds[-1]))
+        return {name: stop - start for name, (start, stop) in zip(STAGES, pairwise(reversed(bounds)), strict=True)}
+
+    @property
+    def end_to_end_s(self) -> float:
+        return self._end() - self.started
+
+    @property
+    def ttft_s(self) -> float | None:
+        return self.tokens[0] - self.started if self.tokens else None
+
+    @property
+    def gaps_s(self) -> list[float]:
+        return [later - earlier for earlier, later in pairwise(self.tokens)]
+
+    def _end(self) -> float:
+        """The latest stamp so far, which lets a reply report its own timings before it is sent."""
+        stamps = (self.started, self.received, self.queued, self.scheduled, *self.tokens[-1:], self.post_processed)
+        return self.sent if self.sent is not None else max(stamp for stamp in stamps if stamp is not None)
