@@ -1,0 +1,12 @@
+"""Randomness as a pure function, so that a request's draws depend on nothing else in the batch."""
+
+from hashlib import blake2b
+from struct import Struct
+
+_KEY = Struct("<QQQ")
+
+
+def uniform(seed: int, position: int, stream: int = 0) -> float:
+    """A number in [0, 1). `stream` separates several draws at one position."""
+    digest = blake2b(_KEY.pack(seed % 2**64, position, stream), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 11) / 2**53

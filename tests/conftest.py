@@ -1,0 +1,12 @@
+import pytest
+from hypothesis import settings
+
+from support.models import write_tiny_llama
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return write_tiny_llama(tmp_path_factory.mktemp("models") / "tiny")

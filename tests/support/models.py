@@ -1,0 +1,65 @@
+"""The models that tests run."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+from huggingface_hub import snapshot_download
+from safetensors.numpy import save_file
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+
+
+def write_tiny_llama(folder, *, seed=0, **overrides):
+    """A random two-layer Llama with SmolLM2's tokenizer and chat template. No weight has a neutral value."""
+    config = {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "vocab_size": 49152,
+        "hidden_size": 96,
+        "intermediate_size": 160,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 8192,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 100000.0,
+        "tie_word_embeddings": True,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    } | overrides
+    width, inner = config["hidden_size"], config["intermediate_size"]
+    kv_width = width // config["num_attention_heads"] * config["num_key_value_heads"]
+    random = np.random.default_rng(seed)
+
+    def matrix(rows, columns):
+        return random.standard_normal((rows, columns), np.float32) * np.float32(1.5 / columns**0.5)
+
+    def gain():
+        return random.uniform(0.5, 1.5, width).astype(np.float32)
+
+    tensors = {"model.embed_tokens.weight": matrix(config["vocab_size"], width), "model.norm.weight": gain()}
+    for layer in range(config["num_hidden_layers"]):
+        weights = {
+            "input_layernorm": gain(),
+            "self_attn.q_proj": matrix(width, width),
+            "self_attn.k_proj": matrix(kv_width, width),
+            "self_attn.v_proj": matrix(kv_width, width),
+            "self_attn.o_proj": matrix(width, width),
+            "post_attention_layernorm": gain(),
+            "mlp.gate_proj": matrix(inner, width),
+            "mlp.up_proj": matrix(inner, width),
+            "mlp.down_proj": matrix(width, inner),
+        }
+        tensors |= {f"model.layers.{layer}.{name}.weight": weight for name, weight in weights.items()}
+
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config))
+    tokenizer_files = ["tokenizer.json", "tokenizer_config.json"]
+    source = Path(snapshot_download(SMOL, allow_patterns=tokenizer_files))
+    for name in tokenizer_files:
+        shutil.copyfile(source / name, folder / name)
+    return folder
