@@ -1,0 +1,79 @@
+"""The one JSON form of a request record and of a sample, shared by the log, the store and the exporters.
+
+Keys are flat. Durations are in milliseconds, and instants in seconds since the Unix epoch.
+"""
+
+from typing import Any
+
+from tokenmill.types.observation import RequestRecord, Sample
+from tokenmill.types.sampling import SamplingParams
+
+Document = dict[str, Any]
+
+MEMORY_USES = ("weights", "kv_live", "kv_cached", "swap", "scratch")
+
+# Clients may send integers of any size, but databases hold fixed widths.
+_LARGEST_COUNT = 2**31 - 1
+
+
+def request_document(record: RequestRecord) -> Document:
+    timeline, params = record.timeline, record.params
+    gaps_s = timeline.gaps_s
+    return {
+        "id": record.id,
+        "model_name": record.model_name,
+        "route": record.route,
+        "stream": record.stream,
+        "status": record.status,
+        "outcome": record.outcome,
+        "finish_reason": record.finish_reason,
+        "error_code": record.error_code,
+        "started_unix": timeline.started_unix,
+        "ended_unix": timeline.started_unix + timeline.end_to_end_s,
+        "end_to_end_ms": _milliseconds(timeline.end_to_end_s),
+        "ttft_ms": _milliseconds(timeline.ttft_s),
+        **{f"{stage}_ms": _milliseconds(seconds) for stage, seconds in timeline.stages().items()},
+        "mean_gap_ms": _milliseconds(sum(gaps_s) / len(gaps_s) if gaps_s else None),
+        "max_gap_ms": _milliseconds(max(gaps_s, default=None)),
+        "prompt_tokens": record.prompt_tokens,
+        "cached_tokens": record.cached_tokens,
+        "output_tokens": record.output_tokens,
+        "max_tokens": min(params.max_tokens, _LARGEST_COUNT) if params and params.max_tokens else None,
+        "sampler": _describe_sampler(params) if params else None,
+        "concurrency": record.concurrency,
+        "preemptions": record.preemptions,
+    }
+
+
+def sample_document(sample: Sample) -> Document:
+    snapshot = sample.snapshot
+    return {
+        "model_name": sample.model_name,
+        "start_unix": sample.start_unix,
+        "end_unix": sample.end_unix,
+        "running": snapshot.running,
+        "pending": snapshot.waiting,
+        "swapped": snapshot.swapped,
+        "gpu_kv_cache_percent": 100 * snapshot.kv_usage,  # the primary pool, wherever it lies
+        "cpu_kv_cache_percent": 100 * snapshot.swap_usage,  # the host pool
+        "prompt_tokens_per_s": sample.prompt_tokens_per_s,
+        "generation_tokens_per_s": sample.generation_tokens_per_s,
+        **{f"memory_{use}_bytes": snapshot.memory_bytes.get(use, 0) for use in MEMORY_USES},
+    }
+
+
+def _milliseconds(seconds: float | None) -> float | None:
+    return None if seconds is None else round(seconds * 1000, 3)
+
+
+def _describe_sampler(params: SamplingParams) -> str:
+    if params.strategy:
+        return params.strategy.name
+    if params.temperature == 0:
+        return "greedy"
+    parts = [f"temperature={params.temperature:g}"]
+    if params.top_k > 0:
+        parts.append(f"top_k={min(params.top_k, _LARGEST_COUNT)}")
+    if params.top_p < 1:
+        parts.append(f"top_p={params.top_p:g}")
+    return ",".join(parts)

@@ -1,0 +1,143 @@
+"""The server's log: one line per event, as text or JSON, written by a thread that nobody waits for."""
+
+import json
+import logging
+import os
+import queue
+import re
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
+
+from tokenmill.config.settings import ServerSettings
+from tokenmill.errors import SettingsError
+from tokenmill.telemetry.documents import Document
+
+MAX_WAITING_LINES = 10_000
+LOG_FILE_BYTES = 50 * 2**20
+LOG_FILE_BACKUPS = 5
+
+_FLUSH_TIMEOUT_S = 2.0
+_STDERR = 2
+_NEEDS_NO_QUOTES = re.compile(r"[A-Za-z0-9_./:@+-]+")
+_requests = logging.getLogger("tokenmill.requests")
+
+
+def configure_logging(settings: ServerSettings) -> None:
+    """Sends every logger of the process to stderr or to the log file. A second call replaces the first."""
+    handler = BackgroundHandler(_file_writer(settings.log_file) if settings.log_file else _write_to_stderr)
+    handler.setFormatter(JsonFormatter() if settings.log_format == "json" else TextFormatter())
+    root = logging.getLogger()
+    for earlier in [each for each in root.handlers if isinstance(each, BackgroundHandler)]:
+        root.removeHandler(earlier)
+        earlier.close()
+    root.addHandler(handler)
+    logging.getLogger("tokenmill").setLevel(logging.INFO)
+    logging.captureWarnings(True)
+
+
+def log_request(document: Document) -> None:
+    level = logging.ERROR if document["outcome"] == "internal" else logging.INFO
+    _requests.log(level, "request", extra={"fields": document})
+
+
+class TextFormatter(logging.Formatter):
+    """`TIME LEVEL message key=value...`. Only the first line of an event starts in the first column."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        fields: Document = getattr(record, "fields", {})
+        pairs = [f"{key}={_quoted(value)}" for key, value in fields.items() if value is not None]
+        lines = [" ".join([_timestamp(record), record.levelname, record.getMessage(), *pairs])]
+        if record.exc_info:
+            lines += [f"    {line}" for line in self.formatException(record.exc_info).split("\n")]
+        return "\n".join(map(_printable, lines))
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        event = {
+            "time": _timestamp(record),
+            "level": record.levelname,
+            "logger": record.name,
+            "message": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            event["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(event)
+
+
+class BackgroundHandler(logging.Handler):
+    """Hands lines to a writer thread. While the destination is blocked it drops lines, and later says how many."""
+
+    def __init__(self, write: Callable[[str], None]) -> None:
+        super().__init__()
+        self._write = write
+        self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._dropped = 0
+        self._writer = threading.Thread(target=self._run, name="tokenmill-log", daemon=True)
+        self._writer.start()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self._lines.qsize() >= MAX_WAITING_LINES:
+            self._dropped += 1
+            return
+        self._report_dropped()
+        try:
+            self._lines.put(self.format(record))
+        except Exception:
+            self.handleError(record)
+
+    def close(self) -> None:
+        """The logging module calls this at exit."""
+        self._report_dropped()
+        self._lines.put(None)
+        self._writer.join(_FLUSH_TIMEOUT_S)
+        super().close()
+
+    def _report_dropped(self) -> None:
+        if self._dropped:
+            message = f"Dropped {self._dropped} log lines because nothing was reading the log."
+            self._lines.put(self.format(logging.LogRecord(__name__, logging.WARNING, "", 0, message, None, None)))
+            self._dropped = 0
+
+    def _run(self) -> None:
+        while (line := self._lines.get()) is not None:
+            with suppress(OSError):  # a closed pipe or a full disk leaves nowhere to complain
+                self._write(line)
+
+
+def _write_to_stderr(line: str) -> None:
+    # Not through sys.stderr: a thread that blocks there holds its lock, which stops the interpreter from exiting.
+    data = f"{line}\n".encode()
+    while data:
+        data = data[os.write(_STDERR, data) :]
+
+
+def _file_writer(path: Path) -> Callable[[str], None]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = RotatingFileHandler(path, maxBytes=LOG_FILE_BYTES, backupCount=LOG_FILE_BACKUPS, encoding="utf-8")
+    except OSError as error:
+        raise SettingsError(f"Cannot write the log to {path}: {error.strerror}. Choose another log file.") from error
+    return lambda line: file.emit(logging.makeLogRecord({"msg": line}))
+
+
+def _timestamp(record: logging.LogRecord) -> str:
+    return datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def _quoted(value: object) -> str:
+    if isinstance(value, str) and _NEEDS_NO_QUOTES.fullmatch(value):
+        return value
+    return json.dumps(round(value, 3) if isinstance(value, float) else value, ensure_ascii=False)
+
+
+def _printable(text: str) -> str:
+    """Escapes whatever could start a new line or drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else json.dumps(character)[1:-1] for character in text)
