@@ -1,0 +1,119 @@
+"""One request's strategy and the state that it keeps between tokens."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.sampling.random import uniform
+from tokenmill.sampling.strategies import filters
+from tokenmill.sampling.strategies.filters import Indices, Probabilities
+from tokenmill.sampling.strategies.fsd import RepetitionModel
+from tokenmill.types.strategy import Strategy
+
+_MIN_TEMPERATURE = 0.001
+_RANDOM_FSD_STEPS = 10  # random_fsd tosses a coin for this many tokens, and is plain FSD from then on
+_COIN_STREAM = 1
+
+
+class StrategySampler:
+    def __init__(
+        self,
+        strategy: Strategy,
+        *,
+        temperature: float,
+        seed: int,
+        prompt_ids: Sequence[int],
+        banned_ids: frozenset[int],
+        end_ids: frozenset[int],
+    ) -> None:
+        self._name = strategy.name
+        self._parameter = strategy.get
+        self._temperature = temperature
+        self._seed = seed
+        self._banned_ids = banned_ids
+        self._end_ids = end_ids
+        self._pool_size = 1 if strategy.name == "greedy" else int(strategy.get("pool_size"))
+        self._bypasses_left = int(strategy.get("eos_bypassing_max"))
+        self._position = 0
+        self._max_surprise_bits = 2 * strategy.get("tau") if strategy.name == "mirostat" else math.inf
+        self._repetition = None
+        if strategy.name in ("fsd", "random_fsd"):
+            self._repetition = RepetitionModel(prompt_ids, int(strategy.get("n")), strategy.get("beta"))
+        self.num_candidates = self._pool_size + len(
+            banned_ids
+        )  # the pool stays full if every banned token is among them
+
+    def choose(self, ids: NDArray[np.int32], logits: NDArray[np.float32]) -> int:
+        """An index into the candidates, which come by falling raw logit. Call it once for each generated token."""
+        all_ids = ids.tolist()
+        pool = [index for index, token in enumerate(all_ids) if token not in self._banned_ids][: self._pool_size] or [0]
+        tokens = [all_ids[index] for index in pool]
+        p = self._softmax(logits[pool])
+
+        if self._repetition is not None and not self._coin_says_draw():
+            kept = filters.top_k(p, int(self._parameter("k")))
+            choice = self._least_repetitive(self._repetition, tokens, p[kept])
+        else:
+            kept = self._filter(p)
+            choice = self._draw(p, kept)
+        if self._bypasses_left and tokens[choice] in self._end_ids:
+            choice = self._bypass_end(tokens, kept, choice)
+
+        if self._repetition is not None:
+            self._repetition.append(tokens[choice])
+        self._position += 1
+        return pool[choice]
+
+    def _softmax(self, logits: NDArray[np.float32]) -> Probabilities:
+        if self._temperature == 0:
+            return np.eye(1, len(logits)).ravel()
+        weights: Probabilities = np.exp(
+            (logits.astype(np.float64) - logits[0]) / max(self._temperature, _MIN_TEMPERATURE)
+        )
+        weights /= weights.sum()
+        return weights
+
+    def _coin_says_draw(self) -> bool:
+        tosses = self._name == "random_fsd" and self._position < _RANDOM_FSD_STEPS
+        return tosses and uniform(self._seed, self._position, _COIN_STREAM) < 0.5
+
+    def _least_repetitive(self, repetition: RepetitionModel, tokens: list[int], p: Probabilities) -> int:
+        alpha = self._parameter("alpha")
+        pairs = zip(tokens, p.tolist(), strict=False)
+        scores = [(1 - alpha) * probability - alpha * repetition.penalty(token) for token, probability in pairs]
+        return scores.index(max(scores))
+
+    def _filter(self, p: Probabilities) -> Indices:
+        parameter = self._parameter
+        match self._name:
+            case "top_p" | "random_fsd":
+                return filters.top_p(p, parameter("top_p"), int(parameter("min_k")), int(parameter("max_k")))
+            case "min_p":
+                return filters.min_p(p, parameter("min_p"))
+            case "tfs":
+                return filters.tail_free(p, parameter("z"))
+            case "typical":
+                return filters.typical(p, parameter("p"))
+            case "mirostat":
+                return filters.at_most_surprising(p, self._max_surprise_bits)
+            case _:  # top_k, and greedy with its pool of one
+                return filters.top_k(p, int(parameter("max_k")))
+
+    def _draw(self, p: Probabilities, kept: Indices) -> int:
+        edges = p[kept].cumsum()
+        point = uniform(self._seed, self._position) * edges[-1]
+        choice = int(kept[edges[:-1].searchsorted(point, side="right")])
+        if self._name == "mirostat":
+            surprise_bits = -math.log2(p[choice] / edges[-1])
+            self._max_surprise_bits -= self._parameter("eta") * (surprise_bits - self._parameter("tau"))
+        return choice
+
+    def _bypass_end(self, tokens: list[int], kept: Indices, choice: int) -> int:
+        """The likeliest kept token that would not end the text, if there is one."""
+        others: list[int] = [index for index in kept.tolist() if tokens[index] not in self._end_ids]
+        if not others:
+            return choice
+        self._bypasses_left -= 1
+        return min(others)
