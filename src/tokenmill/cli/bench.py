@@ -1,0 +1,129 @@
+"""`tokenmill bench URL` and `tokenmill bench compare A B`. The load tester itself is imported only when one runs."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+from typer.core import TyperGroup
+
+EXIT_OBJECTIVE_MISSED = 3
+EXIT_INTERRUPTED = 130
+
+SERVER, LOAD, WORKLOAD, OUTPUT = "Server", "Load", "Workload", "Output"
+
+
+class Protocol(StrEnum):
+    CHAT = "chat"
+    COMPLETIONS = "completions"
+    INFERFLOW = "inferflow"
+
+
+class Arrivals(StrEnum):
+    POISSON = "poisson"
+    EVEN = "even"
+
+
+class _RunByDefault(TyperGroup):
+    """Hands every command line but `compare ...` to the `run` command, whose name users never type."""
+
+    def make_context(self, info_name: str | None, args: list[str], parent: Any = None, **extra: Any) -> Any:
+        if args[:1] == ["compare"]:
+            return super().make_context(info_name, args, parent, **extra)
+        return self.commands["run"].make_context(info_name, args, parent, **extra)
+
+
+bench_app = typer.Typer(cls=_RunByDefault, help="Load-test any OpenAI-compatible server and write a report.")
+
+
+def _option(panel: str, text: str, *names: str, **settings: Any) -> Any:
+    return Option(*names, help=text, rich_help_panel=panel, **settings)
+
+
+Json = Annotated[bool, _option(OUTPUT, "Print JSON instead of the table.", "--json")]
+Overwrite = Annotated[bool, _option(OUTPUT, "Replace the report already in --out.", "--overwrite")]
+
+
+@bench_app.command(no_args_is_help=True, epilog="To compare finished runs: tokenmill bench compare A B")
+def run(
+    url: Annotated[str, Argument(help="The server, such as localhost:8080 or https://host/v1.")],
+    model: Annotated[str | None, _option(SERVER, "The model's name. Default: the first that the server lists.")] = None,
+    protocol: Annotated[Protocol, _option(SERVER, "The route and wire format.")] = Protocol.CHAT,
+    api_key: Annotated[str | None, _option(SERVER, "Sent as a bearer token.", envvar="TOKENMILL_API_KEY")] = None,
+    extra_body: Annotated[
+        str | None, _option(SERVER, "A JSON object merged into every request; null removes a field.", metavar="JSON")
+    ] = None,
+    timeout: Annotated[str, _option(SERVER, "The longest that one request may take.", metavar="TIME")] = "10m",
+    users: Annotated[
+        str | None, _option(LOAD, "Concurrent users per level, such as 1,2,4,8. Default: a sweep.", metavar="LIST")
+    ] = None,
+    rate: Annotated[str | None, _option(LOAD, "Requests a second per level, instead of users.", metavar="LIST")] = None,
+    arrivals: Annotated[Arrivals, _option(LOAD, "How --rate spaces its requests.")] = Arrivals.POISSON,
+    max_in_flight: Annotated[int | None, _option(LOAD, "With --rate, the most requests open at once.", min=1)] = None,
+    requests: Annotated[int | None, _option(LOAD, "Requests per level.", min=1)] = None,
+    duration: Annotated[str | None, _option(LOAD, "Time per level, instead of --requests.", metavar="TIME")] = None,
+    think_time: Annotated[str, _option(LOAD, "A user's pause between requests.", metavar="TIME")] = "0s",
+    slo: Annotated[
+        str | None, _option(LOAD, "Find the most users who meet, say, 'ttft.p95<2s,itl.p95<100ms'.", metavar="LIMITS")
+    ] = None,
+    max_users: Annotated[int, _option(LOAD, "Where a sweep or a search stops at the latest.", min=1)] = 1024,
+    warm_up: Annotated[int, _option(LOAD, "Requests sent first and left out of every figure.", min=0)] = 1,
+    input_tokens: Annotated[
+        str | None, _option(WORKLOAD, "128, uniform:64:256 or normal:128:32. Default: 128.", metavar="LENGTH")
+    ] = None,
+    output_tokens: Annotated[str, _option(WORKLOAD, "As for --input-tokens.", metavar="LENGTH")] = "64",
+    prefix_tokens: Annotated[int, _option(WORKLOAD, "Leading input tokens that all prompts share.", min=0)] = 0,
+    prompts: Annotated[Path | None, _option(WORKLOAD, "A text, JSON Lines, CSV or ShareGPT file of prompts.")] = None,
+    prompt_field: Annotated[str | None, _option(WORKLOAD, "The column or key that holds the prompt.")] = None,
+    seed: Annotated[int | None, _option(WORKLOAD, "Repeats a run's prompts. Default: random.", min=0)] = None,
+    out: Annotated[Path | None, _option(OUTPUT, "The report's folder. Default: bench-DATE-TIME.")] = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Load-test any OpenAI-compatible server and write a report."""
+    from tokenmill.bench.commands import run_load_test
+    from tokenmill.bench.settings import BenchSettings, parse_extra_body, parse_rates, parse_seconds, parse_users
+
+    settings = BenchSettings(
+        url=url,
+        model=model,
+        protocol=protocol.value,
+        api_key=api_key,
+        extra_body=parse_extra_body(extra_body),
+        timeout_s=parse_seconds(timeout, "--timeout"),
+        users=parse_users(users),
+        rates=parse_rates(rate),
+        arrivals=arrivals.value,
+        max_in_flight=max_in_flight,
+        requests=requests,
+        duration_s=None if duration is None else parse_seconds(duration, "--duration"),
+        think_time_s=parse_seconds(think_time, "--think-time"),
+        slo=slo,
+        max_users=max_users,
+        warm_up=warm_up,
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
+        prefix_tokens=prefix_tokens,
+        prompts=prompts,
+        prompt_field=prompt_field,
+        seed=seed,
+    )
+    results = run_load_test(settings, out, overwrite=overwrite, as_json=as_json)
+    if results.status == "interrupted":
+        raise typer.Exit(EXIT_INTERRUPTED)
+    if results.answer is not None and not results.answer.met:
+        raise typer.Exit(EXIT_OBJECTIVE_MISSED)
+
+
+@bench_app.command(no_args_is_help=True)
+def compare(
+    runs: Annotated[list[Path], Argument(help="Two or more report folders or results.json files, baseline first.")],
+    out: Annotated[Path | None, _option(OUTPUT, "The report's folder. Default: compare-DATE-TIME.")] = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Overlay finished runs, with ratios and their uncertainty."""
+    from tokenmill.bench.commands import compare_runs
+
+    compare_runs(runs, out, overwrite=overwrite, as_json=as_json)
