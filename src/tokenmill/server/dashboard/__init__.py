@@ -1,0 +1,58 @@
+"""Serves the dashboard's files. They hold no data and need no key: the page asks `/stats`. Internal."""
+
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import FileResponse, RedirectResponse
+
+from tokenmill.server.failures import HttpError
+
+_STATIC = Path(__file__).parent / "static"
+
+# Stated here, since some systems' tables give `.js` a type that browsers refuse for modules.
+_MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+
+# Plotly adds an empty style element and fills it through the CSS object model. This is the hash of nothing.
+_EMPTY_STYLE = "'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='"
+_HEADERS = {
+    "Content-Security-Policy": (
+        f"default-src 'none'; script-src 'self'; style-src 'self' {_EMPTY_STYLE}; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",  # browsers check the tag each time, so an upgrade shows at once
+}
+
+router = APIRouter(include_in_schema=False)
+
+
+@router.get("/dashboard")
+def page(request: Request) -> Response:
+    return asset(request, "index.html")
+
+
+@router.get("/dashboard/")
+def page_with_slash() -> Response:
+    return RedirectResponse("../dashboard")  # the page's addresses are relative, to work under a proxy's prefix
+
+
+@router.get("/dashboard/{name}")
+def asset(request: Request, name: str) -> Response:
+    if not (path := _files().get(name)):
+        raise HttpError(404, "not_found", "The dashboard has no such file.")
+    response = FileResponse(path, headers=_HEADERS, media_type=_MEDIA_TYPES[path.suffix], stat_result=path.stat())
+    if request.headers.get("if-none-match") == response.headers["etag"]:
+        return Response(status_code=304, headers=_HEADERS)
+    return response
+
+
+@cache
+def _files() -> dict[str, Path]:
+    files = {path.name: path for path in _STATIC.iterdir() if path.suffix in _MEDIA_TYPES}
+    plotly = find_spec("plotly")  # found, not imported: only its script is needed
+    if plotly and plotly.origin:
+        files["plotly.min.js"] = Path(plotly.origin).parent / "package_data" / "plotly.min.js"
+    return files

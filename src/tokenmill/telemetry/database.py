@@ -1,0 +1,112 @@
+"""The history's SQLite format, and how it is kept within its bounds."""
+
+import sqlite3
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from tokenmill.telemetry.documents import Document
+
+FORMAT_VERSION = 1
+GAP_DTYPE = "<f4"  # of the `gaps_ms` blob
+
+_APPLICATION_ID = int.from_bytes(b"TKMH")
+_BUSY_TIMEOUT_S = 1.0
+_END_COLUMNS = {"requests": "ended_unix", "samples": "end_unix", "loads": "end_unix"}
+
+_SCHEMA = f"""
+BEGIN;
+PRAGMA application_id = {_APPLICATION_ID};
+PRAGMA user_version = {FORMAT_VERSION};
+
+-- A request document. The blob comes last, so that reading the other columns never walks through it.
+CREATE TABLE requests (
+    id TEXT, model_name TEXT, route TEXT, stream INTEGER, status INTEGER, outcome TEXT, finish_reason TEXT,
+    error_code TEXT, started_unix REAL, ended_unix REAL, end_to_end_ms REAL, ttft_ms REAL,
+    receive_ms REAL, validation_ms REAL, queue_ms REAL, prefill_ms REAL, decode_ms REAL, post_processing_ms REAL,
+    transmit_ms REAL, mean_gap_ms REAL, max_gap_ms REAL, prompt_tokens INTEGER, cached_tokens INTEGER,
+    output_tokens INTEGER, max_tokens INTEGER, sampler TEXT, concurrency INTEGER, preemptions INTEGER, gaps_ms BLOB
+);
+CREATE INDEX requests_by_end ON requests (ended_unix);
+CREATE INDEX requests_by_id ON requests (id);
+
+-- A sample document, and how far the engine's counters moved in its interval.
+CREATE TABLE samples (
+    model_name TEXT, start_unix REAL, end_unix REAL, running INTEGER, pending INTEGER, swapped INTEGER,
+    gpu_kv_cache_percent REAL, cpu_kv_cache_percent REAL, prompt_tokens_per_s REAL, generation_tokens_per_s REAL,
+    memory_weights_bytes INTEGER, memory_kv_live_bytes INTEGER, memory_kv_cached_bytes INTEGER,
+    memory_swap_bytes INTEGER, memory_scratch_bytes INTEGER,
+    preemptions INTEGER, swap_outs INTEGER, prefill_seconds REAL, decode_seconds REAL, decode_bytes INTEGER
+);
+CREATE INDEX samples_by_end ON samples (end_unix);
+
+-- How a model was set up while it was served, as JSON. Old figures keep the data types and hardware of their day.
+CREATE TABLE loads (model_name TEXT, start_unix REAL, end_unix REAL, info TEXT, PRIMARY KEY (model_name, start_unix));
+COMMIT;
+"""
+
+
+def connect(path: Path | None) -> sqlite3.Connection:
+    """Opens the file, or a database in memory. A file in any other format is refused and left as it is."""
+    if path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    connection = sqlite3.connect(path or ":memory:", timeout=_BUSY_TIMEOUT_S, check_same_thread=False)
+    try:
+        is_new = _scalar(connection, "SELECT count(*) FROM sqlite_master") == 0
+        if not is_new:
+            _check_format(connection)
+        connection.execute("PRAGMA journal_mode = WAL")
+        connection.execute("PRAGMA synchronous = NORMAL")  # no fsync per commit, and still safe in a crash
+        if is_new:
+            connection.executescript(_SCHEMA)
+    except sqlite3.Error:
+        connection.close()
+        raise
+    return connection
+
+
+def insert(connection: sqlite3.Connection, rows_by_table: Mapping[str, Sequence[Document]]) -> None:
+    for table, rows in rows_by_table.items():
+        if rows:
+            columns, values = ", ".join(rows[0]), ", ".join(f":{key}" for key in rows[0])
+            connection.executemany(f"INSERT OR REPLACE INTO {table} ({columns}) VALUES ({values})", rows)
+
+
+def prune(connection: sqlite3.Connection, *, keep_from_unix: float, now_unix: float, max_bytes: int) -> None:
+    """Deletes what is too old, and then a tenth of the remaining time span at a time until the rest fits."""
+    _delete_before(connection, keep_from_unix)
+    if used_bytes(connection) <= max_bytes:
+        return
+    oldest = oldest_unix(connection) or now_unix
+    for tenth in range(1, 11):
+        _delete_before(connection, oldest + (now_unix - oldest) * tenth / 10)
+        if used_bytes(connection) <= max_bytes:
+            return
+
+
+def used_bytes(connection: sqlite3.Connection) -> int:
+    pages = _scalar(connection, "PRAGMA page_count") - _scalar(connection, "PRAGMA freelist_count")
+    return pages * _scalar(connection, "PRAGMA page_size")
+
+
+def oldest_unix(connection: sqlite3.Connection) -> float | None:
+    firsts = "SELECT min(ended_unix) AS first FROM requests UNION ALL SELECT min(end_unix) FROM samples"
+    oldest: float | None = connection.execute(f"SELECT min(first) FROM ({firsts})").fetchone()[0]
+    return oldest
+
+
+def _check_format(connection: sqlite3.Connection) -> None:
+    if _scalar(connection, "PRAGMA application_id") != _APPLICATION_ID:
+        raise sqlite3.DatabaseError("it is another program's database")
+    if (version := _scalar(connection, "PRAGMA user_version")) != FORMAT_VERSION:
+        raise sqlite3.DatabaseError(
+            f"a newer Tokenmill wrote it in format {version}, and this one reads format {FORMAT_VERSION}"
+        )
+
+
+def _delete_before(connection: sqlite3.Connection, cutoff_unix: float) -> None:
+    for table, column in _END_COLUMNS.items():
+        connection.execute(f"DELETE FROM {table} WHERE {column} < ?", (cutoff_unix,))
+
+
+def _scalar(connection: sqlite3.Connection, sql: str) -> int:
+    return int(connection.execute(sql).fetchone()[0])

@@ -1,0 +1,225 @@
+"""Says in plain words why a model is slow: each condition with its evidence and the setting to change."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from tokenmill.telemetry.documents import Document
+from tokenmill.telemetry.selection import Selection
+
+FULL_CACHE_PERCENT = 90
+QUEUE_SHARE = 0.25  # of the requests' time
+QUEUE_GROWTH = 2  # more pending requests now than in the window's first half
+DOMINANT_SHARE = 0.5
+LONG_TOKENS = 256  # a mean length, of prompts or of answers
+BANDWIDTH_SHARE = 0.7  # of what the same threads could read at load
+MIN_EVIDENCE_S = 0.05  # less time than this explains no slowness
+
+_SMALLER_WEIGHTS = {"F32": "Q8", "F16": "Q8", "BF16": "Q8", "Q8": "Q4", "Q6": "Q4", "Q5": "Q4"}
+
+_ENGINE_FACTS = f"""
+    total(preemptions) AS preemptions, total(swap_outs) AS swap_outs,
+    total(prefill_seconds) AS prefill_s, total(decode_seconds) AS decode_s, total(decode_bytes) AS decode_bytes,
+    total(pending > 0 AND gpu_kv_cache_percent >= {FULL_CACHE_PERCENT}) AS blocked_samples,
+    ifnull(max(gpu_kv_cache_percent), 0) AS peak_cache_percent, ifnull(max(running), 0) AS peak_running,
+    ifnull(max(pending), 0) AS peak_pending,
+    ifnull(max(iif(end_unix < (:start + :end) / 2, pending, 0)), 0) AS earlier_pending"""
+
+_REQUEST_FACTS = """
+    count(*) AS requests, total(outcome = 'overload') AS refused, total(outcome = 'timeout') AS timed_out,
+    total(outcome = 'internal') AS crashed, total(ttft_ms IS NOT NULL) AS answered,
+    total(finish_reason = 'length') AS cut_off, ifnull(max(concurrency), 0) AS peak_concurrency,
+    total(end_to_end_ms) / 1000 AS request_s, total(queue_ms) / 1000 AS queue_s,
+    ifnull(max(queue_ms), 0) / 1000 AS longest_queue_s, total(decode_ms) / 1000 AS request_decode_s,
+    total(prefill_ms) / 1000 AS request_prefill_s,
+    total(iif(outcome = 'ok', receive_ms + validation_ms + post_processing_ms + transmit_ms, 0)) / 1000 AS outside_s,
+    total(iif(ttft_ms IS NULL, 0, prompt_tokens)) AS prompt_tokens,
+    total(iif(ttft_ms IS NULL, 0, cached_tokens)) AS cached_tokens, total(output_tokens) AS output_tokens"""
+
+
+@dataclass(frozen=True)
+class Finding:
+    model_name: str
+    condition: str
+    severity: Literal["problem", "limit"]  # something is going wrong, or merely sets the pace
+    title: str
+    evidence: str
+    advice: str
+
+
+@dataclass(frozen=True)
+class _Case:
+    """What is known about one model in one window."""
+
+    info: Document  # its `ModelInfo`
+    facts: dict[str, float]
+
+    def __getitem__(self, name: str) -> float:
+        return self.facts[name]
+
+    def share(self, part: str, *whole: str) -> float:
+        total = sum(self[name] for name in whole)
+        return self[part] / total if total else 0.0
+
+
+_Words = tuple[str, str, str] | None  # title, evidence and advice, if the condition holds
+
+
+def diagnose(selection: Selection, info: Document) -> list[Finding]:
+    """The findings for the selection's model, problems first."""
+    facts = selection.rows(f"SELECT {_ENGINE_FACTS} FROM {selection.samples}")[0]
+    facts |= selection.rows(f"SELECT {_REQUEST_FACTS} FROM {selection.requests}")[0]
+    last = selection.execute(f"SELECT pending FROM {selection.samples} ORDER BY end_unix DESC LIMIT 1").fetchone()
+    case = _Case(info, facts | {"last_pending": last[0] if last else 0})
+    return [
+        Finding(info["name"], condition, severity, *words)
+        for condition, severity, check in _CONDITIONS
+        if (words := check(case))
+    ]
+
+
+def _requests_failing(case: _Case) -> _Words:
+    if not case["crashed"] and not case["timed_out"]:
+        return None
+    evidence = (
+        f"Of {_count(case['requests'], 'request')}, {case['timed_out']:,.0f} timed out "
+        f"and {case['crashed']:,.0f} failed inside the server."
+    )
+    remedies = {
+        "timed_out": "Remove the cause of the delay, or raise --queue-timeout or --request-timeout.",
+        "crashed": "The log has the cause of each internal error.",
+    }
+    return "Requests are failing", evidence, " ".join(remedy for name, remedy in remedies.items() if case[name])
+
+
+def _cache_full(case: _Case) -> _Words:
+    if not case["preemptions"] and not _cache_holds_back(case):
+        return None
+    tokens, dtype = case.info["kv_cache_tokens"], case.info["kv_cache"]
+    recomputed = case["preemptions"] - case["swap_outs"]
+    evidence = f"The cache holds {tokens:,} tokens. "
+    if case["preemptions"]:
+        evidence += f"For lack of room, a running request was put aside {_count(case['preemptions'], 'time')}."
+    else:
+        evidence += f"It was up to {case['peak_cache_percent']:.0f}% full while requests waited for room."
+    advice = f"Raise --kv-cache-tokens above {tokens:,}"
+    advice += "." if dtype == "Q8" else ", or fit more tokens in the same memory with --kv-cache Q8."
+    if recomputed:
+        advice += " With more --swap-tokens, a request that is put aside need not be computed again."
+    return "The KV cache is full", evidence, advice
+
+
+def _cache_holds_back(case: _Case) -> bool:
+    """Requests waited although there were free places, so it was room that they lacked."""
+    waited = case["peak_pending"] and case.share("queue_s", "request_s") >= QUEUE_SHARE
+    free_places = max(case["peak_running"], case["peak_concurrency"]) < case.info["max_concurrent"]
+    return bool(free_places and (case["blocked_samples"] or (waited and case["peak_cache_percent"] >= 50)))
+
+
+def _swapping(case: _Case) -> _Words:
+    if not case["swap_outs"]:
+        return None
+    return (
+        "Requests are being swapped out",
+        f"A request was moved to the host pool {_count(case['swap_outs'], 'time')}. Its answer pauses meanwhile.",
+        f"Raise --kv-cache-tokens above {case.info['kv_cache_tokens']:,}, "
+        f"or lower --max-concurrent from {case.info['max_concurrent']} so that fewer answers share the cache.",
+    )
+
+
+def _queue_growing(case: _Case) -> _Words:
+    growing = case["last_pending"] >= case["earlier_pending"] + QUEUE_GROWTH
+    share = case.share("queue_s", "request_s")
+    waited = share >= QUEUE_SHARE and case["longest_queue_s"] >= MIN_EVIDENCE_S
+    evidence = [
+        growing and f"Pending requests rose from {case['earlier_pending']:,} to {case['last_pending']:,}.",
+        waited
+        and f"Requests spent {share:.0%} of their time in the queue, one of them {case['longest_queue_s']:.1f} s.",
+        case["refused"] and f"A full queue turned away {_count(case['refused'], 'request')}.",
+    ]
+    if not any(evidence):
+        return None
+    limit = case.info["max_concurrent"]
+    if max(case["peak_running"], case["peak_concurrency"]) >= limit:
+        advice = (
+            f"Every place was taken: raise --max-concurrent above {limit}. If answers are slow too, add an instance."
+        )
+    elif _cache_full(case):
+        advice = "There were free places but no room in the cache: raise --kv-cache-tokens."
+    else:
+        advice = "Prompts arrive faster than they can be read: raise --threads if cores are free, or add an instance."
+    if case["refused"]:
+        advice += f" To let more requests wait, raise --max-queue above {case.info['max_queue']}."
+    title = "The queue is growing" if growing else "Requests wait in the queue"
+    return title, " ".join(sentence for sentence in evidence if sentence), advice
+
+
+def _long_prompts(case: _Case) -> _Words:
+    computed = (case["prompt_tokens"] - case["cached_tokens"]) / max(1, case["answered"])
+    share = case.share("prefill_s", "prefill_s", "decode_s")
+    if computed < LONG_TOKENS or share < DOMINANT_SHARE:
+        return None
+    return (
+        "Long prompts dominate",
+        f"Reading prompts took {share:.0%} of the engine's time. A prompt had {computed:,.0f} new tokens on average, "
+        f"and {case.share('cached_tokens', 'prompt_tokens'):.0%} of prompt tokens came from the prefix cache.",
+        "Shorten the prompts, and put the part they share first so that it is cached. "
+        f"A --max-context below {case.info['max_context']:,} refuses the longest ones.",
+    )
+
+
+def _long_answers(case: _Case) -> _Words:
+    length = case.share("output_tokens", "answered")
+    share = case.share("request_decode_s", "request_prefill_s", "request_decode_s")
+    if length < LONG_TOKENS or share < DOMINANT_SHARE:
+        return None
+    return (
+        "Answers are too long",
+        f"An answer had {length:,.0f} tokens on average, and writing it took {share:.0%} of its time in the engine. "
+        f"{case['cut_off']:,.0f} of {case['answered']:,.0f} ran until their length limit.",
+        "Lower max_tokens in the requests, or ask for brief answers. Streaming lets users read from the first token.",
+    )
+
+
+def _bandwidth_limit(case: _Case) -> _Words:
+    rate, limit = case.share("decode_bytes", "decode_s"), case.info["read_bytes_per_s"]
+    if case["decode_s"] < max(MIN_EVIDENCE_S, case["prefill_s"]) or not 0 < BANDWIDTH_SHARE * limit <= rate:
+        return None
+    smaller = _SMALLER_WEIGHTS.get(case.info["weights"])
+    remedy = (
+        f"--weights {smaller} instead of {case.info['weights']}" if smaller else "smaller --weights or a smaller model"
+    )
+    return (
+        "Decode runs at the memory-bandwidth limit",
+        f"Decode steps read {rate / 1e9:.1f} GB/s of weights and cache. "
+        f"At load, the same threads could read {limit / 1e9:.1f} GB/s from memory.",
+        f"Each token reads all the weights, so read fewer bytes: use {remedy}.",
+    )
+
+
+def _outside_the_engine(case: _Case) -> _Words:
+    share = case.share("outside_s", "request_s")
+    if share < DOMINANT_SHARE or case.share("outside_s", "answered") < MIN_EVIDENCE_S:
+        return None
+    return (
+        "Most time is spent outside the engine",
+        f"Receiving, validating and sending took {share:.0%} of the requests' time.",
+        "See which stage is long. Receive and transmit wait for the client or the network; "
+        "validation grows with the prompt, which --max-context bounds.",
+    )
+
+
+def _count(number: float, noun: str) -> str:
+    return f"{number:,.0f} {noun}{'' if number == 1 else 's'}"
+
+
+_CONDITIONS: tuple[tuple[str, Literal["problem", "limit"], Callable[[_Case], _Words]], ...] = (
+    ("requests_failing", "problem", _requests_failing),
+    ("cache_full", "problem", _cache_full),
+    ("swapping", "problem", _swapping),
+    ("queue_growing", "problem", _queue_growing),
+    ("long_prompts", "limit", _long_prompts),
+    ("long_answers", "limit", _long_answers),
+    ("bandwidth_limit", "limit", _bandwidth_limit),
+    ("outside_the_engine", "limit", _outside_the_engine),
+)

@@ -1,0 +1,40 @@
+"""Finds single requests: by id, by time or as the slowest."""
+
+from typing import Literal
+
+import numpy as np
+
+from tokenmill.telemetry.database import GAP_DTYPE
+from tokenmill.telemetry.documents import Document
+from tokenmill.telemetry.selection import Selection
+
+Order = Literal["recent", "slowest"]
+ORDERS: tuple[Order, ...] = ("recent", "slowest")
+
+GAP_PROFILE_POINTS = 40
+
+_ORDER_COLUMNS = {"recent": "ended_unix", "slowest": "end_to_end_ms"}
+
+
+def list_requests(selection: Selection, order: Order, outcome: str | None, limit: int) -> Document:
+    matching = selection.requests + (" AND outcome = :outcome" if outcome else "")
+    ordered = f"ORDER BY {_ORDER_COLUMNS[order]} DESC"
+    # Rows are chosen first, so that the sort does not carry every request's gaps along.
+    chosen = f"SELECT rowid FROM {matching} {ordered} LIMIT :limit"
+    rows = selection.rows(f"SELECT * FROM requests WHERE rowid IN ({chosen}) {ordered}", outcome=outcome, limit=limit)
+    (total,) = selection.execute(f"SELECT count(*) FROM {matching}", outcome=outcome).fetchone()
+    return {"total": total, "requests": [_document(row, every_gap=False) for row in rows]}
+
+
+def find_request(selection: Selection, request_id: str) -> Document | None:
+    """Looks beyond the window. A client can choose an id twice; the newest request then answers to it."""
+    rows = selection.rows("SELECT * FROM requests WHERE id = :id ORDER BY rowid DESC LIMIT 1", id=request_id)
+    return _document(rows[0], every_gap=True) if rows else None
+
+
+def _document(row: Document, *, every_gap: bool) -> Document:
+    gaps_ms = np.frombuffer(row.pop("gaps_ms"), GAP_DTYPE).astype(np.float64).round(3)
+    parts = min(GAP_PROFILE_POINTS, len(gaps_ms))
+    profile = np.maximum.reduceat(gaps_ms, np.arange(parts) * len(gaps_ms) // parts) if parts else gaps_ms
+    document = row | {"stream": bool(row["stream"]), "gap_profile_ms": profile.tolist()}
+    return document | {"gaps_ms": gaps_ms.tolist()} if every_gap else document

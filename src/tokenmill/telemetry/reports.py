@@ -1,0 +1,95 @@
+"""The questions that telemetry answers. Every method may wait for the disk, so call them off the I/O loop."""
+
+import sqlite3
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+
+from tokenmill.errors import InvalidRequestError
+from tokenmill.telemetry import lookup
+from tokenmill.telemetry.diagnosis import diagnose
+from tokenmill.telemetry.documents import MEMORY_USES, Document
+from tokenmill.telemetry.figures import figures
+from tokenmill.telemetry.history import History
+from tokenmill.telemetry.selection import Selection
+from tokenmill.telemetry.series import point_seconds, series
+from tokenmill.types.observation import ObservedModel
+
+DEFAULT_WINDOW_S = 900.0
+
+_MODEL_KEYS = (
+    "family", "parameters", "weights", "kv_cache", "device", "hardware", "instruction_set", "threads",
+    "max_context", "max_concurrent", "max_queue", "kv_cache_tokens", "swap_tokens", "read_bytes_per_s",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Scope:
+    model_name: str | None = None  # None: every model
+    window_s: float = DEFAULT_WINDOW_S
+    until_unix: float | None = None  # None: now
+
+
+class Reports:
+    def __init__(self, history: History, models: Sequence[ObservedModel]) -> None:
+        self._history = history
+        self._models = {model.info.name: model for model in models}
+
+    def stats(self, scope: Scope) -> Document:
+        def report(selection: Selection) -> Document:
+            latest = {info["name"]: info for info in selection.loads()}
+            findings = [diagnose(replace(selection, model_name=name), info) for name, info in latest.items()]
+            return {
+                **figures(selection),
+                "diagnosis": [asdict(finding) for of_model in findings for finding in of_model],
+                "model_names": self._model_names(selection.connection),
+            }
+
+        models = [_state(model) for name, model in self._models.items() if scope.model_name in (None, name)]
+        return self._ask(scope, report) | {"models": models, "history": self._history.status()}
+
+    def series(self, scope: Scope) -> Document:
+        def report(selection: Selection) -> Document:
+            names = [scope.model_name] if scope.model_name else self._model_names(selection.connection)
+            of_models = [series(replace(selection, model_name=name)) for name in names]
+            return {"point_seconds": point_seconds(selection), "series": [s for s in of_models if s["memory_bytes"]]}
+
+        return self._ask(scope, report)
+
+    def requests(self, scope: Scope, order: lookup.Order, outcome: str | None, limit: int) -> Document:
+        return self._ask(scope, lambda selection: lookup.list_requests(selection, order, outcome, limit))
+
+    def request(self, request_id: str) -> Document | None:
+        return self._history.read(lambda db: lookup.find_request(Selection(db, 0, time.time()), request_id))
+
+    def _ask(self, scope: Scope, report: Callable[[Selection], Document]) -> Document:
+        def query(connection: sqlite3.Connection) -> Document:
+            names = self._model_names(connection)
+            if scope.model_name is not None and scope.model_name not in names:
+                raise InvalidRequestError(f"model_name must be one of: {', '.join(names)}.", param="model_name")
+            end_unix = time.time() if scope.until_unix is None else scope.until_unix
+            selection = Selection(connection, end_unix - scope.window_s, end_unix, scope.model_name)
+            return selection.describe() | report(selection)
+
+        return self._history.read(query)
+
+    def _model_names(self, connection: sqlite3.Connection) -> list[str]:
+        """The served models, then those that are only left in the history."""
+        stored = [name for (name,) in connection.execute("SELECT DISTINCT model_name FROM loads")]
+        return list(dict.fromkeys([*self._models, *stored]))
+
+
+def _state(model: ObservedModel) -> Document:
+    info, snapshot = model.info, model.snapshot()
+    return {
+        "model_name": info.name,
+        **{key: getattr(info, key) for key in _MODEL_KEYS},
+        "load_ms": round(info.load_s * 1000, 3),
+        "warm_up_ms": round(info.warm_up_s * 1000, 3),
+        "running": snapshot.running,
+        "pending": snapshot.waiting,
+        "swapped": snapshot.swapped,
+        "gpu_kv_cache_percent": 100 * snapshot.kv_usage,
+        "cpu_kv_cache_percent": 100 * snapshot.swap_usage,
+        "memory_bytes": {use: snapshot.memory_bytes.get(use, 0) for use in MEMORY_USES},
+    }
