@@ -63,6 +63,7 @@ class ServerSettings:
     api_key: str | None = field(default=None, repr=False)
     admin_key: str | None = field(default=None, repr=False)
     worker_threads: int = 4  # parse, template and tokenise requests off the I/O loop
+    shutdown_timeout_s: float = 25.0  # under the 30 s that Kubernetes waits before it kills
     data_dir: Path | None = None  # None: history lives in memory only
     retention_days: float = 7.0
     log_format: Literal["text", "json"] = "text"
@@ -72,7 +73,10 @@ class ServerSettings:
     def __post_init__(self) -> None:
         problems = [
             _between("--port", self.port, 0, 65535),
-            _between("worker_count", self.worker_threads, 1, 1024),
+            _between("--worker-threads", self.worker_threads, 1, 1024),
+            _between("--shutdown-timeout", self.shutdown_timeout_s, 0, 10**6),
+            _usable_key("--api-key", self.api_key),
+            _usable_key("--admin-key", self.admin_key),
             _between("--retention-days", self.retention_days, 0.001, 3650),
             _one_of("--log-format", self.log_format, ("text", "json")),
         ]
@@ -87,7 +91,9 @@ class Settings:
     server: ServerSettings = field(default_factory=ServerSettings)
 
     def __post_init__(self) -> None:
-        _refuse([_between("--threads", self.threads, 1, 1024), _one_of("--devices", self.devices, ("cpu", "reference"))])
+        _refuse(
+            [_between("--threads", self.threads, 1, 1024), _one_of("--devices", self.devices, ("cpu", "reference"))]
+        )
 
 
 def _one_of(name: str, value: str, accepted: tuple[str, ...]) -> str | None:
@@ -96,6 +102,13 @@ def _one_of(name: str, value: str, accepted: tuple[str, ...]) -> str | None:
 
 def _between(name: str, value: float | None, low: float, high: float) -> str | None:
     return None if value is None or low <= value <= high else f"{name} must lie between {low} and {high}, not {value}."
+
+
+def _usable_key(name: str, key: str | None) -> str | None:
+    """An empty key, as from an unset shell variable, would leave the server open."""
+    if key is None or (key and all("!" <= character <= "~" for character in key)):
+        return None
+    return f"{name} must be one or more printable ASCII characters, without spaces."
 
 
 def _refuse(problems: list[str | None]) -> None:

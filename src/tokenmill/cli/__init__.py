@@ -1,0 +1,5 @@
+"""The command line: arguments and printing. Internal; only the commands and their flags are public."""
+
+from tokenmill.cli.entry import inferflow_service, main
+
+__all__ = ["inferflow_service", "main"]

@@ -1,0 +1,67 @@
+"""The two programs. A command's module is imported only if that command runs, or for the list in --help."""
+
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from tokenmill import __version__
+from tokenmill.errors import TokenmillError
+
+_COMMANDS = ("serve", "chat", "generate")  # each is the function NAME in cli/NAME.py
+_OUT_OF_MEMORY = (
+    "Out of memory. Try narrower --weights, or lower --kv-cache-tokens, --max-context or --max-concurrent; "
+    "`tokenmill plan MODEL` shows what fits."
+)
+
+
+def main() -> None:
+    app = _new_app()
+    app.callback()(_tokenmill)
+    for name in [name for name in sys.argv[1:2] if name in _COMMANDS] or _COMMANDS:
+        app.command()(getattr(import_module(f"tokenmill.cli.{name}"), name))
+    _run(app, "tokenmill")
+
+
+def inferflow_service() -> None:
+    from tokenmill.cli.serve import inferflow_service as command
+
+    app = _new_app()
+    app.command()(command)
+    _run(app, "inferflow_service")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tokenmill {__version__}")
+        raise typer.Exit
+
+
+def _tokenmill(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version and exit.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Serves language models and shows where every millisecond and every byte went.
+
+    Start with: tokenmill chat HuggingFaceTB/SmolLM2-135M-Instruct
+    """
+
+
+def _new_app() -> typer.Typer:
+    return typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+
+
+def _run(app: typer.Typer, program: str) -> None:
+    try:
+        app(prog_name=program)
+    except TokenmillError as error:
+        sys.exit(f"Error: {error}")
+    except MemoryError:
+        sys.exit(f"Error: {_OUT_OF_MEMORY}")

@@ -1,0 +1,165 @@
+"""The flags that several commands share. Each fills the settings field of its name.
+
+@with_flags(MODEL_FLAGS, SERVER_FLAGS)
+def command(models: ModelArguments, flags: Flags) -> None:
+    settings = flags.settings(models)
+"""
+
+import dataclasses
+import functools
+import inspect
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tokenmill.config.settings import KV_CACHE_TYPES, WEIGHT_TYPES, ModelSettings, ServerSettings, Settings
+from tokenmill.errors import InvalidRequestError, SettingsError
+from tokenmill.types.strategy import Strategy
+
+MODEL_HELP = "A Hugging Face name, a folder of safetensors or a GGUF file"
+ModelArguments = Annotated[
+    list[str],
+    typer.Argument(metavar="[NAME=]MODEL...", help=f"{MODEL_HELP}. NAME= sets the served name.", show_default=False),
+]
+
+_NAMED_MODEL = re.compile(r"([^=]+)=(.+)", re.DOTALL)
+_DEFAULTS = {
+    field.name: field.default
+    for kind in (ModelSettings, ServerSettings, Settings)
+    for field in dataclasses.fields(kind)
+}
+
+
+@dataclass(frozen=True)
+class Flag:
+    field: str
+    type: type
+    metavar: str | None
+    help: str
+    unset_means: str | None = None  # shown as the default where the field's is None
+
+    @property
+    def name(self) -> str:
+        return self.field.removesuffix("_s").removesuffix("_mode").replace("_", "-")
+
+    def parameter(self, panel: str) -> inspect.Parameter:
+        """Defaults to None, so that a value from an ini file stands unless the user gives another."""
+        default = _DEFAULTS[self.field]
+        option = typer.Option(
+            f"--{self.name}",
+            envvar=f"TOKENMILL_{self.name.upper().replace('-', '_')}",
+            show_envvar=False,
+            metavar=self.metavar,
+            help=self.help,
+            show_default=self.unset_means or (default not in (None, False) and str(default)),
+            rich_help_panel=panel,
+        )
+        annotation = Annotated[self.type | None, option]  # type: ignore[name-defined]
+        return inspect.Parameter(self.field, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+FlagGroup = Mapping[str, Sequence[Flag]]  # by the title of their panel in --help
+
+MODEL_FLAGS: FlagGroup = {
+    "Model": (
+        Flag(
+            "weights", str, "TYPE", f"{', '.join(WEIGHT_TYPES)}. auto keeps a quantised file as it is, else means Q8."
+        ),
+        Flag("delta_ratio", float, "SHARE", "Share of each quantised matrix that is kept exactly, as outliers.", "0"),
+        Flag("kv_cache", str, "TYPE", f"Data type of the KV cache: {', '.join(KV_CACHE_TYPES)}."),
+        Flag("kv_cache_tokens", int, "N", "Size of the KV cache.", "what --max-concurrent requests can use"),
+        Flag("swap_tokens", int, "N", "Size of the pool that requests move to when the KV cache is full.", "0"),
+        Flag("max_context", int, "N", "Most tokens in a prompt and its answer together.", "the model's own"),
+        Flag("max_concurrent", int, "N", "Requests that run at once, per model."),
+        Flag("strategy", str, "NAME", "Decoding strategy for requests that choose none: a name or a JSON object."),
+        Flag("threads", int, "N", "Threads that compute.", "the cores this process may use"),
+        Flag("devices", str, "DEVICE", "cpu, or reference for the slow NumPy backend."),
+        Flag("study_mode", bool, None, "Log every step with its time by op."),
+        Flag("tensor_dump", Path, "FILE", "With --study, write an excerpt of every op's output here."),
+    )
+}
+SERVER_FLAGS: FlagGroup = {
+    "Server": (
+        Flag("host", str, "ADDRESS", "Address to listen on; 0.0.0.0 for every interface."),
+        Flag("port", int, "N", "Port to listen on; 0 for any free one."),
+        Flag("api_key", str, "KEY", "Require this bearer token on every route but /health."),
+        Flag("admin_key", str, "KEY", "Require this bearer token to see single requests."),
+        Flag("max_queue", int, "N", "Requests that may wait, per model. Further ones get 429."),
+        Flag("queue_timeout_s", float, "SECONDS", "Fail a request that has waited this long to start."),
+        Flag("request_timeout_s", float, "SECONDS", "Fail a request that has not finished after this long."),
+        Flag("shutdown_timeout_s", float, "SECONDS", "Time that running answers get after SIGTERM."),
+        Flag("worker_threads", int, "N", "Threads that parse and tokenise requests."),
+        Flag("allow_logits", bool, None, "Let requests ask for logits."),
+    ),
+    "Monitoring": (
+        Flag("data_dir", Path, "FOLDER", "Keep request records and history here, across restarts.", "in memory"),
+        Flag("retention_days", float, "DAYS", "How long --data-dir keeps them."),
+        Flag("log_format", str, "FORMAT", "text or json."),
+        Flag("log_file", Path, "FILE", "Log to this rotating file.", "standard error"),
+        Flag("opensearch", str, "URL", "Ship samples and request records to this OpenSearch cluster."),
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Flags:
+    """What the user gave, on the command line or else in `TOKENMILL_*` variables."""
+
+    given: Mapping[str, Any]
+
+    def settings(self, model_arguments: Sequence[str]) -> Settings:
+        return self.over(Settings(models=tuple(_model(argument) for argument in model_arguments)))
+
+    def over(self, base: Settings) -> Settings:
+        """`base` with these flags taking precedence. Model flags apply to every model."""
+        models = tuple(dataclasses.replace(model, **self._for(ModelSettings)) for model in base.models)
+        server = dataclasses.replace(base.server, **self._for(ServerSettings))
+        return dataclasses.replace(base, models=models, server=server, **self._for(Settings))
+
+    def _for(self, kind: type) -> dict[str, Any]:
+        values = {field.name: self.given[field.name] for field in dataclasses.fields(kind) if field.name in self.given}
+        if "strategy" in values:
+            values["strategy"] = _strategy(values["strategy"])
+        return values
+
+
+def with_flags(*groups: FlagGroup) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Shows Typer the groups' flags in place of the command's parameter `flags`, which receives their values."""
+    shared = [flag.parameter(panel) for group in groups for panel, flags in group.items() for flag in flags]
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def run(**arguments: Any) -> None:
+            values = {parameter.name: arguments.pop(parameter.name) for parameter in shared}
+            command(**arguments, flags=Flags({name: value for name, value in values.items() if value is not None}))
+
+        own = inspect.signature(command, eval_str=True).parameters.values()
+        parameters = [*(parameter for parameter in own if parameter.name != "flags"), *shared]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return decorate
+
+
+def is_ini(model_argument: str) -> bool:
+    return model_argument.lower().endswith(".ini")
+
+
+def _model(argument: str) -> ModelSettings:
+    named = _NAMED_MODEL.fullmatch(argument)
+    if named and not os.path.lexists(argument):  # a path may hold "=", as in checkpoints/step=500
+        return ModelSettings(name=named[1], source=named[2])
+    return ModelSettings(source=argument)
+
+
+def _strategy(text: str) -> Strategy:
+    try:
+        return Strategy.parse(text)
+    except InvalidRequestError as error:
+        raise SettingsError(f"--strategy: {error}") from None

@@ -1,0 +1,40 @@
+"""What the commands that load a model do to start quickly, and the line in which they say what was loaded."""
+
+import gc
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from tokenmill.config.settings import Settings
+
+if TYPE_CHECKING:
+    from tokenmill.types.observation import ModelInfo
+
+_GIL_SWITCH_S = 0.001  # how long the engine may wait for a busy Python thread; the default is 5 ms
+
+
+def begin_startup(settings: Settings) -> None:
+    """Call before NumPy is imported."""
+    if settings.devices != "reference":
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads would spin on the kernels' cores
+    sys.setswitchinterval(_GIL_SWITCH_S)
+    gc.disable()  # importing makes many objects and little garbage
+
+
+def end_startup() -> None:
+    gc.freeze()  # or every full collection would pause all streams to look at the same modules again
+    gc.enable()
+
+
+def describe(info: "ModelInfo") -> str:
+    cache_bytes = info.kv_cache_tokens * info.kv_bytes_per_token
+    swap = f", swap {info.swap_tokens:,} tokens" if info.swap_tokens else ""
+    return (
+        f"{info.name}: weights {info.weights} ({_size(info.weight_bytes)}), context {info.max_context:,}, "
+        f"KV cache {info.kv_cache} for {info.kv_cache_tokens:,} tokens (up to {_size(cache_bytes)}){swap}, "
+        f"{info.instruction_set} on {info.threads} thread{'s' * (info.threads > 1)}"
+    )
+
+
+def _size(num_bytes: int) -> str:
+    return f"{num_bytes / 2**30:.1f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:.0f} MiB"

@@ -1,0 +1,48 @@
+"""Reads a request's body within limits."""
+
+import asyncio
+import codecs
+from typing import Any
+
+from pydantic_core import from_json
+from starlette.requests import Request
+
+from tokenmill.errors import InvalidRequestError
+from tokenmill.server.failures import HttpError
+
+MAX_BODY_BYTES = 8 * 2**20  # a million token ids
+BODY_TIMEOUT_S = 60
+
+
+async def read_body(request: Request) -> bytes:
+    """Raises HttpError, or Starlette's ClientDisconnect."""
+    _check_size(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_TIMEOUT_S):
+            async for piece in request.stream():
+                body += piece
+                _check_size(len(body))
+    except TimeoutError:
+        message = f"The request's body did not arrive within {BODY_TIMEOUT_S} s."
+        raise HttpError(408, "body_timeout", message, "timeout") from None
+    return bytes(body)
+
+
+def parse_object(body: bytes) -> dict[str, Any]:
+    """The body's JSON object without its nulls, which mean the same as leaving a field out.
+
+    The parser refuses NaN, lone surrogates and nesting deeper than 200.
+    """
+    try:
+        document = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+    except ValueError as error:
+        raise InvalidRequestError(f"The body is not valid JSON: {error}.", code="invalid_json") from None
+    if not isinstance(document, dict):
+        raise InvalidRequestError("The body must be a JSON object.", code="invalid_json")
+    return {name: value for name, value in document.items() if value is not None}
+
+
+def _check_size(num_bytes: int) -> None:
+    if num_bytes > MAX_BODY_BYTES:
+        raise HttpError(413, "body_too_large", f"The body is larger than the limit of {MAX_BODY_BYTES} bytes.")

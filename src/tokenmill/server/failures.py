@@ -1,0 +1,63 @@
+"""What an exception means over HTTP, and OpenAI's shape for it."""
+
+import json
+from dataclasses import dataclass
+
+from starlette.responses import Response
+
+from tokenmill.errors import ErrorClass, InvalidRequestError, RequestError
+
+_BY_CLASS: dict[ErrorClass, tuple[int, str]] = {
+    "validation": (400, "invalid_request"),
+    "overload": (429, "queue_full"),
+    "timeout": (504, "timeout"),
+    "internal": (500, "internal_error"),
+}
+_OPENAI_TYPES: dict[ErrorClass, str] = {
+    "validation": "invalid_request_error",
+    "overload": "overloaded_error",
+    "timeout": "timeout_error",
+    "internal": "server_error",
+}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_MAX_MESSAGE_CHARS = 1000  # a message may quote the request, which may be megabytes long
+
+
+@dataclass(eq=False)
+class HttpError(Exception):
+    """A failure with its status. Raise it from any route."""
+
+    status: int
+    code: str  # a short fixed word, safe to log
+    message: str
+    error_class: ErrorClass = "validation"
+    param: str | None = None
+
+
+def shutting_down() -> HttpError:
+    return HttpError(503, "shutting_down", "The server is shutting down. Send the request again elsewhere.", "overload")
+
+
+def as_http_error(error: Exception) -> HttpError:
+    if isinstance(error, HttpError):
+        return error
+    if not isinstance(error, RequestError):
+        return HttpError(*_BY_CLASS["internal"], "The server failed on this request; its log says why.", "internal")
+    status, code = _BY_CLASS[error.error_class]
+    if isinstance(error, InvalidRequestError):
+        return HttpError(status, error.code or code, str(error), param=error.param)
+    return HttpError(status, code, str(error), error.error_class)
+
+
+def error_json(error: HttpError) -> bytes:
+    body = {
+        "message": error.message[:_MAX_MESSAGE_CHARS],
+        "type": _OPENAI_TYPES[error.error_class],
+        "param": error.param,
+        "code": error.code,
+    }
+    return json.dumps({"error": body}).encode()
+
+
+def error_response(error: HttpError) -> Response:
+    return Response(error_json(error), error.status, _HEADERS.get(error.status), "application/json")

@@ -1,0 +1,5 @@
+"""OpenAI's protocol, under /v1. Internal."""
+
+from tokenmill.server.openai.routes import router
+
+__all__ = ["router"]

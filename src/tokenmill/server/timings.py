@@ -1,0 +1,33 @@
+"""The `timings` of a reply: llama.cpp's keys, then the stages of the request's timeline."""
+
+from tokenmill.types.request import Request
+
+
+def timings(request: Request) -> dict[str, float | None]:
+    timeline = request.timeline
+    stages = timeline.stages()
+    del stages["transmit"]  # a reply cannot know how long it will take to send
+    computed, generated = len(request.prompt_ids) - request.cached_tokens, len(timeline.tokens)
+    return {
+        "cache_n": request.cached_tokens,
+        "prompt_n": computed,
+        **_speed("prompt", computed, stages["prefill"]),
+        "predicted_n": generated,
+        **_speed("predicted", generated - 1, stages["decode"]),  # the first token comes out of the prefill
+        **{f"{stage}_ms": _ms(seconds) for stage, seconds in stages.items()},
+        "ttft_ms": None if timeline.ttft_s is None else _ms(timeline.ttft_s),
+        "total_ms": _ms(timeline.end_to_end_s),
+    }
+
+
+def _speed(prefix: str, num_tokens: int, seconds: float) -> dict[str, float | None]:
+    measurable = num_tokens > 0 and seconds > 0
+    return {
+        f"{prefix}_ms": _ms(seconds),
+        f"{prefix}_per_token_ms": _ms(seconds / num_tokens) if measurable else None,
+        f"{prefix}_per_second": round(num_tokens / seconds, 3) if measurable else None,
+    }
+
+
+def _ms(seconds: float) -> float:
+    return round(seconds * 1000, 3)
