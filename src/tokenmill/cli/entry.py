@@ -9,7 +9,8 @@ import typer
 from tokenmill import __version__
 from tokenmill.errors import TokenmillError
 
-_COMMANDS = ("serve", "chat", "generate")  # each is the function NAME in cli/NAME.py
+# Each command's function, or Typer app, in cli/COMMAND.py.
+_COMMANDS = {"serve": "serve", "chat": "chat", "generate": "generate", "bench": "bench_app"}
 _OUT_OF_MEMORY = (
     "Out of memory. Try narrower --weights, or lower --kv-cache-tokens, --max-context or --max-concurrent; "
     "`tokenmill plan MODEL` shows what fits."
@@ -20,7 +21,11 @@ def main() -> None:
     app = _new_app()
     app.callback()(_tokenmill)
     for name in [name for name in sys.argv[1:2] if name in _COMMANDS] or _COMMANDS:
-        app.command()(getattr(import_module(f"tokenmill.cli.{name}"), name))
+        command = getattr(import_module(f"tokenmill.cli.{name}"), _COMMANDS[name])
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
     _run(app, "tokenmill")
 
 

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenmill.config.settings import Settings
 from tokenmill.errors import InvalidRequestError, RequestError
-from tokenmill.server import health, openai
+from tokenmill.server import health, monitoring, openai
 from tokenmill.server.failures import HttpError, as_http_error, error_response
 from tokenmill.server.metrics import attach_exporters
 from tokenmill.server.traffic import Traffic
@@ -29,6 +29,7 @@ def create_app(host: "ModelHost", settings: Settings) -> FastAPI:
 
     app.include_router(openai.router)
     app.include_router(health.router)
+    app.include_router(monitoring.router)
     models = list(host.models.values())
     sinks = attach_exporters(app, models, settings.server)
 

@@ -1,9 +1,22 @@
-"""The `timings` of a reply: llama.cpp's keys, then the stages of the request's timeline."""
+"""What a reply says about its own cost."""
+
+from typing import Any
 
 from tokenmill.types.request import Request
 
 
+def usage(request: Request) -> dict[str, Any]:
+    prompt_tokens, completion_tokens = len(request.prompt_ids), len(request.timeline.tokens)
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": request.cached_tokens},
+    }
+
+
 def timings(request: Request) -> dict[str, float | None]:
+    """llama.cpp's keys, then the stages of the request's timeline."""
     timeline = request.timeline
     stages = timeline.stages()
     del stages["transmit"]  # a reply cannot know how long it will take to send

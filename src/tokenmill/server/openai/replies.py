@@ -13,7 +13,7 @@ import numpy as np
 
 from tokenmill.server.dialect import Call
 from tokenmill.server.failures import HttpError, error_json
-from tokenmill.server.timings import timings
+from tokenmill.server.timings import timings, usage
 from tokenmill.types.request import Output, Request
 
 _STREAM_HEADERS = {
@@ -49,14 +49,14 @@ class _Writer(ABC):
         return b"".join([self._token_event(output) for output in outputs if output.text or output.logits is not None])
 
     def finish(self, outputs: Sequence[Output], request: Request) -> bytes:
-        usage, times = _usage(request), timings(request)
+        counts, times = usage(request), timings(request)
         if not self._stream:
             return _to_json(
-                {**self._head, "choices": [self._choice(outputs)], "usage": usage, "timings": times}
+                {**self._head, "choices": [self._choice(outputs)], "usage": counts, "timings": times}
             ).encode()
         earlier, choice = self.chunk(outputs[:-1]), self._choice(outputs[-1:])
         if self._include_usage:
-            return earlier + self._event([choice]) + self._event([], usage=usage, timings=times) + _DONE
+            return earlier + self._event([choice]) + self._event([], usage=counts, timings=times) + _DONE
         return earlier + self._event([choice], timings=times) + _DONE
 
     def fail(self, error: HttpError) -> bytes:
@@ -96,16 +96,6 @@ class ChatWriter(_Writer):
         # The role travels with the first token: sent sooner, it would pass for that token in load testers.
         message = {"role": "assistant", "content": text} if first else {"content": text}
         return {"delta" if self._stream else "message": message}
-
-
-def _usage(request: Request) -> dict[str, Any]:
-    prompt_tokens, completion_tokens = len(request.prompt_ids), len(request.timeline.tokens)
-    return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": request.cached_tokens},
-    }
 
 
 def _logits(outputs: Sequence[Output]) -> dict[str, Any]:

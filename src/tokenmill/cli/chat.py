@@ -1,0 +1,110 @@
+"""`tokenmill chat`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tokenmill.cli import terminal
+from tokenmill.cli.options import MODEL_FLAGS, MODEL_HELP, Flags, with_flags
+from tokenmill.errors import ModelError, RequestError
+from tokenmill.types.sampling import SamplingParams
+
+if TYPE_CHECKING:
+    from tokenmill.llm.host import ServedModel
+
+_KEYS = "Ctrl-C stops an answer, /clear forgets the conversation, Ctrl-D or /exit leaves."
+_ROOM_FOR_ANSWER = 512  # tokens that old turns must leave free, in a context that is large enough
+
+
+@with_flags(MODEL_FLAGS)
+def chat(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=f"{MODEL_HELP}.")],
+    flags: Flags,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system prompt.")] = None,
+    max_tokens: terminal.MaxTokens = None,
+    temperature: terminal.Temperature = 0.7,
+    top_k: terminal.TopK = 0,
+    top_p: terminal.TopP = 1.0,
+    seed: terminal.Seed = None,
+) -> None:
+    """Talk with a model in the terminal.
+
+    Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D leaves. Each line of piped input is one message.
+
+    Example: tokenmill chat HuggingFaceTB/SmolLM2-135M-Instruct
+    """
+    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+    interactive = sys.stdin.isatty()
+    with terminal.loaded_model(flags.settings([model])) as served:
+        if not served.tokenizer.has_chat_template:
+            raise ModelError(f"{model} has no chat template. Choose an instruct model, or use `tokenmill generate`.")
+        conversation = _Conversation(served, params, system)
+        for line in _typed_lines() if interactive else _piped_lines():
+            if line == "/exit":
+                break
+            if line == "/clear":
+                conversation.clear()
+            elif line and interactive:
+                try:
+                    conversation.reply_to(line)
+                except RequestError as error:
+                    terminal.note(f"Error: {error}")
+            elif line and conversation.reply_to(line).finish_reason == "abort":
+                raise KeyboardInterrupt
+
+
+class _Conversation:
+    def __init__(self, model: "ServedModel", params: SamplingParams, system: str | None) -> None:
+        self._model = model
+        self._params = params
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._history: list[dict[str, str]] = []  # user and assistant in turn
+        self._context = min(model.info.max_context, model.info.kv_cache_tokens)
+
+    def clear(self) -> None:
+        self._history = []
+        terminal.note("The conversation is forgotten.")
+
+    def reply_to(self, text: str) -> terminal.Answer:
+        """A message that fails leaves the history as it was."""
+        messages, prompt_ids = self._fit([*self._history, {"role": "user", "content": text}])
+        answer = terminal.answer(self._model, prompt_ids, self._params, terminal.write)
+        print(flush=True)
+        if dropped := len(self._history) + 1 - len(messages):
+            terminal.note(f"To fit the context of {self._context} tokens, the {dropped} oldest messages were dropped.")
+        if answer.finish_reason == "length":
+            limit = "--max-tokens" if len(answer.token_ids) == self._params.max_tokens else "the end of the context"
+            terminal.note(f"The answer was cut off at {limit}.")
+        self._history = [*messages, {"role": "assistant", "content": answer.text}]
+        return answer
+
+    def _fit(self, messages: list[dict[str, str]]) -> tuple[list[dict[str, str]], list[int]]:
+        """Drops whole turns from the front, never the system prompt or the new message."""
+        room = min(self._params.max_tokens or _ROOM_FOR_ANSWER, self._context // 4)
+        while True:
+            prompt_ids = self._model.tokenizer.encode_chat([*self._opening, *messages])
+            if len(prompt_ids) + room <= self._context or len(messages) == 1:
+                return messages, prompt_ids
+            messages = messages[2:]
+
+
+def _piped_lines() -> Iterator[str]:
+    return (line.decode("utf-8-sig", errors="replace").strip() for line in sys.stdin.buffer)
+
+
+def _typed_lines() -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401 - gives input() line editing and history
+    terminal.note(_KEYS)
+    while True:
+        try:
+            print()
+            yield input("> ").strip()
+        except KeyboardInterrupt:
+            terminal.note(f"\n{_KEYS}")
+        except EOFError:
+            print()
+            return

@@ -1,0 +1,88 @@
+"""`tokenmill generate`."""
+
+import json
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tokenmill.cli import terminal
+from tokenmill.cli.options import MODEL_FLAGS, MODEL_HELP, Flags, with_flags
+from tokenmill.errors import InvalidRequestError
+from tokenmill.types.sampling import SamplingParams
+
+if TYPE_CHECKING:
+    from tokenmill.llm.host import ServedModel
+
+EXIT_INTERRUPTED = 130
+
+
+@with_flags(MODEL_FLAGS)
+def generate(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=f"{MODEL_HELP}. Or Inferflow's llm_inference.ini.")],
+    flags: Flags,
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="PROMPT", help="The text to continue, or - for standard input.")
+    ] = None,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Send the prompt as a user's message, to get an answer.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the text with its token counts and timings.")] = False,
+    max_tokens: terminal.MaxTokens = 256,
+    temperature: terminal.Temperature = 1.0,
+    top_k: terminal.TopK = 0,
+    top_p: terminal.TopP = 1.0,
+    seed: terminal.Seed = None,
+    stop: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TEXT", help="End before this text. May be repeated.", rich_help_panel="Sampling"),
+    ] = None,
+    ignore_eos: Annotated[
+        bool, typer.Option("--ignore-eos", help="Run on past the model's end tokens.", rich_help_panel="Sampling")
+    ] = False,
+) -> None:
+    """Write one completion to standard output.
+
+    Example: tokenmill generate HuggingFaceTB/SmolLM2-135M-Instruct "The capital of France is"
+    """
+    params = SamplingParams(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        stop=tuple(stop or ()),
+        ignore_eos=ignore_eos,
+    )
+    text = _read_prompt(prompt)
+    with terminal.loaded_model(flags.settings([model])) as served:
+        tokenizer = served.tokenizer
+        prompt_ids = tokenizer.encode_chat([{"role": "user", "content": text}]) if chat else tokenizer.encode(text)
+        answer = terminal.answer(served, prompt_ids, params, (lambda _: None) if as_json else terminal.write)
+        print(_as_json(served, answer) if as_json else "")
+    if answer.finish_reason == "abort":
+        raise typer.Exit(EXIT_INTERRUPTED)
+
+
+def _read_prompt(argument: str | None) -> str:
+    if argument is None:
+        raise InvalidRequestError("Give a prompt after the model, or - to read it from standard input.")
+    try:
+        raw = sys.stdin.buffer.read() if argument == "-" else argument.encode()
+        return raw.decode("utf-8-sig")
+    except UnicodeError:
+        raise InvalidRequestError("The prompt is not UTF-8 text. Convert it first, for example with iconv.") from None
+
+
+def _as_json(model: "ServedModel", answer: terminal.Answer) -> str:
+    from tokenmill.server.timings import timings, usage
+
+    document = {
+        "model": model.info.name,
+        "text": answer.text,
+        "token_ids": answer.token_ids,
+        "finish_reason": answer.finish_reason,
+        "usage": usage(answer.request),
+        "timings": timings(answer.request),
+    }
+    return json.dumps(document)
