@@ -1,0 +1,20 @@
+"""What every file format is read into."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from tokenmill.types.tensor import StoredTensor
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # the default served name
+    convention: Literal["hf", "gguf"]  # whose key and tensor names are used
+    architecture: str  # config.json's model_type, or general.architecture
+    config: Mapping[str, Any] = field(repr=False)  # config.json as it is, or GGUF metadata with its full keys
+    tensors: Mapping[str, StoredTensor] = field(repr=False)
+    generation_config: Mapping[str, Any] = field(default_factory=dict)
+    tokenizer_files: Mapping[str, Path] = field(default_factory=dict)  # by their usual names in a model's folder
+    named_tokens: Mapping[str, str] = field(default_factory=dict)  # such as eos_token; they overrule every file

@@ -1,0 +1,95 @@
+"""The values in a GGUF header."""
+
+import mmap
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tokenmill.checkpoint.files import MAX_HEADER_BYTES, ModelFile, damaged
+
+_STRING, _ARRAY = 8, 9
+_NUMBER_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_MAX_NESTING = 8
+_MAX_ITEMS = 1 << 22  # the largest vocabularies have about half a million merges
+_length_at = struct.Struct("<Q").unpack_from
+
+
+@dataclass(frozen=True)
+class StringArray:
+    """Strings as the file has them, decoded while iterating. As a list, a vocabulary would take ten times the room."""
+
+    length: int
+    data: bytes = field(repr=False)
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __iter__(self) -> Iterator[str]:
+        data, end = self.data, 0
+        for _ in range(self.length):
+            start = end + 8
+            end = start + _length_at(data, end)[0]
+            yield data[start:end].decode("utf-8", "replace")
+
+
+class HeaderReader:
+    """Reads values one after the other, and trusts no count or length that it finds."""
+
+    def __init__(self, file: ModelFile, view: mmap.mmap) -> None:
+        self._file = file
+        self._view = view
+        self.position = 0
+
+    def take(self, count: int) -> bytes:
+        self._require(count)
+        self.position += count
+        return self._view[self.position - count : self.position]
+
+    def integer(self, size: int) -> int:
+        return int.from_bytes(self.take(size), "little")
+
+    def count(self, what: str) -> int:
+        count = self.integer(8)
+        if count > min(_MAX_ITEMS, self._file.size):
+            raise damaged(self._file.path, f"its header claims {count:,} {what}")
+        return count
+
+    def string(self) -> str:
+        return self.take(self.integer(8)).decode("utf-8", "replace")
+
+    def value(self) -> Any:
+        kind = self.integer(4)
+        if kind == _STRING:
+            return self.string()
+        return self._array(depth=1) if kind == _ARRAY else self._numbers(kind, 1)[0]
+
+    def _array(self, depth: int) -> Any:
+        if depth > _MAX_NESTING:
+            raise damaged(self._file.path, f"its header nests arrays more than {_MAX_NESTING} deep")
+        kind, count = self.integer(4), self.count("items in an array")
+        if kind == _STRING:
+            return self._strings(count)
+        return [self._array(depth + 1) for _ in range(count)] if kind == _ARRAY else self._numbers(kind, count)
+
+    def _numbers(self, kind: int, count: int) -> Any:
+        if kind not in _NUMBER_CODES:
+            raise damaged(self._file.path, f"its header has a value of the unknown type {kind}")
+        dtype = np.dtype("<" + _NUMBER_CODES[kind])
+        return np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist()
+
+    def _strings(self, count: int) -> StringArray:
+        view, end = self._view, self.position
+        try:
+            for _ in range(count):  # most of the time to open a file is spent here
+                end += 8 + _length_at(view, end)[0]
+        except (struct.error, OverflowError):
+            end += 8  # beyond the file, which take() reports
+        return StringArray(count, self.take(end - self.position))
+
+    def _require(self, count: int) -> None:
+        self._file.require(self.position + count, "its header")
+        if self.position + count > MAX_HEADER_BYTES:
+            raise damaged(self._file.path, f"its header is longer than the limit of {MAX_HEADER_BYTES:,} bytes")

@@ -1,0 +1,147 @@
+"""Models by their Hugging Face name. A model that the cache holds in full opens without the network or its client."""
+
+import glob
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenmill.checkpoint import layout
+from tokenmill.checkpoint.files import read_json
+from tokenmill.checkpoint.folder import refuse_foreign_quantisation
+from tokenmill.errors import ModelError
+
+
+@dataclass(frozen=True)
+class HubModel:
+    repository: str  # OWNER/NAME
+    quantisation: str | None  # picks a GGUF file
+    weights: bool
+
+    def cached(self) -> Path | None:
+        """The model's folder or GGUF file, if nothing of it is left to download."""
+        root = _cache_folder() / ("models--" + self.repository.replace("/", "--"))
+        try:
+            commit = (root / "refs" / "main").read_text().strip()
+            snapshot = root / "snapshots" / commit
+            present = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
+            listed = _cached_listing(root / "trees" / f"{commit}.json")
+            wanted = self._wanted(listed or present)
+            if not wanted[0].endswith(".gguf") and not listed and not layout.vocabulary_files(present):
+                return None  # another program fetched only the weights
+            if present.issuperset(wanted) and present.issuperset(_shards(snapshot, wanted)):
+                return _entry(snapshot, wanted)
+        except (OSError, ValueError, ModelError):
+            pass  # the download mends the cache, or says what is wrong
+        return None
+
+    def download(self) -> Path:
+        from huggingface_hub import list_repo_files
+
+        with _explained(self.repository):
+            wanted = self._wanted(list_repo_files(self.repository))
+            # The weights come last: a download that was interrupted must not look complete.
+            small = [name for name in wanted if not name.endswith((".gguf", ".safetensors", ".bin"))]
+            rest = [name for name in wanted if name not in small]
+            if small:
+                snapshot = self._fetch(small)
+                if self.weights:
+                    refuse_foreign_quantisation(read_json(snapshot / layout.CONFIG), self.repository)
+                rest += _shards(snapshot, wanted)
+            if rest:
+                snapshot = self._fetch(rest)
+        return _entry(snapshot, wanted)
+
+    def _fetch(self, names: list[str]) -> Path:
+        from huggingface_hub import snapshot_download
+
+        patterns = [glob.escape(name) for name in names]
+        return Path(snapshot_download(self.repository, allow_patterns=patterns, cache_dir=_cache_folder()))
+
+    def _wanted(self, names: Collection[str]) -> list[str]:
+        """What to fetch, shards apart. It begins with config.json or with a GGUF file."""
+        weights_file = layout.weights_file(names)
+        if self.quantisation or (weights_file is None and layout.gguf_models(names)):
+            return self._gguf_files(names)
+        if layout.CONFIG not in names or (self.weights and weights_file is None):
+            raise ModelError(
+                f"{self.repository} holds no model that can be read. It needs a GGUF file, "
+                f"or {layout.CONFIG} with safetensors or PyTorch weights."
+            )
+        wanted = [name for name in (layout.CONFIG, layout.GENERATION_CONFIG) if name in names]
+        return wanted + layout.tokenizer_files(names) + ([weights_file] if self.weights and weights_file else [])
+
+    def _gguf_files(self, names: Collection[str]) -> list[str]:
+        models = layout.gguf_models(names, self.quantisation)
+        if len(models) == 1:
+            return next(iter(models.values()))
+        choices = models or layout.gguf_models(names)
+        if not choices:
+            raise ModelError(f"{self.repository} has no GGUF files. Leave out ':{self.quantisation}'.")
+        fault = "several GGUF models" if models else f"no GGUF file for {self.quantisation}"
+        raise ModelError(
+            f"{self.repository} has {fault}. Choose one as {self.repository}:NAME, "
+            f"where NAME is the type in one of these names, or the whole of it: {', '.join(choices)}."
+        )
+
+
+def _cache_folder() -> Path:
+    """Where huggingface_hub keeps its cache; importing it to ask would slow every start."""
+    home = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    cache = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
+    return Path(os.path.expandvars(cache)).expanduser()
+
+
+def _cached_listing(path: Path) -> Collection[str]:
+    """The repository's files, which recent versions of the client note in the cache."""
+    files = read_json(path).get("files") if path.is_file() else None
+    return files if isinstance(files, dict) else ()
+
+
+def _shards(snapshot: Path, wanted: list[str]) -> list[str]:
+    if not wanted[-1].endswith(layout.INDEX_SUFFIX):
+        return []
+    shards = set(layout.read_weight_map(snapshot / wanted[-1]).values())
+    return sorted(shard.relative_to(snapshot).as_posix() for shard in shards)
+
+
+def _entry(snapshot: Path, wanted: list[str]) -> Path:
+    return snapshot if wanted[0] == layout.CONFIG else snapshot / wanted[0]
+
+
+@contextmanager
+def _explained(repository: str) -> Iterator[None]:
+    try:
+        yield
+    except ModelError:
+        raise
+    except Exception as error:  # the client lets through the errors of whichever HTTP library it has
+        raise ModelError(_explanation(repository, error)) from error
+
+
+def _explanation(repository: str, error: Exception) -> str:
+    from huggingface_hub import errors
+
+    log_in = "run `hf auth login` or set HF_TOKEN"
+    if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(error.__cause__, Exception):
+        error = error.__cause__  # the client reports many failures as a file that is not cached
+    if isinstance(error, errors.GatedRepoError):
+        return f"{repository} is gated. Accept its terms at https://huggingface.co/{repository}, then {log_in}."
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return (
+            f"{repository} is neither a path on this machine nor a model on Hugging Face. "
+            f"Check the spelling; for a private model, {log_in}."
+        )
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return f"{repository} is not fully in the cache, and HF_HUB_OFFLINE forbids a download. Unset that variable."
+    if isinstance(error, errors.HfHubHTTPError):
+        status = error.response.status_code
+        remedy = "Try again later." if status == 429 or status >= 500 else f"Check the name, or {log_in}."
+        return f"Hugging Face answered the request for {repository} with status {status}. {remedy}"
+    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+        return f"Cannot store {repository} in {_cache_folder()}: {error}. Make room, or set HF_HOME to another folder."
+    return (
+        f"Cannot download {repository}: {str(error).strip().partition(chr(10))[0] or type(error).__name__}. "
+        "Check the network connection, or name a local folder or GGUF file."
+    )

@@ -1,0 +1,73 @@
+"""Which files make up a model. Works on names alone, so it serves a folder and a hub repository's listing alike."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+
+from tokenmill.checkpoint.files import file_inside, read_json
+from tokenmill.checkpoint.gguf import model_stem, split_files
+from tokenmill.errors import ModelError
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+INDEX_SUFFIX = "index.json"
+
+# Both in order of preference.
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+
+_TOKENIZER_SETTINGS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+
+
+def weights_file(names: Collection[str]) -> str | None:
+    """The file that holds or lists the weights."""
+    for name in _WEIGHTS:
+        if name in names:
+            return name
+    others = [name for name in names if name.endswith(".safetensors") and "/" not in name]
+    return others[0] if len(others) == 1 and not re.search(r"-\d+-of-\d+", others[0]) else None
+
+
+def read_weight_map(index: Path) -> dict[str, Path]:
+    """The shard of each tensor."""
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise ModelError(f"{index} has no weight_map. Download it again.")
+    return {tensor: file_inside(index.parent, shard, index) for tensor, shard in weight_map.items()}
+
+
+def vocabulary_files(names: Collection[str]) -> list[str]:
+    """The files of the best form of the vocabulary; none if there is no tokenizer."""
+    forms = [
+        ["tokenizer.json"],
+        ["vocab.json", "merges.txt"],
+        *([name, "vocab.json"] for name in SENTENCEPIECE_FILES),
+        *([name] for name in SENTENCEPIECE_FILES),
+        ["vocab.txt"],
+    ]
+    return next((form for form in forms if all(name in names for name in form)), [])
+
+
+def tokenizer_files(names: Collection[str]) -> list[str]:
+    return [name for name in _TOKENIZER_SETTINGS if name in names] + vocabulary_files(names)
+
+
+def gguf_models(names: Collection[str], quantisation: str | None = None) -> dict[str, list[str]]:
+    """The files of each GGUF model, by its stem. Vision projectors, which often lie beside a model, are none."""
+    models = {
+        model_stem(PurePosixPath(name).name): name
+        for name in sorted(names)
+        if name.lower().endswith(".gguf") and "mmproj" not in name.lower()
+    }
+    if quantisation:
+        # Q6_K must not find Q6_K_L, nor F16 find BF16.
+        word = re.compile(rf"(?<![a-z0-9]){re.escape(quantisation)}(?!\w)", re.IGNORECASE)
+        whole = {stem: name for stem, name in models.items() if quantisation in (stem, name)}
+        models = whole or {stem: name for stem, name in models.items() if word.search(stem)}
+    return {stem: [str(path) for path in split_files(Path(name))] for stem, name in models.items()}

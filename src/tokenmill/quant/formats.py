@@ -1,0 +1,65 @@
+"""The table of stored types."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.errors import ModelError
+from tokenmill.quant import blocks, superblocks
+from tokenmill.quant.fields import Bytes, Floats
+
+
+class _Format(NamedTuple):
+    block_values: int
+    block_bytes: int
+    decode: Callable[[Bytes], Floats]  # [blocks, block_bytes] -> the values, in order
+
+
+def _bfloat16(raw: Bytes) -> Floats:
+    return np.left_shift(raw.view("<u2"), 16, dtype=np.uint32).view(np.float32)
+
+
+_FORMATS = {
+    "F32": _Format(1, 4, lambda raw: raw.view("<f4")),
+    "F16": _Format(1, 2, lambda raw: raw.view("<f2").astype(np.float32)),
+    "BF16": _Format(1, 2, _bfloat16),
+    "Q8_0": _Format(32, 34, blocks.q8_0),
+    "Q5_1": _Format(32, 24, blocks.q5_1),
+    "Q5_0": _Format(32, 22, blocks.q5_0),
+    "Q4_1": _Format(32, 20, blocks.q4_1),
+    "Q4_0": _Format(32, 18, blocks.q4_0),
+    "IQ4_NL": _Format(32, 18, blocks.iq4_nl),
+    "Q6_K": _Format(256, 210, superblocks.q6_k),
+    "Q5_K": _Format(256, 176, superblocks.q5_k),
+    "Q4_K": _Format(256, 144, superblocks.q4_k),
+    "Q3_K": _Format(256, 110, superblocks.q3_k),
+    "Q2_K": _Format(256, 84, superblocks.q2_k),
+    "IQ4_XS": _Format(256, 136, superblocks.iq4_xs),
+}
+
+
+def _format(dtype: str) -> _Format:
+    if dtype not in _FORMATS:
+        raise ModelError(f"Weights of type {dtype} are not supported. Use a model stored as {', '.join(_FORMATS)}.")
+    return _FORMATS[dtype]
+
+
+def row_bytes(dtype: str, columns: int) -> int:
+    """The stored size of a row of `columns` values."""
+    stored = _format(dtype)
+    if columns % stored.block_values:
+        raise ModelError(f"A row of {columns} values does not divide into {dtype} blocks of {stored.block_values}.")
+    return columns // stored.block_values * stored.block_bytes
+
+
+def dequantize(raw: Bytes, dtype: str) -> Floats:
+    """uint8 [rows, bytes] -> float32 [rows, columns]. For F32 the result shares its memory with `raw`."""
+    stored = _format(dtype)
+    rows, width = raw.shape
+    if width % stored.block_bytes:
+        raise ModelError(f"A row of {width} bytes does not divide into {dtype} blocks of {stored.block_bytes} bytes.")
+    columns = width // stored.block_bytes * stored.block_values
+    if raw.size == 0:
+        return np.empty((rows, columns), np.float32)
+    return stored.decode(np.ascontiguousarray(raw).reshape(-1, stored.block_bytes)).reshape(rows, columns)
