@@ -1,0 +1,65 @@
+"""Text as it is generated: whole characters only, and nothing of a stop string."""
+
+import codecs
+from collections.abc import Sequence
+
+from tokenmill.text.tokenizer import Tokenizer
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+_MAX_PARTIAL_BYTES = 3
+
+
+class TextStream:
+    """The continuation of a prompt. The work for a token does not depend on how many came before it."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str] = ()) -> None:
+        self.stopped = False
+        self._pieces = tokenizer.pieces
+        self._stop = [string for string in stop if string]
+        self._initials = {string[0] for string in self._stop}
+        self._held = ""  # could still grow into a stop string
+        self._utf8 = _Utf8Decoder("replace")
+
+        tail = b""
+        for token_id in reversed(prompt_ids):
+            tail = self._pieces[token_id] + tail
+            if len(tail) >= _MAX_PARTIAL_BYTES:
+                break
+        self._at_start = not tail
+        self._utf8.decode(tail)  # a prompt given as ids may end inside a character
+
+    def push(self, token_id: int) -> str:
+        """The text that this token makes safe to send."""
+        if self.stopped:
+            return ""
+        piece = self._pieces[token_id]
+        if self._at_start and piece:
+            piece, self._at_start = self._pieces.opening(token_id), False
+        text = self._utf8.decode(piece)
+        return self._release(text) if self._stop else text
+
+    def finish(self) -> str:
+        """What was still held back. A character that was cut short becomes U+FFFD."""
+        if self.stopped:
+            return ""
+        text = self._release(self._utf8.decode(b"", final=True)) + self._held
+        self._held = ""
+        return text
+
+    def _release(self, new_text: str) -> str:
+        text = self._held + new_text
+        if self._initials.isdisjoint(text):
+            return text
+        # The stop string that is complete first wins, so the result does not depend on how tokens divide the text.
+        matches = [(start + len(string), start) for string in self._stop if (start := text.find(string)) >= 0]
+        if matches:
+            self.stopped, self._held = True, ""
+            return text[: min(matches)[1]]
+        for start, character in enumerate(text):
+            if character in self._initials:
+                tail = text[start:]
+                if any(string.startswith(tail) for string in self._stop):
+                    self._held = tail
+                    return text[:start]
+        self._held = ""
+        return text

@@ -1,0 +1,100 @@
+"""One interface to every vocabulary, whichever file it came from."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import tokenizers
+
+from tokenmill.errors import InvalidRequestError
+from tokenmill.text.controls import LiteralEncoder, is_control
+from tokenmill.text.pieces import Pieces
+from tokenmill.text.unicode import require_unicode
+
+if TYPE_CHECKING:
+    from tokenmill.text.chat import ChatTemplate
+
+
+class Tokenizer:
+    """Safe to use from several threads. Encoding releases the GIL."""
+
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        named_tokens: Mapping[str, str],
+        end_ids: Iterable[int] = (),
+        chat_template: str | None = None,
+    ) -> None:
+        """`named_tokens` gives the spelling of bos_token, eos_token and the like."""
+        self._backend = backend
+        self._named_tokens = named_tokens
+        self._chat_source = chat_template
+        added = backend.get_added_tokens_decoder()
+        self._controls = [token.content for token in added.values() if is_control(token)]
+        self.special_tokens: Mapping[str, int] = {token.content: id_ for id_, token in added.items() if token.special}
+        self.vocab_size: int = max(backend.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1)
+        self.bos_id, self.eos_id, self.unk_id = (
+            self.token_id(named_tokens[name]) if name in named_tokens else None
+            for name in ("bos_token", "eos_token", "unk_token")
+        )
+        self.end_ids = frozenset(id_ for id_ in (*end_ids, self.eos_id) if id_ is not None)
+        self.pieces = Pieces(backend, self.vocab_size, frozenset(self.special_tokens.values()))
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._chat_source)
+
+    def token_id(self, spelling: str) -> int | None:
+        try:
+            token_id: int | None = self._backend.token_to_id(spelling)
+        except (TypeError, UnicodeError):  # a lone surrogate
+            return None
+        return token_id
+
+    def encode(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
+        """`add_special` adds what the model expects around a text, such as BOS.
+
+        Without `parse_special`, the spelling of a control token is text like any other.
+        """
+        require_unicode(text, "prompt")
+        if parse_special:
+            # Only the batch methods release the GIL.
+            return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special)[0].ids)
+        before, after = self._frame if add_special else ([], [])
+        return before + self._literal.encode([text]) + after
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        """The prompt for the assistant's next turn. The template writes BOS itself if the model wants one."""
+        if not messages:
+            raise InvalidRequestError("`messages` is empty. Send at least one message.", param="messages")
+        prompt, parts = self._chat_template.render(messages)
+        return self.encode(prompt, add_special=False) if parts is None else self._literal.encode(parts)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Special tokens and ids beyond the vocabulary give no text."""
+        spoken = [token_id for token_id in ids if self.pieces[token_id]]
+        pieces = [*map(self.pieces.opening, spoken[:1]), *map(self.pieces.__getitem__, spoken[1:])]
+        return b"".join(pieces).decode(errors="replace")
+
+    @cached_property
+    def _literal(self) -> LiteralEncoder:
+        return LiteralEncoder(self._backend)
+
+    @cached_property
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The ids that `add_special` puts before and after a text."""
+        probe = self._backend.encode("a")
+        is_added = probe.special_tokens_mask
+        return probe.ids[: is_added.index(0)], probe.ids[len(is_added) - is_added[::-1].index(0) :]
+
+    @cached_property
+    def _chat_template(self) -> "ChatTemplate":
+        if not self._chat_source:
+            raise InvalidRequestError(
+                "This model has no chat template, so it cannot take messages. "
+                "Send a plain prompt instead, or use the model's instruct or chat variant.",
+                param="messages",
+            )
+        from tokenmill.text.chat import ChatTemplate  # Jinja is slow to import
+
+        return ChatTemplate(self._chat_source, self._named_tokens, self._controls)

@@ -1,0 +1,128 @@
+"""The tokenising algorithms, set up from a bare list of tokens."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+SPACE = "▁"  # how SentencePiece spells a space
+
+
+class TokenType(IntEnum):
+    """SentencePiece's numbering, which GGUF shares."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+
+
+@dataclass(frozen=True)
+class SpaceRules:
+    """How a SentencePiece model prepares text."""
+
+    add_prefix: bool = True
+    prefix_after_control: bool = True  # whether the text that follows a control token gets the prefix as well
+    collapse: bool = False  # whether runs of spaces become one, and those at the ends are dropped
+    character_map: bytes = b""  # SentencePiece's compiled normalisation table
+
+
+def ids_by_spelling(tokens: Sequence[str]) -> dict[str, int]:
+    """A spelling that occurs again keeps its first id; the library has no way to give it two."""
+    ids = dict(zip(tokens, range(len(tokens)), strict=True))
+    if len(ids) == len(tokens):
+        return ids
+    ids = {}
+    for token_id, token in enumerate(tokens):
+        ids[token if token not in ids else f"[duplicate {token_id}]"] = token_id
+    return ids
+
+
+def split_merges(lines: Iterable[str]) -> list[tuple[str, str]]:
+    return [(left, right) for left, _, right in (line.partition(" ") for line in lines)]
+
+
+def byte_level_bpe(
+    ids: dict[str, int],
+    merges: list[tuple[str, str]],
+    splitter: pre_tokenizers.PreTokenizer,
+    *,
+    whole_words_first: bool = False,
+) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=whole_words_first))
+    tokenizer.pre_tokenizer = splitter
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def scored_bpe(
+    tokens: Sequence[str],
+    scores: Sequence[float],
+    types: Sequence[int],
+    rules: SpaceRules,
+    ids: dict[str, int] | None = None,
+) -> Tokenizer:
+    """SentencePiece's BPE, which stores no merges: it joins the neighbours whose union has the highest score."""
+    ids = ids or ids_by_spelling(tokens)
+    score_of = {
+        token: score
+        for token, score, kind in zip(tokens, scores, types, strict=True)
+        if kind == TokenType.NORMAL and token in ids
+    }
+    merges = [
+        (token[:cut], token[cut:])
+        for token in sorted(score_of, key=lambda token: -score_of[token])
+        for cut in range(len(token) - 1, 0, -1)
+        if token[:cut] in score_of and token[cut:] in score_of
+    ]
+    unknown = tokens[types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in types else None
+    return _with_spaces(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True), rules)
+
+
+def unigram(tokens: Sequence[str], scores: Sequence[float], types: Sequence[int], rules: SpaceRules) -> Tokenizer:
+    unknown = types.index(TokenType.UNKNOWN) if TokenType.UNKNOWN in types else None
+    return _with_spaces(models.Unigram(list(zip(tokens, scores, strict=True)), unknown, "<0x00>" in tokens), rules)
+
+
+def word_piece(tokens: Sequence[str], unknown: str, *, lowercase: bool, strip_accents: bool | None) -> Tokenizer:
+    tokenizer = Tokenizer(models.WordPiece(ids_by_spelling(tokens), unk_token=unknown))
+    tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=strip_accents)
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.decoder = decoders.WordPiece()
+    return tokenizer
+
+
+def add_typed_tokens(tokenizer: Tokenizer, tokens: Sequence[str], types: Sequence[int]) -> None:
+    """Control and user-defined tokens are found in a text before it is split."""
+    whole = (TokenType.UNKNOWN.value, TokenType.CONTROL.value, TokenType.USER_DEFINED.value)
+    tokenizer.add_tokens(
+        [
+            AddedToken(token, special=kind != TokenType.USER_DEFINED, normalized=False)
+            for token, kind in zip(tokens, types, strict=True)
+            if kind in whole and token
+        ]
+    )
+
+
+def frame(tokenizer: Tokenizer, named_tokens: Mapping[str, str], before: str | None, after: str | None) -> None:
+    """Has every text begin and end with the tokens of these names, where the model has them."""
+    ids = {name: tokenizer.token_to_id(named_tokens[name]) for name in (before, after) if name in named_tokens}
+    known = [(name, token_id) for name, token_id in ids.items() if token_id is not None]
+    template = [name for name in (before, "$A", after) if name == "$A" or name in dict(known)]
+    tokenizer.post_processor = processors.TemplateProcessing(single=template, special_tokens=known)
+
+
+def _with_spaces(model: models.Model, rules: SpaceRules) -> Tokenizer:
+    tokenizer = Tokenizer(model)
+    steps: list[normalizers.Normalizer] = [normalizers.Precompiled(rules.character_map)] if rules.character_map else []
+    if rules.collapse:
+        steps.append(normalizers.Replace(Regex(r"\A +| +\z| +(?= )"), ""))
+    if rules.add_prefix and rules.prefix_after_control:
+        steps.append(normalizers.Prepend(SPACE))
+    elif rules.add_prefix:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme="first", split=False)
+    tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE)])
+    undo = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*undo, decoders.Strip(" ", left=int(rules.add_prefix))])
+    return tokenizer
