@@ -79,9 +79,10 @@ class Strategy:
             raise _invalid('A strategy is a name, or an object with a name such as {"name": "top_p", "top_p": 0.8}.')
         return cls(value["name"], {key: item for key, item in value.items() if key != "name"})
 
-    def get(self, parameter: str) -> float:
-        """The given value, or else the default."""
-        return self.parameters.get(parameter, self._defaults()[parameter])
+    @property
+    def defaults(self) -> dict[str, float]:
+        """Every parameter that this strategy takes."""
+        return {**_SHARED_DEFAULTS, **_DEFAULTS[self.name]}
 
     def inheriting(self, default: "Strategy | None") -> "Strategy":
         """Takes over what a model's default strategy sets of the parameters that all strategies share."""
@@ -90,12 +91,9 @@ class Strategy:
         shared = {key: value for key, value in default.parameters.items() if key in _SHARED_DEFAULTS}
         return Strategy(self.name, {**shared, **self.parameters})
 
-    def _defaults(self) -> dict[str, float]:
-        return {**_SHARED_DEFAULTS, **_DEFAULTS[self.name]}
-
     def _checked(self, key: str, value: object) -> float:
-        if key not in self._defaults():
-            accepted = ", ".join(self._defaults())
+        if key not in self.defaults:
+            accepted = ", ".join(self.defaults)
             raise _invalid(f"The strategy {self.name} has no parameter {reprlib.repr(key)}; it takes {accepted}.")
         low, high, whole = _RANGES[key]
         if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:

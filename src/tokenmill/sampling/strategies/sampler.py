@@ -29,18 +29,18 @@ class StrategySampler:
         end_ids: frozenset[int],
     ) -> None:
         self._name = strategy.name
-        self._parameter = strategy.get
+        self._parameters = {**strategy.defaults, **strategy.parameters}
         self._temperature = temperature
         self._seed = seed
         self._banned_ids = banned_ids
         self._end_ids = end_ids
-        self._pool_size = 1 if strategy.name == "greedy" else int(strategy.get("pool_size"))
-        self._bypasses_left = int(strategy.get("eos_bypassing_max"))
+        self._pool_size = 1 if strategy.name == "greedy" else int(self._parameters["pool_size"])
+        self._bypasses_left = int(self._parameters["eos_bypassing_max"])
         self._position = 0
-        self._max_surprise_bits = 2 * strategy.get("tau") if strategy.name == "mirostat" else math.inf
+        self._max_surprise_bits = 2 * self._parameters["tau"] if strategy.name == "mirostat" else math.inf
         self._repetition = None
         if strategy.name in ("fsd", "random_fsd"):
-            self._repetition = RepetitionModel(prompt_ids, int(strategy.get("n")), strategy.get("beta"))
+            self._repetition = RepetitionModel(prompt_ids, int(self._parameters["n"]), self._parameters["beta"])
         self.num_candidates = self._pool_size + len(
             banned_ids
         )  # the pool stays full if every banned token is among them
@@ -53,7 +53,7 @@ class StrategySampler:
         p = self._softmax(logits[pool])
 
         if self._repetition is not None and not self._coin_says_draw():
-            kept = filters.top_k(p, int(self._parameter("k")))
+            kept = filters.top_k(p, int(self._parameters["k"]))
             choice = self._least_repetitive(self._repetition, tokens, p[kept])
         else:
             kept = self._filter(p)
@@ -80,26 +80,26 @@ class StrategySampler:
         return tosses and uniform(self._seed, self._position, _COIN_STREAM) < 0.5
 
     def _least_repetitive(self, repetition: RepetitionModel, tokens: list[int], p: Probabilities) -> int:
-        alpha = self._parameter("alpha")
+        alpha = self._parameters["alpha"]
         pairs = zip(tokens, p.tolist(), strict=False)
         scores = [(1 - alpha) * probability - alpha * repetition.penalty(token) for token, probability in pairs]
         return scores.index(max(scores))
 
     def _filter(self, p: Probabilities) -> Indices:
-        parameter = self._parameter
+        parameters = self._parameters
         match self._name:
             case "top_p" | "random_fsd":
-                return filters.top_p(p, parameter("top_p"), int(parameter("min_k")), int(parameter("max_k")))
+                return filters.top_p(p, parameters["top_p"], int(parameters["min_k"]), int(parameters["max_k"]))
             case "min_p":
-                return filters.min_p(p, parameter("min_p"))
+                return filters.min_p(p, parameters["min_p"])
             case "tfs":
-                return filters.tail_free(p, parameter("z"))
+                return filters.tail_free(p, parameters["z"])
             case "typical":
-                return filters.typical(p, parameter("p"))
+                return filters.typical(p, parameters["p"])
             case "mirostat":
                 return filters.at_most_surprising(p, self._max_surprise_bits)
             case _:  # top_k, and greedy with its pool of one
-                return filters.top_k(p, int(parameter("max_k")))
+                return filters.top_k(p, int(parameters["max_k"]))
 
     def _draw(self, p: Probabilities, kept: Indices) -> int:
         edges = p[kept].cumsum()
@@ -107,7 +107,7 @@ class StrategySampler:
         choice = int(kept[edges[:-1].searchsorted(point, side="right")])
         if self._name == "mirostat":
             surprise_bits = -math.log2(p[choice] / edges[-1])
-            self._max_surprise_bits -= self._parameter("eta") * (surprise_bits - self._parameter("tau"))
+            self._max_surprise_bits -= self._parameters["eta"] * (surprise_bits - self._parameters["tau"])
         return choice
 
     def _bypass_end(self, tokens: list[int], kept: Indices, choice: int) -> int:

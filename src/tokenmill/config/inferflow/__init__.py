@@ -1,0 +1,19 @@
+"""Reads Inferflow's ini files into `Settings`. Internal."""
+
+from tokenmill.config.inferflow.engine import EngineIni
+from tokenmill.config.inferflow.programs import (
+    InferenceIni,
+    PerplexityIni,
+    load_inference_ini,
+    load_perplexity_ini,
+    load_service_ini,
+)
+
+__all__ = [
+    "EngineIni",
+    "InferenceIni",
+    "PerplexityIni",
+    "load_inference_ini",
+    "load_perplexity_ini",
+    "load_service_ini",
+]

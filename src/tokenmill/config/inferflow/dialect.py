@@ -1,0 +1,101 @@
+"""The syntax of Inferflow's ini files. `configparser` differs on repeated sections, indented lines and `:`."""
+
+import codecs
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tokenmill.config.inferflow.problems import Place, Problems, quoted
+from tokenmill.errors import SettingsError
+
+MAX_FILE_BYTES = 4 * 2**20
+
+_LINE_BREAK = re.compile(r"\r\n|\r|\n")
+_BYTE_ORDER_MARKS = (  # UTF-32's little-endian mark starts with UTF-16's, so it comes first
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+@dataclass(frozen=True)
+class Entry:
+    value: str  # macros not yet expanded
+    place: Place
+
+
+@dataclass(frozen=True)
+class Section:
+    name: str  # as written
+    place: Place
+    entries: dict[str, Entry] = field(default_factory=dict)  # by lower-case key
+
+
+@dataclass(frozen=True)
+class IniFile:
+    path: Path
+    sections: dict[str, Section]  # by lower-case name
+
+    def section(self, name: str) -> Section:
+        """An empty one if the file has none of that name."""
+        return self.sections.get(name.lower()) or Section(name, Place(self.path, 0, f"[{name}]"))
+
+
+def read_ini(path: Path, problems: Problems) -> IniFile:
+    ini = IniFile(path, {})
+    sections: list[Section] = []
+    for number, raw_line in enumerate(_LINE_BREAK.split(_read_text(path)), start=1):
+        line = raw_line.lstrip("\ufeff").strip()  # files that were joined have a mark in the middle
+        if not line or line[0] in ";#":
+            continue
+        place = Place(path, number)
+        if line[0] == "[":
+            sections.append(_section(line, place, problems))
+        else:
+            _add_entry(sections[-1] if sections else None, line, place, problems)
+    for section in sections:
+        earlier = ini.sections.get(section.name.lower())
+        if earlier and earlier.entries and section.entries:
+            problems.warn(section.place, f"replaces the whole section of that name on line {earlier.place.line}.")
+        if section.entries or not earlier:
+            ini.sections[section.name.lower()] = section
+    return ini
+
+
+def _section(line: str, place: Place, problems: Problems) -> Section:
+    name, bracket, _ = line[1:].partition("]")
+    if not bracket:
+        problems.error(place, f"the section name in {quoted(line)} needs a closing ].")
+    return Section(name.strip(), place._replace(label=f"[{name.strip()[:100]}]"))
+
+
+def _add_entry(section: Section | None, line: str, place: Place, problems: Problems) -> None:
+    key, equals, value = (part.strip() for part in line.partition("="))
+    if not equals or not key:
+        problems.error(place, f"expected 'key = value', '[section]' or a comment after ; or #, not {quoted(line)}.")
+    elif section is None:
+        problems.warn(place, f"{quoted(key)} comes before any [section] and is ignored.")
+    else:
+        section.entries[key.lower()] = Entry(value, place._replace(label=f"{section.place.label} {key[:100]}"))
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise SettingsError(f"{path} is larger than {MAX_FILE_BYTES // 2**20} MiB, the limit for an ini file.")
+    # Bytes of a legacy code page are harmless in a comment, so they are refused only when a value is read.
+    return data.decode(_encoding(data), errors="replace")
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if data.startswith(mark):
+            return encoding
+    if b"\0" in data[:2]:  # an ini file starts with an ASCII character, whose other half in UTF-16 is zero
+        return "utf-16-le" if data[0] else "utf-16-be"
+    return "utf-8"

@@ -1,0 +1,55 @@
+"""The `[app_env.*]` sections, and the folders that macros and relative paths start from."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenmill.config.inferflow.dialect import IniFile
+from tokenmill.config.inferflow.problems import Problems
+from tokenmill.config.inferflow.values import Document
+
+
+@dataclass(frozen=True, kw_only=True)
+class Environment:
+    app_name: str
+    macros: dict[str, str]
+    bases: tuple[Path, ...]  # where a relative path is looked for
+    data_root: Path | None
+    log_file: Path | None
+    status_file: Path | None
+
+
+def read_environment(ini: IniFile, app_name: str, problems: Problems) -> Environment:
+    config_dir = ini.path.parent
+    # Inferflow's relative paths start at its executable, which is built into release/ beside the ini files.
+    release = config_dir / "release"
+    bases = (release, config_dir) if release.is_dir() else (config_dir, release)
+    macros = {"config_dir": f"{config_dir}/", "app_dir": f"{bases[0]}/", "app_name": app_name}
+
+    base = Document(ini, macros, problems).values("app_env.base")
+    data_root = base.path("data_root_dir", bases)
+    macros = macros | {"data_root_dir": f"{data_root or config_dir}/", "run_name": base.text("run_name")}
+    if base.boolean("is_daemon"):
+        base.warn("is_daemon", "the process stays in the foreground. Run it under a service manager such as systemd.")
+
+    document = Document(ini, macros, problems)
+    status = document.values("app_env.status_manager")
+    return Environment(
+        app_name=app_name,
+        macros=macros,
+        bases=bases,
+        data_root=data_root,
+        log_file=_log_file(document, app_name, bases),
+        status_file=status.path("status_file", bases) if status.boolean("enable_monitoring") else None,
+    )
+
+
+def _log_file(document: Document, app_name: str, bases: tuple[Path, ...]) -> Path | None:
+    logging = document.values("app_env.logging")
+    if not logging.boolean("enable_logging"):
+        return None
+    for key in ("max_size_per_file", "max_file_count"):
+        if key in logging:
+            logging.warn(key, "is ignored: the log rotates at a fixed size.")
+    logging.required("log_dir", "the folder for the log, or set enable_logging = 0")
+    folder = logging.path("log_dir", bases)
+    return folder / f"{logging.text('log_name') or app_name}.log" if folder else None

@@ -1,0 +1,60 @@
+"""Collects what is wrong with a set of ini files, so that one run reports all of it."""
+
+import difflib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from tokenmill.errors import SettingsError
+
+MAX_REPORTED = 50
+_MAX_QUOTED = 80
+
+
+class Place(NamedTuple):
+    path: Path
+    line: int = 0  # 0: the file as a whole
+    label: str = ""  # such as "[main] http_port"
+
+    def __str__(self) -> str:
+        where = f"{self.path}:{self.line}" if self.line else str(self.path)
+        return f"{where}: {self.label}" if self.label else where
+
+
+class Problems:
+    def __init__(self) -> None:
+        # Sets, because a value that several others refer to is found faulty several times.
+        self._errors: set[tuple[Place, str]] = set()
+        self._warnings: set[tuple[Place, str]] = set()
+
+    def error(self, place: Place, message: str) -> None:
+        self._errors.add((place, message))
+
+    def warn(self, place: Place, message: str) -> None:
+        self._warnings.add((place, message))
+
+    def conclude(self) -> list[str]:
+        """The warnings, unless there are errors. Errors bring the warnings along, since those often explain them."""
+        warnings = _lines(self._warnings)
+        if self._errors:
+            raise SettingsError("\n".join(_lines(self._errors) + [f"Warning: {line}" for line in warnings]))
+        return warnings
+
+
+def quoted(text: str) -> str:
+    return repr(text if len(text) <= _MAX_QUOTED else f"{text[:_MAX_QUOTED]}...")
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence to append that names the nearest choice, or nothing if none is near."""
+    nearest = difflib.get_close_matches(word[:_MAX_QUOTED], choices, n=1, cutoff=0.7)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def _lines(problems: set[tuple[Place, str]]) -> list[str]:
+    lines = [_printable(f"{place}: {message}") for place, message in sorted(problems)[:MAX_REPORTED]]
+    return [*lines, f"... and {len(problems) - MAX_REPORTED} more."] if len(problems) > MAX_REPORTED else lines
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
