@@ -1,0 +1,1 @@
+"""Feeds the monitoring services that operators already run: Prometheus and OpenSearch. Internal."""

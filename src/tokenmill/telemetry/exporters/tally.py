@@ -1,0 +1,102 @@
+"""Counts and histograms of finished requests since start: what /metrics cannot read off the engine."""
+
+import copy
+import threading
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from tokenmill.telemetry.exporters.histogram import (
+    CHOICE_BOUNDS,
+    FIRST_TOKEN_BOUNDS,
+    GAP_BOUNDS,
+    REQUEST_BOUNDS,
+    Histogram,
+    token_bounds,
+)
+from tokenmill.types.observation import ModelInfo, Outcome, RequestRecord, Sample
+from tokenmill.types.request import FinishReason
+from tokenmill.types.timeline import STAGES
+
+NO_MODEL = ""  # all requests that named no served model share this label, so a client cannot create series
+
+
+class ModelTally:
+    """The requests that one model's engine accepted, however they ended."""
+
+    def __init__(self, max_context: int) -> None:
+        self._max_context = max_context
+        self.prompt_tokens_per_s = 0.0
+        self.generation_tokens_per_s = 0.0
+        self.finish_reasons: Counter[FinishReason] = Counter()
+        self.first_token = Histogram(FIRST_TOKEN_BOUNDS)
+        self.gaps = Histogram(GAP_BOUNDS)
+        self.mean_gap = Histogram(GAP_BOUNDS)
+        self.end_to_end = Histogram(REQUEST_BOUNDS)
+        self.inference = Histogram(REQUEST_BOUNDS)
+        self.stages = {stage: Histogram(REQUEST_BOUNDS) for stage in STAGES}
+        self.prompt_tokens = Histogram(token_bounds(max_context))
+        self.output_tokens = Histogram(token_bounds(max_context))
+        self.max_tokens = Histogram(token_bounds(max_context))
+        self.choices = Histogram(CHOICE_BOUNDS)
+
+    def add(self, record: RequestRecord) -> None:
+        left = record.outcome == "client_left"
+        self.finish_reasons["abort" if left else record.finish_reason or "error"] += 1
+        self._add_times(record)
+        self._add_sizes(record)
+
+    def _add_times(self, record: RequestRecord) -> None:
+        timeline = record.timeline
+        stages = timeline.stages()
+        for stage, seconds in stages.items():
+            self.stages[stage].observe(seconds)
+        self.end_to_end.observe(timeline.end_to_end_s)
+        self.inference.observe(stages["prefill"] + stages["decode"])
+        if timeline.ttft_s is not None:
+            gaps = np.diff(timeline.tokens)
+            self.first_token.observe(timeline.ttft_s)
+            self.gaps.observe(gaps)
+            self.mean_gap.observe(gaps.mean() if gaps.size else 0.0)
+
+    def _add_sizes(self, record: RequestRecord) -> None:
+        # The engine counts a prompt at its first token. The same rule here keeps the two totals equal.
+        if record.output_tokens:
+            self.prompt_tokens.observe(record.prompt_tokens)
+        self.output_tokens.observe(record.output_tokens)
+        room = max(1, self._max_context - record.prompt_tokens)
+        asked = record.params.max_tokens if record.params else None
+        self.max_tokens.observe(min(asked or room, room))
+        self.choices.observe(1)
+
+
+class Tally:
+    """A telemetry sink. Its size does not grow with traffic."""
+
+    def __init__(self, models: Sequence[ModelInfo]) -> None:
+        self._lock = threading.Lock()
+        self._models = {info.name: ModelTally(info.max_context) for info in models}
+        self._outcomes: dict[str, Counter[Outcome]] = {name: Counter() for name in (*self._models, NO_MODEL)}
+
+    def on_request(self, record: RequestRecord) -> None:
+        name = record.model_name if record.model_name in self._models else NO_MODEL
+        with self._lock:
+            self._outcomes[name][record.outcome] += 1
+            # A refusal takes no time, and would make an overloaded server's latency look good.
+            if name in self._models and record.timeline.queued is not None:
+                self._models[name].add(record)
+
+    def on_sample(self, sample: Sample) -> None:
+        with self._lock:
+            model = self._models[sample.model_name]
+            model.prompt_tokens_per_s = sample.prompt_tokens_per_s
+            model.generation_tokens_per_s = sample.generation_tokens_per_s
+
+    def close(self) -> None:
+        """Nothing to flush: Prometheus pulls."""
+
+    def read(self) -> tuple[dict[str, ModelTally], dict[str, Counter[Outcome]]]:
+        """Copies by model name, in which every request is counted everywhere or nowhere."""
+        with self._lock:
+            return copy.deepcopy((self._models, self._outcomes))
