@@ -62,12 +62,11 @@ def encode_query(tokenizer: Tokenizer, decoder_template: str | None, query: Quer
 
 
 def encode_encoder_input(tokenizer: Tokenizer, encoder_template: str | None, query: Query) -> list[int]:
-    """An encoder's input. Here `{res_prefix}` stands in place, and the role tokens produce nothing."""
+    """An encoder's input. Here `{res_prefix}` stands in place."""
     template = query.encoder_input_template or encoder_template
     if not template:
         return tokenizer.encode(query.text, parse_special=False)
-    parts = [p for p in _parse(tokenizer, template) if not (isinstance(p, _Token) and p.spelling in _ROLE_TOKENS)]
-    return _encode(tokenizer, _fill(parts, query.text, query.system_prompt, query.res_prefix))
+    return _encode(tokenizer, _fill(_parse(tokenizer, template), query.text, query.system_prompt, query.res_prefix))
 
 
 def encode_chat(tokenizer: Tokenizer, decoder_template: str | None, messages: Sequence[Mapping[str, Any]]) -> list[int]:
@@ -88,6 +87,14 @@ def encode_chat(tokenizer: Tokenizer, decoder_template: str | None, messages: Se
         parts += [*closing, *_fill(later, question, "")] if index else _fill(first, question, system)
         parts += [_BREAK, answer, _BREAK]
     return _encode(tokenizer, parts)
+
+
+def with_role_tokens(template: str, generation_config: Mapping[str, Any]) -> str:
+    """`{user_token}` and `{assistant_token}` are ids from the generation config, which a tokenizer does not know."""
+    for name in _ROLE_TOKENS:
+        if isinstance(token := generation_config.get(f"{name}_id"), int):
+            template = template.replace(f"{{{name}}}", f"{{#{token}}}")
+    return template
 
 
 def unknown_tokens(tokenizer: Tokenizer, template: str) -> list[str]:
@@ -133,7 +140,7 @@ def _token_id(tokenizer: Tokenizer, name: str) -> int | None:
     if name in ("bos", "eos"):
         return tokenizer.bos_id if name == "bos" else tokenizer.eos_id
     if name in _ROLE_TOKENS:
-        return tokenizer.role_ids.get(name)
+        return None  # unless `with_role_tokens` has replaced it
     if re.fullmatch("#[0-9]{1,9}", name):
         return int(name[1:])
     for spelling in (name, name.replace(" ", "▁")):

@@ -1,0 +1,192 @@
+"""What the commands do when they are given one of Inferflow's ini files.
+
+`serve FILE.ini` and `inferflow_service`: `load_service`, then `print_check`, or else serve and `announce_service`.
+`generate llm_inference.ini`: `run_queries`. `perplexity perplexity.ini`: `resolve` on what the loader gives.
+"""
+
+import atexit
+import json
+import os
+import queue
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+from tokenmill.cli import terminal
+from tokenmill.cli.options import Flags
+from tokenmill.config.inferflow import EngineIni, InferenceIni, load_inference_ini, load_service_ini
+from tokenmill.config.inferflow.placement import Placement
+from tokenmill.config.settings import ModelSettings, Settings
+from tokenmill.errors import InvalidRequestError, SettingsError, TokenmillError
+from tokenmill.types.sampling import SamplingParams
+from tokenmill.types.timeline import now
+
+if TYPE_CHECKING:
+    from tokenmill.llm.host import ServedModel
+    from tokenmill.text import Tokenizer
+    from tokenmill.types.request import Output, Request
+
+DEFAULT_SERVICE_FILE = "inferflow_service.ini"
+
+_EVERY_INTERFACE = "0.0.0.0"
+_SECRETS = ("api_key", "admin_key", "opensearch")
+
+
+def load_service(
+    path: str | Path, flags: Flags, *, environment_path: str | Path | None = None, every_interface: bool = False
+) -> EngineIni:
+    """The file's settings under the flags. `inferflow_service` passes `every_interface`, which --host overrides."""
+    ini = load_service_ini(path, environment_path)
+    settings = ini.settings
+    if every_interface:
+        settings = replace(settings, server=replace(settings.server, host=_EVERY_INTERFACE))
+    return replace(ini, settings=resolve(settings, ini.warnings, flags))
+
+
+def resolve(settings: Settings, warnings: Iterable[str], flags: Flags) -> Settings:
+    """Prints a file's warnings, and gives its settings with the flags on top."""
+    _warn(warnings)
+    return flags.over(replace(settings, models=tuple(map(_with_role_tokens, settings.models))))
+
+
+def print_check(settings: Settings, placements: Mapping[str, Placement] | None = None) -> None:
+    """`--check`, with or without an ini file: the settings as JSON. Local model files are looked at, never loaded."""
+    document = asdict(settings)
+    document["server"] |= {name: "(set)" for name in _SECRETS if document["server"][name]}
+    for model, shown in zip(settings.models, document["models"], strict=True):
+        _warn(_model_problems(model))
+        if placements and model.name in placements:
+            shown["placement"] = asdict(placements[model.name])
+    print(json.dumps(document, indent=2, default=str))
+
+
+def announce_service(ini: EngineIni, models: Iterable["ServedModel"], url: str) -> None:
+    """Call once the server is ready."""
+    models, server = list(models), ini.settings.server
+    for model in models:
+        _warn(_template_problems(model.settings, model.tokenizer))
+    if server.host == _EVERY_INTERFACE:
+        who = "clients with the API key" if server.api_key else "anyone who can reach this machine"
+        terminal.note(f"Listening on all interfaces, for {who}. --host 127.0.0.1 keeps it local.")
+    if server.log_file:
+        terminal.note(f"Logging to {server.log_file}")
+    if ini.status_file:
+        _keep_status_file(ini.status_file, {"pid": os.getpid(), "url": url, "models": [m.info.name for m in models]})
+
+
+def run_queries(path: str | Path, flags: Flags, *, as_json: bool = False) -> None:
+    """Answers the file's query list as one batch, and prints the answers in the list's order."""
+    ini = load_inference_ini(path)
+    room_for_all = replace(ini.settings.models[0], max_queue=len(ini.queries))
+    with terminal.loaded_model(resolve(replace(ini.settings, models=(room_for_all,)), ini.warnings, flags)) as model:
+        _warn(_template_problems(model.settings, model.tokenizer))
+        started = now()
+        answers = []
+        for query, (request, arrivals) in zip(ini.queries, list(_submit(model, ini)), strict=True):
+            if not as_json:
+                terminal.note(f"Query {len(answers) + 1}: {query.text}{query.res_prefix}")
+            answers.append(_collect(request, arrivals, show=not as_json))
+        _report(answers, now() - started, as_json=as_json)
+
+
+def _submit(model: "ServedModel", ini: InferenceIni) -> Iterator[tuple["Request", "queue.SimpleQueue[Output]"]]:
+    from tokenmill.text.inferflow_template import encode_query
+    from tokenmill.types.request import Request
+
+    params = SamplingParams(
+        max_tokens=ini.max_tokens, temperature=ini.temperature, seed=ini.seed, strategy=model.settings.strategy
+    )
+    for number, query in enumerate(ini.queries, start=1):
+        arrivals: queue.SimpleQueue[Output] = queue.SimpleQueue()
+        try:
+            request = Request(
+                encode_query(model.tokenizer, model.settings.decoder_template, query), params, arrivals.put
+            )
+            model.submit(request)
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"query{number}: {error}") from None
+        yield request, arrivals
+
+
+def _collect(request: "Request", arrivals: "queue.SimpleQueue[Output]", *, show: bool) -> dict[str, Any]:
+    from tokenmill.server.timings import timings, usage
+
+    outputs: list[Output] = []
+    while not (outputs and outputs[-1].finish_reason):
+        outputs.append(output := arrivals.get())
+        if output.error:
+            raise output.error
+        if show:
+            terminal.write(output.text + ("\n" if output.finish_reason else ""))
+    return {
+        "text": "".join(output.text for output in outputs),
+        "token_ids": [token for output in outputs for token in output.token_ids],
+        "finish_reason": outputs[-1].finish_reason,
+        "usage": usage(request),
+        "timings": timings(request),
+    }
+
+
+def _report(answers: list[dict[str, Any]], seconds: float, *, as_json: bool) -> None:
+    tokens = sum(len(answer["token_ids"]) for answer in answers)
+    if as_json:
+        print(json.dumps({"answers": answers, "seconds": seconds, "tokens_per_s": tokens / seconds}))
+    elif tokens:
+        speed = f"{1000 * seconds / tokens:.2f} ms per token, {tokens / seconds:.1f} tokens/s"
+        terminal.note(f"{tokens} tokens in {seconds:.2f} s: {speed}")
+
+
+def _with_role_tokens(model: ModelSettings) -> ModelSettings:
+    if not model.decoder_template or "_token}" not in model.decoder_template:
+        return model
+    from tokenmill.checkpoint import open_checkpoint
+    from tokenmill.text.inferflow_template import with_role_tokens
+
+    try:
+        checkpoint = open_checkpoint(model.source, weights=False, model_dir=model.model_dir)
+    except TokenmillError:
+        return model  # loading or checking the model reports it
+    return replace(model, decoder_template=with_role_tokens(model.decoder_template, checkpoint.generation_config))
+
+
+def _model_problems(model: ModelSettings) -> list[str]:
+    if not os.path.exists(model.source):  # noqa: PTH110 - Path.exists raises for overlong and unreadable names
+        return []  # a hub name, or a folder that the ini's reader has already missed
+    from tokenmill.checkpoint import open_checkpoint
+    from tokenmill.text import load_tokenizer
+
+    try:
+        tokenizer = load_tokenizer(open_checkpoint(model.source, model_dir=model.model_dir))
+    except TokenmillError as error:
+        return [f"{model.name or model.source} cannot be loaded yet: {error}"]
+    return _template_problems(model, tokenizer)
+
+
+def _template_problems(model: ModelSettings, tokenizer: "Tokenizer") -> list[str]:
+    from tokenmill.text.inferflow_template import unknown_tokens
+
+    try:
+        templates = filter(None, (model.encoder_template, model.decoder_template))
+        unknown = [token for template in templates for token in unknown_tokens(tokenizer, template)]
+    except InvalidRequestError as error:
+        raise SettingsError(f"[model.{model.name}]: {error}") from None
+    return [f"[model.{model.name}]: the vocabulary lacks {token!r}, so the template drops it." for token in unknown]
+
+
+def _keep_status_file(path: Path, status: dict[str, Any]) -> None:
+    """It exists for as long as the server runs."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps({"version": 1, **status}))
+    except OSError as error:
+        _warn([f"Cannot write the status file {path}: {error.strerror}."])
+    else:
+        atexit.register(path.unlink, missing_ok=True)
+
+
+def _warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        typer.secho(f"Warning: {warning}", err=True, fg="yellow")
