@@ -1,7 +1,9 @@
 """Runs the real command line in a child process."""
 
+import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -9,6 +11,8 @@ import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+import httpx
 
 TOKENMILL = [sys.executable, "-m", "tokenmill"]
 PATIENCE_S = 180  # far beyond what anything takes, even on a loaded machine
@@ -37,19 +41,72 @@ def wait_for(condition, what="the condition"):
     return found
 
 
-@dataclass
-class Server:
-    process: subprocess.Popen
-    log_path: Path
-    port: int = 0
+def events(text):
+    """The JSON events of a whole stream, which must end as OpenAI's do."""
+    *payloads, done, rest = text.split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    assert all(payload.startswith("data: {") for payload in payloads)
+    return [json.loads(payload.removeprefix("data: ")) for payload in payloads]
+
+
+class Endpoint:
+    """Ways to talk to a server on loopback."""
+
+    port = 0
 
     @property
     def url(self):
         return f"http://127.0.0.1:{self.port}"
 
+    def request(self, method, path, **options):
+        # Without a certificate store, which would take longer to load than most requests take.
+        return httpx.request(method, self.url + path, timeout=PATIENCE_S, trust_env=False, verify=False, **options)
+
+    def get(self, path, **options):
+        return self.request("GET", path, **options)
+
+    def post(self, path, body, **options):
+        return self.request("POST", path, json=body, **options)
+
+    def openai(self, api_key="none"):
+        from openai import OpenAI
+
+        return OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0, timeout=PATIENCE_S)
+
+    def send(self, path, body, *, missing_bytes=0):
+        """Posts without reading the reply, and gives the open socket."""
+        payload = json.dumps(body).encode()
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(payload) + missing_bytes}\r\n\r\n"
+        connection = socket.create_connection(("127.0.0.1", self.port), PATIENCE_S)
+        connection.sendall(head.encode() + payload)
+        return connection
+
+
+@dataclass
+class Server(Endpoint):
+    process: subprocess.Popen
+    log_path: Path
+
     def log(self):
         """Standard output and standard error so far."""
         return self.log_path.read_text(errors="replace")
+
+    def records(self):
+        """The request records so far, of a server that runs with `--log-format json`."""
+        lines = [json.loads(line) for line in self.log().split("\n")[:-1] if line.startswith("{")]
+        return [line for line in lines if line["logger"] == "tokenmill.requests"]
+
+    def record(self, request_id):
+        (record,) = wait_for(lambda: [each for each in self.records() if each["id"] == request_id], "the record")
+        return record
+
+    def in_engine(self):
+        """How many requests run or wait, over all models."""
+        counts = re.findall(
+            r"^vllm:num_requests_(?:running|waiting)\S* (\S+)$", self.get("/metrics").text, re.MULTILINE
+        )
+        assert counts
+        return sum(map(float, counts))
 
 
 @contextmanager

@@ -1,0 +1,138 @@
+"""The commands as a user runs them."""
+
+import json
+import os
+import pty
+import select
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from support.models import SMOL, write_tiny_llama
+from support.server import PATIENCE_S, TOKENMILL, environment, run_tokenmill
+from tokenmill import __version__
+from tokenmill.cli import main, terminal
+
+
+def only_message(result):
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "Traceback" not in result.stderr
+    assert result.stderr.count("Error: ") == 1
+    return result.stderr
+
+
+def test_version():
+    assert run_tokenmill("--version").stdout == f"tokenmill {__version__}\n"
+
+
+def test_help_lists_every_command_without_importing_anything_heavy():
+    result = run_tokenmill("--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert all(f" {command} " in result.stdout for command in ("serve", "chat", "generate", "bench", "plan"))
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"numpy", "fastapi", "aiohttp", "huggingface_hub"}
+
+
+def test_a_busy_port_is_reported_before_any_model_is_looked_for():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        message = only_message(run_tokenmill("serve", "./no-such-model", "--port", port))
+    assert f"{port}: the port is already in use" in message
+    assert "--port" in message
+
+
+@pytest.mark.parametrize("command", [["serve", "--port", "0"], ["chat"]], ids=["serve", "chat"])
+def test_a_missing_model_ends_in_one_message(command, tmp_path):
+    assert "absent.gguf" in only_message(run_tokenmill(*command, tmp_path / "absent.gguf"))
+
+
+def test_a_truncated_model_ends_in_one_message(tmp_path):
+    weights = write_tiny_llama(tmp_path) / "model.safetensors"
+    os.truncate(weights, weights.stat().st_size // 2)
+    assert "model.safetensors" in only_message(run_tokenmill("generate", tmp_path, "Hi"))
+
+
+def test_running_out_of_memory_ends_in_one_message(monkeypatch):
+    def exhaust(settings):
+        raise MemoryError
+
+    monkeypatch.setattr(terminal, "loaded_model", exhaust)
+    monkeypatch.setattr(sys, "argv", ["tokenmill", "generate", "model", "Hi"])
+    with pytest.raises(SystemExit, match=r"Out of memory.*--kv-cache-tokens"):
+        main()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [([], "Give a prompt"), (["Hi", "--temperature", "-1"], "temperature"), ([os.fsdecode(b"\xff")], "UTF-8")],
+)
+def test_generate_checks_its_arguments_before_loading(arguments, words):
+    assert words in only_message(run_tokenmill("generate", "./no-such-model", *arguments))
+
+
+def test_generate_prints_only_the_completion():
+    result = run_tokenmill("generate", SMOL, "one two three four", "--temperature", 0, "--stop", " eight")
+    assert (result.returncode, result.stdout) == (0, " five six seven\n")
+
+
+def test_generate_reads_standard_input_and_reports_json(tiny_model):
+    result = run_tokenmill("generate", tiny_model, "-", "--json", "--max-tokens", 3, "--seed", 1, stdin="one two")
+    reply = json.loads(result.stdout)
+    assert (reply["model"], reply["finish_reason"], len(reply["token_ids"])) == ("tiny", "length", 3)
+    assert (reply["usage"]["prompt_tokens"], reply["timings"]["predicted_n"]) == (2, 3)
+
+
+def test_chat_remembers_until_cleared():
+    lines = "My name is Zebulon.\nWhat is my name?\n/clear\nWhat is my name?\n/exit\nWhat is my name?\n"
+    result = run_tokenmill("chat", SMOL, "--temperature", 0, "--max-tokens", 12, stdin=lines)
+    _, remembered, forgotten = result.stdout.splitlines()
+    assert "Zebulon" in remembered
+    assert "Zebulon" not in forgotten
+
+
+def test_chat_says_when_it_drops_old_turns_and_refuses_what_cannot_fit(tiny_model):
+    lines = "Hello there\n" * 6 + "word " * 200
+    result = run_tokenmill("chat", tiny_model, "--max-context", 100, "--max-tokens", 8, "--seed", 1, stdin=lines)
+    assert "To fit the context of 100 tokens, the 2 oldest messages were dropped." in result.stderr
+    assert result.stderr.count("cut off at --max-tokens") == 6
+    assert (result.returncode, result.stderr.count("Error: ")) == (1, 1)
+
+
+def test_in_a_terminal_ctrl_c_stops_the_answer_and_ctrl_d_leaves(tmp_path):
+    model = write_tiny_llama(tmp_path, max_position_embeddings=2**17)
+    keyboard, line = pty.openpty()
+    # Opening the terminal in a new session makes it the one whose Ctrl-C sends a signal.
+    command = [
+        "sh",
+        "-c",
+        'exec "$@" <"$0" >"$0" 2>&1',
+        os.ttyname(line),
+        *TOKENMILL,
+        "chat",
+        model,
+        "--temperature",
+        "0",
+    ]
+    process = subprocess.Popen(command, env=environment({"TERM": "dumb"}), start_new_session=True)
+
+    def type_and_wait(keys, done):
+        os.write(keyboard, keys)
+        screen = b""
+        while not done(screen):
+            assert select.select([keyboard], [], [], PATIENCE_S)[0], screen
+            screen += os.read(keyboard, 65536)
+        assert b"Traceback" not in screen
+
+    try:
+        type_and_wait(b"", lambda screen: screen.endswith(b"\n> "))
+        for _ in range(2):
+            type_and_wait(b"Hi\n", lambda screen: len(screen) > 100)
+            type_and_wait(b"\x03", lambda screen: screen.endswith(b"\n> "))
+        os.write(keyboard, b"\x04")
+        assert process.wait(PATIENCE_S) == 0
+    finally:
+        process.kill()
+        os.close(keyboard)
+        os.close(line)

@@ -1,0 +1,86 @@
+import dataclasses
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from tokenmill.cli.options import MODEL_FLAGS, SERVER_FLAGS, Flags, with_flags
+from tokenmill.config.settings import ModelSettings, ServerSettings, Settings
+from tokenmill.errors import SettingsError
+from tokenmill.types.strategy import Strategy
+
+
+def parse(*arguments, env=None):
+    app, received = typer.Typer(), []
+
+    @app.command()
+    @with_flags(MODEL_FLAGS, SERVER_FLAGS)
+    def command(flags: Flags):
+        received.append(flags)
+
+    assert CliRunner().invoke(app, arguments, env=env, catch_exceptions=False).exit_code == 0
+    return received[0]
+
+
+def test_flags_beat_variables_which_beat_the_file():
+    file = Settings(
+        models=(ModelSettings(source="m", weights="F16", max_context=10, max_queue=7, allow_logits=True),),
+        server=ServerSettings(port=1, worker_threads=9),
+    )
+    variables = {
+        "TOKENMILL_WEIGHTS": "Q4",
+        "TOKENMILL_MAX_CONTEXT": "20",
+        "TOKENMILL_PORT": "2",
+        "TOKENMILL_STUDY": "1",
+    }
+    assert parse("--weights", "Q8", "--port", "0", env=variables).over(file) == Settings(
+        models=(
+            ModelSettings(source="m", weights="Q8", max_context=20, max_queue=7, allow_logits=True, study_mode=True),
+        ),
+        server=ServerSettings(port=0, worker_threads=9),
+    )
+
+
+def test_no_flags_give_the_defaults():
+    assert parse().settings(["m"]) == Settings(models=(ModelSettings(source="m"),))
+
+
+def test_every_setting_has_a_flag_unless_it_is_an_argument_or_only_for_ini_files():
+    fields = {field.name for kind in (ModelSettings, ServerSettings, Settings) for field in dataclasses.fields(kind)}
+    flags = {flag.field for group in (MODEL_FLAGS | SERVER_FLAGS).values() for flag in group}
+    ini_only = {"model_dir", "weight_overrides", "quant_threshold", "encoder_template", "decoder_template"}
+    assert fields - flags == {"models", "server", "source", "name"} | ini_only
+
+
+def test_model_flags_apply_to_every_model():
+    models = parse("--strategy", '{"name": "min_p", "min_p": 0.1}').settings(["a", "b"]).models
+    assert [model.strategy for model in models] == [Strategy("min_p", {"min_p": 0.1})] * 2
+
+
+def test_a_name_comes_before_an_equals_sign_unless_the_whole_is_a_path(tmp_path):
+    folder = tmp_path / "step=500"
+    folder.mkdir()
+    models = parse().settings(["org/model", "org/name=org/model", str(folder), f"name={folder}"]).models
+    assert [(model.name, model.source) for model in models] == [
+        (None, "org/model"),
+        ("org/name", "org/model"),
+        (None, str(folder)),
+        ("name", str(folder)),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [
+        ("--weights", "Q9"),
+        ("--max-concurrent", "0"),
+        ("--queue-timeout", "nan"),
+        ("--port", "70000"),
+        ("--api-key", ""),
+        ("--strategy", "best"),
+        ("--devices", "tpu"),
+    ],
+)
+def test_a_bad_value_is_refused_under_its_flags_name(flag, value):
+    with pytest.raises(SettingsError, match=f"^{flag}"):
+        parse(flag, value).settings(["m"])

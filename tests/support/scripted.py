@@ -1,0 +1,90 @@
+"""The real server over an engine that the test plays by hand, for what a real engine cannot be made to do on cue."""
+
+import queue
+import threading
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from support.server import PATIENCE_S, Endpoint, wait_for
+from support.telemetry import still_model
+from tokenmill.config.settings import ModelSettings, ServerSettings, Settings
+from tokenmill.errors import EngineError
+from tokenmill.server.lifecycle import run_server
+from tokenmill.server.listener import listen
+from tokenmill.telemetry import Telemetry
+from tokenmill.types.observation import EngineSnapshot
+from tokenmill.types.request import Output
+from tokenmill.types.timeline import now
+
+
+class ScriptedModel:
+    def __init__(self, settings):
+        self.info = still_model().info
+        self.settings = settings
+        self.tokenizer = SimpleNamespace(encode=lambda text, **_: list(text.encode()), encode_chat=lambda _: [1, 2])
+        self._submitted = queue.SimpleQueue()
+
+    def snapshot(self):
+        return EngineSnapshot()
+
+    def submit(self, request):
+        request.timeline.queued = now()
+        self._submitted.put(request)
+
+    def cancel(self, request):
+        request.on_output(Output(finish_reason="abort"))
+
+    def next_request(self):
+        return self._submitted.get(timeout=PATIENCE_S)
+
+
+def say(request, *texts, finish_reason=None):
+    """One token for each text; the last carries the finish reason."""
+    request.timeline.scheduled = request.timeline.scheduled or now()
+    for number, text in enumerate(texts, 1):
+        request.timeline.tokens.append(now())
+        request.on_output(Output(text, (number,), finish_reason=finish_reason if number == len(texts) else None))
+
+
+class ScriptedServer(Endpoint):
+    """Plays the part of the ModelHost too."""
+
+    def __init__(self, model_settings):
+        self.model = ScriptedModel(model_settings)
+        self.models = {self.model.info.name: self.model}
+        self.trouble = None  # what health() says
+        self.failure = None  # set it, and the engine is dead
+        self.records = []
+        self.exit_error = None
+
+    def health(self):
+        return self.failure or self.trouble
+
+    def only_record(self):
+        (record,) = wait_for(lambda: self.records, "the record")
+        return record
+
+
+@contextmanager
+def scripted_server(*, server_settings=None, **model_settings):
+    settings = Settings(
+        models=(ModelSettings(source="scripted", **model_settings),), server=server_settings or ServerSettings()
+    )
+    server = ScriptedServer(settings.models[0])
+
+    def run():
+        try:
+            run_server(server, settings, listener, lambda: None)
+        except EngineError as error:
+            server.exit_error = error
+
+    with listen("127.0.0.1", 0) as listener, patch.object(Telemetry, "record", server.records.append):
+        server.port = listener.getsockname()[1]
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
+        try:
+            yield server
+        finally:
+            server.failure = server.failure or "The test is over."
+            thread.join(PATIENCE_S)
