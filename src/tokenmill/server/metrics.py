@@ -6,6 +6,7 @@ from fastapi import Depends, FastAPI, Response
 
 from tokenmill.config.settings import ServerSettings
 from tokenmill.server.access import require_key
+from tokenmill.telemetry.exporters.opensearch.shipper import Shipper
 from tokenmill.telemetry.exporters.tally import Tally
 from tokenmill.types.observation import ObservedModel, TelemetrySink
 
@@ -13,6 +14,7 @@ from tokenmill.types.observation import ObservedModel, TelemetrySink
 def attach_exporters(app: FastAPI, models: Sequence[ObservedModel], settings: ServerSettings) -> list[TelemetrySink]:
     """Adds /metrics to the app. Hand the sinks to `Telemetry`, which feeds and closes them."""
     tally = Tally([model.info for model in models])
+    shipper = Shipper(settings.opensearch, settings.port) if settings.opensearch else None
 
     @app.get("/metrics", dependencies=[Depends(require_key)], response_class=Response)
     def metrics() -> Response:  # not a coroutine, so that it runs off the I/O loop
@@ -20,6 +22,6 @@ def attach_exporters(app: FastAPI, models: Sequence[ObservedModel], settings: Se
         # Imported at the first scrape, to keep prometheus_client out of the start-up time.
         from tokenmill.telemetry.exporters.prometheus import CONTENT_TYPE, render_metrics
 
-        return Response(render_metrics(models, tally), media_type=CONTENT_TYPE)
+        return Response(render_metrics(models, tally, shipper.outbox if shipper else None), media_type=CONTENT_TYPE)
 
-    return [tally]
+    return [tally, shipper] if shipper else [tally]

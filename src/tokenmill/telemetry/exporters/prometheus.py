@@ -10,10 +10,10 @@ from typing import get_args
 import numpy as np
 from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 
 from tokenmill.errors import ERROR_CLASSES
 from tokenmill.telemetry.exporters.histogram import STEP_TOKEN_BOUNDS, Histogram
+from tokenmill.telemetry.exporters.opensearch.outbox import Fate, Outbox, ShippingCounts
 from tokenmill.telemetry.exporters.tally import ModelTally, Tally
 from tokenmill.types.observation import EngineSnapshot, ModelInfo, ObservedModel, Outcome
 from tokenmill.types.request import FinishReason
@@ -22,7 +22,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"  # every version of Pr
 NO_PREFIX_CACHE = -1  # vLLM's hit rate for a pool that keeps no prefixes
 
 
-def render_metrics(models: Sequence[ObservedModel], tally: Tally) -> bytes:
+def render_metrics(models: Sequence[ObservedModel], tally: Tally, outbox: Outbox | None) -> bytes:
     """Reads each engine now, so a gauge is never stale."""
     page = _Page()
     tallies, outcomes = tally.read()
@@ -37,6 +37,10 @@ def render_metrics(models: Sequence[ObservedModel], tally: Tally) -> bytes:
             by_model.histogram("tokenmill_request_stage_seconds", "Time per stage of a request.", seconds, stage=stage)
     for name, counts in outcomes.items():
         _own_outcomes(_Writer(page, model_name=name), counts)
+    if outbox:
+        shipping = outbox.counts()
+        for name in outcomes:
+            _own_shipping(_Writer(page, model_name=name), name, shipping)
     return generate_latest(page)
 
 
@@ -67,7 +71,7 @@ class _Writer:
     def histogram(self, name: str, about: str, histogram: Histogram, **labels: str) -> None:
         metric, labels, buckets = self._metric(name, about, "histogram"), self._labels | labels, histogram.cumulative()
         for bound, count in buckets:
-            metric.add_sample(f"{name}_bucket", labels | {"le": floatToGoString(bound)}, count)
+            metric.add_sample(f"{name}_bucket", labels | {"le": "+Inf" if bound == np.inf else str(bound)}, count)
         metric.add_sample(f"{name}_count", labels, buckets[-1][1])
         metric.add_sample(f"{name}_sum", labels, histogram.sum)
 
@@ -164,3 +168,10 @@ def _own_outcomes(out: _Writer, counts: Counter[Outcome]) -> None:
     for name in ERROR_CLASSES:
         out.counter("tokenmill_request_errors_total", "Failed requests by class.", counts[name], error_class=name)
     out.counter("tokenmill_clients_left_total", "Requests whose client left; not errors.", counts["client_left"])
+
+
+def _own_shipping(out: _Writer, model_name: str, counts: ShippingCounts) -> None:
+    for fate in get_args(Fate):
+        count = counts.fates[model_name, fate]
+        out.counter("tokenmill_opensearch_documents_total", "Documents by what became of them.", count, result=fate)
+    out.gauge("tokenmill_opensearch_pending_documents", "Documents not yet confirmed.", counts.pending[model_name])
