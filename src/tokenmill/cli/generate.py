@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tokenmill.cli import terminal
-from tokenmill.cli.options import MODEL_FLAGS, MODEL_HELP, Flags, with_flags
+from tokenmill.cli.options import MODEL_FLAGS, MODEL_HELP, Flags, is_ini, with_flags
 from tokenmill.errors import InvalidRequestError
 from tokenmill.types.sampling import SamplingParams
 
@@ -45,6 +45,13 @@ def generate(
 
     Example: tokenmill generate HuggingFaceTB/SmolLM2-135M-Instruct "The capital of France is"
     """
+    if is_ini(model):
+        from tokenmill.cli.inferflow import run_queries
+
+        if prompt is not None:
+            raise InvalidRequestError(f"{model} lists its own queries, so it takes no prompt.")
+        run_queries(model, flags, as_json=as_json)
+        return
     params = SamplingParams(
         max_tokens=max_tokens,
         temperature=temperature,

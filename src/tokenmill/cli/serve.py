@@ -1,16 +1,22 @@
 """`tokenmill serve` and `inferflow_service`."""
 
 import threading
+from collections.abc import Callable, Iterable
 from contextlib import closing
+from functools import partial
 from importlib import import_module
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tokenmill.cli.options import MODEL_FLAGS, MODEL_HELP, SERVER_FLAGS, Flags, with_flags
+from tokenmill.cli.options import MODEL_FLAGS, MODEL_HELP, SERVER_FLAGS, Flags, is_ini, with_flags
 from tokenmill.cli.startup import begin_startup, describe, end_startup
 from tokenmill.config.settings import Settings
+from tokenmill.errors import SettingsError
 from tokenmill.server.listener import listen, url_of
+
+if TYPE_CHECKING:
+    from tokenmill.llm.host import ServedModel
 
 _Check = Annotated[bool, typer.Option("--check", help="Print the resolved settings and exit, without loading weights.")]
 
@@ -34,10 +40,44 @@ def serve(
 
     Each model, server and monitoring flag has a variable too: --api-key is TOKENMILL_API_KEY.
     """
-    _run(flags.settings(models))
+    if any(map(is_ini, models)):
+        if len(models) > 1:
+            raise SettingsError("Give either one ini file or a list of models; the file names its own.")
+        _serve_ini(models[0], flags, check=check)
+    elif check:
+        from tokenmill.cli.inferflow import print_check
+
+        print_check(flags.settings(models))
+    else:
+        _run(flags.settings(models))
 
 
-def _run(settings: Settings) -> None:
+@with_flags(MODEL_FLAGS, SERVER_FLAGS)
+def inferflow_service(
+    flags: Flags,
+    file: Annotated[str, typer.Argument(metavar="FILE.ini", help="The service file.")] = "inferflow_service.ini",
+    environment_file: Annotated[
+        str | None, typer.Argument(metavar="ENV.ini", help="A file that supplies the app_env sections instead.")
+    ] = None,
+    check: _Check = False,
+) -> None:
+    """Inferflow's own command, on Inferflow's own files. It listens on all interfaces unless --host says otherwise."""
+    _serve_ini(file, flags, check=check, environment_path=environment_file, every_interface=True)
+
+
+def _serve_ini(
+    path: str, flags: Flags, *, check: bool, environment_path: str | None = None, every_interface: bool = False
+) -> None:
+    from tokenmill.cli.inferflow import announce_service, load_service, print_check
+
+    ini = load_service(path, flags, environment_path=environment_path, every_interface=every_interface)
+    if check:
+        print_check(ini.settings, ini.placements)
+    else:
+        _run(ini.settings, partial(announce_service, ini))
+
+
+def _run(settings: Settings, also_announce: Callable[[Iterable["ServedModel"], str], None] | None = None) -> None:
     listener = listen(settings.server.host, settings.server.port)
     begin_startup(settings)
     from tokenmill.llm.host import ModelHost
@@ -54,6 +94,8 @@ def _run(settings: Settings) -> None:
         def announce() -> None:
             end_startup()
             url = url_of(listener)
+            if also_announce:
+                also_announce(host.models.values(), url)
             lines = [describe(model.info) for model in host.models.values()]
             print(*lines, f"Ready at {url} (API {url}/v1, dashboard {url}/dashboard)", sep="\n", flush=True)
 
