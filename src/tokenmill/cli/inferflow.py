@@ -58,7 +58,7 @@ def print_check(settings: Settings, placements: Mapping[str, Placement] | None =
     document["server"] |= {name: "(set)" for name in _SECRETS if document["server"][name]}
     for model, shown in zip(settings.models, document["models"], strict=True):
         _warn(_model_problems(model))
-        if placements and model.name in placements:
+        if placements and model.name:
             shown["placement"] = asdict(placements[model.name])
     print(json.dumps(document, indent=2, default=str))
 
@@ -84,7 +84,7 @@ def run_queries(path: str | Path, flags: Flags, *, as_json: bool = False) -> Non
     with terminal.loaded_model(resolve(replace(ini.settings, models=(room_for_all,)), ini.warnings, flags)) as model:
         _warn(_template_problems(model.settings, model.tokenizer))
         started = now()
-        answers = []
+        answers: list[dict[str, Any]] = []
         for query, (request, arrivals) in zip(ini.queries, list(_submit(model, ini)), strict=True):
             if not as_json:
                 terminal.note(f"Query {len(answers) + 1}: {query.text}{query.res_prefix}")

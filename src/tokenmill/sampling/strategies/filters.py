@@ -36,7 +36,7 @@ def tail_free(p: Probabilities, z: float) -> Indices:
 def typical(p: Probabilities, mass: float) -> Indices:
     """The tokens whose surprise is nearest to the entropy. As in Inferflow, the nearest one's mass does not count."""
     surprise = -np.log(np.maximum(p, _SMALLEST))
-    order = np.abs(surprise - (p * surprise).sum()).argsort(kind="stable")
+    order: Indices = np.abs(surprise - (p * surprise).sum()).argsort(kind="stable")
     return order[: 1 + int(p[order[1:]].cumsum().searchsorted(mass, side="right"))]
 
 
