@@ -1,0 +1,1 @@
+"""Pure functions from recorded times to figures, warnings, verdicts and comparisons. Internal."""

@@ -1,0 +1,46 @@
+"""The sentence that a report opens with: how many users meet the objective, and what stops more."""
+
+from tokenmill.bench.analysis.definitions import show
+from tokenmill.bench.analysis.objective import Objective
+from tokenmill.bench.results import Answer, Level, Results
+
+
+def answer(objective: Objective, results: Results) -> Answer:
+    levels = results.levels
+    best = next((level for level in reversed(levels) if level.slo and level.slo.outcome == "met"), None)
+    where = f"on {results.server.hardware}" if results.server.hardware else f"at {results.server.url}"
+    if best is None or best.slo is None:
+        undecided = any(level.slo and level.slo.outcome == "undecided" for level in levels)
+        headline = f"No level {'is shown to meet' if undecided else 'meets'} {objective} {where}."
+        nearest = [level for level in levels if objective.lacks_only_throughput(level)][-1:] or levels
+        return Answer(objective=str(objective), met=False, headline=headline, limited_by=_limit(nearest[0]))
+    above = next((level for level in levels if level.load > best.load), None)
+    headline = f"{best.label} meet{'s' if best.users == 1 else ''} {objective} {where}."
+    if above is None:
+        headline, limit = f"At least {headline}", "No limit was reached: that is the highest level that ran."
+    else:
+        limit = _limit(above)
+    goodput = show(best.slo.goodput_requests_per_s, "requests/s", with_unit=True)
+    if best.slo.goodput_tokens_per_s is not None:
+        goodput += f", or {show(best.slo.goodput_tokens_per_s, 'tokens/s', with_unit=True)}"
+    return Answer(
+        objective=str(objective),
+        met=True,
+        users=best.users,
+        rate_per_s=best.rate_per_s,
+        headline=headline,
+        limited_by=f"{limit} Goodput at {best.label} is {goodput}.",
+    )
+
+
+def _limit(level: Level) -> str:
+    assert level.slo is not None
+    deciding = [verdict for verdict in level.slo.clauses if verdict.outcome == level.slo.outcome]
+    reasons = "; ".join(dict.fromkeys(verdict.reason for verdict in deciding))
+    if level.slo.outcome == "undecided":
+        return f"There is no verdict at {level.label}: {reasons}. Try more --requests, --duration or --output-tokens."
+    text = f"Limited by {' and '.join(verdict.clause for verdict in deciding)}: at {level.label}, {reasons}."
+    if level.server_view and level.server_view.diagnosis:
+        finding = level.server_view.diagnosis[0]
+        text += f" The server's diagnosis: {finding.title}. {finding.advice}"
+    return text

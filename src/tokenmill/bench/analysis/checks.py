@@ -1,0 +1,153 @@
+"""The load tester's doubts about a level: everything that would make a reader misjudge its figures."""
+
+from collections import Counter
+from collections.abc import Callable
+from statistics import fmean
+
+from tokenmill.bench.analysis.definitions import FIGURES, show
+from tokenmill.bench.analysis.samples import answered, output_tokens
+from tokenmill.bench.results import Level, Notice, Workload
+
+LAG_FLOOR_S = 0.003  # timers are rounded up to whole milliseconds, so less than this is no lag
+LAG_SHARE = 0.1  # of a figure
+STALL_S = 0.05
+BUSY_CPU_SHARE = 0.9
+BATCHED_TOKENS_PER_CHUNK = 1.2  # a character that spans tokens joins a few chunks on any server
+UNPLANNED_HIT_RATE = 0.5  # a chat template alone can be a good part of a short prompt
+MAX_MESSAGES = 3
+
+
+def level_warnings(level: Level, workload: Workload) -> list[Notice]:
+    return [Notice(code=code, message=text) for code, check in _CHECKS.items() if (text := check(level, workload))]
+
+
+def _failures(level: Level, _: Workload) -> str | None:
+    causes = Counter(f"{trace.error}: {trace.error_message}" for trace in level.raw_requests if trace.error)
+    if not causes:
+        return None
+    listed = "; ".join(f"{count} × {cause.rstrip('.')}" for cause, count in causes.most_common(MAX_MESSAGES))
+    return f"{level.failures} of {level.requests} requests failed and enter no latency figure. {listed}."
+
+
+def _no_usage(level: Level, _: Workload) -> str | None:
+    if all(trace.output_tokens is not None for trace in answered(level.raw_requests)):
+        return None
+    outcome = (
+        "Token counts and token rates are unknown, since a chunk need not be a token; the times stand."
+        if level.output_tokens_per_s is None
+        else "Every such answer ran to its length limit, which is taken as its token count."
+    )
+    return f"The server sent no `usage`, so prompt lengths are unchecked. {outcome}"
+
+
+def _input_lengths(level: Level, _: Workload) -> str | None:
+    pairs = [(trace.asked_input_tokens, trace.input_tokens) for trace in answered(level.raw_requests)]
+    if not (means := _mismatch(pairs)):
+        return None
+    return f"Prompts were not as long as asked: {means}, chat template included."
+
+
+def _output_lengths(level: Level, workload: Workload) -> str | None:
+    pairs = [(trace.asked_output_tokens, output_tokens(trace)) for trace in answered(level.raw_requests)]
+    if workload.prompts_sha256 or not (means := _mismatch(pairs)):  # for the user's own prompts it is only a limit
+        return None
+    return f"Answers were not as long as asked: {means}. The server may not honour ignore_eos, or its context is full."
+
+
+def _mismatch(pairs: list[tuple[int | None, int | None]]) -> str | None:
+    known = [(asked, actual) for asked, actual in pairs if asked is not None and actual is not None]
+    if all(asked == actual for asked, actual in known):
+        return None
+    asked_mean, actual_mean = map(fmean, zip(*known, strict=True))
+    return f"{show(actual_mean, 'count')} tokens on average instead of {show(asked_mean, 'count')}"
+
+
+def _single_chunks(level: Level, _: Workload) -> str | None:
+    if not level.single_chunk_answers:
+        return None
+    return (
+        f"{level.single_chunk_answers} answers were one token, or came all at once. They have no latency to divide by, "
+        "so latency, throughput per user and system throughput leave them out."
+    )
+
+
+def _batched_chunks(level: Level, _: Workload) -> str | None:
+    good = answered(level.raw_requests)
+    chunks, tokens = sum(len(trace.chunks_s) for trace in good), sum(output_tokens(trace) or 0 for trace in good)
+    if not chunks or tokens < BATCHED_TOKENS_PER_CHUNK * chunks:
+        return None
+    return f"A chunk held {tokens / chunks:.1f} tokens on average, so inter-token latency is the gap between chunks."
+
+
+def _cache(level: Level, workload: Workload) -> str | None:
+    if repeats := sum(trace.repeated_prompt for trace in level.raw_requests):
+        return (
+            f"The prompt file ran out: {repeats} of {level.requests} prompts had been sent before, "
+            "and a prefix cache would flatter them."
+        )
+    planned = workload.prefix_tokens / (level.input_tokens.mean or 1)
+    if level.cache_hit_rate is None or level.cache_hit_rate <= planned + (1 - planned) * UNPLANNED_HIT_RATE:
+        return None
+    return (
+        f"{level.cache_hit_rate:.0%} of prompt tokens came from the server's cache, which flatters its first tokens. "
+        "The prompts may be mostly chat template, or their --seed may have been used before."
+    )
+
+
+def _client_lag(level: Level, _: Workload) -> str | None:
+    usual, longest = level.client.lag_s.p95 or 0.0, level.client.lag_s.max or 0.0
+    tainted = [
+        FIGURES[key].title.lower()
+        for key, figure in (("ttft_s", level.ttft_s), ("itl_s", level.itl_s), ("total_s", level.total_s))
+        if figure.p50 is not None
+        and figure.p99 is not None
+        and (usual > max(LAG_FLOOR_S, LAG_SHARE * figure.p50) or longest > max(STALL_S, figure.p99 / 2))
+    ]
+    if not tainted and level.client.cpu_share < BUSY_CPU_SHARE:
+        return None
+    return (
+        f"The load tester itself ran late (p95 {show(usual, 's')}, at worst {show(longest, 's')}, using "
+        f"{level.client.cpu_share:.0%} of a core), which taints {', '.join(tainted) or 'throughput'}. "
+        "Give it a core of its own."
+    )
+
+
+def _backlog(level: Level, workload: Workload) -> str | None:
+    waited_s = level.client_wait_s.p95 or 0.0
+    if waited_s <= max(STALL_S, LAG_SHARE * (level.ttft_s.p50 or 0.0)):
+        return None
+    cause = f"behind --max-in-flight {workload.max_in_flight}" if workload.max_in_flight else "as it fell behind"
+    return (
+        f"Requests waited in the load tester {cause}: {show(waited_s, 's')} at p95, and only "
+        f"{show(level.sent_per_s, 'requests/s')} went out a second. Counted from when it was due, "
+        f"the first token took {show(level.ttft_from_due_s.p95, 's')} at p95."
+    )
+
+
+def _saturation(level: Level, _: Workload) -> str | None:
+    if level.saturated:
+        return "Saturated: open requests and time to first token both kept climbing, so a longer run would look worse."
+    if level.output_tokens_per_s and level.steady_tokens_per_s is None and level.users is None:
+        return "The level was mostly ramp-up and ramp-down, so it understates capacity. Run it for longer."
+    return None
+
+
+def _other_traffic(level: Level, _: Workload) -> str | None:
+    if level.server_view is None or level.server_view.requests <= level.requests:
+        return None
+    return f"The server finished {level.server_view.requests - level.requests} other requests during this level."
+
+
+_CHECKS: dict[str, Callable[[Level, Workload], str | None]] = {
+    "failures": _failures,
+    "no_usage": _no_usage,
+    "input_lengths": _input_lengths,
+    "output_lengths": _output_lengths,
+    "single_chunk": _single_chunks,
+    "batched_chunks": _batched_chunks,
+    "cache": _cache,
+    "client_lag": _client_lag,
+    "client_backlog": _backlog,
+    "saturation": _saturation,
+    "other_traffic": _other_traffic,
+}

@@ -1,0 +1,177 @@
+"""Two runs side by side: first what makes them unlike, then their ratios."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from statistics import fmean
+
+from tokenmill.bench.analysis.definitions import figure_value, show
+from tokenmill.bench.analysis.uncertainty import ratio_interval
+from tokenmill.bench.results import Level, Notice, Results
+
+COMPARED = (
+    ("output_tokens_per_s", None),
+    ("system_tokens_per_s", None),
+    ("user_tokens_per_s", "mean"),
+    ("ttft_s", "p50"),
+    ("ttft_s", "p95"),
+    ("latency_s", "mean"),
+    ("itl_s", "p95"),
+)
+LENGTH_TOLERANCE = 0.02
+HIT_RATE_TOLERANCE = 0.05
+ROUND_TRIP_TOLERANCE_S = 0.002
+_NOT_SAMPLING = ("ignore_eos", "stream_options")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ratio:
+    """Other over baseline. `low` and `high` bound it with 95% confidence, or are None with too few requests."""
+
+    level: str
+    key: str
+    statistic: str | None
+    baseline: float
+    other: float
+    ratio: float
+    low: float | None
+    high: float | None
+
+    @property
+    def verdict(self) -> str:
+        if self.low is None or self.high is None:
+            return "too few samples"
+        if self.low <= 1 <= self.high:
+            return "no clear difference"
+        return "better" if (self.ratio > 1) == self.key.endswith("_per_s") else "worse"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    baseline: str
+    other: str
+    warnings: list[Notice]
+    ratios: list[Ratio]
+
+
+def compare(baseline: Results, other: Results, names: tuple[str, str]) -> Comparison:
+    others = {level.label: level for level in other.levels}
+    pairs = [(level, others[level.label]) for level in baseline.levels if level.label in others]
+    warnings = [
+        Notice(code=code, message=f"{subject}: {first} in {names[0]}, {second} in {names[1]}.")
+        for code, subject, first, second in (*_setup_differences(baseline, other), *_level_differences(pairs))
+    ]
+    if not pairs:
+        warnings.append(Notice(code="levels", message="The runs share no level of load, so there are no ratios."))
+    ratios = [ratio for pair in pairs for key, statistic in COMPARED if (ratio := _ratio(*pair, key, statistic))]
+    return Comparison(baseline=names[0], other=names[1], warnings=warnings, ratios=ratios)
+
+
+def _ratio(baseline: Level, other: Level, key: str, statistic: str | None) -> Ratio | None:
+    first, second = figure_value(baseline, key, statistic), figure_value(other, key, statistic)
+    if not first or not second:
+        return None
+    spread = ratio_interval(baseline, other, key, statistic)
+    ratio = second / first
+    low, high = (ratio * spread[0], ratio * spread[1]) if spread else (None, None)
+    return Ratio(
+        level=baseline.label,
+        key=key,
+        statistic=statistic,
+        baseline=first,
+        other=second,
+        ratio=ratio,
+        low=low,
+        high=high,
+    )
+
+
+def _sampler(results: Results) -> str:
+    sent = {name: value for name, value in results.workload.body.items() if name not in _NOT_SAMPLING}
+    fields = results.server.sampler | sent
+    return json.dumps(fields, sort_keys=True, ensure_ascii=False) if fields else "the server's defaults"
+
+
+def _prompts(results: Results) -> str:
+    workload = results.workload
+    if workload.prompts_sha256:
+        return f"a file with fingerprint {workload.prompts_sha256[:12]}"
+    return f"{workload.prompts} of length {workload.input_tokens} with {workload.prefix_tokens} shared"
+
+
+def _pacing(results: Results) -> str:
+    workload = results.workload
+    if workload.arrivals:
+        return f"{workload.arrivals} arrivals, {workload.max_in_flight or 'any number'} in flight"
+    return f"think time {show(workload.think_time_s, 's')}"
+
+
+def _seed(results: Results) -> object:
+    """Other words of the same length are the same work; other lengths, rows or arrival times are not."""
+    workload = results.workload
+    drawn = ":" in f"{workload.input_tokens}{workload.output_tokens}" or workload.arrivals == "poisson"
+    return f"--seed {results.seed}" if drawn or workload.prompts_sha256 else "nothing"
+
+
+_SETUP: tuple[tuple[str, str, Callable[[Results], object]], ...] = (
+    ("requests", "The protocol differs", lambda run: run.workload.protocol),
+    ("requests", "The prompts differ", _prompts),
+    ("requests", "The pacing differs", _pacing),
+    ("requests", "The requests were drawn differently", _seed),
+    ("model", "The model differs", lambda run: run.server.model),
+    ("data_type", "The weights' data type differs", lambda run: run.server.weights),
+    ("data_type", "The KV cache's data type differs", lambda run: run.server.kv_cache),
+    (
+        "tokenizer",
+        "The tokenizer or chat template differs, by the tokens in one fixed prompt",
+        lambda run: run.server.probe_tokens,
+    ),
+    ("sampler", "The sampler or extra fields differ", _sampler),
+    ("output_lengths", "The output length asked for differs", lambda run: run.workload.output_tokens),
+)
+
+_Difference = tuple[str, str, object, object]  # code, subject and the two values
+
+
+def _setup_differences(baseline: Results, other: Results) -> Iterator[_Difference]:
+    for code, subject, read in _SETUP:
+        first, second = read(baseline), read(other)
+        if first is None or second is None:
+            if first != second:
+                yield code, subject.replace("differs", "may differ"), first or "not told", second or "not told"
+        elif first != second:
+            yield code, subject, first, second
+    near, far = sorted(run.server.round_trip_s or 0.0 for run in (baseline, other))
+    if far - near > max(ROUND_TRIP_TOLERANCE_S, near / 2):
+        times = [show(run.server.round_trip_s, "s") for run in (baseline, other)]
+        yield "round_trip", "The network round trip differs", times[0], times[1]
+
+
+def _level_differences(pairs: list[tuple[Level, Level]]) -> Iterator[_Difference]:
+    """Over the levels that both runs have."""
+    sides = list(zip(*pairs, strict=True))
+    if not sides:
+        return
+
+    def means(read: Callable[[Level], float | None]) -> list[float | None]:
+        known = [[value for level in side if (value := read(level)) is not None] for side in sides]
+        return [fmean(values) if values else None for values in known]
+
+    for code, subject, (first, second) in (
+        ("requests", "The mean input length differs", means(lambda level: level.input_tokens.mean)),
+        ("output_lengths", "The mean output length differs", means(lambda level: level.output_tokens.mean)),
+    ):
+        if first != second and (not first or not second or abs(second / first - 1) > LENGTH_TOLERANCE):
+            yield code, subject, show(first, "count"), show(second, "count")
+    first, second = means(lambda level: level.cache_hit_rate)
+    if abs((first or 0.0) - (second or 0.0)) > HIT_RATE_TOLERANCE:
+        yield "cache_hits", "The prefix cache's hit rate differs", show(first, "share"), show(second, "share")
+    if any(one.requests != two.requests and "requests" in (one.ended_by, two.ended_by) for one, two in pairs):
+        counts = [", ".join(str(level.requests) for level in side) for side in sides]
+        yield "requests", "The number of requests per level differs", counts[0], counts[1]
+    failures = [sum(level.failures for level in side) for side in sides]
+    if any(failures):
+        yield "failures", "Requests failed, and the latency figures leave them out", failures[0], failures[1]
+    late = [sum(any(note.code == "client_lag" for note in level.warnings) for level in side) for side in sides]
+    if any(late):
+        yield "client_lag", "Levels tainted by the load tester's own lag", late[0], late[1]

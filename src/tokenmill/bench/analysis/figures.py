@@ -1,0 +1,135 @@
+"""The figures of one level, from its requests' recorded times."""
+
+import itertools
+from bisect import bisect_right
+from collections.abc import Sequence
+from statistics import fmean, median
+
+from tokenmill.bench.analysis.samples import SAMPLES, answered, end_s, output_tokens, samples
+from tokenmill.bench.results import ClientLoad, Level, Trace
+from tokenmill.errors import ERROR_CLASSES
+from tokenmill.stats import Distribution, summarize, throughput
+
+MIN_STEADY_SHARE = 0.25  # of the level; a shorter window shows a moment, not a state
+MIN_TREND_REQUESTS = 9
+CLIMB = 1.5  # from the first third of a level to the last
+MIN_CLIMB_S = 0.05
+
+
+def measure_level(
+    traces: list[Trace], *, users: int | None, rate_per_s: float | None, ended_by: str, client: ClientLoad
+) -> Level:
+    """`traces` are in the order in which they were due; there is at least one."""
+    good = answered(traces)
+    start, end = min(trace.sent_s for trace in traces), max(map(end_s, traces))
+    counts = [count for trace in good if (count := output_tokens(trace)) is not None]
+    counted = bool(good) and len(counts) == len(good)
+    steady = _steady_window(traces, start, end)
+
+    def distribution(key: str) -> Distribution:
+        return summarize(samples(key, good))
+
+    return Level(
+        users=users,
+        rate_per_s=rate_per_s,
+        requests=len(traces),
+        errors={name: sum(trace.error == name for trace in traces) for name in ERROR_CLASSES},
+        ended_by=ended_by,
+        duration_s=end - start,
+        ttft_s=distribution("ttft_s"),
+        total_s=distribution("total_s"),
+        latency_s=distribution("latency_s"),
+        itl_s=distribution("itl_s"),
+        user_tokens_per_s=distribution("user_tokens_per_s"),
+        system_tokens_per_s=_system_throughput(good, users) if counted else None,
+        output_tokens_per_s=throughput(sum(counts), start, end) if counted else None,
+        steady_tokens_per_s=_tokens_within(good, *steady) / (steady[1] - steady[0]) if counted and steady else None,
+        peak_tokens_per_s=_peak_throughput(good, start, end) if counted and end > start else None,
+        output_chars_per_s=throughput(sum(trace.output_chars for trace in good), start, end),
+        requests_per_s=throughput(len(good), start, end),
+        sent_per_s=throughput(len(traces) - 1, start, max(trace.sent_s for trace in traces)),
+        client_wait_s=summarize(trace.sent_s - trace.due_s for trace in traces),
+        ttft_from_due_s=distribution("ttft_from_due_s"),
+        total_from_due_s=distribution("total_from_due_s"),
+        input_tokens=summarize(trace.input_tokens for trace in good if trace.input_tokens is not None),
+        output_tokens=summarize(counts),
+        cache_hit_rate=_cache_hit_rate(good),
+        single_chunk_answers=sum(not SAMPLES["latency_s"](trace) for trace in good),
+        mean_in_flight=_mean_in_flight(traces),
+        peak_in_flight=_peak_in_flight(traces),
+        saturated=users is None and _is_saturated(traces),
+        client=client,
+        raw_requests=traces,
+    )
+
+
+def _system_throughput(good: Sequence[Trace], users: int | None) -> float | None:
+    """One wave's tokens, which is one average answer for each user who was served, over the average latency."""
+    timed = [trace for trace in good if SAMPLES["latency_s"](trace)]
+    if not timed:
+        return None
+    served = len({trace.user for trace in good}) if users else _mean_in_flight(good)
+    return served * fmean(output_tokens(trace) or 0 for trace in timed) / fmean(samples("latency_s", timed))
+
+
+def _steady_window(traces: Sequence[Trace], start: float, end: float) -> tuple[float, float] | None:
+    """From the first finished answer until the first user leaves for good, or until the last arrival."""
+    filled = min(map(end_s, answered(traces)), default=end)
+    if traces[0].user is None:
+        windows = [(filled, max(trace.sent_s for trace in traces))]
+    else:
+        draining = min({trace.user: end_s(trace) for trace in traces}.values())
+        windows = [(filled, draining), (start, draining)]  # users all begin at once, so a single wave has no ramp up
+    return next(((low, high) for low, high in windows if high - low > MIN_STEADY_SHARE * (end - start)), None)
+
+
+def _tokens_within(good: Sequence[Trace], low: float, high: float) -> float:
+    """An answer's tokens are spread evenly over its chunks."""
+    return sum(
+        (output_tokens(trace) or 0) * (bisect_right(times, high) - bisect_right(times, low)) / len(times)
+        for trace in good
+        if (times := trace.chunks_s)
+    )
+
+
+def _peak_throughput(good: Sequence[Trace], start: float, end: float) -> float:
+    """The slices are equal and cover the level, so the peak is never below the mean."""
+    slices = [0.0] * max(1, int(end - start))
+    width, last = (end - start) / len(slices), len(slices) - 1
+    for trace in good:
+        times = trace.chunks_s or [trace.ended_s]
+        weight = (output_tokens(trace) or 0) / len(times)
+        for time in times:
+            slices[min(last, int((time - start) / width))] += weight
+    return max(slices) / width
+
+
+def _cache_hit_rate(good: Sequence[Trace]) -> float | None:
+    told = [trace for trace in good if trace.cached_tokens is not None and trace.input_tokens]
+    if not told:
+        return None
+    return sum(trace.cached_tokens or 0 for trace in told) / sum(trace.input_tokens or 0 for trace in told)
+
+
+def _mean_in_flight(traces: Sequence[Trace]) -> float:
+    span = max(map(end_s, traces)) - min(trace.sent_s for trace in traces)
+    return sum(end_s(trace) - trace.sent_s for trace in traces) / span if span > 0 else 0.0
+
+
+def _peak_in_flight(traces: Sequence[Trace]) -> int:
+    changes = sorted([(trace.sent_s, 1) for trace in traces] + [(end_s(trace), -1) for trace in traces])
+    return max(itertools.accumulate(change for _, change in changes))
+
+
+def _is_saturated(traces: Sequence[Trace]) -> bool:
+    """Open requests and the wait for a first token both climb from third to third. In a ramp-up only the first do."""
+    ends = sorted(map(end_s, traces))
+    open_at_arrival = [index + 1 - bisect_right(ends, trace.due_s) for index, trace in enumerate(traces)]
+    waits_s = samples("ttft_from_due_s", traces)
+    return len(waits_s) >= MIN_TREND_REQUESTS and _climbs(open_at_arrival, 1) and _climbs(waits_s, MIN_CLIMB_S)
+
+
+def _climbs(values: Sequence[float], least: float) -> bool:
+    third = len(values) // 3
+    first, middle, last = median(values[:third]), median(values[third:-third]), median(values[-third:])
+    return first < middle < last and last >= max(CLIMB * first, first + least)

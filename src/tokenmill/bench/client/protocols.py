@@ -1,0 +1,201 @@
+"""The wire formats. Each builds a request and reads the lines of its streamed answer; nothing else knows them."""
+
+import json
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from pydantic_core import from_json
+
+from tokenmill.bench.client.target import Target
+from tokenmill.bench.results import Trace
+from tokenmill.bench.workload.prompt import Content, Prompt, TokenIds, message_text
+from tokenmill.errors import ErrorClass
+
+_CLASS_BY_STATUS: dict[int, ErrorClass] = {
+    408: "timeout",
+    429: "overload",
+    503: "overload",
+    504: "timeout",
+    529: "overload",
+}
+_CLASS_BY_WORD: dict[ErrorClass, tuple[str, ...]] = {
+    "timeout": ("timeout", "timed out"),
+    "overload": ("overload", "busy", "rate_limit", "queue_full", "unavailable"),
+    "validation": ("invalid", "validation", "badrequest", "empty_request", "too_long", "exceed_context"),
+}
+_FAILED_FINISHES: dict[str, ErrorClass] = {"error": "internal", "abort": "internal", "timeout": "timeout"}
+_OTHER_EVENT_FIELDS = (b":", b"event:", b"id:", b"retry:")
+
+
+class RequestFailedError(Exception):
+    def __init__(self, error_class: ErrorClass, message: str) -> None:
+        super().__init__(message)
+        self.error_class = error_class
+
+
+class WireProtocol(ABC):
+    lists_models: ClassVar[bool] = True
+    takes_token_ids: ClassVar[bool] = False
+
+    @abstractmethod
+    def url(self, target: Target) -> str: ...
+
+    @abstractmethod
+    def body(self, model: str | None, prompt: Prompt) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def read(self, line: bytes, arrived_s: float, trace: Trace) -> bool:
+        """Adds one line that is not blank to the trace. True if it closes the stream. Runs once per chunk."""
+
+
+class _OpenAI(WireProtocol):
+    def _common(self, model: str | None, prompt: Prompt) -> dict[str, Any]:
+        return {
+            "model": model,
+            "max_tokens": prompt.output_tokens,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+
+    def read(self, line: bytes, arrived_s: float, trace: Trace) -> bool:
+        if not line.startswith(b"data:"):
+            if line.startswith(_OTHER_EVENT_FIELDS):
+                return False
+            raise failure_from(line.removeprefix(b"error:"), "The answer is not an event stream")
+        if len(line) < 16 and line[5:].strip() in (b"[DONE]", b""):
+            return b"[DONE]" in line
+        event = _parse(line[5:])
+        choices = event.get("choices")
+        if event.get("error") or (choices is None and "message" in event):
+            raise failure_from(line[5:], "Error inside the stream")
+        if choices:
+            choice = choices[0]
+            if chars := self._count_chars(choice):
+                trace.chunks_s.append(arrived_s)
+                trace.output_chars += chars
+            if reason := choice.get("finish_reason"):
+                trace.finish_reason = str(reason)
+                if reason in _FAILED_FINISHES:
+                    raise RequestFailedError(_FAILED_FINISHES[reason], f"The answer ended with finish_reason {reason}")
+        if event.get("usage") or "timings" in event:
+            _read_counts(event, trace)
+        return False
+
+    @abstractmethod
+    def _count_chars(self, choice: dict[str, Any]) -> int: ...
+
+
+class Chat(_OpenAI):
+    def url(self, target: Target) -> str:
+        return f"{target.api}/chat/completions"
+
+    def body(self, model: str | None, prompt: Prompt) -> dict[str, Any]:
+        content = prompt.content
+        messages = content if isinstance(content, list) else [{"role": "user", "content": content}]
+        return {"messages": messages, **self._common(model, prompt)}
+
+    def _count_chars(self, choice: dict[str, Any]) -> int:
+        """Reasoning and tool calls are generated tokens too; a role alone is not."""
+        delta = choice.get("delta") or {}
+        if text := delta.get("content") or delta.get("reasoning_content") or delta.get("reasoning"):
+            return len(text)
+        functions = [call.get("function") or {} for call in delta.get("tool_calls") or ()]
+        return sum(len(function.get("name") or "") + len(function.get("arguments") or "") for function in functions)
+
+
+class Completions(_OpenAI):
+    takes_token_ids = True
+
+    def url(self, target: Target) -> str:
+        return f"{target.api}/completions"
+
+    def body(self, model: str | None, prompt: Prompt) -> dict[str, Any]:
+        content = prompt.content
+        return {
+            "prompt": content.ids if isinstance(content, TokenIds) else _flatten(content),
+            **self._common(model, prompt),
+        }
+
+    def _count_chars(self, choice: dict[str, Any]) -> int:
+        return len(choice.get("text") or "")
+
+
+class Inferflow(WireProtocol):
+    """Bare JSON objects, each with at least 16 bytes of text. Errors come with HTTP 200."""
+
+    lists_models = False
+
+    def url(self, target: Target) -> str:
+        return f"{target.root}/"
+
+    def body(self, model: str | None, prompt: Prompt) -> dict[str, Any]:
+        return {
+            "model": model,
+            "text": _flatten(prompt.content),
+            "max_output_len": prompt.output_tokens,
+            "is_streaming_mode": True,
+        }
+
+    def read(self, line: bytes, arrived_s: float, trace: Trace) -> bool:
+        event = _parse(line)
+        if (code := event.get("ret_code", "succ")) != "succ":
+            raise RequestFailedError(_classify(str(code)), f"{code} {event.get('error_text') or ''}")
+        if event.get("error"):
+            raise failure_from(line, "Error inside the stream")
+        if text := event.get("text"):
+            trace.chunks_s.append(arrived_s)
+            trace.output_chars += len(text)
+        _read_counts(event, trace)
+        return bool(event.get("is_end"))
+
+
+PROTOCOLS: dict[str, WireProtocol] = {"chat": Chat(), "completions": Completions(), "inferflow": Inferflow()}
+
+
+def failure_from(body: bytes, context: str, status: int | None = None) -> RequestFailedError:
+    """Finds the message and the class in any of the shapes that servers give their errors."""
+    message = labels = body.decode(errors="replace").strip()
+    try:
+        document = json.loads(message)
+    except (ValueError, RecursionError):
+        document = None
+    if isinstance(document, dict):
+        error = document.get("error") or document
+        fields = error if isinstance(error, dict) else {"message": error}
+        message = str(fields.get("message") or fields.get("detail") or message)
+        labels = f"{fields.get('type') or message} {fields.get('code')}"
+        if status is None and isinstance(fields.get("code"), int):
+            status = fields["code"]
+    return RequestFailedError(_classify(labels, status), f"{context}: {message}" if message else context)
+
+
+def _classify(labels: str, status: int | None = None) -> ErrorClass:
+    named = next((name for name, words in _CLASS_BY_WORD.items() if any(w in labels.lower() for w in words)), None)
+    if status is None or (status == 503 and named == "timeout"):
+        return named or "internal"
+    return _CLASS_BY_STATUS.get(status, "validation" if 400 <= status < 500 else "internal")
+
+
+def _parse(data: bytes) -> Any:
+    try:
+        return from_json(data)  # several times faster than `json`
+    except ValueError:
+        # A token may end inside a character, which only the lenient parser lets pass.
+        return json.loads(data.decode(errors="replace"))
+
+
+def _read_counts(event: dict[str, Any], trace: Trace) -> None:
+    usage = event.get("usage") or {}
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    trace.input_tokens = _count(usage.get("prompt_tokens"), trace.input_tokens)
+    trace.output_tokens = _count(usage.get("completion_tokens"), trace.output_tokens)
+    trace.cached_tokens = _count(cached, _count((event.get("timings") or {}).get("cache_n"), trace.cached_tokens))
+
+
+def _count(value: object, otherwise: int | None) -> int | None:
+    return value if type(value) is int and 0 <= value < 2**40 else otherwise
+
+
+def _flatten(content: Content) -> str:
+    assert not isinstance(content, TokenIds)
+    return content if isinstance(content, str) else "\n\n".join(map(message_text, content))

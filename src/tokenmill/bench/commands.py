@@ -1,0 +1,113 @@
+"""The two commands, from settings to files and printed output."""
+
+import asyncio
+import contextlib
+import json
+import signal
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from tokenmill.bench.analysis.comparison import compare
+from tokenmill.bench.client.target import ServerError
+from tokenmill.bench.load.run import LoadTest
+from tokenmill.bench.report import pages, spreadsheets, terminal
+from tokenmill.bench.report.charts import build_charts
+from tokenmill.bench.report.folder import COMPARISON_FILE, PAGE_FILE, Folder
+from tokenmill.bench.results import RESULTS_FILE, Notice, Results, dump_results, load_results
+from tokenmill.bench.settings import BenchSettings
+from tokenmill.errors import SettingsError
+
+COMPARISON_VERSION = 1
+
+
+def run_load_test(settings: BenchSettings, out: Path | None, *, overwrite: bool, as_json: bool) -> Results:
+    folder = Folder(out, "bench", overwrite=overwrite)
+    progress = terminal.Progress()
+    test = LoadTest(settings, progress, lambda results: folder.write({RESULTS_FILE: dump_results(results)}))
+    _allow_many_sockets()
+    with progress.live, contextlib.suppress(KeyboardInterrupt, asyncio.CancelledError):
+        asyncio.run(_until_terminated(test))
+    if (results := test.results) is None or not results.levels:
+        progress.say("Interrupted before the first level ended, so there is no report.")
+        raise KeyboardInterrupt
+    if results.status == "running":
+        results.status, results.ended_because = "interrupted", "it was interrupted"
+        results.warnings.append(Notice(code="interrupted", message="The run was interrupted; these levels finished."))
+
+    document = dump_results(results)
+    folder.write({RESULTS_FILE: document})
+    if as_json:
+        sys.stdout.write(document)
+    else:
+        terminal.print_run(results)
+    charts = build_charts({"": results})
+    folder.write(
+        {
+            "levels.csv": spreadsheets.levels_csv(results),
+            "requests.csv": spreadsheets.requests_csv(results),
+            PAGE_FILE: pages.run_page(results, charts),
+        }
+    )
+    folder.write_images(charts)
+    progress.say(f"Report: {folder.path / PAGE_FILE}")
+    if results.status == "failed":
+        raise ServerError(f"Every request failed. {results.levels[0].raw_requests[0].error_message}")
+    return results
+
+
+def compare_runs(paths: Sequence[Path], out: Path | None, *, overwrite: bool, as_json: bool) -> None:
+    if len(paths) < 2:
+        raise SettingsError("Give at least two runs to compare: tokenmill bench compare A B")
+    runs = dict(zip(_run_names(paths), map(load_results, paths), strict=True))
+    if empty := [name for name, run in runs.items() if not run.levels]:
+        raise SettingsError(f"The run {empty[0]} has no levels.")
+    if len({run.levels[0].users is None for run in runs.values()}) > 1:
+        raise SettingsError("A run by --users and a run by --rate have no level in common, so they cannot be compared.")
+    if out and (out / RESULTS_FILE).exists():
+        raise SettingsError(f"{out} holds a run's own report. Give the comparison another --out.")
+    folder = Folder(out, "compare", overwrite=overwrite)
+    (baseline_name, baseline), *others = runs.items()
+    comparisons = [compare(baseline, other, (baseline_name, name)) for name, other in others]
+    document = {
+        "format": "tokenmill-bench-comparison",
+        "version": COMPARISON_VERSION,
+        "comparisons": [asdict(comparison) for comparison in comparisons],
+    }
+    text = json.dumps(document, indent=2) + "\n"
+    if as_json:
+        sys.stdout.write(text)
+    else:
+        terminal.print_comparisons(comparisons)
+    charts = build_charts(runs)
+    folder.write({COMPARISON_FILE: text, PAGE_FILE: pages.comparison_page(runs, comparisons, charts)})
+    folder.write_images(charts)
+    print(f"Report: {folder.path / PAGE_FILE}", file=sys.stderr)
+
+
+async def _until_terminated(test: LoadTest) -> None:
+    """asyncio turns Ctrl-C into a cancellation; a job's SIGTERM deserves the same."""
+    running = asyncio.ensure_future(test.run())
+    if sys.platform != "win32":
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, running.cancel)
+    await running
+
+
+def _allow_many_sockets() -> None:
+    """The usual soft limit of 1,024 open files, or 256 on macOS, would fail requests in the server's name."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (max(soft, 10_240) if hard == resource.RLIM_INFINITY else hard, hard)
+            )
+
+
+def _run_names(paths: Sequence[Path]) -> list[str]:
+    """A run goes by its folder's name, or by its file's if that was renamed."""
+    places = [path.resolve() for path in paths]
+    names = [(place.parent if place.name == RESULTS_FILE else place).name.removesuffix(".json") for place in places]
+    return [name if names.count(name) == 1 else f"{name} ({number})" for number, name in enumerate(names, 1)]

@@ -1,0 +1,120 @@
+"""Applies one level of load: a number of users who each wait for their answer, or arrivals that wait for nobody."""
+
+import asyncio
+import contextlib
+import gc
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from random import Random
+from time import perf_counter, process_time
+
+from tokenmill.bench.client.session import Session
+from tokenmill.bench.results import ClientLoad, Trace
+from tokenmill.bench.workload.prompt import PromptSource
+from tokenmill.stats import summarize
+
+LAG_INTERVAL_S = 0.01
+PAUSE_AFTER_FAILURE_S = 0.1  # or a refused user would spin, and the refusals would become the load
+
+
+@dataclass(frozen=True, kw_only=True)
+class LevelPlan:
+    """Users or a rate; a number of requests or a duration."""
+
+    users: int | None = None
+    rate_per_s: float | None = None
+    requests: int | None = None
+    duration_s: float | None = None
+    think_time_s: float = 0.0
+    poisson: bool = True
+    max_in_flight: int | None = None
+
+
+class LevelRun:
+    def __init__(self, plan: LevelPlan, session: Session, prompts: PromptSource, random: Random) -> None:
+        self.plan = plan
+        self.traces: list[Trace] = []  # of finished requests
+        self.in_flight = 0
+        self._session, self._prompts, self._random = session, prompts, random
+        self._origin = perf_counter()
+        self._slots = asyncio.Semaphore(plan.max_in_flight) if plan.max_in_flight else contextlib.nullcontext()
+
+    @property
+    def elapsed_s(self) -> float:
+        return perf_counter() - self._origin
+
+    async def run(self) -> ClientLoad:
+        """Returns once every request is over: those in flight when the time is up are waited for, not cut."""
+        lags_s: list[float] = []
+        with _short_collections():
+            self._origin, cpu_start = perf_counter(), process_time()
+            watcher = asyncio.create_task(_watch_lag(lags_s))
+            try:
+                async with asyncio.TaskGroup() as tasks:
+                    await (self._start_users(tasks) if self.plan.users else self._start_arrivals(tasks))
+            finally:
+                watcher.cancel()
+        cpu_s = process_time() - cpu_start
+        self.traces.sort(key=lambda trace: trace.due_s)
+        return ClientLoad(lag_s=summarize(lags_s), cpu_s=cpu_s, cpu_share=cpu_s / self.elapsed_s)
+
+    async def _start_users(self, tasks: asyncio.TaskGroup) -> None:
+        for user in range(self.plan.users or 0):
+            tasks.create_task(self._be_user(user))
+            # Lets this request go out, or its time would include the setting up of all the others.
+            await asyncio.sleep(0)
+
+    async def _be_user(self, user: int) -> None:
+        plan = self.plan
+        # A fixed share each, so that a user who is refused at once cannot use up the others' requests.
+        turns = len(range(user, plan.requests, plan.users or 1)) if plan.requests else None
+        for turn in itertools.count(1):
+            trace = await self._send(user=user)
+            pause_s = max(plan.think_time_s, PAUSE_AFTER_FAILURE_S if trace.error else 0.0)
+            if turn == turns or (plan.duration_s and self.elapsed_s + pause_s >= plan.duration_s):
+                return
+            if pause_s:
+                await asyncio.sleep(pause_s)
+
+    async def _start_arrivals(self, tasks: asyncio.TaskGroup) -> None:
+        for due_s in arrival_times(self.plan, self._random):
+            await asyncio.sleep(due_s - self.elapsed_s)
+            tasks.create_task(self._send(due_s=due_s))
+
+    async def _send(self, user: int | None = None, due_s: float | None = None) -> Trace:
+        async with self._slots:
+            self.in_flight += 1
+            trace = await self._session.send(self._prompts.next(), self._origin, user=user, due_s=due_s)
+            self.in_flight -= 1
+        self.traces.append(trace)
+        return trace
+
+
+def arrival_times(plan: LevelPlan, random: Random) -> Iterator[float]:
+    """Fixed in advance, so that a slow server or a slow client cannot thin them out."""
+    assert plan.rate_per_s
+    due_s = 0.0
+    for count in itertools.count(1):
+        yield due_s
+        due_s = due_s + random.expovariate(plan.rate_per_s) if plan.poisson else count / plan.rate_per_s
+        if count == plan.requests or (plan.duration_s and due_s >= plan.duration_s):
+            return
+
+
+async def _watch_lag(lags_s: list[float]) -> None:
+    """A timer is as late as a chunk's time stamp would be."""
+    while True:
+        due = perf_counter() + LAG_INTERVAL_S
+        await asyncio.sleep(LAG_INTERVAL_S)
+        lags_s.append(max(0.0, perf_counter() - due))
+
+
+@contextlib.contextmanager
+def _short_collections() -> Iterator[None]:
+    """A full garbage collection over earlier levels would stall every stream at once."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

@@ -1,0 +1,121 @@
+"""A whole load test: prepare, warm up, then one level after another."""
+
+import math
+import secrets
+from collections.abc import Callable
+from datetime import datetime
+from random import Random
+from typing import Protocol
+
+from tokenmill import __version__
+from tokenmill.bench.analysis.answer import answer
+from tokenmill.bench.analysis.checks import level_warnings
+from tokenmill.bench.analysis.figures import measure_level
+from tokenmill.bench.analysis.objective import Objective
+from tokenmill.bench.client.protocols import PROTOCOLS
+from tokenmill.bench.client.server_view import server_clock, view_since
+from tokenmill.bench.client.session import Session
+from tokenmill.bench.client.target import Target
+from tokenmill.bench.load.level import LevelPlan, LevelRun
+from tokenmill.bench.load.preparation import prepare
+from tokenmill.bench.load.search import next_in_search, next_in_sweep
+from tokenmill.bench.results import Level, Notice, Results
+from tokenmill.bench.settings import BenchSettings
+from tokenmill.bench.workload.prompt import PromptSource
+
+MIN_REQUESTS = 8
+MIN_WAVES = 2
+ARRIVALS_S = 20  # a rate's default length, long enough for a backlog to show
+
+
+class Observer(Protocol):
+    def prepared(self, results: Results) -> None: ...
+
+    def level_started(self, run: LevelRun) -> None: ...
+
+    def level_ended(self, level: Level) -> None: ...
+
+
+class LoadTest:
+    """`results` holds the finished levels at every moment, so an interruption loses only the one under way."""
+
+    def __init__(self, settings: BenchSettings, observer: Observer, save: Callable[[Results], None]) -> None:
+        self.results: Results | None = None
+        self._settings, self._observer, self._save = settings, observer, save
+        self._target = Target(settings.url, settings.api_key)
+        self._objective = Objective.parse(settings.slo) if settings.slo is not None else None
+        # A new seed each time, so that a second run does not find its prompts in the server's cache.
+        self._seed = secrets.randbelow(2**31) if settings.seed is None else settings.seed
+        self._arrivals = Random(f"{self._seed} arrivals")
+
+    async def run(self) -> None:
+        settings = self._settings
+        started = datetime.now().astimezone().isoformat(timespec="seconds")
+        async with Session(self._target, PROTOCOLS[settings.protocol], settings.timeout_s) as session:
+            prepared = await prepare(session, settings, self._seed)
+            results = self.results = Results(
+                tokenmill_version=__version__,
+                started=started,
+                seed=self._seed,
+                server=prepared.server,
+                workload=prepared.workload,
+                warnings=prepared.warnings,
+            )
+            self._observer.prepared(results)
+            for _ in range(settings.warm_up):
+                await session.send(prepared.prompts.next())
+            ran: list[Level] = []
+            while isinstance(step := self._next_step(ran), LevelPlan):
+                ran.append(await self._run_level(step, session, prepared.prompts, results))
+                results.levels = sorted(ran, key=lambda level: level.load)
+                results.answer = self._objective and answer(self._objective, results)
+                self._save(results)
+                self._observer.level_ended(ran[-1])
+        results.ended_because = step
+        results.status = "complete" if any(level.failures < level.requests for level in ran) else "failed"
+
+    def _next_step(self, ran: list[Level]) -> LevelPlan | str:
+        settings = self._settings
+        if listed := settings.users or settings.rates:
+            return self._plan(listed[len(ran)]) if len(ran) < len(listed) else "every level that was asked for ran"
+        if self._objective:
+            users = next_in_search(ran, self._objective, settings.max_users)
+        else:
+            users = next_in_sweep(ran, settings.max_users)
+        return users if isinstance(users, str) else self._plan(users)
+
+    def _plan(self, load: float) -> LevelPlan:
+        settings = self._settings
+        fewest = max(MIN_REQUESTS, self._objective.requests_needed if self._objective else 0)
+        if settings.rates:
+            users, requests = None, settings.requests or max(fewest, math.ceil(load * ARRIVALS_S))
+        else:
+            users = int(load)
+            requests = max(users, settings.requests or users * max(MIN_WAVES, math.ceil(fewest / users)))
+        return LevelPlan(
+            users=users,
+            rate_per_s=load if settings.rates else None,
+            requests=None if settings.duration_s else requests,
+            duration_s=settings.duration_s,
+            think_time_s=settings.think_time_s,
+            poisson=settings.arrivals == "poisson",
+            max_in_flight=settings.max_in_flight,
+        )
+
+    async def _run_level(self, plan: LevelPlan, session: Session, prompts: PromptSource, results: Results) -> Level:
+        start_unix = await server_clock(session) if results.server.software == "tokenmill" else None
+        run = LevelRun(plan, session, prompts, self._arrivals)
+        self._observer.level_started(run)
+        client = await run.run()
+        view = await view_since(session, results.server.model or "", start_unix) if start_unix else None
+        ended_by = "duration" if plan.duration_s else "requests"
+        level = measure_level(
+            run.traces, users=plan.users, rate_per_s=plan.rate_per_s, ended_by=ended_by, client=client
+        )
+        level.server_view = view
+        level.warnings = level_warnings(level, results.workload)
+        if self._settings.requests and level.requests > self._settings.requests:
+            message = f"--requests {self._settings.requests} is fewer than the users, so each user sent one request."
+            level.warnings.append(Notice(code="requests_raised", message=message))
+        level.slo = self._objective and self._objective.judge(level)
+        return level

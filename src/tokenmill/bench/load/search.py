@@ -1,0 +1,55 @@
+"""Chooses the next number of users from the levels so far. Each function gives a number, or the reason to stop."""
+
+from collections.abc import Sequence
+
+from tokenmill.bench.analysis.objective import Objective
+from tokenmill.bench.results import Level
+
+MIN_GAIN = 1.1  # of throughput, for a doubling of the users
+FLAT_DOUBLINGS = 2  # one could be noise
+RESOLUTION = 0.05  # of the number of users; finer steps would measure the noise
+
+
+def next_in_sweep(levels: Sequence[Level], max_users: int) -> int | str:
+    """Doubles the users until throughput stops rising. `levels` are in the order in which they ran."""
+    if not levels:
+        return 1
+    last = levels[-1]
+    if last.failures * 2 > last.requests:
+        return f"most requests failed at {last.label}"
+    if _stopped_rising(levels):
+        return f"throughput rose by under {MIN_GAIN - 1:.0%} on each of the last {FLAT_DOUBLINGS} doublings"
+    return _doubled(last, max_users)
+
+
+def next_in_search(levels: Sequence[Level], objective: Objective, max_users: int) -> int | str:
+    """Doubles the users until the objective is missed, then halves the gap to the last level that met it."""
+    if not levels:
+        return 1
+    most_met = max((level.users or 0 for level in levels if level.slo and level.slo.outcome == "met"), default=0)
+    too_many = [level.users or 0 for level in levels if _is_too_many(level, objective, most_met)]
+    if not too_many:
+        return _doubled(levels[-1], max_users) if most_met else next_in_sweep(levels, max_users)
+    # Levels that only lacked throughput lie below the answer too.
+    high = min(too_many)
+    low = max((level.users or 0 for level in levels if (level.users or 0) < high), default=0)
+    if high - low <= max(1, low * RESOLUTION):
+        return "the search found the limit" if most_met else "no number of users meets the objective"
+    return (low + high) // 2
+
+
+def _is_too_many(level: Level, objective: Objective, most_met: int) -> bool:
+    if level.slo is None or level.load <= most_met:
+        return False
+    return bool(most_met) or not objective.lacks_only_throughput(level)
+
+
+def _doubled(last: Level, max_users: int) -> int | str:
+    return min(2 * int(last.load), max_users) if last.load < max_users else f"it reached --max-users {max_users}"
+
+
+def _stopped_rising(levels: Sequence[Level]) -> bool:
+    counted = all(level.output_tokens_per_s for level in levels)
+    rates = [(level.output_tokens_per_s if counted else level.output_chars_per_s) or 0.0 for level in levels]
+    recent = range(len(rates) - FLAT_DOUBLINGS, len(rates))
+    return len(rates) > FLAT_DOUBLINGS and all(rates[index] < MIN_GAIN * max(rates[:index]) for index in recent)

@@ -1,0 +1,1 @@
+"""Shows results: terminal, CSV, image files and HTML. Internal."""

@@ -1,0 +1,67 @@
+"""The CSV files: one row per level, and one per request."""
+
+import csv
+import io
+from collections.abc import Sequence
+from dataclasses import fields
+
+from tokenmill.bench.analysis.samples import SAMPLES
+from tokenmill.bench.results import Level, Results, Trace
+from tokenmill.stats import Distribution
+
+_Row = dict[str, object]
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_NESTED = ("errors", "client", "warnings", "slo", "server_view", "raw_requests")
+
+
+def levels_csv(results: Results) -> bytes:
+    return _csv([_level_row(level) | {"model": results.server.model} for level in results.levels])
+
+
+def requests_csv(results: Results) -> bytes:
+    return _csv([_request_row(level, trace) for level in results.levels for trace in level.raw_requests])
+
+
+def _level_row(level: Level) -> _Row:
+    row: _Row = {}
+    for name in (field.name for field in fields(level) if field.name not in _NESTED):
+        value = getattr(level, name)
+        if isinstance(value, Distribution):
+            row |= {f"{name}_{part}": number for part, number in vars(value).items()}
+            row[f"{name}_unreliable"] = " ".join(value.unreliable)
+        else:
+            row[name] = value
+    return row | {
+        **{f"errors_{name}": count for name, count in level.errors.items()},
+        "slo": level.slo and level.slo.outcome,
+        "goodput_requests_per_s": level.slo and level.slo.goodput_requests_per_s,
+        "goodput_tokens_per_s": level.slo and level.slo.goodput_tokens_per_s,
+        "warnings": " ".join(notice.code for notice in level.warnings),
+    }
+
+
+def _request_row(level: Level, trace: Trace) -> _Row:
+    keys = ("ttft_s", "total_s", "latency_s", "user_tokens_per_s")
+    return {
+        "users": level.users,
+        "rate_per_s": level.rate_per_s,
+        **{key: None if trace.error else next(iter(SAMPLES[key](trace)), None) for key in keys},
+        "chunks": len(trace.chunks_s),
+        **{field.name: getattr(trace, field.name) for field in fields(trace) if field.name != "chunks_s"},
+    }
+
+
+def _csv(rows: Sequence[_Row]) -> bytes:
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow(rows[0])
+    writer.writerows(map(_cell, row.values()) for row in rows)
+    return text.getvalue().encode()
+
+
+def _cell(value: object) -> object:
+    """The server's text must not become a spreadsheet's formula, even where a semicolon starts a new cell."""
+    if isinstance(value, str):
+        return ";".join(
+            f"'{part}" if part.lstrip(' "').startswith(_FORMULA_STARTS) else part for part in value.split(";")
+        )
+    return round(value, 6) if isinstance(value, float) else value

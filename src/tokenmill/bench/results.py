@@ -1,0 +1,248 @@
+"""The format of `results.json`. Later releases must open today's files: add fields with defaults, never rename one."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import TypeAdapter, ValidationError
+
+from tokenmill.errors import ErrorClass, SettingsError
+from tokenmill.stats import Distribution
+
+FORMAT = "tokenmill-bench"
+VERSION = 1
+RESULTS_FILE = "results.json"
+
+Outcome = Literal["met", "missed", "undecided"]
+
+
+@dataclass(slots=True, kw_only=True)
+class Trace:
+    """One request as it was recorded. Times are seconds since its level began."""
+
+    user: int | None = None  # None under --rate
+    due_s: float  # when it should have been sent
+    sent_s: float
+    ended_s: float = 0.0
+    chunks_s: list[float] = field(default_factory=list)  # the arrival of each chunk that held text
+    status: int | None = None
+    error: ErrorClass | None = None
+    error_message: str | None = None
+    asked_input_tokens: int | None = None
+    asked_output_tokens: int | None = None
+    input_tokens: int | None = None  # the three counts are the server's; None where it gave none
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    output_chars: int = 0
+    finish_reason: str | None = None
+    repeated_prompt: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Notice:
+    """Something that the reader must know before trusting the figures."""
+
+    code: str
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClientLoad:
+    """How busy the load tester itself was."""
+
+    lag_s: Distribution = field(default_factory=Distribution)  # how late its event loop ran a timer
+    cpu_s: float = 0.0
+    cpu_share: float = 0.0  # of one core
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    title: str
+    evidence: str
+    advice: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerView:
+    """Tokenmill's own account of one level."""
+
+    requests: int
+    stages_s: dict[str, float]  # mean per request
+    kv_usage_peak: float | None = None
+    running_peak: float | None = None
+    waiting_peak: float | None = None
+    diagnosis: list[Finding] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClauseVerdict:
+    clause: str
+    outcome: Outcome
+    value: float | None
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    """One level against the objective."""
+
+    outcome: Outcome
+    clauses: list[ClauseVerdict]
+    good_requests: int
+    goodput_requests_per_s: float | None
+    goodput_tokens_per_s: float | None
+
+
+def load_label(users: int | None, rate_per_s: float | None) -> str:
+    if users is None:
+        return f"{rate_per_s:g} request{'s' * (rate_per_s != 1)}/s"
+    return f"{users:,} user{'s' * (users != 1)}"
+
+
+@dataclass(kw_only=True)
+class Level:
+    """The figures of one level of load; `analysis/definitions.py` defines them."""
+
+    users: int | None
+    rate_per_s: float | None
+    requests: int
+    errors: dict[str, int]
+    ended_by: str
+    duration_s: float
+    ttft_s: Distribution
+    total_s: Distribution
+    latency_s: Distribution
+    itl_s: Distribution
+    user_tokens_per_s: Distribution
+    system_tokens_per_s: float | None
+    output_tokens_per_s: float | None
+    steady_tokens_per_s: float | None
+    peak_tokens_per_s: float | None
+    output_chars_per_s: float | None
+    requests_per_s: float | None
+    sent_per_s: float | None
+    client_wait_s: Distribution
+    ttft_from_due_s: Distribution
+    total_from_due_s: Distribution
+    input_tokens: Distribution
+    output_tokens: Distribution
+    cache_hit_rate: float | None
+    single_chunk_answers: int
+    mean_in_flight: float
+    peak_in_flight: int
+    saturated: bool
+    client: ClientLoad
+    warnings: list[Notice] = field(default_factory=list)
+    slo: Verdict | None = None
+    server_view: ServerView | None = None
+    raw_requests: list[Trace]
+
+    @property
+    def load(self) -> float:
+        return self.users or self.rate_per_s or 0
+
+    @property
+    def label(self) -> str:
+        return load_label(self.users, self.rate_per_s)
+
+    @property
+    def failures(self) -> int:
+        return sum(self.errors.values())
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerFacts:
+    """What the server says of itself; None where it does not."""
+
+    url: str
+    model: str | None = None
+    software: str | None = None
+    hardware: str | None = None
+    weights: str | None = None
+    kv_cache: str | None = None
+    max_context: int | None = None
+    max_concurrent: int | None = None
+    sampler: dict[str, Any] = field(default_factory=dict)  # its defaults
+    probe_tokens: int | None = None  # the length of one fixed prompt: a fingerprint of tokenizer and template
+    round_trip_s: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    protocol: str
+    prompts: str  # "synthetic text", "synthetic token ids" or the file's name
+    prompts_sha256: str | None = None
+    input_tokens: str | None
+    output_tokens: str
+    prefix_tokens: int = 0
+    body: dict[str, Any] = field(default_factory=dict)  # the fields laid over the protocol's own
+    requests: int | None = None
+    duration_s: float | None = None
+    think_time_s: float = 0.0
+    arrivals: str | None = None
+    max_in_flight: int | None = None
+    timeout_s: float
+    warm_up: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    """The most load that met the objective."""
+
+    objective: str
+    met: bool
+    users: int | None = None
+    rate_per_s: float | None = None
+    headline: str
+    limited_by: str
+
+
+@dataclass(kw_only=True)
+class Results:
+    format: str = FORMAT
+    version: int = VERSION
+    tokenmill_version: str
+    started: str  # ISO 8601
+    status: Literal["running", "complete", "interrupted", "failed"] = "running"
+    ended_because: str | None = None
+    seed: int
+    server: ServerFacts
+    workload: Workload
+    answer: Answer | None = None
+    warnings: list[Notice] = field(default_factory=list)
+    levels: list[Level] = field(default_factory=list)  # by rising load
+
+
+_ADAPTER = TypeAdapter(Results)
+_NUMBER_LIST = re.compile(r"\[\n[-+\d.e,\s]+\]")
+
+
+def dump_results(results: Results) -> str:
+    """Indented JSON, with each request's times on one line."""
+    text = _ADAPTER.dump_json(results, indent=2).decode()
+    return _NUMBER_LIST.sub(lambda match: "".join(match[0].split()), text) + "\n"
+
+
+def load_results(path: Path) -> Results:
+    """Reads a results file, or the one in a report's folder."""
+    file = path / RESULTS_FILE if path.is_dir() else path
+    try:
+        document = json.loads(file.read_bytes())
+    except OSError as error:
+        raise SettingsError(f"Cannot read {file}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise SettingsError(f"{file} is not the results.json of a load test: {error}.") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise SettingsError(f"{file} is not the results.json of a load test: `format` is not {FORMAT!r}.")
+    if document.get("version") not in range(1, VERSION + 1):
+        raise SettingsError(
+            f"{file} has format version {document.get('version')!r}, and this release reads up to {VERSION}. "
+            "Upgrade Tokenmill."
+        )
+    try:
+        return _ADAPTER.validate_python(document)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise SettingsError(f"{file} is damaged at {'.'.join(map(str, fault['loc']))}: {fault['msg']}.") from None

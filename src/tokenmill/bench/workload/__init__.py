@@ -1,0 +1,1 @@
+"""What is sent: lengths, synthetic prompts and the user's own. Internal."""

@@ -1,0 +1,196 @@
+"""Reads the user's own prompts: text, CSV, JSON Lines, JSON and ShareGPT, as editors and spreadsheets save them."""
+
+import codecs
+import csv
+import hashlib
+import io
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from tokenmill.bench.workload.lengths import Lengths
+from tokenmill.bench.workload.prompt import Messages, Prompt, message_text
+from tokenmill.errors import SettingsError
+
+MAX_FILE_BYTES = 2 << 30
+MAX_TITLE_ROWS = 20
+FIELDS = (
+    "messages", "conversations", "conversation", "prompt", "prompts", "text", "question", "instruction", "input",
+    "query", "content",
+)  # fmt: skip
+ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant")
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
+
+
+class _MalformedError(Exception):
+    """The message goes on from the file's name."""
+
+
+class FilePrompts:
+    """Each prompt once, in a seeded order, before any comes again."""
+
+    def __init__(self, prompts: list[str | Messages], outputs: Lengths, seed: int) -> None:
+        self._random, self._outputs = Random(seed), outputs
+        self._prompts = self._random.sample(prompts, len(prompts))
+        self._taken = 0
+
+    def next(self) -> Prompt:
+        laps, index = divmod(self._taken, len(self._prompts))
+        self._taken += 1
+        return Prompt(self._prompts[index], self._outputs.draw(self._random), repeated=laps > 0)
+
+
+def fingerprint(prompts: list[str | Messages]) -> str:
+    """The same for the same prompts, however they were saved."""
+    digest = hashlib.sha256()
+    for prompt in prompts:
+        digest.update(json.dumps(prompt, sort_keys=True).encode())
+    return digest.hexdigest()
+
+
+def read_prompts(path: Path, field: str | None = None) -> list[str | Messages]:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise _MalformedError(f"is larger than {MAX_FILE_BYTES >> 30} GiB. Take a sample of it")
+        text = _decode(path.read_bytes()).replace("\r\n", "\n").replace("\r", "\n")
+        prompts = [prompt for prompt in _read(text, path.suffix.lower(), field) if prompt]
+        if not prompts:
+            raise _MalformedError("holds no prompts")
+    except OSError as error:
+        raise SettingsError(f"Cannot read the prompt file {path}: {error.strerror}.") from None
+    except _MalformedError as error:
+        raise SettingsError(f"The prompt file {path} {error}.") from None
+    return prompts
+
+
+def _decode(data: bytes) -> str:
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and (head := data[:4096]).count(0) > len(head) // 4:
+        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        text = data.decode("cp1252", errors="replace")  # what Excel and Notepad call ANSI
+        # Western text has an accented letter here and there; runs of them mean some other code page.
+        if encoding != "utf-8-sig" or re.search(r"[^\x00-\x7f]{4}|\ufffd|Ã[\x80-\xbf]", text):
+            line = data.count(b"\n", 0, error.start) + 1
+            raise _MalformedError(f"is not text in a known encoding (line {line}). Save it as UTF-8") from None
+    if "\0" in text:
+        raise _MalformedError("is not text. Save it as text, CSV or JSON Lines")
+    return text.removesuffix("\x1a")
+
+
+def _read(text: str, suffix: str, field: str | None) -> Iterator[str | Messages]:
+    if suffix in (".csv", ".tsv"):
+        return _read_table(text, field)
+    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text):
+        return (_from_record(record, field, place) for place, record in _json_records(text, field))
+    if field:
+        raise _MalformedError("is read as plain text, which has no --prompt-field. Name it .csv or .jsonl if it is one")
+    return (line.strip() for line in text.split("\n"))
+
+
+def _json_records(text: str, field: str | None) -> Iterator[tuple[str, Any]]:
+    """Values one after another, so that JSON Lines and a whole JSON document are one case."""
+    decoder, line, start, end = json.JSONDecoder(strict=False), 1, 0, 0
+    while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
+        line, start = line + text.count("\n", start, gap.end()), gap.end()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise _MalformedError(
+                f"is not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}"
+            ) from None
+        except (ValueError, RecursionError):
+            raise _MalformedError(f"nests too deeply or has too long a number at line {line}") from None
+        if isinstance(value, dict) and not field:
+            value = next((value[key] for key in ("prompts", "data") if isinstance(value.get(key), list)), value)
+        if isinstance(value, list) and not _is_conversation(value):
+            yield from ((f"entry {number}", record) for number, record in enumerate(value, 1))
+        else:
+            yield f"line {line}", value
+
+
+def _is_conversation(items: list[Any]) -> bool:
+    return all(isinstance(item, dict) and _role(item) and ("content" in item or "value" in item) for item in items)
+
+
+def _from_record(record: Any, field: str | None, place: str) -> str | Messages:
+    if isinstance(record, dict):
+        record = record["body"] if isinstance(record.get("body"), dict) else record  # OpenAI's batch files
+        names = [key for key in record if field or record[key] is not None]
+        index = _find_field(names, field)
+        if index is None:
+            raise _MalformedError(f"has no {_wanted(field)} at {place}, only {_some(list(record))}. Set --prompt-field")
+        record = record[names[index]]
+    if isinstance(record, str):
+        return record if record.strip() else ""
+    if not isinstance(record, list) or not all(isinstance(turn, dict) and _role(turn) for turn in record):
+        raise _MalformedError(f"has neither text nor a list of messages with roles at {place}")
+    messages = [turn if "role" in turn else {"role": _role(turn), "content": turn.get("value")} for turn in record]
+    while messages and not (messages[-1]["role"] in ("user", "tool") and message_text(messages[-1]).strip()):
+        messages.pop()  # the recorded answer is what the server is to write
+    if any("from" in turn for turn in record):
+        # ShareGPT chats outgrow most contexts, so the first question stands for each, as in other load testers.
+        return messages[: next((i + 1 for i, turn in enumerate(messages) if turn["role"] == "user"), 0)]
+    return messages
+
+
+def _role(turn: dict[str, Any]) -> str:
+    name = str(turn.get("role") or turn.get("from") or "").lower()
+    return ROLES.get(name, name)
+
+
+def _read_table(text: str, field: str | None) -> Iterator[str]:
+    csv.field_size_limit(MAX_FILE_BYTES - 1)
+    for delimiter in ",;\t|":
+        rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        for header, _ in zip(rows, range(MAX_TITLE_ROWS), strict=False):
+            if (column := _find_field(header, field)) is not None:
+                return _read_column(text, delimiter, header, column, rows.line_num)
+    first_row = text.lstrip().partition("\n")[0][:80]
+    raise _MalformedError(
+        f"has no column {_wanted(field)}; it begins {first_row!r}. Set --prompt-field or add a header row"
+    )
+
+
+def _read_column(text: str, delimiter: str, header: list[str], column: int, header_line: int) -> Iterator[str]:
+    lines = text.split("\n")[header_line:]
+    if len(header) == 1:
+        delimiter = "\0"  # with one column, a comma in an unquoted prompt is just a comma
+    source = (line.rstrip(" ") + "\n" for line in lines)
+    rows = csv.reader(source, delimiter=delimiter, skipinitialspace=True)
+    while True:
+        line = header_line + rows.line_num + 1
+        if (row := next(rows, None)) is None:
+            return
+        if row and rows.line_num == len(lines) and row[-1].endswith("\n") and not lines[-1].rstrip().endswith('"'):
+            raise _MalformedError(f"opens a quote at line {line} and never closes it")
+        if any(cell.strip() for cell in row[len(header) :]):
+            raise _MalformedError(
+                f"has more cells at line {line} than its header. Quote prompts that hold {delimiter!r}"
+            )
+        if column < len(row) and row != header:
+            yield row[column].strip()
+
+
+def _find_field(names: list[str], field: str | None) -> int | None:
+    plain = [name.strip().lower() for name in names]
+    return next((plain.index(name) for name in ([field.strip().lower()] if field else FIELDS) if name in plain), None)
+
+
+def _wanted(field: str | None) -> str:
+    return repr(field) if field else "'prompt', 'text', 'question' or 'messages'"
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in names[:8]) or "an empty object"

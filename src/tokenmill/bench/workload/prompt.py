@@ -1,0 +1,35 @@
+"""What one request asks for, whatever the protocol."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+Messages = list[dict[str, Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class TokenIds:
+    ids: list[int]
+
+
+Content = str | TokenIds | Messages
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    content: Content
+    output_tokens: int
+    input_tokens: int | None = None  # the length that the server should count, where it is known
+    repeated: bool = False  # sent before in this run, so a prefix cache may hold it
+
+
+class PromptSource(Protocol):
+    """One source serves a whole run, so that no level and no user replays another's prompts."""
+
+    def next(self) -> Prompt: ...
+
+
+def message_text(message: dict[str, Any]) -> str:
+    content = message.get("content")
+    if isinstance(content, list):
+        return "".join(str(part.get("text", "")) for part in content if isinstance(part, dict))
+    return content if isinstance(content, str) else ""

@@ -1,0 +1,103 @@
+"""Random prompts of an exact length, made without the server's tokenizer.
+
+Decoding random ids gives text that encodes to another length. So a prompt is either the ids themselves, or common
+words whose cost, like that of the chat template around them, is measured from the server's own `usage`.
+"""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from random import Random
+
+from tokenmill.bench.workload.lengths import Lengths
+from tokenmill.bench.workload.prompt import Content, Prompt, TokenIds
+
+# Nearly every vocabulary has one token for each. They have one length, so byte-level models price them alike too.
+_WORD_LIST = (
+    "time year work life part hand head side home room book word line city name team idea body back face door girl "
+    "road mind love game food land fire king tree town song wind ship star wall ball rock blue good long high open "
+    "free full real dark hard cold make take come look find give tell keep hold turn move play read"
+)
+WORDS = tuple(_WORD_LIST.split())
+LEAD = "Continue:"  # a first word has no space before it and so costs differently; this one never varies
+ORDINARY_IDS = range(1_000, 8_000)  # past control and byte tokens, and inside even a small vocabulary
+MIN_FRESH_UNITS = 4  # fewer random words would make prompts repeat
+MAX_PROBES = 40
+
+CountTokens = Callable[[Content], Awaitable[int | None]]
+
+
+@dataclass(frozen=True)
+class Ruler:
+    """A prompt of n units is `overhead + n * unit_tokens` tokens long."""
+
+    units: Sequence[str] | range = WORDS
+    overhead: int = 0
+    unit_tokens: int = 1
+
+    @property
+    def uses_ids(self) -> bool:
+        return isinstance(self.units, range)
+
+
+async def measure_ids(count: CountTokens) -> Ruler | None:
+    """None if the server refuses token ids or does not count them one for one."""
+    short = await count(TokenIds([ORDINARY_IDS[0], ORDINARY_IDS[-1]]))
+    if short is None or await count(TokenIds(list(ORDINARY_IDS[:9]))) != short + 7:
+        return None
+    return Ruler(ORDINARY_IDS, short - 2)
+
+
+async def measure_words(count: CountTokens) -> Ruler | None:
+    """None if the server gives no counts. Words that cost more or less than most are left out."""
+    overhead = await count(LEAD)
+    if overhead is None:
+        return None
+    probes = 0
+
+    async def cost(words: Sequence[str]) -> int:
+        nonlocal probes
+        probes += 1
+        return (await count(_sentence(words)) or 0) - overhead
+
+    async def regular(words: Sequence[str], tokens: int) -> list[str]:
+        if tokens == unit_tokens * len(words):
+            return list(words)
+        if len(words) == 1 or probes >= MAX_PROBES:
+            return []
+        front, back = words[: len(words) // 2], words[len(words) // 2 :]
+        front_tokens = await cost(front)
+        return await regular(front, front_tokens) + await regular(back, tokens - front_tokens)
+
+    all_tokens = await cost(WORDS)
+    if all_tokens == len(WORDS):
+        return Ruler(WORDS, overhead)
+    unit_tokens = max(1, Counter([await cost([word]) for word in WORDS[:5]]).most_common(1)[0][0])
+    # With many tokens to a word, a dear word and a cheap one can cancel out; the length warning then tells.
+    words = await regular(WORDS, all_tokens)
+    return Ruler(words if len(words) >= 8 else WORDS, overhead, unit_tokens)
+
+
+class SyntheticPrompts:
+    def __init__(self, ruler: Ruler, inputs: Lengths, outputs: Lengths, prefix_tokens: int, seed: int) -> None:
+        self._ruler, self._inputs, self._outputs = ruler, inputs, outputs
+        # Apart, so that one seed gives the same lengths on servers whose templates differ.
+        self._lengths, self._random = Random(f"{seed} lengths"), Random(f"{seed} words")
+        self._prefix = self._draw(max(0, prefix_tokens - ruler.overhead) // ruler.unit_tokens)
+
+    def next(self) -> Prompt:
+        input_tokens, output_tokens = self._inputs.draw(self._lengths), self._outputs.draw(self._lengths)
+        count, spare_tokens = divmod(input_tokens - self._ruler.overhead, self._ruler.unit_tokens)
+        fresh = max(count - len(self._prefix), 1 if self._ruler.uses_ids else MIN_FRESH_UNITS)
+        units = self._prefix + self._draw(fresh)
+        if self._ruler.uses_ids:
+            return Prompt(TokenIds([int(unit) for unit in units]), output_tokens, input_tokens)
+        # Only a model that spells words out has spare tokens, and there a digit is one token.
+        return Prompt(_sentence([str(unit) for unit in units]) + "1" * spare_tokens, output_tokens, input_tokens)
+
+    def _draw(self, count: int) -> list[str | int]:
+        return self._random.choices(self._ruler.units, k=count)
+
+
+def _sentence(words: Sequence[str]) -> str:
+    return " ".join([LEAD, *words])
