@@ -1,0 +1,57 @@
+// One request in full, found by its id.
+
+import { Refusal, get } from "./api.js";
+import { emptyState, fill, find, h } from "./dom.js";
+import { counted, duration, instant, number } from "./format.js";
+import { colour, plot } from "./plot.js";
+import { outcomePill, stageBar, stageLegend } from "./stages.js";
+
+export function setUpSearch() {
+  find("#search").onsubmit = (event) => {
+    event.preventDefault();
+    openRequest(find("#request-id").value.trim());
+  };
+}
+
+export async function openRequest(id) {
+  const request = await get(`stats/requests/${encodeURIComponent(id)}`).catch((error) => error);
+  const failure = request instanceof Refusal ? request.message : "The server does not answer.";
+  fill("#detail-title", id);
+  fill("#detail .body", request instanceof Error ? emptyState(failure) : describe(request));
+  const gaps = request.gaps_ms ?? [];
+  find("#detail .chart").hidden = !gaps.length;
+  find("#detail").showModal();
+  if (gaps.length) plotGaps(gaps);
+}
+
+function describe(request) {
+  const msOf = (stage) => request[`${stage}_ms`];
+  const facts = {
+    Outcome: [outcomePill(request), ` ${request.status} ${request.error_code ?? request.finish_reason ?? ""}`],
+    Model: request.model_name ?? "–",
+    Route: request.route,
+    Streamed: request.stream ? "yes" : "no",
+    Started: instant(request.started_unix),
+    "End to end": duration(request.end_to_end_ms),
+    "Time to first token": duration(request.ttft_ms),
+    "Mean gap": duration(request.mean_gap_ms),
+    "Longest gap": duration(request.max_gap_ms),
+    Sampler: request.sampler ?? "–",
+    "Prompt tokens": `${number(request.prompt_tokens)} (${number(request.cached_tokens)} cached)`,
+    "Output tokens": number(request.output_tokens),
+    "Token limit": number(request.max_tokens),
+    Concurrency: number(request.concurrency),
+    "Put aside": counted(request.preemptions, "time"),
+  };
+  return [
+    h("dl.facts", Object.entries(facts).map(([name, value]) => h("div", h("dt", name), h("dd", value)))),
+    h("div.time-split", h("h3", "Stages"), stageBar(msOf), stageLegend((stage) => duration(msOf(stage)))),
+    request.gaps_ms.length > 0 && h("h3", "Gap before each token, in milliseconds"),
+  ];
+}
+
+function plotGaps(gaps) {
+  const line = { color: colour("blue"), width: 1.4, shape: "hvh" };
+  const trace = { x0: 2, y: gaps, name: "ms", mode: gaps.length > 1 ? "lines" : "markers", line, fill: "tozeroy" };
+  plot(find("#detail .chart"), [{ ...trace, fillcolor: `${line.color}1f` }], { xaxis: { tickformat: "d" } });
+}

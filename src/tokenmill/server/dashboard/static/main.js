@@ -1,0 +1,94 @@
+// Polls the server and hands its answers to the panels.
+
+import { Refusal, get, hasKey } from "./api.js";
+import { showCharts } from "./charts.js";
+import { askForKey, changeView, currentView, setUpControls, showModelNames } from "./controls.js";
+import { setUpSearch } from "./detail.js";
+import { showDiagnosis } from "./diagnosis.js";
+import { fill, find, h, setTone } from "./dom.js";
+import { showLatency } from "./latency.js";
+import { showErrors, showMemory } from "./meters.js";
+import { showRequests } from "./waterfall.js";
+
+const MIN_POLL_S = 3;
+const MAX_POLL_S = 120;
+const POLLS_PER_WINDOW = 100; // a longer window costs the server more and changes less, so it is asked for less often
+const WATERFALL_ROWS = 25;
+
+let timer;
+let latestRefresh = 0;
+
+async function refresh() {
+  clearTimeout(timer);
+  if (document.hidden) return;
+  const thisRefresh = ++latestRefresh;
+  const view = currentView();
+  const answers = await ask(view).catch((error) => error);
+  if (thisRefresh !== latestRefresh) return; // the user has asked for something else meanwhile
+  const waitS = answers instanceof Error ? showFailure(answers) : show(view, answers);
+  if (waitS) timer = setTimeout(refresh, waitS * 1000);
+}
+
+async function ask({ model_name, window, until, order, outcome }) {
+  const stats = await get("stats", { model_name, window, until });
+  const sameWindow = { model_name, window, until: stats.window.end_unix };
+  const [history, listing] = await Promise.all([
+    get("stats/series", sameWindow),
+    // Single requests may need a stronger key than the rest of the page.
+    get("stats/requests", { ...sameWindow, order, outcome, limit: WATERFALL_ROWS }).catch((error) => {
+      if (error instanceof Refusal) return error;
+      throw error;
+    }),
+  ]);
+  return { stats, history, listing };
+}
+
+/** Gives the seconds until the next refresh, or nothing if the view will not change. */
+function show(view, { stats, history, listing }) {
+  const isLive = !view.until;
+  showConnection(isLive ? "Live" : "History", isLive ? "good" : "muted", { banner: stats.history.problem });
+  showModelNames(stats.model_names);
+  showDiagnosis(stats);
+  showLatency(stats);
+  showErrors(stats);
+  showMemory(stats, history);
+  showRequests(stats, listing, view.order);
+  showCharts(stats, history);
+  return isLive && Math.min(MAX_POLL_S, Math.max(MIN_POLL_S, stats.window.seconds / POLLS_PER_WINDOW));
+}
+
+/** Gives the seconds until the next try, or nothing if only the user can help. */
+function showFailure(error) {
+  if (error.status === 401) {
+    const reason = hasKey() ? "The server refused that key. Try again." : "Enter its API key or its admin key.";
+    const button = h("button", { onclick: () => askForKey(reason) }, "Enter the key");
+    showConnection("Locked", "amber", { banner: ["This server needs a key. ", button], stale: true });
+    askForKey(reason);
+    return null;
+  }
+  if (error.param === "model_name") {
+    changeView({ model_name: "" }); // an old link, to a model that is gone
+    return null;
+  }
+  if (error.status === 400) {
+    showConnection("Bad address", "amber", { banner: error.message, stale: true });
+    return null;
+  }
+  const cause = error instanceof Refusal ? error.message : "The server does not answer.";
+  const banner = `${cause} The panels show its last answer, and the page keeps trying.`;
+  showConnection("Disconnected", "bad", { banner, stale: true });
+  return MIN_POLL_S;
+}
+
+function showConnection(state, tone, { banner, stale = false }) {
+  fill("#connection", state);
+  setTone(find("#connection"), tone);
+  fill("#banner", banner);
+  find("#banner").hidden = !banner;
+  find("main").classList.toggle("stale", stale);
+}
+
+setUpControls(refresh);
+setUpSearch();
+document.addEventListener("visibilitychange", refresh);
+refresh();

@@ -1,0 +1,62 @@
+// The two panels that split a whole into parts: errors by class, and memory by use.
+
+import { showCaption } from "./caption.js";
+import { emptyState, fill, h } from "./dom.js";
+import { bytes, counted, instant, number, percent } from "./format.js";
+
+const ERROR_CLASSES = [
+  { key: "validation", label: "Validation", tone: "violet" },
+  { key: "overload", label: "Overload", tone: "amber" },
+  { key: "timeout", label: "Timeout", tone: "pink" },
+  { key: "internal", label: "Internal", tone: "bad" },
+];
+const MEMORY_USES = [
+  { key: "weights", label: "Weights", tone: "violet" },
+  { key: "kv_live", label: "KV cache in use", tone: "blue" },
+  { key: "kv_cached", label: "Prefix cache", tone: "teal" },
+  { key: "swap", label: "Swap pool", tone: "pink" },
+  { key: "scratch", label: "Scratch", tone: "slate" },
+];
+
+export function showErrors(stats) {
+  const { requests, errors, error_rate } = stats;
+  const share = (count) => (requests.total ? count / requests.total : 0);
+  const left = meter("Client left (not an error)", "slate", number(requests.client_left), share(requests.client_left));
+  left.classList.add("apart");
+  fill(
+    "#errors .body",
+    headline(percent(error_rate), `${number(requests.failed)} of ${number(requests.total)} failed`),
+    ERROR_CLASSES.map(({ key, label, tone }) => meter(label, tone, number(errors[key].count), errors[key].rate)),
+    left,
+  );
+  showCaption("#errors", stats, counted(requests.total, "request"));
+}
+
+export function showMemory(stats, { series }) {
+  if (!series.length) {
+    fill("#memory .body", emptyState("No samples in this range."));
+    showCaption("#memory", stats, counted(0, "sample"));
+    return;
+  }
+  const lastOf = ({ points }) => points.end_unix.at(-1);
+  const last = Math.max(...series.map(lastOf));
+  const served = series.filter((model) => last - lastOf(model) < 2); // not those that were taken down earlier
+  const used = (key) => served.reduce((sum, model) => sum + model.memory_bytes[key], 0);
+  const total = MEMORY_USES.reduce((sum, { key }) => sum + used(key), 0);
+  fill(
+    "#memory .body",
+    headline(bytes(total), "in use"),
+    MEMORY_USES.map(({ key, label, tone }) => meter(label, tone, bytes(used(key)), used(key) / (total || 1))),
+  );
+  showCaption("#memory", stats, `${counted(served.length, "sample")}, at ${instant(last)}`);
+}
+
+const headline = (figure, note) => h("p.headline", figure, h("span.note", note));
+
+function meter(label, tone, value, share) {
+  return h(
+    "div.meter",
+    h("p", label, h("b", value), h("span.note", percent(share))),
+    h("div.track", h("span", { tone, style: { width: `${share * 100}%` } })),
+  );
+}

@@ -1,0 +1,163 @@
+"""The page in a real browser, over hand-made records."""
+
+import time
+from contextlib import ExitStack, contextmanager
+
+import pytest
+from playwright.sync_api import expect
+
+from support.browser import LAPTOP, chromium
+from support.programs import require
+from support.server import PATIENCE_S
+from support.telemetry import app_without_engine, finished_request, still_model
+from tokenmill.types.observation import EngineSnapshot
+
+MARKUP = '<a href="#x">b</a><img src=x>%{y}&amp;'
+THROW_ON_POLICY_VIOLATION = """addEventListener("securitypolicyviolation", (event) => {
+    if (!event.sample.startsWith(".maplibregl")) throw Error(`${event.violatedDirective}: ${event.sample}`);
+});"""
+
+expect.set_options(timeout=PATIENCE_S * 1000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium(require("chromium")) as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def busy_app():
+    mill = still_model()
+    mill.state = EngineSnapshot(running=4, waiting=7, swapped=1, kv_usage=0.5, memory_bytes={"weights": 3 * 2**20})
+    with app_without_engine(mill, still_model(MARKUP)) as app:
+        app.telemetry.record(finished_request(id="yesterday", ago_s=80_000, gaps_s=[0.02, 40, 0.03]))
+        app.telemetry.record(finished_request(id="waited", queue_s=3, prefill_s=0.5, gaps_s=[0.25, 0.25]))
+        app.telemetry.record(finished_request(id="marked-up", model_name=MARKUP, outcome="timeout"))
+        yield app
+
+
+@contextmanager
+def dashboard(browser, app, view="", **options):
+    """Fails if the page throws, breaks its content policy or asks any other server for anything."""
+    with browser.new_context(viewport=LAPTOP, **options) as context:
+        context.set_default_timeout(PATIENCE_S * 1000)
+        page, faults = context.new_page(), []
+        page.on("pageerror", lambda error: faults.append(error.stack))
+        page.add_init_script(THROW_ON_POLICY_VIOLATION)
+        page.on("request", lambda request: request.url.startswith(app.url) or faults.append(request.url))
+        page.goto(f"{app.url}/dashboard#{view}")
+        yield page
+        assert faults == []
+
+
+def test_every_panel_shows_its_figures_and_what_they_rest_on(browser, busy_app):
+    with dashboard(browser, busy_app) as page:
+        page.select_option("#model", "mill")
+        expect(page.locator("#processing .legends")).to_have_text("Running4Pending7Swapped1")
+        titles = ["Diagnosis", "KV Cache Percentages", "Requests being processed", "Throughput Numbers"]
+        assert page.locator("section h2").all_inner_texts()[:4] == titles
+        assert page.evaluate("document.querySelector('#kv-cache .chart').data.map(t => [t.name, t.y.at(-1)])") == [
+            ["GPU", 50],
+            ["CPU", 0],
+        ]
+        expect(page.locator("#kv-cache")).to_contain_text("primary pool, in RAM")
+        expect(page.locator("#diagnosis code").first).to_have_text("--max-concurrent")
+        expect(page.locator("#latency tbody tr").first).to_contain_text("Time to first token13.5 s3.5 s3.5 s*")
+        expect(page.locator("#errors .meter b")).to_have_text(["0"] * 5)
+        expect(page.locator("#memory .headline")).to_contain_text("3 MiB")
+        footers = page.locator("section > footer").all_inner_texts()
+        assert len(footers) == 8
+        for phrase in ("mill · ", " to ", "10 tokens in, 3 out", "concurrency 1", "greedy", "Q8", "Some processor"):
+            assert all(phrase in footer for footer in footers)
+
+        widths = [part.bounding_box()["width"] for part in page.locator("#requests tbody .bar > span").all()]
+        assert [width / sum(widths) for width in widths] == pytest.approx([0, 0, 0.75, 0.125, 0.125, 0, 0], abs=0.01)
+        for width in (1440, 1280, 700):
+            page.set_viewport_size({"width": width, "height": 720})
+            page.wait_for_function("() => document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_a_request_is_found_by_id_by_time_and_as_the_slowest(browser, busy_app):
+    with dashboard(browser, busy_app) as page:
+        page.fill("#request-id", " yesterday ")
+        page.keyboard.press("Enter")
+        expect(page.locator("#detail .chart .trace")).to_have_count(1)
+        assert page.evaluate("document.querySelector('#detail .chart').data[0].y") == [20, 40_000, 30]
+        page.keyboard.press("Escape")
+        page.fill("#request-id", MARKUP)
+        page.keyboard.press("Enter")
+        expect(page.locator("#detail")).to_contain_text("No request has this id")
+        page.keyboard.press("Escape")
+
+        page.select_option("#range", "86400")
+        page.select_option("#order", "slowest")
+        expect(page.locator("#requests .id").first).to_have_attribute("title", "yesterday")
+
+        page.select_option("#range", "900")
+        page.click("#pick-time")
+        page.fill("#until", time.strftime("%Y-%m-%dT%H:%M", time.localtime(time.time() - 79_500)))
+        expect(page.locator("#requests .id")).to_have_text(["…esterday"])
+        expect(page.locator("#connection")).to_have_text("History")
+        page.click("#requests tbody tr")
+        expect(page.locator("#detail-title")).to_have_text("yesterday")
+
+
+def test_a_model_name_stays_text_and_the_theme_can_change(browser, busy_app):
+    with dashboard(browser, busy_app, color_scheme="dark") as page:
+        expect(page.locator("#processing .legend .name")).to_have_text(["mill", MARKUP])
+        for selector in ("#model", "#diagnosis", "#requests"):
+            expect(page.locator(selector)).to_contain_text(MARKUP)
+        page.evaluate(
+            "Plotly.Fx.hover(document.querySelector('#processing .chart'), [{curveNumber: 3, pointNumber: 0}])"
+        )
+        expect(page.locator("#processing .hoverlayer")).to_contain_text(MARKUP)
+        assert page.locator("main a, main img").count() == 0
+
+        expect(page.locator("body")).to_have_css("background-color", "rgb(13, 17, 23)")
+        page.click("#theme")
+        expect(page.locator("body")).to_have_css("background-color", "rgb(244, 245, 247)")
+        expect(page.locator("#processing .js-line").first).to_have_css("stroke", "rgb(37, 99, 235)")
+
+
+def test_the_page_asks_for_each_key_that_it_needs(browser):
+    def sign_in(key):
+        page.fill("#key", key)
+        page.keyboard.press("Enter")
+
+    with app_without_engine(still_model(), api_key="user", admin_key="admin") as app, dashboard(browser, app) as page:
+        app.telemetry.record(finished_request())
+        sign_in("wrong")
+        expect(page.locator("#sign-in-reason")).to_contain_text("refused that key")
+        sign_in("user")
+        expect(page.locator("#errors .headline")).to_contain_text("0 of 1 failed")
+        expect(page.locator("#requests tbody tr")).to_have_count(0)
+        page.click("text=Enter the admin key")
+        sign_in("admin")
+        expect(page.locator("#requests tbody tr")).to_have_count(1)
+        assert "admin" not in page.url
+
+
+def test_the_page_starts_empty_rests_while_hidden_and_outlives_a_restart(browser, tmp_path):
+    hide = """hidden => {
+        Object.defineProperty(document, "hidden", { value: hidden, configurable: true });
+        document.dispatchEvent(new Event("visibilitychange"));
+    }"""
+    count_fetches = "() => { const real = fetch; window.fetches = 0; fetch = (...all) => (fetches++, real(...all)); }"
+    (tmp_path / "history.sqlite3").write_text("damaged " * 100)
+    with ExitStack() as first_run:
+        app = first_run.enter_context(app_without_engine(still_model()))
+        with dashboard(browser, app, "model_name=gone") as page:
+            expect(page.locator("#diagnosis")).to_contain_text("No request ended in this range")
+            first_run.close()
+            expect(page.locator("#connection")).to_have_text("Disconnected")
+
+            page.clock.install()
+            page.evaluate(count_fetches)
+            page.evaluate(hide, True)
+            page.clock.run_for(60_000)
+            assert page.evaluate("fetches") == 0
+            page.evaluate(hide, False)
+            with app_without_engine(still_model(), port=app.port, data_dir=tmp_path):
+                expect(page.locator("#connection")).to_have_text("Live")
+                expect(page.locator("#banner")).to_contain_text("Cannot keep history in")
