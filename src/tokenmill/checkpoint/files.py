@@ -95,6 +95,9 @@ class FileTensor:
     def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
         if not 0 <= start <= stop <= self.num_rows:
             raise IndexError(f"rows {start} to {stop} of a tensor with {self.num_rows}")
+        return self._read(start, stop) if start < stop else np.empty((0, self.row_bytes), np.uint8)
+
+    def _read(self, start: int, stop: int) -> NDArray[np.uint8]:
         data = self.file.read_array(self.offset + start * self.row_bytes, (stop - start) * self.row_bytes)
         return data.reshape(stop - start, self.row_bytes)
 

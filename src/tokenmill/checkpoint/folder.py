@@ -72,7 +72,7 @@ def read_weights(path: Path) -> Mapping[str, StoredTensor]:
 
 def _read_shard(path: Path) -> Mapping[str, StoredTensor]:
     file = ModelFile(path)
-    if path.suffix == ".safetensors":
+    if path.suffix == ".safetensors" or file.read(8, 1) == b"{":
         return read_safetensors(file)
     from tokenmill.checkpoint.pytorch import read_pytorch  # zipfile is slow to import
 

@@ -1,16 +1,23 @@
 """Models by their Hugging Face name. A model that the cache holds in full opens without the network or its client."""
 
 import glob
+import logging
 import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tokenmill.checkpoint import layout
 from tokenmill.checkpoint.files import read_json
 from tokenmill.checkpoint.folder import refuse_foreign_quantisation
 from tokenmill.errors import ModelError
+
+if TYPE_CHECKING:
+    from huggingface_hub import HfApi
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -19,14 +26,14 @@ class HubModel:
     quantisation: str | None  # picks a GGUF file
     weights: bool
 
-    def cached(self) -> Path | None:
+    def cached(self, *, essentials_only: bool = False) -> Path | None:
         """The model's folder or GGUF file, if nothing of it is left to download."""
         root = _cache_folder() / ("models--" + self.repository.replace("/", "--"))
         try:
             commit = (root / "refs" / "main").read_text().strip()
             snapshot = root / "snapshots" / commit
             present = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
-            listed = _cached_listing(root / "trees" / f"{commit}.json")
+            listed = () if essentials_only else _cached_listing(root / "trees" / f"{commit}.json")
             wanted = self._wanted(listed or present)
             if not wanted[0].endswith(".gguf") and not listed and not layout.vocabulary_files(present):
                 return None  # another program fetched only the weights
@@ -37,10 +44,22 @@ class HubModel:
         return None
 
     def download(self) -> Path:
-        from huggingface_hub import list_repo_files
+        try:
+            return self._download()
+        except ModelError as error:
+            # Another program may have cached all that it needed, but not every optional file.
+            if (found := self.cached(essentials_only=True)) is None or error.__cause__ is None:
+                raise
+            _log.warning("%s Using the cached files, which lack some that the repository has.", error)
+            return found
+
+    def _download(self) -> Path:
+        from huggingface_hub.constants import HF_HUB_ETAG_TIMEOUT
 
         with _explained(self.repository):
-            wanted = self._wanted(list_repo_files(self.repository))
+            # Unlike list_repo_files, this does not retry for half a minute when there is no network.
+            info = _client().model_info(self.repository, timeout=HF_HUB_ETAG_TIMEOUT)
+            wanted = self._wanted([file.rfilename for file in info.siblings or ()])
             # The weights come last: a download that was interrupted must not look complete.
             small = [name for name in wanted if not name.endswith((".gguf", ".safetensors", ".bin"))]
             rest = [name for name in wanted if name not in small]
@@ -54,10 +73,8 @@ class HubModel:
         return _entry(snapshot, wanted)
 
     def _fetch(self, names: list[str]) -> Path:
-        from huggingface_hub import snapshot_download
-
         patterns = [glob.escape(name) for name in names]
-        return Path(snapshot_download(self.repository, allow_patterns=patterns, cache_dir=_cache_folder()))
+        return Path(_client().snapshot_download(self.repository, allow_patterns=patterns, cache_dir=_cache_folder()))
 
     def _wanted(self, names: Collection[str]) -> list[str]:
         """What to fetch, shards apart. It begins with config.json or with a GGUF file."""
@@ -84,6 +101,12 @@ class HubModel:
             f"{self.repository} has {fault}. Choose one as {self.repository}:NAME, "
             f"where NAME is the type in one of these names, or the whole of it: {', '.join(choices)}."
         )
+
+
+def _client() -> "HfApi":
+    from huggingface_hub import HfApi
+
+    return HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
 
 
 def _cache_folder() -> Path:

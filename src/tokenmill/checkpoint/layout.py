@@ -16,7 +16,7 @@ INDEX_SUFFIX = "index.json"
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 
-_TOKENIZER_SETTINGS = (
+TOKENIZER_SETTINGS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -55,7 +55,7 @@ def vocabulary_files(names: Collection[str]) -> list[str]:
 
 
 def tokenizer_files(names: Collection[str]) -> list[str]:
-    return [name for name in _TOKENIZER_SETTINGS if name in names] + vocabulary_files(names)
+    return [name for name in TOKENIZER_SETTINGS if name in names] + vocabulary_files(names)
 
 
 def gguf_models(names: Collection[str], quantisation: str | None = None) -> dict[str, list[str]]:

@@ -10,6 +10,8 @@ from tokenmill.checkpoint.contents import Checkpoint
 from tokenmill.checkpoint.files import ModelFile
 from tokenmill.checkpoint.folder import file_names, open_folder
 from tokenmill.checkpoint.hub import HubModel
+from tokenmill.checkpoint.inferflow import open_specification
+from tokenmill.checkpoint.llama2c import is_llama2c, open_llama2c
 from tokenmill.errors import ModelError
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?", re.ASCII)
@@ -51,6 +53,12 @@ def _open_path(path: Path, weights: bool, model_dir: Path | None) -> Checkpoint:
         return gguf.open_gguf(path)
     if path.name == layout.CONFIG:
         return open_folder(path.parent, weights=weights)
+    if path.suffix == ".json" and not path.name.endswith(layout.INDEX_SUFFIX):
+        return open_specification(path, weights=weights, model_dir=model_dir)
+    if is_llama2c(file):
+        return open_llama2c(path)
+    if path.name.endswith(_WEIGHT_SUFFIXES):
+        return open_folder(path.parent, weights=weights, weights_file=path.name)
     raise ModelError(f"{path} is not a model file. Name a GGUF file or the folder that holds {layout.CONFIG}.")
 
 

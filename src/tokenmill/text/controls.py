@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 
 import tokenizers
 from tokenizers import AddedToken, Regex, pre_tokenizers
@@ -17,7 +18,18 @@ def is_control(token: AddedToken) -> bool:
 
 def any_of(strings: Iterable[str]) -> re.Pattern[str]:
     """Finds the longest of the strings, and with `split` keeps it."""
-    return re.compile(f"({'|'.join(map(re.escape, sorted(strings, key=len, reverse=True))) or '(?!)'})")
+    ordered = sorted(strings)
+    return re.compile(f"({_prefix_tree(ordered) if ordered else '(?!)'})")
+
+
+def _prefix_tree(ordered: list[str]) -> str:
+    """A flat alternation would try each of a thousand control strings at every '<' of a message."""
+    prefix = os.path.commonprefix(ordered)  # noqa: RUF071 - these are no paths
+    rests = [string[len(prefix) :] for string in ordered if string != prefix]
+    if not rests:
+        return re.escape(prefix)
+    branches = "|".join(_prefix_tree(list(group)) for _, group in groupby(rests, key=lambda rest: rest[0]))
+    return f"{re.escape(prefix)}(?:{branches}){'?' if ordered[0] == prefix else ''}"
 
 
 class LiteralEncoder:

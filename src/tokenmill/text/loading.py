@@ -31,6 +31,7 @@ def _load(checkpoint: Checkpoint) -> Tokenizer:
     else:
         vocabulary = read_folder_vocabulary(checkpoint.tokenizer_files, checkpoint.architecture)
     backend, named = vocabulary.backend, vocabulary.named_tokens
+    backend.encode("ꙮ")  # a vocabulary without its unknown token should fail now, and not in some request
 
     configs = (checkpoint.generation_config, checkpoint.config)
     for name in ("bos_token", "eos_token"):

@@ -96,9 +96,17 @@ def word_piece(tokens: Sequence[str], unknown: str, *, lowercase: bool, strip_ac
 def add_typed_tokens(tokenizer: Tokenizer, tokens: Sequence[str], types: Sequence[int]) -> None:
     """Control and user-defined tokens are found in a text before it is split."""
     whole = (TokenType.UNKNOWN.value, TokenType.CONTROL.value, TokenType.USER_DEFINED.value)
+
+    def stands_for_spaces(token: str) -> bool:
+        """Such a token, as in Gemma's vocabulary, appears only once the text's spaces are respelled."""
+        normalizer = tokenizer.normalizer
+        return SPACE in token and normalizer is not None and normalizer.normalize_str(token) == token
+
     tokenizer.add_tokens(
         [
-            AddedToken(token, special=kind != TokenType.USER_DEFINED, normalized=False)
+            AddedToken(token, special=True, normalized=False)
+            if kind != TokenType.USER_DEFINED
+            else AddedToken(token, normalized=stands_for_spaces(token))
             for token, kind in zip(tokens, types, strict=True)
             if kind in whole and token
         ]

@@ -21,6 +21,8 @@ _FRAMES = {
     **dict.fromkeys(("roberta", "bart", "xlm-roberta"), ("bos_token", "eos_token")),
     **dict.fromkeys(("t5", "mt5", "m2m_100"), (None, "eos_token")),
 }
+# These were trained on text without spaces at its ends, which their older tokenizer.json files fail to drop.
+_TRIMMING = ("t5", "mt5", "xlm-roberta")
 
 
 def read_folder_vocabulary(files: Mapping[str, Path], architecture: str) -> Vocabulary:
@@ -42,6 +44,8 @@ def read_folder_vocabulary(files: Mapping[str, Path], architecture: str) -> Voca
     _add_tokens(backend, settings, named)
     if "tokenizer.json" not in files:
         algorithms.frame(backend, named, *_frame(files, settings, architecture))
+    elif architecture in _TRIMMING and isinstance(backend.pre_tokenizer, pre_tokenizers.Metaspace):
+        backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), backend.pre_tokenizer])
     return Vocabulary(backend, named, chat_template=_chat_template(files, settings))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tokenizers import Tokenizer, normalizers
+from tokenizers import AddedToken, Tokenizer
 
 from tokenmill.errors import ModelError
 from tokenmill.text.vocabulary import Vocabulary, algorithms
@@ -52,6 +52,8 @@ def read_gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
         if name in named_ids:
             types[named_ids[name]] = TokenType.CONTROL
     algorithms.add_typed_tokens(backend, tokens, types)
+    if kind == "llama" and metadata.get("general.architecture") == "phi3":
+        _absorb_following_space(backend)
     last = "sep_token" if kind == "bert" else "eos_token" if fields.get("add_eos_token", kind == "t5") else None
     algorithms.frame(backend, named, "bos_token" if fields.get("add_bos_token", adds_bos) else None, last)
 
@@ -75,8 +77,6 @@ def _backend(
             splitter.pre_tokenizer(),
             whole_words_first=splitter.whole_words_first,
         )
-        if splitter.composes:
-            backend.normalizer = normalizers.NFC()
         return backend, splitter.adds_bos
     if kind == "bert":
         lowercase = fields.get("normalizer.lowercase", True)
@@ -89,6 +89,13 @@ def _backend(
     )
     build = algorithms.unigram if kind == "t5" else algorithms.scored_bpe
     return build(tokens, fields.get("scores") or [0.0] * len(tokens), types, rules), kind == "llama"
+
+
+def _absorb_following_space(backend: Tokenizer) -> None:
+    """Phi-3's turn markers swallow the white space after them, which GGUF has no way to say."""
+    added = backend.get_added_tokens_decoder().values()
+    markers = [token.content for token in added if token.content not in ("<unk>", "<s>", "<|endoftext|>")]
+    backend.add_tokens([AddedToken(marker, special=True, normalized=False, rstrip=True) for marker in markers])
 
 
 def _word_piece(token: str, token_type: int) -> str:

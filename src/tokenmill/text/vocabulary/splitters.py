@@ -11,7 +11,6 @@ class Splitter(NamedTuple):
     patterns: tuple[str, ...]  # each cuts the pieces that the one before left
     whole_words_first: bool = False  # a word that is in the vocabulary skips the merges
     adds_bos: bool = False  # unless the file says otherwise
-    composes: bool = False  # text is brought into Unicode's form NFC
 
     def pre_tokenizer(self) -> pre_tokenizers.PreTokenizer:
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
@@ -50,17 +49,15 @@ _DEEPSEEK_LLM = (
 )
 _FAMILIES = {
     "default": Splitter((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
-    "gpt-2 phi-2 roberta-bpe jina-v2-code jina-v2-de jina-v2-es exaone4 jais": Splitter((_GPT2,)),
-    "mpt olmo modern-bert": Splitter((_GPT2,), composes=True),
+    "gpt-2 phi-2 roberta-bpe jina-v2-code jina-v2-de jina-v2-es exaone4 jais mpt olmo modern-bert": Splitter((_GPT2,)),
     "smollm starcoder refact command-r codeshell exaone minerva-7b": Splitter((r"\p{N}", _GPT2)),
     "llama3 llama-v3 llama-bpe falcon3 falcon-h1 pixtral lfm2": Splitter(
         (_gpt4(r"\p{N}{1,3}"),), whole_words_first=True, adds_bos=True
     ),
     "dbrx smaug-bpe chatglm-bpe": Splitter((_gpt4(r"\p{N}{1,3}"),)),
     "glm4": Splitter((_gpt4(r"\p{N}{1,3}"),), whole_words_first=True),
-    "qwen2 deepseek-r1-qwen": Splitter((_gpt4(r"\p{N}"),), composes=True),
-    "qwen35": Splitter((_gpt4(r"\p{N}", r"\p{L}\p{M}"),), composes=True),
-    "stablelm2 hunyuan megrez": Splitter((_gpt4(r"\p{N}"),)),
+    "qwen2 deepseek-r1-qwen stablelm2 hunyuan megrez": Splitter((_gpt4(r"\p{N}"),)),
+    "qwen35": Splitter((_gpt4(r"\p{N}", r"\p{L}\p{M}"),)),
     "gpt-4o llama4": Splitter((_cased(r"\p{N}{1,3}", f"{_CONTRACTION}?"),)),
     "tekken": Splitter((_cased(r"\p{N}"),), whole_words_first=True, adds_bos=True),
     "falcon": Splitter((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),

@@ -1,0 +1,221 @@
+"""The real client, against a stand-in for the hub on a loopback port."""
+
+import hashlib
+import json
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import gguf
+import numpy as np
+import pytest
+from huggingface_hub import constants
+from safetensors.numpy import save
+
+from support.gguf_files import finish
+from support.models import SMOL
+from tokenmill.checkpoint import open_checkpoint
+from tokenmill.errors import ModelError
+
+COMMIT = "a" * 40
+WEIGHTS = save({"w": np.ones((2, 2), np.float32)})
+SMALL_FILES = {
+    "config.json": b'{"model_type": "llama"}',
+    "generation_config.json": b'{"eos_token_id": 7}',
+    "tokenizer.json": b"{}",
+    "chat_template.jinja": b"{{ messages }}",
+}
+UNNEEDED = ["README.md", "pytorch_model.bin", "onnx/model.onnx", "vocab.json", "merges.txt", "consolidated.safetensors"]
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.requests.append(path)
+        name = path.partition("/resolve/")[2].partition("/")[2]
+        if "/owner/model" not in path:
+            self.answer(b"", 404, {"X-Error-Code": "RepoNotFound"})
+        elif "/tree/" in path:
+            listing = [{"type": "file", "path": name, "size": len(data)} for name, data in hub.files.items()]
+            self.answer(json.dumps([file | {"oid": self.etag(file["path"])} for file in listing]).encode())
+        elif path.startswith("/api/"):
+            siblings = [{"rfilename": name} for name in hub.files]
+            self.answer(json.dumps({"id": "owner/model", "sha": COMMIT, "siblings": siblings}).encode())
+        elif name in hub.gated:
+            self.answer(b"", 403, {"X-Error-Code": "GatedRepo"})
+        else:
+            if self.command == "GET":
+                hub.downloads.append(name)
+            self.answer(hub.files[name], 200, {"ETag": f'"{self.etag(name)}"', "X-Repo-Commit": COMMIT})
+
+    do_HEAD = do_GET  # noqa: N815
+
+    def etag(self, name):
+        return hashlib.sha1(name.encode() + self.server.files[name]).hexdigest()
+
+    def answer(self, body, status=200, headers=None):
+        self.send_response(status)
+        for key, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(key, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.files = SMALL_FILES | {"model.safetensors": WEIGHTS} | dict.fromkeys(UNNEEDED, b"unneeded")
+    server.requests, server.downloads, server.gated = [], [], set()
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.chdir(tmp_path)
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture(params=["with a listing", "without a listing"])
+def forget_listing(request, tmp_path):
+    """Older clients leave no list of a repository's files in the cache."""
+
+    def forget():
+        if request.param == "without a listing":
+            shutil.rmtree(tmp_path / "cache" / "models--owner--model" / "trees", ignore_errors=True)
+
+    return forget
+
+
+def test_only_what_is_needed_is_fetched_and_only_once(hub, forget_listing):
+    checkpoint = open_checkpoint("owner/model")
+    assert (checkpoint.name, checkpoint.generation_config) == ("owner/model", {"eos_token_id": 7})
+    assert sorted(hub.downloads) == sorted([*SMALL_FILES, "model.safetensors"])
+    forget_listing()
+    hub.requests.clear()
+    assert open_checkpoint("owner/model").tensors["w"].shape == (2, 2)
+    assert hub.requests == []
+
+
+def test_weights_wait_until_they_are_asked_for(hub, forget_listing):
+    assert open_checkpoint("owner/model", weights=False).tensors == {}
+    assert sorted(hub.downloads) == sorted(SMALL_FILES)
+    forget_listing()
+    assert list(open_checkpoint("owner/model").tensors) == ["w"]
+
+
+def test_an_interrupted_download_of_shards_is_completed(hub, forget_listing):
+    del hub.files["model.safetensors"]
+    index = {"weight_map": {"w": "a.safetensors", "v": "b[2].safetensors"}}
+    hub.files |= {"model.safetensors.index.json": json.dumps(index).encode(), "a.safetensors": WEIGHTS}
+    hub.files["b[2].safetensors"] = save({"v": np.ones(3, np.float32)})
+    hub.gated = {"b[2].safetensors"}
+    with pytest.raises(ModelError, match=r"owner/model is gated.*hf auth login"):
+        open_checkpoint("owner/model")
+    hub.gated = set()
+    forget_listing()
+    assert sorted(open_checkpoint("owner/model").tensors) == ["v", "w"]
+    assert "pytorch_model.bin" not in hub.downloads
+
+
+def test_an_unsupported_quantisation_is_refused_before_its_weights_are_fetched(hub):
+    hub.files["config.json"] = b'{"model_type": "llama", "quantization_config": {"quant_method": "gptq"}}'
+    with pytest.raises(ModelError, match="gptq"):
+        open_checkpoint("owner/model")
+    assert "model.safetensors" not in hub.downloads
+
+
+@pytest.fixture
+def gguf_hub(hub, tmp_path):
+    stems = ["m-Q4_K_M", "m-Q6_K", "m-Q6_K_L", "m.f16", "m-BF16", "mmproj-m-f16", "Q8_0/m-Q8_0"]
+    for stem in stems:
+        path = tmp_path / "repository" / f"{stem}.gguf"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        writer = gguf.GGUFWriter(path, "llama", split_max_tensors=1 if "/" in stem else 0)
+        writer.add_name(stem)
+        for name in "ab":
+            writer.add_tensor(name, np.ones(2, np.float32))
+        finish(writer)
+    root = tmp_path / "repository"
+    hub.files = {path.relative_to(root).as_posix(): path.read_bytes() for path in root.rglob("*.gguf")}
+    return hub
+
+
+def test_a_type_picks_its_gguf_file(gguf_hub, forget_listing):
+    choices = {"q4_k_m": "m-Q4_K_M", "Q6_K_L": "m-Q6_K_L", "Q6_K": "m-Q6_K", "F16": "m.f16", "Q8_0": "Q8_0/m-Q8_0"}
+    for quantisation, stem in choices.items():
+        gguf_hub.downloads.clear()
+        checkpoint = open_checkpoint(f"owner/model:{quantisation}")
+        assert (checkpoint.config["general.name"], len(checkpoint.tensors)) == (stem, 2)
+        assert len(gguf_hub.downloads) == (2 if "/" in stem else 1)
+        forget_listing()
+        gguf_hub.requests.clear()
+        assert open_checkpoint(f"owner/model:{quantisation}").name == f"owner/model:{quantisation}"
+        assert gguf_hub.requests == []
+
+
+@pytest.mark.parametrize(("source", "fault"), [("owner/model", "several"), ("owner/model:Q4", "no GGUF file for Q4")])
+def test_an_unclear_choice_lists_the_files(gguf_hub, source, fault):
+    with pytest.raises(ModelError, match=f"{fault}.*m-Q4_K_M, m-Q6_K"):
+        open_checkpoint(source)
+    assert gguf_hub.downloads == []
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["", "model", "./owner/model", "/owner/model", "~/owner", "~nobody9/x", "a/b/c", "owner/model.gguf", "models/lama"],
+)
+def test_a_mistyped_path_never_reaches_the_hub(hub, tmp_path, source):
+    (tmp_path / "models").mkdir()
+    with pytest.raises(ModelError, match="There is no file or folder"):
+        open_checkpoint(source)
+    assert hub.requests == []
+
+
+def test_an_unknown_repository(hub):
+    with pytest.raises(ModelError, match="owner/other is neither a path on this machine nor a model"):
+        open_checkpoint("owner/other")
+
+
+def test_no_network(hub, monkeypatch):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        with pytest.raises(ModelError, match=r"Cannot download owner/model.*Check the network"):
+            open_checkpoint("owner/model")
+
+
+def test_a_cache_that_lacks_an_optional_file_is_completed_or_else_used(hub, monkeypatch, caplog):
+    template = open_checkpoint("owner/model").tokenizer_files["chat_template.jinja"]
+    template.unlink()
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert list(open_checkpoint("owner/model").tokenizer_files) == ["tokenizer.json"]
+    assert "Using the cached files" in caplog.text
+    assert template in open_checkpoint("owner/model").tokenizer_files.values()
+
+
+def test_offline_mode(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ModelError, match="HF_HUB_OFFLINE"):
+        open_checkpoint("owner/model")
+
+
+def test_a_cached_model_opens_without_the_slow_imports():
+    assert len(open_checkpoint(SMOL).tensors) == 272
+    program = (
+        "import sys; from tokenmill.checkpoint import open_checkpoint; from tokenmill.text import load_tokenizer;"
+        f"load_tokenizer(open_checkpoint({SMOL!r})).encode('a');"
+        "print({'huggingface_hub', 'jinja2', 'torch', 'gguf'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"
