@@ -36,7 +36,7 @@ def findings(samples=({},), requests=()):
             [{"queue_s": 4}],
             {"cache_full": ["95% full"], "queue_growing": ["--kv-cache-tokens"]},
         ),
-        ([{"preemptions": 1, "swap_outs": 1}], [], {"cache_full": [], "swapping": ["1 time.", "--max-concurrent"]}),
+        ([{"preemptions": 1, "swap_outs": 1}], [], {"cache_full": [], "swapping": ["once.", "--max-concurrent"]}),
         (
             [{"running": 4, "pending": pending} for pending in (0, 1, 3, 6)],
             [],

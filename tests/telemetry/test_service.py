@@ -45,13 +45,13 @@ def test_a_sample_holds_what_happened_since_the_one_before(monkeypatch):
 def test_a_long_series_is_merged_into_peaks_of_levels_and_means_of_rates():
     model = still_model()
     _, idle = Sampler(model).take()
-    start = time.time() // 10 * 10 - 3000
+    start = time.time() // 10 * 10 - 1200
     with closing(History(None, 7, [model.info])) as history:
-        for second in range(3000):
-            spike = {"pending": 9, "generation_tokens_per_s": 50} if second == 1234 else {}
+        for second in range(1200):
+            spike = {"pending": 9, "generation_tokens_per_s": 50} if second == 345 else {}
             history.add("samples", idle | spike | {"start_unix": start + second - 1, "end_unix": start + second})
-        report = Reports(history, [model]).series(Scope(window_s=3000, until_unix=start + 3000))
+        report = Reports(history, [model]).series(Scope(window_s=1200, until_unix=start + 1200))
     points = report["series"][0]["points"]
-    assert (report["point_seconds"], points["samples"]) == (10, [10] * 300)
-    assert points["pending"] == [0] * 123 + [9] + [0] * 176
-    assert points["generation_tokens_per_s"][123] == pytest.approx(5)
+    assert (report["point_seconds"], points["samples"]) == (10, [10] * 120)
+    assert points["pending"] == [0] * 34 + [9] + [0] * 85
+    assert points["generation_tokens_per_s"][34] == pytest.approx(5)

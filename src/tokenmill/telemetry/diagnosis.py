@@ -8,6 +8,7 @@ from tokenmill.telemetry.documents import Document
 from tokenmill.telemetry.selection import Selection
 
 FULL_CACHE_PERCENT = 90
+HALF_CACHE_PERCENT = 50
 QUEUE_SHARE = 0.25  # of the requests' time
 QUEUE_GROWTH = 2  # more pending requests now than in the window's first half
 DOMINANT_SHARE = 0.5
@@ -99,7 +100,7 @@ def _cache_full(case: _Case) -> _Words:
     recomputed = case["preemptions"] - case["swap_outs"]
     evidence = f"The cache holds {tokens:,} tokens. "
     if case["preemptions"]:
-        evidence += f"For lack of room, a running request was put aside {_count(case['preemptions'], 'time')}."
+        evidence += f"For lack of room, a running request was put aside {_times(case['preemptions'])}."
     else:
         evidence += f"It was up to {case['peak_cache_percent']:.0f}% full while requests waited for room."
     advice = f"Raise --kv-cache-tokens above {tokens:,}"
@@ -112,16 +113,21 @@ def _cache_full(case: _Case) -> _Words:
 def _cache_holds_back(case: _Case) -> bool:
     """Requests waited although there were free places, so it was room that they lacked."""
     waited = case["peak_pending"] and case.share("queue_s", "request_s") >= QUEUE_SHARE
-    free_places = max(case["peak_running"], case["peak_concurrency"]) < case.info["max_concurrent"]
-    return bool(free_places and (case["blocked_samples"] or (waited and case["peak_cache_percent"] >= 50)))
+    # A long prompt waits well before the cache is full, since all of it must fit.
+    crowded = case["blocked_samples"] or (waited and case["peak_cache_percent"] >= HALF_CACHE_PERCENT)
+    return bool(crowded) and _had_free_places(case)
+
+
+def _had_free_places(case: _Case) -> bool:
+    return bool(max(case["peak_running"], case["peak_concurrency"]) < case.info["max_concurrent"])
 
 
 def _swapping(case: _Case) -> _Words:
     if not case["swap_outs"]:
         return None
     return (
-        "Requests are being swapped out",
-        f"A request was moved to the host pool {_count(case['swap_outs'], 'time')}. Its answer pauses meanwhile.",
+        "Requests are swapped out",
+        f"A request was moved to the swap pool {_times(case['swap_outs'])}. Its answer pauses meanwhile.",
         f"Raise --kv-cache-tokens above {case.info['kv_cache_tokens']:,}, "
         f"or lower --max-concurrent from {case.info['max_concurrent']} so that fewer answers share the cache.",
     )
@@ -133,25 +139,28 @@ def _queue_growing(case: _Case) -> _Words:
     waited = share >= QUEUE_SHARE and case["longest_queue_s"] >= MIN_EVIDENCE_S
     evidence = [
         growing and f"Pending requests rose from {case['earlier_pending']:,} to {case['last_pending']:,}.",
-        waited
-        and f"Requests spent {share:.0%} of their time in the queue, one of them {case['longest_queue_s']:.1f} s.",
+        waited and f"Requests spent {share:.0%} of their time in the queue, at worst {case['longest_queue_s']:.1f} s.",
         case["refused"] and f"A full queue turned away {_count(case['refused'], 'request')}.",
     ]
     if not any(evidence):
         return None
-    limit = case.info["max_concurrent"]
-    if max(case["peak_running"], case["peak_concurrency"]) >= limit:
-        advice = (
-            f"Every place was taken: raise --max-concurrent above {limit}. If answers are slow too, add an instance."
-        )
-    elif _cache_full(case):
-        advice = "There were free places but no room in the cache: raise --kv-cache-tokens."
-    else:
+    title = "The queue is growing" if growing else "Requests wait in the queue"
+    return title, " ".join(sentence for sentence in evidence if sentence), _queue_advice(case)
+
+
+def _queue_advice(case: _Case) -> str:
+    if _cache_full(case):
+        advice = "Raise --kv-cache-tokens first: more requests can run at once only if the cache has room for them."
+    elif _had_free_places(case):
         advice = "Prompts arrive faster than they can be read: raise --threads if cores are free, or add an instance."
+    else:
+        advice = (
+            f"Every place was taken: raise --max-concurrent above {case.info['max_concurrent']}. "
+            "If answers are slow too, add an instance."
+        )
     if case["refused"]:
         advice += f" To let more requests wait, raise --max-queue above {case.info['max_queue']}."
-    title = "The queue is growing" if growing else "Requests wait in the queue"
-    return title, " ".join(sentence for sentence in evidence if sentence), advice
+    return advice
 
 
 def _long_prompts(case: _Case) -> _Words:
@@ -207,6 +216,10 @@ def _outside_the_engine(case: _Case) -> _Words:
         "See which stage is long. Receive and transmit wait for the client or the network; "
         "validation grows with the prompt, which --max-context bounds.",
     )
+
+
+def _times(number: float) -> str:
+    return "once" if number == 1 else _count(number, "time")
 
 
 def _count(number: float, noun: str) -> str:

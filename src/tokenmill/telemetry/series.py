@@ -6,7 +6,7 @@ from tokenmill.telemetry.documents import MEMORY_USES, Document
 from tokenmill.telemetry.sampler import SAMPLE_INTERVAL_S
 from tokenmill.telemetry.selection import Selection
 
-MAX_POINTS = 300
+MAX_POINTS = 120
 
 # A level shows its peak, so that a short spike survives a long window. A rate shows its mean.
 _LEVELS = ("running", "pending", "swapped", "gpu_kv_cache_percent", "cpu_kv_cache_percent")

@@ -5,7 +5,11 @@ import { fill, find, h } from "./dom.js";
 import { counted, number, percent } from "./format.js";
 import { asLabel, colour, plot } from "./plot.js";
 
-const DASHES = [["solid", "solid"], ["dot", "dotted"], ["dash", "dashed"]]; // in plotly's words, and in CSS's
+const DASHES = [
+  ["solid", "solid"],
+  ["dot", "dotted"],
+  ["dash", "dashed"],
+]; // in plotly's words, and in CSS's
 const DAY_S = 86_400;
 
 const CHARTS = [
@@ -20,7 +24,7 @@ const CHARTS = [
     axes: () => ({ yaxis: { range: [0, 104], dtick: 25, ticksuffix: "%" } }),
     note: (stats) =>
       stats.workload.setups.some((setup) => setup.device === "cpu") &&
-      "No GPU in use: “GPU” is the primary pool, in RAM. “CPU” is the swap pool.",
+      "No GPU: “GPU” is the primary pool, in RAM; “CPU” the swap pool.",
   },
   {
     panel: "#processing",
@@ -32,7 +36,7 @@ const CHARTS = [
     merged: "peak",
     shape: "vh",
     axes: ([left]) => ({ yaxis: { range: [0, Math.max(4, left) * 1.08], dtick: left <= 5 ? 1 : undefined } }),
-    note: () => "Pending requests wait for a place. Swapped ones lie in the swap pool.",
+    note: () => "Pending: waiting for a place. Swapped: in the swap pool.",
   },
   {
     panel: "#throughput",
@@ -42,7 +46,7 @@ const CHARTS = [
     ],
     merged: "mean",
     axes: ([left, right]) => ({ yaxis: rateAxis(left, "blue"), yaxis2: rateAxis(right, "teal") }),
-    note: () => "Generation on the left axis, prompt on the right. Cached tokens do not count.",
+    note: () => "Left axis: generation. Right axis: prompt tokens not cached.",
   },
 ];
 
@@ -54,12 +58,20 @@ export function showCharts(stats, { series, point_seconds }) {
     tickformat: seconds > DAY_S ? "%b %-d" : seconds > 240 ? "%H:%M" : "%H:%M:%S",
     hoverformat: "%b %-d %H:%M:%S",
   };
-  const samples = counted(series.flatMap(({ points }) => points.samples).reduce((a, b) => a + b, 0), "sample");
+  const samples = counted(
+    series.flatMap(({ points }) => points.samples).reduce((a, b) => a + b, 0),
+    "sample",
+  );
   for (const chart of CHARTS) {
-    const traces = series.flatMap((model, index) => chart.lines.map((line) => trace(chart, line, model, index, series)));
+    const traces = series.flatMap((model, index) =>
+      chart.lines.map((line) => trace(chart, line, model, index, series)),
+    );
     const peaks = [undefined, "y2"].map((axis) => Math.max(0, ...traces.flatMap((t) => (t.yaxis === axis ? t.y : []))));
     const message = series.length ? null : "No samples in this range";
-    fill(`${chart.panel} .legends`, series.map((model, index) => legend(chart, model, index, series)));
+    fill(
+      `${chart.panel} .legends`,
+      series.map((model, index) => legend(chart, model, index, series)),
+    );
     plot(find(`${chart.panel} .chart`), traces, { xaxis, message, ...chart.axes(peaks) });
     const merging = point_seconds > 1 ? `, ${chart.merged} per ${number(point_seconds)} s` : "";
     showCaption(chart.panel, stats, samples + merging, chart.note(stats));
@@ -97,12 +109,19 @@ function legend({ lines, format = number }, { model_name, points }, index, serie
   return h(
     "div.legend",
     series.length > 1 && h("span.name", { title: model_name }, model_name),
-    lines.map(({ key, label, tone }) => h("span", h("i.stroke", { tone, style }), label, h("b", format(points[key].at(-1))))),
+    lines.map(({ key, label, tone }) =>
+      h("span", h("i.stroke", { tone, style }), label, h("b", format(points[key].at(-1)))),
+    ),
   );
 }
 
 function rateAxis(peak, tone) {
-  return { range: [0, Math.max(10, peak) * 1.08], tickformat: "~s", hoverformat: ",.1f", tickfont: { color: colour(tone) } };
+  return {
+    range: [0, Math.max(10, peak) * 1.08],
+    tickformat: "~s",
+    hoverformat: ",.1f",
+    tickfont: { color: colour(tone) },
+  };
 }
 
 const toDate = (unix) => new Date(unix * 1000);

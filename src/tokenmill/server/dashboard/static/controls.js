@@ -38,7 +38,11 @@ export function setUpControls(onChange) {
 }
 
 export function showModelNames(names) {
-  fill("#model", h("option", { value: "" }, "All models"), names.map((name) => h("option", { value: name }, name)));
+  fill(
+    "#model",
+    h("option", { value: "" }, "All models"),
+    names.map((name) => h("option", { value: name }, name)),
+  );
   find("#model").value = currentView().model_name;
 }
 

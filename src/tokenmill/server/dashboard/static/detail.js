@@ -44,8 +44,16 @@ function describe(request) {
     "Put aside": counted(request.preemptions, "time"),
   };
   return [
-    h("dl.facts", Object.entries(facts).map(([name, value]) => h("div", h("dt", name), h("dd", value)))),
-    h("div.time-split", h("h3", "Stages"), stageBar(msOf), stageLegend((stage) => duration(msOf(stage)))),
+    h(
+      "dl.facts",
+      Object.entries(facts).map(([name, value]) => h("div", h("dt", name), h("dd", value))),
+    ),
+    h(
+      "div.time-split",
+      h("h3", "Stages"),
+      stageBar(msOf),
+      stageLegend((stage) => duration(msOf(stage))),
+    ),
     request.gaps_ms.length > 0 && h("h3", "Gap before each token, in milliseconds"),
   ];
 }

@@ -20,17 +20,26 @@ function findingCard({ title, model_name, severity, evidence, advice }) {
     { tone: severity === "problem" ? "bad" : "amber" },
     h("header", h("h3", title), h("span.note.name", { title: model_name }, model_name)),
     h("p.evidence", evidence),
-    h("p", advice.split(SETTING).map((part, index) => (index % 2 ? h("code", part) : part))),
+    h(
+      "p",
+      advice.split(SETTING).map((part, index) => (index % 2 ? h("code", part) : part)),
+    ),
   );
 }
 
-function allClear({ requests }) {
+function allClear({ requests, models }) {
   const card = (tone, title, text) => h("article.finding", { tone }, h("h3", title), h("p.evidence", text));
   if (!requests.total) {
-    return card("slate", "No request ended in this range", "Send one to /v1/chat/completions, or choose a longer range.");
+    const running = models.reduce((sum, model) => sum + model.running, 0);
+    const hint = running ? `${counted(running, "request")} running now.` : "Send one, or choose a longer range.";
+    return card("slate", "No request ended in this range", hint);
   }
   if (!requests.ok) {
-    return card("amber", "No request succeeded", "The engine shows no bottleneck. The waterfall says how each one ended.");
+    return card(
+      "amber",
+      "No request succeeded",
+      "The engine shows no bottleneck. The waterfall says how each one ended.",
+    );
   }
   const evidence = "The cache has room, little time is lost in the queue, and neither prompts nor answers are long.";
   return card("good", "No bottleneck found", evidence);

@@ -16,14 +16,30 @@ export function showLatency(stats) {
   const { latency_ms, stages_ms, coverage, throughput } = stats;
   const table = h(
     "table",
-    h("thead", h("tr", ["", "samples", ...COLUMNS].map((name) => h("th", name)))),
-    h("tbody.totals", TOTALS.map(({ key, label, title }) => row(h("th", { title }, label), latency_ms[key]))),
-    h("tbody", STAGES.map(({ key, label, tone }) => row(h("th", swatch(tone), label), stages_ms[key]))),
+    h(
+      "thead",
+      h(
+        "tr",
+        ["", "samples", ...COLUMNS].map((name) => h("th", name)),
+      ),
+    ),
+    h(
+      "tbody.totals",
+      TOTALS.map(({ key, label, title }) => row(h("th", { title }, label), latency_ms[key])),
+    ),
+    h(
+      "tbody",
+      STAGES.map(({ key, label, tone }) => row(h("th", swatch(tone), label), stages_ms[key])),
+    ),
   );
   fill("#latency .body", coverage.requests ? table : emptyState("No request succeeded in this range."));
   const rate = coverage.requests ? `, ${number(throughput.output_tokens_per_s)} output tokens per second` : "";
-  const note = coverage.requests > 0 && table.querySelector(".unreliable") && "* Unreliable: too few samples for this tail.";
-  showCaption("#latency", stats, counted(coverage.requests, "request") + rate, note);
+  const warmUps = stats.models.map((model) => duration(model.warm_up_ms)).join(", ");
+  const notes = [
+    table.querySelector(".unreliable") && "* Unreliable: too few samples for this tail.",
+    warmUps && `Warm-up at load (${warmUps}) is not included.`,
+  ];
+  showCaption("#latency", stats, counted(coverage.requests, "request") + rate, notes.filter(Boolean).join(" "));
 }
 
 function row(heading, figures) {

@@ -12,7 +12,6 @@ import { showRequests } from "./waterfall.js";
 
 const MIN_POLL_S = 3;
 const MAX_POLL_S = 120;
-const POLLS_PER_WINDOW = 100; // a longer window costs the server more and changes less, so it is asked for less often
 const WATERFALL_ROWS = 25;
 
 let timer;
@@ -54,7 +53,13 @@ function show(view, { stats, history, listing }) {
   showMemory(stats, history);
   showRequests(stats, listing, view.order);
   showCharts(stats, history);
-  return isLive && Math.min(MAX_POLL_S, Math.max(MIN_POLL_S, stats.window.seconds / POLLS_PER_WINDOW));
+  return isLive && pollSeconds(stats);
+}
+
+/** The more an answer rests on, the more it costs the server and the less it changes. */
+function pollSeconds({ window, requests, latency_ms }) {
+  const byWork = Math.max(window.seconds / 100, requests.total / 200, latency_ms.inter_token.count / 50_000);
+  return Math.min(MAX_POLL_S, Math.max(MIN_POLL_S, byWork));
 }
 
 /** Gives the seconds until the next try, or nothing if only the user can help. */

@@ -23,6 +23,7 @@ export function plot(element, traces, { xaxis, yaxis, yaxis2, message }) {
     yaxis: { ...valueAxis, ...yaxis },
     annotations: message ? [{ text: message, xref: "paper", yref: "paper", showarrow: false }] : [],
   };
-  if (yaxis2) layout.yaxis2 = { ...valueAxis, overlaying: "y", side: "right", showgrid: false, tickmode: "auto", ...yaxis2 };
+  if (yaxis2)
+    layout.yaxis2 = { ...valueAxis, overlaying: "y", side: "right", showgrid: false, tickmode: "auto", ...yaxis2 };
   Plotly.react(element, traces, layout, CONFIG);
 }

@@ -25,7 +25,10 @@ export function stageBar(msOf, style = {}) {
 }
 
 export function stageLegend(textOf = () => "") {
-  return h("div.legend", STAGES.map(({ key, label, tone }) => h("span", swatch(tone), label, h("b", textOf(key)))));
+  return h(
+    "div.legend",
+    STAGES.map(({ key, label, tone }) => h("span", swatch(tone), label, h("b", textOf(key)))),
+  );
 }
 
 export function outcomePill({ outcome }) {

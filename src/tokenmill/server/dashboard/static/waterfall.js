@@ -16,12 +16,17 @@ export function showRequests(stats, listing, order) {
   if (listing instanceof Refusal) {
     const canSignIn = listing.code !== "local_clients_only" && [401, 403].includes(listing.status);
     const onclick = () => askForKey("Single requests are shown only with the admin key.");
-    fill("#requests .body", emptyState(h("p", listing.message), canSignIn && h("button", { onclick }, "Enter the admin key")));
+    fill(
+      "#requests .body",
+      emptyState(h("p", listing.message), canSignIn && h("button", { onclick }, "Enter the admin key")),
+    );
     showCaption("#requests", stats, counted(stats.requests.total, "request"));
     return;
   }
   const { requests, total } = listing;
-  const content = requests.length ? [stageLegend(), table(requests, order)] : emptyState("No such request in this range.");
+  const content = requests.length
+    ? [stageLegend(), table(requests, order)]
+    : emptyState("No request to show in this range.");
   fill("#requests .body", content);
   showCaption("#requests", stats, `${number(requests.length)} of ${counted(total, "request")}`);
 }
@@ -33,11 +38,24 @@ function table(requests, order) {
     "tr",
     ["Request", "Started", "Model", "Outcome"].map((name) => h("th.left", name)),
     ["In", "Out", "First token", "Total"].map((name) => h("th", name)),
-    h("th.lane", h("div.axis", axis.labels.map((label) => h("span", label)))),
+    h(
+      "th.lane",
+      h(
+        "div.axis",
+        axis.labels.map((label) => h("span", label)),
+      ),
+    ),
     h("th.left", "Token gaps"),
     h("th", "Longest"),
   );
-  return h("table", h("thead", head), h("tbody", requests.map((request) => row(request, axis, longestGap))));
+  return h(
+    "table",
+    h("thead", head),
+    h(
+      "tbody",
+      requests.map((request) => row(request, axis, longestGap)),
+    ),
+  );
 }
 
 /** Requests that overlap share a clock. Others all start at zero, so that their lengths compare. */
@@ -65,7 +83,10 @@ function row(request, axis, longestGap) {
     h("td.left", outcomePill(request)),
     [request.prompt_tokens, request.output_tokens].map((count) => h("td", number(count))),
     [request.ttft_ms, request.end_to_end_ms].map((ms) => h("td", duration(ms))),
-    h("td.lane", stageBar((stage) => request[`${stage}_ms`], place)),
+    h(
+      "td.lane",
+      stageBar((stage) => request[`${stage}_ms`], place),
+    ),
     h("td", gapBars(request.gap_profile_ms, longestGap)),
     h("td", duration(request.max_gap_ms)),
   );
