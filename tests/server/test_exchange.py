@@ -188,7 +188,7 @@ def test_health_is_503_while_the_engine_is_stuck_and_recovers(server):
 
 def test_the_server_stops_with_an_error_when_the_engine_dies(server):
     _, reply = begin(server)
-    server.failure = "The engine has stopped."
+    server.trouble, server.has_failed = "The engine has stopped.", True
     assert reply.result().status_code == 503
     assert "The engine has stopped." in str(wait_for(lambda: server.exit_error))
     assert server.only_record().finish_reason == "abort"

@@ -54,12 +54,12 @@ class ScriptedServer(Endpoint):
         self.model = ScriptedModel(model_settings)
         self.models = {self.model.info.name: self.model}
         self.trouble = None  # what health() says
-        self.failure = None  # set it, and the engine is dead
+        self.has_failed = False
         self.records = []
         self.exit_error = None
 
     def health(self):
-        return self.failure or self.trouble
+        return self.trouble
 
     def only_record(self):
         (record,) = wait_for(lambda: self.records, "the record")
@@ -86,5 +86,5 @@ def scripted_server(*, server_settings=None, **model_settings):
         try:
             yield server
         finally:
-            server.failure = server.failure or "The test is over."
+            server.has_failed = True
             thread.join(PATIENCE_S)

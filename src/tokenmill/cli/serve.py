@@ -1,5 +1,6 @@
 """`tokenmill serve` and `inferflow_service`."""
 
+import logging
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import closing
@@ -11,7 +12,7 @@ import typer
 
 from tokenmill.cli.options import MODEL_FLAGS, MODEL_HELP, SERVER_FLAGS, Flags, is_ini, with_flags
 from tokenmill.cli.startup import begin_startup, describe, end_startup
-from tokenmill.config.settings import Settings
+from tokenmill.config.settings import ServerSettings, Settings
 from tokenmill.errors import SettingsError
 from tokenmill.server.listener import listen, url_of
 
@@ -49,7 +50,8 @@ def serve(
 
         print_check(flags.settings(models))
     else:
-        _run(flags.settings(models))
+        settings = flags.settings(models)
+        _run(settings, lambda _models, url: _warn_if_open(settings.server, url))
 
 
 @with_flags(MODEL_FLAGS, SERVER_FLAGS)
@@ -77,7 +79,14 @@ def _serve_ini(
         _run(ini.settings, partial(announce_service, ini))
 
 
-def _run(settings: Settings, also_announce: Callable[[Iterable["ServedModel"], str], None] | None = None) -> None:
+def _warn_if_open(server: ServerSettings, url: str) -> None:
+    from tokenmill.server.access import is_loopback
+
+    if not (server.api_key or is_loopback(server.host)):
+        logging.getLogger("tokenmill.server").warning("Anyone who can reach %s may use it; --api-key limits that.", url)
+
+
+def _run(settings: Settings, also_announce: Callable[[Iterable["ServedModel"], str], None]) -> None:
     listener = listen(settings.server.host, settings.server.port)
     begin_startup(settings)
     from tokenmill.llm.host import ModelHost
@@ -94,8 +103,7 @@ def _run(settings: Settings, also_announce: Callable[[Iterable["ServedModel"], s
         def announce() -> None:
             end_startup()
             url = url_of(listener)
-            if also_announce:
-                also_announce(host.models.values(), url)
+            also_announce(host.models.values(), url)
             lines = [describe(model.info) for model in host.models.values()]
             print(*lines, f"Ready at {url} (API {url}/v1, dashboard {url}/dashboard)", sep="\n", flush=True)
 

@@ -35,8 +35,8 @@ def run_server(host: "ModelHost", settings: Settings, listener: socket.socket, o
     finally:
         app.state.traffic.workers.shutdown(wait=False, cancel_futures=True)
         app.state.telemetry.close()
-    if server.engine_failure:
-        raise EngineError(f"{server.engine_failure} The server has stopped; the log above has the details.")
+    if host.has_failed:
+        raise EngineError(f"The server has stopped, and its log has the details. {host.health()}")
 
 
 class _Server(uvicorn.Server):
@@ -57,7 +57,6 @@ class _Server(uvicorn.Server):
             timeout_graceful_shutdown=_LAST_WORDS_S,
         )
         super().__init__(config)
-        self.engine_failure: str | None = None
         self._host: ModelHost = app.state.host
         self._traffic: Traffic = app.state.traffic
         self._grace_s: float = app.state.settings.server.shutdown_timeout_s
@@ -75,9 +74,8 @@ class _Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         await super().on_tick(counter)
-        self.engine_failure = self._host.failure
         drained = self._traffic.draining and not self._traffic.in_flight
-        return drained or self.engine_failure is not None or time.monotonic() >= self._deadline
+        return drained or self._host.has_failed or time.monotonic() >= self._deadline
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info("Shutting down, with %d requests unfinished", len(self._traffic.in_flight))
