@@ -48,6 +48,12 @@ def test_a_name_can_forge_neither_a_line_nor_a_field(name):
     assert json.loads(line).items() >= json.loads(json.dumps(document)).items()
 
 
+def test_any_event_can_name_its_model():
+    step = event("step 1", model_name="mill")
+    assert logs.TextFormatter().format(step).endswith("step 1 model_name=mill")
+    assert json.loads(logs.JsonFormatter().format(step))["model_name"] == "mill"
+
+
 def test_text_in_a_message_or_a_traceback_never_starts_a_line():
     error = ValueError("bad\nforged\rforged")
     first, *rest = logs.TextFormatter().format(event("a\nforged", exc_info=(ValueError, error, None))).splitlines()

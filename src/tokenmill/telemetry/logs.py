@@ -48,8 +48,7 @@ class TextFormatter(logging.Formatter):
     """`TIME LEVEL message key=value...`. Only the first line of an event starts in the first column."""
 
     def format(self, record: logging.LogRecord) -> str:
-        fields: Document = getattr(record, "fields", {})
-        pairs = [f"{key}={_quoted(value)}" for key, value in fields.items() if value is not None]
+        pairs = [f"{key}={_quoted(value)}" for key, value in _fields(record).items() if value is not None]
         lines = [" ".join([_timestamp(record), record.levelname, record.getMessage(), *pairs])]
         if record.exc_info:
             lines += [f"    {line}" for line in self.formatException(record.exc_info).split("\n")]
@@ -63,7 +62,7 @@ class JsonFormatter(logging.Formatter):
             "level": record.levelname,
             "logger": record.name,
             "message": record.getMessage(),
-            **getattr(record, "fields", {}),
+            **_fields(record),
         }
         if record.exc_info:
             event["traceback"] = self.formatException(record.exc_info)
@@ -124,6 +123,12 @@ def _file_writer(path: Path) -> Callable[[str], None]:
     except OSError as error:
         raise SettingsError(f"Cannot write the log to {path}: {error.strerror}. Choose another log file.") from error
     return lambda line: file.emit(logging.makeLogRecord({"msg": line}))
+
+
+def _fields(record: logging.LogRecord) -> Document:
+    """What the caller passed as `extra`: a whole document under "fields", or only the "model_name"."""
+    model = {"model_name": record.model_name} if hasattr(record, "model_name") else {}
+    return getattr(record, "fields", model)
 
 
 def _timestamp(record: logging.LogRecord) -> str:
