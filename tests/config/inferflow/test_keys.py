@@ -9,6 +9,7 @@ from support.inferflow import SHIPPED, needs_shipped_files, write_ini
 from tokenmill.config.inferflow import load_inference_ini, load_perplexity_ini, load_service_ini
 from tokenmill.config.inferflow.data_types import DataTypes
 from tokenmill.config.inferflow.placement import Placement, parse_devices
+from tokenmill.config.machine import usable_cores
 from tokenmill.errors import SettingsError
 from tokenmill.types.query import Query
 from tokenmill.types.strategy import Strategy
@@ -104,6 +105,13 @@ def test_values_at_the_edges(load, key, text, field, value, warning):
     assert [warning in line for line in ini.warnings] == ([True] if warning else [])
 
 
+def test_threads_never_exceed_the_cores(load):
+    ini = load(engine={"cpu_threads": usable_cores() + 1})
+    assert ini.settings.threads == usable_cores()
+    assert "is lowered to" in ini.warnings[0]
+    assert [load(engine={"cpu_threads": count}).settings.threads for count in (0, 1)] == [None, 1]
+
+
 def test_named_templates_and_which_template_key_wins(load):
     index = {"prompt_template_count": 1, "prompt_template1": "two.lines"}
     lines = {"line_count": 2, "line1": "Q: {query}", "line2": "A:", "line3": "unused"}
@@ -176,7 +184,7 @@ def test_every_model_of_the_shipped_service_file_is_accepted(tmp_path):
     assert all(model.source.endswith(".json") for model in models.values())
     assert models["chatglm2_6b"].strategy == Strategy("fsd", {"top_p": 0.9})
     assert models["mistral_7b_instruct"].model_dir == tmp_path / "data/models/mistral_7b_instruct_v0.2"
-    assert len(ini.warnings) == 2  # no GPU, and InternLM's bare \n
+    assert len([line for line in ini.warnings if "cpu_threads" not in line]) == 2  # no GPU, and InternLM's bare \n
 
 
 @needs_shipped_files

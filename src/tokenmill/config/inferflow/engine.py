@@ -10,6 +10,7 @@ from tokenmill.config.inferflow.placement import Placement, read_placement
 from tokenmill.config.inferflow.problems import quoted, suggestion
 from tokenmill.config.inferflow.templates import read_named_templates
 from tokenmill.config.inferflow.values import Document, Values
+from tokenmill.config.machine import usable_cores
 from tokenmill.config.settings import ServerSettings, Settings
 
 MAX_MODELS = 256
@@ -45,7 +46,7 @@ def read_engine(document: Document, environment: Environment) -> EngineIni:
     _warn_of_unused_gpus(engine, sections, placements)
     settings = Settings(
         models=models,
-        threads=engine.integer("cpu_threads", 8, 0, 1024) or None,
+        threads=_threads(engine),
         server=ServerSettings(data_dir=environment.data_root, log_file=environment.log_file),
     )
     return EngineIni(settings=settings, placements=placements, status_file=environment.status_file)
@@ -65,6 +66,14 @@ def _model_names(document: Document, engine: Values) -> list[str]:
             hint = suggestion(name, defined[:MAX_MODELS]) or f" The file defines: {', '.join(defined[:40]) or 'none'}."
             engine.error("models", f"there is no section {quoted(f'[model.{name}]')}.{hint}")
     return [name for key, name in listed.items() if f"model.{key}" in document.ini.sections]
+
+
+def _threads(engine: Values) -> int | None:
+    """Inferflow's files all say 8, and more threads than cores are many times slower."""
+    asked, cores = engine.integer("cpu_threads", 8, 0, 1024), usable_cores()
+    if asked > cores and "cpu_threads" in engine:
+        engine.warn("cpu_threads", f"is lowered to {cores}, the cores that this process may use. --threads overrides.")
+    return min(asked, cores) or None
 
 
 def _tensor_dumps(engine: Values, environment: Environment, names: list[str]) -> dict[str, Path]:
