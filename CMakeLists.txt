@@ -1,0 +1,55 @@
+cmake_minimum_required(VERSION 3.18)
+project(tokenmill LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(FATAL_ERROR "Tokenmill's kernels need GCC 11+ or Clang 14+. On Windows, use WSL.")
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# The compiler may not fuse multiplies and adds by itself: it would do so differently from one tile shape to the
+# next, and a request's result would then depend on its batch.
+set(options -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
+
+nanobind_add_module(_native NOMINSIZE
+  csrc/bindings.cpp
+  csrc/kernels/dispatch.cpp
+  csrc/runtime/attention.cpp
+  csrc/runtime/linear.cpp
+  csrc/runtime/program.cpp
+  csrc/runtime/row_ops.cpp
+  csrc/runtime/sampler.cpp
+  csrc/runtime/thread_pool.cpp
+  csrc/weights/gguf_blocks.cpp
+  csrc/weights/matrix.cpp
+  csrc/weights/pack.cpp)
+target_include_directories(_native PRIVATE csrc)
+target_compile_options(_native PRIVATE ${options})
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# One source, compiled once per instruction set. Keep them in this order: where two objects hold the same inline
+# function, the linker keeps the first, and that copy must run on every processor.
+function(add_kernels isa)
+  add_library(kernels_${isa} OBJECT csrc/kernels/instance.cpp)
+  target_include_directories(kernels_${isa} PRIVATE csrc)
+  target_compile_definitions(kernels_${isa} PRIVATE TOKENMILL_ISA=${isa})
+  target_compile_options(kernels_${isa} PRIVATE ${options} ${ARGN})
+  target_link_libraries(_native PRIVATE kernels_${isa})
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_kernels(avx2 ${avx2})
+  add_kernels(avx512 ${avx512})
+  add_kernels(avx512_vnni ${avx512} -mavx512vnni)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION tokenmill)

@@ -1,0 +1,98 @@
+// Norms, activations and the other passes over one row of floats.
+#pragma once
+
+#include "kernels/kernels.h"
+#include "kernels/simd/vector.h"
+
+namespace tokenmill::TOKENMILL_ISA {
+
+inline void add(const float* left, const float* right, int count, float* out) {
+  for (int i = 0; i < count; i += kLanes) store(out + i, load(left + i) + load(right + i));
+}
+
+inline void multiply(const float* left, const float* right, int count, float* out) {
+  for (int i = 0; i < count; i += kLanes) store(out + i, load(left + i) * load(right + i));
+}
+
+// x times the normal distribution function, by formula 7.1.26 of Abramowitz and Stegun (error under 2e-7).
+TOKENMILL_INLINE Floats gelu(Floats x) {
+  const Floats t = 1.0f / fma(abs(x), splat(0.3275911f * 0.70710678f), splat(1.0f));
+  constexpr float kSeries[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+  Floats series = splat(1.061405429f);
+  for (float term : kSeries) series = fma(series, t, splat(term));
+  const Floats tail = 0.5f * series * t * exp(-0.5f * x * x);
+  return x * (x < 0.0f ? tail : 1.0f - tail);
+}
+
+inline void activate(Activation activation, float* values, int count) {
+  const auto apply = [&](auto function) {
+    for (int i = 0; i < count; i += kLanes) store(values + i, function(load(values + i)));
+  };
+  switch (activation) {
+    case Activation::kNone:
+      return;
+    case Activation::kSilu:
+      return apply([](Floats x) { return x / (1.0f + exp(-x)); });
+    case Activation::kGelu:
+      return apply([](Floats x) { return gelu(x); });
+    case Activation::kGeluTanh:  // (1 + tanh u) / 2 is the logistic function of 2u
+      return apply([](Floats x) { return x / (1.0f + exp(-1.59576912f * fma(0.044715f * x * x, x, x))); });
+    case Activation::kRelu:
+      return apply([](Floats x) { return max(Floats{}, x); });
+  }
+}
+
+inline void normalize(const float* row, int count, bool subtract_mean, float epsilon, const float* gain,
+                      const float* bias, float* out) {
+  Floats sum{}, squares{};
+  if (subtract_mean)
+    for (int i = 0; i < count; i += kLanes) sum += keep_first(load(row + i), count - i, 0);
+  const float mean = reduce_add(sum) / count;
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats centred = keep_first(load(row + i) - mean, count - i, 0);
+    squares = fma(centred, centred, squares);
+  }
+  // An overflowed variance would turn the row into zeros, and the overflow into plausible text.
+  const float variance = reduce_add(squares) / count;
+  const float factor = variance < kInfinity ? 1 / __builtin_sqrtf(variance + epsilon) : __builtin_nanf("");
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats scaled = (load(row + i) - mean) * factor * load(gain + i);
+    store(out + i, bias ? scaled + load(bias + i) : scaled);
+  }
+}
+
+inline float finite_max(const float* values, int count) {
+  Floats best = splat(values[0]);
+  Ints peak{};
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats x = load_first(values + i, count - i, values[0]);
+    best = max(best, x);
+    peak = max_magnitude(peak, x);
+  }
+  return reduce_magnitude(peak) < kInfinity ? reduce_max(best) : __builtin_nanf("");
+}
+
+inline float exponentiate(const float* values, int count, float shift, float factor, float* out) {
+  Floats sum{};
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats weight = exp((load_first(values + i, count - i, -kInfinity) - shift) * factor);
+    store(out + i, weight);
+    sum += weight;
+  }
+  return reduce_add(sum);
+}
+
+inline uint32_t checksum(const uint8_t* bytes, size_t count) {
+  constexpr int kStreams = 4;
+  const size_t length = count / kStreams / 64 * 64;
+  Words sum{};
+  for (size_t line = 0; line < length; line += 64)
+    for (int stream = 0; stream < kStreams; stream++) {
+      const uint8_t* from = bytes + stream * length + line;
+      __builtin_prefetch(from + 2048, 0, 2);
+      for (size_t i = 0; i < 64; i += sizeof sum) sum += load<Words>(from + i);
+    }
+  return reduce_max(Ints(sum));
+}
+
+}  // namespace tokenmill::TOKENMILL_ISA

@@ -1,0 +1,40 @@
+// The table of kernels for the instruction set that TOKENMILL_ISA names. The build compiles this file once for each.
+#include <utility>
+
+#include "kernels/attention.h"
+#include "kernels/elementwise.h"
+#include "kernels/matmul.h"
+#include "kernels/quantize.h"
+
+#define TOKENMILL_QUOTE(name) #name
+#define TOKENMILL_NAME(name) TOKENMILL_QUOTE(name)
+
+namespace tokenmill::TOKENMILL_ISA {
+
+template <int... kFormat>
+constexpr Kernels make_kernels(std::integer_sequence<int, kFormat...>) {
+  return {
+      .name = TOKENMILL_NAME(TOKENMILL_ISA),
+      .formats = {{input_format(kFormats[kFormat]), multiply_strip<kFormat>, read_row<kFormat>}...},
+      .convert_input = convert_input,
+      .activate = activate,
+      .add = add,
+      .multiply = multiply,
+      .normalize = normalize,
+      .store_kv = store_kv,
+      .attend_span = attend_span,
+      .merge_partial = merge_partial,
+      .finite_max = finite_max,
+      .exponentiate = exponentiate,
+      .widen = widen,
+      .narrow = narrow,
+      .transpose_block = transpose_block,
+      .quantize_block = quantize_block,
+      .checksum = checksum,
+  };
+}
+
+// Built by the compiler: no instruction of this set may run before the processor is known to have it.
+extern constinit const Kernels kKernels = make_kernels(std::make_integer_sequence<int, kNumFormats>());
+
+}  // namespace tokenmill::TOKENMILL_ISA

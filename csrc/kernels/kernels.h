@@ -1,0 +1,107 @@
+// The functions that are compiled once per instruction set. Each runs on one thread and allocates nothing;
+// runtime/ cuts the work into tasks.
+//
+// One rule holds for all of them: the arithmetic behind an output element, and its order, never depend on which other
+// elements are computed in the same call. That is why batching, chunking and threads cannot change a result.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "kernels/kv_layout.h"
+#include "weights/format.h"
+
+namespace tokenmill {
+
+constexpr int kStripPanels = 2;  // panels multiplied together; each is its own stream from memory
+constexpr int kStripRows = kStripPanels * kPanelRows;
+constexpr int kSpanTokens = 256;  // attention is split at multiples of this position
+constexpr int kMaxHeadDim = 512;
+
+enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu };
+
+// 32 columns of one token's input to a product with quantised weights.
+struct InputBlock {
+  int8_t codes[kBlockColumns];
+  float scale;
+  float sums[2];  // per group of columns: the sum of the inputs, times InputFormat::sum_factor
+};
+
+// How a weight format wants its input. Matrices that agree share the conversion.
+struct InputFormat {
+  bool is_float;
+  bool limit_pairs;  // neighbours add up to at most 128, so that wide codes cannot saturate 16-bit pair sums
+  int group;
+  float sum_factor;  // -zero, or 1 where the sum meets a base
+
+  constexpr int block_bytes() const { return is_float ? kBlockColumns * sizeof(float) : sizeof(InputBlock); }
+  bool operator==(const InputFormat&) const = default;
+};
+
+struct Strip {
+  const uint8_t* weights;  // the first of `panels` consecutive panels
+  int panels;
+  int blocks;
+  const uint8_t* input;  // [block][token], in the weights' InputFormat
+  int tokens;
+  float* sums;  // [token][kStripRows]
+};
+
+struct FormatKernels {
+  InputFormat input;
+  void (*multiply)(const Strip& strip);
+  void (*read_row)(const uint8_t* panel, int row, int columns, float* out);
+};
+
+// Queries of one sequence that share a KV head.
+struct QueryTile {
+  const float* queries;  // [rows][head_dim], scaled
+  const int* positions;  // [rows], ascending; a row sees the cache up to and including its position
+  int rows;
+  KvLayout layout;
+  const uint8_t* cache;  // this layer's and head's part of block 0
+  size_t block_stride;
+  const int32_t* blocks;
+};
+
+// A row's attention over some positions is kept as [padded_dim] weighted values, the highest score, and the weights'
+// sum.
+constexpr int partial_floats(const KvLayout& layout) { return layout.padded_dim() + 16; }
+
+// Float rows are padded to a multiple of 32, and kernels may read and write the padding.
+struct Kernels {
+  const char* name;
+  FormatKernels formats[kNumFormats];
+
+  void (*convert_input)(const InputFormat& format, const float* row, int columns, uint8_t* out, size_t block_stride);
+  void (*activate)(Activation activation, float* values, int count);
+  void (*add)(const float* left, const float* right, int count, float* out);
+  void (*multiply)(const float* left, const float* right, int count, float* out);
+  void (*normalize)(const float* row, int count, bool subtract_mean, float epsilon, const float* gain,
+                    const float* bias, float* out);
+
+  void (*store_kv)(const KvLayout& layout, const float* key, const float* value, int slot, uint8_t* head);
+  // Writes [rows][partial_floats]; a row that ends before the span is left alone.
+  void (*attend_span)(const QueryTile& tile, int span, float* partials);
+  void (*merge_partial)(const KvLayout& layout, const float* later, float* total);
+
+  // NaN if any value is not finite. These two read no padding.
+  float (*finite_max)(const float* values, int count);
+  // out = exp((values - shift) * factor); gives their sum.
+  float (*exponentiate)(const float* values, int count, float shift, float factor, float* out);
+
+  // For loading; these read and write no padding. A tile is [kBlockColumns][kPanelRows].
+  void (*widen)(Codes type, const uint8_t* stored, int count, float* out);
+  void (*narrow)(Codes type, const float* values, int count, uint8_t* out);
+  void (*transpose_block)(const float* rows, int stride, float* tile);
+  void (*quantize_block)(const Format& format, const float* tile, const float* importance, LooseBlock& out);
+
+  // Reads memory as fast as one thread can, to measure that limit.
+  uint32_t (*checksum)(const uint8_t* bytes, size_t count);
+};
+
+// Those this processor can run, the fastest first.
+std::vector<const Kernels*> supported_kernels();
+const Kernels& find_kernels(std::string_view name);
+
+}  // namespace tokenmill

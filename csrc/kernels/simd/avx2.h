@@ -1,0 +1,52 @@
+// The primitives of vector.h for AVX2 with FMA and F16C.
+#pragma once
+
+#include <immintrin.h>
+
+#include "kernels/simd/types.h"
+
+namespace tokenmill::TOKENMILL_ISA {
+
+TOKENMILL_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+TOKENMILL_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+TOKENMILL_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+TOKENMILL_INLINE Ints round_to_ints(Floats x) { return Ints(_mm256_cvtps_epi32(x)); }
+
+TOKENMILL_INLINE Floats load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+TOKENMILL_INLINE Floats splat_half(const void* from) { return _mm256_cvtph_ps(_mm_set1_epi16(load<int16_t>(from))); }
+TOKENMILL_INLINE Words load_uint16(const void* from) { return Words(_mm256_cvtepu16_epi32(load<__m128i>(from))); }
+TOKENMILL_INLINE Ints load_int8(const void* from) {
+  return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+}
+TOKENMILL_INLINE void store_halves(void* to, Floats x) { store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+TOKENMILL_INLINE void store_int8(void* to, Ints x) {
+  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
+  store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
+}
+
+template <class Vector, class Combine>
+TOKENMILL_INLINE auto reduce(Vector x, Combine combine) {
+  x = combine(x, Vector(_mm256_permute2f128_ps(__m256(x), __m256(x), 1)));
+  x = combine(x, Vector(_mm256_permute_ps(__m256(x), 0b01001110)));
+  return combine(x, Vector(_mm256_permute_ps(__m256(x), 0b10110001)))[0];
+}
+TOKENMILL_INLINE float reduce_add(Floats x) {
+  return reduce(x, [](Floats a, Floats b) { return a + b; });
+}
+TOKENMILL_INLINE float reduce_max(Floats x) {
+  return reduce(x, [](Floats a, Floats b) { return max(a, b); });
+}
+TOKENMILL_INLINE int32_t reduce_max(Ints x) {
+  return reduce(x, [](Ints a, Ints b) { return a > b ? a : b; });
+}
+
+TOKENMILL_INLINE Words look_up(const uint8_t (&table)[16], Words indices) {
+  return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(indices)));
+}
+
+TOKENMILL_INLINE HalfWords pair_products(Words codes, Words inputs) {
+  return HalfWords(_mm256_maddubs_epi16(__m256i(codes), __m256i(inputs)));
+}
+TOKENMILL_INLINE Ints add_pairs(HalfWords x) { return Ints(_mm256_madd_epi16(__m256i(x), _mm256_set1_epi16(1))); }
+
+}  // namespace tokenmill::TOKENMILL_ISA

@@ -1,0 +1,62 @@
+// What an op is, and what it gets for one step. tokenmill/ops/graph.py says what each op computes.
+#pragma once
+
+#include <algorithm>
+#include <span>
+#include <stdexcept>
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "runtime/buffer.h"
+#include "runtime/thread_pool.h"
+
+namespace tokenmill {
+
+// Consecutive tokens of one sequence.
+struct Chunk {
+  int32_t first_position;
+  int32_t tokens;
+  int32_t table_start;  // where its blocks begin in the block table
+};
+
+struct Batch {
+  std::span<const int32_t> token_ids;
+  std::span<const Chunk> chunks;
+  std::span<const int32_t> block_table;
+  std::span<const int32_t> output_rows;
+};
+
+struct Step {
+  const Kernels& kernels;
+  ThreadPool& pool;
+  Batch batch{};
+  uint64_t number = 0;
+  std::vector<int32_t> positions{};      // per token
+  std::vector<const int32_t*> tables{};  // per token: its sequence's blocks
+  Scratch shared{};                      // for one op at a time
+  std::vector<Scratch> per_thread{};
+
+  // Calls task(row) for every row. A few rows are not worth waking another thread for.
+  template <class Task>
+  void for_each_row(int rows, const Task& task) {
+    constexpr int kRowsPerTask = 8;
+    pool.for_each(ceil_div(rows, kRowsPerTask), [&](int index, int) {
+      for (int row = index * kRowsPerTask; row < std::min(rows, (index + 1) * kRowsPerTask); row++) task(row);
+    });
+  }
+};
+
+class Op {
+ public:
+  Op() = default;
+  Op(const Op&) = delete;
+  virtual ~Op() = default;
+  // Sizes and fills the op's outputs, and gives the first of them.
+  virtual const Buffer& run(Step& step) = 0;
+};
+
+inline void require(bool condition, const char* what) {
+  if (!condition) throw std::invalid_argument(what);
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,51 @@
+// A recorded list of ops. One call replays it on a batch and samples from the last op's output.
+#pragma once
+
+#include <array>
+#include <memory>
+
+#include "runtime/attention.h"
+#include "runtime/op.h"
+#include "runtime/sampler.h"
+
+namespace tokenmill {
+
+struct Results {
+  std::span<int32_t> tokens;  // per output row
+  std::span<float> logprobs;
+  std::span<int32_t> candidate_ids;  // [output rows][any number]
+  std::span<float> candidate_logits;
+  std::span<float> logits;  // [output rows][vocabulary], or empty
+};
+
+// What an op did in the latest step.
+struct OpTrace {
+  double seconds = 0;
+  std::array<float, 8> excerpt{};  // the start of its output's last row
+};
+
+class Program {
+ public:
+  // The pool, the cache and the ops must outlive the program.
+  Program(const Kernels& kernels, ThreadPool& pool, const KvCache& cache, std::vector<Op*> ops, const Buffer& output);
+  Program(const Program&) = delete;
+
+  void run(const Batch& batch, std::span<const Draw> draws, const Results& results);
+
+  // One per op, and a last one for sampling.
+  const std::vector<OpTrace>& traces() const { return traces_; }
+  size_t scratch_bytes() const;
+
+ private:
+  void begin_step(const Batch& batch);
+  void sample(std::span<const Draw> draws, const Results& results);
+
+  Step step_;
+  const KvCache& cache_;
+  std::vector<Op*> ops_;
+  const Buffer& output_;
+  std::vector<Sampler> samplers_;  // per thread
+  std::vector<OpTrace> traces_;
+};
+
+}  // namespace tokenmill

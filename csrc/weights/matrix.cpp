@@ -1,0 +1,159 @@
+#include "weights/matrix.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+#include <stdexcept>
+#include <string>
+
+#include "weights/gguf_blocks.h"
+#include "weights/half.h"
+#include "weights/pack.h"
+
+namespace tokenmill {
+namespace {
+
+int find_format(std::string_view name) {
+  for (int i = 0; i < kNumFormats; i++)
+    if (name == kFormats[i].name) return i;
+  throw std::invalid_argument("no weight format is called " + std::string(name));
+}
+
+}  // namespace
+
+size_t Matrix::packed_bytes(std::string_view format, int rows, int columns) {
+  if (rows < 1 || columns < 1) throw std::invalid_argument("a matrix needs rows and columns");
+  return ceil_div(rows, kPanelRows) * kFormats[find_format(format)].panel_bytes(ceil_div(columns, kBlockColumns));
+}
+
+Matrix::Matrix(const Kernels& kernels, std::string_view format, int rows, int columns, std::span<uint8_t> memory)
+    : kernels_(kernels), format_(find_format(format)), rows_(rows), columns_(columns), data_(memory.data()) {
+  if (memory.size() < packed_bytes(format, rows, columns)) throw std::invalid_argument("too little memory given");
+  outliers_.resize(panels());
+}
+
+void Matrix::load_rows(int first_row, std::span<const uint8_t> stored, std::string_view stored_type,
+                       std::span<const float> importance, double delta_ratio) {
+  const Format& source = kFormats[find_format(stored_type)];
+  const GgufType* gguf = find_gguf_type(format().name);
+  if (gguf ? &source != &format() || columns_ % gguf->columns : !source.is_float())
+    throw std::invalid_argument(std::string("cannot make ") + format().name + " from " + source.name);
+  const size_t row_bytes = gguf ? columns_ / gguf->columns * gguf->bytes : columns_ * (source.bits / 8);
+  const int count = stored.size() / row_bytes, end_row = first_row + count;
+  if (first_row < 0 || first_row % kPanelRows || stored.size() % row_bytes || end_row > rows_ ||
+      (end_row < rows_ && count % kPanelRows))
+    throw std::invalid_argument("rows must come in whole panels");
+  if ((!importance.empty() && std::ssize(importance) != columns_) || !(delta_ratio >= 0 && delta_ratio < 1))
+    throw std::invalid_argument("importance or delta ratio does not suit the matrix");
+
+  const int stride = blocks() * kBlockColumns;
+  std::vector<float> weights(stride), values(gguf ? 0 : kPanelRows * stride);
+  for (int column = 0; column < columns_; column++) weights[column] = importance.empty() ? 1 : importance[column];
+  const bool can_have_outliers = !format().is_float() && columns_ <= UINT16_MAX + 1;
+
+  for (int done = 0; done < count; done += kPanelRows) {
+    const int index = (first_row + done) / kPanelRows, rows = std::min(kPanelRows, count - done);
+    const uint8_t* panel_rows = stored.data() + done * row_bytes;
+    if (gguf) {
+      repack_panel(index, panel_rows, rows);
+      continue;
+    }
+    for (int row = 0; row < rows; row++)
+      kernels_.widen(source.codes, panel_rows + row * row_bytes, columns_, &values[row * stride]);
+    std::fill(values.begin() + rows * stride, values.end(), 0.0f);
+    if (const size_t outliers = delta_ratio * rows * columns_; outliers && can_have_outliers) {
+      encode_panel_with_outliers(index, values.data(), weights.data(), outliers);
+    } else {
+      encode_panel(index, values.data(), weights.data());
+    }
+  }
+}
+
+void Matrix::repack_panel(int index, const uint8_t* stored, int rows) {
+  const GgufType& type = *find_gguf_type(format().name);
+  const int parts = type.columns / kBlockColumns;
+  const size_t row_bytes = blocks() / parts * type.bytes;
+  LooseBlock loose{};
+  for (int block = 0; block < blocks(); block++) {
+    const uint8_t* first = stored + block / parts * type.bytes;
+    const int part = block % parts;
+    for (int row = 0; row < rows; row++) {
+      RowBlock read{};
+      type.read(first + row * row_bytes, part, read);
+      for (int quad = 0; quad < kQuads; quad++) std::memcpy(&loose.quads[quad][row], read.codes + 4 * quad, 4);
+      for (int field = 0; field < 4; field++) loose.fields[field][row] = read.fields[field];
+      for (int field = 0; field < 2; field++) loose.header[field][row] = read.header[field];
+    }
+    pack_block(format(), loose, block, panel(index));
+  }
+}
+
+// `values` is [kPanelRows][blocks * kBlockColumns], padded with zeros.
+void Matrix::encode_panel(int index, const float* values, const float* importance) {
+  alignas(64) float tile[kBlockColumns * kPanelRows];
+  LooseBlock loose;
+  for (int block = 0; block < blocks(); block++) {
+    kernels_.transpose_block(values + block * kBlockColumns, blocks() * kBlockColumns, tile);
+    if (format().is_float()) {
+      kernels_.narrow(format().codes, tile, std::size(tile), panel(index) + format().block_offset(block));
+    } else {
+      kernels_.quantize_block(format(), tile, importance + block * kBlockColumns, loose);
+      pack_block(format(), loose, block, panel(index));
+    }
+  }
+}
+
+// The largest weights are left out of the blocks, whose steps become finer, and kept apart.
+void Matrix::encode_panel_with_outliers(int index, const float* values, const float* importance, size_t count) {
+  const int stride = blocks() * kBlockColumns;
+  std::vector<float> rest(values, values + kPanelRows * stride);
+  std::vector<uint64_t> ranked(rest.size());  // magnitude in the high half, place in the low half
+  for (size_t i = 0; i < rest.size(); i++) ranked[i] = uint64_t{std::bit_cast<uint32_t>(std::abs(rest[i]))} << 32 | i;
+  std::nth_element(ranked.begin(), ranked.begin() + count, ranked.end(), std::greater());
+  std::vector<uint32_t> places(ranked.begin(), ranked.begin() + count);
+  std::erase_if(places, [&](uint32_t place) { return int(place % stride) >= columns_; });
+  std::sort(places.begin(), places.end());
+  for (uint32_t place : places) rest[place] = 0;
+  encode_panel(index, rest.data(), importance);
+
+  PanelOutliers& kept = outliers_[index];
+  kept.row_starts.assign(kPanelRows + 1, 0);
+  kept.entries.reserve(places.size());
+  for (int row = 0; row < kPanelRows; row++) kernels().read_row(panel(index), row, stride, &rest[row * stride]);
+  for (uint32_t place : places) {
+    kept.entries.push_back({uint16_t(place % stride), float_to_half(values[place] - rest[place])});
+    kept.row_starts[place / stride + 1]++;
+  }
+  std::partial_sum(kept.row_starts.begin(), kept.row_starts.end(), kept.row_starts.begin());
+}
+
+void Matrix::read_row(int row, float* out) const {
+  if (row < 0 || row >= rows_) throw std::out_of_range("row " + std::to_string(row) + " is outside the matrix");
+  const int index = row / kPanelRows, within = row % kPanelRows;
+  kernels().read_row(panel(index), within, columns_, out);
+  const PanelOutliers& kept = outliers_[index];
+  if (kept.entries.empty()) return;
+  for (uint32_t i = kept.row_starts[within]; i < kept.row_starts[within + 1]; i++)
+    out[kept.entries[i].column] += half_to_float(kept.entries[i].half);
+}
+
+void Matrix::add_outliers(int panel, const float* input, float* sums) const {
+  const PanelOutliers& kept = outliers_[panel];
+  if (kept.entries.empty()) return;
+  for (int row = 0; row < kPanelRows; row++) {
+    float sum = 0;
+    for (uint32_t i = kept.row_starts[row]; i < kept.row_starts[row + 1]; i++)
+      sum += half_to_float(kept.entries[i].half) * input[kept.entries[i].column];
+    sums[row] += sum;
+  }
+}
+
+size_t Matrix::outlier_bytes() const {
+  size_t bytes = 0;
+  for (const PanelOutliers& kept : outliers_)
+    bytes += kept.entries.size() * sizeof(Outlier) + kept.row_starts.size() * sizeof(uint32_t);
+  return bytes;
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,62 @@
+// A weight matrix in one of the packed formats, filled a slice of rows at a time.
+#pragma once
+
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "kernels/kernels.h"
+
+namespace tokenmill {
+
+// What a weight too large for its block's range still lacks after quantisation.
+struct Outlier {
+  uint16_t column;
+  uint16_t half;
+};
+
+class Matrix {
+ public:
+  static size_t packed_bytes(std::string_view format, int rows, int columns);
+
+  // `memory` holds packed_bytes() and outlives the matrix.
+  Matrix(const Kernels& kernels, std::string_view format, int rows, int columns, std::span<uint8_t> memory);
+
+  // Packs whole panels from `first_row` on; calls for different rows may run at once. `stored` is floats of any type,
+  // or GGUF blocks of this matrix's own format. When quantising, `importance` (one per column, or empty) weights the
+  // error, and `delta_ratio` of the weights become outliers.
+  void load_rows(int first_row, std::span<const uint8_t> stored, std::string_view stored_type,
+                 std::span<const float> importance, double delta_ratio);
+
+  void read_row(int row, float* out) const;
+
+  // sums[r] += the outliers of row r of the panel, times `input`.
+  void add_outliers(int panel, const float* input, float* sums) const;
+  bool has_outliers() const { return !outliers_[0].entries.empty(); }
+  size_t outlier_bytes() const;
+
+  const Format& format() const { return kFormats[format_]; }
+  const FormatKernels& kernels() const { return kernels_.formats[format_]; }
+  int rows() const { return rows_; }
+  int columns() const { return columns_; }
+  int panels() const { return ceil_div(rows_, kPanelRows); }
+  int blocks() const { return ceil_div(columns_, kBlockColumns); }
+  uint8_t* panel(int index) const { return data_ + index * format().panel_bytes(blocks()); }
+
+ private:
+  struct PanelOutliers {
+    std::vector<Outlier> entries;
+    std::vector<uint32_t> row_starts;  // [kPanelRows + 1]
+  };
+
+  void repack_panel(int index, const uint8_t* stored, int rows);
+  void encode_panel(int index, const float* values, const float* importance);
+  void encode_panel_with_outliers(int index, const float* values, const float* importance, size_t count);
+
+  const Kernels& kernels_;
+  int format_, rows_, columns_;
+  uint8_t* data_;
+  std::vector<PanelOutliers> outliers_;
+};
+
+}  // namespace tokenmill

@@ -1,0 +1,64 @@
+#include "weights/pack.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace tokenmill {
+namespace {
+
+// A plane of `width` bits has `width` words. Quad q lies in word q % width, at bit (q / width) * width of each byte.
+void pack_planes(int bits, const LooseBlock& loose, uint8_t* out) {
+  int low_bit = 0;
+  for (int width : {8, 4, 2, 1}) {
+    if (!(bits & width)) continue;
+    const uint32_t mask = 0x01010101u * ((1u << width) - 1);
+    for (int word = 0; word < width; word++) {
+      uint32_t words[kPanelRows] = {};
+      for (int quad = word; quad < kQuads; quad += width)
+        for (int row = 0; row < kPanelRows; row++)
+          words[row] |= (loose.quads[quad][row] >> low_bit & mask) << (quad - word);
+      std::memcpy(out, words, sizeof words);
+      out += sizeof words;
+    }
+    low_bit += width;
+  }
+}
+
+// 16 pairs make four words with 7 bits in each byte: word w has quad 2w in its even bytes and quad 2w + 1 in its odd
+// ones. Three are stored as they are. The fourth hides its top 3 bits in their spare bits and keeps the rest in half a
+// word.
+void pack_pairs(const LooseBlock& loose, uint8_t* out) {
+  uint32_t words[4][kPanelRows];
+  uint16_t rest[kPanelRows];
+  const auto pairs = [](uint32_t quad) { return (quad & 0x00FF00FF) + 11 * (quad >> 8 & 0x00FF00FF); };
+  for (int row = 0; row < kPanelRows; row++) {
+    for (int w = 0; w < 4; w++)
+      words[w][row] = pairs(loose.quads[2 * w][row]) | pairs(loose.quads[2 * w + 1][row]) << 8;
+    const uint32_t last = words[3][row];
+    for (int w = 0; w < 3; w++) words[w][row] |= last << (3 - w) & 0x80808080;
+    rest[row] = (last & 0x0F0F) | (last >> 12 & 0xF0F0);
+  }
+  std::memcpy(out, words, 3 * sizeof words[0]);
+  std::memcpy(out + 3 * sizeof words[0], rest, sizeof rest);
+}
+
+}  // namespace
+
+void pack_block(const Format& format, const LooseBlock& loose, int block, uint8_t* panel) {
+  uint8_t* out = panel + format.block_offset(block);
+  if (format.codes == Codes::kPairs) {
+    pack_pairs(loose, out);
+  } else {
+    pack_planes(format.bits, loose, out);
+  }
+
+  out += format.code_bytes();
+  if (!format.has_header()) {
+    std::memcpy(out, loose.fields, format.fields() * format.field_bytes());
+    return;
+  }
+  for (int field = 0; field < format.fields(); field++) out = std::copy_n(loose.fields[field], kPanelRows, out);
+  std::memcpy(panel + format.header_offset(block), loose.header, format.header_bytes());
+}
+
+}  // namespace tokenmill
