@@ -1,0 +1,41 @@
+"""The large allocations, and their sizes."""
+
+import mmap
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill import _native
+from tokenmill.ops.graph import KvShape
+from tokenmill.ops.weights import Weight
+
+_CACHE_LINE = 64
+_HUGE_PAGE = 2 << 20
+# One head's keys lie a block apart. If that were a multiple of a large power of two, they would all compete for the
+# same few cache sets.
+_BLOCK_SKEW = 17 * _CACHE_LINE
+
+
+def reserve(num_bytes: int) -> NDArray[np.uint8]:
+    """Zeroed memory, in huge pages where the system has them. It costs nothing until it is touched."""
+    pages = mmap.mmap(-1, num_bytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    memory = np.frombuffer(pages, np.uint8)
+    start = -memory.ctypes.data % _HUGE_PAGE
+    return memory[start : start + num_bytes]
+
+
+def matrix_bytes(matrix: Weight, dtype: str) -> int:
+    return -(-_native.packed_bytes(dtype, *matrix.shape) // _CACHE_LINE) * _CACHE_LINE
+
+
+def kv_payload_bytes(shape: KvShape, dtype: str) -> int:
+    """Of one block."""
+    return shape.layers * shape.kv_heads * _native.kv_head_bytes(_native.KvType[dtype], shape.head_dim)
+
+
+def reserve_kv_blocks(shape: KvShape, dtype: str, blocks: int) -> NDArray[np.uint8]:
+    stride = kv_payload_bytes(shape, dtype) + _BLOCK_SKEW
+    return reserve(blocks * stride).reshape(blocks, stride)

@@ -1,0 +1,5 @@
+"""Plain NumPy in float32: slow, easy to read, and the oracle for the other backends. Internal."""
+
+from tokenmill.backends.reference.stage import ReferenceBackend
+
+__all__ = ["ReferenceBackend"]

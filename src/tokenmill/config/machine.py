@@ -1,0 +1,64 @@
+"""What this process may really use, which in a container is less than what it can see."""
+
+import math
+import os
+import platform
+import resource
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """Physical cores within the affinity mask and the CPU quota. One thread too many makes all the others wait."""
+    if hasattr(os, "sched_getaffinity"):
+        topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+        cores = len({_read(root / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
+    else:
+        cores = psutil.cpu_count(logical=False) or 1
+    for group in _control_groups(root, "cpu"):
+        limit = _read(group / "cpu.max") or f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
+        quota, _, period = limit.partition(" ")
+        if quota.isdigit() and period.isdigit():
+            cores = min(cores, max(1, math.floor(int(quota) / int(period))))
+    return cores
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """Bytes that can still be had, within the container's limit and `ulimit -v`."""
+    available = psutil.virtual_memory().available
+    for group in _control_groups(root, "memory"):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        if limit.isdigit():
+            # The group's own usage figure includes file pages, which it would give up on demand.
+            usage = dict(line.split()[:2] for line in _read(group / "memory.stat").splitlines())
+            available = min(available, int(limit) - int(usage.get("anon") or usage.get("total_rss") or 0))
+    address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if address_space != resource.RLIM_INFINITY:
+        available = min(available, address_space - psutil.Process().memory_info().vms)
+    return max(0, available)
+
+
+def processor_name() -> str:
+    for line in _read(Path("/proc/cpuinfo")).splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.machine()
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's group and its ancestors, any of which may set the limit, under either cgroup version."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            group = Path(path.lstrip("/"))
+            yield from (mount / level for level in (group, *group.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,71 @@
+"""The engine thread. It is also worker 0 of the kernels' thread pool."""
+
+import logging
+import threading
+from collections.abc import Sequence
+
+from tokenmill.engine.batcher import Batcher
+from tokenmill.types.timeline import now
+
+_log = logging.getLogger("tokenmill.engine")
+
+STALL_S = 60.0  # steps are paced to take seconds at most, so one this long is stuck
+
+
+class Engine:
+    """Gives the next step to the model that has had the least time, so that busy models get equal shares."""
+
+    def __init__(self, batchers: Sequence[Batcher]) -> None:
+        self._seconds_used = dict.fromkeys(batchers, 0.0)
+        self._news = threading.Event()
+        self._closing = False
+        self._fault: str | None = None
+        self._step_started: float | None = None
+        self._thread = threading.Thread(target=self._run, name="tokenmill-engine", daemon=True)
+        self._thread.start()
+
+    def wake(self) -> None:
+        self._news.set()
+
+    def health(self) -> str | None:
+        """None when well, whether full or idle; else what is wrong."""
+        started = self._step_started
+        if started is not None and now() - started > STALL_S:
+            return f"Requests are pending and the engine has made no progress for {now() - started:.0f} s."
+        return self._fault
+
+    @property
+    def has_failed(self) -> bool:
+        return self._fault is not None
+
+    def close(self) -> None:
+        self._closing = True
+        self.wake()
+        if threading.current_thread() is not self._thread:
+            self._thread.join(STALL_S)
+
+    def _run(self) -> None:
+        try:
+            while not self._closing:
+                self._news.clear()  # before looking, so that work which arrives afterwards still wakes us
+                if busy := [batcher for batcher in self._seconds_used if batcher.has_work]:
+                    self._take_turn(busy)
+                elif not self._closing:
+                    self._news.wait()
+        except Exception as error:
+            _log.exception("The engine has stopped.")
+            self._fault = f"The engine has stopped ({type(error).__name__}); its log has the details."
+        finally:
+            self._step_started = None
+            for batcher in self._seconds_used:
+                batcher.shut_down(self._fault)
+
+    def _take_turn(self, busy: list[Batcher]) -> None:
+        used = self._seconds_used
+        chosen = min(busy, key=used.__getitem__)
+        for batcher in used:  # an idle model saves up no credit
+            used[batcher] = max(used[batcher], used[chosen])
+        self._step_started = start = now()
+        chosen.step(anyone_streaming=any(batcher.is_streaming for batcher in busy))
+        self._step_started = None
+        used[chosen] += now() - start

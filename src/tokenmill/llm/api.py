@@ -1,0 +1,200 @@
+"""The Python API."""
+
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from numbers import Integral
+from queue import SimpleQueue
+from typing import Any, Self, TypedDict, Unpack, overload
+
+import numpy as np
+
+from tokenmill.config.settings import ModelSettings, Settings
+from tokenmill.errors import EngineError, InvalidRequestError
+from tokenmill.llm.host import ModelHost, ServedModel
+from tokenmill.text.inferflow_template import encode_chat
+from tokenmill.types.completion import Completion
+from tokenmill.types.request import Output, Request
+from tokenmill.types.sampling import SamplingParams
+from tokenmill.types.strategy import Strategy
+
+Prompt = str | Sequence[int]
+Messages = Sequence[Mapping[str, Any]]
+
+_MAX_QUEUE = 1_000_000  # a program's own list of prompts is not an overload
+_REPORTED_STAGES = ("validation", "queue", "prefill", "decode")
+
+
+class SamplingOptions(TypedDict, total=False):
+    """None means the same as leaving an option out."""
+
+    max_tokens: int | None  # by default, until an end token or the end of the context
+    temperature: float | None  # 1; 0 always takes the most likely token
+    top_k: int | None  # no limit
+    top_p: float | None  # 1
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    strategy: str | Mapping[str, Any] | None  # a name, or {"name": ..., parameter: value}
+    return_logits: bool | None
+
+
+class LLM:
+    """A loaded model. Calls from several threads are batched together.
+
+    `model` is a Hugging Face name, a folder or a file. The other arguments mean what the flags of the same names do.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        weights: str = ModelSettings.weights,
+        delta_ratio: float = ModelSettings.delta_ratio,
+        kv_cache: str = ModelSettings.kv_cache,
+        kv_cache_tokens: int | None = None,
+        swap_tokens: int = ModelSettings.swap_tokens,
+        max_context: int | None = None,
+        max_concurrent: int = ModelSettings.max_concurrent,
+        strategy: str | Mapping[str, Any] | None = None,
+        threads: int | None = None,
+        devices: str = Settings.devices,
+    ) -> None:
+        settings = ModelSettings(
+            source=os.fspath(model),
+            weights=weights,
+            delta_ratio=delta_ratio,
+            kv_cache=kv_cache,
+            kv_cache_tokens=kv_cache_tokens,
+            swap_tokens=swap_tokens,
+            max_context=max_context,
+            max_concurrent=max_concurrent,
+            max_queue=_MAX_QUEUE,
+            strategy=None if strategy is None else Strategy.parse(strategy),
+        )
+        host = ModelHost(Settings(models=(settings,), threads=threads, devices=devices))
+        self._loaded = list(host.models.values())  # emptied by close(), which frees the weights
+        self._close = weakref.finalize(self, host.close)
+
+    @overload
+    def generate(self, prompt: Prompt, **options: Unpack[SamplingOptions]) -> Completion: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(self, prompt: Sequence[Prompt], **options: Unpack[SamplingOptions]) -> list[Completion]: ...
+    def generate(self, prompt: Any, **options: Unpack[SamplingOptions]) -> Completion | list[Completion]:
+        """Continue a text or a list of token ids. A list of prompts runs as one batch and gives a list."""
+        is_single = isinstance(prompt, str) or (len(prompt) > 0 and isinstance(prompt[0], Integral))
+        calls: list[_Call] = []
+        try:
+            for each in [prompt] if is_single else prompt:
+                calls.append(_Call(self._model, self._encode, each, options))
+            completions = [call.complete() for call in calls]
+        finally:
+            for call in calls:
+                call.cancel()
+        return completions[0] if is_single else completions
+
+    def chat(self, messages: Messages, **options: Unpack[SamplingOptions]) -> Completion:
+        """Answer a conversation, given as `{"role": ..., "content": ...}` messages."""
+        return _Call(self._model, self._encode_chat, messages, options).complete()
+
+    def stream(self, prompt: Prompt, **options: Unpack[SamplingOptions]) -> Iterator[str]:
+        """Like `generate` for one prompt, giving the text piece by piece. Leaving the loop stops the work."""
+        yield from _Call(self._model, self._encode, prompt, options).texts()
+
+    def stream_chat(self, messages: Messages, **options: Unpack[SamplingOptions]) -> Iterator[str]:
+        """Like `chat`, giving the text piece by piece."""
+        yield from _Call(self._model, self._encode_chat, messages, options).texts()
+
+    def close(self) -> None:
+        """Stop the engine and free the model's memory. This also happens when the object is collected."""
+        self._close()
+        self._loaded.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _model(self) -> ServedModel:
+        if not self._loaded:
+            raise EngineError("The model has been closed.")
+        return self._loaded[0]
+
+    def _encode(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, str):
+            return self._model.tokenizer.encode(prompt)
+        if isinstance(prompt, bytes) or not all(isinstance(token, Integral) for token in prompt):
+            raise InvalidRequestError(
+                "A prompt is a string or a list of token ids; messages go to chat().", param="prompt"
+            )
+        return [int(token) for token in prompt]
+
+    def _encode_chat(self, messages: Messages) -> list[int]:
+        for message in messages or [{}]:
+            if not isinstance(message, Mapping) or "role" not in message or not isinstance(message.get("content"), str):
+                expected = 'a list of messages such as {"role": "user", "content": "Hello"}'
+                raise InvalidRequestError(f"A conversation is {expected}.", param="messages")
+        return encode_chat(self._model.tokenizer, self._model.settings.decoder_template, messages)
+
+
+class _Call:
+    """A submitted request, waited for on the caller's thread."""
+
+    def __init__(
+        self, model: ServedModel, encode: Callable[[Any], list[int]], prompt: Any, options: SamplingOptions
+    ) -> None:
+        self._model = model
+        self._queue: SimpleQueue[Output] = SimpleQueue()
+        self._request = Request([], _sampling_params(options, model.settings.strategy), self._queue.put)
+        self._request.timeline.received = self._request.timeline.started
+        self._request.prompt_ids = encode(prompt)
+        model.submit(self._request)
+
+    def cancel(self) -> None:
+        self._model.cancel(self._request)
+
+    def texts(self) -> Iterator[str]:
+        return (output.text for output in self._outputs() if output.text)
+
+    def complete(self) -> Completion:
+        outputs = list(self._outputs())
+        logits = [output.logits for output in outputs if output.logits is not None]
+        stages = self._request.timeline.stages()
+        return Completion(
+            text="".join(output.text for output in outputs),
+            token_ids=[token for output in outputs for token in output.token_ids],
+            logprobs=[logprob for output in outputs for logprob in output.logprobs],
+            finish_reason="stop" if outputs[-1].finish_reason == "stop" else "length",
+            prompt_tokens=len(self._request.prompt_ids),
+            cached_tokens=self._request.cached_tokens,
+            timings={stage: stages[stage] for stage in _REPORTED_STAGES},
+            logits=np.concatenate(logits) if logits else None,
+        )
+
+    def _outputs(self) -> Iterator[Output]:
+        try:
+            while True:
+                output = self._queue.get()
+                if output.finish_reason in ("error", "abort"):
+                    raise output.error or EngineError("The model was closed before the answer was complete.")
+                yield output
+                if output.finish_reason:
+                    return
+        finally:  # also on Ctrl-C, or when the caller stops reading
+            self.cancel()
+
+
+def _sampling_params(options: SamplingOptions, default_strategy: Strategy | None) -> SamplingParams:
+    if unknown := options.keys() - SamplingOptions.__optional_keys__:
+        raise TypeError(
+            f"Unknown option {min(unknown)!r}. The options are {', '.join(SamplingOptions.__annotations__)}."
+        )
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    stop = given.pop("stop", ())
+    if "strategy" in given:
+        given["strategy"] = Strategy.parse(given["strategy"]).inheriting(default_strategy)
+    elif not given.keys() & {"top_k", "top_p"}:
+        given["strategy"] = default_strategy
+    return SamplingParams(stop=(stop,) if isinstance(stop, str) else tuple(stop), **given)

@@ -1,0 +1,49 @@
+"""One step's input and output, as plain arrays."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+# How to choose the token of one output row. Tokens rank by logit, and by id among equals. Top-k comes first; top-p then
+# keeps the fewest that hold that share of what is left; the draw walks the survivors in the order of their ids.
+DRAW = np.dtype(
+    [
+        ("uniform", "f8"),  # in [0, 1)
+        ("temperature", "f4"),  # 0: the best token
+        ("top_p", "f4"),
+        ("top_k", "i4"),  # 0: no limit
+        ("given_token", "i4"),  # -1, or the token to score instead of drawing one
+    ]
+)
+
+
+@dataclass(slots=True)
+class Batch:
+    token_ids: NDArray[np.int32]  # [tokens], chunk after chunk
+    chunks: NDArray[np.int32]  # [sequences, 3]: first position, tokens, where its blocks start in block_table
+    block_table: NDArray[np.int32]
+    output_rows: NDArray[np.int32]  # [outputs], indices into token_ids
+    draws: NDArray[np.void]  # [outputs] of DRAW
+    num_candidates: int = 0
+    keep_logits: bool = False
+
+
+@dataclass(slots=True)
+class Samples:
+    tokens: NDArray[np.int32]  # [outputs]
+    logprobs: NDArray[np.float32]  # [outputs], at temperature 1; NaN where any logit is not finite
+    candidate_ids: NDArray[np.int32]  # [outputs, num_candidates], the best first
+    candidate_logits: NDArray[np.float32]
+    logits: NDArray[np.float32]  # [outputs, vocabulary], or [outputs, 0] unless asked for
+
+    @classmethod
+    def allocate(cls, batch: Batch, vocab_size: int) -> "Samples":
+        rows = len(batch.output_rows)
+        return cls(
+            np.empty(rows, np.int32),
+            np.empty(rows, np.float32),
+            np.empty((rows, batch.num_candidates), np.int32),
+            np.empty((rows, batch.num_candidates), np.float32),
+            np.empty((rows, vocab_size if batch.keep_logits else 0), np.float32),
+        )

@@ -1,0 +1,36 @@
+"""Weights as the graph refers to them: described, but not yet read."""
+
+import math
+from dataclasses import dataclass
+
+from tokenmill.types.tensor import StoredTensor
+
+FLOAT_TYPES = ("F32", "F16", "BF16")
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A matrix, [outputs, inputs], or a vector. Two ops that hold the same object share its memory."""
+
+    role: str
+    layer: int | None
+    shape: tuple[int, ...]
+    tensor: StoredTensor | None = None  # None in a graph made from a config alone, which cannot be loaded
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def stored(self) -> StoredTensor:
+        assert self.tensor is not None, "this graph was recorded without a checkpoint's tensors"
+        return self.tensor
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How a backend is to hold one matrix."""
+
+    dtype: str
+    gain: Weight | None = None  # of the norm that feeds the matrix: errors matter more in columns with a large one
+    delta_ratio: float = 0.0

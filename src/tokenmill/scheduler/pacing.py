@@ -1,0 +1,28 @@
+"""How many prompt tokens a step may take: a share of time, turned into tokens by what recent steps cost."""
+
+MAX_PREFILL_TOKENS = 512  # bounds the buffers between ops; larger steps are no faster
+MIN_PREFILL_TOKENS = 16  # fewer would spend the step reading weights
+
+_STREAMING_S = 0.15  # a pause that a reader barely notices
+_DECODE_STEPS = 4  # a slow model's readers are used to longer pauses, and its prompts must advance too
+_QUIET_S = 2.0  # with nobody streaming, only cancellations and newcomers wait for the step
+
+
+class PrefillPacer:
+    def __init__(self) -> None:
+        self._token_s: float | None = None
+        self._decode_step_s = 0.0
+
+    def budget(self, anyone_streaming: bool) -> int:
+        if self._token_s is None:
+            return 4 * MIN_PREFILL_TOKENS
+        share_s = max(_STREAMING_S if anyone_streaming else _QUIET_S, _DECODE_STEPS * self._decode_step_s)
+        return max(MIN_PREFILL_TOKENS, min(MAX_PREFILL_TOKENS, int(share_s / self._token_s)))
+
+    def observe(self, prefill_tokens: int, decode_tokens: int, seconds: float) -> None:
+        if not prefill_tokens:
+            self._decode_step_s += (seconds - self._decode_step_s) / 4
+        elif prefill_tokens >= MIN_PREFILL_TOKENS:
+            # Follows quickly, because a token's cost grows as a long prompt advances.
+            token_s = seconds / (prefill_tokens + decode_tokens)
+            self._token_s = (token_s + (self._token_s or token_s)) / 2

@@ -1,0 +1,150 @@
+"""Continuous batching over a paged cache: first come, first served, and the newest gives way under pressure."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from tokenmill.ops.backend import BLOCK_TOKENS
+from tokenmill.scheduler.block_pool import BlockPool
+from tokenmill.scheduler.sequence import Sequence, blocks_for
+
+# A prompt may go ahead beside an earlier one that has this many times more left to do.
+_OVERTAKING_RATIO = 4
+
+
+@dataclass(slots=True)
+class Step:
+    """Swap out, then swap in, then compute the chunks."""
+
+    chunks: list[tuple[Sequence, int]] = field(default_factory=list)  # how many of its pending tokens
+    prefill_tokens: int = 0
+    swap_out: list[tuple[int, int]] = field(default_factory=list)  # block, swap block
+    swap_in: list[tuple[int, int]] = field(default_factory=list)  # swap block, block
+
+
+class Scheduler:
+    """The caller keeps every sequence short enough to fit the pool alone; then the oldest can always go on."""
+
+    def __init__(self, blocks: int, swap_blocks: int, max_running: int) -> None:
+        self.pool, self.swap_pool = BlockPool(blocks), BlockPool(swap_blocks)
+        self.running: list[Sequence] = []  # the oldest first
+        self.waiting: deque[Sequence] = deque()  # likewise, so preempted sequences lead
+        self.num_swapped = 0
+        self.preemptions = self.swap_outs = self.prefix_queries = self.prefix_hits = 0
+        self._max_running = max_running
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence, *, poisoned: bool = False) -> None:
+        """`poisoned`: its keys and values may not be finite, so no later prompt may reuse them."""
+        (self.running if sequence.blocks else self.waiting).remove(sequence)
+        if poisoned:
+            self.pool.withdraw(sequence.blocks)
+        self._release_blocks(sequence)
+        self._release_swap_blocks(sequence)
+
+    def schedule(self, prefill_budget: int) -> Step:
+        """Every decoding sequence gets its token, and prompts share the budget."""
+        step = Step()
+        under_pressure = self._grow_running(step)
+        step.chunks = [(sequence, 1) for sequence in self.running if sequence.is_decoding]
+        prompts = [sequence for sequence in self.running if not sequence.is_decoding]
+        while self.waiting and not under_pressure and len(self.running) < self._max_running:
+            newcomer = self.waiting[0]
+            has_room = sum(sequence.pending for sequence in prompts) < prefill_budget
+            if not (has_room or _overtakes(newcomer, prompts)) or not self._admit(newcomer, step):
+                break
+            if newcomer.is_decoding:
+                step.chunks.append((newcomer, 1))
+            else:
+                prompts.append(newcomer)
+        self._share_budget(prompts, prefill_budget, step)
+        return step
+
+    def commit(self, step: Step) -> None:
+        """The step has run. The caller then appends a token to each sequence that has nothing pending."""
+        for sequence, count in step.chunks:
+            sequence.computed += count
+            while sequence.published < sequence.computed // BLOCK_TOKENS:
+                self.pool.publish(sequence.blocks[sequence.published], sequence.block_hash(sequence.published))
+                sequence.published += 1
+
+    def _grow_running(self, step: Step) -> bool:
+        """Give each sequence a slot for its newest token. True if any had to give way."""
+        before = len(self.running)
+        for sequence in self.running:  # preemption shortens the list from its end, never behind this place
+            if len(sequence.blocks) * BLOCK_TOKENS >= len(sequence.tokens):
+                continue
+            while sequence.blocks and not self.pool.num_available:
+                self._preempt(self.running.pop(), step)
+            if sequence.blocks:
+                sequence.blocks.append(self.pool.allocate())
+        return len(self.running) < before
+
+    def _preempt(self, sequence: Sequence, step: Step) -> None:
+        filled = sequence.blocks[: blocks_for(sequence.computed)]
+        if 0 < len(filled) <= self.swap_pool.num_available:
+            sequence.swap_blocks = [self.swap_pool.allocate() for _ in filled]
+            step.swap_out += zip(filled, sequence.swap_blocks, strict=True)
+            self.num_swapped += 1
+            self.swap_outs += 1
+        else:
+            sequence.computed = 0
+        self._release_blocks(sequence)
+        sequence.preemptions += 1
+        self.preemptions += 1
+        self.waiting.appendleft(sequence)
+
+    def _admit(self, sequence: Sequence, step: Step) -> bool:
+        """Reserve blocks for all its known tokens, so that a half-computed prompt never starves for more."""
+        hits = self._cached_prefix(sequence)
+        fresh = blocks_for(len(sequence.tokens)) - len(hits)
+        revived = sum(not self.pool.is_used(block) for block in hits)
+        # One spare block for each running sequence keeps the newcomer from being thrown out at once.
+        if fresh + revived + len(self.running) > self.pool.num_available:
+            return False
+        for block in hits:
+            self.pool.share(block)
+        sequence.blocks.extend(hits + [self.pool.allocate() for _ in range(fresh)])
+        step.swap_in += zip(sequence.swap_blocks[len(hits) :], sequence.blocks[len(hits) :], strict=False)
+        self._release_swap_blocks(sequence)
+        sequence.published = len(hits)
+        sequence.computed = max(sequence.computed, len(hits) * BLOCK_TOKENS)
+        if not sequence.preemptions:
+            sequence.cached_tokens = sequence.computed
+            self.prefix_queries += sequence.prompt_length
+            self.prefix_hits += sequence.cached_tokens
+        self.running.append(self.waiting.popleft())
+        return True
+
+    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+        """Never the last token's block: that token must be computed to get logits, and shared blocks are read-only."""
+        hits = []
+        for index in range((len(sequence.tokens) - 1) // BLOCK_TOKENS):
+            if (block := self.pool.find(sequence.block_hash(index))) is None:
+                break
+            hits.append(block)
+        return hits
+
+    @staticmethod
+    def _share_budget(prompts: list[Sequence], budget: int, step: Step) -> None:
+        """In order, except that much shorter prompts get up to half, so that a long one does not hold them up."""
+        for index, sequence in enumerate(prompts):
+            short = sum(other.pending for other in prompts[index + 1 :] if _overtakes(other, [sequence]))
+            left = budget - step.prefill_tokens
+            if count := min(sequence.pending, left - min(short, left // 2)):
+                step.chunks.append((sequence, count))
+                step.prefill_tokens += count
+
+    def _release_blocks(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.blocks)
+        del sequence.blocks[:]
+
+    def _release_swap_blocks(self, sequence: Sequence) -> None:
+        self.num_swapped -= bool(sequence.swap_blocks)
+        self.swap_pool.release(sequence.swap_blocks)
+        sequence.swap_blocks = []
+
+
+def _overtakes(sequence: Sequence, earlier: list[Sequence]) -> bool:
+    return all(sequence.pending * _OVERTAKING_RATIO <= other.pending for other in earlier)

@@ -1,0 +1,54 @@
+"""One request, as the scheduler sees it."""
+
+from array import array
+from collections.abc import Iterable
+from hashlib import blake2b
+
+from tokenmill.ops.backend import BLOCK_TOKENS
+
+
+class Sequence:
+    """Prefill and decode are one case: the tokens that are known but not yet computed."""
+
+    __slots__ = (
+        "_hashes",
+        "blocks",
+        "cached_tokens",
+        "computed",
+        "preemptions",
+        "prompt_length",
+        "published",
+        "swap_blocks",
+        "tokens",
+    )
+
+    def __init__(self, prompt_ids: Iterable[int]) -> None:
+        self.tokens = array("i", prompt_ids)
+        self.prompt_length = len(self.tokens)
+        self.computed = 0  # tokens whose keys and values are in `blocks`, or in `swap_blocks` while swapped out
+        self.blocks = array("i")
+        self.swap_blocks: list[int] = []
+        self.published = 0  # leading blocks that the prefix cache knows of
+        self.cached_tokens = 0  # found in the prefix cache at first admission
+        self.preemptions = 0
+        self._hashes: list[bytes] = []
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def is_decoding(self) -> bool:
+        return len(self.tokens) == self.computed + 1 > self.prompt_length
+
+    def block_hash(self, index: int) -> bytes:
+        """Names a full block and all that came before it. The hash is cryptographic: no prompt can pose as another."""
+        for next_index in range(len(self._hashes), index + 1):
+            tokens = self.tokens[next_index * BLOCK_TOKENS : (next_index + 1) * BLOCK_TOKENS]
+            earlier = self._hashes[-1] if self._hashes else b""
+            self._hashes.append(blake2b(earlier + tokens.tobytes(), digest_size=32).digest())
+        return self._hashes[index]
+
+
+def blocks_for(num_tokens: int) -> int:
+    return -(-num_tokens // BLOCK_TOKENS)
