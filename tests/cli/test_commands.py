@@ -73,7 +73,8 @@ def test_generate_checks_its_arguments_before_loading(arguments, words):
 
 
 def test_generate_prints_only_the_completion():
-    result = run_tokenmill("generate", SMOL, "one two three four", "--temperature", 0, "--stop", " eight")
+    prompt = "one two three four five six seven eight. " * 3 + "one two three four"
+    result = run_tokenmill("generate", SMOL, prompt, "--temperature", 0, "--stop", " eight")
     assert (result.returncode, result.stdout) == (0, " five six seven\n")
 
 

@@ -10,6 +10,8 @@ import pytest
 from support.models import write_tiny_llama
 from support.server import PATIENCE_S, running_server, wait_for
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")  # the client's word on /v1/completions
+
 COMPLETIONS = "/v1/completions"
 LONG_CONTEXT = 2**17
 SHORT = {"prompt": "Hi", "max_tokens": 2, "ignore_eos": True}

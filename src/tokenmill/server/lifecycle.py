@@ -36,7 +36,7 @@ def run_server(host: "ModelHost", settings: Settings, listener: socket.socket, o
         app.state.traffic.workers.shutdown(wait=False, cancel_futures=True)
         app.state.telemetry.close()
     if host.has_failed:
-        raise EngineError(f"The server has stopped, and its log has the details. {host.health()}")
+        raise EngineError(host.health())
 
 
 class _Server(uvicorn.Server):

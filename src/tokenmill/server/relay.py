@@ -18,10 +18,7 @@ class Relay:
         self._pending.append((inbox, output))
         if not self._wake_up_due:
             self._wake_up_due = True
-            try:
-                inbox.loop.call_soon_threadsafe(self._deliver)
-            except RuntimeError:  # the server has stopped, and the engine is aborting what was left
-                self._pending.clear()
+            inbox.loop.call_soon_threadsafe(self._deliver)
 
     def _deliver(self) -> None:
         self._wake_up_due = False  # cleared first, so that an output posted meanwhile is never stranded

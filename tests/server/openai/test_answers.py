@@ -13,8 +13,15 @@ from support.models import SMOL, write_tiny_llama
 from support.server import events, running_server
 from tokenmill.types.timeline import STAGES
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")  # the client's word on /v1/completions
+
 CONTEXT = 2048
-COUNTING = {"model": SMOL, "prompt": "one two three four", "temperature": 0, "max_tokens": 6}
+COUNTING = {
+    "model": SMOL,
+    "prompt": "one two three four five six seven eight. " * 3 + "one two three four",
+    "temperature": 0,
+    "max_tokens": 6,
+}
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
 either_form = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
@@ -131,15 +138,12 @@ def test_either_name_limits_the_answer(client, limit):
     assert reply.usage.total_tokens == reply.usage.prompt_tokens + 5
 
 
-def test_a_chat_prompt_has_the_ids_of_the_reference_template_with_content_as_text_or_parts(client, tiny_model):
-    from transformers import AutoTokenizer
-
+def test_a_chat_prompt_has_the_ids_of_its_template_with_content_as_text_or_parts(client, tokenizer):
     roles = ["system", "user", "assistant", "tool", "user"]
     messages = [{"role": role, "content": f"Words of {role}."} for role in roles]
     in_parts = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
-    ids = AutoTokenizer.from_pretrained(tiny_model).apply_chat_template(messages, add_generation_prompt=True)[
-        "input_ids"
-    ]
+    turns = "".join(f"<|im_start|>{role}\nWords of {role}.<|im_end|>\n" for role in roles)
+    ids = tokenizer.encode(turns + "<|im_start|>assistant\n", add_special_tokens=False).ids
     logits = {"extra_body": {"return_logits": True}}
     expected = first_logits(client.completions.create(model="tiny", prompt=ids, max_tokens=1, **logits))
     assert first_logits(chat(client, messages, **logits)) == first_logits(chat(client, in_parts, **logits)) == expected

@@ -14,6 +14,7 @@ from tokenmill.server.failures import HttpError, error_response
 from tokenmill.server.openai.replies import ChatWriter, CompletionWriter
 from tokenmill.server.openai.schema import ChatBody, CompletionBody, GenerationBody, Message
 from tokenmill.server.openai.unsupported import refuse_unsupported
+from tokenmill.text.inferflow_template import encode_chat
 from tokenmill.types.sampling import SamplingParams
 from tokenmill.types.strategy import Strategy
 
@@ -78,7 +79,7 @@ class ChatDialect(OpenAIDialect):
         return Job(self.encode(model, messages), params, ChatWriter(call, model.info.name, _wants_usage(body)))
 
     def encode(self, model: "ServedModel", messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        return model.tokenizer.encode_chat(messages)
+        return encode_chat(model.tokenizer, model.settings.decoder_template, messages)
 
 
 def _template_input(message: Message, index: int) -> dict[str, Any]:
