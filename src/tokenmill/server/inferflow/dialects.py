@@ -13,7 +13,7 @@ from tokenmill.server.inferflow.replies import ANY_ORIGIN, BUSY, NativeWriter, n
 from tokenmill.server.inferflow.requests import translate, wants_stream
 from tokenmill.server.openai.dialects import ChatDialect, CompletionDialect
 from tokenmill.server.openai.replies import ChatWriter
-from tokenmill.text.inferflow_template import encode_chat, encode_query
+from tokenmill.text.inferflow_template import encode_query
 from tokenmill.types.query import Query
 
 if TYPE_CHECKING:
@@ -58,11 +58,10 @@ class OpenAIStyleDialect:
 class _Messages(ChatDialect):
     def encode(self, model: "ServedModel", messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """As in Inferflow, a last message from the assistant is the start of the answer."""
-        tokenizer, template = model.tokenizer, model.settings.decoder_template
-        if template or messages[-1]["role"] != "assistant":
-            return encode_chat(tokenizer, template, messages)
-        start = tokenizer.encode(messages[-1]["content"] or "", add_special=False, parse_special=False)
-        return tokenizer.encode_chat(messages[:-1]) + start
+        if model.settings.decoder_template or messages[-1]["role"] != "assistant":
+            return super().encode(model, messages)
+        start = model.tokenizer.encode(messages[-1]["content"] or "", add_special=False, parse_special=False)
+        return super().encode(model, messages[:-1]) + start
 
 
 def _prepare(call: Call, body: bytes, *, stream: bool) -> tuple[Job, str | None]:
