@@ -60,6 +60,21 @@ def test_every_kind_of_value_is_read(tmp_path, alignment):
     assert_holds_the_matrices(checkpoint)
 
 
+@settings(max_examples=30)
+@given(
+    odd=st.dictionaries(st.integers(0, 8999), st.sampled_from(["", "\0", "a" + "\0" * 7, "x" * 256, "y" * 70_000])),
+    count=st.sampled_from([128, 129, 9000]),
+)
+def test_long_arrays_of_strings_with_some_that_look_like_lengths(tmp_path_factory, odd, count):
+    words = [odd.get(index, str(index)) for index in range(count)]
+    records = b"".join(struct.pack("<Q", len(word)) + word.encode() for word in words)
+    header = b"GGUF" + struct.pack("<IQQQ1sIIQ", 3, 0, 2, 1, b"k", 9, 8, count)
+    path = tmp_path_factory.getbasetemp() / "words.gguf"
+    path.write_bytes(header + records + struct.pack("<Q20sIQ5s", 20, b"general.architecture", 8, 5, b"llama"))
+    checkpoint = open_checkpoint(str(path))
+    assert (list(checkpoint.config["k"]), checkpoint.architecture) == (words, "llama")
+
+
 def test_a_file_is_known_by_its_content_or_by_its_folder(tmp_path):
     assert_holds_the_matrices(open_checkpoint(str(write_small(tmp_path / "sha256-0123"))))
     write_small(tmp_path / "one.gguf")

@@ -107,6 +107,11 @@ def test_only_what_is_needed_is_fetched_and_only_once(hub, forget_listing):
     assert hub.requests == []
 
 
+def test_a_download_shows_its_progress(hub, capsys):
+    open_checkpoint("owner/model")
+    assert "100%" in capsys.readouterr().err
+
+
 def test_weights_wait_until_they_are_asked_for(hub, forget_listing):
     assert open_checkpoint("owner/model", weights=False).tensors == {}
     assert sorted(hub.downloads) == sorted(SMALL_FILES)

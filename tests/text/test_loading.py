@@ -75,9 +75,11 @@ def test_a_vocab_json_renumbers_sentencepiece(tmp_path):
 
 def test_every_end_token_that_any_file_names_counts():
     checkpoint = open_checkpoint(SMOL, weights=False)
-    checkpoint = replace(checkpoint, config={"eos_token_id": 5}, generation_config={"eos_token_id": [0, 7]})
+    checkpoint = replace(checkpoint, config={"eos_token_id": 5}, generation_config={"eos_token_id": [0, 7.0, -1]})
     tokenizer = load_tokenizer(checkpoint)
     assert (tokenizer.eos_id, tokenizer.end_ids) == (2, {0, 2, 5, 7})
+    with pytest.raises(ModelError, match="eos_token_id as '5'"):
+        load_tokenizer(replace(checkpoint, config={"eos_token_id": "5"}))
 
 
 def test_special_tokens_are_parsed_only_on_request_in_any_thread():
@@ -107,7 +109,7 @@ def test_a_file_cannot_truncate_a_prompt_or_leave_turn_markers_open_to_messages(
 
 
 def test_lists_of_tokens_saved_on_windows(tmp_path):
-    files = {"vocab.txt": "\ufeff[UNK]\r\n[CLS]\r\n[SEP]\r\nplay\r\n##ing\r\n\r\n"}
+    files = {"vocab.txt": "\ufeff[UNK]\r\n[CLS]\r\n[SEP]\r\nplay \r\n##ing\r\n\r\n"}
     assert tokenizer_of(write_files(tmp_path, files, "bert")).encode("Playing") == [1, 3, 4, 2]
 
 
@@ -143,6 +145,18 @@ def test_bad_gguf_vocabularies(fields, message):
     metadata = {f"tokenizer.ggml.{key}": value for key, value in fields.items()}
     with pytest.raises(ModelError, match=message):
         load_tokenizer(Checkpoint("model", "gguf", "llama", metadata, {}))
+
+
+@pytest.mark.parametrize(("architecture", "expected"), [("llama", [1, 5, 3, 6, 4]), ("phi3", [1, 5, 3, 4])])
+def test_only_the_turn_markers_of_phi3_swallow_white_space(architecture, expected):
+    metadata = {
+        "general.architecture": architecture,
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": ["<unk>", "<s>", "</s>", "▁", "a", "<|end|>", "\n"],
+        "tokenizer.ggml.token_type": [2, 3, 3, 1, 1, 3, 1],
+    }
+    tokenizer = load_tokenizer(Checkpoint("model", "gguf", architecture, metadata, {}))
+    assert (tokenizer.encode("<|end|>\na"), tokenizer.end_ids) == (expected, {2, 5})
 
 
 @given(model=damaged_copies(sentencepiece_model("bpe")))

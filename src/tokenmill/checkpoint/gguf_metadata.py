@@ -14,6 +14,8 @@ _STRING, _ARRAY = 8, 9
 _NUMBER_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _MAX_NESTING = 8
 _MAX_ITEMS = 1 << 22  # the largest vocabularies have about half a million merges
+_WINDOW_BYTES = 1 << 16
+_SINGLE_STEPS = 128  # between two windows, so that a file of strings that are not short is not slow either
 _length_at = struct.Struct("<Q").unpack_from
 
 
@@ -33,6 +35,20 @@ class StringArray:
             start = end + 8
             end = start + _length_at(data, end)[0]
             yield data[start:end].decode("utf-8", "replace")
+
+
+def _short_strings(window: bytes, most: int) -> tuple[int, int]:
+    """The number and the bytes of the strings of 1 to 255 bytes with which `window` begins.
+
+    Stepping through a vocabulary in Python would take most of the time to open a file. So every place that looks like
+    such a length is found at once, and the places count for as long as each leads exactly to the next.
+    """
+    lengths = np.ndarray(max(len(window) - 7, 0), "<u8", window, strides=(1,))
+    starts = np.flatnonzero(lengths - np.uint64(1) < 255)[:most]
+    ends = np.concatenate([[0], starts + 8 + lengths[starts].astype(np.int64)])
+    breaks = np.flatnonzero(starts != ends[:-1])
+    count = int(breaks[0]) if len(breaks) else len(starts)
+    return count, int(ends[count])
 
 
 class HeaderReader:
@@ -83,8 +99,15 @@ class HeaderReader:
     def _strings(self, count: int) -> StringArray:
         view, end = self._view, self.position
         try:
-            for _ in range(count):  # most of the time to open a file is spent here
-                end += 8 + _length_at(view, end)[0]
+            left = count
+            while left:
+                steps = min(left, _SINGLE_STEPS)
+                for _ in range(steps):
+                    end += 8 + _length_at(view, end)[0]
+                left -= steps
+                if left:
+                    skipped, size = _short_strings(view[end : end + _WINDOW_BYTES], left)
+                    left, end = left - skipped, end + size
         except (struct.error, OverflowError):
             end += 8  # beyond the file, which take() reports
         return StringArray(count, self.take(end - self.position))

@@ -108,7 +108,8 @@ def _metadata(sizes: _Sizes) -> dict[str, Any]:
 
 def _vocabulary(path: Path, size: int) -> dict[str, Any]:
     data, end = read_bytes(path), 4  # after the length of the longest token
-    tokens, scores = [], []
+    tokens: list[str] = []
+    scores = []
     while end + _TOKEN.size <= len(data) and len(tokens) < size:
         score, length = _TOKEN.unpack_from(data, end)
         start, end = end + _TOKEN.size, end + _TOKEN.size + length

@@ -55,7 +55,7 @@ class _StridedTensor(FileTensor):
             self.offset + first * item_bytes, (int(row_starts.max()) - first + row_span) * item_bytes
         )
         places = (row_starts - first)[:, None] + np.arange(self.shape[-1]) * self.strides[-1]
-        return span.view(f"u{item_bytes}")[places].view(np.uint8)
+        return np.asarray(span.view(f"u{item_bytes}")[places]).view(np.uint8)
 
 
 def _view(storage: Any, start: Any, shape: Any, strides: Any, *_: Any) -> _View:

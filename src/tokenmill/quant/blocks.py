@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tokenmill.quant.fields import IQ4_LEVELS, Bytes, Floats, centred, half, unpack
+from tokenmill.quant.fields import IQ4_LEVELS, Bytes, Codes, Floats, centred, half, unpack
 
 
 def q8_0(blocks: Bytes) -> Floats:
@@ -35,5 +35,5 @@ def iq4_nl(blocks: Bytes) -> Floats:
     return half(blocks, 0) * IQ4_LEVELS[unpack(blocks[:, 2:], 4, 16)]
 
 
-def _five_bit_codes(packed: Bytes) -> Bytes:
+def _five_bit_codes(packed: Bytes) -> Codes:
     return unpack(packed[:, 4:], 4, 16) | unpack(packed[:, :4], 1, 1) << 4

@@ -1,9 +1,12 @@
 """The kinds of field that GGUF blocks are made of. Every function takes bytes as [blocks, bytes]."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
+Codes = NDArray[np.integer[Any]]  # uint8 too, but NumPy's annotations lose that in a shift
 Floats = NDArray[np.float32]
 
 # What the 16 codes of the IQ4 types stand for: closer together near zero, where most weights lie.
@@ -26,6 +29,6 @@ def unpack(packed: Bytes, bits: int, run: int) -> Bytes:
     return codes.reshape(len(packed), -1)
 
 
-def centred(codes: Bytes, zero: int = 0) -> Floats:
+def centred(codes: Codes, zero: int = 0) -> Floats:
     """Unsigned codes as floats, with the code `zero` at 0."""
     return np.subtract(codes, zero, dtype=np.float32)

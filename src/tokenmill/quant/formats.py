@@ -17,7 +17,7 @@ class _Format(NamedTuple):
 
 
 def _bfloat16(raw: Bytes) -> Floats:
-    return np.left_shift(raw.view("<u2"), 16, dtype=np.uint32).view(np.float32)
+    return (raw.view("<u2").astype(np.uint32) << 16).view(np.float32)
 
 
 _FORMATS = {

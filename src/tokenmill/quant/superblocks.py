@@ -5,7 +5,7 @@ Each docstring lists a block's fields, with their bytes.
 
 import numpy as np
 
-from tokenmill.quant.fields import IQ4_LEVELS, Bytes, Floats, centred, half, unpack
+from tokenmill.quant.fields import IQ4_LEVELS, Bytes, Codes, Floats, centred, half, unpack
 
 
 def q2_k(blocks: Bytes) -> Floats:
@@ -49,7 +49,7 @@ def _scaled(values: Floats, scales: Floats) -> Floats:
     return scales[:, :, None] * values.reshape(*scales.shape, -1)
 
 
-def _with_six_bit_groups(blocks: Bytes, codes: Bytes) -> Floats:
+def _with_six_bit_groups(blocks: Bytes, codes: Codes) -> Floats:
     # Groups 0-3 keep scale and minimum in the low six bits of a byte each. The two spare bits of those bytes are the
     # high bits for groups 4-7, whose low bits share the last four bytes.
     early = blocks[:, 4:12] & 63

@@ -52,5 +52,7 @@ def _load(checkpoint: Checkpoint) -> Tokenizer:
 def _ids(config: Mapping[str, Any], key: str) -> list[int]:
     """A config gives one id, a list of them, or null or -1 for none."""
     value = config.get(key)
-    values = value if isinstance(value, list) else [value]
-    return [token_id for token_id in values if type(token_id) is int and 0 <= token_id < 1 << 31]
+    values = value if isinstance(value, list) else [] if value is None else [value]
+    if not all(isinstance(number, int | float) and number % 1 == 0 and number < 1 << 31 for number in values):
+        raise ModelError(f"The model's config gives {key} as {value!r}. Make it a token id, or a list of them.")
+    return [int(number) for number in values if number >= 0]

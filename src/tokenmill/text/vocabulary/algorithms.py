@@ -115,7 +115,7 @@ def add_typed_tokens(tokenizer: Tokenizer, tokens: Sequence[str], types: Sequenc
 
 def frame(tokenizer: Tokenizer, named_tokens: Mapping[str, str], before: str | None, after: str | None) -> None:
     """Has every text begin and end with the tokens of these names, where the model has them."""
-    ids = {name: tokenizer.token_to_id(named_tokens[name]) for name in (before, after) if name in named_tokens}
+    ids = {name: tokenizer.token_to_id(named_tokens[name]) for name in (before, after) if name and name in named_tokens}
     known = [(name, token_id) for name, token_id in ids.items() if token_id is not None]
     template = [name for name in (before, "$A", after) if name == "$A" or name in dict(known)]
     tokenizer.post_processor = processors.TemplateProcessing(single=template, special_tokens=known)

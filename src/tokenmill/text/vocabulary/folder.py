@@ -1,5 +1,6 @@
 """A vocabulary in the files of a Hugging Face folder, with the settings and the chat template beside it."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -85,7 +86,7 @@ def _read_backend(files: Mapping[str, Path], settings: Mapping[str, Any]) -> tup
 
 def _lines(path: Path) -> list[str]:
     """Not `splitlines`, which also cuts at characters that tokens hold."""
-    return read_text(path).replace("\r\n", "\n").rstrip("\n").split("\n")
+    return [line.rstrip(" \t") for line in re.split(r"\r\n?|\n", read_text(path).rstrip("\r\n"))]
 
 
 def _spelling(token: object) -> str:
