@@ -81,7 +81,7 @@ def test_inferflow_service_on_the_file_in_the_working_directory(tiny_model, tmp_
     engine = {"devices": "0&1;2&3", "max_concurrent_queries": 1, "is_study_mode": "true", "show_tensors": "true"}
     sections = {
         "main": {"http_port": port},
-        **engine_sections(tiny_model, engine),
+        **engine_sections(tiny_model, engine, host_weight_data_type="Q8", tensor_quant_threshold="96*96"),
         "app_env.base": {"data_root_dir": "${config_dir}data/", "require_enter_key_to_exit": "true"},
         "app_env.logging": {"enable_logging": 1, "log_dir": "${data_root_dir}logs", "log_name": "${app_name}"},
         "app_env.status_manager": {"enable_monitoring": 1, "status_file": "${data_root_dir}/up.status"},
@@ -104,7 +104,8 @@ def test_inferflow_service_on_the_file_in_the_working_directory(tiny_model, tmp_
             refused = client.post("/chat/completions", json={"text": "a"})
             assert (refused.status_code, refused.json()["error"]["code"]) == (429, "error.busy")
         wait_for(lambda: "outcome=client_left" in log.read_text(), "the hang-up to be logged")
-        assert "step" in log.read_text().lower()
+        assert "a step 1: 1 sequences" in log.read_text()
+        assert "4 tensors have fewer than 9216 elements" in log.read_text()  # both layers' keys and values
         assert json.loads(status.read_text())["pid"] == server.process.pid
     assert server.process.returncode == 0
     assert (tmp_path / "tensor_dump.txt").stat().st_size

@@ -15,6 +15,7 @@ import pytest
 from support.inferflow import write_ini
 from support.programs import require
 from support.server import PATIENCE_S, running_server, wait_for
+from tokenmill import LLM
 from tokenmill.types.strategy import STRATEGY_NAMES
 
 CONTEXT = 96
@@ -186,7 +187,7 @@ def test_either_form_of_request_gets_either_form_of_reply(ask, client):
     assert client.post("/chat/completions", json=body).text.startswith("data: ")
 
 
-def test_strategies_mix_in_one_batch_and_agree_across_protocols(ask, client):
+def test_strategies_mix_in_one_batch_and_agree_across_protocols_and_python(ask, client, tiny_model):
     def native(name):
         fields = {"decoder_input_template": "{query}", "random_seed": 7, "max_output_len": 24}
         return ask(decoding_alg=name, **fields)["text"]
@@ -196,6 +197,8 @@ def test_strategies_mix_in_one_batch_and_agree_across_protocols(ask, client):
     for name, text in together.items():
         body = {"prompt": "Hi", "decoding_strategy": name, "seed": 7, "max_tokens": 24}
         assert client.post("/v1/completions", json=body).json()["choices"][0]["text"] == text
+    with LLM(str(tiny_model), weights="F16", threads=1) as llm:
+        assert {name: llm.generate("Hi", strategy=name, seed=7, max_tokens=24).text for name in together} == together
     assert len({together[name] for name in ("greedy", "top_k", "min_p", "typical")}) == 4
     assert native({"name": "top_k", "max_k": 1}) == together["greedy"]
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from tokenmill.config.inferflow.dialect import Entry, IniFile, Section
-from tokenmill.config.inferflow.problems import Place, Problems, quoted, suggestion
+from tokenmill.config.inferflow.problems import MAX_REPORTED, Place, Problems, quoted, suggestion
 
 MAX_DEPTH = 50
 MAX_EXPANDED_CHARACTERS = 16 * 2**20  # over a whole file: thirty macros that each double the last would fill the memory
@@ -33,6 +33,7 @@ class Macros:
         self._problems = problems
         self._expanded: dict[Place, str] = {}
         self._characters_left = MAX_EXPANDED_CHARACTERS
+        self._unknown_count = 0
 
     def expand(self, section: Section, entry: Entry, trail: tuple[Place, ...] = ()) -> str:
         """`trail` holds the entries whose expansion led to this one. Raises MacroError."""
@@ -68,8 +69,10 @@ class Macros:
         owner = self._ini.section(owner_name) if owner_name else section
         if key in owner.entries:
             return self.expand(owner, owner.entries[key], trail)
-        hint = suggestion(name, [*self._built_in, "model_name", "global_model_dir"])
-        self._problems.warn(trail[-1], f"there is no macro {quoted(written)}, so the bare name is used.{hint}")
+        self._unknown_count += 1
+        if self._unknown_count <= MAX_REPORTED:
+            hint = suggestion(name, [*self._built_in, "model_name", "global_model_dir"])
+            self._problems.warn(trail[-1], f"there is no macro {quoted(written)}, so the bare name is used.{hint}")
         return written
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tokenmill.config.inferflow.data_types import read_data_types
-from tokenmill.config.inferflow.problems import quoted, suggestion
+from tokenmill.config.inferflow.problems import MAX_REPORTED, quoted, suggestion
 from tokenmill.config.inferflow.templates import read_decoder_template
 from tokenmill.config.inferflow.values import Values
 from tokenmill.config.settings import MAX_DELTA_RATIO, ModelSettings
@@ -78,7 +78,7 @@ def _strategy(model: Values, text: str) -> Strategy:
     if not isinstance(fields, dict) or "name" not in fields:
         return Strategy.parse(text)
     known = Strategy(fields["name"]).defaults
-    for key in fields.keys() - {"name", *known}:
+    for key in sorted(fields.keys() - {"name", *known})[:MAX_REPORTED]:
         model.warn(
             "decoding_strategy", f"the parameter {quoted(key)} is unknown and is ignored.{suggestion(key, known)}"
         )
