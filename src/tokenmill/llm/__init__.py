@@ -1,1 +1,1 @@
-"""Text in, text out: loaded models for the server, and the Python API. Internal, except for what `tokenmill` exports."""
+"""Text in, text out: loaded models for the server, and the Python API. Internal, but for `tokenmill.LLM`."""

@@ -45,7 +45,7 @@ class Plan:
 
 
 def plan(settings: Settings, memory_bytes: int | None = None) -> Plan:
-    """`memory_bytes` defaults to what is available now. Models whose pool has no given size share what is left evenly."""
+    """`memory_bytes` defaults to what is available now. Pools of no given size share what is left evenly."""
     memory = available_memory() if memory_bytes is None else memory_bytes
     blueprints = [draw_blueprint(model, settings.devices, weights=False) for model in settings.models]
     try:

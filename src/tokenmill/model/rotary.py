@@ -27,7 +27,7 @@ def rotary_for(spec: ModelSpec, tensors: TensorFinder) -> Rotary | None:
 
 
 def _slow_long_waves(frequencies: NDArray[np.floating], blocks: Blocks) -> NDArray[np.floating]:
-    """Llama 3's rule: waves that turn few times in the original context are slowed, quick ones kept, the rest blended."""
+    """Llama 3's rule: waves that turn few times in the original context are slowed, quick ones kept, others blended."""
     turns = blocks.rope_original_context * frequencies / (2 * np.pi)
     kept = np.interp(turns, [blocks.rope_low_frequency_factor, blocks.rope_high_frequency_factor], [0, 1])
     return np.asarray(frequencies * (kept + (1 - kept) / blocks.rope_factor))
