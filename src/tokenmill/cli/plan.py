@@ -1,0 +1,156 @@
+"""`tokenmill plan`. The arithmetic is in llm/plan.py."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import asdict
+from decimal import Decimal
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tokenmill.cli.options import MODEL_FLAGS, SERVER_FLAGS, Flags, ModelArguments, is_ini, with_flags
+from tokenmill.config.settings import Settings
+from tokenmill.errors import SettingsError
+
+if TYPE_CHECKING:
+    from tokenmill.llm.plan import ModelPlan, Plan
+
+JSON_VERSION = 1
+
+_HEADLINE_KEYS = ("weight_bytes", "kv_bytes_per_token", "max_users")
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d{1,9})?) ?(?:([KMGT])(i?B?)|B)?", re.IGNORECASE | re.ASCII)
+_LEAST_MEMORY_BYTES = 2**20  # anything less is a forgotten unit
+_ASSUMPTIONS = """\
+Assumptions
+  A user is one request that fills the whole context (--max-context). Shorter requests and shared prefixes fit more.
+  KV payload per token = 2 x layers x KV heads x head size x bytes per element, scales included for Q8.
+  The step buffers and the process are estimates. Memory is all that is planned: `tokenmill bench` measures speed."""
+
+_Memory = Annotated[
+    str | None,
+    typer.Option(
+        "--memory", metavar="SIZE", help="Plan for this much, such as 24GiB.", show_default="what is free now"
+    ),
+]
+_Json = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")]
+
+
+@with_flags(MODEL_FLAGS, SERVER_FLAGS)
+def plan(models: ModelArguments, flags: Flags, memory: _Memory = None, as_json: _Json = False) -> None:
+    """Say whether models fit in memory, and for how many users, without loading them.
+
+    Example: tokenmill plan HuggingFaceTB/SmolLM2-135M-Instruct --memory 24GiB --max-context 4096
+
+    It takes the arguments and flags of serve, so a plan that fits can be served as it stands.
+    """
+    memory_bytes = None if memory is None else parse_size(memory)
+    settings = _settings(models, flags)
+    from tokenmill.llm.plan import plan as make_plan
+
+    result = make_plan(settings, memory_bytes)
+    if as_json:
+        print(json.dumps(_document(result), indent=2))
+        return
+    print(*map(_describe, result.models), _budget(result), _verdict(result), _ASSUMPTIONS, sep="\n\n")
+
+
+def parse_size(text: str) -> int:
+    """GB is 10^9 bytes. GiB, Gi and a bare G are 2^30."""
+    if size := _SIZE.fullmatch(text.strip()):
+        number, prefix, rest = size.groups("")
+        unit = (1000 if rest.upper() == "B" else 1024) ** ("KMGT".index(prefix.upper()) + 1) if prefix else 1
+        if (num_bytes := int(Decimal(number) * unit)) >= _LEAST_MEMORY_BYTES:
+            return num_bytes
+    raise SettingsError(f"--memory must be a size of at least 1MiB, such as 24GiB, 16GB or 512MiB, not {text!r}.")
+
+
+def _settings(models: Sequence[str], flags: Flags) -> Settings:
+    if not any(map(is_ini, models)):
+        return flags.settings(models)
+    if len(models) > 1:
+        raise SettingsError("Plan either one ini file or a list of models; the file names its own.")
+    from tokenmill.cli.inferflow import load_service
+
+    return load_service(models[0], flags).settings
+
+
+def _document(result: "Plan") -> dict[str, Any]:
+    headline = {key: getattr(result.models[0], key) for key in _HEADLINE_KEYS} if len(result.models) == 1 else {}
+    return {"version": JSON_VERSION, **headline, **asdict(result)}
+
+
+def _describe(model: "ModelPlan") -> str:
+    title = (
+        f"{model.name}: {model.family}, {model.parameters:,} parameters, {model.layers} layers, "
+        f"{model.kv_heads} KV heads of size {model.head_dim}, context {model.max_context:,}"
+    )
+    weights = [
+        [_marked(dtype, model.weights), f"{size:,}", _mib(size), f"{8 * size / model.parameters:.2f}"]
+        for dtype, size in model.weight_bytes_by_type.items()
+    ]
+    cache = [
+        [_marked(dtype, model.kv_cache), f"{size:,}", _mib(size * model.max_context)]
+        for dtype, size in model.kv_bytes_per_token_by_type.items()
+    ]
+    weights_table = _table(["--weights", "Bytes", "MiB", "Bits per weight"], *weights)
+    return "\n\n".join([title, weights_table, _table(["--kv-cache", "Bytes per token", "MiB per user"], *cache)])
+
+
+def _budget(result: "Plan") -> str:
+    """What `serve` would take with its caches full."""
+    uses = [("Process", result.process_bytes)]
+    for model in result.models:
+        whose = f"{model.name}: " if len(result.models) > 1 else ""
+        uses += [
+            (f"{whose}Weights, {model.weights}", model.weight_bytes),
+            (f"{whose}Step buffers", model.scratch_bytes),
+            (f"{whose}KV cache, {model.kv_cache_tokens:,} tokens", model.kv_cache_tokens * model.kv_bytes_per_token),
+            (f"{whose}Swap pool", model.swap_bytes),
+        ]
+    total = ("Total" if result.fits else "Total before the KV cache", sum(size for _, size in uses))
+    rows = [[use, _mib(size)] for use, size in [*uses, total] if size]
+    return _table(["Memory", "MiB"], *rows, ["Available", _mib(result.memory_bytes)])
+
+
+def _verdict(result: "Plan") -> str:
+    if result.fits:
+        return "\n".join(map(_users, result.models))
+    return "This does not fit. Choose narrower --weights, or lower --kv-cache-tokens or --swap-tokens."
+
+
+def _users(model: "ModelPlan") -> str:
+    from tokenmill.ops.backend import BLOCK_TOKENS
+    from tokenmill.scheduler.sequence import blocks_for
+
+    users, context = model.max_users, model.max_context
+    if not users:
+        return (
+            f"{model.name} fits, but its KV cache cannot hold one context of {context:,} tokens. "
+            "Lower --max-context, or make room for more --kv-cache-tokens."
+        )
+    lines = [f"{model.name} fits, for {users:,} user{'s' * (users > 1)} of {context:,} tokens."]
+    # By default `serve` takes less than all the memory, and runs fewer requests at once than might fit.
+    limits = {
+        "--kv-cache-tokens": model.kv_cache_tokens // BLOCK_TOKENS // blocks_for(context),
+        "--max-concurrent": model.max_concurrent,
+    }
+    if binding := [flag for flag, limit in limits.items() if limit < users]:
+        lines.append(
+            f"  With these flags it runs {min(limits.values()):,} at once. For more, raise {' and '.join(binding)}."
+        )
+    return "\n".join(lines)
+
+
+def _marked(dtype: str, chosen: str) -> str:
+    return f"{dtype} (chosen)" if dtype == chosen else dtype
+
+
+def _mib(num_bytes: int) -> str:
+    return f"{num_bytes / 2**20:,.1f}"
+
+
+def _table(*rows: list[str]) -> str:
+    """The first column is set flush left, and the figures flush right."""
+    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join("  " + "   ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows)

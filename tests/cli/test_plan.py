@@ -1,0 +1,166 @@
+import json
+import re
+from contextlib import ExitStack
+from pathlib import Path
+
+import psutil
+import pytest
+import typer
+from huggingface_hub import hf_hub_download
+from hypothesis import given
+from hypothesis import strategies as st
+from typer.testing import CliRunner
+
+from support.models import SMOL
+from support.monitors import Scrape
+from support.server import run_tokenmill, running_server, wait_for
+from tokenmill.cli.plan import parse_size, plan
+from tokenmill.errors import SettingsError
+
+LLAMA_3_8B = {
+    "model_type": "llama", "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336,
+    "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-5, "rope_theta": 500000.0, "tie_word_embeddings": False,
+}  # fmt: skip
+
+
+def run_plan(*arguments):
+    app = typer.Typer()
+    app.command()(plan)
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def figures(*arguments):
+    return json.loads(run_plan(*arguments, "--json"))
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """A config and nothing else."""
+    folder = tmp_path_factory.mktemp("large")
+    (folder / "config.json").write_text(json.dumps(LLAMA_3_8B))
+    return folder
+
+
+def test_the_json_for_one_model():
+    found = json.loads(run_tokenmill("plan", SMOL, "--memory", "24GiB", "--weights", "F32", "--json").stdout)
+    with Path(hf_hub_download(SMOL, "model.safetensors")).open("rb") as file:
+        header_bytes = int.from_bytes(file.read(8), "little")
+        stored_bytes = file.seek(0, 2) - 8 - header_bytes
+
+    assert found["weight_bytes"] == 2 * stored_bytes, "the file is BF16"
+    assert found["kv_bytes_per_token"] == 2 * 30 * 3 * 64 * 2 == 23_040
+    assert found["max_users"] == (24 * 1024 - 128 - 513 - 19) // 180, "MiB: process, weights, buffers, a context"
+    (model,) = found.pop("models")
+    assert model["kv_bytes_per_token_by_type"] == {"F32": 46_080, "F16": 23_040, "Q8": 2 * 30 * 3 * 2 * (32 + 2)}
+    assert " ".join(found) == "version weight_bytes kv_bytes_per_token max_users memory_bytes process_bytes fits"
+    assert " ".join(model) == (
+        "name family parameters layers kv_heads head_dim weights weight_bytes weight_bytes_by_type kv_cache "
+        "kv_bytes_per_token kv_bytes_per_token_by_type scratch_bytes swap_bytes max_context max_concurrent "
+        "kv_cache_tokens max_users"
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "users"),
+    [
+        ([], 8),  # 15 GiB of weights leave 8.8, and a context takes 1
+        (["--max-context", 4096], 17),
+        (["--kv-cache", "Q8"], 16),
+        (["--swap-tokens", 16384], 6),
+        (["--kv-cache-tokens", 20000], 2),
+    ],
+)
+def test_users_follow_the_flags_of_serve(large, flags, users):
+    found = figures(large, "--memory", "24GiB", "--weights", "F16", "--port", 9000, *flags)
+    assert found["models"][0]["parameters"] == 8_030_261_248
+    assert found["max_users"] == users
+
+
+def test_several_models_share_the_memory(large):
+    found = figures(f"a={large}", f"b={large}", "--memory", "48GiB", "--weights", "F16")
+    assert [(model["name"], model["max_users"]) for model in found["models"]] == [("a", 8), ("b", 8)]
+    assert "max_users" not in found
+
+
+def test_an_ini_file_is_planned_as_it_would_be_served(tiny_model, tmp_path):
+    ini = tmp_path / "service.ini"
+    ini.write_text(
+        f"[transformer_engine]\nmodels = small\n[model.small]\nmodel_dir = {tiny_model}/\n"
+        "host_weight_data_type = F32\nmax_context_len = 512\n"
+    )
+    (model,) = figures(ini, "--kv-cache", "Q8")["models"]
+    assert [model[key] for key in ("name", "weights", "max_context", "kv_cache")] == ["small", "F32", 512, "Q8"]
+
+
+def test_the_table_shows_the_figures_of_the_json_and_its_assumptions(large):
+    arguments = (f"big={large}", "--memory", "24GiB")
+    text, (model,) = run_plan(*arguments), figures(*arguments)["models"]
+    for dtype, size in [*model["weight_bytes_by_type"].items(), *model["kv_bytes_per_token_by_type"].items()]:
+        assert re.search(rf"^  {dtype}( \(chosen\))? +{size:,} ", text, re.MULTILINE)
+    assert re.findall(r"(\w+) \(chosen\)", text) == ["Q8", "F16"]
+    assert "big fits, for 15 users of 8,192 tokens.\n  With these flags it runs 3 at once." in text
+    assert "For more, raise --kv-cache-tokens.\n" in text
+    assert "A user is one request that fills the whole context" in text
+
+
+@pytest.mark.parametrize(
+    ("memory", "fits", "verdict"),
+    [("8GiB", False, "This does not fit. Choose narrower --weights"), ("9GiB", True, "cannot hold one context")],
+)
+def test_too_little_memory_is_an_answer_with_a_remedy(large, memory, fits, verdict):
+    found = figures(large, "--memory", memory)
+    assert (found["fits"], found["max_users"]) == (fits, 0)
+    assert verdict in run_plan(large, "--memory", memory)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("24GiB", 24 << 30), ("24G", 24 << 30), ("24Gi", 24 << 30), ("1.5 gb", 1_500_000_000), ("2000000", 2_000_000)],
+)
+def test_sizes(text, size):
+    assert parse_size(text) == size
+
+
+@pytest.mark.parametrize("text", ["", "24", "0GiB", "-1GiB", "GiB", "24XB", "1e9", "inf", "24iB", "9" * 5000])
+def test_a_bad_size_is_refused_with_examples(text):
+    with pytest.raises(SettingsError, match="such as 24GiB"):
+        parse_size(text)
+
+
+@given(st.integers(1, 10**6))
+def test_binary_and_decimal_units(number):
+    assert parse_size(f"{number}TiB") == 1024 * parse_size(f"{number}GiB") == 2**20 * parse_size(f"{number}MiB")
+    assert parse_size(f"{number}TB") == parse_size(f"{number}000GB") == number * 10**12
+
+
+@pytest.mark.parametrize(
+    ("real", "weights", "kv_cache"), [(True, "Q8", "F16"), (False, "Q4", "Q8"), (False, "F16", "F32")]
+)
+def test_a_server_allocates_what_the_plan_says(tiny_model, real, weights, kv_cache):
+    arguments = [SMOL if real else tiny_model, "--weights", weights, "--kv-cache", kv_cache, "--threads", 1]
+    arguments += ["--max-context", 1024, "--max-concurrent", 3]
+    planned = figures(*arguments)
+    (model,) = planned["models"]
+
+    def post(first_id, max_tokens):
+        return {"prompt": list(range(first_id, first_id + 160)), "max_tokens": max_tokens, "ignore_eos": True}
+
+    with running_server(*arguments) as server, ExitStack() as connections:
+        server.post("/v1/completions", post(1000, 1)).raise_for_status()
+        cached = Scrape(server.get("/metrics").text)
+        for user in range(3):
+            connections.enter_context(server.send("/v1/completions", post(2000 + user, 800)))
+        busy = wait_for(lambda: (now := Scrape(server.get("/metrics").text))("vllm:prompt_tokens_total") == 640 and now)
+        resident_bytes = psutil.Process(server.process.pid).memory_info().rss
+
+    used = {sample.labels["use"]: sample.value for sample in busy.select("tokenmill_memory_bytes")}
+    (cache,) = busy.select("vllm:cache_config_info")
+    assert used["weights"] == planned["weight_bytes"]
+    assert used["scratch"] <= model["scratch_bytes"]
+    assert cached("tokenmill_memory_bytes", use="kv_cached") == 160 * planned["kv_bytes_per_token"]
+    assert int(cache.labels["num_gpu_blocks"]) * int(cache.labels["block_size"]) == model["kv_cache_tokens"]
+    in_use = used["weights"] + used["kv_live"] + used["kv_cached"]
+    assert in_use < resident_bytes <= in_use + 200e6
