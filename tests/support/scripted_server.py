@@ -36,6 +36,7 @@ class Script:
     api_key: str | None = None
     model: str = MODEL
     takes_ids: bool = True
+    keeps_alive: bool = True  # False: hangs up on whoever sends a second request, as llama.cpp does after a stream
     refused_fields: tuple[str, ...] = ()
     gather: int = 0  # no answer of the load starts until this many are open
     count_tokens: Callable[[str], int] = count_words
@@ -81,6 +82,9 @@ class ScriptedServer:
                 length = re.search(r"(?i)content-length: (\d+)", head)
                 body = json.loads(await reader.readexactly(int(length[1]))) if length else None
                 await self._route(head.split()[1].partition("?")[0], head, body, writer)
+                if body and not self.script.keeps_alive:
+                    await reader.read(1)
+                    break
         writer.close()
 
     async def _route(self, path, head, body, writer):

@@ -31,11 +31,11 @@ def _relative_draws(
     """The figure under each resampling, over the figure itself."""
     # At a given concurrency, a throughput is proportional to the requests' tokens over their time.
     sampled = {"output_tokens_per_s": "total_s", "system_tokens_per_s": "latency_s"}.get(key, key)
-    rows = [(trace, values) for trace in answered(level.raw_requests) if (values := SAMPLES[sampled](trace))]
+    rows = [(trace, own) for trace in answered(level.raw_requests) if (own := SAMPLES[sampled](trace))]
     if len(rows) < MIN_REQUESTS or (statistic and statistic in getattr(level, key).unreliable):
         return None
-    values = np.concatenate([values for _, values in rows])
-    owners = np.repeat(np.arange(len(rows)), [len(values) for _, values in rows])
+    values = np.concatenate([own for _, own in rows])
+    owners = np.repeat(np.arange(len(rows)), [len(own) for _, own in rows])
     order = np.argsort(values)
     values, owners = values[order], owners[order]
     tokens = np.array([output_tokens(trace) or 0 for trace, _ in rows])

@@ -2,10 +2,10 @@
 
 import asyncio
 from dataclasses import replace
-from time import perf_counter
 from typing import Any
 
-from tokenmill.bench.client.session import LOOKUP_TIMEOUT_S, Session, connection_fault
+from tokenmill.bench.client.http import TransportError
+from tokenmill.bench.client.session import LOOKUP_TIMEOUT_S, Session
 from tokenmill.bench.client.target import ServerError, Target
 from tokenmill.bench.results import ServerFacts
 
@@ -13,21 +13,13 @@ ROUND_TRIPS = 5
 _LLAMA_SAMPLER = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty")
 
 
-async def measure_round_trip(target: Target) -> float:
-    """The quickest of a few TCP handshakes, which no work of the server's can lengthen."""
-    times_s = []
-    for _ in range(ROUND_TRIPS):
-        start = perf_counter()
-        try:
-            async with asyncio.timeout(LOOKUP_TIMEOUT_S):
-                _, writer = await asyncio.open_connection(target.host, target.port)
-        except OSError as error:
-            raise ServerError(
-                f"Cannot reach {target.root}: {connection_fault(error)}. Check the URL and that the server is running."
-            ) from None
-        times_s.append(perf_counter() - start)
-        writer.close()
-    return min(times_s)
+async def measure_round_trip(session: Session) -> float:
+    try:
+        async with asyncio.timeout(LOOKUP_TIMEOUT_S):
+            return min([await session.connections.handshake_s() for _ in range(ROUND_TRIPS)])
+    except (TransportError, TimeoutError) as error:
+        cause = str(error) or f"No answer within {LOOKUP_TIMEOUT_S:g} s"
+        raise ServerError(f"{session.target.root}: {cause}. Check the URL and that the server is running.") from None
 
 
 async def list_models(session: Session) -> list[dict[str, Any]]:

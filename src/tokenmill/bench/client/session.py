@@ -3,14 +3,11 @@
 import asyncio
 import contextlib
 import json
-import os
-import socket
 from time import perf_counter
-from typing import Any, Self
+from typing import Any
+from urllib.parse import urlencode
 
-import aiohttp
-
-from tokenmill import __version__
+from tokenmill.bench.client.http import Connections, Reply, TransportError
 from tokenmill.bench.client.protocols import RequestFailedError, WireProtocol, failure_from
 from tokenmill.bench.client.target import Target
 from tokenmill.bench.results import Trace
@@ -19,69 +16,51 @@ from tokenmill.bench.workload.prompt import Prompt
 MAX_LINE_BYTES = 16 << 20
 MAX_ERROR_BYTES = 64 << 10
 LOOKUP_TIMEOUT_S = 10.0
-# Servers drop idle connections after 5 s or more; reusing one at that moment would look like their failure.
-KEEP_ALIVE_S = 2.0
-# The body's end follows the closing event at once. Waiting for it lets the connection be used again.
-BODY_END_S = 0.1
 
 
 class Session:
-    """The connections to one server. `fields` are laid over every request body; None removes a field."""
+    """Requests to one model of one server. `fields` are laid over every request body; None removes a field."""
 
     def __init__(self, target: Target, protocol: WireProtocol, timeout_s: float) -> None:
         self.target = target
         self.protocol = protocol
+        self.connections = Connections(target)
         self.model: str | None = None
         self.fields: dict[str, Any] = {}
         self.limit_field = "max_tokens"
         self._timeout_s = timeout_s
-        self._http = aiohttp.ClientSession(
-            # No limit: a pool smaller than the load would queue requests here and blame the server.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S),
-            timeout=aiohttp.ClientTimeout(),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            # A compressor holds chunks back.
-            headers={"Accept-Encoding": "identity", "User-Agent": f"tokenmill-bench/{__version__}", **target.headers},
-        )
 
-    async def __aenter__(self) -> Self:
-        return self
+    def close(self) -> None:
+        self.connections.close()
 
-    async def __aexit__(self, *_: object) -> None:
-        await self._http.close()
-
-    async def get(self, url: str, params: dict[str, str] | None = None) -> tuple[int | None, Any]:
+    async def get(self, url: str, query: dict[str, str] | None = None) -> tuple[int | None, Any]:
         """The status and JSON document at a URL, each None if there is none."""
-        status = None
-        with contextlib.suppress(aiohttp.ClientError, OSError, ValueError, RecursionError):
-            async with (
-                asyncio.timeout(LOOKUP_TIMEOUT_S),
-                self._http.get(url, params=params, allow_redirects=False) as reply,
-            ):
-                status = reply.status
-                return status, json.loads(await _read_up_to(reply, MAX_LINE_BYTES))
-        return status, None
+        reply = Reply()
+        with contextlib.suppress(TransportError, TimeoutError, ValueError, RecursionError):
+            async with asyncio.timeout(LOOKUP_TIMEOUT_S):
+                await self.connections.request(f"{url}?{urlencode(query or {})}", None, reply)
+            return reply.status, json.loads(reply.body)
+        return reply.status, None
 
     async def send(
         self, prompt: Prompt, origin: float = 0.0, *, user: int | None = None, due_s: float | None = None
     ) -> Trace:
         """Never raises: a failure is part of the trace. Times count from `origin`, a reading of `perf_counter`."""
-        payload = aiohttp.BytesPayload(self._encode(prompt), content_type="application/json")
-        sent_s = round(perf_counter() - origin, 6)
+        payload = self._encode(prompt)
+        sent_s = _microseconds(perf_counter() - origin)
         trace = Trace(
             user=user,
-            due_s=sent_s if due_s is None else min(round(due_s, 6), sent_s),
+            due_s=sent_s if due_s is None else min(_microseconds(due_s), sent_s),
             sent_s=sent_s,
             asked_input_tokens=prompt.input_tokens,
             asked_output_tokens=prompt.output_tokens,
             repeated_prompt=prompt.repeated,
         )
         try:
-            await self._exchange(payload, origin, trace)
+            await self._exchange(payload, Stream(self.protocol, trace, origin))
         except RequestFailedError as failure:
             trace.error, trace.error_message = failure.error_class, self.target.clean(failure)
-        trace.ended_s = round(perf_counter() - origin, 6)
-        trace.chunks_s = [round(arrived_s, 6) for arrived_s in trace.chunks_s]
+        trace.ended_s = _microseconds(perf_counter() - origin)
         trace.finish_reason = trace.finish_reason and self.target.clean(trace.finish_reason)
         return trace
 
@@ -91,68 +70,57 @@ class Session:
             body[self.limit_field] = body.pop("max_tokens")
         return json.dumps({name: value for name, value in (body | self.fields).items() if value is not None}).encode()
 
-    async def _exchange(self, payload: aiohttp.BytesPayload, origin: float, trace: Trace) -> None:
-        url = self.protocol.url(self.target)
+    async def _exchange(self, payload: bytes, stream: "Stream") -> None:
+        reply = Reply(stream.feed)
         try:
-            async with (
-                asyncio.timeout(self._timeout_s),
-                self._http.post(url, data=payload, allow_redirects=False) as reply,
-            ):
-                trace.status = reply.status
-                if reply.status != 200:
-                    moved = f" to {reply.headers['Location']}" if "Location" in reply.headers else ""
-                    body = await _read_up_to(reply, MAX_ERROR_BYTES)
-                    raise failure_from(body, f"HTTP {reply.status}{moved}", reply.status)
-                await self._read_stream(reply.content, origin, trace)
+            async with asyncio.timeout(self._timeout_s):
+                await self.connections.request(self.protocol.url(self.target), payload, reply)
         except TimeoutError:
-            raise RequestFailedError(
-                "timeout", f"No complete answer within {self._timeout_s:g} s (--timeout)"
-            ) from None
-        except aiohttp.ClientConnectorError as error:
-            raise RequestFailedError("internal", f"Cannot connect: {connection_fault(error.os_error)}") from None
-        except (aiohttp.ClientError, OSError) as error:
-            when = "before the answer began" if trace.status is None else "in the middle of the stream"
-            raise RequestFailedError("internal", f"The connection broke {when} ({type(error).__name__})") from None
-        if not trace.chunks_s and not trace.output_tokens:
-            raise RequestFailedError("internal", "The answer was empty")
+            if not stream.closed:
+                raise RequestFailedError(
+                    "timeout", f"No complete answer within {self._timeout_s:g} s (--timeout)"
+                ) from None
+        except TransportError as error:
+            if not stream.closed and reply.status in (None, 200):
+                raise RequestFailedError("internal", str(error)) from None
+        finally:
+            stream.trace.status = reply.status
+        if reply.status != 200:
+            moved = f" to {place.decode('latin-1')}" if (place := reply.headers.get(b"location")) else ""
+            raise failure_from(bytes(reply.body[:MAX_ERROR_BYTES]), f"HTTP {reply.status}{moved}", reply.status)
+        stream.finish(perf_counter())
 
-    async def _read_stream(self, content: aiohttp.StreamReader, origin: float, trace: Trace) -> None:
-        read, pending, closed = self.protocol.read, b"", False
-        while not closed:
-            data = await content.readany()
-            arrived_s = perf_counter() - origin  # before any parsing
-            *lines, pending = (pending + (data or b"\n")).split(b"\n")
-            for line in lines:
+
+class Stream:
+    """Cuts an answer's body into lines for its protocol, however the network cut it."""
+
+    def __init__(self, protocol: WireProtocol, trace: Trace, origin: float) -> None:
+        self.trace = trace
+        self.closed = False
+        self._read, self._origin, self._pending = protocol.read, origin, b""
+
+    def feed(self, data: bytes, arrived: float) -> bool:
+        """True once the closing event has come. This is the per-chunk path: keep it short."""
+        arrived_s = _microseconds(arrived - self._origin)
+        *lines, self._pending = (self._pending + data).split(b"\n")
+        for line in lines:
+            if line and line != b"\r" and not self.closed:
                 try:
-                    if line and line != b"\r" and read(line, arrived_s, trace):
-                        closed = True
+                    self.closed = self._read(line, arrived_s, self.trace)
                 except (ValueError, TypeError, AttributeError, LookupError, RecursionError):
                     text = line[:MAX_ERROR_BYTES].decode(errors="replace")
                     raise RequestFailedError("internal", f"The stream holds a malformed event: {text}") from None
-            if not data:
-                break
-            if len(pending) > MAX_LINE_BYTES:
-                raise RequestFailedError("internal", f"The stream holds a line of over {MAX_LINE_BYTES >> 20} MiB")
-        if not closed and trace.finish_reason is None:
+        if len(self._pending) > MAX_LINE_BYTES:
+            raise RequestFailedError("internal", f"The stream holds a line of over {MAX_LINE_BYTES >> 20} MiB")
+        return self.closed
+
+    def finish(self, arrived: float) -> None:
+        if not self.feed(b"\n", arrived) and self.trace.finish_reason is None:
             raise RequestFailedError("internal", "The stream stopped before the answer's end")
-        if not content.is_eof():
-            with contextlib.suppress(aiohttp.ClientError, OSError):
-                async with asyncio.timeout(BODY_END_S):
-                    await content.wait_eof()
+        if not self.trace.chunks_s and not self.trace.output_tokens:
+            raise RequestFailedError("internal", "The answer was empty")
 
 
-def connection_fault(error: OSError) -> str:
-    if isinstance(error, socket.gaierror):
-        return "the host name is unknown"
-    if isinstance(error, TimeoutError):
-        return "no answer"
-    # asyncio words every failure as "Connect call failed"; the number has the cause.
-    plain = error.errno and type(error).__module__ == "builtins"
-    return os.strerror(error.errno or 0).lower() if plain else str(error)
-
-
-async def _read_up_to(reply: aiohttp.ClientResponse, limit: int) -> bytes:
-    try:
-        return await reply.content.readexactly(limit)
-    except asyncio.IncompleteReadError as shorter:
-        return shorter.partial
+def _microseconds(seconds: float) -> float:
+    """Rounded for a shorter results.json, at a fraction of the cost of `round`."""
+    return seconds * 1e6 // 1 / 1e6

@@ -34,10 +34,14 @@ class Target:
             raise SettingsError(f"The URL's host or port is not valid. {expected}") from None
         if parts.username is not None or parts.query:
             raise SettingsError("The URL must hold no password or query, as it is stored in the report. Use --api-key.")
-        if parts.scheme not in ("http", "https") or not self.host:
+        if parts.scheme not in ("http", "https") or not re.fullmatch(r"[\w.:%-]+", self.host):
             raise SettingsError(f"{self.clean(url)!r} is not an HTTP address. {expected}")
         path = _ROUTE.sub("", parts.path.rstrip("/"))
-        origin = f"{parts.scheme}://{parts.netloc}"
+        self.secure = parts.scheme == "https"
+        self.authority = (f"[{self.host}]" if ":" in self.host else self.host) + (
+            f":{parts.port}" if parts.port else ""
+        )
+        origin = f"{parts.scheme}://{self.authority}"
         self.root = origin + path.removesuffix("/v1")
         self.api = origin + (path if _VERSIONED.search(path) else f"{path}/v1")
 

@@ -35,7 +35,7 @@ async def prepare(session: Session, settings: BenchSettings, seed: int) -> Prepa
         raise SettingsError(f"--prefix-tokens is a part of --input-tokens, so it must be below {inputs.first}.")
     own = read_prompts(settings.prompts, settings.prompt_field) if settings.prompts else None
 
-    round_trip_s = await measure_round_trip(session.target)
+    round_trip_s = await measure_round_trip(session)
     models = {entry["id"]: entry for entry in await list_models(session)} if session.protocol.lists_models else {}
     session.model = settings.model or next(iter(models), None)
     # The user's own prompts get the answers that they would really get.

@@ -3,6 +3,7 @@
 import math
 import secrets
 from collections.abc import Callable
+from contextlib import closing
 from datetime import datetime
 from random import Random
 from typing import Protocol
@@ -51,7 +52,7 @@ class LoadTest:
     async def run(self) -> None:
         settings = self._settings
         started = datetime.now().astimezone().isoformat(timespec="seconds")
-        async with Session(self._target, PROTOCOLS[settings.protocol], settings.timeout_s) as session:
+        with closing(Session(self._target, PROTOCOLS[settings.protocol], settings.timeout_s)) as session:
             prepared = await prepare(session, settings, self._seed)
             results = self.results = Results(
                 tokenmill_version=__version__,
@@ -68,7 +69,7 @@ class LoadTest:
             while isinstance(step := self._next_step(ran), LevelPlan):
                 ran.append(await self._run_level(step, session, prepared.prompts, results))
                 results.levels = sorted(ran, key=lambda level: level.load)
-                results.answer = self._objective and answer(self._objective, results)
+                results.answer = answer(self._objective, results) if self._objective else None
                 self._save(results)
                 self._observer.level_ended(ran[-1])
         results.ended_because = step
@@ -117,5 +118,5 @@ class LoadTest:
         if self._settings.requests and level.requests > self._settings.requests:
             message = f"--requests {self._settings.requests} is fewer than the users, so each user sent one request."
             level.warnings.append(Notice(code="requests_raised", message=message))
-        level.slo = self._objective and self._objective.judge(level)
+        level.slo = self._objective.judge(level) if self._objective else None
         return level

@@ -9,6 +9,7 @@ from tokenmill.bench.results import Level, Results
 COLORS = ("#2563eb", "#d9600b", "#0d8a6a", "#9333ea", "#c0265b", "#64748b")
 WIDE_RANGE = 8  # loads that span this factor get a logarithmic axis
 FLAT = 0.05
+NEAR_PEAK = 0.9
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,9 @@ def _captioned(all_series: list[Series]) -> list[Series]:
     taken: list[Point] = []
 
     def caption(point: Point) -> Point:
-        if any(abs(point.x - other.x) < 0.16 * width and abs(point.y - other.y) < 0.055 * height for other in taken):
+        # A caption hangs below its point, to the right.
+        covers = any(0 < it.x - point.x < 0.1 * width and 0 < point.y - it.y < 0.12 * height for it in points)
+        if covers or any(abs(point.x - it.x) < 0.12 * width and abs(point.y - it.y) < 0.06 * height for it in taken):
             return point
         taken.append(point)
         return replace(point, caption=point.level)
@@ -153,7 +156,10 @@ def _trade_off(levels: Sequence[Level]) -> str:
         return f"{rate} for an average latency of {show(level.latency_s.mean, 's')}"
 
     start = "" if best is levels[0] else f"; at {levels[0].label} it is {at(levels[0])}"
-    return f"System throughput is highest at {best.label}, with {at(best)}{start}."
+    text = f"System throughput is highest at {best.label}, with {at(best)}{start}."
+    if (best.ttft_s.mean or 0.0) > (best.latency_s.mean or 0.0):
+        text += f" That peak hides an average wait of {show(best.ttft_s.mean, 's')} for the first token."
+    return text
 
 
 def _throughput(levels: Sequence[Level]) -> str:
@@ -162,8 +168,13 @@ def _throughput(levels: Sequence[Level]) -> str:
     text = f"The server delivers the most at {best.label}: {show(rate, 'tokens/s', with_unit=True)}"
     if best is not levels[0] and base:
         text += f", {rate / base:.1f} times its rate at {levels[0].label}"
+    knee = next(level for level in levels if (level.output_tokens_per_s or 0.0) >= NEAR_PEAK * rate)
+    if knee is not best:
+        text += f", though {knee.label} already got {(knee.output_tokens_per_s or 0.0) / rate:.0%} of that"
     if best.system_tokens_per_s:
-        text += f". Without the waiting, the system figure there is {show(best.system_tokens_per_s, 'tokens/s')}"
+        text += (
+            f". Without the waiting, the system figure at {best.label} is {show(best.system_tokens_per_s, 'tokens/s')}"
+        )
     return f"{text}."
 
 

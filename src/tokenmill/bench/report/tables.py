@@ -45,7 +45,7 @@ def summary_tables(results: Results) -> list[Table]:
         ("Errors", lambda level: f"{level.failures:,}"),
         *(_figure(name, key) for name, key in rates),
     ]
-    notes = [f"{name}: {FIGURES[key].definition.removeprefix('Per user: ')}" for name, key in rates]
+    notes = [_defined(name, key) for name, key in rates]
     if any(level.output_tokens_per_s is None for level in levels):
         throughput.append(("Characters/s", lambda level: show(level.output_chars_per_s, "tokens/s")))
     return [
@@ -55,7 +55,7 @@ def summary_tables(results: Results) -> list[Table]:
             "Times",
             levels,
             [_figure(f"{name} {part}", key, part) for name, key, parts in times for part in parts],
-            [f"{name}: {FIGURES[key].definition}" for name, key, _ in times],
+            [_defined(name, key) for name, key, _ in times],
         ),
     ]
 
@@ -82,10 +82,12 @@ def conditions_table(levels: Sequence[Level]) -> Table:
         ("In flight", lambda level: f"{level.mean_in_flight:,.1f} (peak {level.peak_in_flight:,})"),
         _figure("Answers/s", "requests_per_s"),
         _figure("Peak tokens/s", "peak_tokens_per_s"),
+        *([] if levels[0].users else [("Sent/s", lambda level: show(level.sent_per_s, "requests/s"))]),
         ("Errors", lambda level: ", ".join(f"{n:,} {name}" for name, n in level.errors.items() if n) or "0"),
         ("Tester's lag p95", lambda level: show(level.client.lag_s.p95, "s")),
     ]
     notes = ["Token counts are means, as the server reported them. Cache hits are a share of the prompt tokens."]
+    notes += [_defined("Answers/s", "requests_per_s"), _defined("Peak", "peak_tokens_per_s")]
     return _table("What each level really was", levels, columns, notes)
 
 
@@ -185,6 +187,11 @@ def _objective_table(levels: Sequence[Level]) -> Table:
     header = ["Load", "Verdict", "Because", "Good", "Goodput requests/s", "Goodput tokens/s"]
     note = "A good request keeps every limit by itself; a failed one is a miss. Goodput counts only the good ones."
     return Table("The objective", header, rows, [note], text_columns=(0, 1, 2))
+
+
+def _defined(name: str, key: str) -> str:
+    definition = FIGURES[key].definition.removeprefix("Per user: ")
+    return f"{name}: {definition[0].lower()}{definition[1:]}"
 
 
 def _figure(name: str, key: str, statistic: str | None = None) -> _Column:

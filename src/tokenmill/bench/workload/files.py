@@ -28,6 +28,7 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_SPACE_AFTER_QUOTE = re.compile(r'(?<!")" +$')
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
 
 
@@ -101,7 +102,7 @@ def _read(text: str, suffix: str, field: str | None) -> Iterator[str | Messages]
 
 def _json_records(text: str, field: str | None) -> Iterator[tuple[str, Any]]:
     """Values one after another, so that JSON Lines and a whole JSON document are one case."""
-    decoder, line, start, end = json.JSONDecoder(strict=False), 1, 0, 0
+    decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
     while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
         line, start = line + text.count("\n", start, gap.end()), gap.end()
         try:
@@ -141,7 +142,8 @@ def _from_record(record: Any, field: str | None, place: str) -> str | Messages:
         messages.pop()  # the recorded answer is what the server is to write
     if any("from" in turn for turn in record):
         # ShareGPT chats outgrow most contexts, so the first question stands for each, as in other load testers.
-        return messages[: next((i + 1 for i, turn in enumerate(messages) if turn["role"] == "user"), 0)]
+        questions = [turn for turn in messages if turn["role"] == "user" and message_text(turn).strip()]
+        return [turn for turn in messages[:1] if turn["role"] == "system"] + questions[:1]
     return messages
 
 
@@ -167,14 +169,16 @@ def _read_column(text: str, delimiter: str, header: list[str], column: int, head
     lines = text.split("\n")[header_line:]
     if len(header) == 1:
         delimiter = "\0"  # with one column, a comma in an unquoted prompt is just a comma
-    source = (line.rstrip(" ") + "\n" for line in lines)
-    rows = csv.reader(source, delimiter=delimiter, skipinitialspace=True)
+    source = (_SPACE_AFTER_QUOTE.sub('"', line) + "\n" for line in lines)
+    rows = csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
         line = header_line + rows.line_num + 1
-        if (row := next(rows, None)) is None:
+        try:
+            row = next(rows)
+        except StopIteration:
             return
-        if row and rows.line_num == len(lines) and row[-1].endswith("\n") and not lines[-1].rstrip().endswith('"'):
-            raise _MalformedError(f"opens a quote at line {line} and never closes it")
+        except csv.Error:
+            raise _MalformedError(f"opens a quote at line {line} that does not close at the end of its cell") from None
         if any(cell.strip() for cell in row[len(header) :]):
             raise _MalformedError(
                 f"has more cells at line {line} than its header. Quote prompts that hold {delimiter!r}"

@@ -32,6 +32,7 @@ function layout(chart) {
     gridcolor: color("--rule"),
     zerolinecolor: color("--muted"),
     automargin: true,
+    ticklabelstandoff: 5,
     tickformat: ",~r",
   });
   const most = (name) => Math.max(...chart.series.flatMap((series) => series.points.map((point) => point[name])));

@@ -1,0 +1,117 @@
+"""Do `tokenmill bench` and guidellm report the same figures for one llama.cpp server?
+
+    python benchmarks/load_tester_agreement.py --llama-server PATH --guidellm PATH --gguf FILE --tokenizer NAME
+
+The two take turns, so that a drift of the machine falls on both. Each makes its own prompts and computes its own
+figures. The exit status is non-zero if the medians over the rounds differ by more than 5%.
+"""
+
+import argparse
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+from statistics import median
+
+TOLERANCE = 0.05
+FIGURES = ("mean TTFT (ms)", "mean gap (ms)", "mean total (ms)", "output tokens/s", "input tokens", "output tokens")
+
+
+@contextlib.contextmanager
+def llama_server(arguments):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    context = arguments.users * (arguments.input_tokens + arguments.output_tokens + 64)
+    command = [arguments.llama_server, "-m", arguments.gguf, "--host", "127.0.0.1", "--port", port, "--cache-ram", 0]
+    command += ["--threads", arguments.threads, "--parallel", arguments.users, "--ctx-size", context]
+    url = f"http://127.0.0.1:{port}"
+    with subprocess.Popen(map(str, command), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            while not is_ready(url):
+                if process.poll() is not None:
+                    sys.exit(f"llama-server exited with status {process.returncode}")
+                time.sleep(0.2)
+            yield url
+        finally:
+            process.terminate()
+
+
+def is_ready(url):
+    with contextlib.suppress(OSError), urllib.request.urlopen(f"{url}/health"):
+        return True
+    return False
+
+
+def run(*command):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{command[0]} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
+    return done.stdout
+
+
+def with_tokenmill(url, arguments, folder, seed):
+    output = run(
+        *(sys.executable, "-m", "tokenmill", "bench", url, "--json", "--protocol", "completions", "--seed", seed),
+        *("--users", arguments.users, "--requests", arguments.requests, "--out", folder),
+        *("--input-tokens", arguments.input_tokens, "--output-tokens", arguments.output_tokens),
+    )
+    level = json.loads(output)["levels"][0]
+    assert not any(level["errors"].values()), level["warnings"]
+    times = [1000 * level[key]["mean"] for key in ("ttft_s", "itl_s", "total_s")]
+    return [*times, level["output_tokens_per_s"], level["input_tokens"]["mean"], level["output_tokens"]["mean"]]
+
+
+def with_guidellm(url, arguments, folder, seed):
+    report = Path(folder) / "guidellm.json"
+    run(
+        *(arguments.guidellm, "run", "--disable-console-interactive", "--output", f"kind=json,path={report}"),
+        *("--backend", f"kind=openai_http,target={url},request_format=/v1/completions"),
+        *("--profile", f"kind=concurrent,streams={arguments.users}", "--seed", f"kind=static,value={seed}"),
+        *("--constraint", f"kind=max_requests,count={arguments.requests}"),
+        *("--tokenizer", f"kind=huggingface_auto,model={arguments.tokenizer}"),
+        "--data",
+        f"kind=synthetic_text,prompt_tokens={arguments.input_tokens},output_tokens={arguments.output_tokens}",
+    )
+    metrics = json.loads(report.read_text())["benchmarks"][0]["metrics"]
+    assert not metrics["request_totals"]["errored"], metrics["request_totals"]
+    keys = ("time_to_first_token_ms", "inter_token_latency_ms", "request_latency", "output_tokens_per_second")
+    ttft, gap, total_s, *rest = (
+        metrics[key]["successful"]["mean"] for key in (*keys, "prompt_token_count", "output_token_count")
+    )
+    return [ttft, gap, 1000 * total_s, *rest]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for name in ("--llama-server", "--guidellm", "--gguf"):
+        parser.add_argument(name, required=True, type=Path)
+    parser.add_argument("--tokenizer", required=True, help="the model's Hugging Face name, which guidellm needs")
+    defaults = {"users": 1, "requests": 8, "input-tokens": 128, "output-tokens": 32, "threads": 1, "rounds": 2}
+    for name, default in defaults.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    arguments = parser.parse_args()
+
+    rounds = {with_tokenmill: [], with_guidellm: []}
+    with llama_server(arguments) as url:
+        for number in range(arguments.rounds):
+            for tool in list(rounds)[:: -1 if number % 2 else 1]:
+                with tempfile.TemporaryDirectory() as folder:
+                    rounds[tool].append(tool(url, arguments, folder, seed=number + 1))
+                print(f"{tool.__name__:15}", *(f"{value:9.2f}" for value in rounds[tool][-1]), flush=True)
+
+    ours, theirs = ([median(values) for values in zip(*rows, strict=True)] for rows in rounds.values())
+    print(f"\n{'Figure':18}{'tokenmill':>11}{'guidellm':>11}{'apart':>9}")
+    for name, one, other in zip(FIGURES, ours, theirs, strict=True):
+        print(f"{name:18}{one:11.2f}{other:11.2f}{one / other - 1:+9.1%}")
+    agree = all(abs(one / other - 1) <= TOLERANCE for one, other in zip(ours, theirs, strict=True))
+    print(f"{'PASS' if agree else 'FAIL'}: every figure within {TOLERANCE:.0%}")
+    sys.exit(not agree)
+
+
+if __name__ == "__main__":
+    main()

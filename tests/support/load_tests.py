@@ -1,0 +1,52 @@
+"""Load tests without a report, and levels made from times written down by hand."""
+
+import asyncio
+from unittest.mock import Mock
+
+from tokenmill.bench.analysis.checks import level_warnings
+from tokenmill.bench.analysis.figures import measure_level
+from tokenmill.bench.load.run import LoadTest
+from tokenmill.bench.results import ClientLoad, Results, ServerFacts, Trace, Workload
+from tokenmill.bench.settings import BenchSettings
+
+WORKLOAD = Workload(
+    protocol="chat", prompts="synthetic text", input_tokens="128", output_tokens="5", timeout_s=600, warm_up=1
+)
+
+
+def load_test(url, **settings):
+    defaults = {"output_tokens": "8", "warm_up": 0} | ({} if "rates" in settings else {"users": (1,)})
+    defaults |= {} if "duration_s" in settings else {"requests": 2}
+    test = LoadTest(BenchSettings(url=url, **defaults | settings), observer=Mock(), save=Mock())
+    asyncio.run(test.run())
+    return test.results
+
+
+def trace(sent=0.0, ttft=0.1, gap=0.1, chunks=5, *, user=0, due=None, **fields):
+    times = [sent + ttft + gap * index for index in range(chunks)]
+    defaults = {"output_tokens": chunks, "input_tokens": 128, "ended_s": max(times, default=sent + ttft)}
+    return Trace(user=user, due_s=sent if due is None else due, sent_s=sent, chunks_s=times, **defaults | fields)
+
+
+def level(traces, users=1, rate=None, client=None, workload=WORKLOAD):
+    made = measure_level(
+        traces, users=None if rate else users, rate_per_s=rate, ended_by="requests", client=client or ClientLoad()
+    )
+    made.warnings = level_warnings(made, workload)
+    return made
+
+
+def results(levels, workload=WORKLOAD, seed=1, **server):
+    return Results(
+        tokenmill_version="0.1.0",
+        started="2030-01-31T14:30:00+00:00",
+        status="complete",
+        seed=seed,
+        server=ServerFacts(**{"url": "http://localhost:8080", "model": "model"} | server),
+        workload=workload,
+        levels=levels,
+    )
+
+
+def warnings(holder):
+    return {notice.code: notice.message for notice in holder.warnings}
