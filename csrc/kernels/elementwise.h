@@ -73,13 +73,19 @@ inline float finite_max(const float* values, int count) {
 }
 
 inline float exponentiate(const float* values, int count, float shift, float factor, float* out) {
-  Floats sum{};
-  for (int i = 0; i < count; i += kLanes) {
-    const Floats weight = exp((load_first(values + i, count - i, -kInfinity) - shift) * factor);
-    store(out + i, weight);
-    sum += weight;
+  // Summed in runs: added one by one to a large total, the long tail of a vocabulary would be rounded away.
+  constexpr int kRun = 64 * kLanes;
+  double total = 0;
+  for (int first = 0; first < count; first += kRun) {
+    Floats sum{};
+    for (int i = first; i < first + kRun && i < count; i += kLanes) {
+      const Floats weight = exp((load_first(values + i, count - i, -kInfinity) - shift) * factor);
+      store(out + i, weight);
+      sum += weight;
+    }
+    total += reduce_add(sum);
   }
-  return reduce_add(sum);
+  return total;
 }
 
 inline uint32_t checksum(const uint8_t* bytes, size_t count) {

@@ -83,7 +83,8 @@ class BlockQuantizer {
         consider(refit(encode((high - low) / max_code_, low)));
       }
     for (int round = 0; round < 2; round++) consider(refit(best));
-    consider(encode(step, low_));
+    // The rounded scale may miss where a neighbour would hit, above all in blocks too flat for least squares.
+    for (float stretch : {1.0f, 1.04f, 1.08f}) consider(encode(step * stretch, low_));
 
     for (int lane = 0; lane < kLanes; lane++) out.fields[0][row_ + lane] = best[lane];
     write_codes(1.0f / scale_of(best), zero_of(best), out);

@@ -98,7 +98,7 @@ def _with_progress_bar(windows: list[list[int]]) -> Iterable[list[int]]:
 def _describe(report: "Report") -> str:
     error = "" if report.standard_error is None else f" +/- {report.standard_error:.5f}"
     lines = [
-        f"{report.model}: weights {report.weights} ({report.bits_per_weight:.2f} bits each), KV cache {report.kv_cache}",
+        f"{report.model}: weights {report.weights} ({report.bits_per_weight:.2f} bits), KV cache {report.kv_cache}",
         f"Scored {report.scored_tokens:,} tokens of {report.windows:,} windows in {report.seconds:.1f} s",
     ]
     if against := report.against:

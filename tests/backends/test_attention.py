@@ -1,0 +1,95 @@
+"""Attention and norms on every instruction set, against the reference backend."""
+
+import numpy as np
+import pytest
+
+from support.graphs import INSTRUCTION_SETS, REFERENCE, batch_of, cpu, feed, load, new_graph, outputs, weight
+from tokenmill.ops.graph import Rotary
+
+pytestmark = pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+
+TOKENS = 600  # past two borders between spans
+BLOCKS = np.random.default_rng(0).permutation(96)
+
+
+def attention_graph(heads, kv_heads, head_dim, rotary=None):
+    random = np.random.default_rng(1)
+    graph = new_graph(kv_heads, head_dim)
+    query, key, value = (
+        feed(graph, random.standard_normal((TOKENS, n * head_dim))) for n in (heads, kv_heads, kv_heads)
+    )
+    graph.attention(query, key, value, layer=0, scale=2 * head_dim**-0.5, rotary=rotary)
+    return graph
+
+
+def rotary_of(dimensions, adjacent):
+    return Rotary((10000.0 ** -np.linspace(0, 1, dimensions // 2)).astype(np.float32), adjacent)
+
+
+def in_chunks(stage, borders):
+    pieces = np.split(np.arange(TOKENS), borders)
+    return np.concatenate([stage.run(batch_of([(piece, piece[0], BLOCKS[:40])])).logits for piece in pieces])
+
+
+@pytest.mark.parametrize("kv_cache", ["F32", "F16", "Q8"])
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(3, 1, 64), (2, 2, 20), (7, 1, 100), (4, 2, 128)])
+def test_attention_equals_the_reference(isa, kv_cache, heads, kv_heads, head_dim):
+    graph = attention_graph(heads, kv_heads, head_dim)
+    found, expected = (in_chunks(load(each, graph, kv_cache=kv_cache), [250]) for each in (cpu(isa), REFERENCE))
+    # Multiplying by a reciprocal and dividing can break a tie between two int8 codes differently.
+    close = np.abs(found - expected) < 2e-5
+    assert close.all() or (kv_cache == "Q8" and close.mean() > 0.98 and np.abs(found - expected).max() < 0.03)
+
+
+@pytest.mark.parametrize(("dimensions", "adjacent"), [(64, False), (64, True), (24, False)])
+def test_rotary_positions(isa, dimensions, adjacent):
+    graph = attention_graph(2, 1, 64, rotary_of(dimensions, adjacent))
+    found, expected = (in_chunks(load(each, graph), [77]) for each in (cpu(isa), REFERENCE))
+    np.testing.assert_allclose(found, expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("kv_cache", ["F32", "F16", "Q8"])
+@pytest.mark.parametrize(("heads", "kv_heads"), [(3, 1), (2, 2), (5, 1)])
+def test_attention_does_not_depend_on_chunks_neighbours_or_threads(isa, kv_cache, heads, kv_heads):
+    graph = attention_graph(heads, kv_heads, 64, rotary_of(64, False))
+    whole = in_chunks(load(cpu(isa, threads=1), graph, kv_cache=kv_cache), [])
+    stage = load(cpu(isa, threads=3), graph, kv_cache=kv_cache)
+    np.testing.assert_array_equal(in_chunks(stage, [1, 2, 17, 255, 256, 257, 300, 509, 515, 598, 599]), whole)
+    beside_another = stage.run(batch_of([(np.arange(50, 90), 0, BLOCKS[40:]), ([599], 599, BLOCKS[:40])])).logits
+    np.testing.assert_array_equal(beside_another[-1], whole[-1])
+
+
+@pytest.mark.parametrize("kv_cache", ["F32", "F16", "Q8"])
+def test_what_a_block_held_before_has_no_effect(isa, kv_cache):
+    rows = np.random.default_rng(2).standard_normal((6, 32))
+    rows[5] = np.nan
+    graph = new_graph(1, 32)
+    x = feed(graph, rows)
+    graph.attention(x, x, x, layer=0, scale=0.2, rotary=None)
+    stage = load(cpu(isa), graph, kv_cache=kv_cache)
+    clean = outputs(stage, range(5))
+    assert np.isnan(outputs(stage, [5] * 64)).all()
+    np.testing.assert_array_equal(outputs(stage, range(5)), clean)
+
+
+@pytest.mark.parametrize("width", [1, 33, 576, 960])
+@pytest.mark.parametrize("layer_norm", [False, True])
+def test_norm_equals_the_reference(isa, width, layer_norm):
+    random = np.random.default_rng(3)
+    graph = new_graph()
+    x = feed(graph, (random.standard_normal((20, width)) + 2) * np.logspace(-4, 4, 20)[:, None])
+    gain, bias = (weight(random.standard_normal(width)) for _ in range(2))
+    graph.norm(x, gain, bias if layer_norm else None, subtract_mean=layer_norm, epsilon=1e-5)
+    found, expected = (outputs(load(each, graph), range(20)) for each in (cpu(isa), REFERENCE))
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("chunk", "message"),
+    [(([9], 0, [0]), "embedding table"), (([0], 0, [96]), "outside the cache"), (([0], 16, [0]), "block table")],
+)
+def test_an_index_out_of_range_is_refused_before_memory_is_touched(isa, chunk, message):
+    graph = new_graph()
+    feed(graph, np.ones((4, 8)))
+    with pytest.raises(ValueError, match=message):
+        load(cpu(isa), graph).run(batch_of([chunk]))

@@ -1,0 +1,186 @@
+"""Every weight format on every instruction set, against the reference backend and the gguf package."""
+
+import gguf
+import numpy as np
+import pytest
+
+from support.graphs import (
+    INSTRUCTION_SETS,
+    NUMPY_TYPES,
+    REFERENCE,
+    MemoryTensor,
+    cpu,
+    feed,
+    held_values,
+    load,
+    new_graph,
+    outputs,
+    weight,
+)
+from tokenmill import _native
+from tokenmill.ops.graph import Projection
+from tokenmill.ops.weights import Encoding, Weight
+
+BITS = {"Q8": 8.5, "Q6": 6.5, "Q5": 5.5, "Q4": 4.5, "Q3H": 4, "Q3": 3.5, "Q2": 2.5}
+# Where each GGUF block keeps its F16 factors. Every other bit may be anything.
+FACTOR_OFFSETS = {
+    "Q8_0": [0], "Q5_0": [0], "Q4_0": [0], "IQ4_NL": [0], "IQ4_XS": [0], "Q5_1": [0, 2], "Q4_1": [0, 2],
+    "Q6_K": [208], "Q5_K": [0, 2], "Q4_K": [0, 2], "Q3_K": [108], "Q2_K": [80, 82],
+}  # fmt: skip
+ALL_TYPES = [*NUMPY_TYPES, *BITS, *FACTOR_OFFSETS]
+
+pytestmark = pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+
+
+def random_matrix(random, dtype, rows, columns):
+    """A matrix that can be loaded as `dtype`; GGUF types get whole blocks of random bits."""
+    if dtype not in FACTOR_OFFSETS:
+        return weight(random.standard_normal((rows, columns), np.float32))
+    block_values, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]]
+    blocks = random.integers(0, 256, (rows, -(-columns // block_values), block_bytes), np.uint8)
+    for offset in FACTOR_OFFSETS[dtype]:
+        blocks[..., offset : offset + 2] = random.normal(0, 0.01, (*blocks.shape[:2], 1)).astype("f2").view(np.uint8)
+    shape = (rows, blocks.shape[1] * block_values)
+    return Weight("test", None, shape, MemoryTensor(shape, dtype, blocks.reshape(rows, -1)))
+
+
+def exact_in_int8(random, tokens, columns):
+    """Inputs that lose nothing as int8, so that a product can be held to float32's accuracy."""
+    blocks = random.integers(-63, 64, (tokens, -(-columns // 32), 32)).astype(np.float32)
+    blocks[..., 0], blocks[..., 1] = 127, 0
+    blocks *= random.choice([-1, 1], (*blocks.shape[:2], 1)) * 2.0 ** random.integers(-9, -5, (*blocks.shape[:2], 1))
+    return blocks.reshape(tokens, -1)[:, :columns]
+
+
+def product_stage(backend, inputs, matrix, encoding):
+    graph = new_graph()
+    graph.linear(feed(graph, inputs), Projection(matrix))
+    return load(backend, graph, {matrix: encoding})
+
+
+@pytest.mark.parametrize("dtype", FACTOR_OFFSETS)
+def test_gguf_blocks_keep_their_values(isa, dtype):
+    matrix = random_matrix(np.random.default_rng(0), dtype, 37, 768)
+    expected = gguf.dequantize(matrix.stored.raw, gguf.GGMLQuantizationType[dtype])
+    np.testing.assert_array_equal(held_values(cpu(isa), matrix, Encoding(dtype)), expected)
+
+
+@pytest.mark.parametrize("stored", NUMPY_TYPES)
+@pytest.mark.parametrize("dtype", NUMPY_TYPES)
+def test_floats_round_as_numpy_does(isa, stored, dtype):
+    random = np.random.default_rng(1)
+    matrix = weight(random.standard_normal((35, 77)) * 10.0 ** random.integers(-9, 5, (35, 77)), stored)
+    encoding = Encoding(dtype)
+    np.testing.assert_array_equal(held_values(cpu(isa), matrix, encoding), held_values(REFERENCE, matrix, encoding))
+
+
+@pytest.mark.parametrize("dtype", ALL_TYPES)
+@pytest.mark.parametrize(("tokens", "rows", "columns"), [(1, 1, 1), (3, 33, 45), (5, 192, 576), (67, 97, 960)])
+def test_product_equals_the_reference(isa, dtype, tokens, rows, columns):
+    random = np.random.default_rng(2)
+    matrix, encoding = random_matrix(random, dtype, rows, columns), Encoding(dtype)
+    held = held_values(cpu(isa), matrix, encoding)
+    inputs = exact_in_int8(random, tokens, matrix.shape[1])
+    expected = outputs(product_stage(REFERENCE, inputs, weight(held), Encoding("F32")), range(tokens))
+    found = outputs(product_stage(cpu(isa), inputs, matrix, encoding), range(tokens))
+    assert np.all(np.abs(found - expected) <= 2e-6 * (np.abs(inputs) @ np.abs(held).T))
+
+
+@pytest.mark.parametrize("dtype", ALL_TYPES)
+def test_a_row_does_not_depend_on_its_batch_or_the_threads(isa, dtype):
+    random = np.random.default_rng(3)
+    matrix = random_matrix(random, dtype, 130, 300)
+    inputs = random.standard_normal((70, matrix.shape[1]), np.float32)
+    encoding = Encoding(dtype, delta_ratio=0.01)
+    together = outputs(product_stage(cpu(isa, threads=3), inputs, matrix, encoding), range(70))
+    alone = product_stage(cpu(isa, threads=1), inputs, matrix, encoding)
+    for tokens in ([0], [69], [40, 3], range(17, 34)):
+        np.testing.assert_array_equal(outputs(alone, tokens), together[list(tokens)])
+
+
+@pytest.mark.parametrize("dtype", BITS)
+def test_the_largest_codes_and_inputs_do_not_saturate(isa, dtype):
+    matrix, encoding = weight(np.ones((32, 64), np.float32)), Encoding(dtype)
+    inputs = np.array([[1] * 64, [-1] * 64, [1, -1] * 32], np.float32)
+    expected = inputs @ held_values(cpu(isa), matrix, encoding).T
+    found = outputs(product_stage(cpu(isa), inputs, matrix, encoding), range(3))
+    np.testing.assert_allclose(found, expected, rtol=1 / 127, atol=1e-5)
+
+
+def test_rounding_the_input_costs_at_most_half_a_step(isa):
+    inputs = np.random.default_rng(4).standard_t(2, (9, 96)).astype(np.float32)
+    identity = weight(np.eye(96, dtype=np.float32) * 127)
+    found = outputs(product_stage(cpu(isa), inputs, identity, Encoding("Q8")), range(9)) / 127
+    blocks = inputs.reshape(9, 3, 16, 2)
+    steps = np.maximum(np.abs(blocks).max((2, 3)), np.abs(blocks.sum(3)).max(2)) / 127
+    assert np.all(np.abs(found - inputs) <= 0.501 * steps.repeat(32, axis=1))
+
+
+@pytest.mark.parametrize("dtype", ["Q8", "Q4", "F16"])
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_an_input_that_is_not_finite_stays_visible_in_its_row_alone(isa, dtype, poison):
+    random = np.random.default_rng(5)
+    inputs = random.standard_normal((2, 64), np.float32)
+    inputs[0, 21] = poison
+    found = outputs(product_stage(cpu(isa), inputs, random_matrix(random, dtype, 8, 64), Encoding(dtype)), range(2))
+    assert np.isfinite(found).tolist() == [[False] * 8, [True] * 8]
+
+
+@pytest.mark.parametrize("dtype", BITS)
+@pytest.mark.parametrize("magnitude", [1e-3, 1, 50])
+def test_quantising_beats_min_max_within_its_bits(isa, dtype, magnitude):
+    values = np.random.default_rng(6).standard_t(8, (64, 576)).astype(np.float32) * np.float32(magnitude)
+    matrix, encoding = weight(values), Encoding(dtype)
+    ours, plain = (np.square(held_values(each, matrix, encoding) - values).mean() for each in (cpu(isa), REFERENCE))
+    assert ours < plain * (1.001 if dtype == "Q8" else 1)  # Q8 is that rule
+    assert _native.packed_bytes(dtype, 64, 576) * 8 == BITS[dtype] * values.size
+
+
+@pytest.mark.parametrize("dtype", BITS)
+def test_flat_blocks_survive_quantising(isa, dtype):
+    values = np.array([[0] * 32 + [0.5] * 32 + [-3] * 32 + [1e-12] * 32], np.float32)
+    np.testing.assert_allclose(held_values(cpu(isa), weight(values), Encoding(dtype)), values, rtol=0.02, atol=1e-7)
+
+
+def test_columns_behind_a_large_gain_are_kept_more_exactly(isa):
+    values = np.random.default_rng(7).standard_normal((64, 256), np.float32)
+    gain = weight(np.where(np.arange(256) % 32 == 5, 30, 1).astype(np.float32))
+    plain, weighted = (held_values(cpu(isa), weight(values), Encoding("Q3", each)) - values for each in (None, gain))
+    assert np.square(weighted[:, 5::32]).mean() < np.square(plain[:, 5::32]).mean() / 2
+
+
+def test_outliers_are_kept_and_take_part_in_the_product(isa):
+    random = np.random.default_rng(8)
+    values = random.standard_t(3, (70, 200)).astype(np.float32)
+    matrix, encoding = weight(values), Encoding("Q3", delta_ratio=0.01)
+    plain, held = (held_values(cpu(isa), matrix, each) for each in (Encoding("Q3"), encoding))
+    largest = np.abs(values) >= np.sort(np.abs(values), axis=None)[-10]
+    np.testing.assert_allclose(held[largest], values[largest], rtol=1e-3)
+    assert np.square(held - values).mean() < 0.75 * np.square(plain - values).mean()
+    inputs = exact_in_int8(random, 4, 200)
+    found = outputs(product_stage(cpu(isa), inputs, matrix, encoding), range(4))
+    np.testing.assert_allclose(found, inputs @ held.T, atol=1e-4)
+
+
+@pytest.mark.parametrize("activation", [None, "silu", "gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_bias_activation_gate_and_residual(isa, activation, gated):
+    random = np.random.default_rng(9)
+    graph = new_graph()
+    x = feed(graph, random.standard_normal((6, 50)) * [[0.01], [0.1], [0.3], [1], [3], [30]])
+    parts = [Projection(weight(random.standard_normal((75, 50))), weight(random.standard_normal(75))) for _ in range(2)]
+    residual = feed(graph, random.standard_normal((6, 75)))
+    graph.linear(x, *parts[: 1 + gated], activation=activation, gated=gated, add_to=residual)
+    found, expected = (outputs(load(backend, graph), range(6)) for backend in (cpu(isa), REFERENCE))
+    assert np.all(np.abs(found - expected) <= 2e-6 * np.abs(expected).max(1, keepdims=True))
+
+
+def test_matrices_of_different_formats_share_one_op(isa):
+    random = np.random.default_rng(10)
+    inputs = exact_in_int8(random, 5, 256)
+    matrices = [random_matrix(random, dtype, 40, 256) for dtype in ("Q4_K", "F32", "Q6_K", "Q8_0")]
+    for first in range(4):
+        graph = new_graph()
+        graph.select_outputs(graph.linear(feed(graph, inputs), *map(Projection, matrices))[first])
+        found, expected = (outputs(load(backend, graph), range(5)) for backend in (cpu(isa), REFERENCE))
+        np.testing.assert_allclose(found, expected, atol=2e-6 * np.abs(expected).max())

@@ -1,0 +1,167 @@
+"""The real scheduler on a fake cache, whose slots remember the prefix that was computed into them."""
+
+from collections import Counter
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tokenmill.ops.backend import BLOCK_TOKENS
+from tokenmill.scheduler import PrefillPacer, Scheduler, Sequence
+from tokenmill.scheduler.pacing import MAX_PREFILL_TOKENS, MIN_PREFILL_TOKENS
+
+
+class Simulation:
+    def __init__(self, blocks, swap_blocks=0, max_running=8):
+        self.scheduler = Scheduler(blocks, swap_blocks, max_running)
+        self.max_running = max_running
+        self.cache, self.swap, self.limits = {}, {}, {}
+
+    def add(self, prompt, new_tokens):
+        sequence = Sequence(prompt)
+        self.limits[sequence] = min(len(prompt) + new_tokens, self.scheduler.pool.size * BLOCK_TOKENS)
+        self.scheduler.add(sequence)
+        return sequence
+
+    def remove(self, sequence, **options):
+        del self.limits[sequence]
+        self.scheduler.remove(sequence, **options)
+
+    def step(self, budget=64):
+        step = self.scheduler.schedule(budget)
+        assert step.prefill_tokens <= budget
+        assert step.chunks or not self.limits, "work is left, but nothing was scheduled"
+        self.swap |= {to: list(self.cache[block]) for block, to in step.swap_out}
+        self.cache |= {to: list(self.swap[block]) for block, to in step.swap_in}
+        for sequence, count in step.chunks:
+            assert 0 < count <= sequence.pending
+            self.compute(sequence, count)
+        self.scheduler.commit(step)
+        for sequence, _ in step.chunks:
+            if not sequence.pending:
+                sequence.tokens.append(sum(sequence.tokens) % 3)
+                if len(sequence.tokens) >= self.limits[sequence]:
+                    self.remove(sequence)
+        self.audit()
+        return step
+
+    def compute(self, sequence, count):
+        prefix = 0
+        for position in range(sequence.computed + count):
+            prefix = hash((prefix, sequence.tokens[position]))
+            slots = self.cache.setdefault(sequence.blocks[position // BLOCK_TOKENS], [None] * BLOCK_TOKENS)
+            if position >= sequence.computed:
+                slots[position % BLOCK_TOKENS] = prefix
+            assert slots[position % BLOCK_TOKENS] == prefix, "attention would read another sequence's keys"
+
+    def audit(self):
+        scheduler = self.scheduler
+        assert Counter([*scheduler.running, *scheduler.waiting]) == Counter(list(self.limits))
+        assert len(scheduler.running) <= self.max_running
+        assert scheduler.pool.num_used == len({block for each in self.limits for block in each.blocks})
+        assert scheduler.swap_pool.num_used == sum(len(each.swap_blocks) for each in self.limits)
+        assert scheduler.num_swapped == sum(bool(each.swap_blocks) for each in self.limits)
+        assert scheduler.pool.num_used + scheduler.pool.num_idle <= scheduler.pool.size
+
+    def drain(self, budget=64):
+        for _ in range(10_000):
+            if not self.limits:
+                return
+            self.step(budget)
+        raise AssertionError("the sequences never finish")
+
+
+arrival = st.tuples(st.just("add"), st.integers(0, 2), st.integers(1, 95), st.integers(1, 70))
+events = st.one_of(
+    arrival, st.tuples(st.just("step"), st.integers(1, 80)), st.tuples(st.just("cancel"), st.integers(0, 9))
+)
+
+
+@settings(max_examples=250)
+@given(st.integers(6, 14), st.sampled_from([0, 3, 30]), st.integers(1, 6), st.lists(events, min_size=8, max_size=40))
+def test_any_traffic_reads_the_right_keys_finishes_and_gives_every_block_back(
+    blocks, swap_blocks, max_running, traffic
+):
+    simulation = Simulation(blocks, swap_blocks, max_running)
+    for kind, *arguments in traffic:
+        if kind == "add":
+            family, length, new_tokens = arguments
+            simulation.add([family if position > 20 else 0 for position in range(length)], new_tokens)
+        elif kind == "step":
+            for _ in range(6):
+                simulation.step(*arguments)
+        elif simulation.limits:
+            simulation.remove(list(simulation.limits)[arguments[0] % len(simulation.limits)])
+    simulation.drain()
+    assert (simulation.scheduler.pool.num_used, simulation.scheduler.swap_pool.num_used) == (0, 0)
+
+
+def test_a_prompt_that_is_wholly_cached_still_computes_its_last_block_and_is_kept_once():
+    for length, cached in ((64, 48), (65, 64)):
+        simulation = Simulation(blocks=20)
+        for _ in range(3):
+            sequence = simulation.add(range(length), 1)
+            simulation.drain()
+        assert sequence.cached_tokens == cached
+        assert simulation.scheduler.pool.num_idle == 4
+
+
+def test_the_same_tokens_after_another_prefix_are_no_hit():
+    simulation = Simulation(blocks=20)
+    simulation.add([1] * 16 + [2] * 17, 1)
+    simulation.drain()
+    other = simulation.add([2] * 33, 1)
+    simulation.drain()
+    assert other.cached_tokens == 0
+
+
+def test_eviction_takes_a_prefix_from_its_end():
+    simulation = Simulation(blocks=6)
+    for prompt in (range(65), range(100, 160), range(65)):
+        sequence = simulation.add(prompt, 1)
+        simulation.drain()
+    assert sequence.cached_tokens == 32
+
+
+def test_a_poisoned_sequence_leaves_nothing_in_the_prefix_cache():
+    simulation = Simulation(blocks=20)
+    sequence = simulation.add(range(50), 10)
+    simulation.step()
+    simulation.remove(sequence, poisoned=True)
+    assert simulation.scheduler.pool.num_idle == 0
+
+
+def test_under_pressure_the_newest_swaps_if_there_is_room_and_is_recomputed_otherwise():
+    for swap_blocks, swap_outs in ((0, 0), (8, 1)):
+        simulation = Simulation(blocks=6, swap_blocks=swap_blocks)
+        first, second = simulation.add(range(20), 60), simulation.add(range(100, 120), 60)
+        simulation.drain()
+        assert (first.preemptions, second.preemptions, simulation.scheduler.swap_outs) == (0, 1, swap_outs)
+
+
+def test_a_stream_gets_a_token_in_every_step_of_a_long_prompt():
+    simulation = Simulation(blocks=200)
+    stream = simulation.add([1], 500)
+    simulation.step()
+    long = simulation.add(range(1000), 1)
+    for _ in range(10):
+        assert dict(simulation.step(budget=100).chunks) == {stream: 1, long: 100}
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_one_nor_starve_it():
+    simulation = Simulation(blocks=200)
+    long = simulation.add(range(1000), 1)
+    simulation.step()
+    short = simulation.add(range(5000, 5040), 1)
+    assert dict(simulation.step(budget=64).chunks) == {long: 32, short: 32}
+
+
+def test_the_prefill_budget_follows_what_steps_cost():
+    def budget_after(token_s, streaming):
+        pacer = PrefillPacer()
+        for _ in range(10):
+            pacer.observe(prefill_tokens=64, decode_tokens=0, seconds=64 * token_s)
+        return pacer.budget(streaming)
+
+    assert budget_after(1e-6, streaming=True) == MAX_PREFILL_TOKENS
+    assert budget_after(1.0, streaming=True) == MIN_PREFILL_TOKENS
+    assert MIN_PREFILL_TOKENS < budget_after(0.004, True) < budget_after(0.002, True) < budget_after(0.002, False)

@@ -1,0 +1,77 @@
+"""Small graphs and batches, for running single ops on any backend."""
+
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from tokenmill import _native
+from tokenmill.backends.cpu import CpuBackend
+from tokenmill.backends.reference import ReferenceBackend
+from tokenmill.ops.backend import BLOCK_TOKENS, KvPool
+from tokenmill.ops.batch import DRAW, Batch
+from tokenmill.ops.graph import Graph, KvShape
+from tokenmill.ops.weights import Encoding, Weight
+
+INSTRUCTION_SETS = _native.instruction_sets()
+NUMPY_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+REFERENCE = ReferenceBackend()
+
+
+def cpu(instruction_set=None, threads=2):
+    return CpuBackend(threads, instruction_set)
+
+
+@dataclass
+class MemoryTensor:
+    shape: tuple
+    dtype: str
+    raw: np.ndarray
+
+    def read_rows(self, start, stop):
+        return self.raw[start:stop]
+
+
+def weight(values, dtype="F32"):
+    raw = np.ascontiguousarray(np.atleast_2d(values), NUMPY_TYPES[dtype]).view(np.uint8)
+    return Weight("test", None, values.shape, MemoryTensor(values.shape, dtype, raw))
+
+
+def new_graph(kv_heads=1, head_dim=16):
+    return Graph(KvShape(1, kv_heads, head_dim))
+
+
+def feed(graph, rows):
+    """A value in which token i has `rows[i]`."""
+    return graph.embed(weight(rows), "token")
+
+
+def load(backend, graph, encodings=None, kv_cache="F32", blocks=96):
+    """Matrices without an entry in `encodings` stay as they are stored."""
+    as_stored = {each: Encoding(each.stored.dtype) for each in graph.weights() if len(each.shape) == 2}
+    return backend.load(graph, as_stored | (encodings or {}), KvPool(kv_cache, blocks))
+
+
+def batch_of(chunks, draws=None, num_candidates=0):
+    """Each chunk is (token ids, first position, blocks). Every row is an output."""
+    token_ids = np.concatenate([ids for ids, _, _ in chunks]).astype(np.int32)
+    starts = np.cumsum([0] + [len(blocks) for _, _, blocks in chunks])
+    table = np.array(
+        [(first, len(ids), start) for (ids, first, _), start in zip(chunks, starts, strict=False)], np.int32
+    )
+    blocks = np.concatenate([blocks for _, _, blocks in chunks]).astype(np.int32)
+    draws = np.zeros(len(token_ids), DRAW) if draws is None else np.array(draws, DRAW)
+    return Batch(token_ids, table, blocks, np.arange(len(token_ids), dtype=np.int32), draws, num_candidates, True)
+
+
+def outputs(stage, token_ids):
+    """The last op's output for these tokens, run as one sequence."""
+    token_ids = np.asarray(token_ids)
+    return stage.run(batch_of([(token_ids, 0, np.arange(len(token_ids) // BLOCK_TOKENS + 1))])).logits
+
+
+def held_values(backend, matrix, encoding):
+    """The matrix as the backend holds it."""
+    graph = new_graph()
+    graph.embed(matrix, "token")
+    return outputs(load(backend, graph, {matrix: encoding}), range(matrix.shape[0]))
