@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from support.graphs import INSTRUCTION_SETS, REFERENCE, batch_of, cpu, feed, load, new_graph, outputs, weight
-from tokenmill.ops.graph import Rotary
+from tokenmill.ops.graph import Rotary, Scoring
 
 pytestmark = pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 
@@ -18,7 +18,7 @@ def attention_graph(heads, kv_heads, head_dim, rotary=None):
     query, key, value = (
         feed(graph, random.standard_normal((TOKENS, n * head_dim))) for n in (heads, kv_heads, kv_heads)
     )
-    graph.attention(query, key, value, layer=0, scale=2 * head_dim**-0.5, rotary=rotary)
+    graph.attention(query, key, value, Scoring(2 * head_dim**-0.5, rotary), layer=0)
     return graph
 
 
@@ -65,7 +65,7 @@ def test_what_a_block_held_before_has_no_effect(isa, kv_cache):
     rows[5] = np.nan
     graph = new_graph(1, 32)
     x = feed(graph, rows)
-    graph.attention(x, x, x, layer=0, scale=0.2, rotary=None)
+    graph.attention(x, x, x, Scoring(0.2), layer=0)
     stage = load(cpu(isa), graph, kv_cache=kv_cache)
     clean = outputs(stage, range(5))
     assert np.isnan(outputs(stage, [5] * 64)).all()

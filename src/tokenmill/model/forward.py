@@ -2,7 +2,7 @@
 
 from tokenmill.model.rotary import rotary_for
 from tokenmill.model.tensors import TensorFinder
-from tokenmill.ops.graph import Graph, KvShape, Projection, Value
+from tokenmill.ops.graph import Graph, KvShape, Projection, Scoring, Value
 from tokenmill.spec import ModelSpec
 
 
@@ -48,7 +48,7 @@ class _Decoder:
         else:
             projections = [self.projection(role, layer, width, x, biased) for role, width in widths.items()]
         query, key, value = self.graph.linear(x, *projections)
-        return self.graph.attention(query, key, value, layer=layer, scale=self.spec.head_dim**-0.5, rotary=self.rotary)
+        return self.graph.attention(query, key, value, Scoring(self.spec.head_dim**-0.5, self.rotary), layer=layer)
 
     def feed_forward(self, x: Value, layer: int) -> Value:
         blocks, biased = self.blocks, self.blocks.feed_forward_bias

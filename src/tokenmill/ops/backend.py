@@ -4,7 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tokenmill.ops.batch import Batch, Samples
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.ops.batch import Batch, EncoderBatch, Samples
 from tokenmill.ops.graph import Graph
 from tokenmill.ops.weights import Encoding, Weight
 
@@ -25,6 +28,12 @@ class OpTrace:
     excerpt: Sequence[float]  # the first few values of its output's last row
 
 
+def whole_chunks(batch: EncoderBatch) -> NDArray[np.int32]:
+    """The sequences, as a Batch describes its chunks."""
+    blocks = -(-batch.lengths // BLOCK_TOKENS)
+    return np.stack([np.zeros_like(blocks), batch.lengths, blocks.cumsum() - blocks], axis=1, dtype=np.int32)
+
+
 class Stage(Protocol):
     """A loaded graph with its KV cache."""
 
@@ -34,14 +43,24 @@ class Stage(Protocol):
     @property
     def scratch_bytes(self) -> int: ...
 
+    @property
+    def weight_bytes_read(self) -> int:
+        """Of the matrices that the latest `run` or `encode` multiplied by; of experts, only the chosen ones count."""
+
     def run(self, batch: Batch) -> Samples: ...
+
+    def encode(self, batch: EncoderBatch) -> NDArray[np.float32]:
+        """Runs the graph's encoder or, if it has none, the graph itself, and gives the last op's rows.
+
+        That is a row per token, or per output row after SelectOutputs, and nothing after StoreSource.
+        """
 
     def swap_out(self, block: int, swap_block: int) -> None: ...
 
     def swap_in(self, swap_block: int, block: int) -> None: ...
 
     def traces(self) -> list[OpTrace]:
-        """Of the latest step: one per op, then one for sampling."""
+        """Of the latest step: one per op, then one for sampling unless it was an `encode`."""
 
     def measure_read_bandwidth(self) -> float:
         """Bytes per second at which the weights can be read, which bounds one user's decoding."""

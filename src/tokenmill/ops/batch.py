@@ -1,6 +1,6 @@
 """One step's input and output, as plain arrays."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,10 @@ DRAW = np.dtype(
 )
 
 
+def _no_indices() -> NDArray[np.int32]:
+    return np.empty(0, np.int32)
+
+
 @dataclass(slots=True)
 class Batch:
     token_ids: NDArray[np.int32]  # [tokens], chunk after chunk
@@ -27,6 +31,20 @@ class Batch:
     draws: NDArray[np.void]  # [outputs] of DRAW
     num_candidates: int = 0
     keep_logits: bool = False
+    # For cross-attention, [sequences, 2]: how many tokens were encoded, and where their blocks start in block_table.
+    sources: NDArray[np.int32] = field(default_factory=_no_indices)
+
+
+@dataclass(slots=True)
+class EncoderBatch:
+    """Whole sequences."""
+
+    token_ids: NDArray[np.int32]  # [tokens], sequence after sequence
+    lengths: NDArray[np.int32]  # [sequences]
+    token_types: NDArray[np.int32] = field(default_factory=_no_indices)  # [tokens]; if empty, all are 0
+    output_rows: NDArray[np.int32] = field(default_factory=_no_indices)  # for SelectOutputs: indices into token_ids
+    # For StoreSource: just enough of the pool's blocks for each sequence, one sequence after another.
+    block_table: NDArray[np.int32] = field(default_factory=_no_indices)
 
 
 @dataclass(slots=True)

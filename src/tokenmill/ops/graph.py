@@ -1,5 +1,6 @@
 """The ops that a forward pass is made of. Each works on a flat batch: a row per token, whatever its sequence."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -8,6 +9,8 @@ from numpy.typing import NDArray
 
 from tokenmill.ops.weights import Weight
 from tokenmill.spec.schema import Activation
+
+Index = Literal["token", "position", "token_type"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,9 +30,34 @@ class Projection:
 class Rotary:
     frequencies: NDArray[np.float32]  # radians per position, for each pair of a head's leading dimensions
     adjacent_pairs: bool  # dimension 2i turns with 2i + 1, rather than i with i + len(frequencies)
+    magnitude: float = 1.0  # of the cosines and sines, as YaRN and LongRoPE have it
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, eq=False)
+class Scoring:
+    """How a query meets a key. Their product is scaled, then capped, and then the biases are added.
+
+    The distance is the key's position minus the query's.
+    """
+
+    scale: float
+    rotary: Rotary | None = None
+    soft_cap: float | None = None  # cap · tanh(score / cap)
+    window: int | None = None  # a key is seen only if |distance| < window
+    slopes: NDArray[np.float32] | None = None  # [heads]: ALiBi's bias, -slope · |distance|
+    distance_bias: NDArray[np.float32] | None = None  # [heads, 2n + 1], for distances clamped to -n … n
+
+
+@dataclass(frozen=True)
+class Expert:
+    """down · (activation(gate · x) × up · x)"""
+
+    gate: Weight
+    up: Weight
+    down: Weight
+
+
+@dataclass(frozen=True)
 class _Op:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
@@ -37,77 +65,143 @@ class _Op:
 
 @dataclass(frozen=True, kw_only=True)
 class Embed(_Op):
-    """A row of the table for each token, added to the input if there is one."""
+    """scale · table[index + offset] for each token, added to the input if there is one."""
 
     table: Weight
-    index: Literal["token", "position"]
+    index: Index
+    offset: int
+    scale: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class Norm(_Op):
+    """Each `group` columns by themselves: the whole row, or one head. Gain and bias are that long."""
+
+    group: int
     subtract_mean: bool  # LayerNorm rather than RMSNorm
     epsilon: float
-    gain: Weight
+    gain: Weight | None
     bias: Weight | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Linear(_Op):
-    """activation(matrix · x + bias) for each projection, plus the second input if there is one.
+    """scale · activation(matrix · x + bias) for each projection, capped, plus the second input if there is one.
 
-    Gated, there is one output: activation(first projection) × second projection.
+    Gated, there is one output, with activation(first projection) × second projection in place of the activation.
     """
 
     projections: tuple[Projection, ...]
     activation: Activation | None
     gated: bool
+    scale: float
+    soft_cap: float | None  # cap · tanh(y / cap), so a cap of 1 is a plain tanh
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts(_Op):
+    """The inputs are x, the router's logits and, optionally, something to add to.
+
+    Each row goes through the `top_k` experts with the highest logits, the first among equals. Their results are
+    weighted by the softmax over all logits or, with `renormalize`, over the chosen ones. No other expert is read.
+    """
+
+    experts: tuple[Expert, ...]
+    activation: Activation
+    top_k: int
+    renormalize: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Add(_Op):
+    """The sum of two inputs."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Attention(_Op):
-    """Causal attention on the inputs query, key and value. Keys and values go through the cache."""
+    """Attention on the inputs query, key and value.
+
+    Causal, its keys and values go through the cache at `layer`. Otherwise each chunk is a whole sequence, all of whose
+    tokens see each other, and nothing is kept. With only a query it is cross-attention, to what StoreSource left.
+    """
 
     layer: int
-    scale: float
-    rotary: Rotary | None
+    causal: bool
+    scoring: Scoring
+
+    @property
+    def cross(self) -> bool:
+        return len(self.inputs) == 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoreSource(_Op):
+    """In an encoder: puts the inputs key and value in the cache, for the cross-attention of the decoder's `layer`."""
+
+    layer: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class SelectOutputs(_Op):
-    """Keeps only the batch's output rows, so that later ops skip the rows that nobody samples."""
+    """Keeps only the batch's output rows, so that later ops skip the rows that nobody wants.
+
+    Embed, Attention and StoreSource need every row, and cannot follow it.
+    """
 
 
-Op = Embed | Norm | Linear | Attention | SelectOutputs
+Op = Embed | Norm | Linear | Experts | Add | Attention | StoreSource | SelectOutputs
+
+_NAMES = {
+    Embed: "embed",
+    Norm: "norm",
+    Experts: "experts",
+    Add: "add",
+    Attention: "attention",
+    StoreSource: "store_source",
+    SelectOutputs: "select",
+}
 
 
 def op_name(op: Op) -> str:
     """For profiles: the same in every layer."""
     if isinstance(op, Linear):
         return "+".join(projection.matrix.role for projection in op.projections)
-    return {Embed: "embed", Norm: "norm", Attention: "attention", SelectOutputs: "select"}[type(op)]
+    return "cross_attention" if isinstance(op, Attention) and op.cross else _NAMES[type(op)]
 
 
 @dataclass(frozen=True)
 class KvShape:
-    layers: int
+    layers: int  # 0 in an encoder, which caches nothing of its own
     kv_heads: int
     head_dim: int
 
 
 @dataclass
 class Graph:
-    """Records ops in order. The last one's output is the logits."""
+    """Records ops in order. The last one's output is the result: a decoder's logits, or an encoder's rows."""
 
     kv_shape: KvShape
     ops: list[Op] = field(default_factory=list)
+    encoder: "Graph | None" = None  # of an encoder-decoder model, whose decoder this is; they may share weights
 
-    def embed(self, table: Weight, index: Literal["token", "position"], add_to: Value | None = None) -> Value:
-        inputs = (add_to,) if add_to else ()
-        return self._record(Embed(inputs=inputs, outputs=(Value(table.shape[1]),), table=table, index=index))[0]
+    def embed(
+        self, table: Weight, index: Index, add_to: Value | None = None, *, offset: int = 0, scale: float = 1.0
+    ) -> Value:
+        inputs, outputs = (add_to,) if add_to else (), (Value(table.shape[1]),)
+        return self._record(Embed(inputs, outputs, table=table, index=index, offset=offset, scale=scale))[0]
 
-    def norm(self, x: Value, gain: Weight, bias: Weight | None, *, subtract_mean: bool, epsilon: float) -> Value:
-        outputs = (Value(x.width),)
-        op = Norm(inputs=(x,), outputs=outputs, subtract_mean=subtract_mean, epsilon=epsilon, gain=gain, bias=bias)
+    def norm(
+        self,
+        x: Value,
+        gain: Weight | None,
+        bias: Weight | None,
+        *,
+        subtract_mean: bool,
+        epsilon: float,
+        group: int | None = None,
+    ) -> Value:
+        outputs, group = (Value(x.width),), group or x.width
+        op = Norm((x,), outputs, group=group, subtract_mean=subtract_mean, epsilon=epsilon, gain=gain, bias=bias)
         return self._record(op)[0]
 
     def linear(
@@ -116,36 +210,72 @@ class Graph:
         *projections: Projection,
         activation: Activation | None = None,
         gated: bool = False,
+        scale: float = 1.0,
+        soft_cap: float | None = None,
         add_to: Value | None = None,
     ) -> tuple[Value, ...]:
         inputs = (x, add_to) if add_to else (x,)
         outputs = tuple(Value(each.matrix.shape[0]) for each in (projections[:1] if gated else projections))
-        op = Linear(inputs=inputs, outputs=outputs, projections=projections, activation=activation, gated=gated)
+        op = Linear(
+            inputs, outputs, projections=projections, activation=activation, gated=gated, scale=scale, soft_cap=soft_cap
+        )
         return self._record(op)
 
-    def attention(
-        self, query: Value, key: Value, value: Value, *, layer: int, scale: float, rotary: Rotary | None
+    def experts(
+        self,
+        x: Value,
+        router_logits: Value,
+        experts: Sequence[Expert],
+        *,
+        activation: Activation,
+        top_k: int,
+        renormalize: bool,
+        add_to: Value | None = None,
     ) -> Value:
-        outputs = (Value(query.width),)
-        op = Attention(inputs=(query, key, value), outputs=outputs, layer=layer, scale=scale, rotary=rotary)
+        inputs, outputs = (x, router_logits, add_to) if add_to else (x, router_logits), (Value(x.width),)
+        op = Experts(inputs, outputs, experts=(*experts,), activation=activation, top_k=top_k, renormalize=renormalize)
         return self._record(op)[0]
 
+    def add(self, left: Value, right: Value) -> Value:
+        return self._record(Add((left, right), (Value(left.width),)))[0]
+
+    def attention(
+        self, query: Value, key: Value, value: Value, scoring: Scoring, *, layer: int, causal: bool = True
+    ) -> Value:
+        op = Attention((query, key, value), (Value(query.width),), layer=layer, causal=causal, scoring=scoring)
+        return self._record(op)[0]
+
+    def cross_attention(self, query: Value, *, layer: int, scale: float) -> Value:
+        op = Attention((query,), (Value(query.width),), layer=layer, causal=False, scoring=Scoring(scale))
+        return self._record(op)[0]
+
+    def store_source(self, key: Value, value: Value, *, layer: int) -> None:
+        self._record(StoreSource((key, value), (), layer=layer))
+
     def select_outputs(self, x: Value) -> Value:
-        return self._record(SelectOutputs(inputs=(x,), outputs=(Value(x.width),)))[0]
+        return self._record(SelectOutputs((x,), (Value(x.width),)))[0]
+
+    def all_ops(self) -> list[Op]:
+        """The encoder's too."""
+        return self.encoder.ops + self.ops if self.encoder else self.ops
 
     def weights(self) -> list[Weight]:
-        """Each once, in the order of use."""
-        found: list[Weight | None] = []
-        for op in self.ops:
-            match op:
-                case Embed():
-                    found.append(op.table)
-                case Norm():
-                    found += (op.gain, op.bias)
-                case Linear():
-                    found += (weight for each in op.projections for weight in (each.matrix, each.bias))
-        return list(dict.fromkeys(weight for weight in found if weight))
+        """Each once, in the order of use; the encoder's too."""
+        return list(dict.fromkeys(weight for op in self.all_ops() for weight in _weights_of(op) if weight))
 
     def _record(self, op: Op) -> tuple[Value, ...]:
         self.ops.append(op)
         return op.outputs
+
+
+def _weights_of(op: Op) -> list[Weight | None]:
+    match op:
+        case Embed():
+            return [op.table]
+        case Norm():
+            return [op.gain, op.bias]
+        case Linear():
+            return [weight for each in op.projections for weight in (each.matrix, each.bias)]
+        case Experts():
+            return [weight for each in op.experts for weight in (each.gate, each.up, each.down)]
+    return []

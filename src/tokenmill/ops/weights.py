@@ -16,6 +16,7 @@ class Weight:
     layer: int | None
     shape: tuple[int, ...]
     tensor: StoredTensor | None = None  # None in a graph made from a config alone, which cannot be loaded
+    base: float = 0.0  # added to each element of a vector as it is loaded: Gemma stores its gains less 1
 
     @property
     def size(self) -> int:

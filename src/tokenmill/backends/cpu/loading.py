@@ -19,7 +19,7 @@ def read_vector(weight: Weight | None) -> NDArray[np.float32]:
     """Empty for None."""
     if weight is None:
         return np.empty(0, np.float32)
-    return np.ascontiguousarray(dequantize(weight.stored.read_rows(0, 1), weight.stored.dtype)[0])
+    return np.ascontiguousarray(dequantize(weight.stored.read_rows(0, 1), weight.stored.dtype)[0] + weight.base)
 
 
 def load_matrices(

@@ -43,7 +43,7 @@ class CpuStage:
         self._buffers = _share_buffers(graph)
         self._rotaries: dict[Rotary | None, _native.Rotary] = {
             rotary: _native.Rotary(rotary.frequencies, rotary.adjacent_pairs)
-            for rotary in {op.rotary for op in graph.ops if isinstance(op, Attention)}
+            for rotary in {op.scoring.rotary for op in graph.ops if isinstance(op, Attention)}
             if rotary
         }
         self._ops = [self._translate(op) for op in graph.ops]
@@ -102,8 +102,8 @@ class CpuStage:
                 return _native.Linear(inputs[0], matrices, biases, activation, op.gated, residual, outputs)
             case Attention():
                 query, key, value = inputs
-                rotary = self._rotaries.get(op.rotary)
-                return _native.Attention(query, key, value, self._cache, op.layer, op.scale, rotary, outputs[0])
+                rotary = self._rotaries.get(op.scoring.rotary)
+                return _native.Attention(query, key, value, self._cache, op.layer, op.scoring.scale, rotary, outputs[0])
             case SelectOutputs():
                 return _native.SelectOutputs(inputs[0], outputs[0])
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.ops.graph import Rotary
+from tokenmill.ops.graph import Rotary, Scoring
 
 Floats = NDArray[np.float32]
 
@@ -31,21 +31,43 @@ def rotate(heads: Floats, positions: NDArray[np.int64], rotary: Rotary) -> Float
     angles = positions.astype(np.float32)[:, None, None] * rotary.frequencies
     pairs = np.arange(len(rotary.frequencies))
     first, second = (2 * pairs, 2 * pairs + 1) if rotary.adjacent_pairs else (pairs, pairs + len(pairs))
+    cosines, sines = np.cos(angles) * rotary.magnitude, np.sin(angles) * rotary.magnitude
     rotated = heads.copy()
-    rotated[..., first] = heads[..., first] * np.cos(angles) - heads[..., second] * np.sin(angles)
-    rotated[..., second] = heads[..., second] * np.cos(angles) + heads[..., first] * np.sin(angles)
+    rotated[..., first] = heads[..., first] * cosines - heads[..., second] * sines
+    rotated[..., second] = heads[..., second] * cosines + heads[..., first] * sines
     return rotated
 
 
-def attend(queries: Floats, keys: Floats, values: Floats, scale: float) -> Floats:
-    """All are [tokens, heads, head_dim]; the queries belong to the last of the tokens."""
+def soft_cap(x: Floats, cap: float | None) -> Floats:
+    return np.tanh(x / cap) * cap if cap else x
+
+
+def softmax(x: Floats) -> Floats:
+    weights = np.exp(x - x.max(-1, keepdims=True))
+    return np.asarray(weights / weights.sum(-1, keepdims=True))
+
+
+def attend(queries: Floats, keys: Floats, values: Floats, scoring: Scoring, causal: bool) -> Floats:
+    """All are [tokens, heads, head_dim], already rotated; the queries belong to the last of the tokens."""
+    distances = np.arange(len(keys)) - np.arange(len(keys) - len(queries), len(keys))[:, None]
     group = queries.shape[1] // keys.shape[1]
     keys, values = (np.repeat(each, group, axis=1).swapaxes(0, 1) for each in (keys, values))
-    scores = queries.swapaxes(0, 1) @ keys.swapaxes(1, 2) * scale  # [heads, queries, tokens]
-    _, num_queries, num_tokens = scores.shape
-    scores = np.where(np.tri(num_queries, num_tokens, num_tokens - num_queries, bool), scores, -np.inf)
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    return np.asarray(weights / weights.sum(-1, keepdims=True) @ values).swapaxes(0, 1)
+    scores = queries.swapaxes(0, 1) @ keys.swapaxes(1, 2) * scoring.scale  # [heads, queries, tokens]
+    scores = soft_cap(scores, scoring.soft_cap)
+    if scoring.slopes is not None:
+        scores -= scoring.slopes[:, None, None] * np.abs(distances).astype(np.float32)
+    if scoring.distance_bias is not None:
+        reach = scoring.distance_bias.shape[1] // 2
+        scores += scoring.distance_bias[:, distances.clip(-reach, reach) + reach]
+    hidden = (causal & (distances > 0)) | (np.abs(distances) >= (scoring.window or np.inf))
+    return np.asarray(softmax(np.where(hidden, -np.inf, scores)) @ values).swapaxes(0, 1)
+
+
+def route(logits: Floats, top_k: int, renormalize: bool) -> tuple[NDArray[np.int64], Floats]:
+    """For each row, the chosen experts and their shares."""
+    chosen = rank(logits)[:, :top_k]
+    shares = np.take_along_axis(softmax(logits), chosen, axis=1)
+    return chosen, shares / shares.sum(1, keepdims=True) if renormalize else shares
 
 
 def rank(logits: Floats) -> NDArray[np.int64]:

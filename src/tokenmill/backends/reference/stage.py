@@ -2,21 +2,51 @@
 
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.backends.reference import functions
 from tokenmill.backends.reference.functions import Floats
 from tokenmill.backends.reference.rounding import round_to
-from tokenmill.ops.backend import BLOCK_TOKENS, KvPool, OpTrace
-from tokenmill.ops.batch import Batch, Samples
-from tokenmill.ops.graph import Attention, Embed, Graph, Linear, Norm, Op, SelectOutputs, Value, op_name
+from tokenmill.ops import graph as ops
+from tokenmill.ops.backend import BLOCK_TOKENS, KvPool, OpTrace, whole_chunks
+from tokenmill.ops.batch import Batch, EncoderBatch, Samples
+from tokenmill.ops.graph import Graph
 from tokenmill.ops.weights import Encoding, Weight
 from tokenmill.quant import dequantize
+
+Indices = NDArray[np.int32]
+
+
+@dataclass(frozen=True)
+class _Step:
+    """What the ops see of either kind of batch."""
+
+    batch: Batch | EncoderBatch
+    chunks: Indices
+    token_types: Indices
+    sources: Indices
+    head_dim: int
+
+    def indices(self, index: ops.Index) -> Indices:
+        if index == "position":
+            return np.concatenate([first + np.arange(count) for first, count, _ in self.chunks])
+        return self.batch.token_ids if index == "token" else self.token_types
+
+    def heads_by_chunk(self, x: Floats, head_dim: int) -> list[Floats]:
+        return np.split(x.reshape(len(x), -1, head_dim), self.chunks[:-1, 1].cumsum())
+
+    def places(self, table_start: int, first: int, end: int) -> tuple[Indices, Indices]:
+        """The block and the slot of each of these positions."""
+        positions = np.arange(first, end, dtype=np.int32)
+        return self.batch.block_table[table_start + positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
 
 
 class ReferenceStage:
     scratch_bytes = 0
+    weight_bytes_read = 0
 
     def __init__(self, graph: Graph, encodings: Mapping[Weight, Encoding], pool: KvPool) -> None:
         self._graph, self._kv_type = graph, pool.dtype
@@ -29,17 +59,18 @@ class ReferenceStage:
         self._traces: list[OpTrace] = []
 
     def run(self, batch: Batch) -> Samples:
-        values: dict[Value, Floats] = {}
-        self._traces = []
-        for op in self._graph.ops:
-            start = time.perf_counter()
-            outputs = self._apply(op, [values[value] for value in op.inputs], batch)
-            values.update(zip(op.outputs, outputs, strict=True))
-            self._traces.append(OpTrace(op_name(op), time.perf_counter() - start, outputs[0][-1:, :8].ravel().tolist()))
+        step = _Step(batch, batch.chunks, np.zeros_like(batch.token_ids), batch.sources, self._graph.kv_shape.head_dim)
+        logits = self._interpret(self._graph, step)
         start = time.perf_counter()
-        samples = _sample(outputs[0], batch)
+        samples = _sample(logits, batch)
         self._traces.append(OpTrace("sample", time.perf_counter() - start, []))
         return samples
+
+    def encode(self, batch: EncoderBatch) -> Floats:
+        graph = self._graph.encoder or self._graph
+        token_types = batch.token_types if len(batch.token_types) else np.zeros_like(batch.token_ids)
+        step = _Step(batch, whole_chunks(batch), token_types, np.empty(0, np.int32), graph.kv_shape.head_dim)
+        return self._interpret(graph, step)
 
     def swap_out(self, block: int, swap_block: int) -> None:
         self._swap_blocks[swap_block] = self._blocks[block]
@@ -56,42 +87,83 @@ class ReferenceStage:
             array.max()
         return self.weight_bytes / (time.perf_counter() - start)
 
-    def _apply(self, op: Op, inputs: list[Floats], batch: Batch) -> list[Floats]:
+    def _interpret(self, graph: Graph, step: _Step) -> Floats:
+        values: dict[ops.Value, Floats] = {}
+        self._traces, self.weight_bytes_read = [], 0
+        for op in graph.ops:
+            start = time.perf_counter()
+            outputs = self._apply(op, [values[value] for value in op.inputs], step)
+            values.update(zip(op.outputs, outputs, strict=True))
+            result = outputs[0] if outputs else np.empty((0, 0), np.float32)
+            self._traces.append(OpTrace(ops.op_name(op), time.perf_counter() - start, result[-1:, :8].ravel().tolist()))
+        return result
+
+    def _apply(self, op: ops.Op, inputs: list[Floats], step: _Step) -> list[Floats]:
         match op:
-            case Embed():
-                positions = np.concatenate([first + np.arange(count) for first, count, _ in batch.chunks])
-                return [sum(inputs, self._weights[op.table][positions if op.index == "position" else batch.token_ids])]
-            case Norm():
-                normed = functions.normalize(inputs[0], op.subtract_mean, op.epsilon)
-                return [self._biased(normed * self._weights[op.gain], op.bias)]
-            case Linear():
-                products = [self._biased(inputs[0] @ self._weights[p.matrix].T, p.bias) for p in op.projections]
+            case ops.Embed():
+                return [sum(inputs, self._weights[op.table][step.indices(op.index) + op.offset] * op.scale)]
+            case ops.Norm():
+                normed = functions.normalize(inputs[0].reshape(-1, op.group), op.subtract_mean, op.epsilon)
+                gained = normed * self._weights[op.gain] if op.gain else normed
+                return [self._biased(gained, op.bias).reshape(inputs[0].shape)]
+            case ops.Linear():
+                products = [self._biased(self._multiply(inputs[0], p.matrix), p.bias) for p in op.projections]
                 activate = functions.ACTIVATIONS[op.activation]
                 outputs = [activate(products[0]) * products[1]] if op.gated else map(activate, products)
-                return [sum(inputs[1:], output) for output in outputs]
-            case Attention():
-                return [self._attend(op, inputs, batch)]
-            case SelectOutputs():
-                return [inputs[0][batch.output_rows]]
+                return [sum(inputs[1:], functions.soft_cap(output * op.scale, op.soft_cap)) for output in outputs]
+            case ops.Experts():
+                return [sum(inputs[2:], self._mix_experts(op, inputs[0], inputs[1]))]
+            case ops.Add():
+                return [inputs[0] + inputs[1]]
+            case ops.Attention():
+                chunks = zip(*(step.heads_by_chunk(x, step.head_dim) for x in inputs), strict=True)
+                attended = np.concatenate([self._attend(op, step, index, *heads) for index, heads in enumerate(chunks)])
+                return [attended.reshape(inputs[0].shape)]
+            case ops.StoreSource():
+                keys, values = (step.heads_by_chunk(x, self._graph.kv_shape.head_dim) for x in inputs)
+                for (_, count, table_start), key, value in zip(step.chunks, keys, values, strict=True):
+                    self._store(op.layer, step.places(table_start, 0, count), key, value)
+                return []
+            case ops.SelectOutputs():
+                return [inputs[0][step.batch.output_rows]]
+
+    def _multiply(self, x: Floats, matrix: Weight) -> Floats:
+        self.weight_bytes_read += self._weights[matrix].nbytes if len(x) else 0
+        return x @ self._weights[matrix].T
 
     def _biased(self, x: Floats, bias: Weight | None) -> Floats:
         return x + self._weights[bias] if bias else x
 
-    def _attend(self, op: Attention, inputs: list[Floats], batch: Batch) -> Floats:
-        cache = self._blocks[:, op.layer]
-        outputs, row = [], 0
-        for first, count, table_start in batch.chunks:
-            query, key, value = (x[row : row + count].reshape(count, -1, cache.shape[-1]) for x in inputs)
-            positions = np.arange(first + count)
-            blocks, slots = batch.block_table[table_start + positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
-            if op.rotary:
-                query, key = (functions.rotate(x, positions[first:], op.rotary) for x in (query, key))
-            cache[blocks[first:], 0, slots[first:]] = round_to(key, self._kv_type)
-            cache[blocks[first:], 1, slots[first:]] = round_to(value, self._kv_type)
-            attended = functions.attend(query, cache[blocks, 0, slots], cache[blocks, 1, slots], op.scale)
-            outputs.append(attended.reshape(count, -1))
-            row += count
-        return np.concatenate(outputs)
+    def _mix_experts(self, op: ops.Experts, x: Floats, router_logits: Floats) -> Floats:
+        chosen, shares = functions.route(router_logits, op.top_k, op.renormalize)
+        activate, mixed = functions.ACTIVATIONS[op.activation], np.zeros_like(x)
+        for index, expert in enumerate(op.experts):
+            rows, ranks = np.nonzero(chosen == index)
+            inner = activate(self._multiply(x[rows], expert.gate)) * self._multiply(x[rows], expert.up)
+            mixed[rows] += shares[rows, ranks, None] * self._multiply(inner, expert.down)
+        return mixed
+
+    def _attend(self, op: ops.Attention, step: _Step, chunk: int, query: Floats, *key_and_value: Floats) -> Floats:
+        if op.cross:
+            length, table_start = step.sources[chunk]
+            key, value = self._recall(op.layer, step.places(table_start, 0, length))
+            return functions.attend(query, key, value, op.scoring, causal=False)
+        (first, count, table_start), (key, value) = step.chunks[chunk], key_and_value
+        if rotary := op.scoring.rotary:
+            query, key = (functions.rotate(x, first + np.arange(count), rotary) for x in (query, key))
+        if op.causal:
+            self._store(op.layer, step.places(table_start, first, first + count), key, value)
+            key, value = self._recall(op.layer, step.places(table_start, 0, first + count))
+        return functions.attend(query, key, value, op.scoring, op.causal)
+
+    def _store(self, layer: int, places: tuple[Indices, Indices], key: Floats, value: Floats) -> None:
+        blocks, slots = places
+        self._blocks[blocks, layer, 0, slots] = round_to(key, self._kv_type)
+        self._blocks[blocks, layer, 1, slots] = round_to(value, self._kv_type)
+
+    def _recall(self, layer: int, places: tuple[Indices, Indices]) -> tuple[Floats, Floats]:
+        blocks, slots = places
+        return self._blocks[blocks, layer, 0, slots], self._blocks[blocks, layer, 1, slots]
 
 
 class ReferenceBackend:
@@ -105,6 +177,8 @@ class ReferenceBackend:
 def _read(weight: Weight, encoding: Encoding | None) -> Floats:
     stored = weight.stored
     values = dequantize(stored.read_rows(0, weight.size // weight.shape[-1]), stored.dtype).reshape(weight.shape)
+    if weight.base:
+        values = values + weight.base
     return round_to(values, encoding.dtype) if encoding and encoding.dtype != stored.dtype else values
 
 
