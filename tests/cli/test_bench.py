@@ -18,11 +18,11 @@ def test_a_run_writes_its_report_keeps_the_key_out_and_overwrites_nothing(tmp_pa
     with scripted_server(**script) as server:
         command = ["bench", server.url.removeprefix("http://") + "/v1", "--users", "1,2", "--requests", "4"]
         command += ["--input-tokens", "32", "--output-tokens", "8", "--out", tmp_path, "--api-key", KEY]
-        done = run_tokenmill(*command, "--extra-body", json.dumps({"user": KEY}))
+        done = run_tokenmill(*command, "--extra-body", json.dumps({"user": KEY}), env={"PYTHONIOENCODING": "ascii"})
         written = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
         again = run_tokenmill(*command)
     assert done.returncode == 0, done.stderr
-    assert "Request sent to first token".lower() in done.stdout
+    assert "request sent to first token" in done.stdout
     assert "HTTP 500: bad [API key]" in done.stdout
     assert (
         sorted(name.rpartition(".")[2] for name in written)

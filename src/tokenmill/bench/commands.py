@@ -38,10 +38,6 @@ def run_load_test(settings: BenchSettings, out: Path | None, *, overwrite: bool,
 
     document = dump_results(results)
     folder.write({RESULTS_FILE: document})
-    if as_json:
-        sys.stdout.write(document)
-    else:
-        terminal.print_run(results)
     charts = build_charts({"": results})
     folder.write(
         {
@@ -51,6 +47,11 @@ def run_load_test(settings: BenchSettings, out: Path | None, *, overwrite: bool,
         }
     )
     folder.write_images(charts)
+    # Printed last, so that a closed pipe loses no file.
+    if as_json:
+        terminal.print_json(document)
+    else:
+        terminal.print_run(results)
     progress.say(f"Report: {folder.path / PAGE_FILE}")
     if results.status == "failed":
         raise ServerError(f"Every request failed. {results.levels[0].raw_requests[0].error_message}")
@@ -76,13 +77,13 @@ def compare_runs(paths: Sequence[Path], out: Path | None, *, overwrite: bool, as
         "comparisons": [asdict(comparison) for comparison in comparisons],
     }
     text = json.dumps(document, indent=2) + "\n"
-    if as_json:
-        sys.stdout.write(text)
-    else:
-        terminal.print_comparisons(comparisons)
     charts = build_charts(runs)
     folder.write({COMPARISON_FILE: text, PAGE_FILE: pages.comparison_page(runs, comparisons, charts)})
     folder.write_images(charts)
+    if as_json:
+        terminal.print_json(text)
+    else:
+        terminal.print_comparisons(comparisons)
     print(f"Report: {folder.path / PAGE_FILE}", file=sys.stderr)
 
 

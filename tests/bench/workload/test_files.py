@@ -50,6 +50,7 @@ def test_conversations_end_with_the_question(read):
     system, reply = {"role": "system", "content": "Be brief."}, {"role": "assistant", "content": "So."}
     line = json.dumps({"messages": [system, QUESTION, reply, QUESTION, reply]})
     assert read("a.jsonl", line) == [[system, QUESTION, reply, QUESTION]]
+    assert read("a.jsonl", '[{"role": "User ", "content": "Why?"}]') == [[QUESTION]]
     turns = [{"from": "human", "value": "Why?"}, {"from": "gpt", "value": "So."}, {"from": "human", "value": "Oh"}]
     chats = [{"conversations": turns}, {"conversations": []}, {"conversations": turns[1:]}]
     assert read("sharegpt.json", json.dumps(chats)) == [[QUESTION], [{"role": "user", "content": "Oh"}]]
@@ -76,6 +77,7 @@ def test_whatever_a_csv_writer_saves_comes_back(tmp_path_factory, prompts, delim
         ("a.jsonl", '{"prompt": "a"}\n{"prompt": "b}\n{"prompt": "c"}', "line 2"),
         ("a.jsonl", '{"prompt": "a"}\n\n{"ask": "b"}', "at line 3, only 'ask'. Set --prompt-field"),
         ("a.jsonl", '{"prompt": 7}', "neither text nor"),
+        ("a.jsonl", '{"messages": [{"role": "usr", "content": "a"}]}', "role 'usr' at line 1"),
         ("a.json", "[" * 100_000, "nests too deeply"),
         ("a.csv", "a,b\n1,2\n", "no column"),
         ("a.csv", "id,prompt\n1,one, two\n", "more cells at line 2"),

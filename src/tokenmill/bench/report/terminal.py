@@ -1,5 +1,7 @@
 """Live progress on standard error, and the tables on standard output."""
 
+import io
+import sys
 from collections.abc import Sequence
 
 from rich import box
@@ -21,6 +23,8 @@ PIPE_COLUMNS = 120
 
 def _console(*, stderr: bool = False) -> Console:
     """Without markup, so that a server's text stays text."""
+    if isinstance(stream := sys.stderr if stderr else sys.stdout, io.TextIOWrapper):
+        stream.reconfigure(errors="replace")  # a narrow encoding must not cost the user their table
     console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = max(console.width, PIPE_COLUMNS)
@@ -71,6 +75,12 @@ class Progress:
             ("─" * (BAR_CELLS - filled), "dim"),
             f" {len(run.traces):,} done, {run.in_flight:,} in flight, {run.elapsed_s:.0f} s",
         )
+
+
+def print_json(document: str) -> None:
+    """As UTF-8, which JSON always is, whatever the locale."""
+    sys.stdout.buffer.write(document.encode())
+    sys.stdout.flush()
 
 
 def print_run(results: Results) -> None:

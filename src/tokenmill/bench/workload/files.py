@@ -21,7 +21,12 @@ FIELDS = (
     "messages", "conversations", "conversation", "prompt", "prompts", "text", "question", "instruction", "input",
     "query", "content",
 )  # fmt: skip
-ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant")
+ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("function", "observation"), "tool"),
+}
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -137,19 +142,26 @@ def _from_record(record: Any, field: str | None, place: str) -> str | Messages:
         return record if record.strip() else ""
     if not isinstance(record, list) or not all(isinstance(turn, dict) and _role(turn) for turn in record):
         raise _MalformedError(f"has neither text nor a list of messages with roles at {place}")
-    messages = [turn if "role" in turn else {"role": _role(turn), "content": turn.get("value")} for turn in record]
+    return _from_conversation(record, place)
+
+
+def _from_conversation(turns: list[dict[str, Any]], place: str) -> Messages:
+    if unknown := [_role(turn) for turn in turns if _role(turn) not in ROLES]:
+        raise _MalformedError(f"has the role {unknown[0][:40]!r} at {place}. Use system, user, assistant or tool")
+    messages = [
+        (turn if "role" in turn else {"content": turn.get("value")}) | {"role": ROLES[_role(turn)]} for turn in turns
+    ]
     while messages and not (messages[-1]["role"] in ("user", "tool") and message_text(messages[-1]).strip()):
         messages.pop()  # the recorded answer is what the server is to write
-    if any("from" in turn for turn in record):
-        # ShareGPT chats outgrow most contexts, so the first question stands for each, as in other load testers.
+    if any("from" in turn for turn in turns):
+        # ShareGPT chats outgrow most contexts, so the first question stands for each.
         questions = [turn for turn in messages if turn["role"] == "user" and message_text(turn).strip()]
         return [turn for turn in messages[:1] if turn["role"] == "system"] + questions[:1]
     return messages
 
 
 def _role(turn: dict[str, Any]) -> str:
-    name = str(turn.get("role") or turn.get("from") or "").lower()
-    return ROLES.get(name, name)
+    return str(turn.get("role") or turn.get("from") or "").strip().lower()
 
 
 def _read_table(text: str, field: str | None) -> Iterator[str]:

@@ -1,8 +1,8 @@
 // Draws the charts that report/charts.py describes.
 const style = getComputedStyle(document.documentElement);
 const color = (name) => style.getPropertyValue(name).trim();
-// Plotly reads tags in names and labels, and a run's name is the user's text.
-const asText = (text) => text.replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
+// Plotly reads tags and formulas in names and labels, and a run's name is the user's text.
+const asText = (text) => text.replace(/[&<>$]/g, (mark) => `&#${mark.charCodeAt(0)};`);
 
 function line(series) {
   const each = (read) => series.points.map(read);
