@@ -29,7 +29,9 @@ def test_version():
 
 def test_help_lists_every_command_without_importing_anything_heavy():
     result = run_tokenmill("--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
-    assert all(f" {command} " in result.stdout for command in ("serve", "chat", "generate", "bench", "plan"))
+    assert all(
+        f" {command} " in result.stdout for command in ("serve", "chat", "generate", "bench", "plan", "perplexity")
+    )
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"numpy", "fastapi", "aiohttp", "huggingface_hub"}

@@ -10,7 +10,14 @@ from tokenmill import __version__
 from tokenmill.errors import TokenmillError
 
 # Each command's function, or Typer app, in cli/COMMAND.py.
-_COMMANDS = {"serve": "serve", "chat": "chat", "generate": "generate", "plan": "plan", "bench": "bench_app"}
+_COMMANDS = {
+    "serve": "serve",
+    "chat": "chat",
+    "generate": "generate",
+    "plan": "plan",
+    "perplexity": "perplexity",
+    "bench": "bench_app",
+}
 _OUT_OF_MEMORY = (
     "Out of memory. Try narrower --weights, or lower --kv-cache-tokens, --max-context or --max-concurrent; "
     "`tokenmill plan MODEL` shows what fits."

@@ -53,7 +53,6 @@ class Flag:
         option = typer.Option(
             f"--{self.name}",
             envvar=f"TOKENMILL_{self.name.upper().replace('-', '_')}",
-            show_envvar=False,
             metavar=self.metavar,
             help=self.help,
             show_default=self.unset_means or (default not in (None, False) and str(default)),

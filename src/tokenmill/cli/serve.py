@@ -38,8 +38,6 @@ def serve(
     """Serve models over the OpenAI API, with metrics and a dashboard.
 
     Example: tokenmill serve HuggingFaceTB/SmolLM2-135M-Instruct
-
-    Each model, server and monitoring flag has a variable too: --api-key is TOKENMILL_API_KEY.
     """
     if any(map(is_ini, models)):
         if len(models) > 1:

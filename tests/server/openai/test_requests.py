@@ -151,6 +151,7 @@ def test_a_hopeless_prompt_is_refused_without_being_tokenised(server, monkeypatc
     [
         ("GET /v1/nothing", 404, "route_not_found"),
         ("GET /v1/models/nothing", 404, "model_not_found"),
+        ("GET /v1/models/", 404, "model_not_found"),
         ("GET /v1/chat/completions", 405, "method_not_allowed"),
         ("DELETE /v1/models", 405, "method_not_allowed"),
     ],

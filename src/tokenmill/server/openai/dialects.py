@@ -27,7 +27,7 @@ _RANDOM_SEED = -1  # as in vLLM and llama.cpp
 
 
 def find_model(models: Mapping[str, "ServedModel"], name: object) -> "ServedModel":
-    if name in (None, ""):
+    if name is None:
         return next(iter(models.values()))
     if not isinstance(name, str):
         raise InvalidRequestError("model must be a string.", param="model")
@@ -41,12 +41,9 @@ class OpenAIDialect(ABC):
     def prepare(self, call: Call, body: bytes) -> Job:
         fields = parse_object(body)
         call.stream = fields.get("stream") is True
-        call.model = self.choose_model(call.models, fields.get("model"))
+        call.model = find_model(call.models, None if fields.get("model") == "" else fields.get("model"))
         refuse_unsupported(fields)
         return self.job(call, call.model, fields)
-
-    def choose_model(self, models: Mapping[str, "ServedModel"], name: object) -> "ServedModel":
-        return find_model(models, name)
 
     @abstractmethod
     def job(self, call: Call, model: "ServedModel", fields: Mapping[str, Any]) -> Job: ...
