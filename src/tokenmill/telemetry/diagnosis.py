@@ -9,7 +9,7 @@ from tokenmill.telemetry.selection import Selection
 
 FULL_CACHE_PERCENT = 90
 HALF_CACHE_PERCENT = 50
-QUEUE_SHARE = 0.25  # of the requests' time
+QUEUE_SHARE = 0.15  # of the requests' time
 QUEUE_GROWTH = 2  # more pending requests now than in the window's first half
 DOMINANT_SHARE = 0.5
 LONG_TOKENS = 256  # a mean length, of prompts or of answers

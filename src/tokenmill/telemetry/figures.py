@@ -22,6 +22,7 @@ MAX_REQUESTS = 20_000
 MAX_GAPS = 2_000_000
 MAX_SAMPLERS = 8
 
+_SAMPLES_NEEDED = {name: samples_needed(quantile) for name, quantile in PERCENTILES.items()}
 _SETUP_KEYS = ("weights", "kv_cache", "device", "hardware", "instruction_set", "threads")
 _COLUMNS = ", ".join(
     [
@@ -70,7 +71,7 @@ def distribution(samples: ArrayLike) -> Document:
     return {
         "count": len(ordered),
         **{name: round(value.item(), 3) for name, value in values.items()},
-        "unreliable": tuple(name for name, quantile in PERCENTILES.items() if len(ordered) < samples_needed(quantile)),
+        "unreliable": tuple(name for name, needed in _SAMPLES_NEEDED.items() if len(ordered) < needed),
     }
 
 

@@ -10,7 +10,7 @@ import { showLatency } from "./latency.js";
 import { showErrors, showMemory } from "./meters.js";
 import { showRequests } from "./waterfall.js";
 
-const MIN_POLL_S = 3;
+const MIN_POLL_S = 5;
 const MAX_POLL_S = 120;
 const WATERFALL_ROWS = 25;
 
