@@ -14,6 +14,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import psutil
+
 SERVER = Path(__file__).parents[1] / "tests" / "support" / "scripted_server.py"
 TOLERANCE = 0.02
 
@@ -28,7 +30,7 @@ def scripted_server(**script):
     command = [sys.executable, SERVER, json.dumps(script)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=on_core(1)) as process:
         try:
-            yield process.stdout.readline().strip()
+            yield process.stdout.readline().strip(), psutil.Process(process.pid)
         finally:
             process.terminate()
 
@@ -43,7 +45,7 @@ def bench(url, **flags):
 
 def known_delays():
     ttft_s, gap_s, tokens, users = 0.3, 0.05, 41, 4
-    with scripted_server(ttft_s=ttft_s, gap_s=gap_s) as url:
+    with scripted_server(ttft_s=ttft_s, gap_s=gap_s) as (url, _):
         level = bench(url, users=users, requests=3 * users, output_tokens=tokens)
     latency_s = gap_s * (tokens - 1)
     rows = {
@@ -65,16 +67,17 @@ def capacity(streams, chunks_per_s, seconds):
     gap_s = streams / chunks_per_s
     tokens = round(seconds / gap_s)
     # A late first token keeps the opening of connections apart from the streaming.
-    with scripted_server(ttft_s=2, gap_s=gap_s) as url:
+    with scripted_server(ttft_s=2, gap_s=gap_s) as (url, server):
         level = bench(url, users=streams, requests=streams, output_tokens=tokens, warm_up=0)
+        server_cpu_s = sum(server.cpu_times()[:2])
     times = [request["chunks_s"] for request in level["raw_requests"] if request["chunks_s"]]
     start, end = max(each[0] for each in times), min(each[-1] for each in times)
     rate = sum(start < time <= end for each in times for time in each) / (end - start)
     client, failures = level["client"], sum(level["errors"].values())
-    cpu_per_chunk_s = client["cpu_s"] / sum(map(len, times))
+    ours_us, servers_us = (1e6 * cpu_s / sum(map(len, times)) for cpu_s in (client["cpu_s"], server_cpu_s))
     print(f"Streams at once: {level['peak_in_flight']:,}, of which {failures} failed")
     print(f"Chunks a second while all were open: {rate:,.0f} of {chunks_per_s:,} sent")
-    print(f"CPU time per chunk, requests included: {cpu_per_chunk_s * 1e6:.1f} µs")
+    print(f"CPU time per chunk, requests included: {ours_us:.1f} µs; the scripted server's: {servers_us:.1f} µs")
     for name, times_s in (("Own lag", client["lag_s"]), (f"Gaps, scripted as {gap_s * 1e3:g} ms", level["itl_s"])):
         print(f"{name}: p50 {times_s['p50'] * 1e3:.1f} ms, p95 {times_s['p95'] * 1e3:.1f} ms")
     print("Warnings:", " ".join(warning["message"] for warning in level["warnings"]) or "none")

@@ -30,7 +30,8 @@ def test_every_definition_on_two_unequal_users():
 def test_system_throughput_is_per_wave(waves):
     traces = [trace(2 * wave, 1, 0.25, 5, user=user) for wave in range(waves) for user in range(4)]
     got = level(traces, users=4)
-    assert (got.system_tokens_per_s, got.output_tokens_per_s, got.steady_tokens_per_s) == (20, 10, 10)
+    assert (got.system_tokens_per_s, got.output_tokens_per_s) == (20, 10)
+    assert got.steady_tokens_per_s == (10 if waves > 1 else None)
 
 
 def test_only_system_throughput_flatters_a_server_that_queues():

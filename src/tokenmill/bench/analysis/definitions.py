@@ -37,10 +37,8 @@ FIGURES = {
     ),
     "peak_tokens_per_s": Figure("Peak throughput", "tokens/s", "Output tokens in the level's busiest second."),
     "requests_per_s": Figure("Answers a second", "requests/s", "Answered requests / (t_end − t_start)."),
-    "ttft_from_due_s": Figure(
-        "First token, from due", "s", "Request due to first token: waiting in the client counts."
-    ),
-    "total_from_due_s": Figure("Last token, from due", "s", "Request due to last token: waiting in the client counts."),
+    "ttft_from_due_s": Figure("First token, from due", "s", "Request due to first token, with any wait in the client."),
+    "total_from_due_s": Figure("Last token, from due", "s", "Request due to last token, with any wait in the client."),
 }
 
 TWO_THROUGHPUTS = (

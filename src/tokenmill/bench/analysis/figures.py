@@ -76,11 +76,10 @@ def _steady_window(traces: Sequence[Trace], start: float, end: float) -> tuple[f
     """From the first finished answer until the first user leaves for good, or until the last arrival."""
     filled = min(map(end_s, answered(traces)), default=end)
     if traces[0].user is None:
-        windows = [(filled, max(trace.sent_s for trace in traces))]
+        draining = max(trace.sent_s for trace in traces)
     else:
         draining = min({trace.user: end_s(trace) for trace in traces}.values())
-        windows = [(filled, draining), (start, draining)]  # users all begin at once, so a single wave has no ramp up
-    return next(((low, high) for low, high in windows if high - low > MIN_STEADY_SHARE * (end - start)), None)
+    return (filled, draining) if draining - filled > MIN_STEADY_SHARE * (end - start) else None
 
 
 def _tokens_within(good: Sequence[Trace], low: float, high: float) -> float:

@@ -129,7 +129,7 @@ class _Connection(asyncio.BufferedProtocol):
 
     def __init__(self, buffer: memoryview) -> None:
         self._buffer = buffer
-        self._parser = httptools.HttpResponseParser(self)  # type: ignore[arg-type]  # any callback may be left out
+        self._parser = httptools.HttpResponseParser(self)
         self._reply = Reply()
         self._done: asyncio.Future[bool] = asyncio.Future()
         self._arrived = 0.0

@@ -19,6 +19,7 @@ class Point:
     level: str
     thin: bool  # a tail with too few samples
     caption: str = ""  # its level, where the axis does not show that and there is room
+    caption_above: bool = False
 
 
 @dataclass(frozen=True)
@@ -107,15 +108,22 @@ def _captioned(all_series: list[Series]) -> list[Series]:
     width, height = max((point.x for point in points), default=0), max((point.y for point in points), default=0)
     taken: list[Point] = []
 
-    def caption(point: Point) -> Point:
-        # A caption hangs below its point, to the right.
-        covers = any(0 < it.x - point.x < 0.1 * width and 0 < point.y - it.y < 0.12 * height for it in points)
-        if covers or any(abs(point.x - it.x) < 0.12 * width and abs(point.y - it.y) < 0.06 * height for it in taken):
+    def caption(point: Point, neighbours: list[Point]) -> Point:
+        # A caption stands to the right: below its point, unless the line runs there.
+        above = any(it.x > point.x and it.y < point.y for it in neighbours)
+        rises = [(it.y - point.y) * (1 if above else -1) for it in points if 0 < it.x - point.x < 0.1 * width]
+        crowded = any(abs(point.x - it.x) < 0.12 * width and abs(point.y - it.y) < 0.06 * height for it in taken)
+        if crowded or any(0 < rise < 0.12 * height for rise in rises):
             return point
         taken.append(point)
-        return replace(point, caption=point.level)
+        return replace(point, caption=point.level, caption_above=above)
 
-    return [replace(series, points=[caption(point) for point in series.points]) for series in all_series]
+    return [
+        replace(
+            each, points=[caption(point, each.points[max(0, n - 1) : n + 2]) for n, point in enumerate(each.points)]
+        )
+        for each in all_series
+    ]
 
 
 def _is_wide(loads: Sequence[float]) -> bool:

@@ -56,9 +56,8 @@ def _draw_series(axes: Axes, series: Series, *, labelled: bool) -> None:
     fills = ["white" if point.thin else series.color for point in series.points]
     axes.scatter(xs, ys, s=34, facecolors=fills, edgecolors=series.color, linewidths=1.5, zorder=3, clip_on=False)
     for point in series.points if labelled else ():
-        axes.annotate(
-            point.caption, (point.x, point.y), (7, -11), textcoords="offset points", size=8, color=series.color
-        )
+        offset = (7, 5 if point.caption_above else -11)
+        axes.annotate(point.caption, (point.x, point.y), offset, textcoords="offset points", size=8, color=series.color)
 
 
 def _style(axes: Axes, chart: Chart) -> None:

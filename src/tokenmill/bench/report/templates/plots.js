@@ -13,7 +13,7 @@ function line(series) {
     text: each((point) => asText(point.caption)),
     customdata: each((point) => asText(point.level)),
     mode: "lines+markers+text",
-    textposition: "bottom right",
+    textposition: each((point) => (point.caption_above ? "top right" : "bottom right")),
     textfont: { size: 11, color: series.color },
     cliponaxis: false,
     line: { color: series.color, width: 2.2, dash: series.dashed ? "6px,4px" : "solid" },
