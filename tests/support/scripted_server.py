@@ -26,9 +26,7 @@ def count_words(text):
 class Script:
     ttft_s: float = 0.0
     gap_s: float = 0.001
-    slowdown: float = 0.0  # the gap grows by this share for each other running request
     tokens_per_chunk: int = 1
-    slots: int = 1_000_000  # further requests queue
     most_tokens: int | None = None  # an end token that ignore_eos does not stop
     usage: bool = True
     delta_key: str = "content"
@@ -63,9 +61,7 @@ class ScriptedServer:
         self.script = script
         self.load: list[Served] = []
         self.url = None
-        self._running = 0
         self._seen = set()
-        self._slots = asyncio.Semaphore(script.slots)
         self._gathered = asyncio.Event()
 
     async def serve(self, ready, stop):
@@ -122,12 +118,7 @@ class ScriptedServer:
             await self._gathered.wait()
         if isinstance(fault, int):
             return _refuse(writer, fault, self.script.error_text)
-        async with self._slots:
-            self._running += 1
-            try:
-                await self._stream(served, asked, fault, writer, self.script.ttft_s if is_load else 0)
-            finally:
-                self._running -= 1
+        await self._stream(served, asked, fault, writer, self.script.ttft_s if is_load else 0)
         return writer.write(b"0\r\n\r\n")
 
     async def _stream(self, served, asked, fault, writer, ttft_s):
@@ -190,7 +181,7 @@ class ScriptedServer:
             if len(served.chunks) == chunks:
                 done.set_result(None)
                 return
-            due += self.script.gap_s * (1 + self.script.slowdown * (self._running - 1))
+            due += self.script.gap_s
             loop.call_later(due - now, send, due)
 
         loop.call_later(due - perf_counter(), send, due)

@@ -18,6 +18,7 @@ NUMBER = r"\d+\.?\d*|\.\d+"
 @dataclass(frozen=True, kw_only=True)
 class BenchSettings:
     url: str
+    tokenmill_version: str = ""  # handed in, as the package that holds it also leads to the engine
     model: str | None = None
     protocol: str = "chat"
     api_key: str | None = field(default=None, repr=False)

@@ -8,6 +8,8 @@ import typer
 from typer import Argument, Option
 from typer.core import TyperGroup
 
+from tokenmill import __version__
+
 EXIT_OBJECTIVE_MISSED = 3
 EXIT_INTERRUPTED = 130
 
@@ -87,6 +89,7 @@ def run(
 
     settings = BenchSettings(
         url=url,
+        tokenmill_version=__version__,
         model=model,
         protocol=protocol.value,
         api_key=api_key,

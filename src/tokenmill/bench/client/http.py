@@ -17,7 +17,6 @@ from urllib.parse import quote, urlsplit
 
 import httptools
 
-from tokenmill import __version__
 from tokenmill.bench.client.target import Target
 
 READ_BYTES = 64 << 10
@@ -60,7 +59,7 @@ class Connections:
         # A compressor would hold chunks back.
         headers = {
             "Host": target.authority,
-            "User-Agent": f"tokenmill-bench/{__version__}",
+            "User-Agent": "tokenmill-bench",
             "Accept-Encoding": "identity",
         }
         self._headers = "".join(f"{name}: {value}\r\n" for name, value in (headers | target.headers).items())

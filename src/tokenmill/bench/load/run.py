@@ -8,7 +8,6 @@ from datetime import datetime
 from random import Random
 from typing import Protocol
 
-from tokenmill import __version__
 from tokenmill.bench.analysis.answer import answer
 from tokenmill.bench.analysis.checks import level_warnings
 from tokenmill.bench.analysis.figures import measure_level
@@ -55,7 +54,7 @@ class LoadTest:
         with closing(Session(self._target, PROTOCOLS[settings.protocol], settings.timeout_s)) as session:
             prepared = await prepare(session, settings, self._seed)
             results = self.results = Results(
-                tokenmill_version=__version__,
+                tokenmill_version=settings.tokenmill_version,
                 started=started,
                 seed=self._seed,
                 server=prepared.server,

@@ -36,7 +36,7 @@ def _figure(chart: Chart) -> Figure:
     figure = Figure(figsize=(WIDTH_IN, height))
     figure.text(0.03, 1 - 0.2 / height, chart.title, size=14, weight="bold", color=INK, va="top")
     figure.text(0.03, 1 - 0.52 / height, "\n".join(lines), size=9.5, color=MUTED, va="top", linespacing=1.4)
-    axes = figure.add_axes((0.11, 0.6 / height, 0.85, (PLOT_IN - 1.35) / height))
+    axes = figure.add_axes((0.125, 0.6 / height, 0.84, (PLOT_IN - 1.35) / height))
     for series in chart.series:
         _draw_series(axes, series, labelled=not chart.x_ticks)
     if chart.answer_x:
