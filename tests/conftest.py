@@ -1,3 +1,9 @@
+import os
+
+# Before NumPy and PyTorch load. Their idle threads spin, which makes the oracles many times slower on a busy machine.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import pytest
 from hypothesis import settings
 

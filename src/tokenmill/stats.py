@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cache
 
 PERCENTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
 
@@ -18,6 +19,7 @@ def samples_needed(quantile: float) -> int:
     return math.ceil(1 / (1 - _exact(quantile)))
 
 
+@cache
 def _exact(quantile: float) -> Fraction:
     # In floating point 0.07 * 100 is 7.000000000000001, whose ceiling is a rank too high.
     return Fraction(str(quantile))

@@ -6,7 +6,13 @@ from pathlib import Path
 
 import numpy as np
 from huggingface_hub import snapshot_download
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
+
+from tokenmill.config.settings import ModelSettings, Settings
+from tokenmill.ops.backend import KvPool
+from tokenmill.runner.blueprint import draw_blueprint
+from tokenmill.runner.loading import load_stage, open_backend
+from tokenmill.runner.scoring import score
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
@@ -63,3 +69,19 @@ def write_tiny_llama(folder, *, seed=0, **overrides):
     for name in tokenizer_files:
         shutil.copyfile(source / name, folder / name)
     return folder
+
+
+def edit_tensors(folder, edit):
+    """Calls `edit` on the dict of a folder's tensors, and saves the result."""
+    tensors = load_file(folder / "model.safetensors")
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+def logits_of(source, token_ids, *, devices="cpu", weights="F32", kv_cache="F32"):
+    """The logits that predict each token but the first."""
+    model = ModelSettings(source=str(source), weights=weights, kv_cache=kv_cache)
+    backend = open_backend(Settings(models=(model,), devices=devices))
+    stage = load_stage(draw_blueprint(model, devices), backend, KvPool(kv_cache, len(token_ids) // 16 + 1))
+    return np.concatenate([chunk.logits for chunk in score(stage, token_ids, keep_logits=True)])

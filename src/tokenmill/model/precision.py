@@ -8,8 +8,8 @@ from tokenmill.ops.weights import FLOAT_TYPES, Encoding, Weight
 
 # These types take half a bit per weight less than their budget, which pays for one more bit in half of the weights.
 _WIDER = {"Q4": "Q5", "Q3": "Q4", "Q2": "Q3"}
-# By the divergence that rounding adds per weight, the most first.
-_SENSITIVITY = ("value", "attention_output", "key", "down", "up", "query", "gate")
+# By the KL divergence that 4-bit rounding adds per weight, the most first. Measured on SmolLM2-360M.
+_SENSITIVITY = ("value", "down", "key", "up", "query", "attention_output", "gate")
 
 
 @dataclass(frozen=True)

@@ -8,5 +8,5 @@ _KEY = Struct("<QQQ")
 
 def uniform(seed: int, position: int, stream: int = 0) -> float:
     """A number in [0, 1). `stream` separates several draws at one position."""
-    digest = blake2b(_KEY.pack(seed % 2**64, position, stream), digest_size=8).digest()
+    digest = blake2b(_KEY.pack(int(seed) % 2**64, position, stream), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 11) / 2**53

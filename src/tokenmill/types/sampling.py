@@ -2,12 +2,21 @@
 
 import math
 from dataclasses import dataclass
+from numbers import Integral, Real
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.types.strategy import Strategy
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+
+_NUMBER_TYPES: dict[str, type | tuple[type, ...]] = {
+    "max_tokens": (Integral, type(None)),
+    "seed": (Integral, type(None)),
+    "top_k": Integral,
+    "temperature": Real,
+    "top_p": Real,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +32,11 @@ class SamplingParams:
     return_logits: bool = False
 
     def __post_init__(self) -> None:
+        # Found here, a wrong type is the caller's error; found in a step, it would be every request's.
+        for name, kind in _NUMBER_TYPES.items():
+            if not isinstance(value := getattr(self, name), kind):
+                expected = "a number" if kind is Real else "a whole number"
+                raise InvalidRequestError(f"{name} must be {expected}, not {value!r}.", param=name)
         if self.max_tokens is not None and self.max_tokens < 1:
             raise InvalidRequestError(f"max_tokens must be at least 1, not {self.max_tokens}.", param="max_tokens")
         if not 0 <= self.temperature < math.inf:

@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from tokenmill.server.dialect import Call
 from tokenmill.server.failures import HttpError, error_response
-from tokenmill.server.openai.replies import _logits
+from tokenmill.server.openai.replies import encode_logits
 from tokenmill.server.timings import timings, usage
 from tokenmill.types.request import Output, Request
 from tokenmill.types.timeline import now
@@ -50,7 +50,7 @@ class NativeWriter:
     def _news(self, outputs: Sequence[Output]) -> dict[str, Any]:
         since, self._previous = self._previous, now()
         text = "".join(output.text for output in outputs)
-        return {"text": text, "time_cost": round(self._previous - since, 3), **_logits(outputs)}
+        return {"text": text, "time_cost": round(self._previous - since, 3), **encode_logits(outputs)}
 
 
 def native_refusal(error: HttpError, *, stream: bool) -> Response:

@@ -78,7 +78,13 @@ class _Writer(ABC):
 
     def _choice(self, outputs: Sequence[Output]) -> dict[str, Any]:
         content = self._content("".join(output.text for output in outputs), first=self._frame is None)
-        return {"index": 0, **content, "logprobs": None, "finish_reason": outputs[-1].finish_reason, **_logits(outputs)}
+        return {
+            "index": 0,
+            **content,
+            "logprobs": None,
+            "finish_reason": outputs[-1].finish_reason,
+            **encode_logits(outputs),
+        }
 
 
 class CompletionWriter(_Writer):
@@ -98,7 +104,7 @@ class ChatWriter(_Writer):
         return {"delta" if self._stream else "message": message}
 
 
-def _logits(outputs: Sequence[Output]) -> dict[str, Any]:
+def encode_logits(outputs: Sequence[Output]) -> dict[str, Any]:
     """As base64: printing millions of numbers would hold the GIL for seconds."""
     rows = [output.logits for output in outputs if output.logits is not None]
     if not rows:

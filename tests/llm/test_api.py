@@ -1,0 +1,111 @@
+"""The Python API, as a program uses it."""
+
+import gc
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import tokenmill
+from support.models import SMOL
+from tokenmill import LLM, InvalidRequestError, RequestError, SettingsError
+
+GREEDY = {"max_tokens": 8, "temperature": 0}
+
+
+@pytest.fixture(scope="module")
+def llm():
+    with LLM(SMOL, weights="Q8") as model:
+        yield model
+
+
+def test_one_prompt_gives_one_completion_and_a_list_gives_a_list(llm):
+    one = llm.generate("The capital of France is", **GREEDY)
+    assert one.text.startswith(" Paris")
+    assert (one.prompt_tokens, len(one.token_ids), one.finish_reason, one.logits) == (5, 8, "length", None)
+    assert list(one.timings) == ["validation", "queue", "prefill", "decode"]
+    both = llm.generate(["Once upon a", [504, 3575, 282, 4649, 314]], **GREEDY)
+    assert both[0].text == llm.generate("Once upon a", **GREEDY).text != one.text
+    assert both[1].text == one.text
+    assert llm.generate([]) == []
+
+
+def test_chat_ends_by_itself_and_streams_the_same_text(llm):
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    answer = llm.chat(messages, temperature=0)
+    assert ("Paris" in answer.text, answer.finish_reason) == (True, "stop")
+    assert "".join(llm.stream_chat(messages, temperature=0)) == answer.text
+
+
+def test_a_stop_string_is_cut_off(llm):
+    assert llm.generate("The capital of France is", stop="ris", **GREEDY).text == " Pa"
+
+
+def test_logits_come_on_request_and_agree_with_the_logprobs(llm):
+    answer = llm.generate("Hello", max_tokens=3, seed=1, ignore_eos=True, return_logits=True)
+    logits = answer.logits.astype(np.float64)
+    expected = logits[range(3), answer.token_ids] - np.log(np.exp(logits).sum(1))
+    np.testing.assert_allclose(answer.logprobs, expected, atol=1e-5)
+
+
+def test_leaving_a_stream_stops_its_work(tiny_model):
+    with LLM(tiny_model, max_concurrent=1) as model:
+        stream = model.stream("Hello", ignore_eos=True)
+        next(stream)
+        stream.close()
+        model.generate("Hello", max_tokens=1)
+        assert model._model.snapshot().generation_tokens_total < 8000
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda llm: llm.generate(["fine", ""], max_tokens=2), InvalidRequestError, "empty"),
+        (lambda llm: llm.generate("a", top_p=2), InvalidRequestError, "top_p"),
+        (lambda llm: llm.generate("a", temperature=float("nan")), InvalidRequestError, "temperature"),
+        (lambda llm: llm.generate("a", seed=1.5), InvalidRequestError, "seed"),
+        (lambda llm: llm.generate("a", top_k="40"), InvalidRequestError, "top_k"),
+        (lambda llm: llm.generate("a", max_new_tokens=2), TypeError, "max_new_tokens.*max_tokens"),
+        (lambda llm: llm.generate([{"role": "user", "content": "a"}]), InvalidRequestError, "chat"),
+        (lambda llm: llm.chat("Hello"), InvalidRequestError, "list of messages"),
+        (lambda llm: LLM(SMOL, weights="Q7"), SettingsError, "Q3H"),
+    ],
+)
+def test_a_mistake_is_named_and_harms_nothing(llm, call, error, message):
+    with pytest.raises(error, match=message):
+        call(llm)
+    assert llm.generate("a", max_tokens=np.int64(1), seed=np.int64(3)).token_ids
+
+
+def test_an_instruction_set_that_the_processor_lacks_is_refused(tiny_model, monkeypatch):
+    monkeypatch.setenv("TOKENMILL_ISA", "avx1024")
+    with pytest.raises(SettingsError, match=r"avx1024.*portable"):
+        LLM(tiny_model)
+
+
+def test_closing_or_dropping_a_model_ends_its_thread(tiny_model):
+    before = set(threading.enumerate())
+    closed, dropped = LLM(tiny_model), LLM(tiny_model)
+    closed.close()
+    del dropped
+    gc.collect()
+    assert not [thread for thread in set(threading.enumerate()) - before if thread.name == "tokenmill-engine"]
+    with pytest.raises(RequestError, match="closed"):
+        closed.generate("a")
+
+
+def test_a_program_needs_no_web_stack_or_torch_and_may_exit_in_mid_answer(tiny_model):
+    program = f"""
+import sys, tokenmill
+stream = tokenmill.LLM({str(tiny_model)!r}).stream("Hello", ignore_eos=True)
+next(stream)
+print(sorted({{"torch", "fastapi", "pydantic", "transformers"}} & set(sys.modules)))
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "[]\n", "")
+
+
+def test_every_exported_name_exists():
+    assert all(hasattr(tokenmill, name) for name in tokenmill.__all__)
