@@ -60,7 +60,7 @@ template <int kFormat>
 TOKENMILL_INLINE void multiply_quantized_tile(const uint8_t* panel, int block, int row, const uint8_t* input,
                                               int tokens, float* sums) {
   constexpr Format kIs = kFormats[kFormat];
-  constexpr int kGroupQuads = kIs.group / 4;
+  constexpr int kGroups = kIs.groups(), kGroupQuads = kIs.group / 4;
   Unpacked<kFormat> tile[kTileVectors];
   TOKENMILL_UNROLL
   for (int v = 0; v < kTileVectors; v++) tile[v].read(panel, block, row + v * kLanes);
@@ -72,7 +72,7 @@ TOKENMILL_INLINE void multiply_quantized_tile(const uint8_t* panel, int block, i
     for (int v = 0; v < kTileVectors; v++) {
       sum[v] = load(sums + v * kLanes);
       TOKENMILL_UNROLL
-      for (int g = 0; g < kIs.groups(); g++) {
+      for (int g = 0; g < kGroups; g++) {
         const Floats product =
             to_floats(dot<kIs.max_code(), kGroupQuads>(tile[v].quads + g * kGroupQuads, token->codes + g * kIs.group));
         const Floats input_scale = splat(token->scale), input_sum = splat(token->sums[g]);

@@ -9,10 +9,11 @@ namespace tokenmill::TOKENMILL_ISA {
 template <int kFormat>
 struct Unpacked {
   static constexpr Format kIs = kFormats[kFormat];
+  static constexpr int kGroups = kIs.groups();
 
   Words quads[kQuads];  // a byte per code
-  Floats scales[kIs.groups()];
-  Floats bases[kIs.groups()];  // only if the format has them
+  Floats scales[kGroups];
+  Floats bases[kGroups];  // only if the format has them
 
   // Rows `row` to `row + kLanes - 1` of the panel.
   TOKENMILL_INLINE void read(const uint8_t* panel, int block, int row) {
@@ -73,11 +74,11 @@ struct Unpacked {
       bases[0] = scales[0] * (to_floats(Ints(both & (kZeros - 1))) * (-float(kIs.max_code()) / kZeros));
     } else if constexpr (kIs.has_header()) {
       TOKENMILL_UNROLL
-      for (int g = 0; g < kIs.groups(); g++) {
+      for (int g = 0; g < kGroups; g++) {
         scales[g] = load_halves(header + 2 * row) * to_floats(load_int8(fields + g * kPanelRows + row));
         if constexpr (kIs.has_base())
           bases[g] = -load_halves(header + 2 * (kPanelRows + row)) *
-                     to_floats(load_int8(fields + (kIs.groups() + g) * kPanelRows + row));
+                     to_floats(load_int8(fields + (kGroups + g) * kPanelRows + row));
       }
     } else {
       scales[0] = load_halves(fields + 2 * row);

@@ -121,7 +121,7 @@ class Completions(_OpenAI):
 
 
 class Inferflow(WireProtocol):
-    """Bare JSON objects, each with at least 16 bytes of text. Errors come with HTTP 200."""
+    """Bare JSON objects, each with the text of one or more tokens. Errors come with HTTP 200."""
 
     lists_models = False
 

@@ -1,6 +1,5 @@
 """Reads the user's own prompts: text, CSV, JSON Lines, JSON and ShareGPT, as editors and spreadsheets save them."""
 
-import codecs
 import csv
 import hashlib
 import io
@@ -13,6 +12,7 @@ from typing import Any
 
 from tokenmill.bench.workload.lengths import Lengths
 from tokenmill.bench.workload.prompt import Messages, Prompt, message_text
+from tokenmill.config.encodings import detect_encoding
 from tokenmill.errors import SettingsError
 
 MAX_FILE_BYTES = 2 << 30
@@ -27,12 +27,6 @@ ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
     **dict.fromkeys(("function", "observation"), "tool"),
 }
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _SPACE_AFTER_QUOTE = re.compile(r'(?<!")" +$')
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
 
@@ -79,9 +73,7 @@ def read_prompts(path: Path, field: str | None = None) -> list[str | Messages]:
 
 
 def _decode(data: bytes) -> str:
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and (head := data[:4096]).count(0) > len(head) // 4:
-        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+    encoding = detect_encoding(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:

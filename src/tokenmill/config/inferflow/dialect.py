@@ -1,22 +1,16 @@
 """The syntax of Inferflow's ini files. `configparser` differs on repeated sections, indented lines and `:`."""
 
-import codecs
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tokenmill.config.encodings import detect_encoding
 from tokenmill.config.inferflow.problems import Place, Problems, quoted
 from tokenmill.errors import SettingsError
 
 MAX_FILE_BYTES = 4 * 2**20
 
 _LINE_BREAK = re.compile(r"\r\n|\r|\n")
-_BYTE_ORDER_MARKS = (  # UTF-32's little-endian mark starts with UTF-16's, so it comes first
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 @dataclass(frozen=True)
@@ -89,13 +83,4 @@ def _read_text(path: Path) -> str:
     if len(data) > MAX_FILE_BYTES:
         raise SettingsError(f"{path} is larger than {MAX_FILE_BYTES // 2**20} MiB, the limit for an ini file.")
     # Bytes of a legacy code page are harmless in a comment, so they are refused only when a value is read.
-    return data.decode(_encoding(data), errors="replace")
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return encoding
-    if b"\0" in data[:2]:  # an ini file starts with an ASCII character, whose other half in UTF-16 is zero
-        return "utf-16-le" if data[0] else "utf-16-be"
-    return "utf-8"
+    return data.decode(detect_encoding(data), errors="replace")
