@@ -8,6 +8,7 @@ import pytest
 from support.load_tests import load_test
 from support.scripted_server import scripted_server
 from support.server import PATIENCE_S, TOKENMILL, environment, run_tokenmill, running_server, wait_for
+from tokenmill import __version__
 from tokenmill.bench.results import dump_results, load_results
 
 KEY = "sk-very-secret-key"
@@ -18,11 +19,11 @@ def test_a_run_writes_its_report_keeps_the_key_out_and_overwrites_nothing(tmp_pa
     with scripted_server(**script) as server:
         command = ["bench", server.url.removeprefix("http://") + "/v1", "--users", "1,2", "--requests", "4"]
         command += ["--input-tokens", "32", "--output-tokens", "8", "--out", tmp_path, "--api-key", KEY]
-        done = run_tokenmill(*command, "--extra-body", json.dumps({"user": KEY}))
+        done = run_tokenmill(*command, "--extra-body", json.dumps({"user": KEY}), env={"PYTHONIOENCODING": "ascii"})
         written = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
         again = run_tokenmill(*command)
     assert done.returncode == 0, done.stderr
-    assert "Request sent to first token".lower() in done.stdout
+    assert "request sent to first token" in done.stdout
     assert "HTTP 500: bad [API key]" in done.stdout
     assert (
         sorted(name.rpartition(".")[2] for name in written)
@@ -42,6 +43,7 @@ def test_a_missed_objective_is_a_failing_exit(tmp_path):
         done = run_tokenmill("bench", *flags, server.url, cwd=tmp_path)
     document = json.loads(done.stdout)
     assert (done.returncode, document["answer"]["met"]) == (3, False)
+    assert (document["version"], document["tokenmill_version"]) == (1, __version__)
     assert [level["requests"] for level in document["levels"]] == [20]
     (page,) = tmp_path.glob("bench-*/report.html")
     assert page.read_text().index("No level meets") < page.read_text().index("System throughput")

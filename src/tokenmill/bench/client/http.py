@@ -17,7 +17,6 @@ from urllib.parse import quote, urlsplit
 
 import httptools
 
-from tokenmill import __version__
 from tokenmill.bench.client.target import Target
 
 READ_BYTES = 64 << 10
@@ -60,7 +59,7 @@ class Connections:
         # A compressor would hold chunks back.
         headers = {
             "Host": target.authority,
-            "User-Agent": f"tokenmill-bench/{__version__}",
+            "User-Agent": "tokenmill-bench",
             "Accept-Encoding": "identity",
         }
         self._headers = "".join(f"{name}: {value}\r\n" for name, value in (headers | target.headers).items())
@@ -129,7 +128,7 @@ class _Connection(asyncio.BufferedProtocol):
 
     def __init__(self, buffer: memoryview) -> None:
         self._buffer = buffer
-        self._parser = httptools.HttpResponseParser(self)  # type: ignore[arg-type]  # any callback may be left out
+        self._parser = httptools.HttpResponseParser(self)
         self._reply = Reply()
         self._done: asyncio.Future[bool] = asyncio.Future()
         self._arrived = 0.0

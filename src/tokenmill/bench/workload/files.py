@@ -1,6 +1,5 @@
 """Reads the user's own prompts: text, CSV, JSON Lines, JSON and ShareGPT, as editors and spreadsheets save them."""
 
-import codecs
 import csv
 import hashlib
 import io
@@ -13,6 +12,7 @@ from typing import Any
 
 from tokenmill.bench.workload.lengths import Lengths
 from tokenmill.bench.workload.prompt import Messages, Prompt, message_text
+from tokenmill.config.encodings import detect_encoding
 from tokenmill.errors import SettingsError
 
 MAX_FILE_BYTES = 2 << 30
@@ -21,13 +21,12 @@ FIELDS = (
     "messages", "conversations", "conversation", "prompt", "prompts", "text", "question", "instruction", "input",
     "query", "content",
 )  # fmt: skip
-ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant")
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("function", "observation"), "tool"),
+}
 _SPACE_AFTER_QUOTE = re.compile(r'(?<!")" +$')
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
 
@@ -74,9 +73,7 @@ def read_prompts(path: Path, field: str | None = None) -> list[str | Messages]:
 
 
 def _decode(data: bytes) -> str:
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and (head := data[:4096]).count(0) > len(head) // 4:
-        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+    encoding = detect_encoding(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -137,19 +134,26 @@ def _from_record(record: Any, field: str | None, place: str) -> str | Messages:
         return record if record.strip() else ""
     if not isinstance(record, list) or not all(isinstance(turn, dict) and _role(turn) for turn in record):
         raise _MalformedError(f"has neither text nor a list of messages with roles at {place}")
-    messages = [turn if "role" in turn else {"role": _role(turn), "content": turn.get("value")} for turn in record]
+    return _from_conversation(record, place)
+
+
+def _from_conversation(turns: list[dict[str, Any]], place: str) -> Messages:
+    if unknown := [_role(turn) for turn in turns if _role(turn) not in ROLES]:
+        raise _MalformedError(f"has the role {unknown[0][:40]!r} at {place}. Use system, user, assistant or tool")
+    messages = [
+        (turn if "role" in turn else {"content": turn.get("value")}) | {"role": ROLES[_role(turn)]} for turn in turns
+    ]
     while messages and not (messages[-1]["role"] in ("user", "tool") and message_text(messages[-1]).strip()):
         messages.pop()  # the recorded answer is what the server is to write
-    if any("from" in turn for turn in record):
-        # ShareGPT chats outgrow most contexts, so the first question stands for each, as in other load testers.
+    if any("from" in turn for turn in turns):
+        # ShareGPT chats outgrow most contexts, so the first question stands for each.
         questions = [turn for turn in messages if turn["role"] == "user" and message_text(turn).strip()]
         return [turn for turn in messages[:1] if turn["role"] == "system"] + questions[:1]
     return messages
 
 
 def _role(turn: dict[str, Any]) -> str:
-    name = str(turn.get("role") or turn.get("from") or "").lower()
-    return ROLES.get(name, name)
+    return str(turn.get("role") or turn.get("from") or "").strip().lower()
 
 
 def _read_table(text: str, field: str | None) -> Iterator[str]:
