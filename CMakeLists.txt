@@ -18,11 +18,16 @@ find_package(Threads REQUIRED)
 set(options -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
 nanobind_add_module(_native NOMINSIZE
-  csrc/bindings.cpp
+  csrc/bindings/module.cpp
+  csrc/bindings/ops.cpp
   csrc/kernels/dispatch.cpp
   csrc/runtime/attention.cpp
-  csrc/runtime/linear.cpp
+  csrc/runtime/attention_heads.cpp
+  csrc/runtime/encoder_attention.cpp
+  csrc/runtime/experts.cpp
+  csrc/runtime/product.cpp
   csrc/runtime/program.cpp
+  csrc/runtime/rotary.cpp
   csrc/runtime/row_ops.cpp
   csrc/runtime/sampler.cpp
   csrc/runtime/thread_pool.cpp

@@ -23,74 +23,56 @@ TOKENMILL_INLINE Floats load_cached(const uint8_t* array, int index) {
   return to_floats(load_int8(array + index));
 }
 
-// One token's key or value, as the cache stores it.
-struct EncodedRow {
-  alignas(64) uint8_t elements[kMaxHeadDim * sizeof(float)];
-  uint16_t scales[kMaxHeadDim / kKvGroup + kLanes];
+// The part of a range that lies in the span from `start` on, counted from there.
+TOKENMILL_INLINE KeyRange within_span(KeyRange range, int start) {
+  return {range.first > start ? range.first - start : 0,
+          range.end - start < kSpanTokens ? range.end - start : kSpanTokens};
+}
 
-  EncodedRow(const KvLayout& layout, const float* row) {
-    for (int group = 0; group < layout.groups(); group++) {
-      const int first = group * kKvGroup;
-      Floats values[kKvGroup / kLanes];
-      Ints peak{};
-      for (int v = 0; v < kKvGroup / kLanes; v++) {
-        values[v] = load_first(row + first + v * kLanes, layout.head_dim - first - v * kLanes, 0);
-        peak = max_magnitude(peak, values[v]);
-      }
-      Floats inverse{};
-      if (layout.type == KvType::kQ8) {
-        store_halves(scales + group, splat(reduce_magnitude(peak) / 127));
-        const Floats scale = splat_half(scales + group);
-        inverse = scale > 0.0f ? 1.0f / scale : Floats{};
-      }
-      for (int v = 0; v < kKvGroup / kLanes; v++) {
-        uint8_t* to = elements + (first + v * kLanes) * layout.element_bytes();
-        if (layout.type == KvType::kF32) store(to, values[v]);
-        if (layout.type == KvType::kF16) store_halves(to, values[v]);
-        if (layout.type == KvType::kQ8)
-          store_int8(to, round_to_ints(max(min(values[v] * inverse, splat(127)), splat(-127))));
-      }
-    }
+// Caps and biases one row's scores for the span from `start` on.
+[[gnu::noinline]] inline void adjust_scores(const QueryTile& tile, const QueryRow row, int start, float* scores) {
+  const KeyRange seen = within_span(row.seen, start);
+  const float cap = tile.soft_cap;
+  const int lowest = -tile.bias_reach - kBiasPadding, highest = tile.bias_reach;
+  for (int i = seen.first / kLanes * kLanes; i < seen.end; i += kLanes) {
+    const int distance = start + i - row.position;
+    Floats x = load(scores + i);
+    if (cap != 0) x = soft_cap(x, cap);
+    if (row.slope != 0) x -= row.slope * abs(to_floats(lane_numbers() + distance));
+    if (row.distance_bias)
+      x += load(row.distance_bias + (distance < lowest ? lowest : distance < highest ? distance : highest));
+    store(scores + i, x);
   }
-};
-
-template <class Element>
-TOKENMILL_INLINE void store_column(const void* elements, int count, int slot, uint8_t* to) {
-  for (int i = 0; i < count; i++)
-    store(to + (i * kBlockTokens + slot) * sizeof(Element), load<Element>(static_cast<const Element*>(elements) + i));
 }
 
-inline void store_kv(const KvLayout& layout, const float* key, const float* value, int slot, uint8_t* head) {
-  const EncodedRow keys(layout, key), values(layout, value);
-  const int row_bytes = layout.padded_dim() * layout.element_bytes();
-  std::memcpy(head + layout.values_offset() + slot * row_bytes, values.elements, row_bytes);
-  if (layout.type == KvType::kF32) return store_column<uint32_t>(keys.elements, layout.head_dim, slot, head);
-  if (layout.type == KvType::kF16) return store_column<uint16_t>(keys.elements, layout.head_dim, slot, head);
-  store_column<uint8_t>(keys.elements, layout.head_dim, slot, head);
-  store_column<uint16_t>(keys.scales, layout.groups(), slot, head + layout.key_scales_offset());
-  std::memcpy(head + layout.value_scales_offset() + slot * layout.groups() * 2, values.scales, layout.groups() * 2);
-}
-
-// kRows query rows against the first `length` tokens of one span.
+// kRows query rows against the tokens of one span that any of them sees.
 template <KvType kType, int kRows>
 struct SpanAttention {
   static constexpr int kVectors = vectors_per_row(kRows);
+  static constexpr int kRunTokens = kVectors * kLanes;
   static constexpr int kElementBytes = KvLayout{kType, 0}.element_bytes();
 
   const KvLayout layout;
   const uint8_t* const* blocks;  // [kSpanBlocks]
-  const int length;
+  const KeyRange tokens;
   alignas(64) float scores[kRows][kSpanTokens];
 
-  SpanAttention(int head_dim, const uint8_t* const* blocks, int length)
-      : layout{kType, head_dim}, blocks(blocks), length(length) {}
+  SpanAttention(int head_dim, const uint8_t* const* blocks, KeyRange tokens)
+      : layout{kType, head_dim}, blocks(blocks), tokens(tokens) {}
 
-  // `visible[r]` tokens of the span count for row r.
-  void run(const float* queries, const int* visible, float* partials) {
-    for (int token = 0; token < length; token += kVectors * kLanes) score(queries, token);
-    for (int r = 0; r < kRows; r++) soften(scores[r], visible[r], partials + r * partial_floats(layout));
+  void run(const QueryTile& tile, int first_row, int start, float* partials) {
+    const QueryRow* rows = tile.rows + first_row;
+    for (int token = tokens.first / kRunTokens * kRunTokens; token < tokens.end; token += kRunTokens)
+      score(tile.queries + first_row * layout.head_dim, token);
+    _Pragma("GCC unroll 1") for (int r = 0; r < kRows; r++) {
+      if (tile.soft_cap != 0 || rows[r].slope != 0 || rows[r].distance_bias)
+        adjust_scores(tile, rows[r], start, scores[r]);
+      soften(scores[r], within_span(rows[r].seen, start), partials + r * partial_floats(layout));
+    }
     int dim = 0;
     for (; dim + kVectors * kLanes <= layout.padded_dim(); dim += kVectors * kLanes) weigh<kVectors>(dim, partials);
+    if constexpr (kVectors > 2)
+      for (; dim + 2 * kLanes <= layout.padded_dim(); dim += 2 * kLanes) weigh<2>(dim, partials);
     for (; dim < layout.padded_dim(); dim += kLanes) weigh<1>(dim, partials);
   }
 
@@ -130,13 +112,16 @@ struct SpanAttention {
   }
 
   // Hidden tokens get a weight of exactly 0, so that a row's sums do not depend on how far its neighbours see.
-  TOKENMILL_INLINE void soften(float* row, int visible, float* partial) const {
-    for (int i = visible / kLanes * kLanes; i < length; i += kLanes)
-      store(row + i, keep_first(load(row + i), visible - i, -kInfinity));
+  TOKENMILL_INLINE void soften(float* row, KeyRange seen, float* partial) const {
+    const int first = tokens.first / kLanes * kLanes, end = tokens.end;
+    for (int i = first; i < seen.first; i += kLanes)
+      store(row + i, lane_numbers() < seen.first - i ? splat(-kInfinity) : load(row + i));
+    for (int i = seen.end / kLanes * kLanes; i < end; i += kLanes)
+      store(row + i, keep_first(load(row + i), seen.end - i, -kInfinity));
     Floats highest = splat(-kInfinity), sum{};
-    for (int i = 0; i < length; i += kLanes) highest = max(highest, load(row + i));
+    for (int i = first; i < end; i += kLanes) highest = max(highest, load(row + i));
     const float shift = reduce_max(highest);
-    for (int i = 0; i < length; i += kLanes) {
+    for (int i = first; i < end; i += kLanes) {
       const Floats weight = exp(load(row + i) - shift);
       store(row + i, weight);
       sum += weight;
@@ -148,7 +133,7 @@ struct SpanAttention {
   template <int kWidth>
   TOKENMILL_INLINE void weigh(int first_dim, float* partials) const {
     Floats sums[kRows][kWidth] = {};
-    for (int token = 0; token < length; token++) {
+    for (int token = tokens.first; token < tokens.end; token++) {
       const uint8_t* block = blocks[unsigned(token) / kBlockTokens];
       const int slot = unsigned(token) % kBlockTokens;
       const uint8_t* row = block + layout.values_offset() + (slot * layout.padded_dim() + first_dim) * kElementBytes;
@@ -178,36 +163,32 @@ struct SpanAttention {
 
 // Picks the instance for `rows` rows, from kRows down.
 template <KvType kType, int kRows = kQueryRows>
-void attend_rows(int rows, int head_dim, const uint8_t* const* blocks, const float* queries, const int* visible,
+void attend_rows(const QueryTile& tile, int first_row, int rows, int start, const uint8_t* const* blocks,
                  float* partials) {
   if constexpr (kRows > 1)
-    if (rows < kRows) return attend_rows<kType, kRows - 1>(rows, head_dim, blocks, queries, visible, partials);
-  SpanAttention<kType, kRows>(head_dim, blocks, visible[kRows - 1]).run(queries, visible, partials);
+    if (rows < kRows) return attend_rows<kType, kRows - 1>(tile, first_row, rows, start, blocks, partials);
+  const KeyRange seen{tile.rows[first_row].seen.first, tile.rows[first_row + kRows - 1].seen.end};
+  SpanAttention<kType, kRows>(tile.head.layout.head_dim, blocks, within_span(seen, start))
+      .run(tile, first_row, start, partials);
 }
 
 inline void attend_span(const QueryTile& tile, int span, float* partials) {
-  const int start = span * kSpanTokens, last_block = tile.positions[tile.rows - 1] / kBlockTokens;
+  const KvLayout layout = tile.head.layout;
+  const int last_block = (tile.rows[tile.count - 1].seen.end - 1) / kBlockTokens;
   const uint8_t* blocks[kSpanBlocks];
   for (int i = 0; i < kSpanBlocks; i++) {
     // Scores are computed a few blocks at a time. Past the sequence's end any block will do: they are masked.
     const int index = span * kSpanBlocks + i;
-    blocks[i] = tile.cache + tile.blocks[index < last_block ? index : last_block] * tile.block_stride;
+    blocks[i] = tile.head.block(index < last_block ? index : last_block);
   }
-  const auto attend = tile.layout.type == KvType::kF32   ? attend_rows<KvType::kF32>
-                      : tile.layout.type == KvType::kF16 ? attend_rows<KvType::kF16>
-                                                         : attend_rows<KvType::kQ8>;
-  int row = 0;
-  while (row < tile.rows && tile.positions[row] < start) row++;
-  for (; row < tile.rows; row += kQueryRows) {
-    const int rows = tile.rows - row < kQueryRows ? tile.rows - row : kQueryRows;
-    int visible[kQueryRows];
-    for (int r = 0; r < rows; r++) {
-      const int seen = tile.positions[row + r] + 1 - start;
-      visible[r] = seen < kSpanTokens ? seen : kSpanTokens;
-    }
-    attend(rows, tile.layout.head_dim, blocks, tile.queries + row * tile.layout.head_dim, visible,
-           partials + row * partial_floats(tile.layout));
-  }
+  const auto attend = layout.type == KvType::kF32   ? attend_rows<KvType::kF32>
+                      : layout.type == KvType::kF16 ? attend_rows<KvType::kF16>
+                                                    : attend_rows<KvType::kQ8>;
+  int row = 0, end = tile.count;
+  while (row < end && !tile.rows[row].seen.touches(span)) row++;
+  while (row < end && !tile.rows[end - 1].seen.touches(span)) end--;
+  for (; row < end; row += kQueryRows)
+    attend(tile, row, end - row, span * kSpanTokens, blocks, partials + row * partial_floats(layout));
 }
 
 inline void merge_partial(const KvLayout& layout, const float* later, float* total) {

@@ -1,4 +1,4 @@
-// Norms, activations and the other passes over one row of floats.
+// Norms and the other passes over one row of floats.
 #pragma once
 
 #include "kernels/kernels.h"
@@ -8,38 +8,6 @@ namespace tokenmill::TOKENMILL_ISA {
 
 inline void add(const float* left, const float* right, int count, float* out) {
   for (int i = 0; i < count; i += kLanes) store(out + i, load(left + i) + load(right + i));
-}
-
-inline void multiply(const float* left, const float* right, int count, float* out) {
-  for (int i = 0; i < count; i += kLanes) store(out + i, load(left + i) * load(right + i));
-}
-
-// x times the normal distribution function, by formula 7.1.26 of Abramowitz and Stegun (error under 2e-7).
-TOKENMILL_INLINE Floats gelu(Floats x) {
-  const Floats t = 1.0f / fma(abs(x), splat(0.3275911f * 0.70710678f), splat(1.0f));
-  constexpr float kSeries[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
-  Floats series = splat(1.061405429f);
-  for (float term : kSeries) series = fma(series, t, splat(term));
-  const Floats tail = 0.5f * series * t * exp(-0.5f * x * x);
-  return x * (x < 0.0f ? tail : 1.0f - tail);
-}
-
-inline void activate(Activation activation, float* values, int count) {
-  const auto apply = [&](auto function) {
-    for (int i = 0; i < count; i += kLanes) store(values + i, function(load(values + i)));
-  };
-  switch (activation) {
-    case Activation::kNone:
-      return;
-    case Activation::kSilu:
-      return apply([](Floats x) { return x / (1.0f + exp(-x)); });
-    case Activation::kGelu:
-      return apply([](Floats x) { return gelu(x); });
-    case Activation::kGeluTanh:  // (1 + tanh u) / 2 is the logistic function of 2u
-      return apply([](Floats x) { return x / (1.0f + exp(-1.59576912f * fma(0.044715f * x * x, x, x))); });
-    case Activation::kRelu:
-      return apply([](Floats x) { return max(Floats{}, x); });
-  }
 }
 
 inline void normalize(const float* row, int count, bool subtract_mean, float epsilon, const float* gain,

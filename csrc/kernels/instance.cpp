@@ -3,6 +3,8 @@
 
 #include "kernels/attention.h"
 #include "kernels/elementwise.h"
+#include "kernels/finish.h"
+#include "kernels/kv_store.h"
 #include "kernels/matmul.h"
 #include "kernels/quantize.h"
 
@@ -17,9 +19,8 @@ constexpr Kernels make_kernels(std::integer_sequence<int, kFormat...>) {
       .name = TOKENMILL_NAME(TOKENMILL_ISA),
       .formats = {{input_format(kFormats[kFormat]), multiply_strip<kFormat>, read_row<kFormat>}...},
       .convert_input = convert_input,
-      .activate = activate,
+      .finish_strip = finish_strip,
       .add = add,
-      .multiply = multiply,
       .normalize = normalize,
       .store_kv = store_kv,
       .attend_span = attend_span,

@@ -53,15 +53,59 @@ struct FormatKernels {
   void (*read_row)(const uint8_t* panel, int row, int columns, float* out);
 };
 
+// What follows a product, in this order.
+struct Finish {
+  Activation activation;
+  float scale = 1;
+  float soft_cap = 0;  // 0: none
+};
+
+// A strip's sums on their way to the output. Each pointer starts at the strip's first row and first token.
+struct StripResult {
+  const float *sums, *bias;   // [token][kStripRows], and [width] or null
+  const float *up, *up_bias;  // likewise: what the activated sums are multiplied by, or null
+  int tokens, width;
+  const float* residual;  // [token][stride], or null
+  float* out;
+  int stride;
+};
+
+// The keys and values of one head of one sequence.
+struct CachedHead {
+  KvLayout layout;
+  uint8_t* memory;  // this head's part of block 0
+  size_t block_stride;
+  const int32_t* blocks;  // null if they are 0, 1, 2 and so on
+
+  constexpr uint8_t* block(int index) const { return memory + (blocks ? blocks[index] : index) * block_stride; }
+};
+
+struct KeyRange {
+  int first, end;
+
+  constexpr int first_span() const { return first / kSpanTokens; }
+  constexpr int end_span() const { return ceil_div(end, kSpanTokens); }
+  constexpr bool touches(int span) const { return first_span() <= span && span < end_span(); }
+};
+
+// A table of biases by distance repeats each of its ends this often, so that a vector can be loaded from anywhere.
+constexpr int kBiasPadding = 16;
+
+struct QueryRow {
+  int position;
+  KeyRange seen;
+  float slope;                 // of ALiBi, or 0
+  const float* distance_bias;  // the entry for a distance of 0, or null
+};
+
 // Queries of one sequence that share a KV head.
 struct QueryTile {
-  const float* queries;  // [rows][head_dim], scaled
-  const int* positions;  // [rows], ascending; a row sees the cache up to and including its position
-  int rows;
-  KvLayout layout;
-  const uint8_t* cache;  // this layer's and head's part of block 0
-  size_t block_stride;
-  const int32_t* blocks;
+  const float* queries;  // [count][head_dim], scaled
+  const QueryRow* rows;  // [count]; neither end of their ranges ever falls
+  int count;
+  float soft_cap;  // 0: none
+  int bias_reach;  // distances are clamped to this
+  CachedHead head;
 };
 
 // A row's attention over some positions is kept as [padded_dim] weighted values, the highest score, and the weights'
@@ -74,14 +118,13 @@ struct Kernels {
   FormatKernels formats[kNumFormats];
 
   void (*convert_input)(const InputFormat& format, const float* row, int columns, uint8_t* out, size_t block_stride);
-  void (*activate)(Activation activation, float* values, int count);
+  void (*finish_strip)(const Finish& finish, const StripResult& result);
   void (*add)(const float* left, const float* right, int count, float* out);
-  void (*multiply)(const float* left, const float* right, int count, float* out);
   void (*normalize)(const float* row, int count, bool subtract_mean, float epsilon, const float* gain,
                     const float* bias, float* out);
 
   void (*store_kv)(const KvLayout& layout, const float* key, const float* value, int slot, uint8_t* head);
-  // Writes [rows][partial_floats]; a row that ends before the span is left alone.
+  // Writes [rows][partial_floats]; a row that sees nothing of the span is left alone.
   void (*attend_span)(const QueryTile& tile, int span, float* partials);
   void (*merge_partial)(const KvLayout& layout, const float* later, float* total);
 

@@ -12,6 +12,8 @@
 
 namespace tokenmill {
 
+constexpr int kMaxPositions = 1 << 30;  // a position plus a window must fit in an int
+
 // Consecutive tokens of one sequence.
 struct Chunk {
   int32_t first_position;
@@ -19,11 +21,19 @@ struct Chunk {
   int32_t table_start;  // where its blocks begin in the block table
 };
 
+// Where an encoder left the keys and values for one sequence's cross-attention.
+struct Source {
+  int32_t tokens;
+  int32_t table_start;
+};
+
 struct Batch {
   std::span<const int32_t> token_ids;
   std::span<const Chunk> chunks;
   std::span<const int32_t> block_table;
   std::span<const int32_t> output_rows;
+  std::span<const Source> sources{};       // per chunk, or empty
+  std::span<const int32_t> token_types{};  // per token, or empty if all are 0
 };
 
 struct Step {
@@ -31,8 +41,9 @@ struct Step {
   ThreadPool& pool;
   Batch batch{};
   uint64_t number = 0;
+  size_t weight_bytes_read = 0;
   std::vector<int32_t> positions{};      // per token
-  std::vector<const int32_t*> tables{};  // per token: its sequence's blocks
+  std::vector<const int32_t*> tables{};  // per token: its sequence's blocks; empty in a program without a cache
   Scratch shared{};                      // for one op at a time
   std::vector<Scratch> per_thread{};
 
@@ -51,12 +62,16 @@ class Op {
   Op() = default;
   Op(const Op&) = delete;
   virtual ~Op() = default;
-  // Sizes and fills the op's outputs, and gives the first of them.
+  // Sizes and fills the op's outputs, and gives the buffer that its trace shows.
   virtual const Buffer& run(Step& step) = 0;
 };
 
 inline void require(bool condition, const char* what) {
   if (!condition) throw std::invalid_argument(what);
+}
+
+inline void require_row_per_token(const Buffer& buffer, const Step& step) {
+  require(buffer.rows() == std::ssize(step.positions), "this op needs a row for every token");
 }
 
 }  // namespace tokenmill

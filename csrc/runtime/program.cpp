@@ -5,7 +5,7 @@
 
 namespace tokenmill {
 
-Program::Program(const Kernels& kernels, ThreadPool& pool, const KvCache& cache, std::vector<Op*> ops,
+Program::Program(const Kernels& kernels, ThreadPool& pool, const KvCache* cache, std::vector<Op*> ops,
                  const Buffer& output)
     : step_{kernels, pool}, cache_(cache), ops_(std::move(ops)), output_(output), traces_(ops_.size() + 1) {
   step_.per_thread.resize(pool.size());
@@ -13,6 +13,19 @@ Program::Program(const Kernels& kernels, ThreadPool& pool, const KvCache& cache,
 }
 
 void Program::run(const Batch& batch, std::span<const Draw> draws, const Results& results) {
+  replay(batch, [&] { sample(draws, results); });
+}
+
+void Program::encode(const Batch& batch, std::span<float> rows) {
+  replay(batch, [&] {
+    if (rows.empty()) return;
+    const size_t width = output_.width();
+    require(rows.size() == output_.rows() * width, "the result does not match the output rows");
+    step_.for_each_row(output_.rows(), [&](int row) { std::copy_n(output_.row(row), width, &rows[row * width]); });
+  });
+}
+
+void Program::replay(const Batch& batch, const std::function<void()>& deliver) {
   const auto reservation = step_.pool.reserve();
   begin_step(batch);
   auto lap = [last = std::chrono::steady_clock::now()]() mutable {
@@ -25,7 +38,7 @@ void Program::run(const Batch& batch, std::span<const Draw> draws, const Results
     if (output.rows() > 0)
       std::copy_n(output.row(output.rows() - 1), traces_[i].excerpt.size(), traces_[i].excerpt.begin());
   }
-  sample(draws, results);
+  deliver();
   traces_.back() = {lap()};
 }
 
@@ -33,21 +46,34 @@ void Program::run(const Batch& batch, std::span<const Draw> draws, const Results
 void Program::begin_step(const Batch& batch) {
   step_.batch = batch;
   step_.number++;
+  step_.weight_bytes_read = 0;
   step_.positions.clear();
-  step_.tables.clear();
-  for (int32_t block : batch.block_table) require(block >= 0 && block < cache_.blocks, "a block is outside the cache");
   for (const Chunk& chunk : batch.chunks) {
-    const int64_t end = int64_t{chunk.first_position} + chunk.tokens;
-    require(chunk.first_position >= 0 && chunk.tokens > 0 && chunk.table_start >= 0 &&
-                end <= (std::ssize(batch.block_table) - chunk.table_start) * kBlockTokens,
-            "a chunk is outside its block table");
-    for (int position = chunk.first_position; position < end; position++) {
-      step_.positions.push_back(position);
-      step_.tables.push_back(&batch.block_table[chunk.table_start]);
-    }
+    require(
+        chunk.first_position >= 0 && chunk.tokens > 0 && int64_t{chunk.first_position} + chunk.tokens <= kMaxPositions,
+        "a chunk is empty or its positions are out of range");
+    require(step_.positions.size() + chunk.tokens <= batch.token_ids.size(), "the chunks do not add up to the tokens");
+    for (int i = 0; i < chunk.tokens; i++) step_.positions.push_back(chunk.first_position + i);
   }
   require(step_.positions.size() == batch.token_ids.size(), "the chunks do not add up to the tokens");
+  require(batch.token_types.empty() || batch.token_types.size() == batch.token_ids.size(),
+          "the token types do not match the tokens");
   for (int32_t row : batch.output_rows) require(row >= 0 && row < std::ssize(batch.token_ids), "no such output row");
+  if (cache_) find_blocks(batch);
+}
+
+void Program::find_blocks(const Batch& batch) {
+  const auto has_blocks = [&](int table_start, int tokens) {
+    return table_start >= 0 && tokens > 0 && tokens <= (std::ssize(batch.block_table) - table_start) * kBlockTokens;
+  };
+  for (int32_t block : batch.block_table) require(block >= 0 && block < cache_->blocks, "a block is outside the cache");
+  for (const Source& source : batch.sources)
+    require(has_blocks(source.table_start, source.tokens), "a source is outside its block table");
+  step_.tables.clear();
+  for (const Chunk& chunk : batch.chunks) {
+    require(has_blocks(chunk.table_start, chunk.first_position + chunk.tokens), "a chunk is outside its block table");
+    step_.tables.insert(step_.tables.end(), chunk.tokens, &batch.block_table[chunk.table_start]);
+  }
 }
 
 void Program::sample(std::span<const Draw> draws, const Results& results) {

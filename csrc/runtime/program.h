@@ -1,10 +1,10 @@
-// A recorded list of ops. One call replays it on a batch and samples from the last op's output.
+// A recorded list of ops. One call replays it on a batch, and samples from the last op's output or hands it over.
 #pragma once
 
 #include <array>
-#include <memory>
+#include <functional>
 
-#include "runtime/attention.h"
+#include "runtime/kv_cache.h"
 #include "runtime/op.h"
 #include "runtime/sampler.h"
 
@@ -26,22 +26,27 @@ struct OpTrace {
 
 class Program {
  public:
-  // The pool, the cache and the ops must outlive the program.
-  Program(const Kernels& kernels, ThreadPool& pool, const KvCache& cache, std::vector<Op*> ops, const Buffer& output);
+  // The pool, the cache and the ops must outlive the program. An encoder that stores nothing has no cache.
+  Program(const Kernels& kernels, ThreadPool& pool, const KvCache* cache, std::vector<Op*> ops, const Buffer& output);
   Program(const Program&) = delete;
 
   void run(const Batch& batch, std::span<const Draw> draws, const Results& results);
+  // Copies the output's rows, unless `rows` is empty.
+  void encode(const Batch& batch, std::span<float> rows);
 
-  // One per op, and a last one for sampling.
+  // One per op, and a last one for sampling or copying.
   const std::vector<OpTrace>& traces() const { return traces_; }
+  size_t weight_bytes_read() const { return step_.weight_bytes_read; }
   size_t scratch_bytes() const;
 
  private:
+  void replay(const Batch& batch, const std::function<void()>& deliver);
   void begin_step(const Batch& batch);
+  void find_blocks(const Batch& batch);
   void sample(std::span<const Draw> draws, const Results& results);
 
   Step step_;
-  const KvCache& cache_;
+  const KvCache* cache_;
   std::vector<Op*> ops_;
   const Buffer& output_;
   std::vector<Sampler> samplers_;  // per thread

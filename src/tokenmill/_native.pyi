@@ -60,13 +60,20 @@ class Buffer:
     @property
     def nbytes(self) -> int: ...
 
-class Rotary:
-    def __init__(self, frequencies: NDArray[np.float32], adjacent_pairs: bool, /) -> None: ...
-
 class Op: ...
 
+class Index(Enum):
+    token = 0
+    position = 1
+    token_type = 2
+
 class Embed(Op):
-    def __init__(self, table: Matrix, by_position: bool, residual: Buffer | None, output: Buffer, /) -> None: ...
+    def __init__(
+        self, table: Matrix, index: Index, offset: int, scale: float, residual: Buffer | None, output: Buffer, /
+    ) -> None: ...
+
+class Add(Op):
+    def __init__(self, left: Buffer, right: Buffer, output: Buffer, /) -> None: ...
 
 class SelectOutputs(Op):
     def __init__(self, source: Buffer, output: Buffer, /) -> None: ...
@@ -81,7 +88,12 @@ class Norm(Op):
         bias: NDArray[np.float32],
         output: Buffer,
         /,
-    ) -> None: ...
+    ) -> None:
+        """Normalises groups of columns as long as the gain."""
+
+class Finish:
+    def __init__(self, activation: Activation, scale: float, soft_cap: float, /) -> None:
+        """A cap of 0 is none."""
 
 class Linear(Op):
     def __init__(
@@ -89,25 +101,62 @@ class Linear(Op):
         source: Buffer,
         matrices: Sequence[Matrix],
         biases: Sequence[NDArray[np.float32]],
-        activation: Activation,
+        finish: Finish,
         gated: bool,
         residual: Buffer | None,
         outputs: Sequence[Buffer],
         /,
     ) -> None: ...
 
-class Attention(Op):
+class Experts(Op):
     def __init__(
         self,
-        query: Buffer,
-        key: Buffer,
-        value: Buffer,
-        cache: KvCache,
-        layer: int,
-        scale: float,
-        rotary: Rotary | None,
+        source: Buffer,
+        router_logits: Buffer,
+        matrices: Sequence[Matrix],
+        activation: Activation,
+        top_k: int,
+        renormalize: bool,
+        residual: Buffer | None,
+        inner: Buffer,
+        results: Buffer,
         output: Buffer,
         /,
+    ) -> None:
+        """`matrices` has each expert's gate, up and down. `inner` and `results` are scratch, which layers may share."""
+
+class Rotary:
+    def __init__(self, frequencies: NDArray[np.float32], adjacent_pairs: bool, magnitude: float, /) -> None: ...
+
+class Scoring:
+    def __init__(
+        self,
+        scale: float,
+        rotary: Rotary | None,
+        soft_cap: float,
+        window: int,
+        slopes: Sequence[float],
+        distance_bias: Sequence[float],
+        /,
+    ) -> None:
+        """What is not used is None, 0 or empty. Ops copy it, all but the rotary."""
+
+class StoreKeys(Op):
+    def __init__(self, key: Buffer, value: Buffer, cache: KvCache, layer: int, rotary: Rotary | None, /) -> None: ...
+
+class CachedAttention(Op):
+    def __init__(
+        self, query: Buffer, cache: KvCache, layer: int, cross: bool, scoring: Scoring, output: Buffer, /
+    ) -> None: ...
+
+class CausalAttention(Op):
+    def __init__(
+        self, query: Buffer, key: Buffer, value: Buffer, cache: KvCache, layer: int, scoring: Scoring, output: Buffer, /
+    ) -> None: ...
+
+class EncoderAttention(Op):
+    def __init__(
+        self, query: Buffer, key: Buffer, value: Buffer, kv_heads: int, scoring: Scoring, output: Buffer, /
     ) -> None: ...
 
 class OpTrace:
@@ -115,13 +164,16 @@ class OpTrace:
     excerpt: list[float]
 
 class Program:
-    def __init__(self, isa: str, pool: ThreadPool, cache: KvCache, ops: Sequence[Op], output: Buffer, /) -> None: ...
+    def __init__(
+        self, isa: str, pool: ThreadPool, cache: KvCache | None, ops: Sequence[Op], output: Buffer, /
+    ) -> None: ...
     def run(
         self,
         token_ids: NDArray[np.int32],
         chunks: NDArray[np.int32],
         block_table: NDArray[np.int32],
         output_rows: NDArray[np.int32],
+        sources: NDArray[np.int32],
         draws: NDArray[np.uint8],
         tokens: NDArray[np.int32],
         logprobs: NDArray[np.float32],
@@ -131,7 +183,20 @@ class Program:
         /,
     ) -> None:
         """One step, without the GIL. Fills the last five arrays; the last three may be empty."""
+    def encode(
+        self,
+        token_ids: NDArray[np.int32],
+        chunks: NDArray[np.int32],
+        block_table: NDArray[np.int32],
+        output_rows: NDArray[np.int32],
+        token_types: NDArray[np.int32],
+        rows: NDArray[np.float32],
+        /,
+    ) -> None:
+        """Likewise, but copies the output into `rows`, unless that is empty."""
     def traces(self) -> list[OpTrace]:
-        """Of the latest step: one per op, then one for sampling."""
+        """Of the latest step: one per op, then one for sampling or copying."""
+    @property
+    def weight_bytes_read(self) -> int: ...
     @property
     def scratch_bytes(self) -> int: ...

@@ -1,10 +1,25 @@
-"""Attention and norms on every instruction set, against the reference backend."""
+"""Causal attention on every instruction set, against the reference backend."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from support.graphs import INSTRUCTION_SETS, REFERENCE, batch_of, cpu, feed, load, new_graph, outputs, weight
-from tokenmill.ops.graph import Rotary, Scoring
+from support.graphs import (
+    INSTRUCTION_SETS,
+    REFERENCE,
+    SCORING_VARIANTS,
+    batch_of,
+    cpu,
+    feed,
+    feed_heads,
+    load,
+    new_graph,
+    outputs,
+    rotary_of,
+    scoring_of,
+)
+from tokenmill.ops.graph import Scoring
 
 pytestmark = pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 
@@ -12,18 +27,11 @@ TOKENS = 600  # past two borders between spans
 BLOCKS = np.random.default_rng(0).permutation(96)
 
 
-def attention_graph(heads, kv_heads, head_dim, rotary=None):
-    random = np.random.default_rng(1)
+def attention_graph(heads, kv_heads, head_dim, variant="plain", **rules):
     graph = new_graph(kv_heads, head_dim)
-    query, key, value = (
-        feed(graph, random.standard_normal((TOKENS, n * head_dim))) for n in (heads, kv_heads, kv_heads)
-    )
-    graph.attention(query, key, value, Scoring(2 * head_dim**-0.5, rotary), layer=0)
+    scoring = replace(scoring_of(variant, heads, head_dim), **rules)
+    graph.attention(*feed_heads(graph, TOKENS, heads), scoring, layer=0)
     return graph
-
-
-def rotary_of(dimensions, adjacent):
-    return Rotary((10000.0 ** -np.linspace(0, 1, dimensions // 2)).astype(np.float32), adjacent)
 
 
 def in_chunks(stage, borders):
@@ -43,15 +51,36 @@ def test_attention_equals_the_reference(isa, kv_cache, heads, kv_heads, head_dim
 
 @pytest.mark.parametrize(("dimensions", "adjacent"), [(64, False), (64, True), (24, False)])
 def test_rotary_positions(isa, dimensions, adjacent):
-    graph = attention_graph(2, 1, 64, rotary_of(dimensions, adjacent))
+    graph = attention_graph(2, 1, 64, rotary=rotary_of(dimensions, adjacent))
     found, expected = (in_chunks(load(each, graph), [77]) for each in (cpu(isa), REFERENCE))
     np.testing.assert_allclose(found, expected, atol=2e-5)
 
 
+@pytest.mark.parametrize("variant", SCORING_VARIANTS)
+def test_each_rule_for_scores_equals_the_reference(isa, variant):
+    graph = attention_graph(4, 2, 20, variant)
+    found, expected = (in_chunks(load(each, graph), [77, 530, 599]) for each in (cpu(isa), REFERENCE))
+    np.testing.assert_allclose(found, expected, atol=2e-5)
+
+
+def test_a_window_reads_nothing_before_it(isa):
+    rows = np.random.default_rng(2).standard_normal((TOKENS, 32))
+    poisoned = np.where(np.arange(TOKENS)[:, None] < TOKENS - 70, np.nan, rows)
+    last_rows = []
+    for table in (rows, poisoned):
+        graph = new_graph(1, 32)
+        x = feed(graph, table)
+        graph.attention(x, x, x, Scoring(0.2, window=70), layer=0)
+        last_rows.append(in_chunks(load(cpu(isa), graph), [TOKENS - 1])[-1])
+    assert np.isfinite(last_rows[1]).all()
+    np.testing.assert_array_equal(*last_rows)
+
+
+@pytest.mark.parametrize("variant", ["magnitude", "long window", "all"])
 @pytest.mark.parametrize("kv_cache", ["F32", "F16", "Q8"])
 @pytest.mark.parametrize(("heads", "kv_heads"), [(3, 1), (2, 2), (5, 1)])
-def test_attention_does_not_depend_on_chunks_neighbours_or_threads(isa, kv_cache, heads, kv_heads):
-    graph = attention_graph(heads, kv_heads, 64, rotary_of(64, False))
+def test_attention_does_not_depend_on_chunks_neighbours_or_threads(isa, kv_cache, heads, kv_heads, variant):
+    graph = attention_graph(heads, kv_heads, 64, variant)
     whole = in_chunks(load(cpu(isa, threads=1), graph, kv_cache=kv_cache), [])
     stage = load(cpu(isa, threads=3), graph, kv_cache=kv_cache)
     np.testing.assert_array_equal(in_chunks(stage, [1, 2, 17, 255, 256, 257, 300, 509, 515, 598, 599]), whole)
@@ -72,24 +101,13 @@ def test_what_a_block_held_before_has_no_effect(isa, kv_cache):
     np.testing.assert_array_equal(outputs(stage, range(5)), clean)
 
 
-@pytest.mark.parametrize("width", [1, 33, 576, 960])
-@pytest.mark.parametrize("layer_norm", [False, True])
-def test_norm_equals_the_reference(isa, width, layer_norm):
-    random = np.random.default_rng(3)
-    graph = new_graph()
-    x = feed(graph, (random.standard_normal((20, width)) + 2) * np.logspace(-4, 4, 20)[:, None])
-    gain, bias = (weight(random.standard_normal(width)) for _ in range(2))
-    graph.norm(x, gain, bias if layer_norm else None, subtract_mean=layer_norm, epsilon=1e-5)
-    found, expected = (outputs(load(each, graph), range(20)) for each in (cpu(isa), REFERENCE))
-    np.testing.assert_allclose(found, expected, atol=1e-5)
-
-
 @pytest.mark.parametrize(
     ("chunk", "message"),
     [(([9], 0, [0]), "embedding table"), (([0], 0, [96]), "outside the cache"), (([0], 16, [0]), "block table")],
 )
 def test_an_index_out_of_range_is_refused_before_memory_is_touched(isa, chunk, message):
     graph = new_graph()
-    feed(graph, np.ones((4, 8)))
+    x = feed(graph, np.ones((4, 16)))
+    graph.attention(x, x, x, Scoring(1), layer=0)
     with pytest.raises(ValueError, match=message):
         load(cpu(isa), graph).run(batch_of([chunk]))

@@ -184,3 +184,15 @@ def test_matrices_of_different_formats_share_one_op(isa):
         graph.select_outputs(graph.linear(feed(graph, inputs), *map(Projection, matrices))[first])
         found, expected = (outputs(load(backend, graph), range(5)) for backend in (cpu(isa), REFERENCE))
         np.testing.assert_allclose(found, expected, atol=2e-6 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(("scale", "soft_cap"), [(0.25, None), (1.0, 1.0), (3.0, 30.0)])
+def test_a_product_is_scaled_and_capped_before_the_residual(isa, scale, soft_cap):
+    values = (np.logspace(-6, 4, 45) * np.array([[1], [-1]])).astype(np.float32)
+    graph = new_graph()
+    x = feed(graph, values)
+    graph.linear(x, Projection(weight(np.eye(45))), scale=scale, soft_cap=soft_cap, add_to=x)
+    scaled = values.astype(np.float64) * scale
+    expected = values + (soft_cap * np.tanh(scaled / soft_cap) if soft_cap else scaled)
+    for backend in (cpu(isa), REFERENCE):
+        np.testing.assert_allclose(outputs(load(backend, graph), range(2)), expected, rtol=1e-6)

@@ -9,13 +9,24 @@ from tokenmill import _native
 from tokenmill.backends.cpu import CpuBackend
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.ops.backend import BLOCK_TOKENS, KvPool
-from tokenmill.ops.batch import DRAW, Batch
-from tokenmill.ops.graph import Graph, KvShape
+from tokenmill.ops.batch import DRAW, Batch, EncoderBatch
+from tokenmill.ops.graph import Graph, KvShape, Rotary, Scoring
 from tokenmill.ops.weights import Encoding, Weight
 
 INSTRUCTION_SETS = _native.instruction_sets()
 NUMPY_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 REFERENCE = ReferenceBackend()
+SCORING_VARIANTS = [
+    "plain",
+    "window of 1",
+    "short window",
+    "long window",
+    "slopes",
+    "distance bias",
+    "cap",
+    "magnitude",
+    "all",
+]
 
 
 def cpu(instruction_set=None, threads=2):
@@ -37,13 +48,42 @@ def weight(values, dtype="F32"):
     return Weight("test", None, values.shape, MemoryTensor(values.shape, dtype, raw))
 
 
-def new_graph(kv_heads=1, head_dim=16):
-    return Graph(KvShape(1, kv_heads, head_dim))
+def new_graph(kv_heads=1, head_dim=16, layers=1):
+    return Graph(KvShape(layers, kv_heads, head_dim))
 
 
 def feed(graph, rows):
     """A value in which token i has `rows[i]`."""
     return graph.embed(weight(rows), "token")
+
+
+def rotary_of(dimensions, adjacent=False, magnitude=1.0):
+    return Rotary((10000.0 ** -np.linspace(0, 1, dimensions // 2)).astype(np.float32), adjacent, magnitude)
+
+
+def scoring_of(variant, heads, head_dim):
+    """One of SCORING_VARIANTS."""
+    slopes = 2.0 ** -np.linspace(1, 8, heads, dtype=np.float32)
+    distance_bias = np.random.default_rng(5).standard_normal((heads, 2 * 37 + 1), np.float32)
+    rotary = rotary_of(head_dim // 2, magnitude=1.2)
+    rules = {
+        "plain": {},
+        "window of 1": {"window": 1},
+        "short window": {"window": 21},
+        "long window": {"window": 300},
+        "slopes": {"slopes": slopes},
+        "distance bias": {"distance_bias": distance_bias},
+        "cap": {"soft_cap": 3.0},
+        "magnitude": {"rotary": rotary},
+        "all": {"window": 70, "slopes": slopes, "distance_bias": distance_bias, "soft_cap": 3.0, "rotary": rotary},
+    }
+    return Scoring(2 * head_dim**-0.5, **rules[variant])
+
+
+def feed_heads(graph, tokens, heads):
+    """A random query, key and value for each token."""
+    random, shape = np.random.default_rng(1), graph.kv_shape
+    return [feed(graph, random.standard_normal((tokens, n * shape.head_dim))) for n in (heads, *[shape.kv_heads] * 2)]
 
 
 def load(backend, graph, encodings=None, kv_cache="F32", blocks=96):
@@ -62,6 +102,12 @@ def batch_of(chunks, draws=None, num_candidates=0):
     blocks = np.concatenate([blocks for _, _, blocks in chunks]).astype(np.int32)
     draws = np.zeros(len(token_ids), DRAW) if draws is None else np.array(draws, DRAW)
     return Batch(token_ids, table, blocks, np.arange(len(token_ids), dtype=np.int32), draws, num_candidates, True)
+
+
+def encoder_batch(sequences, **arrays):
+    """`arrays` are the optional fields."""
+    token_ids, lengths = np.concatenate(sequences).astype(np.int32), np.array([*map(len, sequences)], np.int32)
+    return EncoderBatch(token_ids, lengths, **{name: np.array(values, np.int32) for name, values in arrays.items()})
 
 
 def outputs(stage, token_ids):

@@ -24,11 +24,13 @@ TOKENMILL_INLINE Floats swap_neighbours(Floats x) { return Floats(DoubleWords(x)
 TOKENMILL_INLINE Ints max_magnitude(Ints bits, Floats x) { return Ints(abs(x)) > bits ? Ints(abs(x)) : bits; }
 TOKENMILL_INLINE float reduce_magnitude(Ints bits) { return __builtin_bit_cast(float, reduce_max(bits)); }
 
-// The first `count` lanes of x, and `rest` in the others.
-TOKENMILL_INLINE Floats keep_first(Floats x, int count, float rest) {
+TOKENMILL_INLINE Ints lane_numbers() {
   constexpr int32_t kIndices[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return load<Ints>(kIndices) < count ? x : splat(rest);
+  return load<Ints>(kIndices);
 }
+
+// The first `count` lanes of x, and `rest` in the others.
+TOKENMILL_INLINE Floats keep_first(Floats x, int count, float rest) { return lane_numbers() < count ? x : splat(rest); }
 
 // Touches no memory beyond `count` floats.
 TOKENMILL_INLINE Floats load_first(const float* from, int count, float rest) {
@@ -48,6 +50,15 @@ TOKENMILL_INLINE Floats exp(Floats x) {
   Floats series = splat(1.0f / 720);
   for (float term : kSeries) series = fma(series, rest, splat(term));
   return x < -87.0f ? Floats{} : series * Floats((Words(shifted) + 127) << 23);
+}
+
+// cap * tanh(x / cap). Near 0 the form with exp would cancel, so the Taylor series takes over.
+TOKENMILL_INLINE Floats soft_cap(Floats x, float cap) {
+  const Floats u = x * (1 / cap);
+  constexpr float kSeries[] = {-17.0f / 315, 2.0f / 15, -1.0f / 3, 1.0f};
+  Floats series = splat(62.0f / 2835);
+  for (float term : kSeries) series = fma(series, u * u, splat(term));
+  return abs(u) < 0.3f ? x * series : cap - 2 * cap / (exp(u + u) + 1.0f);
 }
 
 #ifdef TOKENMILL_HAS_BYTE_DOT

@@ -1,0 +1,111 @@
+// The module tokenmill._native; _native.pyi documents it. Objects here only refer to each other and to NumPy's
+// memory: tokenmill.backends.cpu owns them all and keeps them alive together.
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/arrays.h"
+#include "bindings/ops.h"
+#include "runtime/program.h"
+#include "weights/matrix.h"
+
+namespace tokenmill {
+namespace {
+
+using Indices = Array<const int32_t>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+void bind_machine(nb::module_& module) {
+  module.def("instruction_sets", [] {
+    std::vector<std::string_view> names;
+    for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
+    return names;
+  });
+  nb::class_<ThreadPool>(module, "ThreadPool", nb::is_weak_referenceable()).def(nb::init<int>());
+  module.def(
+      "read_memory",
+      [](std::string_view isa, ThreadPool& pool, const Array<const uint8_t>& memory) {
+        const Kernels& kernels = find_kernels(isa);
+        const auto reservation = pool.reserve();
+        const int pieces = 8 * pool.size();
+        const size_t piece = memory.size() / pieces / 64 * 64;
+        pool.for_each(pieces, [&](int index, int) { kernels.checksum(memory.data() + index * piece, piece); });
+      },
+      WithoutGil());
+}
+
+void bind_weights(nb::module_& module) {
+  module.attr("PANEL_ROWS") = kPanelRows;
+  module.def("packed_bytes", &Matrix::packed_bytes);
+  nb::class_<Matrix>(module, "Matrix")
+      .def("__init__",
+           [](Matrix* self, std::string_view isa, std::string_view format, int rows, int columns,
+              const Array<uint8_t>& memory) {
+             new (self) Matrix(find_kernels(isa), format, rows, columns, view(memory));
+           })
+      .def(
+          "load_rows",
+          [](Matrix& self, int first_row, const Array<const uint8_t>& stored, std::string_view stored_type,
+             const Array<const float>& importance, double delta_ratio) {
+            self.load_rows(first_row, view(stored), stored_type, view(importance), delta_ratio);
+          },
+          WithoutGil())
+      .def_prop_ro("outlier_bytes", &Matrix::outlier_bytes);
+}
+
+void bind_cache(nb::module_& module) {
+  module.attr("BLOCK_TOKENS") = kBlockTokens;
+  module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  nb::enum_<KvType>(module, "KvType").value("F32", KvType::kF32).value("F16", KvType::kF16).value("Q8", KvType::kQ8);
+  module.def("kv_head_bytes", [](KvType type, int head_dim) { return KvLayout{type, head_dim}.head_bytes(); });
+  nb::class_<KvCache>(module, "KvCache")
+      .def("__init__",
+           [](KvCache* self, KvType type, int layers, int kv_heads, int head_dim, const Array<uint8_t>& pool) {
+             const KvLayout layout{type, head_dim};
+             require(pool.ndim() == 2 && pool.shape(1) >= size_t(layers) * kv_heads * layout.head_bytes(),
+                     "the pool's blocks are too small");
+             new (self) KvCache{layout, layers, kv_heads, pool.data(), int(pool.shape(0)), pool.shape(1)};
+           });
+}
+
+void run_program(Program& program, const Indices& token_ids, const Indices& chunks, const Indices& block_table,
+                 const Indices& output_rows, const Indices& sources, const Array<const uint8_t>& draws,
+                 const Array<int32_t>& tokens, const Array<float>& logprobs, const Array<int32_t>& candidate_ids,
+                 const Array<float>& candidate_logits, const Array<float>& logits) {
+  program.run({view(token_ids), view_as<Chunk>(chunks), view(block_table), view(output_rows), view_as<Source>(sources)},
+              view_as<Draw>(draws),
+              {view(tokens), view(logprobs), view(candidate_ids), view(candidate_logits), view(logits)});
+}
+
+void encode(Program& program, const Indices& token_ids, const Indices& chunks, const Indices& block_table,
+            const Indices& output_rows, const Indices& token_types, const Array<float>& rows) {
+  program.encode({view(token_ids), view_as<Chunk>(chunks), view(block_table), view(output_rows), {}, view(token_types)},
+                 view(rows));
+}
+
+void bind_program(nb::module_& module) {
+  nb::class_<OpTrace>(module, "OpTrace").def_ro("seconds", &OpTrace::seconds).def_ro("excerpt", &OpTrace::excerpt);
+  nb::class_<Program>(module, "Program")
+      .def(
+          "__init__",
+          [](Program* self, std::string_view isa, ThreadPool& pool, const KvCache* cache, std::vector<Op*> ops,
+             const Buffer& output) { new (self) Program(find_kernels(isa), pool, cache, std::move(ops), output); },
+          nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
+      .def("run", run_program, WithoutGil())
+      .def("encode", encode, WithoutGil())
+      .def_prop_ro("weight_bytes_read", &Program::weight_bytes_read)
+      .def("traces", &Program::traces, nb::rv_policy::copy)
+      .def_prop_ro("scratch_bytes", &Program::scratch_bytes);
+}
+
+}  // namespace
+}  // namespace tokenmill
+
+NB_MODULE(_native, module) {
+  nanobind::set_leak_warnings(false);  // a model that is still loaded at exit is no leak
+  tokenmill::bind_machine(module);
+  tokenmill::bind_weights(module);
+  tokenmill::bind_cache(module);
+  tokenmill::bind_ops(module);
+  tokenmill::bind_program(module);
+}

@@ -1,0 +1,89 @@
+#include "bindings/ops.h"
+
+#include <nanobind/stl/vector.h>
+
+#include "bindings/arrays.h"
+#include "runtime/attention.h"
+#include "runtime/encoder_attention.h"
+#include "runtime/experts.h"
+#include "runtime/linear.h"
+#include "runtime/row_ops.h"
+
+namespace tokenmill {
+namespace {
+
+using Vector = Array<const float>;
+constexpr auto any = nb::arg();
+constexpr auto optional = nb::arg().none();
+
+void bind_row_ops(nb::module_& module) {
+  nb::enum_<Embed::Index>(module, "Index")
+      .value("token", Embed::Index::kToken)
+      .value("position", Embed::Index::kPosition)
+      .value("token_type", Embed::Index::kTokenType);
+  nb::class_<Embed, Op>(module, "Embed")
+      .def(nb::init<const Matrix&, Embed::Index, int, float, const Buffer*, Buffer&>(), any, any, any, any, optional,
+           any);
+  nb::class_<Norm, Op>(module, "Norm")
+      .def("__init__", [](Norm* self, const Buffer& input, bool subtract_mean, float epsilon, const Vector& gain,
+                          const Vector& bias, Buffer& output) {
+        new (self) Norm(input, subtract_mean, epsilon, view(gain), view(bias), output);
+      });
+  nb::class_<Add, Op>(module, "Add").def(nb::init<const Buffer&, const Buffer&, Buffer&>());
+  nb::class_<SelectOutputs, Op>(module, "SelectOutputs").def(nb::init<const Buffer&, Buffer&>());
+}
+
+void bind_products(nb::module_& module) {
+  nb::enum_<Activation>(module, "Activation")
+      .value("none", Activation::kNone)
+      .value("silu", Activation::kSilu)
+      .value("gelu", Activation::kGelu)
+      .value("gelu_tanh", Activation::kGeluTanh)
+      .value("relu", Activation::kRelu);
+  nb::class_<Finish>(module, "Finish").def(nb::init<Activation, float, float>());
+  nb::class_<Linear, Op>(module, "Linear")
+      .def(
+          "__init__",
+          [](Linear* self, const Buffer& input, const std::vector<const Matrix*>& matrices,
+             const std::vector<Vector>& biases, Finish finish, bool gated, const Buffer* residual,
+             const std::vector<Buffer*>& outputs) {
+            std::vector<std::span<const float>> views;
+            for (const auto& bias : biases) views.push_back(view(bias));
+            new (self) Linear(input, matrices, views, finish, gated, residual, outputs);
+          },
+          any, any, any, any, any, optional, any);
+  nb::class_<Experts, Op>(module, "Experts")
+      .def(nb::init<const Buffer&, const Buffer&, const std::vector<const Matrix*>&, Activation, int, bool,
+                    const Buffer*, Buffer&, Buffer&, Buffer&>(),
+           any, any, any, any, any, any, optional, any, any, any);
+}
+
+void bind_attention(nb::module_& module) {
+  nb::class_<Rotary>(module, "Rotary")
+      .def("__init__", [](Rotary* self, const Vector& frequencies, bool adjacent, float magnitude) {
+        new (self) Rotary(view(frequencies), adjacent, magnitude);
+      });
+  nb::class_<Scoring>(module, "Scoring")
+      .def(nb::init<float, Rotary*, float, int, std::vector<float>, std::vector<float>>(), any, optional, any, any, any,
+           any);
+  nb::class_<StoreKeys, Op>(module, "StoreKeys")
+      .def(nb::init<const Buffer&, const Buffer&, const KvCache&, int, Rotary*>(), any, any, any, any, optional);
+  nb::class_<CachedAttention, Op>(module, "CachedAttention")
+      .def(nb::init<const Buffer&, const KvCache&, int, bool, const Scoring&, Buffer&>());
+  nb::class_<CausalAttention, Op>(module, "CausalAttention")
+      .def(nb::init<const Buffer&, const Buffer&, const Buffer&, const KvCache&, int, const Scoring&, Buffer&>());
+  nb::class_<EncoderAttention, Op>(module, "EncoderAttention")
+      .def(nb::init<const Buffer&, const Buffer&, const Buffer&, int, const Scoring&, Buffer&>());
+}
+
+}  // namespace
+
+void bind_ops(nb::module_& module) {
+  nb::class_<Buffer>(module, "Buffer").def(nb::init<int>()).def_prop_ro("nbytes", &Buffer::bytes);
+  nb::class_<Op>(module, "Op");
+  bind_row_ops(module);
+  bind_products(module);
+  bind_attention(module);
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,129 @@
+"""A graph translated into native ops, which one call replays."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill import _native
+from tokenmill.backends.cpu.loading import read_vector
+from tokenmill.ops import graph as ops
+from tokenmill.ops.backend import OpTrace
+from tokenmill.ops.graph import Graph, Value
+from tokenmill.ops.weights import Weight
+
+Buffers = list[_native.Buffer]
+
+
+class Program:
+    """Owns the native ops and their buffers. The matrices, the cache and the threads must outlive it."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        matrices: Mapping[Weight, _native.Matrix],
+        kv_cache: _native.KvCache,
+        instruction_set: str,
+        thread_pool: _native.ThreadPool,
+    ) -> None:
+        self._graph, self._matrices, self._cache = graph, matrices, kv_cache
+        self._buffers = _share_buffers(graph)
+        self._distinct_buffers = set(self._buffers.values())
+        self._rotary = cache(_translate_rotary)
+        self._expert_rooms: dict[tuple[int, ...], Buffers] = {}
+        self._ops = [self._translate(op) for op in graph.ops]
+        self._names = [*map(ops.op_name, graph.ops)]
+
+        last = graph.ops[-1]
+        self.output_width = last.outputs[0].width if last.outputs else 0
+        self.selects_outputs = any(isinstance(op, ops.SelectOutputs) for op in graph.ops)
+        used_cache = kv_cache if any(map(_uses_cache, graph.ops)) else None
+        output = self._buffers[(last.outputs or last.inputs)[0]]
+        self.native = _native.Program(instruction_set, thread_pool, used_cache, self._ops, output)
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.native.scratch_bytes + sum(buffer.nbytes for buffer in self._distinct_buffers)
+
+    def traces(self, sampled: bool) -> list[OpTrace]:
+        traces = zip([*self._names, "sample"], self.native.traces(), strict=True)
+        return [OpTrace(name, trace.seconds, trace.excerpt) for name, trace in traces][: None if sampled else -1]
+
+    def _translate(self, op: ops.Op) -> _native.Op:
+        inputs, outputs = ([self._buffers[value] for value in values] for values in (op.inputs, op.outputs))
+        match op:
+            case ops.Embed():
+                table, index = self._matrices[op.table], _native.Index[op.index]
+                return _native.Embed(table, index, op.offset, op.scale, _optional(inputs, 0), outputs[0])
+            case ops.Norm():
+                gain = read_vector(op.gain) if op.gain else np.ones(op.group, np.float32)
+                return _native.Norm(inputs[0], op.subtract_mean, op.epsilon, gain, read_vector(op.bias), outputs[0])
+            case ops.Linear():
+                matrices = [self._matrices[projection.matrix] for projection in op.projections]
+                biases = [read_vector(projection.bias) for projection in op.projections]
+                finish = _native.Finish(_native.Activation[op.activation or "none"], op.scale, op.soft_cap or 0)
+                return _native.Linear(inputs[0], matrices, biases, finish, op.gated, _optional(inputs, 1), outputs)
+            case ops.Experts():
+                return self._translate_experts(op, inputs, outputs[0])
+            case ops.Add():
+                return _native.Add(inputs[0], inputs[1], outputs[0])
+            case ops.Attention():
+                return self._translate_attention(op, inputs, outputs[0])
+            case ops.StoreSource():
+                return _native.StoreKeys(inputs[0], inputs[1], self._cache, op.layer, None)
+            case ops.SelectOutputs():
+                return _native.SelectOutputs(inputs[0], outputs[0])
+
+    def _translate_experts(self, op: ops.Experts, inputs: Buffers, output: _native.Buffer) -> _native.Op:
+        widths = op.experts[0].up.shape
+        inner, results = self._expert_rooms.setdefault(widths, [*map(_native.Buffer, widths)])
+        self._distinct_buffers |= {inner, results}
+        matrices = [self._matrices[matrix] for each in op.experts for matrix in (each.gate, each.up, each.down)]
+        activation, residual = _native.Activation[op.activation], _optional(inputs, 2)
+        return _native.Experts(
+            inputs[0], inputs[1], matrices, activation, op.top_k, op.renormalize, residual, inner, results, output
+        )
+
+    def _translate_attention(self, op: ops.Attention, inputs: Buffers, output: _native.Buffer) -> _native.Op:
+        rules = op.scoring
+        rotary = self._rotary(rules.rotary) if rules.rotary else None
+        slopes, distance_bias = _flat(rules.slopes), _flat(rules.distance_bias)
+        scoring = _native.Scoring(rules.scale, rotary, rules.soft_cap or 0, rules.window or 0, slopes, distance_bias)
+        if op.cross:
+            return _native.CachedAttention(inputs[0], self._cache, op.layer, True, scoring, output)
+        query, key, value = inputs
+        if op.causal:
+            return _native.CausalAttention(query, key, value, self._cache, op.layer, scoring, output)
+        return _native.EncoderAttention(query, key, value, self._graph.kv_shape.kv_heads, scoring, output)
+
+
+def _translate_rotary(rotary: ops.Rotary) -> _native.Rotary:
+    return _native.Rotary(rotary.frequencies, rotary.adjacent_pairs, rotary.magnitude)
+
+
+def _optional(buffers: Buffers, index: int) -> _native.Buffer | None:
+    return buffers[index] if index < len(buffers) else None
+
+
+def _flat(values: NDArray[np.float32] | None) -> list[float]:
+    return [] if values is None else list(values.ravel().tolist())
+
+
+def _uses_cache(op: ops.Op) -> bool:
+    return isinstance(op, ops.StoreSource) or (isinstance(op, ops.Attention) and (op.causal or op.cross))
+
+
+def _share_buffers(graph: Graph) -> dict[Value, _native.Buffer]:
+    """A value takes over the buffer of one that is no longer needed, so all layers work in the same warm memory."""
+    last_use = {value: index for index, op in enumerate(graph.ops) for value in op.inputs}
+    free: defaultdict[int, list[_native.Buffer]] = defaultdict(list)
+    buffers = {}
+    for index, op in enumerate(graph.ops):
+        for value in op.outputs:
+            buffers[value] = free[value.width].pop() if free[value.width] else _native.Buffer(value.width)
+        for value in dict.fromkeys(op.inputs):
+            if last_use[value] == index:
+                free[value.width].append(buffers[value])
+    return buffers

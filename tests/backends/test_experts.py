@@ -1,0 +1,100 @@
+"""Mixtures of experts on every instruction set, against the reference backend."""
+
+import numpy as np
+import pytest
+
+from support.graphs import INSTRUCTION_SETS, REFERENCE, cpu, encoder_batch, feed, load, new_graph, outputs, weight
+from tokenmill import _native
+from tokenmill.ops.graph import Expert, Projection
+from tokenmill.ops.weights import Encoding
+
+pytestmark = pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+
+TOKENS, EXPERTS, WIDTH, INNER = 150, 7, 70, 97
+ROWS = np.random.default_rng(0).standard_normal((TOKENS, WIDTH))
+LOGITS = np.random.default_rng(1).standard_normal((TOKENS, EXPERTS)).round(1)  # rounded, so that some tie
+SHAPES = (INNER, WIDTH), (INNER, WIDTH), (WIDTH, INNER)
+
+
+def random_experts(poisoned=()):
+    random = np.random.default_rng(2)
+    return [
+        Expert(*(weight(random.standard_normal(shape) * (np.nan if index in poisoned else 0.1)) for shape in SHAPES))
+        for index in range(EXPERTS)
+    ]
+
+
+def mixture(experts, top_k=2, renormalize=True, logits=LOGITS, residual=True):
+    graph = new_graph()
+    x = feed(graph, ROWS)
+    options = {"activation": "silu", "top_k": top_k, "renormalize": renormalize, "add_to": x if residual else None}
+    graph.experts(x, feed(graph, logits), experts, **options)
+    return graph
+
+
+def encodings(experts, dtypes, delta_ratio=0.0):
+    """`dtypes` are those of gate, up and down."""
+    pairs = (pair for each in experts for pair in zip((each.gate, each.up, each.down), dtypes, strict=True))
+    return {matrix: Encoding(dtype, delta_ratio=delta_ratio) for matrix, dtype in pairs}
+
+
+@pytest.mark.parametrize(("top_k", "renormalize"), [(1, False), (2, True), (3, False), (EXPERTS, True)])
+def test_experts_equal_the_reference(isa, top_k, renormalize):
+    graph = mixture(random_experts(), top_k, renormalize, residual=renormalize)
+    found, expected = (outputs(load(each, graph), range(TOKENS)) for each in (cpu(isa), REFERENCE))
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtypes", [("Q8", "Q8", "Q8"), ("Q4", "Q5", "Q3H")])
+def test_a_quantised_expert_is_exactly_its_two_products(isa, dtypes):
+    experts = random_experts()
+    held = encodings(experts, dtypes, delta_ratio=0.01)
+    mixed = outputs(load(cpu(isa), mixture(experts, top_k=1, residual=False), held), range(TOKENS))
+    for index, expert in enumerate(experts):
+        graph = new_graph()
+        (inner,) = graph.linear(
+            feed(graph, ROWS), Projection(expert.gate), Projection(expert.up), activation="silu", gated=True
+        )
+        graph.linear(inner, Projection(expert.down))
+        tokens = np.flatnonzero(LOGITS.argmax(1) == index)
+        np.testing.assert_array_equal(mixed[tokens], outputs(load(cpu(isa), graph, held), tokens))
+
+
+@pytest.mark.parametrize("dtypes", [("F32", "F32", "F32"), ("Q4", "F16", "Q8")])
+def test_experts_do_not_depend_on_the_batch_or_threads(isa, dtypes):
+    experts = random_experts()
+    graph, held = mixture(experts, top_k=4), encodings(experts, dtypes)
+    whole = outputs(load(cpu(isa, threads=1), graph, held), range(TOKENS))
+    stage = load(cpu(isa, threads=3), graph, held)
+    pieces = np.split(np.arange(TOKENS), [1, 2, 5, 40])
+    np.testing.assert_array_equal(np.concatenate([outputs(stage, piece) for piece in pieces]), whole)
+
+
+def test_a_step_reads_only_the_chosen_experts(isa):
+    tokens = [3, 4]
+    chosen = set(np.argsort(-LOGITS[tokens], kind="stable")[:, :2].ravel())
+    clean = load(cpu(isa), mixture(random_experts()))
+    stage = load(cpu(isa), mixture(random_experts(poisoned=set(range(EXPERTS)) - chosen)))
+    np.testing.assert_array_equal(outputs(stage, tokens), outputs(clean, tokens))
+    expert_bytes = sum(_native.packed_bytes("F32", *shape) for shape in SHAPES)
+    assert stage.weight_bytes_read == len(chosen) * expert_bytes
+    assert np.isnan(outputs(stage, range(TOKENS))).any()
+    assert stage.weight_bytes_read == EXPERTS * expert_bytes
+
+
+@pytest.mark.parametrize("column", [0, EXPERTS - 1])
+def test_a_router_that_overflows_spoils_only_its_own_row(isa, column):
+    logits = LOGITS.copy()
+    logits[1, column] = np.nan
+    found, clean = (outputs(load(cpu(isa), mixture(random_experts(), logits=x)), range(3)) for x in (logits, LOGITS))
+    assert np.isnan(found[1]).all()
+    np.testing.assert_array_equal(found[[0, 2]], clean[[0, 2]])
+
+
+def test_experts_with_no_rows_read_nothing(isa):
+    graph = new_graph()
+    x, logits = (graph.select_outputs(feed(graph, rows)) for rows in (ROWS, LOGITS))
+    graph.experts(x, logits, random_experts(), activation="silu", top_k=2, renormalize=True)
+    stage = load(cpu(isa), graph)
+    assert stage.encode(encoder_batch([range(5)])).shape == (0, WIDTH)
+    assert stage.weight_bytes_read == 0
