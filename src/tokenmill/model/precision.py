@@ -3,13 +3,17 @@
 from dataclasses import dataclass
 
 from tokenmill.config.settings import MATRIX_ROLES, ModelSettings
-from tokenmill.ops.graph import Graph, Linear, Norm
+from tokenmill.ops.graph import Experts, Graph, Linear, Norm
 from tokenmill.ops.weights import FLOAT_TYPES, Encoding, Weight
 
 # These types take half a bit per weight less than their budget, which pays for one more bit in half of the weights.
 _WIDER = {"Q4": "Q5", "Q3": "Q4", "Q2": "Q3"}
 # By the KL divergence that 4-bit rounding adds per weight, the most first. Measured on SmolLM2-360M.
 _SENSITIVITY = ("value", "down", "key", "up", "query", "attention_output", "gate")
+# Too small to be worth an error. A router's would be a jump, to another expert.
+_UNQUANTISED = dict.fromkeys(("router", "classifier"), "F32") | dict.fromkeys(
+    ("position_embedding", "token_type_embedding", "pooler", "head_transform", "project_in", "project_out"), "F16"
+)
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ def _asked_type(matrix: Weight, main: str, settings: ModelSettings) -> str:
         return override
     if main in FLOAT_TYPES or matrix.role in MATRIX_ROLES:
         return main
-    return "F16" if matrix.role == "position_embedding" else "Q8"
+    return _UNQUANTISED.get(matrix.role, "Q8")
 
 
 def _most_sensitive_half(matrices: list[Weight]) -> list[Weight]:
@@ -71,6 +75,12 @@ def _most_sensitive_half(matrices: list[Weight]) -> list[Weight]:
 
 
 def _input_gains(graph: Graph) -> dict[Weight, Weight]:
-    gains = {op.outputs[0]: op.gain for op in graph.ops if isinstance(op, Norm)}
-    products = (op for op in graph.ops if isinstance(op, Linear) and op.inputs[0] in gains)
-    return {projection.matrix: gains[op.inputs[0]] for op in products for projection in op.projections}
+    ops = graph.all_ops()
+    gains = {op.outputs[0]: op.gain for op in ops if isinstance(op, Norm) and op.gain}
+    found: dict[Weight, Weight] = {}
+    for op in ops:
+        if isinstance(op, Linear) and op.inputs[0] in gains:
+            found |= {projection.matrix: gains[op.inputs[0]] for projection in op.projections}
+        elif isinstance(op, Experts) and op.inputs[0] in gains:
+            found |= {matrix: gains[op.inputs[0]] for expert in op.experts for matrix in (expert.gate, expert.up)}
+    return found

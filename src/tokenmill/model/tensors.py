@@ -1,16 +1,26 @@
 """Finds each weight of a spec among a checkpoint's tensors."""
 
+import copy
+import math
+import re
 from collections.abc import Mapping
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tokenmill.errors import ModelError
-from tokenmill.model.views import Part, Transposed
+from tokenmill.model.views import Part, Picked, Reshaped, Transposed
 from tokenmill.ops.graph import Projection
 from tokenmill.ops.weights import Weight
+from tokenmill.quant import dequantize
 from tokenmill.spec.schema import TensorNames
 from tokenmill.types.tensor import StoredTensor
 
 _MAX_LISTED = 12
+_OLD_SUFFIXES = {"weight": "gamma", "bias": "beta"}  # of the norms in checkpoints that came from TensorFlow
+_VARIANT = re.compile("^(cross|expert|shared)_")  # such a matrix is quantised and profiled as the plain one is
 
 
 class TensorFinder:
@@ -18,37 +28,61 @@ class TensorFinder:
 
     def __init__(self, names: TensorNames, tensors: Mapping[str, StoredTensor]) -> None:
         self._names, self._tensors = names, tensors
+        self._stack = "decoder"
         self._unused = set(tensors)
-        self._problems: list[str] = []
+        self._problems: dict[str, None] = {}  # in order, and each once
 
-    def weight(self, role: str, layer: int | None, *shape: int) -> Weight:
-        if role in self._names.transposed:
-            tensor = self._find(role, layer, "weight", shape[::-1])
-            return Weight(role, layer, shape, Transposed(tensor) if tensor else None)
-        return Weight(role, layer, shape, self._find(role, layer, "weight", shape))
+    def for_encoder(self) -> "TensorFinder":
+        """Looks under the encoder's names, and keeps its notes with this finder's."""
+        finder = copy.copy(self)
+        finder._stack = "encoder"
+        return finder
+
+    def weight(self, role: str, layer: int | None, *shape: int, expert: int | None = None) -> Weight:
+        transposed = role in self._names.transposed and len(shape) == 2
+        tensor = self._find(role, layer, "weight", shape[::-1] if transposed else shape, expert)
+        return Weight(_VARIANT.sub("", role), layer, shape, Transposed(tensor) if tensor and transposed else tensor)
 
     def bias(self, role: str, layer: int | None, length: int) -> Weight:
         return Weight(role, layer, (length,), self._find(role, layer, "bias", (length,)))
 
-    def split(self, role: str, layer: int, rows: Mapping[str, int], columns: int, biased: bool) -> list[Projection]:
-        """The projections that one stored matrix holds on top of each other; `rows` gives their roles and heights."""
+    def values(self, role: str, *shape: int) -> NDArray[np.float32]:
+        """A small table, read now. Ones stand in for one that is not there."""
+        tensor = self.weight(role, None, *shape).tensor
+        if tensor is None:
+            return np.ones(shape, np.float32)
+        return dequantize(tensor.read_rows(0, math.prod(shape[:-1])), tensor.dtype).reshape(shape)
+
+    def split(
+        self, role: str, layer: int, rows: Mapping[str, int], columns: int, biased: bool, groups: int = 1
+    ) -> list[Projection]:
+        """The projections that one stored matrix holds on top of each other; `rows` gives their roles and heights.
+
+        With several groups, each group holds its share of every projection.
+        """
         matrix = self.weight(role, layer, sum(rows.values()), columns)
         bias = self.bias(role, layer, matrix.shape[0]) if biased else None
         projections, start = [], 0
         for part, length in rows.items():
-            projections.append(
-                Projection(_part(matrix, part, start, length), bias and _part(bias, part, start, length))
-            )
+            place = (part, start, length, groups)
+            projections.append(Projection(_part(matrix, *place), bias and _part(bias, *place)))
             start += length
         return projections
 
+    def unstack(self, role: str, layer: int, count: int, rows: int, columns: int) -> list[Weight]:
+        """The matrices of a tensor that has three axes."""
+        stack = self.weight(role, layer, count, rows, columns)
+        shape = (count * rows, columns)
+        flat = replace(stack, shape=shape, tensor=stack.tensor and Reshaped(stack.tensor, shape))
+        return [_part(flat, flat.role, index * rows, rows, 1) for index in range(count)]
+
     def ignore(self, role: str) -> None:
-        self._unused -= set(self._spellings(role, None, "weight"))
+        self._unused.difference_update(self._spellings(role, None, "weight", None))
 
     def check(self) -> None:
         """An unused tensor is an error too: running without it would give wrong answers that read well."""
         unused = sorted(name for name in self._unused if not any(fnmatchcase(name, p) for p in self._names.ignored))
-        if problems := self._problems + [f"{name!r} has no place in this architecture" for name in unused]:
+        if problems := [*self._problems, *(f"{name!r} has no place in this architecture" for name in unused)]:
             listed = "".join(f"\n  {problem}" for problem in problems[:_MAX_LISTED])
             more = f"\n  and {len(problems) - _MAX_LISTED} more" if len(problems) > _MAX_LISTED else ""
             raise ModelError(
@@ -57,25 +91,44 @@ class TensorFinder:
                 "in a format other than GGUF."
             )
 
-    def _spellings(self, role: str, layer: int | None, suffix: str) -> list[str]:
-        name = self._names.roles[role].format(layer=layer)
-        return [f"{prefix}{name}.{suffix}" for prefix in self._names.prefixes]
+    def _spellings(self, role: str, layer: int | None, suffix: str, expert: int | None) -> list[str]:
+        """In order of preference; the last is the plainest."""
+        roles, names = self._names.roles, []
+        for key in (f"{self._stack}_{role}", role):
+            endings = (_OLD_SUFFIXES[suffix], suffix)
+            stems = [f"{stem}.{ending}" for stem in roles.get(key, ()) for ending in endings]
+            if names := list(roles.get(f"{key}.{suffix}", stems)):
+                break
+        for field, value in (("{layer}", layer), ("{expert}", expert), ("{stack}", self._stack)):
+            names = [name.replace(field, str(value)) for name in names]
+        return [prefix + name for name in names for prefix in self._names.prefixes]
 
-    def _find(self, role: str, layer: int | None, suffix: str, shape: tuple[int, ...]) -> StoredTensor | None:
+    def _find(
+        self, role: str, layer: int | None, suffix: str, shape: tuple[int, ...], expert: int | None = None
+    ) -> StoredTensor | None:
         if not self._tensors:
             return None
-        spellings = self._spellings(role, layer, suffix)
+        spellings = self._spellings(role, layer, suffix, expert)
         name = next((name for name in spellings if name in self._tensors), None)
         if name is None:
-            self._problems.append(f"{spellings[-1]} is missing")
+            problem = f"{spellings[-1]} is missing" if spellings else f"the spec names no tensor for {role}.{suffix}"
+            self._problems[problem] = None
             return None
-        self._unused.discard(name)
-        if (found := tuple(self._tensors[name].shape)) != shape:
-            self._problems.append(f"{name} has the shape {list(found)}, not {list(shape)}")
-            return None
-        return self._tensors[name]
+        self._unused.difference_update(spellings)  # a tied tensor may be stored under each of its names
+        tensor = self._tensors[name]
+        if (found := tuple(tensor.shape)) == shape:
+            return tensor
+        if found == (1, *shape) or shape == (1, *found):  # one row, stored as a matrix or as a vector
+            return Reshaped(tensor, shape)
+        self._problems[f"{name} has the shape {list(found)}, not {list(shape)}"] = None
+        return None
 
 
-def _part(whole: Weight, role: str, start: int, length: int) -> Weight:
-    tensor = Part(whole.tensor, start, length) if whole.tensor else None
+def _part(whole: Weight, role: str, start: int, length: int, groups: int) -> Weight:
+    tensor: StoredTensor | None = None
+    if whole.tensor and groups == 1:
+        tensor = Part(whole.tensor, start, length)
+    elif whole.tensor:
+        rows = np.arange(whole.shape[0]).reshape(groups, -1)
+        tensor = Picked(whole.tensor, rows[:, start // groups : (start + length) // groups].ravel())
     return Weight(role, whole.layer, (length, *whole.shape[1:]), tensor)

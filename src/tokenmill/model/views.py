@@ -1,11 +1,12 @@
 """Parts and rearrangements of stored tensors that are themselves read in slices."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.quant import row_bytes
+from tokenmill.quant import dequantize, row_bytes
 from tokenmill.types.tensor import StoredTensor
 
 _TRANSPOSE_ROWS = 128  # few enough for the strided copy to stay in cache
@@ -55,3 +56,61 @@ class Transposed:
             end = min(columns, first + _TRANSPOSE_ROWS)
             rows[:, first:end] = self.original.read_rows(first, end).view(rows.dtype)[:, start:stop].T
         return rows.view(np.uint8)
+
+
+@dataclass(frozen=True, eq=False)
+class Picked:
+    """The given rows of a matrix, or elements of a vector of floats."""
+
+    whole: StoredTensor
+    indices: NDArray[np.int64]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.indices), *self.whole.shape[1:])
+
+    @property
+    def dtype(self) -> str:
+        return self.whole.dtype
+
+    def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+        if len(self.shape) == 1:
+            return self.whole.read_rows(0, 1).reshape(self.whole.shape[0], -1)[self.indices].reshape(1, -1)
+        wanted = self.indices[start:stop]
+        runs = np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
+        return np.concatenate([self.whole.read_rows(int(run[0]), int(run[-1]) + 1) for run in runs])
+
+
+@dataclass(frozen=True)
+class Reshaped:
+    """The same rows, under other leading axes."""
+
+    original: StoredTensor
+    shape: tuple[int, ...]
+
+    @property
+    def dtype(self) -> str:
+        return self.original.dtype
+
+    def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+        return self.original.read_rows(start, stop)
+
+
+@dataclass(frozen=True)
+class Computed:
+    """A matrix whose rows `compute(start, stop)` gives."""
+
+    shape: tuple[int, ...]
+    compute: Callable[[int, int], NDArray[np.floating]]
+    dtype = "F32"
+
+    def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+        return np.ascontiguousarray(self.compute(start, stop), np.float32).view(np.uint8)
+
+
+def unit_rows(matrix: StoredTensor) -> Computed:
+    def compute(start: int, stop: int) -> NDArray[np.floating]:
+        rows = dequantize(matrix.read_rows(start, stop), matrix.dtype)
+        return np.asarray(rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12))
+
+    return Computed(matrix.shape, compute)

@@ -1,123 +1,106 @@
-"""Finds a checkpoint's family and fills in its blocks.
+"""Finds a checkpoint's family and fills in its blocks."""
 
-A family's file has `[blocks]` for what is always so, and a section per convention (`hf`, `gguf`) with:
-
-    architectures   the checkpoints that the section describes
-    blocks          more blocks; a value is a literal or a table that says where to look:
-                      { key = "a" or ["a", "b.c"], default = ..., aliases = { stored = "ours" } }
-                      { has_tensor = "name" }, { lacks_tensor = "name" }, { rows_of = "name" }
-    only            config keys that we support only when absent or at the given value
-    tensors         the fields of TensorNames
-"""
-
-import math
-import tomllib
 from collections.abc import Mapping
-from dataclasses import MISSING, fields
-from functools import cache
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
 from tokenmill.errors import ModelError
+from tokenmill.spec.files import Rules, known_architectures, read_rules, read_spec_text
+from tokenmill.spec.kinds import MAX_SIZE
 from tokenmill.spec.schema import Blocks, ModelSpec, TensorNames
+from tokenmill.spec.values import BlockValues
 from tokenmill.types.tensor import StoredTensor
 
-MAX_LAYERS = 1024
-MAX_SIZE = 2**24  # of any width or count; products of two then fit the kernels' integers
+MAX_EXPERTS = 1024
+MAX_RELATIVE_DISTANCE = 2**16
 
 
 def resolve_spec(
-    convention: str, architecture: str, config: Mapping[str, Any], tensors: Mapping[str, StoredTensor]
+    convention: str,
+    architecture: str,
+    config: Mapping[str, Any],
+    tensors: Mapping[str, StoredTensor],
+    spec_file: Path | None = None,
 ) -> ModelSpec:
-    family = _find_family(convention, architecture)
-    section = family[convention]
-    problems = [
-        f"{key} = {found!r} is not supported (only {value!r} is)"
-        for key, value in section.get("only", {}).items()
-        if (found := _look_up(config, key)) not in (None, value)
+    """`spec_file` is a user's own spec, in our form or Inferflow's."""
+    file, rules = _find_rules(convention, architecture, config, tensors, spec_file)
+    values = BlockValues(rules.blocks, architecture, config, tensors)
+    found = values.all()
+    problems = values.problems + [
+        f"{values.spelled(key)} = {setting!r:.80} is not supported (only {value!r} is)"
+        for key, value in rules.only.items()
+        if (setting := values.setting(key)) not in (None, value)
     ]
-    rules = family["blocks"] | section["blocks"]
-    values = {}
-    for field in fields(Blocks):
-        origin, value = _evaluate(field.name, rules.get(field.name), config, tensors)
-        if value is None:
-            if field.default is MISSING:
-                problems.append(f"{origin} is missing")
-        elif expected := _violated_type(field.type, value):
-            problems.append(f"{origin} = {value!r} is not supported (it must be {expected})")
-        else:
-            values[field.name] = value
-
-    if not problems:
-        names = {key: tuple(value) if isinstance(value, list) else value for key, value in section["tensors"].items()}
-        spec = ModelSpec(family["name"], Blocks(**values), TensorNames(**names))
-        problems = _contradictions(spec)
-    if problems:
-        raise ModelError(
-            f"This {architecture} model cannot be run as configured: {'; '.join(problems)}. "
-            "Check that its files are the publisher's own, or choose another model."
+    if problems := problems or _contradictions(Blocks(**found)):
+        remedy = (
+            f"Check the model's config and the [blocks] and [{convention}.blocks] that {file} gives."
+            if file == spec_file
+            else "Check that its files are the publisher's own, or choose another model."
         )
-    return spec
+        raise ModelError(f"This {architecture} model cannot be run as configured: {'; '.join(problems)}. {remedy}")
+    roles = {role: (names,) if isinstance(names, str) else tuple(names) for role, names in rules.roles.items()}
+    lists = {key: tuple(value) for key, value in rules.name_lists.items()}
+    return ModelSpec(file.stem, Blocks(**found), TensorNames(roles=roles, **lists))
 
 
-@cache
-def _families() -> list[dict[str, Any]]:
-    files = sorted((Path(__file__).parent / "families").glob("*.toml"))
-    return [tomllib.loads(file.read_text(encoding="utf-8")) | {"name": file.stem} for file in files]
+def _find_rules(
+    convention: str,
+    architecture: str,
+    config: Mapping[str, Any],
+    tensors: Mapping[str, StoredTensor],
+    spec_file: Path | None,
+) -> tuple[Path, Rules]:
+    known = known_architectures(convention)
+    classes = config.get("architectures")  # a few publishers name only their model's class
+    family = known.get(architecture or (str(classes[0]) if isinstance(classes, list) and classes else ""))
+    if spec_file:
+        from tokenmill.spec import inferflow
+
+        text = read_spec_text(spec_file)
+        if not inferflow.is_specification(text):
+            return spec_file, read_rules(spec_file, convention)
+        structure = inferflow.read_structure(spec_file, text)
+        # A family's own file knows what Inferflow's form cannot say, and what some of its predefined specs get wrong.
+        if not family:
+            return spec_file, inferflow.translate(spec_file, structure, convention, tensors.keys())
+    if not family:
+        raise ModelError(
+            f"The architecture {architecture!r:.80} is not supported. "
+            f"Describe it in a file for --spec, or choose one of: {', '.join(sorted(known, key=str.lower))}."
+        )
+    return family, read_rules(family, convention)
 
 
-def _find_family(convention: str, architecture: str) -> dict[str, Any]:
-    known = {name: family for family in _families() for name in family.get(convention, {}).get("architectures", ())}
-    if architecture not in known:
-        raise ModelError(f"The architecture {architecture!r} is not supported. Choose one of: {', '.join(known)}.")
-    return known[architecture]
-
-
-def _evaluate(name: str, rule: Any, config: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) -> tuple[str, Any]:
-    """Where the value comes from, for messages, and the value or None."""
-    match rule:
-        case {"has_tensor": tensor}:
-            return tensor, tensor in tensors
-        case {"lacks_tensor": tensor}:
-            return tensor, tensor not in tensors
-        case {"rows_of": tensor}:
-            return f"the tensor {tensor}", tensors[tensor].shape[0] if tensor in tensors else None
-        case {"key": keys}:
-            keys = [keys] if isinstance(keys, str) else keys
-            for key in keys:
-                if (value := _look_up(config, key)) is not None:
-                    return key, rule.get("aliases", {}).get(str(value), value)
-            return keys[0], rule.get("default")
-    return name, rule
-
-
-def _look_up(config: Any, key: str) -> Any:
-    """GGUF's keys have dots in them; in config.json a dot steps into an object."""
-    if not isinstance(config, Mapping):
-        return None
-    outer, dot, inner = key.partition(".")
-    return config.get(key) if key in config or not dot else _look_up(config.get(outer), inner)
-
-
-def _violated_type(kind: Any, value: Any) -> str | None:
-    if get_origin(kind) is Literal:
-        return None if value in get_args(kind) else f"one of {', '.join(get_args(kind))}"
-    if kind is bool:
-        return None if isinstance(value, bool) else "true or false"
-    if kind is float:
-        return None if type(value) in (int, float) and 0 < value < math.inf else "a positive number"
-    return None if type(value) is int and 0 < value <= MAX_SIZE else f"a whole number from 1 to {MAX_SIZE}"
-
-
-def _contradictions(spec: ModelSpec) -> list[str]:
-    blocks = spec.blocks
+def _contradictions(blocks: Blocks) -> list[str]:
+    heads, head_dim, rotary = blocks.heads, blocks.head_dim, blocks.positions == "rotary"
+    factor_counts = {len(blocks.rope_short_factors), len(blocks.rope_long_factors)}
     checks = {
-        f"{blocks.layers} layers are more than {MAX_LAYERS}": blocks.layers > MAX_LAYERS,
-        f"{blocks.heads} heads cannot share {spec.kv_heads} KV heads evenly": blocks.heads % spec.kv_heads,
-        f"{blocks.heads} heads of size {spec.head_dim} are not usable": not 0
-        < blocks.heads * spec.head_dim
-        <= MAX_SIZE,
-        f"{spec.rope_dim} rotary dimensions do not suit heads of {spec.head_dim}": blocks.positions == "rotary"
-        and (spec.rope_dim % 2 or spec.rope_dim > spec.head_dim),
+        f"{heads} heads cannot share {blocks.kv_heads} KV heads evenly": heads % blocks.kv_heads,
+        f"{heads} heads of size {head_dim} are not usable": heads * head_dim > MAX_SIZE,
+        f"{blocks.rope_dim} rotary dimensions do not suit heads of {head_dim}": rotary
+        and (blocks.rope_dim % 2 or blocks.rope_dim > head_dim),
+        f"longrope needs {blocks.rope_dim // 2} short and as many long factors": blocks.rope_rule == "longrope"
+        and not blocks.rope_stored_factors
+        and factor_counts != {blocks.rope_dim // 2},
+        f"{blocks.rope_rule} needs a base and an original context above 1": blocks.rope_rule in ("yarn", "longrope")
+        and min(blocks.rope_theta, blocks.rope_original_context) <= 1,
+        f"{blocks.experts_per_token} of {blocks.experts} experts cannot be chosen": blocks.experts
+        and not 0 < blocks.experts_per_token <= blocks.experts,
+        f"{blocks.experts} experts are more than {MAX_EXPERTS}": blocks.experts > MAX_EXPERTS,
+        "experts must be gated, with no bias, output scale or fused gate": blocks.experts
+        and (
+            not blocks.gated or blocks.feed_forward_bias or blocks.fused_gate or blocks.feed_forward_output_scale != 1
+        ),
+        "parallel branches need their norms before them, and no encoder": blocks.branches != "serial"
+        and (blocks.norm_placement != "before" or blocks.network == "encoder_decoder"),
+        "an output scale cannot precede a norm around a branch": blocks.norm_placement == "around"
+        and {blocks.attention_output_scale, blocks.feed_forward_output_scale} != {1},
+        "only an encoder has a choice of head": blocks.head != "none" and blocks.network != "encoder",
+        f"the start token {blocks.start_token} is not in the vocabulary": blocks.start_token >= blocks.vocab_size,
+        f"sinusoidal positions do not suit a width of {blocks.width}": blocks.positions.startswith("sinusoidal")
+        and (blocks.width % 2 or blocks.width < 4),
+        f"{blocks.relative_buckets} buckets cannot cover a distance of {blocks.relative_max_distance}": not (
+            2 <= blocks.relative_buckets // 2 < blocks.relative_max_distance <= MAX_RELATIVE_DISTANCE
+        ),
     }
     return [problem for problem, found in checks.items() if found]
