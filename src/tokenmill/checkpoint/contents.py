@@ -17,4 +17,6 @@ class Checkpoint:
     tensors: Mapping[str, StoredTensor] = field(repr=False)
     generation_config: Mapping[str, Any] = field(default_factory=dict)
     tokenizer_files: Mapping[str, Path] = field(default_factory=dict)  # by their usual names in a model's folder
+    sentence_files: Mapping[str, Path] = field(default_factory=dict)  # sentence-transformers', likewise
+    specification: Path | None = None  # Inferflow's file, if it named the model's files and describes the network too
     named_tokens: Mapping[str, str] = field(default_factory=dict)  # such as eos_token; they overrule every file

@@ -130,12 +130,15 @@ def read_json(path: Path) -> dict[str, Any]:
     return parse_json(read_text(path), path)
 
 
-def parse_json(text: str | bytes, path: Path) -> dict[str, Any]:
+def parse_json_value(text: str | bytes, path: Path) -> object:
     try:
-        document = json.loads(text)
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{path} does not hold valid JSON: {error}. Correct it or download it again.") from None
-    if not isinstance(document, dict):
+
+
+def parse_json(text: str | bytes, path: Path) -> dict[str, Any]:
+    if not isinstance(document := parse_json_value(text, path), dict):
         raise ModelError(f"{path} must hold a JSON object, in braces. Correct it or download it again.")
     return document
 

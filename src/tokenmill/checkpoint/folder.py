@@ -19,6 +19,13 @@ def file_names(folder: Path) -> set[str]:
         raise ModelError(f"Cannot read the folder {folder}: {error}. Check its name and permissions.") from None
 
 
+def sentence_files(folder: Path) -> dict[str, Path]:
+    names = {
+        path.relative_to(folder).as_posix() for pattern in ("*.json", "*/config.json") for path in folder.glob(pattern)
+    }
+    return {name: folder / name for name in layout.sentence_files(names)}
+
+
 def open_folder(folder: Path, *, weights: bool, weights_file: str | None = None) -> Checkpoint:
     names = file_names(folder)
     if layout.CONFIG not in names:
@@ -45,6 +52,7 @@ def open_folder(folder: Path, *, weights: bool, weights_file: str | None = None)
         tensors=tensors,
         generation_config=read_json(folder / layout.GENERATION_CONFIG) if layout.GENERATION_CONFIG in names else {},
         tokenizer_files={name: folder / name for name in layout.tokenizer_files(names)},
+        sentence_files=sentence_files(folder),
     )
 
 

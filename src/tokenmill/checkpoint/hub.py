@@ -3,6 +3,7 @@
 import glob
 import logging
 import os
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -37,6 +38,8 @@ class HubModel:
             wanted = self._wanted(listed or present)
             if not wanted[0].endswith(".gguf") and not listed and not layout.vocabulary_files(present):
                 return None  # another program fetched only the weights
+            if not (listed or essentials_only) and _may_lack_pooling(snapshot, wanted):
+                return None
             if present.issuperset(wanted) and present.issuperset(_shards(snapshot, wanted)):
                 return _entry(snapshot, wanted)
         except (OSError, ValueError, ModelError):
@@ -87,7 +90,8 @@ class HubModel:
                 f"or {layout.CONFIG} with safetensors or PyTorch weights."
             )
         wanted = [name for name in (layout.CONFIG, layout.GENERATION_CONFIG) if name in names]
-        return wanted + layout.tokenizer_files(names) + ([weights_file] if self.weights and weights_file else [])
+        wanted += layout.tokenizer_files(names) + layout.sentence_files(names)
+        return wanted + ([weights_file] if self.weights and weights_file else [])
 
     def _gguf_files(self, names: Collection[str]) -> list[str]:
         models = layout.gguf_models(names, self.quantisation)
@@ -120,6 +124,13 @@ def _cached_listing(path: Path) -> Collection[str]:
     """The repository's files, which recent versions of the client note in the cache."""
     files = read_json(path).get("files") if path.is_file() else None
     return files if isinstance(files, dict) else ()
+
+
+def _may_lack_pooling(snapshot: Path, wanted: list[str]) -> bool:
+    """A model without a head is served for embeddings, and transformers does not fetch the files that define them."""
+    if wanted[0] != layout.CONFIG or layout.SENTENCE_MODULES in wanted:
+        return False
+    return bool(re.search(r"(?<!Head)Model\b", str(read_json(snapshot / layout.CONFIG).get("architectures"))))
 
 
 def _shards(snapshot: Path, wanted: list[str]) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 from tokenmill.checkpoint import layout
 from tokenmill.checkpoint.contents import Checkpoint
 from tokenmill.checkpoint.files import parse_json, read_json, read_text
-from tokenmill.checkpoint.folder import file_names, read_weights, refuse_foreign_quantisation
+from tokenmill.checkpoint.folder import file_names, read_weights, refuse_foreign_quantisation, sentence_files
 from tokenmill.checkpoint.gguf import open_gguf
 from tokenmill.checkpoint.llama2c import open_llama2c
 from tokenmill.errors import ModelError
@@ -61,10 +61,15 @@ def open_specification(path: Path, *, weights: bool, model_dir: Path | None) -> 
                 refuse_foreign_quantisation(config, folder)
             tensors = _tensors(model_files) if weights else {}
             checkpoint = Checkpoint(folder.name, "hf", str(config.get("model_type", "")), config, tensors)
-            checkpoint = replace(checkpoint, tokenizer_files=_by_usual_names(folder, tokenizer_files))
+            checkpoint = replace(
+                checkpoint,
+                tokenizer_files=_by_usual_names(folder, tokenizer_files),
+                sentence_files=sentence_files(folder),
+            )
     generation_config = located(specification.get("generation_config", ""))
     return replace(
         checkpoint,
+        specification=path if "network_structure" in specification else None,
         generation_config=read_json(*generation_config) if generation_config else {},
         named_tokens={name: specification[name] for name in _TOKENS if specification.get(name)},
     )

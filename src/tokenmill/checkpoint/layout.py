@@ -11,6 +11,8 @@ from tokenmill.errors import ModelError
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 INDEX_SUFFIX = "index.json"
+SENTENCE_MODULES = "modules.json"
+SENTENCE_SETTINGS = ("sentence_bert_config.json", "config_sentence_transformers.json")
 
 # Both in order of preference.
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -56,6 +58,14 @@ def vocabulary_files(names: Collection[str]) -> list[str]:
 
 def tokenizer_files(names: Collection[str]) -> list[str]:
     return [name for name in TOKENIZER_SETTINGS if name in names] + vocabulary_files(names)
+
+
+def sentence_files(names: Collection[str]) -> list[str]:
+    """What sentence-transformers adds to a model: its list of modules, and their settings."""
+    if SENTENCE_MODULES not in names:
+        return []
+    pooling = [name for name in names if re.fullmatch(r"[^/]*Pooling/config\.json", name)]
+    return [SENTENCE_MODULES, *(name for name in SENTENCE_SETTINGS if name in names), *pooling]
 
 
 def gguf_models(names: Collection[str], quantisation: str | None = None) -> dict[str, list[str]]:

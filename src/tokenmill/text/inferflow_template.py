@@ -65,8 +65,16 @@ def encode_encoder_input(tokenizer: Tokenizer, encoder_template: str | None, que
     """An encoder's input. Here `{res_prefix}` stands in place."""
     template = query.encoder_input_template or encoder_template
     if not template:
-        return tokenizer.encode(query.text, parse_special=False)
+        return tokenizer.encode(_paragraphs(query.system_prompt, query.text), parse_special=False)
     return _encode(tokenizer, _fill(_parse(tokenizer, template), query.text, query.system_prompt, query.res_prefix))
+
+
+def encode_masked_input(tokenizer: Tokenizer, encoder_template: str | None, query: Query) -> list[int]:
+    """An encoder's input, in which the mask is the one control token that a user may write."""
+    template = query.encoder_input_template or encoder_template
+    before, after = ([], []) if template else tokenizer.frame
+    parts = _fill(_parse(tokenizer, template or "{query}"), query.text, query.system_prompt, query.res_prefix)
+    return before + _encode(tokenizer, (piece for part in parts for piece in _split_at_masks(tokenizer, part))) + after
 
 
 def encode_chat(tokenizer: Tokenizer, decoder_template: str | None, messages: Sequence[Mapping[str, Any]]) -> list[int]:
@@ -128,6 +136,14 @@ def _split_at_special_tokens(tokenizer: Tokenizer, text: str) -> Iterator[_Part]
     for index, piece in enumerate(_special_token_pattern(tokenizer).split(text)):
         if piece:
             yield _Token(tokenizer.special_tokens[piece]) if index % 2 else piece
+
+
+def _split_at_masks(tokenizer: Tokenizer, part: str | _Token) -> Iterator[str | _Token]:
+    if isinstance(part, str) and (mask := tokenizer.mask_token):
+        *texts, part = part.split(mask)
+        for text in texts:  # a mask stands for a word with the space before it
+            yield from (text.rstrip(), _Token(tokenizer.special_tokens[mask]))
+    yield part
 
 
 @lru_cache(maxsize=16)

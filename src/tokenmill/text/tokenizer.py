@@ -37,6 +37,8 @@ class Tokenizer:
             self.token_id(named_tokens[name]) if name in named_tokens else None
             for name in ("bos_token", "eos_token", "unk_token")
         )
+        masks = (named_tokens.get("mask_token"), "[MASK]", "<mask>")
+        self.mask_token = next((mask for mask in masks if mask in self.special_tokens), None)
         self.end_ids = frozenset(id_ for id_ in (*end_ids, self.eos_id) if id_ is not None)
         self.pieces = Pieces(backend, self.vocab_size, frozenset(self.special_tokens.values()))
 
@@ -60,8 +62,24 @@ class Tokenizer:
         if parse_special:
             # Only the batch methods release the GIL.
             return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special)[0].ids)
-        before, after = self._frame if add_special else ([], [])
+        before, after = self.frame if add_special else ([], [])
         return before + self._literal.encode([text]) + after
+
+    def encode_unframed(self, texts: Sequence[str], param: str) -> list[list[int]]:
+        """Without what the model expects around a text. `param` names the request's field in an error."""
+        for text in texts:
+            require_unicode(text, param)
+        return [each.ids for each in self._backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    def join_pair(self, first: list[int], second: list[int]) -> tuple[list[int], list[int]]:
+        """Two unframed texts as one input: its token ids, and the token type of each."""
+        ids: list[int] = []
+        types: list[int] = []
+        for text, token_id, token_type in self._pair_frame:
+            part = [token_id] if text is None else (first, second)[text]
+            ids += part
+            types += [token_type] * len(part)
+        return ids, types
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """The prompt for the assistant's next turn. The template writes BOS itself if the model wants one."""
@@ -81,11 +99,18 @@ class Tokenizer:
         return LiteralEncoder(self._backend)
 
     @cached_property
-    def _frame(self) -> tuple[list[int], list[int]]:
+    def frame(self) -> tuple[list[int], list[int]]:
         """The ids that `add_special` puts before and after a text."""
         probe = self._backend.encode("a")
         is_added = probe.special_tokens_mask
         return probe.ids[: is_added.index(0)], probe.ids[len(is_added) - is_added[::-1].index(0) :]
+
+    @cached_property
+    def _pair_frame(self) -> list[tuple[int | None, int, int]]:
+        """For each place in a pair: which text goes there, or else which token; and its token type."""
+        probe = self._backend.encode("a", "a")
+        places = list(zip(probe.sequence_ids, probe.ids, probe.type_ids, strict=True))
+        return [place for i, place in enumerate(places) if place[0] is None or not i or places[i - 1][0] != place[0]]
 
     @cached_property
     def _chat_template(self) -> "ChatTemplate":

@@ -118,7 +118,11 @@ def frame(tokenizer: Tokenizer, named_tokens: Mapping[str, str], before: str | N
     ids = {name: tokenizer.token_to_id(named_tokens[name]) for name in (before, after) if name and name in named_tokens}
     known = [(name, token_id) for name, token_id in ids.items() if token_id is not None]
     template = [name for name in (before, "$A", after) if name == "$A" or name in dict(known)]
-    tokenizer.post_processor = processors.TemplateProcessing(single=template, special_tokens=known)
+    closing = template[template.index("$A") + 1 :]
+    # BERT tells the second text of a pair by its token type, and the others by a doubled separator.
+    is_bert = isinstance(tokenizer.model, models.WordPiece)
+    second = [f"{name}:1" for name in ("$B", *closing)] if is_bert else [*closing, "$B", *closing]
+    tokenizer.post_processor = processors.TemplateProcessing(template, template + second, known)
 
 
 def _with_spaces(model: models.Model, rules: SpaceRules) -> Tokenizer:
