@@ -7,12 +7,23 @@ from typing import TYPE_CHECKING
 
 from tokenmill.errors import InvalidRequestError, ModelError, RequestError, SettingsError, TokenmillError
 from tokenmill.types.completion import Completion
+from tokenmill.types.predictions import MaskCandidate, RankedDocument
 
 if TYPE_CHECKING:
     from tokenmill.llm.api import LLM
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "Completion", "InvalidRequestError", "ModelError", "RequestError", "SettingsError", "TokenmillError"]
+__all__ = [
+    "LLM",
+    "Completion",
+    "InvalidRequestError",
+    "MaskCandidate",
+    "ModelError",
+    "RankedDocument",
+    "RequestError",
+    "SettingsError",
+    "TokenmillError",
+]
 
 
 def __getattr__(name: str) -> object:

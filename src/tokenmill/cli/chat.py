@@ -13,7 +13,8 @@ from tokenmill.errors import ModelError, RequestError
 from tokenmill.types.sampling import SamplingParams
 
 if TYPE_CHECKING:
-    from tokenmill.llm.host import ServedModel
+    from tokenmill.llm.served import ServedModel
+    from tokenmill.types.request import Prompt
 
 _KEYS = "Ctrl-C stops an answer, /clear forgets the conversation, Ctrl-D or /exit leaves."
 _ROOM_FOR_ANSWER = 512  # tokens that old turns must leave free, in a context that is large enough
@@ -70,8 +71,8 @@ class _Conversation:
 
     def reply_to(self, text: str) -> terminal.Answer:
         """A message that fails leaves the history as it was."""
-        messages, prompt_ids = self._fit([*self._history, {"role": "user", "content": text}])
-        answer = terminal.answer(self._model, prompt_ids, self._params, terminal.write)
+        messages, prompt = self._fit([*self._history, {"role": "user", "content": text}])
+        answer = terminal.answer(self._model, prompt, self._params, terminal.write)
         print(flush=True)
         if dropped := len(self._history) + 1 - len(messages):
             terminal.note(f"To fit the context of {self._context} tokens, the {dropped} oldest messages were dropped.")
@@ -81,13 +82,15 @@ class _Conversation:
         self._history = [*messages, {"role": "assistant", "content": answer.text}]
         return answer
 
-    def _fit(self, messages: list[dict[str, str]]) -> tuple[list[dict[str, str]], list[int]]:
+    def _fit(self, messages: list[dict[str, str]]) -> tuple[list[dict[str, str]], "Prompt"]:
         """Drops whole turns from the front, never the system prompt or the new message."""
+        from tokenmill.llm import prompts
+
         room = min(self._params.max_tokens or _ROOM_FOR_ANSWER, self._context // 4)
         while True:
-            prompt_ids = self._model.tokenizer.encode_chat([*self._opening, *messages])
-            if len(prompt_ids) + room <= self._context or len(messages) == 1:
-                return messages, prompt_ids
+            prompt = prompts.from_messages(self._model, [*self._opening, *messages])
+            if len(prompt.ids) + room <= self._context or len(messages) == 1:
+                return messages, prompt
             messages = messages[2:]
 
 

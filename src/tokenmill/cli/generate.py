@@ -12,7 +12,7 @@ from tokenmill.errors import InvalidRequestError
 from tokenmill.types.sampling import SamplingParams
 
 if TYPE_CHECKING:
-    from tokenmill.llm.host import ServedModel
+    from tokenmill.llm.served import ServedModel
 
 EXIT_INTERRUPTED = 130
 
@@ -41,7 +41,7 @@ def generate(
         bool, typer.Option("--ignore-eos", help="Run on past the model's end tokens.", rich_help_panel="Sampling")
     ] = False,
 ) -> None:
-    """Write one completion to standard output.
+    """Write one completion to standard output, or for a model such as BERT the likeliest tokens for each mask.
 
     Example: tokenmill generate HuggingFaceTB/SmolLM2-135M-Instruct "The capital of France is"
     """
@@ -63,12 +63,30 @@ def generate(
     )
     text = _read_prompt(prompt)
     with terminal.loaded_model(flags.settings([model])) as served:
-        tokenizer = served.tokenizer
-        prompt_ids = tokenizer.encode_chat([{"role": "user", "content": text}]) if chat else tokenizer.encode(text)
-        answer = terminal.answer(served, prompt_ids, params, (lambda _: None) if as_json else terminal.write)
+        from tokenmill.llm import prompts
+
+        if served.info.task == "fill-mask":
+            _fill_masks(served, text, top_k, as_json=as_json)
+            return
+        encoded = (
+            prompts.from_messages(served, [{"role": "user", "content": text}])
+            if chat
+            else prompts.from_text(served, text)
+        )
+        answer = terminal.answer(served, encoded, params, (lambda _: None) if as_json else terminal.write)
         print(_as_json(served, answer) if as_json else "")
     if answer.finish_reason == "abort":
         raise typer.Exit(EXIT_INTERRUPTED)
+
+
+def _fill_masks(model: "ServedModel", text: str, top_k: int, *, as_json: bool) -> None:
+    from tokenmill.llm.encoder_tasks import DEFAULT_CANDIDATES
+
+    (masks,) = model.run(model.encoder("fill-mask").mask_filling(text, top_k or DEFAULT_CANDIDATES))
+    if as_json:
+        print(json.dumps({"model": model.info.name, **terminal.masks_document(masks)}))
+    else:
+        terminal.write_masks(masks)
 
 
 def _read_prompt(argument: str | None) -> str:

@@ -9,6 +9,7 @@ import json
 import os
 import queue
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,7 +26,7 @@ from tokenmill.types.sampling import SamplingParams
 from tokenmill.types.timeline import now
 
 if TYPE_CHECKING:
-    from tokenmill.llm.host import ServedModel
+    from tokenmill.llm.served import ServedModel
     from tokenmill.text import Tokenizer
     from tokenmill.types.request import Output, Request
 
@@ -83,6 +84,9 @@ def run_queries(path: str | Path, flags: Flags, *, as_json: bool = False) -> Non
     room_for_all = replace(ini.settings.models[0], max_queue=len(ini.queries))
     with terminal.loaded_model(resolve(replace(ini.settings, models=(room_for_all,)), ini.warnings, flags)) as model:
         _warn(_template_problems(model.settings, model.tokenizer))
+        if model.info.task == "fill-mask":
+            _fill_masks(model, ini, as_json=as_json)
+            return
         started = now()
         answers: list[dict[str, Any]] = []
         for query, (request, arrivals) in zip(ini.queries, list(_submit(model, ini)), strict=True):
@@ -92,8 +96,31 @@ def run_queries(path: str | Path, flags: Flags, *, as_json: bool = False) -> Non
         _report(answers, now() - started, as_json=as_json)
 
 
+def _fill_masks(model: "ServedModel", ini: InferenceIni, *, as_json: bool) -> None:
+    from tokenmill.llm import prompts
+
+    answers = []
+    for number, query in enumerate(ini.queries, start=1):
+        with _naming_query(number):
+            (masks,) = model.run(prompts.masks_of_query(model, query))
+        answers.append(terminal.masks_document(masks))
+        if not as_json:
+            terminal.note(f"Query {number}: {query.text}")
+            terminal.write_masks(masks)
+    if as_json:
+        print(json.dumps({"answers": answers}))
+
+
+@contextmanager
+def _naming_query(number: int) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"query{number}: {error}") from None
+
+
 def _submit(model: "ServedModel", ini: InferenceIni) -> Iterator[tuple["Request", "queue.SimpleQueue[Output]"]]:
-    from tokenmill.text.inferflow_template import encode_query
+    from tokenmill.llm import prompts
     from tokenmill.types.request import Request
 
     params = SamplingParams(
@@ -101,13 +128,10 @@ def _submit(model: "ServedModel", ini: InferenceIni) -> Iterator[tuple["Request"
     )
     for number, query in enumerate(ini.queries, start=1):
         arrivals: queue.SimpleQueue[Output] = queue.SimpleQueue()
-        try:
-            request = Request(
-                encode_query(model.tokenizer, model.settings.decoder_template, query), params, arrivals.put
-            )
+        with _naming_query(number):
+            prompt = prompts.from_query(model, query)
+            request = Request(prompt.ids, params, arrivals.put, decoder_ids=prompt.decoder_ids)
             model.submit(request)
-        except InvalidRequestError as error:
-            raise InvalidRequestError(f"query{number}: {error}") from None
         yield request, arrivals
 
 

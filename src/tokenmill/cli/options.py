@@ -67,6 +67,13 @@ FlagGroup = Mapping[str, Sequence[Flag]]  # by the title of their panel in --hel
 MODEL_FLAGS: FlagGroup = {
     "Model": (
         Flag(
+            "spec",
+            Path,
+            "FILE",
+            "Describes the network: a family's TOML file, or Inferflow's model_spec.json.",
+            "by the model's own config",
+        ),
+        Flag(
             "weights", str, "TYPE", f"{', '.join(WEIGHT_TYPES)}. auto keeps a quantised file as it is, else means Q8."
         ),
         Flag("delta_ratio", float, "SHARE", "Share of each quantised matrix that is kept exactly, as outliers.", "0"),

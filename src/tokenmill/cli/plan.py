@@ -90,11 +90,12 @@ def _describe(model: "ModelPlan") -> str:
         for dtype, size in model.weight_bytes_by_type.items()
     ]
     cache = [
-        [_marked(dtype, model.kv_cache), f"{size:,}", _mib(size * model.max_context)]
+        [_marked(dtype, model.kv_cache), f"{size:,}", _mib(size * model.request_tokens)]
         for dtype, size in model.kv_bytes_per_token_by_type.items()
     ]
     weights_table = _table(["--weights", "Bytes", "MiB", "Bits per weight"], *weights)
-    return "\n\n".join([title, weights_table, _table(["--kv-cache", "Bytes per token", "MiB per user"], *cache)])
+    cache_tables = [_table(["--kv-cache", "Bytes per token", "MiB per user"], *cache)] if model.request_tokens else []
+    return "\n\n".join([title, weights_table, *cache_tables])
 
 
 def _budget(result: "Plan") -> str:
@@ -120,10 +121,9 @@ def _verdict(result: "Plan") -> str:
 
 
 def _users(model: "ModelPlan") -> str:
-    from tokenmill.ops.backend import BLOCK_TOKENS
-    from tokenmill.scheduler.sequence import blocks_for
-
     users, context = model.max_users, model.max_context
+    if users is None:
+        return f"{model.name} fits. It is an encoder, so it keeps no KV cache and memory does not limit its users."
     if not users:
         return (
             f"{model.name} fits, but its KV cache cannot hold one context of {context:,} tokens. "
@@ -132,7 +132,7 @@ def _users(model: "ModelPlan") -> str:
     lines = [f"{model.name} fits, for {users:,} user{'s' * (users > 1)} of {context:,} tokens."]
     # By default `serve` takes less than all the memory, and runs fewer requests at once than might fit.
     limits = {
-        "--kv-cache-tokens": model.kv_cache_tokens // BLOCK_TOKENS // blocks_for(context),
+        "--kv-cache-tokens": model.kv_cache_tokens // model.request_tokens,
         "--max-concurrent": model.max_concurrent,
     }
     if binding := [flag for flag, limit in limits.items() if limit < users]:

@@ -17,7 +17,7 @@ from tokenmill.errors import SettingsError
 from tokenmill.server.listener import listen, url_of
 
 if TYPE_CHECKING:
-    from tokenmill.llm.host import ServedModel
+    from tokenmill.llm.served import ServedModel
 
 _Check = Annotated[bool, typer.Option("--check", help="Print the resolved settings and exit, without loading weights.")]
 

@@ -29,9 +29,10 @@ def end_startup() -> None:
 def describe(info: "ModelInfo") -> str:
     cache_bytes = info.kv_cache_tokens * info.kv_bytes_per_token
     swap = f", swap {info.swap_tokens:,} tokens" if info.swap_tokens else ""
+    cache = f"KV cache {info.kv_cache} for {info.kv_cache_tokens:,} tokens (up to {_size(cache_bytes)}){swap}"
     return (
         f"{info.name}: weights {info.weights} ({_size(info.weight_bytes)}), context {info.max_context:,}, "
-        f"KV cache {info.kv_cache} for {info.kv_cache_tokens:,} tokens (up to {_size(cache_bytes)}){swap}, "
+        f"{cache if info.task == 'generate' else f'task {info.task}'}, "
         f"{info.instruction_set} on {info.threads} thread{'s' * (info.threads > 1)}"
     )
 

@@ -4,18 +4,19 @@ import queue
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tokenmill.cli.startup import begin_startup, describe, end_startup
 from tokenmill.config.settings import Settings
+from tokenmill.types.predictions import MaskCandidate
 from tokenmill.types.sampling import SamplingParams
 
 if TYPE_CHECKING:
-    from tokenmill.llm.host import ServedModel
-    from tokenmill.types.request import FinishReason, Output, Request
+    from tokenmill.llm.served import ServedModel
+    from tokenmill.types.request import FinishReason, Output, Prompt, Request
 
 
 def _sampling(name: str, metavar: str, text: str) -> Any:
@@ -51,14 +52,14 @@ def loaded_model(settings: Settings) -> Iterator["ServedModel"]:
         yield model
 
 
-def answer(model: "ServedModel", prompt_ids: list[int], params: SamplingParams, show: Callable[[str], None]) -> Answer:
+def answer(model: "ServedModel", prompt: "Prompt", params: SamplingParams, show: Callable[[str], None]) -> Answer:
     """Shows the text piece by piece. Ctrl-C ends the answer early."""
     from tokenmill.types.request import Request
 
     if params.top_k == 0 and params.top_p == 1:
         params = replace(params, strategy=model.settings.strategy)
     arrivals: queue.SimpleQueue[Output] = queue.SimpleQueue()
-    request = Request(prompt_ids, params, arrivals.put)
+    request = Request(prompt.ids, params, arrivals.put, decoder_ids=prompt.decoder_ids)
     outputs: list[Output] = []
     model.submit(request)
     try:
@@ -75,6 +76,19 @@ def answer(model: "ServedModel", prompt_ids: list[int], params: SamplingParams, 
         [token_id for output in outputs for token_id in output.token_ids],
         (outputs[-1].finish_reason if outputs else None) or "abort",
     )
+
+
+def write_masks(masks: list[list[MaskCandidate]]) -> None:
+    """Inferflow's columns: rank, token, id and probability. A blank line parts one mask from the next."""
+    tables = (
+        "".join(f"{rank}\t{each.text}\t{each.token_id}\t{each.probability:.4f}\n" for rank, each in enumerate(mask, 1))
+        for mask in masks
+    )
+    write("\n".join(tables))
+
+
+def masks_document(masks: list[list[MaskCandidate]]) -> dict[str, Any]:
+    return {"masks": [list(map(asdict, mask)) for mask in masks]}
 
 
 def write(text: str) -> None:

@@ -19,6 +19,7 @@ class ModelSettings:
     source: str  # a Hugging Face name, a folder or a file
     name: str | None = None  # as served; by default the checkpoint's own
     model_dir: Path | None = None  # where the files lie, if `source` is an Inferflow model specification
+    spec: Path | None = None  # the user's own description of the network, in our form or Inferflow's
     weights: str = "auto"
     weight_overrides: Mapping[str, str] = field(default_factory=dict)  # matrix role -> data type
     quant_threshold: int = 0  # matrices with fewer elements stay F16

@@ -3,27 +3,27 @@
 import math
 import secrets
 
-from tokenmill.errors import EngineError
+from tokenmill.engine.base import not_finite
 from tokenmill.ops.batch import Samples
-from tokenmill.runner.steps import Draw
+from tokenmill.runner.steps import GREEDY, Draw
 from tokenmill.sampling.random import uniform
 from tokenmill.sampling.strategies import StrategySampler
 from tokenmill.scheduler import Sequence
 from tokenmill.text import TextStream, Tokenizer
 from tokenmill.types.request import FinishReason, Output, Request
 
-_GREEDY: Draw = (0.0, 0.0, 1.0, 0, -1)
 _MAX_TEMPERATURE = 1e30  # a draw holds it in 32 bits
 
 
 class Generation:
-    def __init__(self, request: Request, tokenizer: Tokenizer, vocab_size: int, max_length: int) -> None:
-        params = request.params
-        self.request = request
-        self.sequence = Sequence(request.prompt_ids)
-        self._max_length = min(max_length, len(request.prompt_ids) + (params.max_tokens or max_length))
+    def __init__(
+        self, request: Request, sequence: Sequence, tokenizer: Tokenizer, vocab_size: int, max_length: int
+    ) -> None:
+        params, prompt_ids = request.params, sequence.tokens.tolist()
+        self.request, self.sequence = request, sequence
+        self._max_length = min(max_length, len(prompt_ids) + (params.max_tokens or max_length))
         self._end_ids = frozenset() if params.ignore_eos else tokenizer.end_ids
-        self._text = TextStream(tokenizer, request.prompt_ids, params.stop)
+        self._text = TextStream(tokenizer, prompt_ids, params.stop)
         self._seed = secrets.randbits(64) if params.seed is None else params.seed
         top_k = max(0, min(params.top_k, vocab_size))
         self._filters = (min(params.temperature, _MAX_TEMPERATURE), params.top_p, top_k, -1)
@@ -31,7 +31,7 @@ class Generation:
             params.strategy,
             temperature=params.temperature,
             seed=self._seed,
-            prompt_ids=request.prompt_ids,
+            prompt_ids=prompt_ids,
             banned_ids=_unspeakable_ids(tokenizer, vocab_size),
             end_ids=tokenizer.end_ids,
         )
@@ -39,15 +39,12 @@ class Generation:
 
     def next_draw(self) -> Draw:
         """A strategy chooses among the candidates itself, and uses the best token only to find their probabilities."""
-        return _GREEDY if self._strategy else (uniform(self._seed, len(self.sequence.tokens)), *self._filters)
+        return GREEDY if self._strategy else (uniform(self._seed, len(self.sequence.tokens)), *self._filters)
 
     def advance(self, samples: Samples, row: int) -> Output:
         token, logprob = samples.tokens.item(row), samples.logprobs.item(row)
         if math.isnan(logprob):
-            raise EngineError(
-                "The model produced logits that are not finite. Its weights may be damaged, or its values too large "
-                "for 16 bits: try --kv-cache F32 and --weights BF16."
-            )
+            raise not_finite("logits")
         if self._strategy:
             ids, logits = (
                 each[row, : self.num_candidates] for each in (samples.candidate_ids, samples.candidate_logits)

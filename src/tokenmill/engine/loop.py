@@ -3,8 +3,9 @@
 import logging
 import threading
 from collections.abc import Sequence
+from typing import Any
 
-from tokenmill.engine.batcher import Batcher
+from tokenmill.engine.base import BaseBatcher
 from tokenmill.types.timeline import now
 
 _log = logging.getLogger("tokenmill.engine")
@@ -15,7 +16,7 @@ STALL_S = 60.0  # steps are paced to take seconds at most, so one this long is s
 class Engine:
     """Gives the next step to the model that has had the least time, so that busy models get equal shares."""
 
-    def __init__(self, batchers: Sequence[Batcher]) -> None:
+    def __init__(self, batchers: Sequence[BaseBatcher[Any]]) -> None:
         self._seconds_used = dict.fromkeys(batchers, 0.0)
         self._news = threading.Event()
         self._closing = False
@@ -60,7 +61,7 @@ class Engine:
             for batcher in self._seconds_used:
                 batcher.shut_down(self._fault)
 
-    def _take_turn(self, busy: list[Batcher]) -> None:
+    def _take_turn(self, busy: list[BaseBatcher[Any]]) -> None:
         used = self._seconds_used
         chosen = min(busy, key=used.__getitem__)
         for batcher in used:  # an idle model saves up no credit

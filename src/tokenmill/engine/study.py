@@ -6,7 +6,6 @@ from pathlib import Path
 
 from tokenmill.errors import SettingsError
 from tokenmill.ops.backend import OpTrace
-from tokenmill.scheduler import Step
 
 _log = logging.getLogger("tokenmill.study")
 
@@ -24,19 +23,19 @@ class Study:
         except OSError as error:
             raise SettingsError(f"Cannot write the tensor dump {tensor_dump}: {error.strerror}.") from error
 
-    def report(self, step: Step, seconds: float, traces: list[OpTrace]) -> None:
+    def report(self, sequences: int, prompt_tokens: int, seconds: float, traces: list[OpTrace]) -> None:
         self._steps += 1
         by_op: defaultdict[str, float] = defaultdict(float)
         for trace in traces:
             by_op[trace.name] += trace.seconds
         _log.info(
             "%s step %d: %d sequences, %d prompt tokens, %.2f ms (%s)",
-            *(self._model_name, self._steps, len(step.chunks), step.prefill_tokens, 1000 * seconds),
+            *(self._model_name, self._steps, sequences, prompt_tokens, 1000 * seconds),
             ", ".join(f"{name} {1000 * spent:.2f}" for name, spent in by_op.items()),
             extra={"model_name": self._model_name},
         )
         if self._dump:
-            self._append_excerpts(self._dump, traces[:-1])
+            self._append_excerpts(self._dump, [trace for trace in traces if len(trace.excerpt)])
 
     def _append_excerpts(self, path: Path, traces: list[OpTrace]) -> None:
         try:

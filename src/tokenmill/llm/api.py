@@ -2,19 +2,25 @@
 
 import os
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Self, TypedDict, Unpack, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.config.settings import ModelSettings, Settings
 from tokenmill.errors import EngineError, InvalidRequestError
-from tokenmill.llm.host import ModelHost, ServedModel
-from tokenmill.text.inferflow_template import encode_chat
+from tokenmill.llm import prompts
+from tokenmill.llm.encoder_tasks import DEFAULT_CANDIDATES, rank
+from tokenmill.llm.host import ModelHost
+from tokenmill.llm.served import ServedModel
 from tokenmill.types.completion import Completion
+from tokenmill.types.predictions import MaskCandidate, RankedDocument
 from tokenmill.types.request import Output, Request
+from tokenmill.types.request import Prompt as EncodedPrompt
 from tokenmill.types.sampling import SamplingParams
 from tokenmill.types.strategy import Strategy
 
@@ -49,6 +55,7 @@ class LLM:
         self,
         model: str | os.PathLike[str],
         *,
+        spec: str | os.PathLike[str] | None = None,
         weights: str = ModelSettings.weights,
         delta_ratio: float = ModelSettings.delta_ratio,
         kv_cache: str = ModelSettings.kv_cache,
@@ -62,6 +69,7 @@ class LLM:
     ) -> None:
         settings = ModelSettings(
             source=os.fspath(model),
+            spec=None if spec is None else Path(spec),
             weights=weights,
             delta_ratio=delta_ratio,
             kv_cache=kv_cache,
@@ -82,7 +90,7 @@ class LLM:
     def generate(self, prompt: Sequence[Prompt], **options: Unpack[SamplingOptions]) -> list[Completion]: ...
     def generate(self, prompt: Any, **options: Unpack[SamplingOptions]) -> Completion | list[Completion]:
         """Continue a text or a list of token ids. A list of prompts runs as one batch and gives a list."""
-        is_single = isinstance(prompt, str) or (len(prompt) > 0 and isinstance(prompt[0], Integral))
+        is_single = _is_single(prompt)
         calls: list[_Call] = []
         try:
             for each in [prompt] if is_single else prompt:
@@ -105,6 +113,33 @@ class LLM:
         """Like `chat`, giving the text piece by piece."""
         yield from _Call(self._model, self._encode_chat, messages, options).texts()
 
+    def embed(
+        self, text: Prompt | Sequence[Prompt], *, truncate: bool = False, dimensions: int | None = None
+    ) -> NDArray[np.float32]:
+        """The embedding of a text or of a list of token ids. A list of either gives a matrix, with a row for each.
+
+        An input that is too long is refused, unless `truncate` is set. `dimensions` keeps only the leading values.
+        """
+        model, is_single = self._model, _is_single(text)
+        given: Any = [text] if is_single else text
+        inputs = [_text_or_ids(each, "input") for each in given]
+        encoder = model.encoder("embed")
+        vectors = model.run(encoder.embedding(inputs, model.info.max_context if truncate else None, dimensions))
+        return vectors[0] if is_single else np.array(vectors, np.float32).reshape(-1, dimensions or encoder.dimensions)
+
+    def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> list[RankedDocument]:
+        """Score each document against the query with a cross-encoder. The best comes first."""
+        if isinstance(documents, str) or not all(isinstance(text, str) for text in (query, *documents)):
+            raise InvalidRequestError("rerank takes a string and a list of strings.", param="documents")
+        model = self._model
+        return rank(
+            model.run(model.encoder("rerank").ranking(query, documents, model.info.max_context if truncate else None))
+        )
+
+    def fill_mask(self, text: Prompt, *, top_k: int = DEFAULT_CANDIDATES) -> list[list[MaskCandidate]]:
+        """For each mask in the text, the likeliest tokens, the best first."""
+        return self._model.run(self._model.encoder("fill-mask").mask_filling(_text_or_ids(text, "input"), top_k))[0]
+
     def close(self) -> None:
         """Stop the engine and free the model's memory. This also happens when the object is collected."""
         self._close()
@@ -122,34 +157,29 @@ class LLM:
             raise EngineError("The model has been closed.")
         return self._loaded[0]
 
-    def _encode(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, str):
-            return self._model.tokenizer.encode(prompt)
-        if isinstance(prompt, bytes) or not all(isinstance(token, Integral) for token in prompt):
-            raise InvalidRequestError(
-                "A prompt is a string or a list of token ids; messages go to chat().", param="prompt"
-            )
-        return [int(token) for token in prompt]
+    def _encode(self, prompt: Prompt) -> EncodedPrompt:
+        return prompts.from_text(self._model, _text_or_ids(prompt, "prompt"))
 
-    def _encode_chat(self, messages: Messages) -> list[int]:
+    def _encode_chat(self, messages: Messages) -> EncodedPrompt:
         for message in messages or [{}]:
             if not isinstance(message, Mapping) or "role" not in message or not isinstance(message.get("content"), str):
                 expected = 'a list of messages such as {"role": "user", "content": "Hello"}'
                 raise InvalidRequestError(f"A conversation is {expected}.", param="messages")
-        return encode_chat(self._model.tokenizer, self._model.settings.decoder_template, messages)
+        return prompts.from_messages(self._model, messages)
 
 
 class _Call:
     """A submitted request, waited for on the caller's thread."""
 
     def __init__(
-        self, model: ServedModel, encode: Callable[[Any], list[int]], prompt: Any, options: SamplingOptions
+        self, model: ServedModel, encode: Callable[[Any], EncodedPrompt], prompt: Any, options: SamplingOptions
     ) -> None:
         self._model = model
         self._queue: SimpleQueue[Output] = SimpleQueue()
         self._request = Request([], _sampling_params(options, model.settings.strategy), self._queue.put)
         self._request.timeline.received = self._request.timeline.started
-        self._request.prompt_ids = encode(prompt)
+        encoded = encode(prompt)
+        self._request.prompt_ids, self._request.decoder_ids = encoded.ids, encoded.decoder_ids
         model.submit(self._request)
 
     def cancel(self) -> None:
@@ -184,6 +214,24 @@ class _Call:
                     return
         finally:  # also on Ctrl-C, or when the caller stops reading
             self.cancel()
+
+
+def _is_single(prompts: Prompt | Sequence[Prompt]) -> bool:
+    return isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
+
+
+def _text_or_ids(prompt: Prompt, param: str) -> str | list[int]:
+    if isinstance(prompt, str):
+        return prompt
+    if (
+        isinstance(prompt, bytes)
+        or not isinstance(prompt, Iterable)
+        or not all(isinstance(token, Integral) for token in prompt)
+    ):
+        raise InvalidRequestError(
+            f"The {param} is a string or a list of token ids; messages go to chat().", param=param
+        )
+    return [int(token) for token in prompt]
 
 
 def _sampling_params(options: SamplingOptions, default_strategy: Strategy | None) -> SamplingParams:

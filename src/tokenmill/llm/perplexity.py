@@ -63,6 +63,8 @@ def measure_perplexity(
     model = replace(settings.models[0], kv_cache_tokens=max(method.context, BLOCK_TOKENS), swap_tokens=0)
     blueprints = [draw_blueprint(each, settings.devices) for each in (model, *_baseline(model, against))]
     tested = blueprints[0]
+    if tested.is_encoder_only or tested.is_encoder_decoder:
+        raise SettingsError(f"{tested.name} has an encoder. Perplexity is measured on decoder-only models.")
     if method.context > tested.max_context:
         raise SettingsError(f"--context is {method.context}, but the model's context is {tested.max_context} tokens.")
     if against and blueprints[1].precision.label != against:

@@ -8,8 +8,7 @@ from tokenmill.errors import ModelError
 from tokenmill.model.precision import choose_precision
 from tokenmill.ops.backend import BLOCK_TOKENS
 from tokenmill.runner.blueprint import Blueprint, draw_blueprint
-from tokenmill.runner.budget import fixed_bytes, size_pools, swap_bytes
-from tokenmill.scheduler.sequence import blocks_for
+from tokenmill.runner.budget import count_unsized, fixed_bytes, size_pools, swap_bytes
 
 PROCESS_BYTES = 128 << 20  # Python, the server and a tokenizer
 
@@ -31,9 +30,10 @@ class ModelPlan:
     scratch_bytes: int
     swap_bytes: int
     max_context: int
+    request_tokens: int  # of KV cache, for one full context and any source; 0 for an encoder-only model
     max_concurrent: int
     kv_cache_tokens: int  # the pool that `serve` would take with these settings and this memory; 0 if it would refuse
-    max_users: int  # each with a full context, in --kv-cache-tokens if given, else in all the memory that is left
+    max_users: int | None  # each with a full context, in --kv-cache-tokens or else in all memory left; None: no limit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,24 +48,21 @@ def plan(settings: Settings, memory_bytes: int | None = None) -> Plan:
     """`memory_bytes` defaults to what is available now. Pools of no given size share what is left evenly."""
     memory = available_memory() if memory_bytes is None else memory_bytes
     blueprints = [draw_blueprint(model, settings.devices, weights=False) for model in settings.models]
+    fits = True
     try:
         pool_tokens = [pool.blocks * BLOCK_TOKENS for pool in size_pools(blueprints, memory - PROCESS_BYTES)]
     except ModelError:
-        pool_tokens = [0] * len(blueprints)
+        pool_tokens, fits = [0] * len(blueprints), False
     taken = sum(
         fixed_bytes(each) + (each.settings.kv_cache_tokens or 0) * each.kv_bytes_per_token for each in blueprints
     )
-    unsized = sum(each.settings.kv_cache_tokens is None for each in blueprints)
-    share_bytes = (memory - PROCESS_BYTES - taken) // max(1, unsized)
+    share_bytes = (memory - PROCESS_BYTES - taken) // max(1, count_unsized(blueprints))
     models = [_plan_model(each, tokens, share_bytes) for each, tokens in zip(blueprints, pool_tokens, strict=True)]
-    return Plan(memory_bytes=memory, process_bytes=PROCESS_BYTES, fits=all(pool_tokens), models=models)
+    return Plan(memory_bytes=memory, process_bytes=PROCESS_BYTES, fits=fits, models=models)
 
 
 def _plan_model(blueprint: Blueprint, pool_tokens: int, share_bytes: int) -> ModelPlan:
     settings, spec = blueprint.settings, blueprint.spec
-    room_tokens = (
-        pool_tokens if settings.kv_cache_tokens or not pool_tokens else share_bytes // blueprint.kv_bytes_per_token
-    )
     precisions = (
         choose_precision(blueprint.graph, replace(settings, weights=dtype), dtype) for dtype in WEIGHT_TYPES[1:]
     )
@@ -88,7 +85,15 @@ def _plan_model(blueprint: Blueprint, pool_tokens: int, share_bytes: int) -> Mod
         scratch_bytes=blueprint.scratch_bytes,
         swap_bytes=swap_bytes(blueprint),
         max_context=blueprint.max_context,
+        request_tokens=blueprint.request_tokens,
         max_concurrent=settings.max_concurrent,
         kv_cache_tokens=pool_tokens,
-        max_users=room_tokens // BLOCK_TOKENS // blocks_for(blueprint.max_context),
+        max_users=_max_users(blueprint, pool_tokens, share_bytes),
     )
+
+
+def _max_users(blueprint: Blueprint, pool_tokens: int, share_bytes: int) -> int | None:
+    if blueprint.is_encoder_only:
+        return None
+    is_sized = blueprint.settings.kv_cache_tokens or not pool_tokens
+    return (pool_tokens if is_sized else share_bytes // blueprint.kv_bytes_per_token) // blueprint.request_tokens

@@ -27,27 +27,35 @@ def size_pools(blueprints: Sequence[Blueprint], available_bytes: int) -> list[Kv
     ]
     if sum(needs) > available_bytes:
         raise ModelError(_does_not_fit(blueprints, needs, available_bytes))
-    unsized = sum(blueprint.settings.kv_cache_tokens is None for blueprint in blueprints)
-    spare_bytes = (available_bytes - sum(needs)) // max(1, unsized)
-    return [
-        KvPool(
-            each.settings.kv_cache, blocks_for(_pool_tokens(each, spare_bytes)), blocks_for(each.settings.swap_tokens)
-        )
-        for each in blueprints
-    ]
+    spare_bytes = (available_bytes - sum(needs)) // max(1, count_unsized(blueprints))
+    return [_pool(blueprint, spare_bytes) for blueprint in blueprints]
+
+
+def count_unsized(blueprints: Sequence[Blueprint]) -> int:
+    """The pools that share whatever memory is left."""
+    return sum(each.settings.kv_cache_tokens is None and not each.is_encoder_only for each in blueprints)
+
+
+def _pool(blueprint: Blueprint, spare_bytes: int) -> KvPool:
+    settings = blueprint.settings
+    if blueprint.is_encoder_only:
+        return KvPool(settings.kv_cache, 0)
+    return KvPool(settings.kv_cache, blocks_for(_pool_tokens(blueprint, spare_bytes)), blocks_for(settings.swap_tokens))
 
 
 def _least_tokens(blueprint: Blueprint) -> int:
-    return blueprint.settings.kv_cache_tokens or min(_MIN_DEFAULT_TOKENS, blueprint.max_context)
+    """A source and its answer never share a block."""
+    tokens = blueprint.settings.kv_cache_tokens or min(_MIN_DEFAULT_TOKENS, blueprint.request_tokens)
+    return max(tokens, 2 * BLOCK_TOKENS) if blueprint.is_encoder_decoder else tokens
 
 
 def _pool_tokens(blueprint: Blueprint, spare_bytes: int) -> int:
     if blueprint.settings.kv_cache_tokens:
-        return blueprint.settings.kv_cache_tokens
-    context, spare_tokens = blueprint.max_context, spare_bytes // blueprint.kv_bytes_per_token
+        return _least_tokens(blueprint)
+    request, spare_tokens = blueprint.request_tokens, spare_bytes // blueprint.kv_bytes_per_token
     # One whole context is worth more than the default share, though not the machine's last byte.
-    affordable = max(int(spare_tokens * _DEFAULT_SHARE), min(context, spare_tokens * 3 // 4), _least_tokens(blueprint))
-    return min(affordable, blueprint.settings.max_concurrent * blocks_for(context) * BLOCK_TOKENS)
+    affordable = max(int(spare_tokens * _DEFAULT_SHARE), min(request, spare_tokens * 3 // 4), _least_tokens(blueprint))
+    return min(affordable, blueprint.settings.max_concurrent * request)
 
 
 def _does_not_fit(blueprints: Sequence[Blueprint], needs: list[int], available_bytes: int) -> str:

@@ -8,6 +8,9 @@ from tokenmill.config.settings import Settings
 from tokenmill.errors import ModelError
 from tokenmill.ops.backend import Backend, KvPool, Stage
 from tokenmill.runner.blueprint import Blueprint
+from tokenmill.runner.steps import GREEDY, run_encoder, run_step
+from tokenmill.scheduler import Scheduler, Sequence
+from tokenmill.types.request import EncoderInput
 
 _log = logging.getLogger("tokenmill.engine")
 
@@ -34,6 +37,16 @@ def load_stage(blueprint: Blueprint, backend: Backend, pool: KvPool) -> Stage:
             f"Could not load {blueprint.name}: {str(error) or 'out of memory'}. "
             "If memory is short, choose a narrower --weights or lower --kv-cache-tokens."
         ) from error
+
+
+def warm_up(blueprint: Blueprint, stage: Stage) -> None:
+    """One token through every op, so that the first request does not pay for touching the weights."""
+    if blueprint.is_encoder_only:
+        run_encoder(stage, [EncoderInput([0], [0])])
+        return
+    scheduler = Scheduler(blocks=2, swap_blocks=0, max_running=1)
+    scheduler.add(Sequence([0], [0] if blueprint.is_encoder_decoder else []))
+    run_step(stage, scheduler.schedule(prefill_budget=2), [GREEDY])
 
 
 def _report_departures(blueprint: Blueprint) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from tokenmill.ops.backend import BLOCK_TOKENS
 from tokenmill.scheduler.block_pool import BlockPool
-from tokenmill.scheduler.sequence import Sequence, blocks_for
+from tokenmill.scheduler.sequence import Sequence
 
 # A prompt may go ahead beside an earlier one that has this many times more left to do.
 _OVERTAKING_RATIO = 4
@@ -13,10 +13,12 @@ _OVERTAKING_RATIO = 4
 
 @dataclass(slots=True)
 class Step:
-    """Swap out, then swap in, then compute the chunks."""
+    """Swap out, swap in, encode the sources, then compute the chunks."""
 
     chunks: list[tuple[Sequence, int]] = field(default_factory=list)  # how many of its pending tokens
     prefill_tokens: int = 0
+    sources: list[Sequence] = field(default_factory=list)  # whose source is to be encoded
+    source_tokens: int = 0
     swap_out: list[tuple[int, int]] = field(default_factory=list)  # block, swap block
     swap_in: list[tuple[int, int]] = field(default_factory=list)  # swap block, block
 
@@ -44,7 +46,7 @@ class Scheduler:
         self._release_swap_blocks(sequence)
 
     def schedule(self, prefill_budget: int) -> Step:
-        """Every decoding sequence gets its token, and prompts share the budget."""
+        """Every decoding sequence gets its token, and prompts and sources share the budget."""
         step = Step()
         under_pressure = self._grow_running(step)
         step.chunks = [(sequence, 1) for sequence in self.running if sequence.is_decoding]
@@ -52,20 +54,23 @@ class Scheduler:
         while self.waiting and not under_pressure and len(self.running) < self._max_running:
             newcomer = self.waiting[0]
             has_room = sum(sequence.pending for sequence in prompts) < prefill_budget
-            if not (has_room or _overtakes(newcomer, prompts)) or not self._admit(newcomer, step):
+            # A source cannot be cut, so a step's first is taken whatever its length.
+            source_fits = not step.sources or step.source_tokens + len(newcomer.source) <= prefill_budget
+            if not (source_fits and (has_room or _overtakes(newcomer, prompts)) and self._admit(newcomer, step)):
                 break
             if newcomer.is_decoding:
                 step.chunks.append((newcomer, 1))
             else:
                 prompts.append(newcomer)
-        self._share_budget(prompts, prefill_budget, step)
+        self._share_budget(prompts, prefill_budget - min(step.source_tokens, prefill_budget // 2), step)
         return step
 
     def commit(self, step: Step) -> None:
         """The step has run. The caller then appends a token to each sequence that has nothing pending."""
         for sequence, count in step.chunks:
             sequence.computed += count
-            while sequence.published < sequence.computed // BLOCK_TOKENS:
+            # Keys that depend on a source are of no use to another sequence that has the same tokens.
+            while not sequence.source and sequence.published < sequence.computed // BLOCK_TOKENS:
                 self.pool.publish(sequence.blocks[sequence.published], sequence.block_hash(sequence.published))
                 sequence.published += 1
 
@@ -73,7 +78,7 @@ class Scheduler:
         """Give each sequence a slot for its newest token. True if any had to give way."""
         before = len(self.running)
         for sequence in self.running:  # preemption shortens the list from its end, never behind this place
-            if len(sequence.blocks) * BLOCK_TOKENS >= len(sequence.tokens):
+            if (len(sequence.blocks) - sequence.source_blocks) * BLOCK_TOKENS >= len(sequence.tokens):
                 continue
             while sequence.blocks and not self.pool.num_available:
                 self._preempt(self.running.pop(), step)
@@ -82,7 +87,7 @@ class Scheduler:
         return len(self.running) < before
 
     def _preempt(self, sequence: Sequence, step: Step) -> None:
-        filled = sequence.blocks[: blocks_for(sequence.computed)]
+        filled = sequence.blocks[: sequence.blocks_holding(sequence.computed)]
         if 0 < len(filled) <= self.swap_pool.num_available:
             sequence.swap_blocks = [self.swap_pool.allocate() for _ in filled]
             step.swap_out += zip(filled, sequence.swap_blocks, strict=True)
@@ -97,8 +102,8 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence, step: Step) -> bool:
         """Reserve blocks for all its known tokens, so that a half-computed prompt never starves for more."""
-        hits = self._cached_prefix(sequence)
-        fresh = blocks_for(len(sequence.tokens)) - len(hits)
+        hits = [] if sequence.source else self._cached_prefix(sequence)
+        fresh = sequence.blocks_holding(len(sequence.tokens)) - len(hits)
         revived = sum(not self.pool.is_used(block) for block in hits)
         # One spare block for each running sequence keeps the newcomer from being thrown out at once.
         if fresh + revived + len(self.running) > self.pool.num_available:
@@ -107,10 +112,13 @@ class Scheduler:
             self.pool.share(block)
         sequence.blocks.extend(hits + [self.pool.allocate() for _ in range(fresh)])
         step.swap_in += zip(sequence.swap_blocks[len(hits) :], sequence.blocks[len(hits) :], strict=False)
+        if sequence.source and not sequence.swap_blocks:
+            step.sources.append(sequence)
+            step.source_tokens += len(sequence.source)
         self._release_swap_blocks(sequence)
         sequence.published = len(hits)
         sequence.computed = max(sequence.computed, len(hits) * BLOCK_TOKENS)
-        if not sequence.preemptions:
+        if not sequence.preemptions and not sequence.source:
             sequence.cached_tokens = sequence.computed
             self.prefix_queries += sequence.prompt_length
             self.prefix_hits += sequence.cached_tokens

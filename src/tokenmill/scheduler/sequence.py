@@ -8,7 +8,11 @@ from tokenmill.ops.backend import BLOCK_TOKENS
 
 
 class Sequence:
-    """Prefill and decode are one case: the tokens that are known but not yet computed."""
+    """Prefill and decode are one case: the tokens that are known but not yet computed.
+
+    An encoder-decoder model's sequence also has a source, which is encoded whole. The keys and values that its decoder
+    reads of the source fill the leading blocks, so they are swapped and freed with the rest.
+    """
 
     __slots__ = (
         "_hashes",
@@ -18,11 +22,15 @@ class Sequence:
         "preemptions",
         "prompt_length",
         "published",
+        "source",
+        "source_blocks",
         "swap_blocks",
         "tokens",
     )
 
-    def __init__(self, prompt_ids: Iterable[int]) -> None:
+    def __init__(self, prompt_ids: Iterable[int], source_ids: Iterable[int] = ()) -> None:
+        self.source = array("i", source_ids)
+        self.source_blocks = blocks_for(len(self.source))
         self.tokens = array("i", prompt_ids)
         self.prompt_length = len(self.tokens)
         self.computed = 0  # tokens whose keys and values are in `blocks`, or in `swap_blocks` while swapped out
@@ -40,6 +48,9 @@ class Sequence:
     @property
     def is_decoding(self) -> bool:
         return len(self.tokens) == self.computed + 1 > self.prompt_length
+
+    def blocks_holding(self, num_tokens: int) -> int:
+        return self.source_blocks + blocks_for(num_tokens)
 
     def block_hash(self, index: int) -> bytes:
         """Names a full block and all that came before it. The hash is cryptographic: no prompt can pose as another."""

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenmill.config.settings import Settings
 from tokenmill.errors import InvalidRequestError, RequestError
-from tokenmill.server import health, inferflow, monitoring, openai
+from tokenmill.server import encoders, health, inferflow, monitoring, openai
 from tokenmill.server.failures import HttpError, as_http_error, error_response
 from tokenmill.server.metrics import attach_exporters
 from tokenmill.server.traffic import Traffic
@@ -28,6 +28,7 @@ def create_app(host: "ModelHost", settings: Settings) -> FastAPI:
         app.add_exception_handler(kind, _answer_error)
 
     app.include_router(openai.router)
+    app.include_router(encoders.router)
     app.include_router(inferflow.router)
     app.include_router(health.router)
     app.include_router(monitoring.router)

@@ -1,4 +1,4 @@
-"""The life of one generation request, whatever its protocol. However it ends, it leaves exactly one record."""
+"""The life of one request to a model, whatever its protocol. However it ends, it leaves exactly one record."""
 
 import asyncio
 import logging
@@ -18,7 +18,7 @@ from tokenmill.server.failures import HttpError, as_http_error, shutting_down
 from tokenmill.server.relay import Inbox
 from tokenmill.server.traffic import Traffic
 from tokenmill.types.observation import Outcome, RequestRecord
-from tokenmill.types.request import FinishReason, Output, Request
+from tokenmill.types.request import AnyRequest, FinishReason, Output, Request
 from tokenmill.types.timeline import now
 
 logger = logging.getLogger("tokenmill.server")
@@ -42,7 +42,7 @@ class Exchange(Response):
             timeline=http.state.timeline,
             models=http.app.state.host.models,
         )
-        self._request: Request | None = None  # set once the engine has accepted it
+        self._request: AnyRequest | None = None  # set once the engine has accepted it
         self._writer: ReplyWriter | None = None  # set once a stream's status has been sent
         self._finish_reason: FinishReason | None = None
         self._error: HttpError | None = None
@@ -93,7 +93,7 @@ class Exchange(Response):
         if self._client_left:
             return
         assert call.model is not None
-        request = Request(job.prompt_ids, job.params, inbox.post, call.timeline)
+        request = job.request(inbox.post, call.timeline)
         call.model.submit(request)
         self._request = request
 
@@ -120,7 +120,7 @@ class Exchange(Response):
         if chunk := writer.chunk(outputs):
             await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
 
-    async def _finish(self, outputs: list[Output], writer: ReplyWriter, request: Request) -> None:
+    async def _finish(self, outputs: list[Output], writer: ReplyWriter, request: AnyRequest) -> None:
         self._finish_reason = outputs[-1].finish_reason
         if self._client_left:
             return
@@ -177,8 +177,8 @@ class Exchange(Response):
             timeline=call.timeline,
             finish_reason=(self._finish_reason or "abort") if request else None,
             error_code=self._error.code if self._error else None,
-            params=request.params if request else None,
-            prompt_tokens=len(request.prompt_ids) if request else 0,
+            params=request.params if isinstance(request, Request) else None,
+            prompt_tokens=request.prompt_tokens if request else 0,
             cached_tokens=request.cached_tokens if request else 0,
             output_tokens=len(call.timeline.tokens),
             preemptions=request.preemptions if request else 0,

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from tokenmill.types.request import Request
+from tokenmill.types.request import AnyRequest
 
 
-def usage(request: Request) -> dict[str, Any]:
-    prompt_tokens, completion_tokens = len(request.prompt_ids), len(request.timeline.tokens)
+def usage(request: AnyRequest) -> dict[str, Any]:
+    prompt_tokens, completion_tokens = request.prompt_tokens, len(request.timeline.tokens)
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
@@ -15,12 +15,12 @@ def usage(request: Request) -> dict[str, Any]:
     }
 
 
-def timings(request: Request) -> dict[str, float | None]:
+def timings(request: AnyRequest) -> dict[str, float | None]:
     """llama.cpp's keys, then the stages of the request's timeline."""
     timeline = request.timeline
     stages = timeline.stages()
     del stages["transmit"]  # a reply cannot know how long it will take to send
-    computed, generated = len(request.prompt_ids) - request.cached_tokens, len(timeline.tokens)
+    computed, generated = request.prompt_tokens - request.cached_tokens, len(timeline.tokens)
     return {
         "cache_n": request.cached_tokens,
         "prompt_n": computed,

@@ -10,6 +10,7 @@ from tokenmill.types.sampling import SamplingParams
 from tokenmill.types.timeline import Timeline
 
 Outcome = Literal["ok", "client_left"] | ErrorClass
+Task = Literal["generate", "embed", "rerank", "fill-mask"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +19,8 @@ class ModelInfo:
 
     name: str
     family: str
+    task: Task = "generate"
+    is_encoder_decoder: bool = False
     parameters: int
     weights: str  # the data type of most weights
     kv_cache: str

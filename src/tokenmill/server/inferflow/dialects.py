@@ -6,18 +6,20 @@ from typing import TYPE_CHECKING, Any
 
 from starlette.responses import Response
 
+from tokenmill.llm import prompts
+from tokenmill.llm.checks import check_prompt_chars
 from tokenmill.server.body import parse_object
-from tokenmill.server.dialect import Call, Job, check_prompt_chars
+from tokenmill.server.dialect import Call, EncoderJob, Job
 from tokenmill.server.failures import HttpError, error_response
-from tokenmill.server.inferflow.replies import ANY_ORIGIN, BUSY, NativeWriter, native_refusal
+from tokenmill.server.inferflow.replies import ANY_ORIGIN, BUSY, MaskWriter, NativeWriter, native_refusal
 from tokenmill.server.inferflow.requests import translate, wants_stream
-from tokenmill.server.openai.dialects import ChatDialect, CompletionDialect
+from tokenmill.server.openai.dialects import ChatDialect, CompletionDialect, find_model
 from tokenmill.server.openai.replies import ChatWriter
-from tokenmill.text.inferflow_template import encode_query
 from tokenmill.types.query import Query
+from tokenmill.types.request import Prompt
 
 if TYPE_CHECKING:
-    from tokenmill.llm.host import ServedModel
+    from tokenmill.llm.served import ServedModel
 
 
 class NativeDialect:
@@ -26,9 +28,12 @@ class NativeDialect:
     def __init__(self) -> None:
         self._call: Call | None = None
 
-    def prepare(self, call: Call, body: bytes) -> Job:
+    def prepare(self, call: Call, body: bytes) -> Job | EncoderJob:
         self._call = call
-        job, warning = _prepare(call, body, stream=True)
+        model, fields = _open(call, body, stream=True)
+        if model.info.task == "fill-mask":
+            return EncoderJob(prompts.masks_of_query(model, _query(model, fields)), MaskWriter(call, None))
+        job, warning = _job(call, model, fields)
         return replace(job, writer=NativeWriter(call, warning))
 
     def refuse(self, error: HttpError) -> Response:
@@ -42,9 +47,9 @@ class OpenAIStyleDialect:
         self._stream_by_default = stream
 
     def prepare(self, call: Call, body: bytes) -> Job:
-        job, warning = _prepare(call, body, stream=self._stream_by_default)
-        assert call.model is not None
-        writer = job.writer if isinstance(job.writer, ChatWriter) else ChatWriter(call, call.model.info.name, False)
+        model, fields = _open(call, body, stream=self._stream_by_default)
+        job, warning = _job(call, model, fields)
+        writer = job.writer if isinstance(job.writer, ChatWriter) else ChatWriter(call, model.info.name, False)
         warned = {"x-tokenmill-warning": warning.encode("unicode_escape").decode()} if warning else {}
         writer.headers = {**writer.headers, **ANY_ORIGIN, **warned}
         return replace(job, writer=writer)
@@ -56,27 +61,36 @@ class OpenAIStyleDialect:
 
 
 class _Messages(ChatDialect):
-    def encode(self, model: "ServedModel", messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    def encode(self, model: "ServedModel", messages: Sequence[Mapping[str, Any]]) -> Prompt:
         """As in Inferflow, a last message from the assistant is the start of the answer."""
-        if model.settings.decoder_template or messages[-1]["role"] != "assistant":
+        if model.info.is_encoder_decoder or model.settings.decoder_template or messages[-1]["role"] != "assistant":
             return super().encode(model, messages)
         start = model.tokenizer.encode(messages[-1]["content"] or "", add_special=False, parse_special=False)
-        return super().encode(model, messages[:-1]) + start
+        return Prompt(super().encode(model, messages[:-1]).ids + start)
 
 
-def _prepare(call: Call, body: bytes, *, stream: bool) -> tuple[Job, str | None]:
-    """The job as OpenAI's routes would answer it, and a warning for the client."""
+def _open(call: Call, body: bytes, *, stream: bool) -> tuple["ServedModel", dict[str, Any]]:
     call.stream = stream
     fields = parse_object(body)
     call.stream = wants_stream(fields, stream)
     name = fields.get("model")
-    call.model = model = call.models.get(name if isinstance(name, str) else "") or next(iter(call.models.values()))
+    call.model = find_model(call.models, name if isinstance(name, str) and name in call.models else None)
+    return call.model, fields
+
+
+def _job(call: Call, model: "ServedModel", fields: Mapping[str, Any]) -> tuple[Job, str | None]:
+    """The job as OpenAI's routes would answer it, and a warning for the client."""
     translation = translate(
         fields, stream=call.stream, context=model.info.max_context, has_own_strategy=bool(model.settings.strategy)
     )
     if "messages" in fields:
         return _Messages().job(call, model, translation.fields), translation.warning
+    prompt = prompts.from_query(model, _query(model, fields))
+    job = CompletionDialect().job(call, model, translation.fields | {"prompt": prompt.ids})
+    return replace(job, prompt=prompt), translation.warning
+
+
+def _query(model: "ServedModel", fields: Mapping[str, Any]) -> Query:
     query = Query.from_fields(fields)
-    check_prompt_chars(model, len(query.system_prompt) + len(query.text) + len(query.res_prefix), "text")
-    prompt_ids = encode_query(model.tokenizer, model.settings.decoder_template, query)
-    return CompletionDialect().job(call, model, translation.fields | {"prompt": prompt_ids}), translation.warning
+    check_prompt_chars(model.info, len(query.system_prompt) + len(query.text) + len(query.res_prefix), "text")
+    return query

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 from starlette.responses import Response
@@ -10,7 +11,7 @@ from tokenmill.server.dialect import Call
 from tokenmill.server.failures import HttpError, error_response
 from tokenmill.server.openai.replies import encode_logits
 from tokenmill.server.timings import timings, usage
-from tokenmill.types.request import Output, Request
+from tokenmill.types.request import AnyRequest, EncoderRequest, Output
 from tokenmill.types.timeline import now
 
 ANY_ORIGIN = {"access-control-allow-origin": "*"}
@@ -32,17 +33,17 @@ class NativeWriter:
     def __init__(self, call: Call, warning: str | None) -> None:
         self._stream = call.stream
         self._previous = call.timeline.started
-        self._warning = {"warning": warning} if warning else {}
+        self._extras: dict[str, Any] = {"warning": warning} if warning else {}
 
     def chunk(self, outputs: Sequence[Output]) -> bytes:
         if not any(output.text or output.logits is not None for output in outputs):
             return b""
         return _serialise(self._news(outputs), stream=True)
 
-    def finish(self, outputs: Sequence[Output], request: Request) -> bytes:
+    def finish(self, outputs: Sequence[Output], request: AnyRequest) -> bytes:
         status = {"is_end": 1} if self._stream else {"ret_code": "succ"}
         extras = {"finish_reason": outputs[-1].finish_reason, "usage": usage(request), "timings": timings(request)}
-        return _serialise(self._news(outputs) | status | extras | self._warning, stream=self._stream)
+        return _serialise(self._news(outputs) | status | extras | self._extras, stream=self._stream)
 
     def fail(self, error: HttpError) -> bytes:
         return _failure(error, stream=True)
@@ -51,6 +52,16 @@ class NativeWriter:
         since, self._previous = self._previous, now()
         text = "".join(output.text for output in outputs)
         return {"text": text, "time_cost": round(self._previous - since, 3), **encode_logits(outputs)}
+
+
+class MaskWriter(NativeWriter):
+    """As in Inferflow, the answer is about the first mask: its likeliest token is the text."""
+
+    def finish(self, outputs: Sequence[Output], request: AnyRequest) -> bytes:
+        assert isinstance(request, EncoderRequest)
+        candidates = request.results[0][0]
+        self._extras["candidates"] = list(map(asdict, candidates))
+        return super().finish([replace(outputs[-1], text=candidates[0].text)], request)
 
 
 def native_refusal(error: HttpError, *, stream: bool) -> Response:

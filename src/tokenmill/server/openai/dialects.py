@@ -8,27 +8,32 @@ from typing import TYPE_CHECKING, Any
 from starlette.responses import Response
 
 from tokenmill.errors import InvalidRequestError
+from tokenmill.llm import prompts
+from tokenmill.llm.checks import check_prompt_chars
 from tokenmill.server.body import parse_object
-from tokenmill.server.dialect import Call, Job, check_prompt_chars
+from tokenmill.server.dialect import Call, Job
 from tokenmill.server.failures import HttpError, error_response
 from tokenmill.server.openai.replies import ChatWriter, CompletionWriter
 from tokenmill.server.openai.schema import ChatBody, CompletionBody, GenerationBody, Message
 from tokenmill.server.openai.unsupported import refuse_unsupported
-from tokenmill.text.inferflow_template import encode_chat
+from tokenmill.types.observation import Task
+from tokenmill.types.query import Query
+from tokenmill.types.request import Prompt
 from tokenmill.types.sampling import SamplingParams
 from tokenmill.types.strategy import Strategy
 
 if TYPE_CHECKING:
-    from tokenmill.llm.host import ServedModel
+    from tokenmill.llm.served import ServedModel
 
 DEFAULT_COMPLETION_TOKENS = 16
 MAX_LOGITS = 2**23  # values in one reply: 32 MiB before base64
 _RANDOM_SEED = -1  # as in vLLM and llama.cpp
 
 
-def find_model(models: Mapping[str, "ServedModel"], name: object) -> "ServedModel":
-    if name is None:
-        return next(iter(models.values()))
+def find_model(models: Mapping[str, "ServedModel"], name: object, task: Task = "generate") -> "ServedModel":
+    """Without a name, the first that can do the task, or else the first of all."""
+    if name in (None, ""):
+        return min(models.values(), key=lambda model: model.info.task != task)
     if not isinstance(name, str):
         raise InvalidRequestError("model must be a string.", param="model")
     if name not in models:
@@ -41,7 +46,7 @@ class OpenAIDialect(ABC):
     def prepare(self, call: Call, body: bytes) -> Job:
         fields = parse_object(body)
         call.stream = fields.get("stream") is True
-        call.model = find_model(call.models, None if fields.get("model") == "" else fields.get("model"))
+        call.model = find_model(call.models, fields.get("model"))
         refuse_unsupported(fields)
         return self.job(call, call.model, fields)
 
@@ -58,10 +63,12 @@ class CompletionDialect(OpenAIDialect):
     def job(self, call: Call, model: "ServedModel", fields: Mapping[str, Any]) -> Job:
         body = CompletionBody.parse(fields)
         params = _sampling_params(body, model, DEFAULT_COMPLETION_TOKENS)
-        prompt = body.prompt
-        if isinstance(prompt, str):
-            check_prompt_chars(model, len(prompt), "prompt")
-            prompt = model.tokenizer.encode(prompt, add_special=body.add_special_tokens)
+        if isinstance(body.prompt, str):
+            check_prompt_chars(model.info, len(body.prompt), "prompt")
+        templates = Query(
+            encoder_input_template=body.encoder_input_template, decoder_input_template=body.decoder_input_template
+        )
+        prompt = prompts.from_text(model, body.prompt, add_special=body.add_special_tokens, templates=templates)
         return Job(prompt, params, CompletionWriter(call, model.info.name, _wants_usage(body)))
 
 
@@ -72,11 +79,11 @@ class ChatDialect(OpenAIDialect):
         body = ChatBody.parse(fields)
         params = _sampling_params(body, model, None)
         messages = [_template_input(message, index) for index, message in enumerate(body.messages)]
-        check_prompt_chars(model, sum(len(str(value)) for each in messages for value in each.values()), "messages")
+        check_prompt_chars(model.info, sum(len(str(value)) for each in messages for value in each.values()), "messages")
         return Job(self.encode(model, messages), params, ChatWriter(call, model.info.name, _wants_usage(body)))
 
-    def encode(self, model: "ServedModel", messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        return encode_chat(model.tokenizer, model.settings.decoder_template, messages)
+    def encode(self, model: "ServedModel", messages: Sequence[Mapping[str, Any]]) -> Prompt:
+        return prompts.from_messages(model, messages)
 
 
 def _template_input(message: Message, index: int) -> dict[str, Any]:

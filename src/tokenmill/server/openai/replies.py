@@ -14,7 +14,7 @@ import numpy as np
 from tokenmill.server.dialect import Call
 from tokenmill.server.failures import HttpError, error_json
 from tokenmill.server.timings import timings, usage
-from tokenmill.types.request import Output, Request
+from tokenmill.types.request import AnyRequest, Output
 
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -22,7 +22,7 @@ _STREAM_HEADERS = {
     "x-accel-buffering": "no",  # or nginx holds the tokens back
 }
 _DONE = b"data: [DONE]\n\n"
-_to_json = json.JSONEncoder(separators=(",", ":")).encode
+to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class _Writer(ABC):
@@ -48,10 +48,10 @@ class _Writer(ABC):
     def chunk(self, outputs: Sequence[Output]) -> bytes:
         return b"".join([self._token_event(output) for output in outputs if output.text or output.logits is not None])
 
-    def finish(self, outputs: Sequence[Output], request: Request) -> bytes:
+    def finish(self, outputs: Sequence[Output], request: AnyRequest) -> bytes:
         counts, times = usage(request), timings(request)
         if not self._stream:
-            return _to_json(
+            return to_json(
                 {**self._head, "choices": [self._choice(outputs)], "usage": counts, "timings": times}
             ).encode()
         earlier, choice = self.chunk(outputs[:-1]), self._choice(outputs[-1:])
@@ -64,7 +64,7 @@ class _Writer(ABC):
 
     def _token_event(self, output: Output) -> bytes:
         if self._frame and output.logits is None:
-            return self._frame[0] + _to_json(output.text).encode() + self._frame[1]
+            return self._frame[0] + to_json(output.text).encode() + self._frame[1]
         event = self._event([self._choice([output])])
         if not self._frame:
             self._frame = b"", b""  # from here on, no choice is the first
@@ -74,7 +74,7 @@ class _Writer(ABC):
 
     def _event(self, choices: list[dict[str, Any]], **rest: Any) -> bytes:
         no_usage_yet = {"usage": None} if self._include_usage else {}
-        return f"data: {_to_json({**self._head, 'choices': choices, **no_usage_yet, **rest})}\n\n".encode()
+        return f"data: {to_json({**self._head, 'choices': choices, **no_usage_yet, **rest})}\n\n".encode()
 
     def _choice(self, outputs: Sequence[Output]) -> dict[str, Any]:
         content = self._content("".join(output.text for output in outputs), first=self._frame is None)

@@ -11,7 +11,7 @@ from tokenmill.server.exchange import Exchange
 from tokenmill.server.openai.dialects import ChatDialect, CompletionDialect, find_model
 
 if TYPE_CHECKING:
-    from tokenmill.llm.host import ServedModel
+    from tokenmill.llm.served import ServedModel
 
 router = APIRouter()
 _STARTED_UNIX = int(time.time())
@@ -44,4 +44,5 @@ def _card(model: "ServedModel") -> dict[str, Any]:
         "created": _STARTED_UNIX,
         "owned_by": "tokenmill",
         "max_model_len": model.info.max_context,  # vLLM's name, which clients read
+        "task": model.info.task,
     }

@@ -56,7 +56,18 @@ class Message(_Strict):
     tool_call_id: str | None = None
 
 
-class GenerationBody(_Strict):
+class Body(_Strict):
+    @classmethod
+    def parse(cls, fields: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            problems = error.errors(include_url=False, include_input=False)[:_MAX_PROBLEMS_SHOWN]
+            message = " ".join(_describe(problem["loc"], problem["msg"]) for problem in problems)
+            raise InvalidRequestError(message, param=_path(problems[0]["loc"])) from None
+
+
+class GenerationBody(Body):
     max_tokens: Annotated[int, Field(ge=1, lt=2**63)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1, lt=2**63)] | None = None
     temperature: float = 1.0
@@ -70,19 +81,12 @@ class GenerationBody(_Strict):
     stream: bool = False
     stream_options: StreamOptions | None = None
 
-    @classmethod
-    def parse(cls, fields: Mapping[str, Any]) -> Self:
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            problems = error.errors(include_url=False, include_input=False)[:_MAX_PROBLEMS_SHOWN]
-            message = " ".join(_describe(problem["loc"], problem["msg"]) for problem in problems)
-            raise InvalidRequestError(message, param=_path(problems[0]["loc"])) from None
-
 
 class CompletionBody(GenerationBody):
     prompt: Annotated[str | list[int], PlainValidator(_one_prompt)]
     add_special_tokens: bool = True
+    encoder_input_template: str = ""  # these two are for encoder-decoder models; empty: the model's
+    decoder_input_template: str = ""
 
 
 class ChatBody(GenerationBody):

@@ -61,8 +61,8 @@ class ModelTally:
             self.mean_gap.observe(gaps.mean() if gaps.size else 0.0)
 
     def _add_sizes(self, record: RequestRecord) -> None:
-        # The engine counts a prompt at its first token. The same rule here keeps the two totals equal.
-        if record.output_tokens:
+        # The engine counts a prompt at its first token, an encoder's at its end. Doing so here keeps totals equal.
+        if record.output_tokens or record.finish_reason == "stop":
             self.prompt_tokens.observe(record.prompt_tokens)
         self.output_tokens.observe(record.output_tokens)
         room = max(1, self._max_context - record.prompt_tokens)

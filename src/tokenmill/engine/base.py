@@ -1,0 +1,182 @@
+"""What every model's batcher does alike: a bounded queue, cancellation, time limits and the delivery of outputs."""
+
+import logging
+import threading
+from abc import ABC, abstractmethod
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeVar
+
+from tokenmill.config.settings import ModelSettings
+from tokenmill.engine.study import Study
+from tokenmill.errors import EngineError, OverloadedError, RequestError, RequestTimeoutError
+from tokenmill.ops.backend import Stage
+from tokenmill.scheduler import PrefillPacer
+from tokenmill.types.observation import EngineSnapshot
+from tokenmill.types.request import AnyRequest, Output
+from tokenmill.types.timeline import now
+
+_log = logging.getLogger("tokenmill.engine")
+
+
+class Work(Protocol):
+    """A request with its progress."""
+
+    @property
+    def request(self) -> AnyRequest: ...
+
+
+W = TypeVar("W", bound=Work)
+
+
+@dataclass(slots=True)
+class _Totals:
+    prompt_tokens: int = 0
+    prefill_tokens: int = 0
+    generation_tokens: int = 0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    decode_bytes: int = 0
+    step_tokens: Counter[int] = field(default_factory=Counter)
+
+
+class BaseBatcher(ABC, Generic[W]):
+    """`add`, `cancel` and `snapshot` are for any thread, the rest for the engine's. No lock is held while computing."""
+
+    def __init__(self, name: str, stage: Stage, settings: ModelSettings) -> None:
+        self._stage, self._settings = stage, settings
+        self._pacer = PrefillPacer()
+        self._study = Study(name, settings.tensor_dump) if settings.study_mode else None
+        self._lock = threading.Lock()
+        self._by_request: dict[AnyRequest, W] = {}
+        self._cancelled: set[AnyRequest] = set()
+        self._outbox: list[tuple[AnyRequest, Output]] = []
+        self._totals = _Totals()
+        self._refusal: str | None = None
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._by_request)
+
+    @property
+    def is_streaming(self) -> bool:
+        return False
+
+    @abstractmethod
+    def step(self, anyone_streaming: bool) -> None:
+        """`anyone_streaming`, on any model, calls for a short step."""
+
+    @abstractmethod
+    def snapshot(self) -> EngineSnapshot: ...
+
+    @abstractmethod
+    def _enqueue(self, work: W) -> None: ...
+
+    @abstractmethod
+    def _release(self, work: W, poisoned: bool) -> None:
+        """`poisoned`: what was computed for it may not be finite."""
+
+    def add(self, work: W) -> None:
+        with self._lock:
+            if self._refusal:
+                raise EngineError(self._refusal)
+            running, queue = self._settings.max_concurrent, self._settings.max_queue
+            if len(self._by_request) >= running + queue:
+                raise OverloadedError(
+                    f"The server is full: it runs {running} requests at once and lets {queue} wait. Try again shortly."
+                )
+            work.request.timeline.queued = now()
+            self._by_request[work.request] = work
+            self._enqueue(work)
+
+    def cancel(self, request: AnyRequest) -> None:
+        with self._lock:
+            if request in self._by_request:
+                self._cancelled.add(request)
+
+    def shut_down(self, fault: str | None) -> None:
+        """End every request, with an error if there was a fault, and refuse new ones."""
+        with self._lock:
+            self._refusal = fault or "The model has been closed."
+            for request in self._by_request:
+                error = EngineError(fault) if fault else None
+                self._outbox.append((request, Output(finish_reason="error" if fault else "abort", error=error)))
+            self._by_request.clear()
+        self._deliver()
+
+    def _drop_unwanted(self) -> None:
+        for request in list(self._cancelled):
+            self._finish(self._by_request[request], Output(finish_reason="abort"))
+        if self._settings.queue_timeout_s or self._settings.request_timeout_s:
+            time = now()
+            for request, work in list(self._by_request.items()):
+                if error := _overdue(request, self._settings, time):
+                    self._finish(work, Output(finish_reason="error", error=error))
+
+    def _account(self, prefill_tokens: int, decode_tokens: int, seconds: float) -> None:
+        totals = self._totals
+        self._pacer.observe(prefill_tokens, decode_tokens, seconds)
+        totals.step_tokens[prefill_tokens + decode_tokens] += 1
+        totals.prefill_tokens += prefill_tokens
+        if prefill_tokens:
+            totals.prefill_seconds += seconds
+        else:
+            totals.decode_seconds += seconds
+
+    def _with_totals(self, **state: Any) -> EngineSnapshot:
+        totals = self._totals
+        return EngineSnapshot(
+            prompt_tokens_total=totals.prompt_tokens,
+            prefill_tokens_total=totals.prefill_tokens,
+            generation_tokens_total=totals.generation_tokens,
+            step_tokens_total=dict(totals.step_tokens),
+            prefill_seconds_total=totals.prefill_seconds,
+            decode_seconds_total=totals.decode_seconds,
+            decode_bytes_total=totals.decode_bytes,
+            **state,
+        )
+
+    def _fail(self, work: W, error: Exception) -> None:
+        """Whatever went wrong with a step's result concerns this request alone."""
+        if not isinstance(error, RequestError):
+            _log.error("A request failed inside the engine.", exc_info=error)
+            error = EngineError("The engine could not process this request; its log has the details.")
+        self._finish(work, Output(finish_reason="error", error=error), poisoned=True)
+
+    def _finish(self, work: W, output: Output, poisoned: bool = False) -> None:
+        self._release(work, poisoned)
+        del self._by_request[work.request]
+        self._cancelled.discard(work.request)
+        self._outbox.append((work.request, output))
+
+    def _deliver(self) -> None:
+        outbox, self._outbox = self._outbox, []
+        for request, output in outbox:
+            try:
+                request.on_output(output)
+            except Exception:  # its listener is gone, perhaps with its event loop
+                _log.debug("A request's output could not be delivered.", exc_info=True)
+                self.cancel(request)
+
+
+def stamp(request: AnyRequest, concurrency: int) -> None:
+    """It has a place in a step that holds `concurrency` requests."""
+    if request.timeline.scheduled is None:
+        request.timeline.scheduled = now()
+    request.concurrency = max(request.concurrency, concurrency)
+
+
+def not_finite(what: str) -> EngineError:
+    return EngineError(
+        f"The model produced {what} that are not finite. Its weights may be damaged, or its values too large "
+        "for 16 bits: try --kv-cache F32 and --weights BF16."
+    )
+
+
+def _overdue(request: AnyRequest, settings: ModelSettings, time: float) -> RequestTimeoutError | None:
+    timeline, queue_s, request_s = request.timeline, settings.queue_timeout_s, settings.request_timeout_s
+    if queue_s and timeline.scheduled is None and time - (timeline.queued or time) > queue_s:
+        return RequestTimeoutError(f"The request waited in the queue for more than {queue_s:g} s (--queue-timeout).")
+    if request_s and time - timeline.started > request_s:
+        return RequestTimeoutError(f"The request took more than {request_s:g} s (--request-timeout).")
+    return None

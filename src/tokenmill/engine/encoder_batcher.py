@@ -1,0 +1,105 @@
+"""An encoder-only model's requests. Each is a list of inputs, and a step encodes whole inputs of several."""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.config.settings import ModelSettings
+from tokenmill.engine.base import BaseBatcher, not_finite, stamp
+from tokenmill.ops.backend import Stage
+from tokenmill.runner.steps import run_encoder
+from tokenmill.types.observation import EngineSnapshot
+from tokenmill.types.request import EncoderInput, EncoderRequest, Output
+from tokenmill.types.timeline import now
+
+
+@dataclass(eq=False, slots=True)
+class EncoderWork:
+    request: EncoderRequest[Any]
+    taken: int = 0  # inputs that have had a place in a step
+
+
+_Step = list[tuple[EncoderWork, EncoderInput]]
+
+
+class EncoderBatcher(BaseBatcher[EncoderWork]):
+    def __init__(self, name: str, stage: Stage, settings: ModelSettings) -> None:
+        super().__init__(name, stage, settings)
+        self._waiting: deque[EncoderWork] = deque()
+        self._running: deque[EncoderWork] = deque()  # the one whose turn it is comes first
+
+    def step(self, anyone_streaming: bool) -> None:
+        with self._lock:
+            self._drop_unwanted()
+            step = self._schedule(self._pacer.budget(anyone_streaming))
+        self._deliver()
+        if not step:
+            return
+
+        start = now()
+        outputs = run_encoder(self._stage, [each for _, each in step])
+        seconds, num_tokens = now() - start, sum(len(each.token_ids) for _, each in step)
+
+        with self._lock:
+            self._account(num_tokens, 0, seconds)
+            for (work, _), rows in zip(step, outputs, strict=True):
+                if work.request in self._by_request:  # unless an earlier input of it has failed
+                    self._advance(work, rows)
+        self._deliver()
+        if self._study:
+            self._study.report(len(step), num_tokens, seconds, self._stage.traces())
+
+    def snapshot(self) -> EngineSnapshot:
+        memory = {"weights": self._stage.weight_bytes, "scratch": self._stage.scratch_bytes}
+        with self._lock:
+            return self._with_totals(
+                running=len(self._running),
+                waiting=len(self._waiting),
+                memory_bytes=dict.fromkeys(("kv_live", "kv_cached", "swap"), 0) | memory,
+            )
+
+    def _enqueue(self, work: EncoderWork) -> None:
+        self._waiting.append(work)
+
+    def _release(self, work: EncoderWork, poisoned: bool) -> None:
+        (self._running if work in self._running else self._waiting).remove(work)
+
+    def _schedule(self, budget: int) -> _Step:
+        """Requests take turns input by input, so that a query does not wait for a corpus.
+
+        An input that is longer than the whole budget gets a step to itself.
+        """
+        while self._waiting and len(self._running) < self._settings.max_concurrent:
+            self._running.append(self._waiting.popleft())
+        step: _Step = []
+        exhausted = []
+        while self._running:
+            work = self._running[0]
+            inputs = work.request.task.inputs
+            budget -= len(inputs[work.taken].token_ids)
+            if step and budget < 0:
+                break
+            step.append((work, inputs[work.taken]))
+            work.taken += 1
+            (self._running if work.taken < len(inputs) else exhausted).append(self._running.popleft())
+        self._running += exhausted
+        requests = {work.request for work, _ in step}
+        for request in requests:
+            stamp(request, len(requests))
+        return step
+
+    def _advance(self, work: EncoderWork, rows: NDArray[np.float32]) -> None:
+        request = work.request
+        try:
+            if not np.isfinite(rows).all():
+                raise not_finite("values")
+            request.results.append(request.task.read(rows))
+        except Exception as error:
+            self._fail(work, error)
+            return
+        if len(request.results) == len(request.task.inputs):
+            self._totals.prompt_tokens += request.prompt_tokens
+            self._finish(work, Output(finish_reason="stop"))

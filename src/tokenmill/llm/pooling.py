@@ -1,0 +1,36 @@
+"""From a vector per token to one embedding."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.checkpoint.sentence_transformers import Pipeline
+
+Floats = NDArray[np.float32]
+
+_LEAST_NORM = 1e-12
+
+
+def _weighted_mean(rows: Floats) -> Floats:
+    weights = np.arange(1, len(rows) + 1, dtype=np.float32)
+    mean: Floats = (rows * weights[:, None]).sum(0) / weights.sum()
+    return mean
+
+
+_POOLS: dict[str, Callable[[Floats], Floats]] = {
+    "cls": lambda rows: rows[0],
+    "max": lambda rows: rows.max(0),
+    "mean": lambda rows: rows.sum(0) / len(rows),
+    "mean_sqrt_len_tokens": lambda rows: rows.sum(0) / len(rows) ** 0.5,
+    "weightedmean": _weighted_mean,
+    "lasttoken": lambda rows: rows[-1],
+}
+
+
+def pool(pipeline: Pipeline, dimensions: int | None, rows: Floats) -> Floats:
+    """The first `dimensions` values, normalised after the cut."""
+    vector = np.concatenate([_POOLS[mode](rows) for mode in pipeline.pooling])[:dimensions]
+    if pipeline.normalize:
+        vector /= max(np.sqrt(np.square(vector).sum()), _LEAST_NORM)
+    return vector

@@ -1,0 +1,94 @@
+"""One loaded model, as the server and the Python API use it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from tokenmill.config.settings import ModelSettings
+from tokenmill.engine.base import BaseBatcher
+from tokenmill.engine.encoder_batcher import EncoderWork
+from tokenmill.engine.generation import Generation
+from tokenmill.errors import EngineError, InvalidRequestError
+from tokenmill.llm.checks import check_token_ids, require_task
+from tokenmill.llm.encoder_tasks import EncoderTasks
+from tokenmill.ops.backend import BLOCK_TOKENS
+from tokenmill.scheduler import Sequence
+from tokenmill.text import Tokenizer
+from tokenmill.types.observation import EngineSnapshot, ModelInfo, Task
+from tokenmill.types.request import AnyRequest, EncoderRequest, EncoderTask, Output, Request
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """Safe to use from any thread."""
+
+    info: ModelInfo
+    settings: ModelSettings
+    tokenizer: Tokenizer
+    _batcher: BaseBatcher[Any]
+    _wake_engine: Callable[[], None]
+    _encoder: EncoderTasks | None  # of an encoder-only model
+    _decoder_opening: tuple[int, ...]  # of an encoder-decoder model
+
+    def encoder(self, task: Task) -> EncoderTasks:
+        """Makes the tasks of EncoderRequests. Refuses if the model was not made for `task`."""
+        require_task(self.info, task)
+        assert self._encoder is not None
+        return self._encoder
+
+    def submit(self, request: AnyRequest) -> None:
+        """Either raises a RequestError, or `request.on_output` will get outputs until one has a finish reason."""
+        self._batcher.add(self._generation(request) if isinstance(request, Request) else EncoderWork(request))
+        self._wake_engine()
+
+    def run(self, task: EncoderTask[T]) -> list[T]:
+        """Submits, and waits for the results."""
+        if not task.inputs:
+            return []
+        arrivals: SimpleQueue[Output] = SimpleQueue()
+        request = EncoderRequest(task, arrivals.put)
+        self.submit(request)
+        try:
+            output = arrivals.get()
+        finally:  # on Ctrl-C
+            self.cancel(request)
+        if output.finish_reason != "stop":
+            raise output.error or EngineError("The model was closed before the answer was complete.")
+        return request.results
+
+    def cancel(self, request: AnyRequest) -> None:
+        self._batcher.cancel(request)
+
+    def snapshot(self) -> EngineSnapshot:
+        return self._batcher.snapshot()
+
+    def _generation(self, request: Request) -> Generation:
+        info, ids = self.info, request.prompt_ids
+        require_task(info, "generate")
+        if not ids:
+            raise InvalidRequestError("The prompt is empty; it needs at least one token.", param="prompt")
+        check_token_ids(info, [*ids, *request.decoder_ids], "prompt")
+        sequence = self._source_sequence(request) if info.is_encoder_decoder else Sequence(ids)
+        cache_tokens = info.kv_cache_tokens - sequence.source_blocks * BLOCK_TOKENS
+        if len(sequence.tokens) >= info.max_context:
+            limit = f"the model's maximum context length is {info.max_context} tokens, the answer included"
+            raise _too_long(len(sequence.tokens), f"{limit} (--max-context)")
+        if len(sequence.tokens) >= cache_tokens:
+            limit = f"the KV cache holds {info.kv_cache_tokens} tokens, the answer included"
+            raise _too_long(len(ids), f"{limit} (--kv-cache-tokens)")
+        return Generation(request, sequence, self.tokenizer, info.vocab_size, min(info.max_context, cache_tokens))
+
+    def _source_sequence(self, request: Request) -> Sequence:
+        """The prompt and the answer each have a context of their own."""
+        if len(request.prompt_ids) > self.info.max_context:
+            raise _too_long(len(request.prompt_ids), f"the model's encoder reads at most {self.info.max_context}")
+        given, opening = tuple(request.decoder_ids), self._decoder_opening
+        return Sequence(given if given[:1] == opening[:1] else opening + given, request.prompt_ids)
+
+
+def _too_long(num_tokens: int, limit: str) -> InvalidRequestError:
+    message = f"The prompt has {num_tokens} tokens, but {limit}. Shorten the prompt."
+    return InvalidRequestError(message, param="prompt", code="context_length_exceeded")
