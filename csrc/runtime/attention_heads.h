@@ -38,6 +38,7 @@ class AttentionHeads {
   void prepare(Step& step, size_t extra_bytes = 0) const;
   uint8_t* extra_scratch(const Step& step, int thread) const;
 
+  const Buffer& query() const { return query_; }
   const Buffer& output() const { return output_; }
   const Rotary* rotary() const { return rotary_; }
   int tile_tokens() const { return tile_tokens_; }

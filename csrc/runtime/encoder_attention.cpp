@@ -1,6 +1,15 @@
 #include "runtime/encoder_attention.h"
 
 namespace tokenmill {
+namespace {
+
+// A head is a few cache lines of every row, a pattern that the processor does not foresee.
+void prefetch_head(const Buffer& buffer, int token, int head, int width) {
+  constexpr int kLineFloats = 16;
+  for (int i = 0; i < width; i += kLineFloats) __builtin_prefetch(buffer.row(token) + head * width + i, 0, 2);
+}
+
+}  // namespace
 
 EncoderAttention::EncoderAttention(const Buffer& query, const Buffer& key, const Buffer& value, int kv_heads,
                                    const Scoring& scoring, Buffer& output)
@@ -43,8 +52,17 @@ void EncoderAttention::plan_parts(const Step& step) {
 
 void EncoderAttention::attend(const Step& step, const Part& part, int kv_head, int thread) const {
   const CachedHead head{layout_, heads_.extra_scratch(step, thread), size_t(layout_.head_bytes()), nullptr};
-  for (int token = part.sequence_start; token < part.sequence_start + part.sequence_tokens; token++)
+  const int query_width = heads_.query().width() / kv_heads_;
+  for (int token = part.sequence_start; token < part.sequence_start + part.sequence_tokens; token++) {
     store_head(step, key_, value_, heads_.rotary(), token, kv_head, head);
+    if (kv_head + 1 == kv_heads_) continue;
+    // For the next task, which this thread will most likely take too.
+    prefetch_head(key_, token, kv_head + 1, layout_.head_dim);
+    prefetch_head(value_, token, kv_head + 1, layout_.head_dim);
+    if (token < part.first_token || token >= part.end_token) continue;
+    prefetch_head(heads_.query(), token, kv_head + 1, query_width);
+    prefetch_head(heads_.output(), token, kv_head + 1, query_width);
+  }
   for (int token = part.first_token; token < part.end_token; token += heads_.tile_tokens()) {
     const int tokens = std::min(heads_.tile_tokens(), part.end_token - token);
     heads_.attend(step, {token, tokens, kv_head, part.sequence_tokens, head}, thread);
