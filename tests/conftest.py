@@ -4,6 +4,8 @@ import os
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
+from functools import cache
+
 import pytest
 from hypothesis import settings
 
@@ -16,3 +18,16 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return write_tiny_llama(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def family_model(tmp_path_factory):
+    """Gives the folder of one of `support.families.CASES`, and transformers' result for it."""
+    from support import families
+
+    @cache
+    def built(name):
+        folder = tmp_path_factory.mktemp(name)
+        return folder, families.build(name, folder)
+
+    return built
