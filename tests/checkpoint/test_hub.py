@@ -107,6 +107,17 @@ def test_only_what_is_needed_is_fetched_and_only_once(hub, forget_listing):
     assert hub.requests == []
 
 
+def test_sentence_transformers_files_are_fetched_even_beside_another_programs_download(hub, forget_listing, tmp_path):
+    names = ["1_Pooling/config.json", "modules.json", "sentence_bert_config.json"]
+    hub.files |= dict.fromkeys(names, b"{}") | {
+        "config.json": b'{"model_type": "bert", "architectures": ["BertModel"]}'
+    }
+    for path in open_checkpoint("owner/model").sentence_files.values():
+        path.unlink()  # which leaves what transformers fetches
+    forget_listing()
+    assert sorted(open_checkpoint("owner/model").sentence_files) == names
+
+
 def test_a_download_shows_its_progress(hub, capsys):
     open_checkpoint("owner/model")
     assert "100%" in capsys.readouterr().err

@@ -16,9 +16,10 @@ class Simulation:
         self.max_running = max_running
         self.cache, self.swap, self.limits = {}, {}, {}
 
-    def add(self, prompt, new_tokens):
-        sequence = Sequence(prompt)
-        self.limits[sequence] = min(len(prompt) + new_tokens, self.scheduler.pool.size * BLOCK_TOKENS)
+    def add(self, prompt, new_tokens, source=()):
+        sequence = Sequence(prompt, source)
+        room = (self.scheduler.pool.size - sequence.source_blocks) * BLOCK_TOKENS
+        self.limits[sequence] = min(len(prompt) + new_tokens, room)
         self.scheduler.add(sequence)
         return sequence
 
@@ -32,6 +33,11 @@ class Simulation:
         assert step.chunks or not self.limits, "work is left, but nothing was scheduled"
         self.swap |= {to: list(self.cache[block]) for block, to in step.swap_out}
         self.cache |= {to: list(self.swap[block]) for block, to in step.swap_in}
+        assert step.source_tokens <= budget or len(step.sources) == 1
+        for sequence in step.sources:
+            self.cache |= {
+                block: [tuple(sequence.source)] * BLOCK_TOKENS for block in sequence.blocks[: sequence.source_blocks]
+            }
         for sequence, count in step.chunks:
             assert 0 < count <= sequence.pending
             self.compute(sequence, count)
@@ -45,10 +51,12 @@ class Simulation:
         return step
 
     def compute(self, sequence, count):
-        prefix = 0
+        prefix, own_blocks = tuple(sequence.source), sequence.blocks[sequence.source_blocks :]
+        for block in sequence.blocks[: sequence.source_blocks]:
+            assert self.cache[block] == [prefix] * BLOCK_TOKENS, "cross-attention would read another source"
         for position in range(sequence.computed + count):
             prefix = hash((prefix, sequence.tokens[position]))
-            slots = self.cache.setdefault(sequence.blocks[position // BLOCK_TOKENS], [None] * BLOCK_TOKENS)
+            slots = self.cache.setdefault(own_blocks[position // BLOCK_TOKENS], [None] * BLOCK_TOKENS)
             if position >= sequence.computed:
                 slots[position % BLOCK_TOKENS] = prefix
             assert slots[position % BLOCK_TOKENS] == prefix, "attention would read another sequence's keys"
@@ -165,3 +173,17 @@ def test_the_prefill_budget_follows_what_steps_cost():
     assert budget_after(1e-6, streaming=True) == MAX_PREFILL_TOKENS
     assert budget_after(1.0, streaming=True) == MIN_PREFILL_TOKENS
     assert MIN_PREFILL_TOKENS < budget_after(0.004, True) < budget_after(0.002, True) < budget_after(0.002, False)
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 80), st.integers(1, 20), st.integers(1, 70)), min_size=1, max_size=8),
+    st.integers(8, 16),
+    st.integers(0, 10),
+)
+def test_sources_survive_pressure_and_share_nothing(requests, blocks, swap_blocks):
+    simulation = Simulation(blocks, swap_blocks)
+    for number, (source_length, prompt_length, new_tokens) in enumerate(requests):
+        simulation.add([0] * prompt_length, new_tokens, [number] * source_length)
+        simulation.step(MIN_PREFILL_TOKENS)
+    simulation.drain()
+    assert simulation.scheduler.pool.num_used == simulation.scheduler.pool.num_idle == 0
