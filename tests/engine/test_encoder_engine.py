@@ -133,7 +133,7 @@ def test_a_source_and_its_answer_each_have_a_context_but_share_the_cache():
     with hosting(FLAN, max_context=40, kv_cache_tokens=64) as model:
         assert len(Answer(model, [5] * 16, ignore_eos=True).wait().token_ids) == 39
         assert len(Answer(model, [5] * 40, ignore_eos=True).wait().token_ids) == 15
-        with pytest.raises(InvalidRequestError, match="41 tokens.*at most 40"):
+        with pytest.raises(InvalidRequestError, match=r"41 tokens.*at most 40"):
             Answer(model, [5] * 41)
         cancelled = Answer(model, [5] * 40, model.cancel, ignore_eos=True).wait()
         assert (cancelled.finish_reason, model.snapshot().kv_usage) == ("abort", 0)

@@ -1,6 +1,6 @@
 """A model before it is loaded: its graph, its data types and what they will cost."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokenmill.backends.cpu.memory import kv_payload_bytes, matrix_bytes
 from tokenmill.checkpoint import Checkpoint, open_checkpoint
@@ -20,6 +20,9 @@ from tokenmill.spec.schema import Head
 from tokenmill.types.observation import Task
 
 _OUTLIER_BYTES = 4  # a column and an F16 value
+# Embeddings are stored, and compared with other programs'. Wholly in Q8, all-MiniLM-L6-v2 gives very short texts a
+# cosine of 0.998 to the exact vector, and three quarters of that error come from these two.
+_EMBEDDING_OVERRIDES = {"value": "F16", "up": "F16"}
 _ENCODER_TASKS: dict[Head, Task] = {"none": "embed", "classifier": "rerank", "masked_lm": "fill-mask"}
 
 
@@ -101,8 +104,16 @@ def draw_blueprint(settings: ModelSettings, devices: str = "cpu", *, weights: bo
     task = _task(checkpoint, spec)
     pipeline = read_pipeline(checkpoint) if task == "embed" else Pipeline()
     graph = record_forward(spec, TensorFinder(spec.tensors, checkpoint.tensors), settings.max_context)
-    precision = choose_precision(graph, settings, default="F32" if devices == "reference" else "Q8")
+    precision = _precision(graph, settings, task, devices)
     return Blueprint(settings, checkpoint, spec, graph, precision, task, pipeline, _decoder_opening(checkpoint, spec))
+
+
+def _precision(graph: Graph, settings: ModelSettings, task: Task, devices: str) -> Precision:
+    if devices == "reference":
+        return choose_precision(graph, settings, default="F32")
+    if task == "embed" and settings.weights == "auto":
+        settings = replace(settings, weight_overrides={**_EMBEDDING_OVERRIDES, **settings.weight_overrides})
+    return choose_precision(graph, settings, default="Q8")
 
 
 def _task(checkpoint: Checkpoint, spec: ModelSpec) -> Task:
