@@ -123,7 +123,8 @@ _PLAIN = _SIZES | {"intermediate_size": 80, "max_position_embeddings": 64}
 _LLAMA = _PLAIN | {"num_key_value_heads": 2, "rms_norm_eps": 0.01} | _rope()
 _UNGROUPED = _LLAMA | {"num_key_value_heads": 6}
 _WIDE_HEADS = _LLAMA | {"head_dim": 32}
-_GEMMA2 = _WIDE_HEADS | {"sliding_window": 9, "query_pre_attn_scalar": 20}
+# GGUF has no key for the attention scale, so only one case has a scale that does not follow from the head's size.
+_GEMMA2 = _WIDE_HEADS | {"sliding_window": 9, "query_pre_attn_scalar": 32}
 _GEMMA3 = _GEMMA2 | {"num_hidden_layers": 6, "rope_parameters": {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 3e3},
     "sliding_attention": {"rope_type": "default", "rope_theta": 200.0},
@@ -141,7 +142,7 @@ _BART = {
 }
 _T5 = {
     "d_model": 64, "d_kv": 16, "d_ff": 80, "num_layers": 3, "num_decoder_layers": 2, "num_heads": 3,
-    "relative_attention_num_buckets": 16, "relative_attention_max_distance": 32, "decoder_start_token_id": 0,
+    "relative_attention_num_buckets": 16, "decoder_start_token_id": 0,
 }
 _llama = partial(Case, "LlamaForCausalLM")
 
@@ -190,7 +191,7 @@ CASES = {
     "gemma": Case("GemmaForCausalLM", _WIDE_HEADS, saved={"hidden_act": "gelu"}),
     "gemma2": Case("Gemma2ForCausalLM", _GEMMA2 | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
                    saved={"layer_types": None}),
-    "gemma3": Case("Gemma3ForCausalLM", _GEMMA3),
+    "gemma3": Case("Gemma3ForCausalLM", _GEMMA3 | {"query_pre_attn_scalar": 20}),
     "gemma3-older-config": Case("Gemma3ForCausalLM", _GEMMA3, saved={
         "layer_types": None, "rope_parameters": None, "rope_theta": 3e3, "rope_local_base_freq": 200.0,
         "rope_scaling": {"rope_type": "linear", "factor": 8.0},
@@ -208,8 +209,9 @@ CASES = {
     "gpt2": Case("GPT2LMHeadModel", {"n_embd": 96, "n_layer": 2, "n_head": 6, "n_positions": 64}),
     "gpt-neox": Case("GPTNeoXForCausalLM", _PLAIN | _rope(partial_rotary_factor=0.25)),
     "gpt-neox-serial": Case("GPTNeoXForCausalLM", _PLAIN | {"use_parallel_residual": False}),
-    "t5": Case("T5ForConditionalGeneration", _T5),
-    "flan-t5": Case("T5ForConditionalGeneration", _T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
+    "t5": Case("T5ForConditionalGeneration", _T5 | {"relative_attention_max_distance": 32}),
+    "flan-t5": Case("T5ForConditionalGeneration", _T5 | {"feed_forward_proj": "gated-gelu",
+                                                         "tie_word_embeddings": False},
                     prepare=_with_own_head, saved={"tie_word_embeddings": False, "scale_decoder_outputs": None}),
     "bart": Case("BartForConditionalGeneration", _BART),
     "m2m100": Case("M2M100ForConditionalGeneration", _BART),

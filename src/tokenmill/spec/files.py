@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from tokenmill.config.encodings import detect_encoding
 from tokenmill.errors import ModelError
 from tokenmill.spec import formula
 from tokenmill.spec.kinds import FIELDS, expectation, unknown
@@ -50,7 +51,7 @@ def read_spec_text(path: Path) -> str:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise ModelError(f"{path} is larger than {MAX_BYTES:,} bytes, so it is no spec. Check the path.")
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = data.decode(detect_encoding(data))
     except OSError as error:
         raise ModelError(f"The spec {path} cannot be read: {error.strerror}. Check the path.") from error
     except UnicodeError as error:

@@ -11,7 +11,7 @@ from tokenmill.spec.schema import Blocks, ModelSpec, TensorNames
 from tokenmill.spec.values import BlockValues
 from tokenmill.types.tensor import StoredTensor
 
-MAX_EXPERTS = 1024
+MAX_EXPERTS = 2**16  # in all layers together
 MAX_RELATIVE_DISTANCE = 2**16
 
 
@@ -86,7 +86,7 @@ def _contradictions(blocks: Blocks) -> list[str]:
         and min(blocks.rope_theta, blocks.rope_original_context) <= 1,
         f"{blocks.experts_per_token} of {blocks.experts} experts cannot be chosen": blocks.experts
         and not 0 < blocks.experts_per_token <= blocks.experts,
-        f"{blocks.experts} experts are more than {MAX_EXPERTS}": blocks.experts > MAX_EXPERTS,
+        f"its layers have more than {MAX_EXPERTS} experts": blocks.experts * blocks.layers > MAX_EXPERTS,
         "experts must be gated, with no bias, output scale or fused gate": blocks.experts
         and (
             not blocks.gated or blocks.feed_forward_bias or blocks.fused_gate or blocks.feed_forward_output_scale != 1

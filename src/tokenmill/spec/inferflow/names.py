@@ -30,11 +30,12 @@ _ROLES = {
     **{f"{{i}}.moe.shared_expert.{name}": f"shared_{role}" for name, role in _FEED_FORWARD.items()},
 }
 _STANDARD_NAME = re.compile(r"(enc\.|dec\.|)(.+)\.(weight|bias)")
+_SUFFIXES = (".weight", ".bias")
 _NUMBER = re.compile(r"(?<![^.])\d+(?=\.)")
 # Inferflow's built-in names beyond those of the family that its type starts from.
 _MORE_NAMES = {
-    "query_key_value": ["layers.{layer}.self_attn.W_pack"],
-    "attention_output": ["layers.{layer}.self_attn.out_proj"],
+    "layers.{layer}.self_attn.W_pack": "query_key_value",
+    "layers.{layer}.self_attn.out_proj": "attention_output",
 }
 
 
@@ -58,7 +59,8 @@ def find_roles(structure: Mapping[str, Any], built_in: Rules, tensors: Collectio
     meanings = _built_in_meanings(built_in, structure["type"].endswith("encoder_decoder"))
     for name, standard_name in structure["tensor_name_mapping"].items():
         meanings[name.replace("{i}", "{layer}").replace("{j}", "{expert}")] = role_of(standard_name, structure) or ""
-    prefixes = (structure["tensor_name_prefix"], *built_in.name_lists.get("prefixes", ()))
+    prefixes = list(built_in.name_lists.get("prefixes", [""]))
+    prefixes += [outer + structure["tensor_name_prefix"] for outer in prefixes]
     roles: dict[str, list[str]] = {}
     for name, pattern in stored.items():
         spellings = (name, *(name.removeprefix(prefix) for prefix in prefixes))
@@ -68,10 +70,10 @@ def find_roles(structure: Mapping[str, Any], built_in: Rules, tensors: Collectio
 
 
 def _built_in_meanings(built_in: Rules, two_stacks: bool) -> dict[str, str]:
-    meanings = {}
+    meanings = {name + end: role + end for name, role in _MORE_NAMES.items() for end in _SUFFIXES}
     for role, names in built_in.roles.items():
-        for name in [*([names] if isinstance(names, str) else names), *_MORE_NAMES.get(role, ())]:
-            for suffix in ("",) if "." in role else (".weight", ".bias"):
+        for name in [names] if isinstance(names, str) else names:
+            for suffix in ("",) if "." in role else _SUFFIXES:
                 meanings[name.replace("{stack}", "encoder") + suffix] = "encoder_" * two_stacks + role + suffix
                 meanings[name.replace("{stack}", "decoder") + suffix] = role + suffix
     return meanings

@@ -101,4 +101,4 @@ def _conflicts(structure: Mapping[str, Any]) -> Iterator[str]:
         yield "using_expert_count must equal expert_count: without some of its experts it is another model"
     for name in structure["tensor_name_mapping"].values():
         if not role_of(name, structure):
-            yield f"tensor_name_mapping has {name!r:.80}, which is no standard name such as dec.{{i}}.self_attn.wq.weight"
+            yield f"tensor_name_mapping has {name!r:.80}, which is no standard name like dec.output_norm.weight"
