@@ -150,14 +150,13 @@ CASES = {
     "llama": _llama(_LLAMA),
     "llama-biased-tied": _llama(_WIDE_HEADS | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
     "llama-linear": _llama(_LLAMA | _rope("linear", factor=3.0)),
-    "llama-dynamic": _llama(_LLAMA | _rope("dynamic", factor=3.0)),
     "llama3": _llama(_LLAMA | _rope("llama3", **_LLAMA3), saved={
         "rope_parameters": None, "rope_theta": 500.0, "rope_scaling": {"rope_type": "llama3", **_LLAMA3},
     }),
     "aquila": _llama(_LLAMA, saved={"model_type": "aquila"}),
     "xverse": _llama(_UNGROUPED, saved={"model_type": "xverse"}),
     "yi": _llama(_LLAMA, _as_yi, saved={"rope_parameters": None, "rope_theta": 500.0}),
-    "internlm": _llama(_UNGROUPED | {"attention_bias": True}, saved={
+    "internlm": _llama(_UNGROUPED | {"attention_bias": True} | _rope("dynamic", factor=3.0), saved={
         "model_type": "internlm", "attention_bias": None, "rope_parameters": None,
         "rotary": {"base": 500, "type": "dynamic"},
     }),

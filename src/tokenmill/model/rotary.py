@@ -15,9 +15,8 @@ Frequencies = NDArray[np.floating]
 def plain_rotary(blocks: Blocks, theta: float) -> Rotary:
     # Rounded to float32 at the same points as in transformers: a position in the thousands magnifies the last bit.
     exponents = np.arange(0, blocks.rope_dim, 2, dtype=np.float32) / np.float32(blocks.rope_dim)
-    return Rotary(
-        1 / (float(theta) ** exponents.astype(np.float64)).astype(np.float32), blocks.rope_pairs == "adjacent"
-    )
+    periods = (float(theta) ** exponents.astype(np.float64)).astype(np.float32)
+    return Rotary(np.divide(1, periods, dtype=np.float32), blocks.rope_pairs == "adjacent")
 
 
 def scaled_rotary(blocks: Blocks, tensors: TensorFinder, context: int) -> Rotary:
