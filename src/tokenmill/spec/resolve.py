@@ -57,7 +57,7 @@ def _find_rules(
         from tokenmill.spec import inferflow
 
         text = read_spec_text(spec_file)
-        if not inferflow.is_specification(text):
+        if spec_file.suffix.lower() != ".json" and not inferflow.is_specification(text):
             return spec_file, read_rules(spec_file, convention)
         structure = inferflow.read_structure(spec_file, text)
         # A family's own file knows what Inferflow's form cannot say, and what some of its predefined specs get wrong.

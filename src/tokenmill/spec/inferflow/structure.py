@@ -71,9 +71,10 @@ def is_specification(text: str) -> bool:
 def read_structure(path: Path, text: str) -> dict[str, Any]:
     """With every field, given or not."""
     try:
-        given = json.loads(_COMMENT.sub("", text)).get("network_structure")
+        document = json.loads(_COMMENT.sub("", text))
     except (ValueError, RecursionError) as error:
         raise ModelError(f"The spec {path} is not valid JSON: {error}.") from error
+    given = document.get("network_structure") if isinstance(document, dict) else None
     if not isinstance(given, dict):
         raise unusable(path, ["network_structure must be an object"])
     given |= {key: given[key].lower() for key in _CHOICES if isinstance(given.get(key), str)}
