@@ -40,7 +40,10 @@ def chat(
     params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
     interactive = sys.stdin.isatty()
     with terminal.loaded_model(flags.settings([model])) as served:
-        if not served.tokenizer.has_chat_template:
+        from tokenmill.llm.checks import require_task
+
+        require_task(served.info, "generate")
+        if not (served.tokenizer.has_chat_template or served.info.is_encoder_decoder):
             raise ModelError(f"{model} has no chat template. Choose an instruct model, or use `tokenmill generate`.")
         conversation = _Conversation(served, params, system)
         for line in _typed_lines() if interactive else _piped_lines():

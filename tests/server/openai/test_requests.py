@@ -50,7 +50,7 @@ def test_sampling_fields_reach_the_engine():
 
 @pytest.mark.parametrize("prompt", ["Hi", ["Hi"], [72, 105], [[72, 105]]], ids=str)
 def test_a_prompt_is_text_or_token_ids(prompt):
-    assert prepare({"prompt": prompt}, CompletionDialect()).prompt_ids == [72, 105]
+    assert prepare({"prompt": prompt}, CompletionDialect()).prompt.ids == [72, 105]
 
 
 def test_neutral_and_harmless_fields_are_accepted():

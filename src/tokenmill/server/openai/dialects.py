@@ -36,6 +36,10 @@ def find_model(models: Mapping[str, "ServedModel"], name: object, task: Task = "
         return min(models.values(), key=lambda model: model.info.task != task)
     if not isinstance(name, str):
         raise InvalidRequestError("model must be a string.", param="model")
+    return named_model(models, name)
+
+
+def named_model(models: Mapping[str, "ServedModel"], name: str) -> "ServedModel":
     if name not in models:
         message = f"The model {reprlib.repr(name)} is not served here. Choose from: {', '.join(models)}."
         raise HttpError(404, "model_not_found", message, param="model")

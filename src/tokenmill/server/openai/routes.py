@@ -8,7 +8,7 @@ from fastapi.responses import JSONResponse
 
 from tokenmill.server.access import require_key
 from tokenmill.server.exchange import Exchange
-from tokenmill.server.openai.dialects import ChatDialect, CompletionDialect, find_model
+from tokenmill.server.openai.dialects import ChatDialect, CompletionDialect, named_model
 
 if TYPE_CHECKING:
     from tokenmill.llm.served import ServedModel
@@ -34,7 +34,7 @@ async def list_models(request: Request) -> Response:
 
 @router.get("/v1/models/{name:path}", dependencies=[Depends(require_key)])
 async def retrieve_model(request: Request) -> Response:
-    return JSONResponse(_card(find_model(request.app.state.host.models, request.path_params["name"])))
+    return JSONResponse(_card(named_model(request.app.state.host.models, request.path_params["name"])))
 
 
 def _card(model: "ServedModel") -> dict[str, Any]:
