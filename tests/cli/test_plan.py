@@ -58,8 +58,8 @@ def test_the_json_for_one_model():
     assert " ".join(found) == "version weight_bytes kv_bytes_per_token max_users memory_bytes process_bytes fits"
     assert " ".join(model) == (
         "name family parameters layers kv_heads head_dim weights weight_bytes weight_bytes_by_type kv_cache "
-        "kv_bytes_per_token kv_bytes_per_token_by_type scratch_bytes swap_bytes max_context max_concurrent "
-        "kv_cache_tokens max_users"
+        "kv_bytes_per_token kv_bytes_per_token_by_type scratch_bytes swap_bytes max_context request_tokens "
+        "max_concurrent kv_cache_tokens max_users"
     )
 
 
