@@ -75,7 +75,7 @@ class EncoderBatcher(BaseBatcher[EncoderWork]):
         while self._waiting and len(self._running) < self._settings.max_concurrent:
             self._running.append(self._waiting.popleft())
         step: _Step = []
-        exhausted = []
+        exhausted: deque[EncoderWork] = deque()
         while self._running:
             work = self._running[0]
             inputs = work.request.task.inputs

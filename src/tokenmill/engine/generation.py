@@ -46,9 +46,8 @@ class Generation:
         if math.isnan(logprob):
             raise not_finite("logits")
         if self._strategy:
-            ids, logits = (
-                each[row, : self.num_candidates] for each in (samples.candidate_ids, samples.candidate_logits)
-            )
+            ids = samples.candidate_ids[row, : self.num_candidates]
+            logits = samples.candidate_logits[row, : self.num_candidates]
             chosen = self._strategy.choose(ids, logits)
             token, logprob = ids.item(chosen), logprob + logits.item(chosen) - logits.item(0)
         self.sequence.tokens.append(token)
