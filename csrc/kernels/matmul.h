@@ -89,37 +89,41 @@ TOKENMILL_INLINE void multiply_quantized_tile(const uint8_t* panel, int block, i
   }
 }
 
-template <int kFormat>
-TOKENMILL_INLINE void multiply_float_tile(const uint8_t* panel, int block, int row, const uint8_t* input, int tokens,
-                                          float* sums) {
-  constexpr Format kIs = kFormats[kFormat];
-  constexpr int kColumns = kQuads;  // as many registers as a quantised tile
-  for (int first = 0; first < kBlockColumns; first += kColumns) {
-    Floats tile[kColumns][kTileVectors];
-    TOKENMILL_UNROLL
-    for (int c = 0; c < kColumns; c++) {
-      TOKENMILL_UNROLL
-      for (int v = 0; v < kTileVectors; v++)
-        tile[c][v] =
-            load_floats(kIs.codes, panel + kIs.block_offset(block), (first + c) * kPanelRows + row + v * kLanes);
-    }
-    for (int token = 0; token < tokens; token++) {
-      const float* inputs = reinterpret_cast<const float*>(input) + token * kBlockColumns + first;
-      Floats sum[kTileVectors];
-      TOKENMILL_UNROLL
-      for (int v = 0; v < kTileVectors; v++) {
-        // Summing these columns apart shortens both the dependency chain and the rounding error.
-        sum[v] = tile[0][v] * inputs[0];
+// Floats need no unpacking, so here it is the sums that stay in registers, for one block. Summing each block apart
+// keeps the rounding error small. Takes kTokens tokens at a time, and the rest in ever smaller groups.
+template <int kFormat, int kTokens = kRegisters == 32 ? 12 : 6>
+TOKENMILL_INLINE void multiply_float_block(const uint8_t* weights, const float* inputs, int tokens, float* sums) {
+  // Few tokens take the whole panel at once, to have enough independent sums.
+  constexpr int kVectors = kTokens * kPanelRows / kLanes <= kRegisters - 4 ? kPanelRows / kLanes : 2;
+  for (; tokens >= kTokens; tokens -= kTokens, inputs += kTokens * kBlockColumns, sums += kTokens * kStripRows) {
+    TOKENMILL_NO_UNROLL
+    for (int row = 0; row < kPanelRows; row += kVectors * kLanes) {
+      Floats sum[kTokens][kVectors] = {};
+#pragma GCC unroll 4
+ for (int c = 0; c < kBlockColumns; c++) {
+        Floats column[kVectors];
         TOKENMILL_UNROLL
-        for (int c = 1; c < kColumns; c++) sum[v] = fma(tile[c][v], splat(inputs[c]), sum[v]);
+        for (int v = 0; v < kVectors; v++)
+          column[v] = load_floats(kFormats[kFormat].codes, weights, c * kPanelRows + row + v * kLanes);
+        TOKENMILL_UNROLL
+        for (int t = 0; t < kTokens; t++) {
+          const Floats input = splat(inputs[t * kBlockColumns + c]);
+          TOKENMILL_UNROLL
+          for (int v = 0; v < kVectors; v++) sum[t][v] = fma(column[v], input, sum[t][v]);
+        }
       }
       TOKENMILL_UNROLL
-      for (int v = 0; v < kTileVectors; v++) {
-        float* total = sums + token * kStripRows + v * kLanes;
-        store(total, load(total) + sum[v]);
+      for (int t = 0; t < kTokens; t++) {
+        TOKENMILL_UNROLL
+        for (int v = 0; v < kVectors; v++) {
+          float* total = sums + t * kStripRows + row + v * kLanes;
+          store(total, load(total) + sum[t][v]);
+        }
       }
     }
   }
+  if constexpr (kTokens > 1)
+    multiply_float_block<kFormat, (kTokens > 4 ? 4 : kTokens / 2)>(weights, inputs, tokens, sums);
 }
 
 template <int kFormat>
@@ -138,13 +142,14 @@ void multiply_strip(const Strip& arguments) {
     for (int p = 0; p < strip.panels; p++) {
       const uint8_t* panel = strip.weights + p * panel_bytes;
       for (int line = 0; line < kIs.block_bytes(); line += 64) __builtin_prefetch(panel + ahead + line, 0, 2);
-      _Pragma("GCC unroll 1") for (int row = 0; row < kPanelRows; row += kTileRows) {
-        float* sums = strip.sums + p * kPanelRows + row;
-        if constexpr (kIs.is_float()) {
-          multiply_float_tile<kFormat>(panel, block, row, input, strip.tokens, sums);
-        } else {
-          multiply_quantized_tile<kFormat>(panel, block, row, input, strip.tokens, sums);
-        }
+      float* sums = strip.sums + p * kPanelRows;
+      if constexpr (kIs.is_float()) {
+        multiply_float_block<kFormat>(panel + kIs.block_offset(block), reinterpret_cast<const float*>(input),
+                                      strip.tokens, sums);
+      } else {
+        TOKENMILL_NO_UNROLL
+      for (int row = 0; row < kPanelRows; row += kTileRows)
+            multiply_quantized_tile<kFormat>(panel, block, row, input, strip.tokens, sums + row);
       }
     }
   }
