@@ -8,10 +8,10 @@ from fastapi.responses import JSONResponse
 
 from tokenmill.server.access import require_key
 from tokenmill.server.exchange import Exchange
-from tokenmill.server.openai.dialects import ChatDialect, CompletionDialect, find_model
+from tokenmill.server.openai.dialects import ChatDialect, CompletionDialect, named_model
 
 if TYPE_CHECKING:
-    from tokenmill.llm.host import ServedModel
+    from tokenmill.llm.served import ServedModel
 
 router = APIRouter()
 _STARTED_UNIX = int(time.time())
@@ -34,7 +34,7 @@ async def list_models(request: Request) -> Response:
 
 @router.get("/v1/models/{name:path}", dependencies=[Depends(require_key)])
 async def retrieve_model(request: Request) -> Response:
-    return JSONResponse(_card(find_model(request.app.state.host.models, request.path_params["name"])))
+    return JSONResponse(_card(named_model(request.app.state.host.models, request.path_params["name"])))
 
 
 def _card(model: "ServedModel") -> dict[str, Any]:
@@ -44,4 +44,5 @@ def _card(model: "ServedModel") -> dict[str, Any]:
         "created": _STARTED_UNIX,
         "owned_by": "tokenmill",
         "max_model_len": model.info.max_context,  # vLLM's name, which clients read
+        "task": model.info.task,
     }
