@@ -64,7 +64,8 @@ struct SpanAttention {
     const QueryRow* rows = tile.rows + first_row;
     for (int token = tokens.first / kRunTokens * kRunTokens; token < tokens.end; token += kRunTokens)
       score(tile.queries + first_row * layout.head_dim, token);
-    _Pragma("GCC unroll 1") for (int r = 0; r < kRows; r++) {
+    TOKENMILL_NO_UNROLL
+    for (int r = 0; r < kRows; r++) {
       if (tile.soft_cap != 0 || rows[r].slope != 0 || rows[r].distance_bias)
         adjust_scores(tile, rows[r], start, scores[r]);
       soften(scores[r], within_span(rows[r].seen, start), partials + r * partial_floats(layout));

@@ -100,7 +100,7 @@ TOKENMILL_INLINE void multiply_float_block(const uint8_t* weights, const float* 
     for (int row = 0; row < kPanelRows; row += kVectors * kLanes) {
       Floats sum[kTokens][kVectors] = {};
 #pragma GCC unroll 4
- for (int c = 0; c < kBlockColumns; c++) {
+      for (int c = 0; c < kBlockColumns; c++) {
         Floats column[kVectors];
         TOKENMILL_UNROLL
         for (int v = 0; v < kVectors; v++)
@@ -148,8 +148,8 @@ void multiply_strip(const Strip& arguments) {
                                       strip.tokens, sums);
       } else {
         TOKENMILL_NO_UNROLL
-      for (int row = 0; row < kPanelRows; row += kTileRows)
-            multiply_quantized_tile<kFormat>(panel, block, row, input, strip.tokens, sums + row);
+        for (int row = 0; row < kPanelRows; row += kTileRows)
+          multiply_quantized_tile<kFormat>(panel, block, row, input, strip.tokens, sums + row);
       }
     }
   }

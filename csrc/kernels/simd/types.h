@@ -7,6 +7,8 @@
 #define TOKENMILL_INLINE inline __attribute__((always_inline))
 // Indices must become constants for an array of vectors to live in registers.
 #define TOKENMILL_UNROLL _Pragma("GCC unroll 16")
+// Keeps a large body, and the time to compile it, from multiplying.
+#define TOKENMILL_NO_UNROLL _Pragma("GCC unroll 1")
 
 namespace tokenmill::TOKENMILL_ISA {
 
