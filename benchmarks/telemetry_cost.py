@@ -23,6 +23,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
+from starlette.responses import JSONResponse
+from starlette.routing import Route
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
@@ -43,13 +45,13 @@ def serve(mode):
 
     seconds_by_thread = {}
 
-    @monitoring.router.get("/cpu-seconds")
-    async def cpu_seconds():
+    async def cpu_seconds(_):
         (engine,) = [thread for thread in threading.enumerate() if thread.name == ENGINE_THREAD]
         for thread in set(threading.enumerate()) - {engine}:
             seconds_by_thread[thread] = time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
-        return sum(seconds_by_thread.values())
+        return JSONResponse(sum(seconds_by_thread.values()))
 
+    monitoring.ROUTES.append(Route("/cpu-seconds", cpu_seconds))
     if mode == "off":
         app.attach_exporters = lambda *_: []
         app.Telemetry = lambda *_: SimpleNamespace(record=lambda _: None, close=lambda: None)

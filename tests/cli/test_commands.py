@@ -34,7 +34,7 @@ def test_help_lists_every_command_without_importing_anything_heavy():
     )
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported
-    assert not imported & {"numpy", "fastapi", "aiohttp", "huggingface_hub"}
+    assert not imported & {"numpy", "starlette", "httptools", "huggingface_hub"}
 
 
 def test_a_busy_port_is_reported_before_any_model_is_looked_for():

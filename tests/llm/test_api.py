@@ -101,7 +101,7 @@ def test_a_program_needs_no_web_stack_or_torch_and_may_exit_in_mid_answer(tiny_m
 import sys, tokenmill
 stream = tokenmill.LLM({str(tiny_model)!r}).stream("Hello", ignore_eos=True)
 next(stream)
-print(sorted({{"torch", "fastapi", "pydantic", "transformers"}} & set(sys.modules)))
+print(sorted({{"torch", "starlette", "pydantic", "transformers"}} & set(sys.modules)))
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "[]\n", "")

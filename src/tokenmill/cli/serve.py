@@ -94,8 +94,7 @@ def _run(settings: Settings, also_announce: Callable[[Iterable["ServedModel"], s
     # Loading mostly runs without the GIL, so the web stack is imported meanwhile.
     importer = threading.Thread(target=import_module, args=["tokenmill.server.lifecycle"], daemon=True)
     importer.start()
-    with listener, closing(ModelHost(settings)) as host:
-        importer.join()
+    with listener, closing(ModelHost(settings, wait_for_quiet=importer.join)) as host:
         from tokenmill.server.lifecycle import run_server
 
         def announce() -> None:

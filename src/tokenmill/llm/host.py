@@ -1,6 +1,7 @@
 """Several loaded models on one engine."""
 
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -23,14 +24,17 @@ from tokenmill.types.timeline import now
 
 
 class ModelHost:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, wait_for_quiet: Callable[[], None] = lambda: None) -> None:
+        """`wait_for_quiet` returns once the caller's own start-up work, which would spoil a measurement, is done."""
         backend = open_backend(settings)
         blueprints = [draw_blueprint(model, settings.devices) for model in settings.models]
         for name, count in Counter(blueprint.name for blueprint in blueprints).items():
             if count > 1:
                 raise SettingsError(f"{count} models would be served as {name!r}. Tell them apart with NAME=MODEL.")
         pools = size_pools(blueprints, available_memory())
-        loaded = [_load(blueprint, backend, pool) for blueprint, pool in zip(blueprints, pools, strict=True)]
+        loaded = [
+            _load(blueprint, backend, pool, wait_for_quiet) for blueprint, pool in zip(blueprints, pools, strict=True)
+        ]
         self._engine = Engine([batcher for _, _, batcher in loaded])
         self.models: dict[str, ServedModel] = {}
         for blueprint, (info, tokenizer, batcher) in zip(blueprints, loaded, strict=True):
@@ -53,7 +57,9 @@ class ModelHost:
         self._engine.close()
 
 
-def _load(blueprint: Blueprint, backend: Backend, pool: KvPool) -> tuple[ModelInfo, Tokenizer, BaseBatcher[Any]]:
+def _load(
+    blueprint: Blueprint, backend: Backend, pool: KvPool, wait_for_quiet: Callable[[], None]
+) -> tuple[ModelInfo, Tokenizer, BaseBatcher[Any]]:
     settings, started = blueprint.settings, now()
     with ThreadPoolExecutor(1) as background:
         tokenizer = background.submit(load_tokenizer, blueprint.checkpoint)
@@ -61,6 +67,7 @@ def _load(blueprint: Blueprint, backend: Backend, pool: KvPool) -> tuple[ModelIn
     loaded = now()
     warm_up(blueprint, stage)
     warm = now()
+    wait_for_quiet()
     info = ModelInfo(
         name=blueprint.name,
         family=blueprint.spec.family,

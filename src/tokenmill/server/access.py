@@ -1,4 +1,4 @@
-"""Who may do what. Both checks are FastAPI dependencies and raise HttpError."""
+"""Who may do what. A route awaits one of the two checks first; they raise HttpError."""
 
 import ipaddress
 from hmac import compare_digest

@@ -2,13 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenmill.config.settings import Settings
-from tokenmill.errors import InvalidRequestError, RequestError
+from tokenmill.errors import RequestError
 from tokenmill.server import encoders, health, inferflow, monitoring, openai
 from tokenmill.server.failures import HttpError, as_http_error, error_response
 from tokenmill.server.metrics import attach_exporters
@@ -20,18 +21,14 @@ if TYPE_CHECKING:
     from tokenmill.llm.host import ModelHost
 
 
-def create_app(host: "ModelHost", settings: Settings) -> FastAPI:
+def create_app(host: "ModelHost", settings: Settings) -> Starlette:
     """Starts the app's telemetry, which the caller closes."""
-    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app = Starlette(routes=[*openai.ROUTES, *encoders.ROUTES, *inferflow.ROUTES, *health.ROUTES, *monitoring.ROUTES])
+    app.router.redirect_slashes = False
     app.add_middleware(_Arrival)
-    for kind in (HttpError, RequestError, HTTPException, RequestValidationError, Exception):
+    for kind in (HttpError, RequestError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_error)
 
-    app.include_router(openai.router)
-    app.include_router(encoders.router)
-    app.include_router(inferflow.router)
-    app.include_router(health.router)
-    app.include_router(monitoring.router)
     models = list(host.models.values())
     sinks = attach_exporters(app, models, settings.server)
 
@@ -63,7 +60,4 @@ async def _answer_error(request: Request, error: Exception) -> Response:
         response = error_response(HttpError(error.status_code, code, message))
         response.headers.update(error.headers or {})
         return response
-    if isinstance(error, RequestValidationError):
-        problem = error.errors()[0]
-        error = InvalidRequestError(f"{problem['loc'][-1]}: {problem['msg']}.", param=str(problem["loc"][-1]))
     return error_response(as_http_error(error))

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 import uvicorn
-from fastapi import FastAPI
+from starlette.applications import Starlette
 
 from tokenmill.config.settings import Settings
 from tokenmill.errors import EngineError
@@ -42,7 +42,7 @@ def run_server(host: "ModelHost", settings: Settings, listener: socket.socket, o
 class _Server(uvicorn.Server):
     """Uvicorn closes the port at a signal. This keeps it open while answers finish, to say 503 to newcomers."""
 
-    def __init__(self, app: FastAPI, on_ready: Callable[[], None]) -> None:
+    def __init__(self, app: Starlette, on_ready: Callable[[], None]) -> None:
         config = uvicorn.Config(
             app,
             http="h11",

@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 
-from fastapi import Depends, FastAPI, Response
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import Response
 
 from tokenmill.config.settings import ServerSettings
 from tokenmill.server.access import require_key
@@ -11,17 +14,20 @@ from tokenmill.telemetry.exporters.tally import Tally
 from tokenmill.types.observation import ObservedModel, TelemetrySink
 
 
-def attach_exporters(app: FastAPI, models: Sequence[ObservedModel], settings: ServerSettings) -> list[TelemetrySink]:
+def attach_exporters(app: Starlette, models: Sequence[ObservedModel], settings: ServerSettings) -> list[TelemetrySink]:
     """Adds /metrics to the app. Hand the sinks to `Telemetry`, which feeds and closes them."""
     tally = Tally([model.info for model in models])
     shipper = Shipper(settings.opensearch, settings.port) if settings.opensearch else None
 
-    @app.get("/metrics", dependencies=[Depends(require_key)], response_class=Response)
-    def metrics() -> Response:  # not a coroutine, so that it runs off the I/O loop
-        """Prometheus metrics."""
+    def render() -> Response:
         # Imported at the first scrape, to keep prometheus_client out of the start-up time.
         from tokenmill.telemetry.exporters.prometheus import CONTENT_TYPE, render_metrics
 
         return Response(render_metrics(models, tally, shipper.outbox if shipper else None), media_type=CONTENT_TYPE)
 
+    async def metrics(request: Request) -> Response:
+        await require_key(request)
+        return await run_in_threadpool(render)
+
+    app.add_route("/metrics", metrics)
     return [tally, shipper] if shipper else [tally]

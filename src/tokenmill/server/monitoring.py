@@ -8,7 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from typing import TypeVar
 
-from fastapi import APIRouter, Depends, Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 
 from tokenmill.errors import ERROR_CLASSES, InvalidRequestError
 from tokenmill.server import dashboard
@@ -29,24 +31,21 @@ _Choice = TypeVar("_Choice", bound=str)
 # One thread, so that no number of open dashboards can take more than one core, or the threads that requests need.
 _reporter = ThreadPoolExecutor(1, "tokenmill-stats")
 
-router = APIRouter()
-router.include_router(dashboard.router)
 
-
-@router.get("/stats", dependencies=[Depends(require_key)])
 async def stats(request: Request) -> Response:
+    await require_key(request)
     scope = _scope(request)
     return await _answer(request, lambda reports: reports.stats(scope))
 
 
-@router.get("/stats/series", dependencies=[Depends(require_key)])
 async def series(request: Request) -> Response:
+    await require_key(request)
     scope = _scope(request)
     return await _answer(request, lambda reports: reports.series(scope))
 
 
-@router.get("/stats/requests", dependencies=[Depends(require_admin)])
 async def list_requests(request: Request) -> Response:
+    await require_admin(request)
     scope = _scope(request, "order", "outcome", "limit")
     order = _choice(request, "order", ORDERS) or "recent"
     outcome = _choice(request, "outcome", _OUTCOMES)
@@ -54,10 +53,11 @@ async def list_requests(request: Request) -> Response:
     return await _answer(request, lambda reports: reports.requests(scope, order, outcome, limit))
 
 
-@router.get("/stats/requests/{request_id:path}", dependencies=[Depends(require_admin)])
-async def one_request(request: Request, request_id: str) -> Response:
+async def one_request(request: Request) -> Response:
+    await require_admin(request)
+
     def find(reports: Reports) -> Document:
-        if found := reports.request(request_id):
+        if found := reports.request(request.path_params["request_id"]):
             return found
         message = "No request has this id. It may still be running, or be older than the history."
         raise HttpError(404, "request_not_found", message)
@@ -114,3 +114,12 @@ def _number(value: str | float) -> float:
         return float(value)
     except ValueError:
         return math.nan
+
+
+ROUTES = [
+    Route("/stats", stats),
+    Route("/stats/series", series),
+    Route("/stats/requests", list_requests),
+    Route("/stats/requests/{request_id:path}", one_request),
+    *dashboard.ROUTES,
+]

@@ -4,8 +4,9 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from fastapi import APIRouter, Request, Response
-from fastapi.responses import FileResponse, RedirectResponse
+from starlette.requests import Request
+from starlette.responses import FileResponse, RedirectResponse, Response
+from starlette.routing import Route
 
 from tokenmill.server.failures import HttpError
 
@@ -27,21 +28,20 @@ _HEADERS = {
     "Cache-Control": "no-cache",  # browsers check the tag each time, so an upgrade shows at once
 }
 
-router = APIRouter(include_in_schema=False)
 
-
-@router.get("/dashboard")
 def page(request: Request) -> Response:
-    return asset(request, "index.html")
+    return _file(request, "index.html")
 
 
-@router.get("/dashboard/")
-def page_with_slash() -> Response:
+def page_with_slash(_: Request) -> Response:
     return RedirectResponse("../dashboard")  # the page's addresses are relative, to work under a proxy's prefix
 
 
-@router.get("/dashboard/{name}")
-def asset(request: Request, name: str) -> Response:
+def asset(request: Request) -> Response:
+    return _file(request, request.path_params["name"])
+
+
+def _file(request: Request, name: str) -> Response:
     if not (path := _files().get(name)):
         raise HttpError(404, "not_found", "The dashboard has no such file.")
     response = FileResponse(path, headers=_HEADERS, media_type=_MEDIA_TYPES[path.suffix], stat_result=path.stat())
@@ -57,3 +57,10 @@ def _files() -> dict[str, Path]:
     if plotly and plotly.origin:
         files["plotly.min.js"] = Path(plotly.origin).parent / "package_data" / "plotly.min.js"
     return files
+
+
+ROUTES = [
+    Route("/dashboard", page),
+    Route("/dashboard/", page_with_slash),
+    Route("/dashboard/{name}", asset),
+]

@@ -1,5 +1,5 @@
 """The routes of encoder-only models: embeddings, reranking and fill-mask. Internal; only the routes are public."""
 
-from tokenmill.server.encoders.routes import router
+from tokenmill.server.encoders.routes import ROUTES
 
-__all__ = ["router"]
+__all__ = ["ROUTES"]

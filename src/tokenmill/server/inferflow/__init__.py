@@ -1,5 +1,5 @@
 """Inferflow's HTTP protocol. Internal; only the routes are public."""
 
-from tokenmill.server.inferflow.routes import router
+from tokenmill.server.inferflow.routes import ROUTES
 
-__all__ = ["router"]
+__all__ = ["ROUTES"]

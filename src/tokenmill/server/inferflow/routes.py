@@ -3,9 +3,9 @@
 import asyncio
 from dataclasses import asdict
 
-from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse, RedirectResponse
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, RedirectResponse, Response
+from starlette.routing import Route
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.server.access import require_key
@@ -15,14 +15,10 @@ from tokenmill.server.inferflow.dialects import NativeDialect, OpenAIStyleDialec
 from tokenmill.server.inferflow.replies import ANY_ORIGIN
 from tokenmill.server.inferflow.requests import function_name
 
-router = APIRouter()
-
 _METHODS = ["GET", "POST", "PUT"]
 _MAX_STAT_BODY_BYTES = 4096
 
 
-@router.api_route("/", methods=_METHODS)
-@router.api_route("/process_query", methods=_METHODS)
 async def process_query(request: Request) -> Response:
     length = int(request.headers.get("content-length", 0))
     if request.method == "GET" and not length and "transfer-encoding" not in request.headers:
@@ -32,13 +28,11 @@ async def process_query(request: Request) -> Response:
     return Exchange(NativeDialect(), request)
 
 
-@router.api_route("/chat/completions", methods=_METHODS)
 async def chat_completions(request: Request) -> Response:
     # Inferflow streams unless told not to, but OpenAI's own clients cannot read a stream that they did not ask for.
     return Exchange(OpenAIStyleDialect(stream="OpenAI/" not in request.headers.get("user-agent", "")), request)
 
 
-@router.api_route("/get_stat", methods=_METHODS)
 async def get_stat(request: Request) -> Response:
     await require_key(request)
     models = {name: asdict(model.snapshot()) for name, model in request.app.state.host.models.items()}
@@ -53,3 +47,11 @@ async def _asks_for_stat(request: Request) -> bool:
         return b"get_stat" in body and function_name(parse_object(body)) == "get_stat"
     except (TimeoutError, ClientDisconnect, InvalidRequestError):
         return False
+
+
+ROUTES = [
+    Route("/", process_query, methods=_METHODS),
+    Route("/process_query", process_query, methods=_METHODS),
+    Route("/chat/completions", chat_completions, methods=_METHODS),
+    Route("/get_stat", get_stat, methods=_METHODS),
+]

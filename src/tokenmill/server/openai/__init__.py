@@ -1,5 +1,5 @@
 """OpenAI's protocol, under /v1. Internal."""
 
-from tokenmill.server.openai.routes import router
+from tokenmill.server.openai.routes import ROUTES
 
-__all__ = ["router"]
+__all__ = ["ROUTES"]
