@@ -13,6 +13,7 @@ from tokenmill.errors import ModelError, RequestError
 from tokenmill.types.sampling import SamplingParams
 
 if TYPE_CHECKING:
+    from tokenmill.llm.call import Call
     from tokenmill.llm.served import ServedModel
     from tokenmill.types.request import Prompt
 
@@ -56,7 +57,7 @@ def chat(
                     conversation.reply_to(line)
                 except RequestError as error:
                     terminal.note(f"Error: {error}")
-            elif line and conversation.reply_to(line).finish_reason == "abort":
+            elif line and not conversation.reply_to(line).finish_reason:
                 raise KeyboardInterrupt
 
 
@@ -72,7 +73,7 @@ class _Conversation:
         self._history = []
         terminal.note("The conversation is forgotten.")
 
-    def reply_to(self, text: str) -> terminal.Answer:
+    def reply_to(self, text: str) -> "Call":
         """A message that fails leaves the history as it was."""
         messages, prompt = self._fit([*self._history, {"role": "user", "content": text}])
         answer = terminal.answer(self._model, prompt, self._params, terminal.write)

@@ -74,8 +74,8 @@ def generate(
             else prompts.from_text(served, text)
         )
         answer = terminal.answer(served, encoded, params, (lambda _: None) if as_json else terminal.write)
-        print(_as_json(served, answer) if as_json else "")
-    if answer.finish_reason == "abort":
+        print(json.dumps({"model": served.info.name} | terminal.answer_document(answer)) if as_json else "")
+    if not answer.finish_reason:
         raise typer.Exit(EXIT_INTERRUPTED)
 
 
@@ -97,17 +97,3 @@ def _read_prompt(argument: str | None) -> str:
         return raw.decode("utf-8-sig")
     except UnicodeError:
         raise InvalidRequestError("The prompt is not UTF-8 text. Convert it first, for example with iconv.") from None
-
-
-def _as_json(model: "ServedModel", answer: terminal.Answer) -> str:
-    from tokenmill.server.timings import timings, usage
-
-    document = {
-        "model": model.info.name,
-        "text": answer.text,
-        "token_ids": answer.token_ids,
-        "finish_reason": answer.finish_reason,
-        "usage": usage(answer.request),
-        "timings": timings(answer.request),
-    }
-    return json.dumps(document)

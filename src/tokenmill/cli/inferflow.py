@@ -7,7 +7,6 @@
 import atexit
 import json
 import os
-import queue
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -26,9 +25,9 @@ from tokenmill.types.sampling import SamplingParams
 from tokenmill.types.timeline import now
 
 if TYPE_CHECKING:
+    from tokenmill.llm.call import Call
     from tokenmill.llm.served import ServedModel
     from tokenmill.text import Tokenizer
-    from tokenmill.types.request import Output, Request
 
 DEFAULT_SERVICE_FILE = "inferflow_service.ini"
 
@@ -89,10 +88,14 @@ def run_queries(path: str | Path, flags: Flags, *, as_json: bool = False) -> Non
             return
         started = now()
         answers: list[dict[str, Any]] = []
-        for query, (request, arrivals) in zip(ini.queries, list(_submit(model, ini)), strict=True):
+        for query, call in zip(ini.queries, list(_submit(model, ini)), strict=True):
             if not as_json:
                 terminal.note(f"Query {len(answers) + 1}: {query.text}{query.res_prefix}")
-            answers.append(_collect(request, arrivals, show=not as_json))
+                for piece in call.pieces():
+                    terminal.write(piece)
+                terminal.write("\n")
+            call.complete()
+            answers.append(terminal.answer_document(call))
         _report(answers, now() - started, as_json=as_json)
 
 
@@ -119,39 +122,17 @@ def _naming_query(number: int) -> Iterator[None]:
         raise InvalidRequestError(f"query{number}: {error}") from None
 
 
-def _submit(model: "ServedModel", ini: InferenceIni) -> Iterator[tuple["Request", "queue.SimpleQueue[Output]"]]:
+def _submit(model: "ServedModel", ini: InferenceIni) -> Iterator["Call"]:
     from tokenmill.llm import prompts
-    from tokenmill.types.request import Request
+    from tokenmill.llm.call import Call
 
     params = SamplingParams(
         max_tokens=ini.max_tokens, temperature=ini.temperature, seed=ini.seed, strategy=model.settings.strategy
     )
     for number, query in enumerate(ini.queries, start=1):
-        arrivals: queue.SimpleQueue[Output] = queue.SimpleQueue()
         with _naming_query(number):
-            prompt = prompts.from_query(model, query)
-            request = Request(prompt.ids, params, arrivals.put, decoder_ids=prompt.decoder_ids)
-            model.submit(request)
-        yield request, arrivals
-
-
-def _collect(request: "Request", arrivals: "queue.SimpleQueue[Output]", *, show: bool) -> dict[str, Any]:
-    from tokenmill.server.timings import timings, usage
-
-    outputs: list[Output] = []
-    while not (outputs and outputs[-1].finish_reason):
-        outputs.append(output := arrivals.get())
-        if output.error:
-            raise output.error
-        if show:
-            terminal.write(output.text + ("\n" if output.finish_reason else ""))
-    return {
-        "text": "".join(output.text for output in outputs),
-        "token_ids": [token for output in outputs for token in output.token_ids],
-        "finish_reason": outputs[-1].finish_reason,
-        "usage": usage(request),
-        "timings": timings(request),
-    }
+            call = Call(model, prompts.from_query(model, query), params)
+        yield call
 
 
 def _report(answers: list[dict[str, Any]], seconds: float, *, as_json: bool) -> None:

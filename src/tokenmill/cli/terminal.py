@@ -1,10 +1,9 @@
 """What `chat` and `generate` share: the sampling flags, one loaded model, and an answer as it comes."""
 
-import queue
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass, replace
+from contextlib import closing, contextmanager, suppress
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -15,8 +14,9 @@ from tokenmill.types.predictions import MaskCandidate
 from tokenmill.types.sampling import SamplingParams
 
 if TYPE_CHECKING:
+    from tokenmill.llm.call import Call
     from tokenmill.llm.served import ServedModel
-    from tokenmill.types.request import FinishReason, Output, Prompt, Request
+    from tokenmill.types.request import Prompt
 
 
 def _sampling(name: str, metavar: str, text: str) -> Any:
@@ -28,14 +28,6 @@ Temperature = Annotated[float, _sampling("--temperature", "T", "0 always takes t
 TopK = Annotated[int, _sampling("--top-k", "N", "Choose among this many likeliest tokens; 0 for all.")]
 TopP = Annotated[float, _sampling("--top-p", "P", "Choose among the likeliest tokens that add up to this.")]
 Seed = Annotated[int | None, _sampling("--seed", "N", "Makes the answer repeatable.")]
-
-
-@dataclass(frozen=True)
-class Answer:
-    request: "Request"
-    text: str
-    token_ids: list[int]
-    finish_reason: "FinishReason"  # "abort" after Ctrl-C
 
 
 @contextmanager
@@ -52,30 +44,30 @@ def loaded_model(settings: Settings) -> Iterator["ServedModel"]:
         yield model
 
 
-def answer(model: "ServedModel", prompt: "Prompt", params: SamplingParams, show: Callable[[str], None]) -> Answer:
-    """Shows the text piece by piece. Ctrl-C ends the answer early."""
-    from tokenmill.types.request import Request
+def answer(model: "ServedModel", prompt: "Prompt", params: SamplingParams, show: Callable[[str], None]) -> "Call":
+    """Shows the text piece by piece. Ctrl-C ends the answer early, and leaves it without a finish reason."""
+    from tokenmill.llm.call import Call
 
     if params.top_k == 0 and params.top_p == 1:
         params = replace(params, strategy=model.settings.strategy)
-    arrivals: queue.SimpleQueue[Output] = queue.SimpleQueue()
-    request = Request(prompt.ids, params, arrivals.put, decoder_ids=prompt.decoder_ids)
-    outputs: list[Output] = []
-    model.submit(request)
-    try:
-        while not (outputs and outputs[-1].finish_reason):
-            outputs.append(arrivals.get())
-            show(outputs[-1].text)
-    except KeyboardInterrupt:
-        model.cancel(request)
-    if outputs and outputs[-1].error:
-        raise outputs[-1].error
-    return Answer(
-        request,
-        "".join(output.text for output in outputs),
-        [token_id for output in outputs for token_id in output.token_ids],
-        (outputs[-1].finish_reason if outputs else None) or "abort",
-    )
+    call = Call(model, prompt, params)
+    with suppress(KeyboardInterrupt):
+        for piece in call.pieces():
+            show(piece)
+    call.cancel()
+    return call
+
+
+def answer_document(call: "Call") -> dict[str, Any]:
+    from tokenmill.server.timings import timings, usage
+
+    return {
+        "text": call.text,
+        "token_ids": call.token_ids,
+        "finish_reason": call.finish_reason or "abort",
+        "usage": usage(call.request),
+        "timings": timings(call.request),
+    }
 
 
 def write_masks(masks: list[list[MaskCandidate]]) -> None:

@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
-from queue import SimpleQueue
 from typing import Any, Self, TypedDict, Unpack, overload
 
 import numpy as np
@@ -14,21 +13,21 @@ from numpy.typing import NDArray
 from tokenmill.config.settings import ModelSettings, Settings
 from tokenmill.errors import EngineError, InvalidRequestError
 from tokenmill.llm import prompts
+from tokenmill.llm.call import Call
 from tokenmill.llm.encoder_tasks import DEFAULT_CANDIDATES, rank
 from tokenmill.llm.host import ModelHost
 from tokenmill.llm.served import ServedModel
 from tokenmill.types.completion import Completion
 from tokenmill.types.predictions import MaskCandidate, RankedDocument
-from tokenmill.types.request import Output, Request
 from tokenmill.types.request import Prompt as EncodedPrompt
 from tokenmill.types.sampling import SamplingParams
 from tokenmill.types.strategy import Strategy
+from tokenmill.types.timeline import Timeline
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 
 _MAX_QUEUE = 1_000_000  # a program's own list of prompts is not an overload
-_REPORTED_STAGES = ("validation", "queue", "prefill", "decode")
 
 
 class SamplingOptions(TypedDict, total=False):
@@ -91,10 +90,10 @@ class LLM:
     def generate(self, prompt: Any, **options: Unpack[SamplingOptions]) -> Completion | list[Completion]:
         """Continue a text or a list of token ids. A list of prompts runs as one batch and gives a list."""
         is_single = _is_single(prompt)
-        calls: list[_Call] = []
+        calls: list[Call] = []
         try:
             for each in [prompt] if is_single else prompt:
-                calls.append(_Call(self._model, self._encode, each, options))
+                calls.append(self._call(self._encode, each, options))
             completions = [call.complete() for call in calls]
         finally:
             for call in calls:
@@ -103,15 +102,15 @@ class LLM:
 
     def chat(self, messages: Messages, **options: Unpack[SamplingOptions]) -> Completion:
         """Answer a conversation, given as `{"role": ..., "content": ...}` messages."""
-        return _Call(self._model, self._encode_chat, messages, options).complete()
+        return self._call(self._encode_chat, messages, options).complete()
 
     def stream(self, prompt: Prompt, **options: Unpack[SamplingOptions]) -> Iterator[str]:
         """Like `generate` for one prompt, giving the text piece by piece. Leaving the loop stops the work."""
-        yield from _Call(self._model, self._encode, prompt, options).texts()
+        yield from self._call(self._encode, prompt, options).pieces()
 
     def stream_chat(self, messages: Messages, **options: Unpack[SamplingOptions]) -> Iterator[str]:
         """Like `chat`, giving the text piece by piece."""
-        yield from _Call(self._model, self._encode_chat, messages, options).texts()
+        yield from self._call(self._encode_chat, messages, options).pieces()
 
     def embed(
         self, text: Prompt | Sequence[Prompt], *, truncate: bool = False, dimensions: int | None = None
@@ -157,6 +156,10 @@ class LLM:
             raise EngineError("The model has been closed.")
         return self._loaded[0]
 
+    def _call(self, encode: Callable[[Any], EncodedPrompt], prompt: Any, options: SamplingOptions) -> Call:
+        timeline, params = Timeline(), _sampling_params(options, self._model.settings.strategy)
+        return Call(self._model, encode(prompt), params, timeline)
+
     def _encode(self, prompt: Prompt) -> EncodedPrompt:
         return prompts.from_text(self._model, _text_or_ids(prompt, "prompt"))
 
@@ -166,54 +169,6 @@ class LLM:
                 expected = 'a list of messages such as {"role": "user", "content": "Hello"}'
                 raise InvalidRequestError(f"A conversation is {expected}.", param="messages")
         return prompts.from_messages(self._model, messages)
-
-
-class _Call:
-    """A submitted request, waited for on the caller's thread."""
-
-    def __init__(
-        self, model: ServedModel, encode: Callable[[Any], EncodedPrompt], prompt: Any, options: SamplingOptions
-    ) -> None:
-        self._model = model
-        self._queue: SimpleQueue[Output] = SimpleQueue()
-        self._request = Request([], _sampling_params(options, model.settings.strategy), self._queue.put)
-        self._request.timeline.received = self._request.timeline.started
-        encoded = encode(prompt)
-        self._request.prompt_ids, self._request.decoder_ids = encoded.ids, encoded.decoder_ids
-        model.submit(self._request)
-
-    def cancel(self) -> None:
-        self._model.cancel(self._request)
-
-    def texts(self) -> Iterator[str]:
-        return (output.text for output in self._outputs() if output.text)
-
-    def complete(self) -> Completion:
-        outputs = list(self._outputs())
-        logits = [output.logits for output in outputs if output.logits is not None]
-        stages = self._request.timeline.stages()
-        return Completion(
-            text="".join(output.text for output in outputs),
-            token_ids=[token for output in outputs for token in output.token_ids],
-            logprobs=[logprob for output in outputs for logprob in output.logprobs],
-            finish_reason="stop" if outputs[-1].finish_reason == "stop" else "length",
-            prompt_tokens=len(self._request.prompt_ids),
-            cached_tokens=self._request.cached_tokens,
-            timings={stage: stages[stage] for stage in _REPORTED_STAGES},
-            logits=np.concatenate(logits) if logits else None,
-        )
-
-    def _outputs(self) -> Iterator[Output]:
-        try:
-            while True:
-                output = self._queue.get()
-                if output.finish_reason in ("error", "abort"):
-                    raise output.error or EngineError("The model was closed before the answer was complete.")
-                yield output
-                if output.finish_reason:
-                    return
-        finally:  # also on Ctrl-C, or when the caller stops reading
-            self.cancel()
 
 
 def _is_single(prompts: Prompt | Sequence[Prompt]) -> bool:
