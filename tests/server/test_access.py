@@ -39,15 +39,13 @@ def serve(**keys):
     return scripted_server(server_settings=ServerSettings(**keys))
 
 
-@pytest.mark.filterwarnings("ignore:Duplicate Operation ID")
 def test_no_route_is_missing_from_these_lists():
     settings = Settings(models=(ModelSettings(source="scripted"),))
     app = create_app(ScriptedServer(settings.models[0]), settings)
     app.state.telemetry.close()
     listed = {route.split()[1] for route in OPEN + KEYED + SINGLE_REQUESTS}
-    assert {path.format(name="mill", request_id="some-id") for path in app.openapi()["paths"]} == listed - {
-        "/dashboard"
-    }
+    paths = {route.path_format for route in app.routes if not route.path.startswith("/dashboard/")}
+    assert {path.format(name="mill", request_id="some-id") for path in paths} == listed
 
 
 def test_an_api_key_guards_all_but_health_and_the_dashboard_files():
