@@ -18,7 +18,7 @@ from tokenmill.types.request import Request
 from tokenmill.types.sampling import SamplingParams
 from tokenmill.types.strategy import STRATEGY_NAMES, Strategy
 
-PROMPT = "Write an article about the weather of New York."
+PROMPT = "The weather"
 
 
 def token_gaps_s(model, strategy, tokens):
@@ -41,8 +41,8 @@ def token_gaps_s(model, strategy, tokens):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--rounds", type=int, default=10)
-    parser.add_argument("--tokens", type=int, default=24, help="in each answer")
+    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--tokens", type=int, default=6, help="in each answer")
     arguments = parser.parse_args()
 
     cases = {"plain": None, "plain, again": None, **{name: Strategy(name) for name in STRATEGY_NAMES}}
@@ -52,15 +52,15 @@ def main():
         (model,) = host.models.values()
         for _ in range(arguments.rounds):
             for name in order.sample(list(cases), len(cases)):
-                gaps_s[name] += token_gaps_s(model, cases[name], arguments.tokens)
+                gaps_s[name].append(statistics.median(token_gaps_s(model, cases[name], arguments.tokens)))
 
     info = model.info
     print(f"{info.name}, {info.weights}, {info.threads} threads of {info.hardware}\n")
     print("| Strategy | Median ms per token | Tokens/s | Speed lost |\n|---|---|---|---|")
-    plain_s = statistics.median(gaps_s["plain"])
     for name, gaps in gaps_s.items():
         gap_s = statistics.median(gaps)
-        print(f"| {name} | {1000 * gap_s:.2f} | {1 / gap_s:.1f} | {1 - plain_s / gap_s:.1%} |")
+        lost = statistics.median(1 - plain / gap for plain, gap in zip(gaps_s["plain"], gaps, strict=True))
+        print(f"| {name} | {1000 * gap_s:.2f} | {1 / gap_s:.1f} | {lost:.1%} |")
 
 
 if __name__ == "__main__":

@@ -1,44 +1,54 @@
-"""Which candidates stay in the draw. Probabilities come in falling order; each filter keeps at least one index."""
+"""Which candidates stay in the draw. Probabilities come in falling order; each filter keeps at least one index.
 
-import numpy as np
-from numpy.typing import NDArray
+Lists, not arrays: there are a few dozen values, and after a step has flushed the caches each NumPy call costs more than
+a loop over them.
+"""
 
-Probabilities = NDArray[np.float64]
-Indices = NDArray[np.intp]
+import math
+import sys
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+
+Probabilities = list[float]
+Indices = Sequence[int]
 
 _FLAT_CURVE = 1e-6  # total curvature below which tail-free sampling sees no tail
-_SMALLEST = np.finfo(np.float64).tiny  # keeps the logarithm of an underflowed probability finite
 
 
 def top_k(p: Probabilities, count: int) -> Indices:
-    return np.arange(min(max(count, 1), len(p)))
+    return range(min(max(count, 1), len(p)))
 
 
 def top_p(p: Probabilities, mass: float, min_k: int, max_k: int) -> Indices:
     """The shortest prefix that holds `mass`, within the two bounds."""
-    needed = int(p.cumsum().searchsorted(mass)) + 1
+    needed = bisect_left(list(accumulate(p)), mass) + 1
     return top_k(p, min(max(needed, min_k), max_k))
 
 
 def min_p(p: Probabilities, share: float) -> Indices:
-    return np.flatnonzero(p >= share * p[0])
+    return _at_least(p, share * p[0])
 
 
 def tail_free(p: Probabilities, z: float) -> Indices:
     """Stops once `z` of the curve's curvature has passed. As in Inferflow, the first token's does not count."""
-    curvature = np.abs(p[:-2] - 2 * p[1:-1] + p[2:])
-    if curvature.sum() <= _FLAT_CURVE:
-        curvature = np.ones_like(curvature)
-    passed = curvature[1:].cumsum()
-    return top_k(p, 1 + int(passed.searchsorted(z * curvature.sum(), side="right")))
+    curvature = [abs(before - 2 * here + after) for before, here, after in zip(p, p[1:], p[2:], strict=False)]
+    if sum(curvature) <= _FLAT_CURVE:
+        curvature = [1.0] * len(curvature)
+    return top_k(p, 1 + bisect_right(list(accumulate(curvature[1:])), z * sum(curvature)))
 
 
 def typical(p: Probabilities, mass: float) -> Indices:
     """The tokens whose surprise is nearest to the entropy. As in Inferflow, the nearest one's mass does not count."""
-    surprise = -np.log(np.maximum(p, _SMALLEST))
-    order: Indices = np.abs(surprise - (p * surprise).sum()).argsort(kind="stable")
-    return order[: 1 + int(p[order[1:]].cumsum().searchsorted(mass, side="right"))]
+    surprises = [-math.log(each or sys.float_info.min) for each in p]  # a probability may have underflowed
+    entropy = sum(each * surprise for each, surprise in zip(p, surprises, strict=True))
+    order = sorted(range(len(p)), key=lambda index: abs(surprises[index] - entropy))
+    return order[: 1 + bisect_right(list(accumulate(p[index] for index in order[1:])), mass)]
 
 
 def at_most_surprising(p: Probabilities, bits: float) -> Indices:
-    return top_k(p, int(np.count_nonzero(p >= 2.0 ** -max(bits, 0.0))))
+    return _at_least(p, 2.0 ** -max(bits, 0.0))
+
+
+def _at_least(p: Probabilities, floor: float) -> Indices:
+    return top_k(p, bisect_right(p, -floor, key=float.__neg__))

@@ -1,7 +1,9 @@
 """One request's strategy and the state that it keeps between tokens."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,20 +43,19 @@ class StrategySampler:
         self._repetition = None
         if strategy.name in ("fsd", "random_fsd"):
             self._repetition = RepetitionModel(prompt_ids, int(self._parameters["n"]), self._parameters["beta"])
-        self.num_candidates = self._pool_size + len(
-            banned_ids
-        )  # the pool stays full if every banned token is among them
+        # The pool stays full even if every banned token is among the candidates.
+        self.num_candidates = self._pool_size + len(banned_ids)
 
     def choose(self, ids: NDArray[np.int32], logits: NDArray[np.float32]) -> int:
         """An index into the candidates, which come by falling raw logit. Call it once for each generated token."""
-        all_ids = ids.tolist()
+        all_ids, all_logits = ids.tolist(), logits.tolist()
         pool = [index for index, token in enumerate(all_ids) if token not in self._banned_ids][: self._pool_size] or [0]
         tokens = [all_ids[index] for index in pool]
-        p = self._softmax(logits[pool])
+        p = self._softmax([all_logits[index] for index in pool])
 
         if self._repetition is not None and not self._coin_says_draw():
             kept = filters.top_k(p, int(self._parameters["k"]))
-            choice = self._least_repetitive(self._repetition, tokens, p[kept])
+            choice = self._least_repetitive(self._repetition, tokens, p[: len(kept)])
         else:
             kept = self._filter(p)
             choice = self._draw(p, kept)
@@ -66,14 +67,13 @@ class StrategySampler:
         self._position += 1
         return pool[choice]
 
-    def _softmax(self, logits: NDArray[np.float32]) -> Probabilities:
+    def _softmax(self, logits: list[float]) -> Probabilities:
         if self._temperature == 0:
-            return np.eye(1, len(logits)).ravel()
-        weights: Probabilities = np.exp(
-            (logits.astype(np.float64) - logits[0]) / max(self._temperature, _MIN_TEMPERATURE)
-        )
-        weights /= weights.sum()
-        return weights
+            return [1.0] + [0.0] * (len(logits) - 1)
+        highest, temperature = logits[0], max(self._temperature, _MIN_TEMPERATURE)
+        weights = [math.exp((logit - highest) / temperature) for logit in logits]
+        total = sum(weights)
+        return [weight / total for weight in weights]
 
     def _coin_says_draw(self) -> bool:
         tosses = self._name == "random_fsd" and self._position < _RANDOM_FSD_STEPS
@@ -81,7 +81,7 @@ class StrategySampler:
 
     def _least_repetitive(self, repetition: RepetitionModel, tokens: list[int], p: Probabilities) -> int:
         alpha = self._parameters["alpha"]
-        pairs = zip(tokens, p.tolist(), strict=False)
+        pairs = zip(tokens, p, strict=False)
         scores = [(1 - alpha) * probability - alpha * repetition.penalty(token) for token, probability in pairs]
         return scores.index(max(scores))
 
@@ -102,9 +102,9 @@ class StrategySampler:
                 return filters.top_k(p, int(parameters["max_k"]))
 
     def _draw(self, p: Probabilities, kept: Indices) -> int:
-        edges = p[kept].cumsum()
+        edges = list(accumulate(p[index] for index in kept))
         point = uniform(self._seed, self._position) * edges[-1]
-        choice = int(kept[edges[:-1].searchsorted(point, side="right")])
+        choice = kept[bisect_right(edges, point, hi=len(edges) - 1)]
         if self._name == "mirostat":
             surprise_bits = -math.log2(p[choice] / edges[-1])
             self._max_surprise_bits -= self._parameters["eta"] * (surprise_bits - self._parameters["tau"])
@@ -112,7 +112,7 @@ class StrategySampler:
 
     def _bypass_end(self, tokens: list[int], kept: Indices, choice: int) -> int:
         """The likeliest kept token that would not end the text, if there is one."""
-        others: list[int] = [index for index in kept.tolist() if tokens[index] not in self._end_ids]
+        others = [index for index in kept if tokens[index] not in self._end_ids]
         if not others:
             return choice
         self._bypasses_left -= 1
