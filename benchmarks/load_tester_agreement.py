@@ -3,7 +3,8 @@
     python benchmarks/load_tester_agreement.py --llama-server PATH --guidellm PATH --gguf FILE --tokenizer NAME
 
 The two take turns, so that a drift of the machine falls on both. Each makes its own prompts and computes its own
-figures. The exit status is non-zero if the medians over the rounds differ by more than 5%.
+figures. A shared machine's speed moves by more than 5% from one run to the next, so each run is also scaled by what the
+server itself says that a token cost it meanwhile. The exit status is non-zero if the scaled medians differ by over 5%.
 """
 
 import argparse
@@ -16,7 +17,8 @@ import tempfile
 import time
 import urllib.request
 from pathlib import Path
-from statistics import median
+
+import numpy as np
 
 TOLERANCE = 0.05
 FIGURES = ("mean TTFT (ms)", "mean gap (ms)", "mean total (ms)", "output tokens/s", "input tokens", "output tokens")
@@ -28,7 +30,7 @@ def llama_server(arguments):
         port = free.getsockname()[1]
     context = arguments.users * (arguments.input_tokens + arguments.output_tokens + 64)
     command = [arguments.llama_server, "-m", arguments.gguf, "--host", "127.0.0.1", "--port", port, "--cache-ram", 0]
-    command += ["--threads", arguments.threads, "--parallel", arguments.users, "--ctx-size", context]
+    command += ["--threads", arguments.threads, "--parallel", arguments.users, "--ctx-size", context, "--metrics"]
     url = f"http://127.0.0.1:{port}"
     with subprocess.Popen(map(str, command), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
@@ -45,6 +47,22 @@ def is_ready(url):
     with contextlib.suppress(OSError), urllib.request.urlopen(f"{url}/health"):
         return True
     return False
+
+
+def server_counters(url):
+    """Seconds and tokens of prefill, then of decode."""
+    with urllib.request.urlopen(f"{url}/metrics") as reply:
+        values = dict(line.split()[:2] for line in reply.read().decode().splitlines() if line.startswith("llamacpp:"))
+    names = ("prompt_seconds", "prompt_tokens", "tokens_predicted_seconds", "tokens_predicted")
+    return np.array([float(values[f"llamacpp:{name}_total"]) for name in names])
+
+
+def slowness(spent, overall, arguments):
+    """For each figure, the factor by which the server's own speed in one run moved it."""
+    costs, usual = spent[::2] / spent[1::2], overall[::2] / overall[1::2]
+    lengths = (arguments.input_tokens, arguments.output_tokens)
+    whole = (costs @ lengths) / (usual @ lengths)
+    return np.array([*(costs / usual), whole, 1 / whole, 1, 1])
 
 
 def run(*command):
@@ -91,7 +109,7 @@ def main():
     for name in ("--llama-server", "--guidellm", "--gguf"):
         parser.add_argument(name, required=True, type=Path)
     parser.add_argument("--tokenizer", required=True, help="the model's Hugging Face name, which guidellm needs")
-    defaults = {"users": 1, "requests": 8, "input-tokens": 128, "output-tokens": 32, "threads": 1, "rounds": 2}
+    defaults = {"users": 1, "requests": 8, "input-tokens": 128, "output-tokens": 32, "threads": 1, "rounds": 3}
     for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     arguments = parser.parse_args()
@@ -100,17 +118,25 @@ def main():
     with llama_server(arguments) as url:
         for number in range(arguments.rounds):
             for tool in list(rounds)[:: -1 if number % 2 else 1]:
+                before = server_counters(url)
                 with tempfile.TemporaryDirectory() as folder:
-                    rounds[tool].append(tool(url, arguments, folder, seed=number + 1))
-                print(f"{tool.__name__:15}", *(f"{value:9.2f}" for value in rounds[tool][-1]), flush=True)
+                    figures = np.array(tool(url, arguments, folder, seed=number + 1))
+                rounds[tool].append((figures, server_counters(url) - before))
+                print(f"{tool.__name__:15}", *(f"{value:9.2f}" for value in figures), flush=True)
+        overall = server_counters(url)
 
-    ours, theirs = ([median(values) for values in zip(*rows, strict=True)] for rows in rounds.values())
-    print(f"\n{'Figure':18}{'tokenmill':>11}{'guidellm':>11}{'apart':>9}")
-    for name, one, other in zip(FIGURES, ours, theirs, strict=True):
-        print(f"{name:18}{one:11.2f}{other:11.2f}{one / other - 1:+9.1%}")
-    agree = all(abs(one / other - 1) <= TOLERANCE for one, other in zip(ours, theirs, strict=True))
+    ours, theirs = (np.median([figures for figures, _ in runs], axis=0) for runs in rounds.values())
+    scaled = [
+        np.median([figures / slowness(spent, overall, arguments) for figures, spent in runs], axis=0)
+        for runs in rounds.values()
+    ]
+    apart = scaled[0] / scaled[1] - 1
+    print(f"\n{'Figure':18}{'tokenmill':>11}{'guidellm':>11}{'apart':>9}{'scaled':>9}")
+    for name, one, other, left in zip(FIGURES, ours, theirs, apart, strict=True):
+        print(f"{name:18}{one:11.2f}{other:11.2f}{one / other - 1:+9.1%}{left:+9.1%}")
+    agree = np.abs(apart).max() <= TOLERANCE
     print(f"{'PASS' if agree else 'FAIL'}: every figure within {TOLERANCE:.0%}")
-    sys.exit(not agree)
+    sys.exit(0 if agree else 1)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ constexpr int kTileVectors = kRegisters / 2 / kQuads;
 constexpr int kTileRows = kTileVectors * kLanes;
 // On Skylake-SP, fetching this far ahead into L1 decodes 1.1 times as fast as into L2, and 1.4 times as fast as not at
 // all.
-constexpr size_t kPrefetchBytes = 2048;
+constexpr int kPrefetchBytes = 2048;
 
 constexpr InputFormat input_format(const Format& format) {
   if (format.is_float()) return {true, false, kBlockColumns, 0};
@@ -94,7 +94,9 @@ TOKENMILL_INLINE void multiply_quantized_tile(const uint8_t* panel, int block, i
 // Floats need no unpacking, so here it is the sums that stay in registers, for one block. Summing each block apart
 // keeps the rounding error small. Takes kTokens tokens at a time, and the rest in ever smaller groups.
 template <int kFormat, int kTokens = kRegisters == 32 ? 12 : 6>
-TOKENMILL_INLINE void multiply_float_block(const uint8_t* weights, const float* inputs, int tokens, float* sums) {
+TOKENMILL_INLINE void multiply_float_block(const uint8_t* weights, const uint8_t* upcoming, const float* inputs,
+                                           int tokens, float* sums) {
+  constexpr int kColumnBytes = kFormats[kFormat].block_bytes() / kBlockColumns;
   // Few tokens take the whole panel at once, to have enough independent sums.
   constexpr int kVectors = kTokens * kPanelRows / kLanes <= kRegisters - 4 ? kPanelRows / kLanes : 2;
   for (; tokens >= kTokens; tokens -= kTokens, inputs += kTokens * kBlockColumns, sums += kTokens * kStripRows) {
@@ -103,6 +105,8 @@ TOKENMILL_INLINE void multiply_float_block(const uint8_t* weights, const float* 
       Floats sum[kTokens][kVectors] = {};
 #pragma GCC unroll 4
       for (int c = 0; c < kBlockColumns; c++) {
+        // A column at a time: a whole block of floats at once would stall until memory had answered.
+        for (int line = 0; line < kColumnBytes; line += 64) __builtin_prefetch(upcoming + c * kColumnBytes + line);
         Floats column[kVectors];
         TOKENMILL_UNROLL
         for (int v = 0; v < kVectors; v++)
@@ -125,7 +129,7 @@ TOKENMILL_INLINE void multiply_float_block(const uint8_t* weights, const float* 
     }
   }
   if constexpr (kTokens > 1)
-    multiply_float_block<kFormat, (kTokens > 4 ? 4 : kTokens / 2)>(weights, inputs, tokens, sums);
+    multiply_float_block<kFormat, (kTokens > 4 ? 4 : kTokens / 2)>(weights, upcoming, inputs, tokens, sums);
 }
 
 template <int kFormat>
@@ -138,17 +142,17 @@ void multiply_strip(const Strip& arguments) {
   for (int block = 0; block < strip.blocks; block++) {
     const uint8_t* input = strip.input + size_t(block) * strip.tokens * input_format(kIs).block_bytes();
     // Near its end, a stream looks ahead into the next strip, which this thread will most likely take too.
-    size_t ahead = kIs.block_offset(block) + kPrefetchBytes;
+    size_t ahead = kIs.block_offset(block) + (kIs.block_bytes() > kPrefetchBytes ? kIs.block_bytes() : kPrefetchBytes);
     if (ahead >= panel_bytes) ahead += (kStripPanels - 1) * panel_bytes;
 
     for (int p = 0; p < strip.panels; p++) {
       const uint8_t* panel = strip.weights + p * panel_bytes;
-      for (int line = 0; line < kIs.block_bytes(); line += 64) __builtin_prefetch(panel + ahead + line);
       float* sums = strip.sums + p * kPanelRows;
       if constexpr (kIs.is_float()) {
-        multiply_float_block<kFormat>(panel + kIs.block_offset(block), reinterpret_cast<const float*>(input),
-                                      strip.tokens, sums);
+        multiply_float_block<kFormat>(panel + kIs.block_offset(block), panel + ahead,
+                                      reinterpret_cast<const float*>(input), strip.tokens, sums);
       } else {
+        for (int line = 0; line < kIs.block_bytes(); line += 64) __builtin_prefetch(panel + ahead + line);
         TOKENMILL_NO_UNROLL
         for (int row = 0; row < kPanelRows; row += kTileRows)
           multiply_quantized_tile<kFormat>(panel, block, row, input, strip.tokens, sums + row);
