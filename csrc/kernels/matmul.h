@@ -1,8 +1,9 @@
 // Matrix products, for one token or many.
 //
-// The weights stand still and the tokens pass by: a tile of one block is unpacked into registers once, and then meets
-// every token, whose inputs are broadcast four columns at a time. The running sums live in L1, not in registers, so the
-// token count is an ordinary loop bound. Decode, small batches and prefill are the same instructions in the same order.
+// Quantised weights stand still and the tokens pass by: a tile of one block is unpacked into registers once, and then
+// meets every token, whose inputs are broadcast four columns at a time. The running sums live in L1, not in registers,
+// so the token count is an ordinary loop bound. Float weights keep their sums in registers instead. Either way, decode,
+// small batches and prefill do the same arithmetic in the same order.
 #pragma once
 
 #include "kernels/kernels.h"

@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from tokenmill.llm.served import ServedModel
     from tokenmill.text import Tokenizer
 
-DEFAULT_SERVICE_FILE = "inferflow_service.ini"
 
 _EVERY_INTERFACE = "0.0.0.0"
 _SECRETS = ("api_key", "admin_key", "opensearch")

@@ -157,6 +157,15 @@ def is_ini(model_argument: str) -> bool:
     return model_argument.lower().endswith(".ini")
 
 
+def sole_ini(model_arguments: Sequence[str]) -> str | None:
+    """The ini file that stands in place of a list of models, if one does."""
+    if not any(map(is_ini, model_arguments)):
+        return None
+    if len(model_arguments) > 1:
+        raise SettingsError("Give either one ini file or a list of models; the file names its own.")
+    return model_arguments[0]
+
+
 def _model(argument: str) -> ModelSettings:
     named = _NAMED_MODEL.fullmatch(argument)
     if named and not os.path.lexists(argument):  # a path may hold "=", as in checkpoints/step=500

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tokenmill.cli.options import MODEL_FLAGS, SERVER_FLAGS, Flags, ModelArguments, is_ini, with_flags
+from tokenmill.cli.options import MODEL_FLAGS, SERVER_FLAGS, Flags, ModelArguments, sole_ini, with_flags
 from tokenmill.config.settings import Settings
 from tokenmill.errors import SettingsError
 
@@ -66,13 +66,11 @@ def parse_size(text: str) -> int:
 
 
 def _settings(models: Sequence[str], flags: Flags) -> Settings:
-    if not any(map(is_ini, models)):
+    if not (ini := sole_ini(models)):
         return flags.settings(models)
-    if len(models) > 1:
-        raise SettingsError("Plan either one ini file or a list of models; the file names its own.")
     from tokenmill.cli.inferflow import load_service
 
-    return load_service(models[0], flags).settings
+    return load_service(ini, flags).settings
 
 
 def _document(result: "Plan") -> dict[str, Any]:

@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tokenmill.cli.options import MODEL_FLAGS, MODEL_HELP, SERVER_FLAGS, Flags, is_ini, with_flags
+from tokenmill.cli.options import MODEL_FLAGS, MODEL_HELP, SERVER_FLAGS, Flags, sole_ini, with_flags
 from tokenmill.cli.startup import begin_startup, describe, end_startup
 from tokenmill.config.settings import ServerSettings, Settings
-from tokenmill.errors import SettingsError
 from tokenmill.server.listener import listen, url_of
 
 if TYPE_CHECKING:
@@ -39,10 +38,8 @@ def serve(
 
     Example: tokenmill serve HuggingFaceTB/SmolLM2-135M-Instruct
     """
-    if any(map(is_ini, models)):
-        if len(models) > 1:
-            raise SettingsError("Give either one ini file or a list of models; the file names its own.")
-        _serve_ini(models[0], flags, check=check)
+    if ini := sole_ini(models):
+        _serve_ini(ini, flags, check=check)
     elif check:
         from tokenmill.cli.inferflow import print_check
 
