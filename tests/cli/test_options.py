@@ -5,7 +5,7 @@ import typer
 from typer.testing import CliRunner
 
 from tokenmill.cli.options import MODEL_FLAGS, SERVER_FLAGS, Flags, with_flags
-from tokenmill.config.settings import ModelSettings, ServerSettings, Settings
+from tokenmill.config.settings import ModelSettings, RetrievalSettings, ServerSettings, Settings
 from tokenmill.errors import SettingsError
 from tokenmill.types.strategy import Strategy
 
@@ -46,10 +46,11 @@ def test_no_flags_give_the_defaults():
 
 
 def test_every_setting_has_a_flag_unless_it_is_an_argument_or_only_for_ini_files():
-    fields = {field.name for kind in (ModelSettings, ServerSettings, Settings) for field in dataclasses.fields(kind)}
+    kinds = (ModelSettings, ServerSettings, RetrievalSettings, Settings)
+    fields = {field.name for kind in kinds for field in dataclasses.fields(kind)}
     flags = {flag.field for group in (MODEL_FLAGS | SERVER_FLAGS).values() for flag in group}
     ini_only = {"model_dir", "weight_overrides", "quant_threshold", "encoder_template", "decoder_template"}
-    assert fields - flags == {"models", "server", "source", "name"} | ini_only
+    assert fields - flags == {"models", "server", "retrieval", "source", "name"} | ini_only
 
 
 def test_model_flags_apply_to_every_model():
@@ -79,6 +80,15 @@ def test_a_name_comes_before_an_equals_sign_unless_the_whole_is_a_path(tmp_path)
         ("--api-key", ""),
         ("--strategy", "best"),
         ("--devices", "tpu"),
+        ("--draft", ""),
+        ("--host-kv-cache-percent", "101"),
+        ("--device-memory-gib", "0"),
+        ("--store", "mysql://localhost"),
+        ("--replicas", "0"),
+        ("--replicas", "8:1"),
+        ("--replicas", "1:"),
+        ("--ray-address", "auto"),
+        ("--tls-key", "key.pem"),
     ],
 )
 def test_a_bad_value_is_refused_under_its_flags_name(flag, value):

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 
 _EVERY_INTERFACE = "0.0.0.0"
-_SECRETS = ("api_key", "admin_key", "opensearch")
+_SECRETS = {"server": ("api_key", "admin_key", "opensearch"), "retrieval": ("store",)}
 
 
 def load_service(
@@ -54,7 +54,8 @@ def resolve(settings: Settings, warnings: Iterable[str], flags: Flags) -> Settin
 def print_check(settings: Settings, placements: Mapping[str, Placement] | None = None) -> None:
     """`--check`, with or without an ini file: the settings as JSON. Local model files are looked at, never loaded."""
     document = asdict(settings)
-    document["server"] |= {name: "(set)" for name in _SECRETS if document["server"][name]}
+    for part, names in _SECRETS.items():
+        document[part] |= {name: "(set)" for name in names if document[part][name]}
     for model, shown in zip(settings.models, document["models"], strict=True):
         _warn(_model_problems(model))
         if placements and model.name:

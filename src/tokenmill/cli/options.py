@@ -17,7 +17,14 @@ from typing import Annotated, Any
 
 import typer
 
-from tokenmill.config.settings import KV_CACHE_TYPES, WEIGHT_TYPES, ModelSettings, ServerSettings, Settings
+from tokenmill.config.settings import (
+    KV_CACHE_TYPES,
+    WEIGHT_TYPES,
+    ModelSettings,
+    RetrievalSettings,
+    ServerSettings,
+    Settings,
+)
 from tokenmill.errors import InvalidRequestError, SettingsError
 from tokenmill.types.strategy import Strategy
 
@@ -30,7 +37,7 @@ ModelArguments = Annotated[
 _NAMED_MODEL = re.compile(r"([^=]+)=(.+)", re.DOTALL)
 _DEFAULTS = {
     field.name: field.default
-    for kind in (ModelSettings, ServerSettings, Settings)
+    for kind in (ModelSettings, ServerSettings, RetrievalSettings, Settings)
     for field in dataclasses.fields(kind)
 }
 
@@ -83,18 +90,30 @@ MODEL_FLAGS: FlagGroup = {
         Flag("max_context", int, "N", "Most tokens in a prompt and its answer together.", "the model's own"),
         Flag("max_concurrent", int, "N", "Requests that run at once, per model."),
         Flag("strategy", str, "NAME", "Decoding strategy for requests that choose none: a name or a JSON object."),
-        Flag("threads", int, "N", "Threads that compute.", "the cores this process may use"),
-        Flag("devices", str, "DEVICE", "cpu, or reference for the slow NumPy backend."),
+        Flag("draft", str, "SOURCE", "What proposes tokens for speculative decoding: none, ngram or a small model."),
         Flag("study_mode", bool, None, "Log every step with its time by op."),
         Flag("tensor_dump", Path, "FILE", "With --study, write an excerpt of every op's output here."),
-    )
+    ),
+    "Devices": (
+        Flag("devices", str, "DEVICES", "auto, cpu, reference, or GPUs: 0, '0;1' by layer, '0&1' by tensor."),
+        Flag("threads", int, "N", "Threads that compute.", "the cores this process may use"),
+        Flag("device_memory_gib", float, "GIB", "Most memory to use on each GPU.", "what is free"),
+        Flag("cpu_layers", int, "N", "With a GPU, run the first N layers on the CPU.", "0"),
+        Flag("host_weights", str, "TYPE", "Data type of the weights of --cpu-layers."),
+        Flag("host_kv_cache", str, "TYPE", "Data type of the KV cache of --cpu-layers."),
+        Flag("host_kv_cache_percent", int, "N", "Share of a GPU's layers that keep their cache in host memory.", "0"),
+        Flag("host_embeddings", bool, None, "Keep the token embeddings in host memory rather than on the GPU."),
+    ),
 }
 SERVER_FLAGS: FlagGroup = {
     "Server": (
         Flag("host", str, "ADDRESS", "Address to listen on; 0.0.0.0 for every interface."),
         Flag("port", int, "N", "Port to listen on; 0 for any free one."),
         Flag("api_key", str, "KEY", "Require this bearer token on every route but /health."),
-        Flag("admin_key", str, "KEY", "Require this bearer token to see single requests."),
+        Flag("admin_key", str, "KEY", "Require this bearer token to change documents or see single requests."),
+        Flag("tls_cert", Path, "FILE", "Serve HTTPS with this PEM certificate chain."),
+        Flag("tls_key", Path, "FILE", "Its private key.", "in the --tls-cert file"),
+        Flag("max_connections", int, "N", "Connections that may be open. Further ones get 503."),
         Flag("max_queue", int, "N", "Requests that may wait, per model. Further ones get 429."),
         Flag("queue_timeout_s", float, "SECONDS", "Fail a request that has waited this long to start."),
         Flag("request_timeout_s", float, "SECONDS", "Fail a request that has not finished after this long."),
@@ -102,9 +121,18 @@ SERVER_FLAGS: FlagGroup = {
         Flag("worker_threads", int, "N", "Threads that parse and tokenise requests."),
         Flag("allow_logits", bool, None, "Let requests ask for logits."),
     ),
+    "Documents": (
+        Flag("embedder", str, "MODEL", "Embeds documents and questions. It is loaded on first use."),
+        Flag("reranker", str, "MODEL", "A cross-encoder that reorders search results."),
+        Flag("store", str, "URL", "Keep documents in this PostgreSQL database.", "SQLite in --data-dir"),
+    ),
+    "Cluster": (
+        Flag("replicas", str, "N|MIN:MAX", "Serve this many replicas on Ray Serve; a range scales with the queue."),
+        Flag("ray_address", str, "ADDRESS", "Join this Ray cluster.", "start a local one"),
+    ),
     "Monitoring": (
-        Flag("data_dir", Path, "FOLDER", "Keep request records and history here, across restarts.", "in memory"),
-        Flag("retention_days", float, "DAYS", "How long --data-dir keeps them."),
+        Flag("data_dir", Path, "FOLDER", "Keep documents, request records and history here.", "in memory"),
+        Flag("retention_days", float, "DAYS", "How long --data-dir keeps records and history."),
         Flag("log_format", str, "FORMAT", "text or json."),
         Flag("log_file", Path, "FILE", "Log to this rotating file.", "standard error"),
         Flag("opensearch", str, "URL", "Ship samples and request records to this OpenSearch cluster."),
@@ -125,7 +153,8 @@ class Flags:
         """`base` with these flags taking precedence. Model flags apply to every model."""
         models = tuple(dataclasses.replace(model, **self._for(ModelSettings)) for model in base.models)
         server = dataclasses.replace(base.server, **self._for(ServerSettings))
-        return dataclasses.replace(base, models=models, server=server, **self._for(Settings))
+        retrieval = dataclasses.replace(base.retrieval, **self._for(RetrievalSettings))
+        return dataclasses.replace(base, models=models, server=server, retrieval=retrieval, **self._for(Settings))
 
     def _for(self, kind: type) -> dict[str, Any]:
         values = {field.name: self.given[field.name] for field in dataclasses.fields(kind) if field.name in self.given}

@@ -1,5 +1,6 @@
 """Flags, `TOKENMILL_*` variables, ini files and the Python API all end up here."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,7 @@ WEIGHT_TYPES = ("auto", "F32", "F16", "BF16", "Q8", "Q6", "Q5", "Q4", "Q3H", "Q3
 KV_CACHE_TYPES = ("F32", "F16", "Q8")
 MATRIX_ROLES = ("query", "key", "value", "attention_output", "gate", "up", "down")
 MAX_DELTA_RATIO = 0.05
+MAX_REPLICAS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,13 @@ class ModelSettings:
     kv_cache: str = "F16"
     kv_cache_tokens: int | None = None  # None: what max_concurrent requests can use, if memory allows
     swap_tokens: int = 0
+    cpu_layers: int = 0  # the first layers, which run on the CPU beside a GPU
+    host_weights: str = "auto"  # of those layers
+    host_kv_cache: str = "F16"
+    host_kv_cache_percent: int = 0  # share of a GPU's layers that keep their cache in host memory
+    host_embeddings: bool = False  # whether the token table stays in host memory
+    device_memory_gib: float | None = None  # None: what is free
+    draft: str = "ngram"  # what proposes tokens to verify: "none", "ngram" or a small model
     max_context: int | None = None  # None: the length the model was trained for
     max_concurrent: int = 16
     max_queue: int = 256  # requests that may wait beyond max_concurrent
@@ -48,6 +57,12 @@ class ModelSettings:
             _between("--delta-ratio", self.delta_ratio, 0, MAX_DELTA_RATIO),
             _between("--kv-cache-tokens", self.kv_cache_tokens, 16, 2**31),
             _between("--swap-tokens", self.swap_tokens, 0, 2**31),
+            _between("--cpu-layers", self.cpu_layers, 0, 1_000_000),
+            _one_of("--host-weights", self.host_weights, WEIGHT_TYPES),
+            _one_of("--host-kv-cache", self.host_kv_cache, KV_CACHE_TYPES),
+            _between("--host-kv-cache-percent", self.host_kv_cache_percent, 0, 100),
+            _between("--device-memory-gib", self.device_memory_gib, 0.000001, 10**6),
+            None if self.draft else "--draft must be none, ngram or a model.",
             _between("--max-context", self.max_context, 2, 2**24),
             _between("--max-concurrent", self.max_concurrent, 1, 4096),
             _between("--max-queue", self.max_queue, 0, 1_000_000),
@@ -63,6 +78,9 @@ class ServerSettings:
     port: int = 8080
     api_key: str | None = field(default=None, repr=False)
     admin_key: str | None = field(default=None, repr=False)
+    tls_cert: Path | None = None
+    tls_key: Path | None = None  # None: the certificate's file holds the key too
+    max_connections: int = 4096
     worker_threads: int = 4  # parse, template and tokenise requests off the I/O loop
     shutdown_timeout_s: float = 25.0  # under the 30 s that Kubernetes waits before it kills
     data_dir: Path | None = None  # None: history lives in memory only
@@ -74,6 +92,8 @@ class ServerSettings:
     def __post_init__(self) -> None:
         problems = [
             _between("--port", self.port, 0, 65535),
+            "--tls-key needs --tls-cert." if self.tls_key and not self.tls_cert else None,
+            _between("--max-connections", self.max_connections, 1, 1_000_000),
             _between("--worker-threads", self.worker_threads, 1, 1024),
             _between("--shutdown-timeout", self.shutdown_timeout_s, 0, 10**6),
             _usable_key("--api-key", self.api_key),
@@ -85,16 +105,48 @@ class ServerSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RetrievalSettings:
+    embedder: str = "sentence-transformers/all-MiniLM-L6-v2"  # loaded on first use
+    reranker: str | None = None
+    store: str | None = field(default=None, repr=False)  # a PostgreSQL URL, which may hold a password; None: SQLite
+
+    def __post_init__(self) -> None:
+        is_postgres = self.store is None or self.store.startswith(("postgresql://", "postgres://"))
+        problems = [
+            None if self.embedder else "--embedder must name a model.",
+            None if is_postgres else "--store must look like postgresql://USER:PASSWORD@HOST/DATABASE.",
+        ]
+        _refuse(problems)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     models: tuple[ModelSettings, ...]
     threads: int | None = None  # None: the cores this process may use
-    devices: str = "cpu"  # or "reference", the NumPy oracle
+    devices: str = "auto"
     server: ServerSettings = field(default_factory=ServerSettings)
+    retrieval: RetrievalSettings = field(default_factory=RetrievalSettings)
+    replicas: str | None = None  # "N" or "MIN:MAX"; None: one process, without Ray
+    ray_address: str | None = None  # None: start a local Ray
 
     def __post_init__(self) -> None:
-        _refuse(
-            [_between("--threads", self.threads, 1, 1024), _one_of("--devices", self.devices, ("cpu", "reference"))]
-        )
+        problems = [
+            _between("--threads", self.threads, 1, 1024),
+            _one_of("--devices", self.devices, ("auto", "cpu", "reference")),
+            "--ray-address needs --replicas." if self.ray_address and self.replicas is None else None,
+        ]
+        _refuse(problems)
+        if self.replicas is not None:
+            parse_replicas(self.replicas)
+
+
+def parse_replicas(text: str) -> tuple[int, int]:
+    """The fewest and the most replicas."""
+    if written := re.fullmatch("([0-9]{1,9})(?::([0-9]{1,9}))?", text):
+        fewest, most = int(written[1]), int(written[2] or written[1])
+        if 1 <= fewest <= most <= MAX_REPLICAS:
+            return fewest, most
+    raise SettingsError(f"--replicas must be N or MIN:MAX, from 1 to {MAX_REPLICAS}, such as 4 or 1:8, not {text!r}.")
 
 
 def _one_of(name: str, value: str, accepted: tuple[str, ...]) -> str | None:
