@@ -14,6 +14,7 @@ from tokenmill.telemetry.history import History
 from tokenmill.telemetry.logs import log_request
 from tokenmill.telemetry.reports import Reports
 from tokenmill.telemetry.sampler import SAMPLE_INTERVAL_S, Sampler
+from tokenmill.telemetry.timings import RunningTimings
 from tokenmill.types.observation import ObservedModel, RequestRecord, TelemetrySink
 
 FLUSH_INTERVAL_S = 1.0
@@ -27,6 +28,7 @@ class Telemetry:
     ) -> None:
         self._history = History(settings.data_dir, settings.retention_days, [model.info for model in models])
         self.reports = Reports(self._history, models)
+        self.timings = RunningTimings()
         self._samplers = [Sampler(model) for model in models]
         self._sinks = sinks
         self._closing = threading.Event()

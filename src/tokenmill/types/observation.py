@@ -12,6 +12,17 @@ from tokenmill.types.timeline import Timeline
 Outcome = Literal["ok", "client_left"] | ErrorClass
 Task = Literal["generate", "embed", "rerank", "fill-mask"]
 
+# The steps of an answer from documents, in order. No two overlap, so together they explain `overall`.
+SEARCH_STEPS = (
+    "check_indexed_documents",
+    "injest_and_index_documents",  # Layar spells it so
+    "query_embedding",
+    "hybrid_query_search",
+    "reranking",
+)
+ANSWER_STEPS = ("process_input_data", "create_prompt", "queue", "prefill", "decode", "process_raw_response")
+RETRIEVAL_TIMINGS = (*SEARCH_STEPS, "index_and_retrieve", *ANSWER_STEPS, "overall")  # the sums follow their parts
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelInfo:
@@ -24,8 +35,8 @@ class ModelInfo:
     parameters: int
     weights: str  # the data type of most weights
     kv_cache: str
-    device: str  # "cpu": the primary KV pool is in RAM
-    hardware: str  # the processor's name
+    device: str  # as --devices names it; without `gpu_uuids`, the primary KV pool is in RAM
+    hardware: str  # the processor's or the card's name
     instruction_set: str
     threads: int
     vocab_size: int
@@ -40,6 +51,9 @@ class ModelInfo:
     read_bytes_per_s: float  # memory bandwidth, measured at load on the same threads
     load_s: float
     warm_up_s: float  # the warm-up step, which no other figure includes
+    gpu_uuids: tuple[str, ...] = ()  # "GPU-...", as the driver names the cards that the model uses
+    host_kv_bytes_per_token: int = 0  # with a GPU: the part of `kv_bytes_per_token` that lies in host memory
+    replica: str | None = None  # in a cluster, the replica that serves it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +78,10 @@ class EngineSnapshot:
     prefill_seconds_total: float = 0.0  # in steps that held any prompt tokens
     decode_seconds_total: float = 0.0  # in steps that only decoded
     decode_bytes_total: int = 0  # weights and KV cache that those steps had to read
+    drafts_total: int = 0  # times that a sequence's step verified at least one drafted token
+    drafted_tokens_total: int = 0
+    accepted_tokens_total: int = 0  # of the drafted ones
+    op_seconds_total: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # "prefill" or "decode" -> op
 
 
 class ObservedModel(Protocol):
@@ -72,6 +90,27 @@ class ObservedModel(Protocol):
 
     def snapshot(self) -> EngineSnapshot:
         """Cheap and safe from any thread. It already reflects every output that has been delivered."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds that one step took in this request, and in all of the model's requests since start."""
+
+    current: float
+    min: float
+    max: float
+    mean: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class RetrievalRecord:
+    """How an answer from documents was made."""
+
+    timings: Mapping[str, Timing]  # one for each of RETRIEVAL_TIMINGS
+    num_hits: int  # as asked, or the default
+    chunk_size: int  # likewise, in tokens per hit
+    chunks_used: int = 0
+    raw_text_tokens: int = 0  # of the sources that came with the request
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +132,20 @@ class RequestRecord:
     output_tokens: int = 0
     preemptions: int = 0
     concurrency: int = 0
+    choices: int = 1  # sequences generated for it; the token counts are their sums, the timeline is the first one's
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    retrieval: RetrievalRecord | None = None
+    replica: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuReading:
+    uuid: str
+    name: str
+    used_bytes: int  # by every process
+    total_bytes: int
+    utilization_percent: float | None  # share of the time in which a kernel ran; a MIG slice does not say
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,6 +158,10 @@ class Sample:
     snapshot: EngineSnapshot  # at the end of the interval
     prompt_tokens_per_s: float
     generation_tokens_per_s: float
+    counted: Mapping[str, float] = field(default_factory=dict)  # how far the snapshot's totals moved
+    op_seconds: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # likewise
+    gpus: tuple[GpuReading, ...] = ()
+    replica: str | None = None
 
 
 class TelemetrySink(Protocol):
