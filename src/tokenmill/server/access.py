@@ -1,4 +1,4 @@
-"""Who may do what. A route awaits one of the two checks first; they raise HttpError."""
+"""Who may do what. A route makes one of these checks first; they raise HttpError."""
 
 import ipaddress
 from hmac import compare_digest
@@ -18,18 +18,25 @@ async def require_key(request: Request) -> None:
 
 
 async def require_admin(request: Request) -> None:
-    """For whatever shows single requests: the strongest key there is, or with no key a local client."""
+    """For changing documents and seeing single requests: the strongest key there is, or with none a local client."""
     settings = _settings(request)
-    if settings.admin_key:
-        if _presents(request, settings.admin_key):
-            return
+    if not settings.admin_key:
+        require_reader(request)
+    elif not _presents(request, settings.admin_key):
         if _presents(request, settings.api_key):
             raise HttpError(403, "admin_key_required", "This needs the admin key, not the API key.")
         raise _unauthorised("admin key")
+
+
+def require_reader(request: Request) -> None:
+    """For reading documents: either key, or a local client if there is no API key. Any thread may call it."""
+    settings = _settings(request)
+    if _presents(request, settings.api_key, settings.admin_key):
+        return
     if settings.api_key:
-        await require_key(request)
-    elif not _is_local(request):
-        message = "Without a key, this answers only on the server's own machine. Start the server with --admin-key."
+        raise _unauthorised("API key")
+    if not _is_local(request):
+        message = "Without a key, this answers only on the server's own machine. See --api-key and --admin-key."
         raise HttpError(403, "local_clients_only", message)
 
 

@@ -11,20 +11,24 @@ from tokenmill.errors import InvalidRequestError
 from tokenmill.server.failures import HttpError
 
 MAX_BODY_BYTES = 8 * 2**20  # a million token ids
-BODY_TIMEOUT_S = 60
+BODY_TIMEOUT_S = 60  # of silence
+MIN_BYTES_PER_S = 8 * 2**10  # on average, after the first BODY_TIMEOUT_S
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(request: Request, max_bytes: int = MAX_BODY_BYTES) -> bytes:
     """Raises HttpError, or Starlette's ClientDisconnect."""
-    _check_size(int(request.headers.get("content-length", 0)))
+    _check_size(int(request.headers.get("content-length", 0)), max_bytes)
     body = bytearray()
+    clock = asyncio.get_running_loop().time
+    started = clock()
     try:
-        async with asyncio.timeout(BODY_TIMEOUT_S):
+        async with asyncio.timeout(BODY_TIMEOUT_S) as limit:
             async for piece in request.stream():
                 body += piece
-                _check_size(len(body))
+                _check_size(len(body), max_bytes)
+                limit.reschedule(min(clock(), started + len(body) / MIN_BYTES_PER_S) + BODY_TIMEOUT_S)
     except TimeoutError:
-        message = f"The request's body did not arrive within {BODY_TIMEOUT_S} s."
+        message = f"The request's body stalled for {BODY_TIMEOUT_S} s, or came at under {MIN_BYTES_PER_S} bytes a second."
         raise HttpError(408, "body_timeout", message, "timeout") from None
     return bytes(body)
 
@@ -43,6 +47,6 @@ def parse_object(body: bytes) -> dict[str, Any]:
     return {name: value for name, value in document.items() if value is not None}
 
 
-def _check_size(num_bytes: int) -> None:
-    if num_bytes > MAX_BODY_BYTES:
-        raise HttpError(413, "body_too_large", f"The body is larger than the limit of {MAX_BODY_BYTES} bytes.")
+def _check_size(num_bytes: int, max_bytes: int) -> None:
+    if num_bytes > max_bytes:
+        raise HttpError(413, "body_too_large", f"The body is larger than the limit of {max_bytes} bytes.")
