@@ -1,0 +1,1 @@
+"""From a question to ranked chunks, the same way on every store. Internal."""
