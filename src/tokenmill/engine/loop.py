@@ -2,7 +2,8 @@
 
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from queue import SimpleQueue
 from typing import Any
 
 from tokenmill.engine.base import BaseBatcher
@@ -18,12 +19,20 @@ class Engine:
 
     def __init__(self, batchers: Sequence[BaseBatcher[Any]]) -> None:
         self._seconds_used = dict.fromkeys(batchers, 0.0)
+        self._newcomers: SimpleQueue[BaseBatcher[Any]] = SimpleQueue()
+        self._stopped = False
         self._news = threading.Event()
         self._closing = False
         self._fault: str | None = None
         self._step_started: float | None = None
         self._thread = threading.Thread(target=self._run, name="tokenmill-engine", daemon=True)
         self._thread.start()
+
+    def add(self, batcher: BaseBatcher[Any]) -> None:
+        """For a model that is loaded while the engine runs."""
+        self._newcomers.put(batcher)
+        if self._stopped:
+            batcher.shut_down(self._fault)
 
     def wake(self) -> None:
         self._news.set()
@@ -49,7 +58,7 @@ class Engine:
         try:
             while not self._closing:
                 self._news.clear()  # before looking, so that work which arrives afterwards still wakes us
-                if busy := [batcher for batcher in self._seconds_used if batcher.has_work]:
+                if busy := [batcher for batcher in self._batchers() if batcher.has_work]:
                     self._take_turn(busy)
                 elif not self._closing:
                     self._news.wait()
@@ -57,9 +66,14 @@ class Engine:
             _log.exception("The engine has stopped.")
             self._fault = f"The engine has stopped ({type(error).__name__}); its log has the details."
         finally:
-            self._step_started = None
-            for batcher in self._seconds_used:
+            self._step_started, self._stopped = None, True
+            for batcher in self._batchers():
                 batcher.shut_down(self._fault)
+
+    def _batchers(self) -> Iterable[BaseBatcher[Any]]:
+        while not self._newcomers.empty():
+            self._seconds_used[self._newcomers.get()] = min(self._seconds_used.values(), default=0.0)
+        return self._seconds_used
 
     def _take_turn(self, busy: list[BaseBatcher[Any]]) -> None:
         used = self._seconds_used

@@ -1,8 +1,8 @@
 """What every backend provides."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,6 +64,29 @@ class Stage(Protocol):
 
     def measure_read_bandwidth(self) -> float:
         """Bytes per second at which the weights can be read, which bounds one user's decoding."""
+
+
+@runtime_checkable
+class OverlappingStage(Stage, Protocol):
+    """Computes while the engine goes on: a GPU, or a pipeline of workers.
+
+    Steps, swaps and `encode` take effect on the cache in the order of the calls, whatever is still in flight.
+    `traces` and `weight_bytes_read` describe the step that was last waited for, and do not wait themselves.
+    """
+
+    @property
+    def steps_in_flight(self) -> int:
+        """How many the engine may launch before it waits for the first."""
+
+    @property
+    def carries_tokens(self) -> bool:
+        """Whether a token id may be negative: ~n stands for the token that output n of the previous launch draws.
+
+        If so, two steps in flight hold the same sequences. If not, the engine deals the sequences out among the steps.
+        """
+
+    def launch(self, batch: Batch) -> Callable[[], Samples]:
+        """Starts a step, and gives the function that waits for it. Those are called once each, in order."""
 
 
 class Backend(Protocol):

@@ -17,6 +17,16 @@ DRAW = np.dtype(
     ]
 )
 
+# Changes one logit before a token is chosen: a positive logit is divided by `repetition` and a negative one multiplied,
+# and then `shift` is added, all in float32. A shift of -inf bars the token.
+ADJUSTMENT = np.dtype([("output", "i4"), ("token", "i4"), ("repetition", "f4"), ("shift", "f4")])
+
+NO_TOKEN = -1  # drawn when every token is barred
+
+
+def mask_words(vocab_size: int) -> int:
+    return -(-vocab_size // 32)
+
 
 def _no_indices() -> NDArray[np.int32]:
     return np.empty(0, np.int32)
@@ -27,12 +37,18 @@ class Batch:
     token_ids: NDArray[np.int32]  # [tokens], chunk after chunk
     chunks: NDArray[np.int32]  # [sequences, 3]: first position, tokens, where its blocks start in block_table
     block_table: NDArray[np.int32]
-    output_rows: NDArray[np.int32]  # [outputs], indices into token_ids
+    output_rows: NDArray[np.int32]  # [outputs], rising indices into token_ids; a chunk may have none, or several
     draws: NDArray[np.void]  # [outputs] of DRAW
     num_candidates: int = 0
     keep_logits: bool = False
     # For cross-attention, [sequences, 2]: how many tokens were encoded, and where their blocks start in block_table.
     sources: NDArray[np.int32] = field(default_factory=_no_indices)
+    num_top: int = 0
+    # In the order of their outputs; a token stands at most once for each output.
+    adjustments: NDArray[np.void] = field(default_factory=lambda: np.empty(0, ADJUSTMENT))
+    masked_outputs: NDArray[np.int32] = field(default_factory=_no_indices)  # rising
+    # [masked outputs, mask_words]: token t is barred unless bit t % 32 of word t // 32 is set.
+    masks: NDArray[np.uint32] = field(default_factory=lambda: np.empty((0, 0), np.uint32))
 
 
 @dataclass(slots=True)
@@ -49,10 +65,15 @@ class EncoderBatch:
 
 @dataclass(slots=True)
 class Samples:
+    """Adjustments and masks decide the tokens and the candidates. Log-probabilities and `logits` are the model's own."""
+
     tokens: NDArray[np.int32]  # [outputs]
     logprobs: NDArray[np.float32]  # [outputs], at temperature 1; NaN where any logit is not finite
     candidate_ids: NDArray[np.int32]  # [outputs, num_candidates], the best first
-    candidate_logits: NDArray[np.float32]
+    candidate_logits: NDArray[np.float32]  # as adjusted; -inf, and then the id means nothing, past the last allowed
+    candidate_logprobs: NDArray[np.float32]
+    top_ids: NDArray[np.int32]  # [outputs, num_top], the most likely first
+    top_logprobs: NDArray[np.float32]
     logits: NDArray[np.float32]  # [outputs, vocabulary], or [outputs, 0] unless asked for
 
     @classmethod
@@ -63,5 +84,8 @@ class Samples:
             np.empty(rows, np.float32),
             np.empty((rows, batch.num_candidates), np.int32),
             np.empty((rows, batch.num_candidates), np.float32),
+            np.empty((rows, batch.num_candidates), np.float32),
+            np.empty((rows, batch.num_top), np.int32),
+            np.empty((rows, batch.num_top), np.float32),
             np.empty((rows, vocab_size if batch.keep_logits else 0), np.float32),
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +15,32 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 T = TypeVar("T")
 
 
+Alternatives = tuple[tuple[int, float], ...]  # the most likely tokens at one position, each with its log-probability
+
+
+@dataclass(frozen=True, slots=True)
+class PromptScores:
+    """An entry for each prompt token but the first, which nothing predicts."""
+
+    logprobs: list[float] = field(default_factory=list)
+    top_logprobs: list[Alternatives] = field(default_factory=list)
+
+
+class Constraint(Protocol):
+    """Says which tokens may come next, end tokens included. Used on the engine thread; may raise a RequestError."""
+
+    def fill_mask(self, mask: NDArray[np.uint32]) -> None:
+        """Sets bit t % 32 of word t // 32 if token t is allowed, and clears it if not."""
+
+    def advance(self, token: int) -> None:
+        """Takes a token that the mask allowed, but never an end token."""
+
+    def rollback(self, count: int) -> None: ...
+
+
 @dataclass(frozen=True, slots=True)
 class Output:
-    """One step's news for one request. Exactly one output, the last, has a `finish_reason`."""
+    """One token's news for one request. Exactly one output, the last, has a `finish_reason`."""
 
     text: str = ""  # may be empty while a character or a possible stop string is incomplete
     token_ids: tuple[int, ...] = ()
@@ -25,6 +48,8 @@ class Output:
     logits: NDArray[np.float32] | None = None  # [len(token_ids), vocabulary], if asked for
     finish_reason: FinishReason | None = None
     error: RequestError | None = None  # set when finish_reason is "error"
+    top_logprobs: tuple[Alternatives, ...] = ()  # for each token, if asked for
+    prompt_logprobs: PromptScores | None = None  # in the first output, if asked for
 
 
 @dataclass(frozen=True)
@@ -42,6 +67,8 @@ class _Progress:
     cached_tokens: int = 0  # prompt tokens taken from the prefix cache
     preemptions: int = 0
     concurrency: int = 0  # the most requests that ran in one step with this one, itself included
+    drafted_tokens: int = 0  # guessed ahead and checked by the model
+    accepted_tokens: int = 0  # those of them that were right
 
 
 @dataclass(eq=False, slots=True)
@@ -53,6 +80,7 @@ class Request(_Progress):
     on_output: Callable[[Output], None]  # runs on the engine thread, so it must only hand the output over
     timeline: Timeline = field(default_factory=Timeline)  # the engine stamps queued, scheduled and tokens
     decoder_ids: Sequence[int] = ()  # what such a model's decoder continues; its own opening is added if absent
+    constraint: Constraint | None = None
 
     @property
     def prompt_tokens(self) -> int:

@@ -1,7 +1,8 @@
 """How a request wants its tokens chosen."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 
 from tokenmill.errors import InvalidRequestError
@@ -9,6 +10,8 @@ from tokenmill.types.strategy import Strategy
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_TOP_LOGPROBS = 20
+MAX_LISTED_TOKENS = 4096  # in logit_bias, and in stop_token_ids
 
 _NUMBER_TYPES: dict[str, type | tuple[type, ...]] = {
     "max_tokens": (Integral, type(None)),
@@ -16,6 +19,18 @@ _NUMBER_TYPES: dict[str, type | tuple[type, ...]] = {
     "top_k": Integral,
     "temperature": Real,
     "top_p": Real,
+    "min_tokens": Integral,
+    "top_logprobs": Integral,
+    "presence_penalty": Real,
+    "frequency_penalty": Real,
+    "repetition_penalty": Real,
+}
+_RANGES = {
+    "top_p": (0, 1),
+    "top_logprobs": (0, MAX_TOP_LOGPROBS),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.001, 1000),
 }
 
 
@@ -30,6 +45,14 @@ class SamplingParams:
     ignore_eos: bool = False
     strategy: Strategy | None = None  # takes the place of top_k and top_p
     return_logits: bool = False
+    min_tokens: int = 0  # nothing but a length limit ends the answer before it has this many
+    stop_token_ids: tuple[int, ...] = ()  # end tokens besides the model's own
+    logit_bias: Mapping[int, float] = field(default_factory=dict)  # added to logits; -100 to 100
+    presence_penalty: float = 0.0  # taken from the logit of each token that the answer holds
+    frequency_penalty: float = 0.0  # likewise, for every time that it does
+    repetition_penalty: float = 1.0  # for tokens of the prompt too: divides a positive logit, multiplies a negative one
+    top_logprobs: int = 0  # how many of the most likely tokens to report at each position
+    prompt_logprobs: bool = False  # score the prompt too; max_tokens may then be 0
 
     def __post_init__(self) -> None:
         # Found here, a wrong type is the caller's error; found in a step, it would be every request's.
@@ -37,14 +60,29 @@ class SamplingParams:
             if not isinstance(value := getattr(self, name), kind):
                 expected = "a number" if kind is Real else "a whole number"
                 raise InvalidRequestError(f"{name} must be {expected}, not {value!r}.", param=name)
-        if self.max_tokens is not None and self.max_tokens < 1:
-            raise InvalidRequestError(f"max_tokens must be at least 1, not {self.max_tokens}.", param="max_tokens")
+        for name, (low, high) in _RANGES.items():
+            if not low <= (value := getattr(self, name)) <= high:
+                raise InvalidRequestError(f"{name} must lie between {low} and {high}, not {value}.", param=name)
         if not 0 <= self.temperature < math.inf:
             raise InvalidRequestError(f"temperature must be 0 or more, not {self.temperature}.", param="temperature")
         if self.top_k < -1:
             raise InvalidRequestError(f"top_k must be positive, or 0 for no limit, not {self.top_k}.", param="top_k")
-        if not 0 <= self.top_p <= 1:
-            raise InvalidRequestError(f"top_p must lie between 0 and 1, not {self.top_p}.", param="top_p")
+        self._check_lengths()
+        self._check_lists()
+
+    def _check_lengths(self) -> None:
+        if self.max_tokens is not None and self.max_tokens < (0 if self.prompt_logprobs else 1):
+            raise InvalidRequestError(f"max_tokens must be at least 1, not {self.max_tokens}.", param="max_tokens")
+        if not 0 <= self.min_tokens <= (math.inf if self.max_tokens is None else self.max_tokens):
+            message = f"min_tokens must lie between 0 and max_tokens, not {self.min_tokens}."
+            raise InvalidRequestError(message, param="min_tokens")
+
+    def _check_lists(self) -> None:
+        for name, ids in (("logit_bias", self.logit_bias), ("stop_token_ids", self.stop_token_ids)):
+            if len(ids) > MAX_LISTED_TOKENS or not all(isinstance(token, Integral) for token in ids):
+                raise InvalidRequestError(f"{name} takes up to {MAX_LISTED_TOKENS} token ids.", param=name)
+        if not all(isinstance(bias, Real) and abs(bias) <= 100 for bias in self.logit_bias.values()):
+            raise InvalidRequestError("Each value of logit_bias must lie between -100 and 100.", param="logit_bias")
         if len(self.stop) > MAX_STOP_STRINGS or not all(0 < len(text) <= MAX_STOP_LENGTH for text in self.stop):
             raise InvalidRequestError(
                 f"stop takes up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters.", param="stop"

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.ops.batch import NO_TOKEN, Batch
 from tokenmill.ops.graph import Rotary, Scoring
 
 Floats = NDArray[np.float32]
@@ -74,10 +75,23 @@ def rank(logits: Floats) -> NDArray[np.int64]:
     return np.argsort(-logits, kind="stable")
 
 
+def adjust(logits: Floats, batch: Batch) -> Floats:
+    """[outputs, vocabulary], as `tokenmill.ops.batch.ADJUSTMENT` and the batch's masks describe."""
+    adjusted, changes = logits.copy(), batch.adjustments
+    places = changes["output"], changes["token"]
+    old = logits[places]
+    adjusted[places] = np.where(old > 0, old / changes["repetition"], old * changes["repetition"]) + changes["shift"]
+    for output, mask in zip(batch.masked_outputs, batch.masks, strict=True):
+        adjusted[output, np.unpackbits(mask.view(np.uint8), count=logits.shape[1], bitorder="little") == 0] = -np.inf
+    return adjusted
+
+
 def draw_token(logits: Floats, draw: np.void) -> int:
     """As `tokenmill.ops.batch.DRAW` describes."""
     if draw["given_token"] >= 0:
         return int(draw["given_token"])
+    if logits.max() == -np.inf:
+        return NO_TOKEN
     kept = rank(logits)[: draw["top_k"] or None]
     if draw["temperature"] == 0:
         return int(kept[0])
@@ -88,6 +102,6 @@ def draw_token(logits: Floats, draw: np.void) -> int:
     return int(kept[np.searchsorted(mass, draw["uniform"] * mass[-1], side="right")])
 
 
-def log_probability(logits: Floats, token: int) -> float:
+def log_softmax(logits: Floats) -> NDArray[np.float64]:
     shifted = logits.astype(np.float64) - logits.max()
-    return float(shifted[token] - np.log(np.exp(shifted).sum()))
+    return np.asarray(shifted - np.log(np.exp(shifted).sum()))

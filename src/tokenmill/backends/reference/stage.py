@@ -185,13 +185,19 @@ def _read(weight: Weight, encoding: Encoding | None) -> Floats:
 def _sample(logits: Floats, batch: Batch) -> Samples:
     samples = Samples.allocate(batch, logits.shape[1])
     samples.logits[:] = logits[:, : samples.logits.shape[1]]
-    for index, (row, draw) in enumerate(zip(logits, batch.draws, strict=True)):
+    for index, (row, adjusted, draw) in enumerate(
+        zip(logits, functions.adjust(logits, batch), batch.draws, strict=True)
+    ):
         if not np.isfinite(row).all():
             samples.tokens[index], samples.logprobs[index] = 0, np.nan
             continue
-        samples.tokens[index] = token = functions.draw_token(row, draw)
-        samples.logprobs[index] = functions.log_probability(row, token)
+        logprobs = functions.log_softmax(row)
+        samples.tokens[index] = token = functions.draw_token(adjusted, draw)
+        samples.logprobs[index] = logprobs[token]
         if batch.num_candidates:
-            samples.candidate_ids[index] = best = functions.rank(row)[: batch.num_candidates]
-            samples.candidate_logits[index] = row[best]
+            samples.candidate_ids[index] = best = functions.rank(adjusted)[: batch.num_candidates]
+            samples.candidate_logits[index], samples.candidate_logprobs[index] = adjusted[best], logprobs[best]
+        if batch.num_top:
+            samples.top_ids[index] = best = functions.rank(row)[: batch.num_top]
+            samples.top_logprobs[index] = logprobs[best]
     return samples
