@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tokenmill.config.machine import available_memory, processor_name
-from tokenmill.config.settings import Settings
+from tokenmill.config.settings import ModelSettings, Settings
 from tokenmill.engine.base import BaseBatcher
 from tokenmill.engine.batcher import Batcher
 from tokenmill.engine.encoder_batcher import EncoderBatcher
@@ -26,7 +26,8 @@ from tokenmill.types.timeline import now
 class ModelHost:
     def __init__(self, settings: Settings, wait_for_quiet: Callable[[], None] = lambda: None) -> None:
         """`wait_for_quiet` returns once the caller's own start-up work, which would spoil a measurement, is done."""
-        backend = open_backend(settings)
+        self._devices = settings.devices
+        self._backend = backend = open_backend(settings)
         blueprints = [draw_blueprint(model, settings.devices) for model in settings.models]
         for name, count in Counter(blueprint.name for blueprint in blueprints).items():
             if count > 1:
@@ -36,12 +37,15 @@ class ModelHost:
             _load(blueprint, backend, pool, wait_for_quiet) for blueprint, pool in zip(blueprints, pools, strict=True)
         ]
         self._engine = Engine([batcher for _, _, batcher in loaded])
-        self.models: dict[str, ServedModel] = {}
-        for blueprint, (info, tokenizer, batcher) in zip(blueprints, loaded, strict=True):
-            encoder = _encoder_tasks(blueprint, info, tokenizer) if blueprint.is_encoder_only else None
-            self.models[info.name] = ServedModel(
-                info, blueprint.settings, tokenizer, batcher, self._engine.wake, encoder, blueprint.decoder_opening
-            )
+        self.models = {each.name: self._serve(each, *parts) for each, parts in zip(blueprints, loaded, strict=True)}
+
+    def add(self, settings: ModelSettings) -> ServedModel:
+        """Loads one more model onto the running engine, for the caller's own use: `models` does not list it."""
+        blueprint = draw_blueprint(settings, self._devices)
+        (pool,) = size_pools([blueprint], available_memory())
+        info, tokenizer, batcher = _load(blueprint, self._backend, pool, lambda: None)
+        self._engine.add(batcher)
+        return self._serve(blueprint, info, tokenizer, batcher)
 
     def health(self) -> str | None:
         """None when well, else the reason."""
@@ -55,6 +59,14 @@ class ModelHost:
     def close(self) -> None:
         """Aborts the requests that are left."""
         self._engine.close()
+
+    def _serve(
+        self, blueprint: Blueprint, info: ModelInfo, tokenizer: Tokenizer, batcher: BaseBatcher[Any]
+    ) -> ServedModel:
+        encoder = _encoder_tasks(blueprint, info, tokenizer) if blueprint.is_encoder_only else None
+        return ServedModel(
+            info, blueprint.settings, tokenizer, batcher, self._engine.wake, encoder, blueprint.decoder_opening
+        )
 
 
 def _load(

@@ -1,8 +1,8 @@
 """The ops that a forward pass is made of. Each works on a flat batch: a row per token, whatever its sequence."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,8 @@ from tokenmill.ops.weights import Weight
 from tokenmill.spec.schema import Activation
 
 Index = Literal["token", "position", "token_type"]
+Rows = Any  # float32 [rows, width] in a backend's own memory: a NumPy array on a CPU, a torch tensor on a GPU
+Handler = Callable[[Sequence[Rows], Sequence[Rows]], None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,7 +151,18 @@ class SelectOutputs(_Op):
     """
 
 
-Op = Embed | Norm | Linear | Experts | Add | Attention | StoreSource | SelectOutputs
+@dataclass(frozen=True, kw_only=True)
+class Exchange(_Op):
+    """Leaves the backend: `handler(inputs, outputs)` reads the former and fills the latter, once in every step.
+
+    It may wait for another device. The arrays hold the step's own rows, perhaps none, and are valid only in the call.
+    """
+
+    handler: Handler
+    selected: bool = False  # the outputs have the batch's output rows, as after SelectOutputs, and not a row per token
+
+
+Op = Embed | Norm | Linear | Experts | Add | Attention | StoreSource | SelectOutputs | Exchange
 
 _NAMES = {
     Embed: "embed",
@@ -159,6 +172,7 @@ _NAMES = {
     Attention: "attention",
     StoreSource: "store_source",
     SelectOutputs: "select",
+    Exchange: "exchange",
 }
 
 
@@ -178,7 +192,10 @@ class KvShape:
 
 @dataclass
 class Graph:
-    """Records ops in order. The last one's output is the result: a decoder's logits, or an encoder's rows."""
+    """Records ops in order. The last one's output is the result: a decoder's logits, or an encoder's rows.
+
+    If it has none, nothing is sampled: the result is another device's to give.
+    """
 
     kv_shape: KvShape
     ops: list[Op] = field(default_factory=list)
@@ -254,6 +271,11 @@ class Graph:
 
     def select_outputs(self, x: Value) -> Value:
         return self._record(SelectOutputs((x,), (Value(x.width),)))[0]
+
+    def exchange(
+        self, handler: Handler, *inputs: Value, widths: Sequence[int] = (), selected: bool = False
+    ) -> tuple[Value, ...]:
+        return self._record(Exchange(inputs, tuple(map(Value, widths)), handler=handler, selected=selected))
 
     def all_ops(self) -> list[Op]:
         """The encoder's too."""
