@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Self, TypedDict, Unpack, overload
+from typing import Any, Self, Unpack, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,11 +16,11 @@ from tokenmill.llm import prompts
 from tokenmill.llm.call import Call
 from tokenmill.llm.encoder_tasks import DEFAULT_CANDIDATES, rank
 from tokenmill.llm.host import ModelHost
+from tokenmill.llm.params import SamplingOptions, sampling_params
 from tokenmill.llm.served import ServedModel
 from tokenmill.types.completion import Completion
 from tokenmill.types.predictions import MaskCandidate, RankedDocument
 from tokenmill.types.request import Prompt as EncodedPrompt
-from tokenmill.types.sampling import SamplingParams
 from tokenmill.types.strategy import Strategy
 from tokenmill.types.timeline import Timeline
 
@@ -28,20 +28,6 @@ Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 
 _MAX_QUEUE = 1_000_000  # a program's own list of prompts is not an overload
-
-
-class SamplingOptions(TypedDict, total=False):
-    """None means the same as leaving an option out."""
-
-    max_tokens: int | None  # by default, until an end token or the end of the context
-    temperature: float | None  # 1; 0 always takes the most likely token
-    top_k: int | None  # no limit
-    top_p: float | None  # 1
-    seed: int | None
-    stop: str | Sequence[str] | None
-    ignore_eos: bool | None
-    strategy: str | Mapping[str, Any] | None  # a name, or {"name": ..., parameter: value}
-    return_logits: bool | None
 
 
 class LLM:
@@ -157,7 +143,7 @@ class LLM:
         return self._loaded[0]
 
     def _call(self, encode: Callable[[Any], EncodedPrompt], prompt: Any, options: SamplingOptions) -> Call:
-        timeline, params = Timeline(), _sampling_params(options, self._model.settings.strategy)
+        timeline, params = Timeline(), sampling_params(options, self._model.settings.strategy)
         return Call(self._model, encode(prompt), params, timeline)
 
     def _encode(self, prompt: Prompt) -> EncodedPrompt:
@@ -169,6 +155,11 @@ class LLM:
                 expected = 'a list of messages such as {"role": "user", "content": "Hello"}'
                 raise InvalidRequestError(f"A conversation is {expected}.", param="messages")
         return prompts.from_messages(self._model, messages)
+
+
+def served_model(llm: LLM) -> ServedModel:
+    """For the rest of the Python API, which builds on a loaded model."""
+    return llm._model
 
 
 def _is_single(prompts: Prompt | Sequence[Prompt]) -> bool:
@@ -187,17 +178,3 @@ def _text_or_ids(prompt: Prompt, param: str) -> str | list[int]:
             f"The {param} is a string or a list of token ids; messages go to chat().", param=param
         )
     return [int(token) for token in prompt]
-
-
-def _sampling_params(options: SamplingOptions, default_strategy: Strategy | None) -> SamplingParams:
-    if unknown := options.keys() - SamplingOptions.__optional_keys__:
-        raise TypeError(
-            f"Unknown option {min(unknown)!r}. The options are {', '.join(SamplingOptions.__annotations__)}."
-        )
-    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    stop = given.pop("stop", ())
-    if "strategy" in given:
-        given["strategy"] = Strategy.parse(given["strategy"]).inheriting(default_strategy)
-    elif not given.keys() & {"top_k", "top_p"}:
-        given["strategy"] = default_strategy
-    return SamplingParams(stop=(stop,) if isinstance(stop, str) else tuple(stop), **given)

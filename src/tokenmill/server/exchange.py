@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from tokenmill.errors import EngineError, RequestError
 from tokenmill.server.access import require_key
 from tokenmill.server.body import read_body
-from tokenmill.server.dialect import Call, Dialect, ReplyWriter
+from tokenmill.server.dialect import Call, Dialect, ReplyWriter, SlowJob
 from tokenmill.server.failures import HttpError, as_http_error, shutting_down
 from tokenmill.server.relay import Inbox
 from tokenmill.server.traffic import Traffic
@@ -84,12 +84,15 @@ class Exchange(Response):
         self._cancel()
 
     def _cancel(self) -> None:
+        self._call.abandoned.set()
         if self._call.model and self._request and not self._finish_reason:
             self._call.model.cancel(self._request)
 
     async def _generate(self, body: bytes) -> None:
         call, inbox = self._call, Inbox(self._traffic.relay)
         job = await inbox.loop.run_in_executor(self._traffic.workers, self._dialect.prepare, call, body)
+        if isinstance(job, SlowJob):
+            job = await inbox.loop.run_in_executor(job.workers, job.prepare)
         if self._client_left:
             return
         assert call.model is not None
@@ -183,4 +186,5 @@ class Exchange(Response):
             output_tokens=len(call.timeline.tokens),
             preemptions=request.preemptions if request else 0,
             concurrency=request.concurrency if request else 0,
+            retrieval=call.retrieval,
         )

@@ -13,21 +13,18 @@ from tokenmill.llm.checks import check_prompt_chars
 from tokenmill.server.body import parse_object
 from tokenmill.server.dialect import Call, Job
 from tokenmill.server.failures import HttpError, error_response
+from tokenmill.server.openai.params import sampling_params
 from tokenmill.server.openai.replies import ChatWriter, CompletionWriter
 from tokenmill.server.openai.schema import ChatBody, CompletionBody, GenerationBody, Message
 from tokenmill.server.openai.unsupported import refuse_unsupported
 from tokenmill.types.observation import Task
 from tokenmill.types.query import Query
 from tokenmill.types.request import Prompt
-from tokenmill.types.sampling import SamplingParams
-from tokenmill.types.strategy import Strategy
 
 if TYPE_CHECKING:
     from tokenmill.llm.served import ServedModel
 
 DEFAULT_COMPLETION_TOKENS = 16
-MAX_LOGITS = 2**23  # values in one reply: 32 MiB before base64
-_RANDOM_SEED = -1  # as in vLLM and llama.cpp
 
 
 def find_model(models: Mapping[str, "ServedModel"], name: object, task: Task = "generate") -> "ServedModel":
@@ -48,7 +45,9 @@ def named_model(models: Mapping[str, "ServedModel"], name: str) -> "ServedModel"
 
 class OpenAIDialect(ABC):
     def prepare(self, call: Call, body: bytes) -> Job:
-        fields = parse_object(body)
+        return self.prepare_fields(call, parse_object(body))
+
+    def prepare_fields(self, call: Call, fields: Mapping[str, Any]) -> Job:
         call.stream = fields.get("stream") is True
         call.model = find_model(call.models, fields.get("model"))
         refuse_unsupported(fields)
@@ -66,7 +65,7 @@ class CompletionDialect(OpenAIDialect):
 
     def job(self, call: Call, model: "ServedModel", fields: Mapping[str, Any]) -> Job:
         body = CompletionBody.parse(fields)
-        params = _sampling_params(body, model, DEFAULT_COMPLETION_TOKENS)
+        params = sampling_params(body, model, DEFAULT_COMPLETION_TOKENS)
         if isinstance(body.prompt, str):
             check_prompt_chars(model.info, len(body.prompt), "prompt")
         templates = Query(
@@ -81,7 +80,7 @@ class ChatDialect(OpenAIDialect):
 
     def job(self, call: Call, model: "ServedModel", fields: Mapping[str, Any]) -> Job:
         body = ChatBody.parse(fields)
-        params = _sampling_params(body, model, None)
+        params = sampling_params(body, model, None)
         messages = [_template_input(message, index) for index, message in enumerate(body.messages)]
         check_prompt_chars(model.info, sum(len(str(value)) for each in messages for value in each.values()), "messages")
         return Job(self.encode(model, messages), params, ChatWriter(call, model.info.name, _wants_usage(body)))
@@ -100,43 +99,3 @@ def _template_input(message: Message, index: int) -> dict[str, Any]:
 
 def _wants_usage(body: GenerationBody) -> bool:
     return bool(body.stream_options and body.stream_options.include_usage)
-
-
-def _sampling_params(body: GenerationBody, model: "ServedModel", default_max_tokens: int | None) -> SamplingParams:
-    max_tokens = body.max_completion_tokens or body.max_tokens or default_max_tokens
-    if body.return_logits:
-        _check_logits_allowed(model, max_tokens)
-    return SamplingParams(
-        max_tokens=max_tokens,
-        temperature=body.temperature,
-        top_k=body.top_k or 0,
-        top_p=1.0 if body.top_p is None else body.top_p,
-        seed=None if body.seed == _RANDOM_SEED else body.seed,
-        stop=tuple(body.stop),
-        ignore_eos=body.ignore_eos,
-        strategy=_strategy(body, model.settings.strategy),
-        return_logits=body.return_logits,
-    )
-
-
-def _strategy(body: GenerationBody, default: Strategy | None) -> Strategy | None:
-    if body.decoding_strategy is None:
-        return default if body.top_k is None and body.top_p is None else None
-    if body.top_k not in (None, 0, -1) or body.top_p not in (None, 1):
-        raise InvalidRequestError(
-            "decoding_strategy takes the place of top_k and top_p. Give them as its parameters, "
-            'as in {"name": "top_p", "top_p": 0.8, "max_k": 40}.',
-            param="decoding_strategy",
-        )
-    return body.decoding_strategy.inheriting(default)
-
-
-def _check_logits_allowed(model: "ServedModel", max_tokens: int | None) -> None:
-    if not model.settings.allow_logits:
-        raise InvalidRequestError(
-            "return_logits needs a server started with --allow-logits, or with return_output_tensors in its ini file.",
-            param="return_logits",
-        )
-    limit = MAX_LOGITS // model.info.vocab_size
-    if max_tokens is None or max_tokens > limit:
-        raise InvalidRequestError(f"With return_logits, set max_tokens to {limit} or less.", param="max_tokens")

@@ -16,12 +16,12 @@ from tokenmill.server.failures import HttpError, error_json
 from tokenmill.server.timings import timings, usage
 from tokenmill.types.request import AnyRequest, Output
 
-_STREAM_HEADERS = {
+STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
     "x-accel-buffering": "no",  # or nginx holds the tokens back
 }
-_DONE = b"data: [DONE]\n\n"
+DONE = b"data: [DONE]\n\n"
 to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -30,7 +30,7 @@ class _Writer(ABC):
     chunk_object: ClassVar[str]
 
     def __init__(self, call: Call, model_name: str, include_usage: bool) -> None:
-        self.headers: Mapping[str, str] = _STREAM_HEADERS if call.stream else {"content-type": "application/json"}
+        self.headers: Mapping[str, str] = STREAM_HEADERS if call.stream else {"content-type": "application/json"}
         self._stream = call.stream
         self._include_usage = include_usage
         self._head = {
@@ -56,11 +56,11 @@ class _Writer(ABC):
             ).encode()
         earlier, choice = self.chunk(outputs[:-1]), self._choice(outputs[-1:])
         if self._include_usage:
-            return earlier + self._event([choice]) + self._event([], usage=counts, timings=times) + _DONE
-        return earlier + self._event([choice], timings=times) + _DONE
+            return earlier + self._event([choice]) + self._event([], usage=counts, timings=times) + DONE
+        return earlier + self._event([choice], timings=times) + DONE
 
     def fail(self, error: HttpError) -> bytes:
-        return b"data: " + error_json(error) + b"\n\n" + _DONE
+        return b"data: " + error_json(error) + b"\n\n" + DONE
 
     def _token_event(self, output: Output) -> bytes:
         if self._frame and output.logits is None:
