@@ -41,6 +41,12 @@ def test_flags_beat_variables_which_beat_the_file():
     )
 
 
+def test_the_devices_flag_beats_a_models_own():
+    file = Settings(models=(ModelSettings(source="m", devices="0&1"),))
+    assert parse().over(file) == file
+    assert parse("--devices", "cpu").over(file) == Settings(models=(ModelSettings(source="m"),), devices="cpu")
+
+
 def test_no_flags_give_the_defaults():
     assert parse().settings(["m"]) == Settings(models=(ModelSettings(source="m"),))
 
@@ -49,7 +55,14 @@ def test_every_setting_has_a_flag_unless_it_is_an_argument_or_only_for_ini_files
     kinds = (ModelSettings, ServerSettings, RetrievalSettings, Settings)
     fields = {field.name for kind in kinds for field in dataclasses.fields(kind)}
     flags = {flag.field for group in (MODEL_FLAGS | SERVER_FLAGS).values() for flag in group}
-    ini_only = {"model_dir", "weight_overrides", "quant_threshold", "encoder_template", "decoder_template"}
+    ini_only = {
+        "model_dir",
+        "weight_overrides",
+        "host_weight_overrides",
+        "quant_threshold",
+        "encoder_template",
+        "decoder_template",
+    }
     assert fields - flags == {"models", "server", "retrieval", "source", "name"} | ini_only
 
 
@@ -87,7 +100,7 @@ def test_a_name_comes_before_an_equals_sign_unless_the_whole_is_a_path(tmp_path)
         ("--replicas", "0"),
         ("--replicas", "8:1"),
         ("--replicas", "1:"),
-        ("--ray-address", "auto"),
+        ("--routing", "random"),
         ("--tls-key", "key.pem"),
     ],
 )

@@ -25,7 +25,7 @@ _OUT_OF_MEMORY = (
 
 
 def main() -> None:
-    app = _new_app()
+    app = _new_app(completion=True)
     app.callback()(_tokenmill)
     for name in [name for name in sys.argv[1:2] if name in _COMMANDS] or _COMMANDS:
         command = getattr(import_module(f"tokenmill.cli.{name}"), _COMMANDS[name])
@@ -39,7 +39,7 @@ def main() -> None:
 def inferflow_service() -> None:
     from tokenmill.cli.serve import inferflow_service as command
 
-    app = _new_app()
+    app = _new_app(completion=False)
     app.command()(command)
     _run(app, "inferflow_service")
 
@@ -61,9 +61,9 @@ def _tokenmill(
     """
 
 
-def _new_app() -> typer.Typer:
+def _new_app(*, completion: bool) -> typer.Typer:
     return typer.Typer(
-        add_completion=False,
+        add_completion=completion,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},

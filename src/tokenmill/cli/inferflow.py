@@ -65,7 +65,7 @@ def print_check(settings: Settings, placements: Mapping[str, Placement] | None =
 
 def announce_service(ini: EngineIni, models: Iterable["ServedModel"], url: str) -> None:
     """Call once the server is ready."""
-    models, server = list(models), ini.settings.server
+    server = ini.settings.server
     for model in models:
         _warn(_template_problems(model.settings, model.tokenizer))
     if server.host == _EVERY_INTERFACE:
@@ -74,7 +74,8 @@ def announce_service(ini: EngineIni, models: Iterable["ServedModel"], url: str) 
     if server.log_file:
         terminal.note(f"Logging to {server.log_file}")
     if ini.status_file:
-        _keep_status_file(ini.status_file, {"pid": os.getpid(), "url": url, "models": [m.info.name for m in models]})
+        names = [model.name for model in ini.settings.models]
+        _keep_status_file(ini.status_file, {"pid": os.getpid(), "url": url, "models": names})
 
 
 def run_queries(path: str | Path, flags: Flags, *, as_json: bool = False) -> None:

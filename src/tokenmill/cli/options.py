@@ -95,10 +95,17 @@ MODEL_FLAGS: FlagGroup = {
         Flag("tensor_dump", Path, "FILE", "With --study, write an excerpt of every op's output here."),
     ),
     "Devices": (
-        Flag("devices", str, "DEVICES", "auto, cpu, reference, or GPUs: 0, '0;1' by layer, '0&1' by tensor."),
+        Flag(
+            "devices",
+            str,
+            "DEVICES",
+            "auto (a GPU if there is one), cpu, a GPU's number, '0;1' by layer, '0&1' by tensor, "
+            "or 'cpu:0&cpu:1' for CPU workers.",
+        ),
         Flag("threads", int, "N", "Threads that compute.", "the cores this process may use"),
         Flag("device_memory_gib", float, "GIB", "Most memory to use on each GPU.", "what is free"),
         Flag("cpu_layers", int, "N", "With a GPU, run the first N layers on the CPU.", "0"),
+        Flag("encoder_cpu_layers", int, "N", "The same for an encoder's layers.", "0"),
         Flag("host_weights", str, "TYPE", "Data type of the weights of --cpu-layers."),
         Flag("host_kv_cache", str, "TYPE", "Data type of the KV cache of --cpu-layers."),
         Flag("host_kv_cache_percent", int, "N", "Share of a GPU's layers that keep their cache in host memory.", "0"),
@@ -129,12 +136,15 @@ SERVER_FLAGS: FlagGroup = {
     "Cluster": (
         Flag("replicas", str, "N|MIN:MAX", "Serve this many replicas on Ray Serve; a range scales with the queue."),
         Flag("ray_address", str, "ADDRESS", "Join this Ray cluster.", "start a local one"),
+        Flag("routing", str, "RULE", "prefix sends prompts that start alike to one replica; balanced goes by load."),
     ),
     "Monitoring": (
         Flag("data_dir", Path, "FOLDER", "Keep documents, request records and history here.", "in memory"),
         Flag("retention_days", float, "DAYS", "How long --data-dir keeps records and history."),
         Flag("log_format", str, "FORMAT", "text or json."),
         Flag("log_file", Path, "FILE", "Log to this rotating file.", "standard error"),
+        Flag("log_max_mib", float, "MIB", "Size at which --log-file is rotated."),
+        Flag("log_backups", int, "N", "Rotated log files to keep."),
         Flag("opensearch", str, "URL", "Ship samples and request records to this OpenSearch cluster."),
     ),
 }
@@ -160,6 +170,8 @@ class Flags:
         values = {field.name: self.given[field.name] for field in dataclasses.fields(kind) if field.name in self.given}
         if "strategy" in values:
             values["strategy"] = _strategy(values["strategy"])
+        if kind is ModelSettings and "devices" in values:
+            values["devices"] = None  # the flag sets the devices of all, in place of those that a file gave this one
         return values
 
 

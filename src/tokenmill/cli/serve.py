@@ -1,8 +1,9 @@
 """`tokenmill serve` and `inferflow_service`."""
 
 import logging
+import socket
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from functools import partial
 from importlib import import_module
@@ -13,11 +14,14 @@ import typer
 from tokenmill.cli.options import MODEL_FLAGS, MODEL_HELP, SERVER_FLAGS, Flags, sole_ini, with_flags
 from tokenmill.cli.startup import begin_startup, describe, end_startup
 from tokenmill.config.settings import ServerSettings, Settings
-from tokenmill.server.listener import listen, url_of
+from tokenmill.server.listener import listen, tls_context, url_of
 
 if TYPE_CHECKING:
+    from tokenmill.config.inferflow.placement import Placement
     from tokenmill.llm.served import ServedModel
+    from tokenmill.types.observation import ModelInfo
 
+_Announcer = Callable[[Iterable["ServedModel"], str], None]  # takes the models of this process, and the URL
 _Check = Annotated[bool, typer.Option("--check", help="Print the resolved settings and exit, without loading weights.")]
 
 
@@ -41,9 +45,7 @@ def serve(
     if ini := sole_ini(models):
         _serve_ini(ini, flags, check=check)
     elif check:
-        from tokenmill.cli.inferflow import print_check
-
-        print_check(flags.settings(models))
+        _check(flags.settings(models))
     else:
         settings = flags.settings(models)
         _run(settings, lambda _models, url: _warn_if_open(settings.server, url))
@@ -65,13 +67,29 @@ def inferflow_service(
 def _serve_ini(
     path: str, flags: Flags, *, check: bool, environment_path: str | None = None, every_interface: bool = False
 ) -> None:
-    from tokenmill.cli.inferflow import announce_service, load_service, print_check
+    from tokenmill.cli.inferflow import announce_service, load_service
 
     ini = load_service(path, flags, environment_path=environment_path, every_interface=every_interface)
     if check:
-        print_check(ini.settings, ini.placements)
+        _check(ini.settings, ini.placements)
     else:
         _run(ini.settings, partial(announce_service, ini))
+
+
+def _check(settings: Settings, placements: "Mapping[str, Placement] | None" = None) -> None:
+    from tokenmill.cli.inferflow import print_check
+
+    _refuse_unusable(settings.server)
+    print_check(settings, placements)
+
+
+def _refuse_unusable(server: ServerSettings) -> None:
+    """These are first used once the models have loaded, which may be minutes later."""
+    tls_context(server)
+    if server.opensearch:
+        from tokenmill.telemetry.exporters.opensearch.cluster import Cluster
+
+        Cluster(server.opensearch)
 
 
 def _warn_if_open(server: ServerSettings, url: str) -> None:
@@ -81,24 +99,39 @@ def _warn_if_open(server: ServerSettings, url: str) -> None:
         logging.getLogger("tokenmill.server").warning("Anyone who can reach %s may use it; --api-key limits that.", url)
 
 
-def _run(settings: Settings, also_announce: Callable[[Iterable["ServedModel"], str], None]) -> None:
-    listener = listen(settings.server.host, settings.server.port)
-    begin_startup(settings)
-    from tokenmill.llm.host import ModelHost
-    from tokenmill.telemetry.logs import configure_logging
+def _run(settings: Settings, also_announce: _Announcer) -> None:
+    with listen(settings.server.host, settings.server.port) as listener:
+        begin_startup(settings)
+        _refuse_unusable(settings.server)
+        from tokenmill.telemetry.logs import configure_logging
 
-    configure_logging(settings.server)
+        configure_logging(settings.server)
+        url = url_of(listener, tls=bool(settings.server.tls_cert))
+
+        def announce(lines: Iterable[str], loaded_here: Iterable["ServedModel"]) -> None:
+            end_startup()
+            also_announce(loaded_here, url)
+            print(*lines, f"Ready at {url} (API {url}/v1, dashboard {url}/dashboard)", sep="\n", flush=True)
+
+        if settings.replicas or settings.ray_address:
+            from tokenmill.cluster import run_cluster
+
+            run_cluster(settings, listener, lambda replicas: announce(_describe_replicas(replicas), ()))
+        else:
+            _run_here(settings, listener, lambda models: announce([describe(each.info) for each in models], models))
+
+
+def _run_here(settings: Settings, listener: socket.socket, on_ready: Callable[[list["ServedModel"]], None]) -> None:
+    from tokenmill.llm.host import ModelHost
+
     # Loading mostly runs without the GIL, so the web stack is imported meanwhile.
     importer = threading.Thread(target=import_module, args=["tokenmill.server.lifecycle"], daemon=True)
     importer.start()
-    with listener, closing(ModelHost(settings, wait_for_quiet=importer.join)) as host:
+    with closing(ModelHost(settings, wait_for_quiet=importer.join)) as host:
         from tokenmill.server.lifecycle import run_server
 
-        def announce() -> None:
-            end_startup()
-            url = url_of(listener)
-            also_announce(host.models.values(), url)
-            lines = [describe(model.info) for model in host.models.values()]
-            print(*lines, f"Ready at {url} (API {url}/v1, dashboard {url}/dashboard)", sep="\n", flush=True)
+        run_server(host, settings, listener, lambda: on_ready(list(host.models.values())))
 
-        run_server(host, settings, listener, announce)
+
+def _describe_replicas(replicas: Mapping[str, Iterable["ModelInfo"]]) -> list[str]:
+    return [f"Replica {replica}, {describe(info)}" for replica, infos in replicas.items() for info in infos]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from tokenmill.config.devices import parse_devices
 from tokenmill.errors import SettingsError
 from tokenmill.types.strategy import Strategy
 
@@ -29,8 +30,11 @@ class ModelSettings:
     kv_cache: str = "F16"
     kv_cache_tokens: int | None = None  # None: what max_concurrent requests can use, if memory allows
     swap_tokens: int = 0
+    devices: str | None = None  # this model's own, from an ini file; None: those of the Settings
     cpu_layers: int = 0  # the first layers, which run on the CPU beside a GPU
+    encoder_cpu_layers: int = 0
     host_weights: str = "auto"  # of those layers
+    host_weight_overrides: Mapping[str, str] = field(default_factory=dict)
     host_kv_cache: str = "F16"
     host_kv_cache_percent: int = 0  # share of a GPU's layers that keep their cache in host memory
     host_embeddings: bool = False  # whether the token table stays in host memory
@@ -49,15 +53,17 @@ class ModelSettings:
     tensor_dump: Path | None = None  # where study mode writes an excerpt of every op's output
 
     def __post_init__(self) -> None:
+        overrides = [*self.weight_overrides.items(), *self.host_weight_overrides.items()]
         problems = [
             _one_of("--weights", self.weights, WEIGHT_TYPES),
             _one_of("--kv-cache", self.kv_cache, KV_CACHE_TYPES),
-            *(_one_of("a matrix role", role, MATRIX_ROLES) for role in self.weight_overrides),
-            *(_one_of(f"the type of {role}", dtype, WEIGHT_TYPES) for role, dtype in self.weight_overrides.items()),
+            *(_one_of("a matrix role", role, MATRIX_ROLES) for role, _ in overrides),
+            *(_one_of(f"the type of {role}", dtype, WEIGHT_TYPES) for role, dtype in overrides),
             _between("--delta-ratio", self.delta_ratio, 0, MAX_DELTA_RATIO),
             _between("--kv-cache-tokens", self.kv_cache_tokens, 16, 2**31),
             _between("--swap-tokens", self.swap_tokens, 0, 2**31),
             _between("--cpu-layers", self.cpu_layers, 0, 1_000_000),
+            _between("--encoder-cpu-layers", self.encoder_cpu_layers, 0, 1_000_000),
             _one_of("--host-weights", self.host_weights, WEIGHT_TYPES),
             _one_of("--host-kv-cache", self.host_kv_cache, KV_CACHE_TYPES),
             _between("--host-kv-cache-percent", self.host_kv_cache_percent, 0, 100),
@@ -70,6 +76,8 @@ class ModelSettings:
             _between("--request-timeout", self.request_timeout_s, 0.001, 10**6),
         ]
         _refuse(problems)
+        if self.devices is not None:
+            parse_devices(self.devices)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +95,8 @@ class ServerSettings:
     retention_days: float = 7.0
     log_format: Literal["text", "json"] = "text"
     log_file: Path | None = None
+    log_max_mib: float = 50.0
+    log_backups: int = 5
     opensearch: str | None = field(default=None, repr=False)  # the URL may hold a password
 
     def __post_init__(self) -> None:
@@ -100,6 +110,8 @@ class ServerSettings:
             _usable_key("--admin-key", self.admin_key),
             _between("--retention-days", self.retention_days, 0.001, 3650),
             _one_of("--log-format", self.log_format, ("text", "json")),
+            _between("--log-max-mib", self.log_max_mib, 0.001, 10**6),
+            _between("--log-backups", self.log_backups, 1, 1000),
         ]
         _refuse(problems)
 
@@ -126,16 +138,17 @@ class Settings:
     devices: str = "auto"
     server: ServerSettings = field(default_factory=ServerSettings)
     retrieval: RetrievalSettings = field(default_factory=RetrievalSettings)
-    replicas: str | None = None  # "N" or "MIN:MAX"; None: one process, without Ray
+    replicas: str | None = None  # "N" or "MIN:MAX"; None: one, and without Ray unless there is a ray_address
     ray_address: str | None = None  # None: start a local Ray
+    routing: str = "prefix"
 
     def __post_init__(self) -> None:
         problems = [
             _between("--threads", self.threads, 1, 1024),
-            _one_of("--devices", self.devices, ("auto", "cpu", "reference")),
-            "--ray-address needs --replicas." if self.ray_address and self.replicas is None else None,
+            _one_of("--routing", self.routing, ("prefix", "balanced")),
         ]
         _refuse(problems)
+        parse_devices(self.devices)
         if self.replicas is not None:
             parse_replicas(self.replicas)
 

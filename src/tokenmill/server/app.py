@@ -1,16 +1,19 @@
 """Puts the routes together."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import BaseRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenmill.config.settings import Settings
 from tokenmill.errors import RequestError
 from tokenmill.server import encoders, health, inferflow, monitoring, openai
+from tokenmill.server.body import BodyBudget
 from tokenmill.server.failures import HttpError, as_http_error, error_response
 from tokenmill.server.metrics import attach_exporters
 from tokenmill.server.traffic import Traffic
@@ -22,20 +25,30 @@ if TYPE_CHECKING:
 
 
 def create_app(host: "ModelHost", settings: Settings) -> Starlette:
-    """Starts the app's telemetry, which the caller closes."""
-    app = Starlette(routes=[*openai.ROUTES, *encoders.ROUTES, *inferflow.ROUTES, *health.ROUTES, *monitoring.ROUTES])
-    app.router.redirect_slashes = False
-    app.add_middleware(_Arrival)
-    for kind in (HttpError, RequestError, HTTPException, Exception):
-        app.add_exception_handler(kind, _answer_error)
-
+    """Starts the app's telemetry, which `close_app` ends."""
+    app = _new_app([*openai.ROUTES, *encoders.ROUTES, *inferflow.ROUTES, *health.ROUTES, *monitoring.ROUTES], settings)
     models = list(host.models.values())
     sinks = attach_exporters(app, models, settings.server)
 
     app.state.host = host
-    app.state.settings = settings
     app.state.traffic = Traffic(settings.server.worker_threads)
     app.state.telemetry = Telemetry(models, settings.server, sinks)
+    return app
+
+
+def close_app(app: Starlette) -> None:
+    app.state.traffic.workers.shutdown(wait=False, cancel_futures=True)
+    app.state.telemetry.close()
+
+
+def _new_app(routes: Sequence[BaseRoute], settings: Settings) -> Starlette:
+    app = Starlette(routes=routes)
+    app.router.redirect_slashes = False
+    app.add_middleware(BodyBudget)
+    app.add_middleware(_Arrival)
+    for kind in (HttpError, RequestError, HTTPException, Exception):
+        app.add_exception_handler(kind, _answer_error)
+    app.state.settings = settings
     return app
 
 
@@ -48,7 +61,7 @@ class _Arrival:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             scope = {**scope, "method": scope["method"].upper()}
-            scope.setdefault("state", {})["timeline"] = Timeline()
+            scope.setdefault("state", {}).setdefault("timeline", Timeline())  # a gateway may have started it
         await self._app(scope, receive, send)
 
 

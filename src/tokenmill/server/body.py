@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic_core import from_json
 from starlette.requests import Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.server.failures import HttpError
@@ -13,6 +14,8 @@ from tokenmill.server.failures import HttpError
 MAX_BODY_BYTES = 8 * 2**20  # a million token ids
 BODY_TIMEOUT_S = 60  # of silence
 MIN_BYTES_PER_S = 8 * 2**10  # on average, after the first BODY_TIMEOUT_S
+MAX_HELD_BYTES = 512 * 2**20  # the bodies of all unfinished requests together
+SMALL_BODY_BYTES = 64 * 2**10  # accepted whatever others hold, so that large requests cannot lock out ordinary ones
 
 
 async def read_body(request: Request, max_bytes: int = MAX_BODY_BYTES) -> bytes:
@@ -28,7 +31,7 @@ async def read_body(request: Request, max_bytes: int = MAX_BODY_BYTES) -> bytes:
                 _check_size(len(body), max_bytes)
                 limit.reschedule(min(clock(), started + len(body) / MIN_BYTES_PER_S) + BODY_TIMEOUT_S)
     except TimeoutError:
-        message = f"The request's body stalled for {BODY_TIMEOUT_S} s, or came at under {MIN_BYTES_PER_S} bytes a second."
+        message = f"The body stalled for {BODY_TIMEOUT_S} s, or came at under {MIN_BYTES_PER_S} bytes a second."
         raise HttpError(408, "body_timeout", message, "timeout") from None
     return bytes(body)
 
@@ -45,6 +48,33 @@ def parse_object(body: bytes) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise InvalidRequestError("The body must be a JSON object.", code="invalid_json")
     return {name: value for name, value in document.items() if value is not None}
+
+
+class BodyBudget:
+    """Middleware that bounds the memory of many large bodies, each of which is within its own limit."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._held = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        received = 0
+
+        async def counting_receive() -> Message:
+            nonlocal received
+            message = await receive()
+            size = len(message.get("body", b""))
+            if size and received + size > SMALL_BODY_BYTES and self._held + size > MAX_HELD_BYTES:
+                reason = "The server holds too many large requests. Try again when some have finished."
+                raise HttpError(429, "too_many_large_requests", reason, "overload")
+            received += size
+            self._held += size
+            return message
+
+        try:
+            await self._app(scope, counting_receive, send)
+        finally:
+            self._held -= received
 
 
 def _check_size(num_bytes: int, max_bytes: int) -> None:

@@ -9,12 +9,13 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 import uvicorn
-from starlette.applications import Starlette
+from starlette.types import ASGIApp
 
-from tokenmill.config.settings import Settings
+from tokenmill.config.settings import ServerSettings, Settings
 from tokenmill.errors import EngineError
-from tokenmill.server.app import create_app
-from tokenmill.server.listener import BACKLOG
+from tokenmill.server.app import close_app, create_app
+from tokenmill.server.connection import MAX_HEAD_BYTES, limited_to
+from tokenmill.server.listener import BACKLOG, make_room_for, tls_context
 from tokenmill.server.traffic import Traffic
 
 if TYPE_CHECKING:
@@ -30,36 +31,62 @@ def run_server(host: "ModelHost", settings: Settings, listener: socket.socket, o
     """Returns after a graceful shutdown. Raises EngineError if the engine died."""
     app = create_app(host, settings)
     try:
-        server = _Server(app, on_ready)
-        server.run([listener])
+        serve_until_stopped(app, app.state.traffic, settings.server, listener, on_ready, lambda: host.has_failed)
     finally:
-        app.state.traffic.workers.shutdown(wait=False, cancel_futures=True)
-        app.state.telemetry.close()
+        close_app(app)
     if host.has_failed:
         raise EngineError(host.health())
+
+
+def serve_until_stopped(
+    app: ASGIApp,
+    traffic: Traffic,
+    settings: ServerSettings,
+    listener: socket.socket,
+    on_ready: Callable[[], None],
+    has_failed: Callable[[], bool],
+) -> None:
+    """Returns once a signal has come and `traffic` has drained, or as soon as `has_failed`."""
+    _Server(_config(app, settings), traffic, settings.shutdown_timeout_s, on_ready, has_failed).run([listener])
+
+
+def _config(app: ASGIApp, settings: ServerSettings) -> uvicorn.Config:
+    connections = make_room_for(settings.max_connections)
+    if connections < settings.max_connections:
+        logger.warning("The limit on open files allows only %d connections. Raise it with ulimit -n.", connections)
+    tls = tls_context(settings)
+    return uvicorn.Config(
+        app,
+        http=limited_to(connections),
+        h11_max_incomplete_event_size=MAX_HEAD_BYTES,
+        ssl_context_factory=(lambda *_: tls) if tls else None,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        server_header=False,
+        backlog=BACKLOG,
+        timeout_keep_alive=_KEEP_ALIVE_S,
+        timeout_graceful_shutdown=_LAST_WORDS_S,
+    )
 
 
 class _Server(uvicorn.Server):
     """Uvicorn closes the port at a signal. This keeps it open while answers finish, to say 503 to newcomers."""
 
-    def __init__(self, app: Starlette, on_ready: Callable[[], None]) -> None:
-        config = uvicorn.Config(
-            app,
-            http="h11",
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            log_level="warning",
-            access_log=False,
-            server_header=False,
-            backlog=BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE_S,
-            timeout_graceful_shutdown=_LAST_WORDS_S,
-        )
+    def __init__(
+        self,
+        config: uvicorn.Config,
+        traffic: Traffic,
+        grace_s: float,
+        on_ready: Callable[[], None],
+        has_failed: Callable[[], bool],
+    ) -> None:
         super().__init__(config)
-        self._host: ModelHost = app.state.host
-        self._traffic: Traffic = app.state.traffic
-        self._grace_s: float = app.state.settings.server.shutdown_timeout_s
+        self._traffic = traffic
+        self._grace_s = grace_s
+        self._has_failed = has_failed
         self._on_ready = on_ready
         self._deadline = math.inf
 
@@ -75,7 +102,7 @@ class _Server(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         await super().on_tick(counter)
         drained = self._traffic.draining and not self._traffic.in_flight
-        return drained or self._host.has_failed or time.monotonic() >= self._deadline
+        return drained or self._has_failed() or time.monotonic() >= self._deadline
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info("Shutting down, with %d requests unfinished", len(self._traffic.in_flight))

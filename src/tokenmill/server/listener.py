@@ -1,11 +1,19 @@
-"""The listening socket. It needs nothing heavy, so a busy port is reported before any model is loaded."""
+"""The listening socket. It needs nothing heavy, so a busy port or a bad certificate is reported before loading."""
 
 import errno
+import resource
 import socket
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
+from tokenmill.config.settings import ServerSettings
 from tokenmill.errors import SettingsError
 
+if TYPE_CHECKING:
+    import ssl
+
 BACKLOG = 2048
+_OTHER_FILES = 256  # kept free for logs, databases and models
 _STALLED_CLIENT_MS = 120_000
 _REMEDIES = {
     errno.EADDRINUSE: "the port is already in use. Stop the program that holds it, or choose another with --port.",
@@ -28,9 +36,39 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def url_of(listener: socket.socket) -> str:
+def url_of(listener: socket.socket, *, tls: bool = False) -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def tls_context(settings: ServerSettings) -> "ssl.SSLContext | None":
+    if settings.tls_cert is None:
+        return None
+    import ssl
+
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")  # or OpenSSL would prompt for one
+    except OSError as error:
+        files = " and ".join(str(path) for path in (settings.tls_cert, settings.tls_key) if path)
+        unusable = "they must be a PEM certificate and its own key, without a passphrase"
+        reason = unusable if isinstance(error, ssl.SSLError) else error.strerror
+        raise SettingsError(f"Cannot use {files} for --tls-cert and --tls-key: {reason}.") from None
+    return context
+
+
+def make_room_for(connections: int) -> int:
+    """Raises the limit on open files as far as is needed and allowed. Gives the number of connections that fit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY:
+        return connections
+    wanted = 2 * connections + _OTHER_FILES  # a refused connection stays open for a moment too
+    raised = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    if raised > soft:
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
+            soft = raised
+    return min(connections, max(soft - _OTHER_FILES, soft // 2))
 
 
 def _bind(host: str, port: int) -> socket.socket:
