@@ -53,7 +53,6 @@ def serve(mode):
 
     monitoring.ROUTES.append(Route("/cpu-seconds", cpu_seconds))
     if mode == "off":
-        app.attach_exporters = lambda *_: []
         app.Telemetry = lambda *_: SimpleNamespace(record=lambda _: None, close=lambda: None)
     main()
 

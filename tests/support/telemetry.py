@@ -5,15 +5,17 @@ import socket
 import threading
 import time
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 
 import uvicorn
 
 from support.server import wait_for
 from tokenmill.config.settings import ServerSettings, Settings
-from tokenmill.server.app import create_app
-from tokenmill.types.observation import EngineSnapshot, ModelInfo, RequestRecord
+from tokenmill.server.app import create_app, create_monitor
+from tokenmill.telemetry.timings import RunningTimings
+from tokenmill.telemetry.uplink import Dispatch
+from tokenmill.types.observation import SEARCH_STEPS, EngineSnapshot, ModelInfo, RequestRecord, RetrievalRecord
 from tokenmill.types.sampling import SamplingParams
 from tokenmill.types.timeline import Timeline
 
@@ -64,11 +66,28 @@ def finished_request(
     return RequestRecord(**fields | overrides)
 
 
+def answer_from_documents(seconds, running=None, **sizes):
+    """A `retrieval` for a request, whose steps took these seconds. `running` holds the answers before it."""
+    sums = {"index_and_retrieve": sum(seconds.get(step, 0) for step in SEARCH_STEPS), "overall": sum(seconds.values())}
+    timings = (running or RunningTimings()).add("mill", seconds | sums)
+    return RetrievalRecord(timings=timings, **{"num_hits": 5, "chunk_size": 256, "chunks_used": 5} | sizes)
+
+
+def dispatch(replica, *events, **state):
+    """What a replica that serves "mill" in this state would send."""
+    models = ((still_model(replica=replica).info, EngineSnapshot(**state)),)
+    return Dispatch(str(next(_numbers)), replica, models, tuple(replace(event, replica=replica) for event in events))
+
+
 @contextmanager
 def app_without_engine(*models, port=0, **server_settings):
-    """The real app on a loopback port, over hand-made models. Gives its `url`, `port` and `telemetry`."""
+    """The real app on a loopback port, over hand-made models. Gives its `url`, `port` and `telemetry`.
+
+    Without models it is a cluster's monitor.
+    """
     host = SimpleNamespace(models={model.info.name: model for model in models})
-    app = create_app(host, Settings(models=(), server=ServerSettings(**server_settings)))
+    settings = Settings(models=(), server=ServerSettings(**server_settings))
+    app = create_app(host, settings) if models else create_monitor(settings)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
     with closing(app.state.telemetry) as telemetry, socket.create_server(("127.0.0.1", port)) as listener:
         port = listener.getsockname()[1]

@@ -5,24 +5,28 @@ from contextlib import closing
 
 import pytest
 
-from support.telemetry import finished_request, still_model
+from support.telemetry import answer_from_documents, finished_request, still_model
+from tokenmill.telemetry.database import request_row, sample_row
 from tokenmill.telemetry.documents import request_document
 from tokenmill.telemetry.history import History
 from tokenmill.telemetry.reports import Reports, Scope
+from tokenmill.telemetry.roster import Roster
 from tokenmill.telemetry.sampler import Sampler
 
 
 def findings(samples=({},), requests=()):
     """The diagnosis of a minute whose samples differ from idle ones as given."""
     models = [still_model(), still_model("bystander")]
-    _, idle = Sampler(models[0]).take()
-    with closing(History(None, 7, [model.info for model in models])) as history:
+    idle = sample_row(Sampler(models[0]).take())
+    with closing(History(None, 7)) as history:
+        history.note_served([model.info for model in models])
         for index, sample in enumerate(samples):
             end_unix = time.time() - 50 + 45 * index / max(1, len(samples) - 1)
             history.add("samples", idle | sample | {"start_unix": end_unix - 1, "end_unix": end_unix})
         for request in requests:
-            history.add("requests", request_document(finished_request(**request)) | {"gaps_ms": b""})
-        found = Reports(history, models).stats(Scope(window_s=60))["diagnosis"]
+            record = finished_request(**request)
+            history.add("requests", request_row(request_document(record), record.timeline))
+        found = Reports(history, Roster(models)).stats(Scope(window_s=60))["diagnosis"]
     assert all(finding["model_name"] == "mill" for finding in found)
     return {finding["condition"]: f"{finding['title']}. {finding['evidence']} {finding['advice']}" for finding in found}
 
@@ -83,3 +87,30 @@ def test_a_condition_comes_with_its_evidence_and_its_setting(samples, requests, 
 )
 def test_a_healthy_model_gets_no_finding(samples, requests):
     assert findings(samples, requests) == {}
+
+
+@pytest.mark.parametrize(
+    ("seconds", "sizes", "condition", "advice"),
+    [
+        (
+            {"injest_and_index_documents": 4},
+            {"raw_text_tokens": 9000},
+            "embedding_on_the_way",
+            "Upload a large rawText",
+        ),
+        ({"query_embedding": 0.3, "hybrid_query_search": 0.3}, {}, "slow_search", "Name the documents"),
+        ({"reranking": 2}, {}, "slow_reranking", "Lower num_hits from 5"),
+        ({"prefill": 3}, {}, "long_context", "Lower num_hits from 5, or chunk_size from 256"),
+        ({"prefill": 3}, {"raw_text_tokens": 90}, "long_context", "Upload it once"),
+        ({"decode": 3}, {}, "long_writing", "Ask for shorter answers"),
+    ],
+)
+def test_a_slow_answer_from_documents_is_blamed_on_its_slow_stage(seconds, sizes, condition, advice):
+    retrieval = answer_from_documents({"prefill": 0.1, "decode": 0.1} | seconds, **sizes)
+    found = findings(requests=[{"retrieval": retrieval, "prompt_tokens": 100, "receive_s": 5}])
+    assert list(found) == [condition]
+    assert advice in found[condition]
+
+
+def test_a_quick_answer_from_documents_needs_no_advice():
+    assert findings(requests=[{"retrieval": answer_from_documents({"prefill": 0.02, "decode": 0.02})}]) == {}

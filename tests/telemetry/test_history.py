@@ -1,10 +1,11 @@
 import sqlite3
 import time
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
-from support.telemetry import finished_request, still_model
+from support.telemetry import answer_from_documents, finished_request, still_model
 from tokenmill.telemetry import history
 from tokenmill.telemetry.reports import Scope
 from tokenmill.types.sampling import SamplingParams
@@ -96,7 +97,7 @@ def overwrite_after_first_page(path):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda path: run_sql(path, "PRAGMA user_version = 2"), "a newer Tokenmill wrote it in format 2"),
+        (lambda path: run_sql(path, "PRAGMA user_version = 3"), "a newer Tokenmill wrote it in format 3"),
         (lambda path: run_sql(path, "PRAGMA application_id = 7"), "another program's database"),
         (lambda path: path.write_bytes(b"not a database " * 100), "not a database"),
         (lambda path: path.write_bytes(path.read_bytes()[:6000]), "malformed"),
@@ -130,7 +131,7 @@ def test_a_data_dir_that_cannot_be_made_is_reported(start_telemetry, tmp_path):
 
 
 def test_a_full_disk_loses_no_record(tmp_path):
-    with closing(history.History(tmp_path, 7, [])) as store:
+    with closing(history.History(tmp_path, 7)) as store:
         store.read(lambda db: db.execute("PRAGMA max_page_count = 1"))  # SQLite then fails as it does on a full disk
         store.add("requests", {"id": "big", "ended_unix": time.time(), "gaps_ms": bytes(100_000)})
         assert store.read(lambda db: db.execute("SELECT id FROM requests").fetchall()) == [("big",)]
@@ -140,7 +141,7 @@ def test_a_full_disk_loses_no_record(tmp_path):
 
 def test_a_file_that_is_locked_for_a_while_catches_up_and_counts_what_it_dropped(tmp_path, monkeypatch):
     monkeypatch.setattr(history, "MAX_WAITING_ROWS", 2)
-    with closing(history.History(tmp_path, 7, [])) as store:
+    with closing(history.History(tmp_path, 7)) as store:
         with closing(sqlite3.connect(tmp_path / history.FILE_NAME)) as backup:
             backup.execute("BEGIN IMMEDIATE")
             for name in "abc":
@@ -155,3 +156,19 @@ def test_a_listed_request_keeps_its_longest_gap_in_the_short_profile(start_telem
     telemetry.record(finished_request(gaps_s=[0.001] * 998 + [0.5]))
     (listed,) = telemetry.reports.requests(WEEK, "recent", None, 10)["requests"]
     assert listed["gap_profile_ms"] == [1] * 39 + [500]
+
+
+def test_a_history_in_format_1_keeps_its_records_and_takes_new_ones(start_telemetry, tmp_path):
+    run_sql(tmp_path / history.FILE_NAME, (Path(__file__).parent / "history-version-1.sql").read_text())
+    for run in ("first", "second"):
+        telemetry = start_telemetry(data_dir=tmp_path, retention_days=3650)
+        telemetry.record(finished_request(id=run, retrieval=answer_from_documents({"decode": 2})))
+        old = telemetry.reports.request("old")
+        assert (old["queue_ms"], old["gaps_ms"], old["timings"], old["drafted_tokens"]) == (2000, [10], None, 0)
+        assert old.keys() == telemetry.reports.request(run).keys()
+        then = Scope(window_s=5, until_unix=old["ended_unix"] + 1)
+        assert telemetry.reports.stats(then)["workload"]["setups"][0]["weights"] == "Q8"
+        assert 3 in telemetry.reports.series(then)["series"][0]["points"]["running"]
+        assert telemetry.reports.request("first")["timings"]["decode"]["current"] == 2
+        assert problem(telemetry) is None
+        telemetry.close()

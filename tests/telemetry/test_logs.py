@@ -83,15 +83,21 @@ def test_a_stderr_that_nobody_reads_blocks_neither_the_work_nor_the_exit():
 
 def test_the_log_file_rotates_and_is_complete_at_exit(tmp_path):
     path = tmp_path / "logs" / "server.log"
-    settings = f"log_format='json', log_file=pathlib.Path({str(path)!r})"
+    settings = f"log_format='json', log_max_mib=0.002, log_backups=2, log_file=pathlib.Path({str(path)!r})"
     code = (
-        f"logs.LOG_FILE_BYTES = 2000; logs.configure_logging(ServerSettings({settings}))\n"
-        "for number in range(30): logging.getLogger('tokenmill.server').info('%d at 100%%', number)"
+        f"logs.configure_logging(ServerSettings({settings}))\n"
+        "for number in range(300): logging.getLogger('tokenmill.server').info('%d at 100%%', number)"
     )
     with run_logging(code, stderr=subprocess.PIPE) as process:
         assert process.communicate(timeout=PATIENCE_S)[1] == ""
-    lines = path.with_name("server.log.1").read_text().splitlines() + path.read_text().splitlines()
-    assert [json.loads(line)["message"] for line in lines] == [f"{number} at 100%" for number in range(30)]
+    files = sorted(path.parent.iterdir(), reverse=True)
+    assert [file.name for file in files] == ["server.log.2", "server.log.1", "server.log"]
+    assert max(file.stat().st_size for file in files) <= 0.002 * 2**20
+    lines = [line for file in files for line in file.read_text().splitlines()]
+    assert len(lines) > 30
+    assert [json.loads(line)["message"] for line in lines] == [f"{number} at 100%" for number in range(300)][
+        -len(lines) :
+    ]
 
 
 def test_a_log_file_that_cannot_be_opened_is_refused(tmp_path):

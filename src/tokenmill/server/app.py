@@ -15,24 +15,31 @@ from tokenmill.errors import RequestError
 from tokenmill.server import encoders, health, inferflow, monitoring, openai
 from tokenmill.server.body import BodyBudget
 from tokenmill.server.failures import HttpError, as_http_error, error_response
-from tokenmill.server.metrics import attach_exporters
 from tokenmill.server.traffic import Traffic
 from tokenmill.telemetry import Telemetry
+from tokenmill.telemetry.uplink import Uplink
 from tokenmill.types.timeline import Timeline
 
 if TYPE_CHECKING:
     from tokenmill.llm.host import ModelHost
 
 
-def create_app(host: "ModelHost", settings: Settings) -> Starlette:
-    """Starts the app's telemetry, which `close_app` ends."""
-    app = _new_app([*openai.ROUTES, *encoders.ROUTES, *inferflow.ROUTES, *health.ROUTES, *monitoring.ROUTES], settings)
-    models = list(host.models.values())
-    sinks = attach_exporters(app, models, settings.server)
-
+def create_app(host: "ModelHost", settings: Settings, uplink: Uplink | None = None) -> Starlette:
+    """Starts the app's telemetry, which `close_app` ends. A replica reports through its `uplink` instead."""
+    app = _new_app(
+        [*openai.ROUTES, *encoders.ROUTES, *inferflow.ROUTES, *health.ROUTES, *([] if uplink else monitoring.ROUTES)],
+        settings,
+    )
     app.state.host = host
     app.state.traffic = Traffic(settings.server.worker_threads)
-    app.state.telemetry = Telemetry(models, settings.server, sinks)
+    app.state.telemetry = uplink or Telemetry(list(host.models.values()), settings.server)
+    return app
+
+
+def create_monitor(settings: Settings) -> Starlette:
+    """A cluster's monitoring routes. The caller feeds `state.telemetry` with the replicas' dispatches, and ends it."""
+    app = _new_app(monitoring.ROUTES, settings)
+    app.state.telemetry = Telemetry([], settings.server)
     return app
 
 

@@ -1,4 +1,4 @@
-"""`/stats` and what lies under it, and the dashboard that shows them."""
+"""`/metrics`, `/stats` and what lies under it, and the dashboard that shows them."""
 
 import asyncio
 import json
@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from typing import TypeVar
 
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -24,12 +25,24 @@ MAX_WINDOW_S = 3650 * 86_400
 MAX_LIMIT = 1000
 DEFAULT_LIMIT = 50
 
-_SCOPE_PARAMETERS = ("model_name", "window", "until")
+_SCOPE_PARAMETERS = ("model_name", "replica", "window", "until")
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"  # every version of Prometheus reads it, colons included
 _OUTCOMES = ("ok", "client_left", *ERROR_CLASSES)
 _Choice = TypeVar("_Choice", bound=str)
 
 # One thread, so that no number of open dashboards can take more than one core, or the threads that requests need.
 _reporter = ThreadPoolExecutor(1, "tokenmill-stats")
+
+
+def is_monitoring(path: str) -> bool:
+    """Whether the path belongs to these routes, which in a cluster no replica answers."""
+    return path.removeprefix("/").partition("/")[0] in ("metrics", "stats", "dashboard")
+
+
+async def metrics(request: Request) -> Response:
+    await require_key(request)
+    text = await run_in_threadpool(request.app.state.telemetry.metrics, request.query_params.get("replica") or None)
+    return Response(text, media_type=_METRICS_TYPE)
 
 
 async def stats(request: Request) -> Response:
@@ -79,7 +92,9 @@ def _scope(request: Request, *also_accepted: str) -> Scope:
     if not 0 < window_s <= MAX_WINDOW_S:
         raise InvalidRequestError(f"window must be a number of seconds above 0, up to {MAX_WINDOW_S}.", param="window")
     until = query.get("until")
-    return Scope(query.get("model_name") or None, window_s, _instant(until) if until else None)
+    return Scope(
+        query.get("model_name") or None, window_s, _instant(until) if until else None, query.get("replica") or None
+    )
 
 
 def _instant(text: str) -> float:
@@ -117,6 +132,7 @@ def _number(value: str | float) -> float:
 
 
 ROUTES = [
+    Route("/metrics", metrics),
     Route("/stats", stats),
     Route("/stats/series", series),
     Route("/stats/requests", list_requests),

@@ -1,17 +1,37 @@
 """The history's SQLite format, and how it is kept within its bounds."""
 
+import json
 import sqlite3
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tokenmill.telemetry.documents import Document
+import numpy as np
 
-FORMAT_VERSION = 1
+from tokenmill.telemetry.documents import Document, sample_document
+from tokenmill.types.observation import Sample
+from tokenmill.types.timeline import Timeline
+
+FORMAT_VERSION = 2
 GAP_DTYPE = "<f4"  # of the `gaps_ms` blob
 
 _APPLICATION_ID = int.from_bytes(b"TKMH")
 _BUSY_TIMEOUT_S = 1.0
 _END_COLUMNS = {"requests": "ended_unix", "samples": "end_unix", "loads": "end_unix"}
+
+# Format 1 lacks these, and gains them when it is opened.
+_SINCE_FORMAT_2 = {
+    "requests": (
+        "replica TEXT", "choices INTEGER DEFAULT 1", "drafted_tokens INTEGER DEFAULT 0",
+        "accepted_tokens INTEGER DEFAULT 0", "num_hits INTEGER", "chunk_size INTEGER", "chunks_used INTEGER",
+        "raw_text_tokens INTEGER", "timings TEXT",
+    ),
+    "samples": (
+        "replica TEXT", "gpu_utilization_percent REAL", "gpu_memory_used_bytes INTEGER",
+        "gpu_memory_total_bytes INTEGER", "prefill_steps INTEGER", "decode_steps INTEGER", "op_seconds TEXT",
+    ),
+    "loads": ("replica TEXT",),
+}  # fmt: skip
+_ADDED = {table: ", ".join(columns) for table, columns in _SINCE_FORMAT_2.items()}
 
 _SCHEMA = f"""
 BEGIN;
@@ -24,7 +44,8 @@ CREATE TABLE requests (
     error_code TEXT, started_unix REAL, ended_unix REAL, end_to_end_ms REAL, ttft_ms REAL,
     receive_ms REAL, validation_ms REAL, queue_ms REAL, prefill_ms REAL, decode_ms REAL, post_processing_ms REAL,
     transmit_ms REAL, mean_gap_ms REAL, max_gap_ms REAL, prompt_tokens INTEGER, cached_tokens INTEGER,
-    output_tokens INTEGER, max_tokens INTEGER, sampler TEXT, concurrency INTEGER, preemptions INTEGER, gaps_ms BLOB
+    output_tokens INTEGER, max_tokens INTEGER, sampler TEXT, concurrency INTEGER, preemptions INTEGER,
+    {_ADDED["requests"]}, gaps_ms BLOB
 );
 CREATE INDEX requests_by_end ON requests (ended_unix);
 CREATE INDEX requests_by_id ON requests (id);
@@ -35,33 +56,47 @@ CREATE TABLE samples (
     gpu_kv_cache_percent REAL, cpu_kv_cache_percent REAL, prompt_tokens_per_s REAL, generation_tokens_per_s REAL,
     memory_weights_bytes INTEGER, memory_kv_live_bytes INTEGER, memory_kv_cached_bytes INTEGER,
     memory_swap_bytes INTEGER, memory_scratch_bytes INTEGER,
-    preemptions INTEGER, swap_outs INTEGER, prefill_seconds REAL, decode_seconds REAL, decode_bytes INTEGER
+    preemptions INTEGER, swap_outs INTEGER, prefill_seconds REAL, decode_seconds REAL, decode_bytes INTEGER,
+    {_ADDED["samples"]}
 );
 CREATE INDEX samples_by_end ON samples (end_unix);
 
 -- How a model was set up while it was served, as JSON. Old figures keep the data types and hardware of their day.
-CREATE TABLE loads (model_name TEXT, start_unix REAL, end_unix REAL, info TEXT, PRIMARY KEY (model_name, start_unix));
+CREATE TABLE loads (
+    model_name TEXT, start_unix REAL, end_unix REAL, info TEXT, {_ADDED["loads"]}, PRIMARY KEY (model_name, start_unix)
+);
 COMMIT;
 """
 
 
 def connect(path: Path | None) -> sqlite3.Connection:
-    """Opens the file, or a database in memory. A file in any other format is refused and left as it is."""
+    """Opens the file, or a database in memory. An older format is upgraded; any other is refused and left as it is."""
     if path:
         path.parent.mkdir(parents=True, exist_ok=True)
     connection = sqlite3.connect(path or ":memory:", timeout=_BUSY_TIMEOUT_S, check_same_thread=False)
     try:
         is_new = _scalar(connection, "SELECT count(*) FROM sqlite_master") == 0
-        if not is_new:
-            _check_format(connection)
+        version = FORMAT_VERSION if is_new else _readable_version(connection)
         connection.execute("PRAGMA journal_mode = WAL")
         connection.execute("PRAGMA synchronous = NORMAL")  # no fsync per commit, and still safe in a crash
         if is_new:
             connection.executescript(_SCHEMA)
+        elif version < FORMAT_VERSION:
+            _upgrade(connection)
     except sqlite3.Error:
         connection.close()
         raise
     return connection
+
+
+def request_row(document: Document, timeline: Timeline) -> Document:
+    gaps_ms = np.diff(timeline.tokens) * 1000
+    return document | {"timings": _as_json(document["timings"]), "gaps_ms": gaps_ms.astype(GAP_DTYPE).tobytes()}
+
+
+def sample_row(sample: Sample) -> Document:
+    ops = {kind: {op: round(s, 7) for op, s in seconds.items()} for kind, seconds in sample.op_seconds.items()}
+    return {**sample_document(sample), **sample.counted, "op_seconds": _as_json(ops)}
 
 
 def insert(connection: sqlite3.Connection, rows_by_table: Mapping[str, Sequence[Document]]) -> None:
@@ -94,13 +129,24 @@ def oldest_unix(connection: sqlite3.Connection) -> float | None:
     return oldest
 
 
-def _check_format(connection: sqlite3.Connection) -> None:
+def _as_json(value: Document | None) -> str | None:
+    return json.dumps(value, separators=(",", ":")) if value else None
+
+
+def _readable_version(connection: sqlite3.Connection) -> int:
     if _scalar(connection, "PRAGMA application_id") != _APPLICATION_ID:
         raise sqlite3.DatabaseError("it is another program's database")
-    if (version := _scalar(connection, "PRAGMA user_version")) != FORMAT_VERSION:
+    if (version := _scalar(connection, "PRAGMA user_version")) > FORMAT_VERSION:
         raise sqlite3.DatabaseError(
             f"a newer Tokenmill wrote it in format {version}, and this one reads format {FORMAT_VERSION}"
         )
+    return version
+
+
+def _upgrade(connection: sqlite3.Connection) -> None:
+    """All or nothing, and quick at any size: a new column rewrites no row."""
+    steps = [f"ALTER TABLE {table} ADD {column};" for table, columns in _SINCE_FORMAT_2.items() for column in columns]
+    connection.executescript(f"BEGIN IMMEDIATE; {' '.join(steps)} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;")
 
 
 def _delete_before(connection: sqlite3.Connection, cutoff_unix: float) -> None:

@@ -1,16 +1,19 @@
 """The one JSON form of a request record and of a sample, shared by the log, the store and the exporters.
 
-Keys are flat. Durations are in milliseconds, and instants in seconds since the Unix epoch.
+Keys are flat, durations are in milliseconds, and instants in seconds since the Unix epoch. The exception is `timings`,
+which keeps the shape and the seconds that it has in a reply from documents.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
-from tokenmill.types.observation import RequestRecord, Sample
+from tokenmill.types.observation import GpuReading, RequestRecord, RetrievalRecord, Sample
 from tokenmill.types.sampling import SamplingParams
 
 Document = dict[str, Any]
 
 MEMORY_USES = ("weights", "kv_live", "kv_cached", "swap", "scratch")
+RETRIEVAL_SIZES = ("num_hits", "chunk_size", "chunks_used", "raw_text_tokens")
 
 # Clients may send integers of any size, but databases hold fixed widths.
 _LARGEST_COUNT = 2**31 - 1
@@ -22,6 +25,7 @@ def request_document(record: RequestRecord) -> Document:
     return {
         "id": record.id,
         "model_name": record.model_name,
+        "replica": record.replica,
         "route": record.route,
         "stream": record.stream,
         "status": record.status,
@@ -42,6 +46,10 @@ def request_document(record: RequestRecord) -> Document:
         "sampler": _describe_sampler(params) if params else None,
         "concurrency": record.concurrency,
         "preemptions": record.preemptions,
+        "choices": record.choices,
+        "drafted_tokens": record.drafted_tokens,
+        "accepted_tokens": record.accepted_tokens,
+        **_retrieval_fields(record.retrieval),
     }
 
 
@@ -49,16 +57,39 @@ def sample_document(sample: Sample) -> Document:
     snapshot = sample.snapshot
     return {
         "model_name": sample.model_name,
+        "replica": sample.replica,
         "start_unix": sample.start_unix,
         "end_unix": sample.end_unix,
         "running": snapshot.running,
         "pending": snapshot.waiting,
         "swapped": snapshot.swapped,
         "gpu_kv_cache_percent": 100 * snapshot.kv_usage,  # the primary pool, wherever it lies
-        "cpu_kv_cache_percent": 100 * snapshot.swap_usage,  # the host pool
+        "cpu_kv_cache_percent": 100 * sample.host_kv_usage,
         "prompt_tokens_per_s": sample.prompt_tokens_per_s,
         "generation_tokens_per_s": sample.generation_tokens_per_s,
         **{f"memory_{use}_bytes": snapshot.memory_bytes.get(use, 0) for use in MEMORY_USES},
+        **_gpu_fields(sample.gpus),
+    }
+
+
+def _retrieval_fields(retrieval: RetrievalRecord | None) -> Document:
+    if retrieval is None:
+        return dict.fromkeys((*RETRIEVAL_SIZES, "timings"))
+    return {
+        **{name: min(getattr(retrieval, name), _LARGEST_COUNT) for name in RETRIEVAL_SIZES},
+        "timings": {
+            name: {figure: round(float(seconds), 6) for figure, seconds in vars(timing).items()}
+            for name, timing in retrieval.timings.items()
+        },
+    }
+
+
+def _gpu_fields(gpus: Sequence[GpuReading]) -> Document:
+    percents = [gpu.utilization_percent for gpu in gpus if gpu.utilization_percent is not None]
+    return {
+        "gpu_utilization_percent": sum(percents) / len(percents) if percents else None,
+        "gpu_memory_used_bytes": sum(gpu.used_bytes for gpu in gpus) if gpus else None,
+        "gpu_memory_total_bytes": sum(gpu.total_bytes for gpu in gpus) if gpus else None,
     }
 
 

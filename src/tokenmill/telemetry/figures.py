@@ -27,7 +27,7 @@ _SETUP_KEYS = ("weights", "kv_cache", "device", "hardware", "instruction_set", "
 _COLUMNS = ", ".join(
     [
         "started_unix, ended_unix, end_to_end_ms, ttft_ms",
-        "prompt_tokens, cached_tokens, output_tokens, concurrency, sampler",
+        "prompt_tokens, cached_tokens, output_tokens, concurrency, sampler, drafted_tokens, accepted_tokens",
         *(f"{stage}_ms" for stage in STAGES),
     ]
 )
@@ -60,8 +60,8 @@ def figures(selection: Selection) -> Document:
     }
 
 
-def distribution(samples: ArrayLike) -> Document:
-    """What `stats.summarize` gives, to three decimals, without its sort of Python objects under the GIL."""
+def distribution(samples: ArrayLike, decimals: int = 3) -> Document:
+    """What `stats.summarize` gives, rounded, without its sort of Python objects under the GIL."""
     ordered = np.sort(samples)
     if not len(ordered):
         return asdict(Distribution())
@@ -70,7 +70,7 @@ def distribution(samples: ArrayLike) -> Document:
     values |= {name: nearest_rank(ranked, quantile) for name, quantile in PERCENTILES.items()}
     return {
         "count": len(ordered),
-        **{name: round(value.item(), 3) for name, value in values.items()},
+        **{name: round(value.item(), decimals) for name, value in values.items()},
         "unreliable": tuple(name for name, needed in _SAMPLES_NEEDED.items() if len(ordered) < needed),
     }
 
@@ -115,6 +115,7 @@ def _throughput(covered: Mapping[str, Sequence[Any]]) -> Document:
 
 def _workload(covered: Mapping[str, Sequence[Any]], loads: Sequence[Document]) -> Document:
     prompt_tokens, cached_tokens = sum(covered["prompt_tokens"]), sum(covered["cached_tokens"])
+    drafted_tokens, accepted_tokens = sum(covered["drafted_tokens"]), sum(covered["accepted_tokens"])
     samplers = Counter(covered["sampler"])
     commonest = {name: count for name, count in samplers.most_common(MAX_SAMPLERS) if name}
     if others := samplers.total() - sum(commonest.values()):
@@ -125,5 +126,8 @@ def _workload(covered: Mapping[str, Sequence[Any]], loads: Sequence[Document]) -
         "samplers": commonest,
         "cached_tokens": cached_tokens,
         "cache_hit_rate": cached_tokens / prompt_tokens if prompt_tokens else None,
+        "drafted_tokens": drafted_tokens,
+        "accepted_tokens": accepted_tokens,
+        "acceptance_rate": accepted_tokens / drafted_tokens if drafted_tokens else None,
         "setups": [dict(zip(("model_name", *_SETUP_KEYS), setup, strict=True)) for setup in setups],
     }

@@ -27,12 +27,10 @@ _Result = TypeVar("_Result")
 class History:
     """Rows wait in a queue until `flush`. If the file fails, the history carries on in memory and says why."""
 
-    def __init__(self, data_dir: Path | None, retention_days: float, served: Sequence[ModelInfo]) -> None:
+    def __init__(self, data_dir: Path | None, retention_days: float) -> None:
         self._path = data_dir / FILE_NAME if data_dir else None
         self._retention_days = retention_days
-        self._loads = [
-            {"model_name": info.name, "start_unix": time.time(), "info": json.dumps(asdict(info))} for info in served
-        ]
+        self._loads: dict[tuple[str, str | None], Document] = {}  # by model name and replica
         self._waiting: deque[tuple[str, Document]] = deque()
         self._dropped = 0
         self._problem: str | None = None
@@ -47,6 +45,19 @@ class History:
             self._waiting.append((table, row))
         else:
             self._dropped += 1
+
+    def note_served(self, infos: Sequence[ModelInfo]) -> None:
+        """Says that these models are being served now."""
+        for info in infos:
+            if (key := (info.name, info.replica)) not in self._loads:
+                names = {"model_name": info.name, "replica": info.replica}
+                self._loads[key] = names | {"start_unix": time.time(), "info": json.dumps(asdict(info))}
+            self.add("loads", self._loads[key] | {"end_unix": time.time()})
+
+    def forget(self, replica: str) -> None:
+        """Frees what `note_served` remembers of a replica. Its rows stay."""
+        for key in [key for key in list(self._loads) if key[1] == replica]:
+            del self._loads[key]
 
     def flush(self) -> None:
         self.read(lambda _: None)
@@ -100,7 +111,7 @@ class History:
 
     def _write(self, batch: list[tuple[str, Document]]) -> None:
         now_unix = time.time()
-        rows_by_table = {"loads": [load | {"end_unix": now_unix} for load in self._loads]}
+        rows_by_table: dict[str, list[Document]] = {}
         for table, row in batch:
             rows_by_table.setdefault(table, []).append(row)
         with self._connection as connection:

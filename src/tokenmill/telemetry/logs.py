@@ -6,7 +6,7 @@ import os
 import queue
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from logging.handlers import RotatingFileHandler
@@ -17,8 +17,6 @@ from tokenmill.errors import SettingsError
 from tokenmill.telemetry.documents import Document
 
 MAX_WAITING_LINES = 10_000
-LOG_FILE_BYTES = 50 * 2**20
-LOG_FILE_BACKUPS = 5
 
 _FLUSH_TIMEOUT_S = 2.0
 _STDERR = 2
@@ -28,7 +26,8 @@ _requests = logging.getLogger("tokenmill.requests")
 
 def configure_logging(settings: ServerSettings) -> None:
     """Sends every logger of the process to stderr or to the log file. A second call replaces the first."""
-    handler = BackgroundHandler(_file_writer(settings.log_file) if settings.log_file else _write_to_stderr)
+    write = _file_writer(settings.log_file, settings) if settings.log_file else _write_to_stderr
+    handler = BackgroundHandler(write)
     handler.setFormatter(JsonFormatter() if settings.log_format == "json" else TextFormatter())
     root = logging.getLogger()
     for earlier in [each for each in root.handlers if isinstance(each, BackgroundHandler)]:
@@ -48,7 +47,7 @@ class TextFormatter(logging.Formatter):
     """`TIME LEVEL message key=value...`. Only the first line of an event starts in the first column."""
 
     def format(self, record: logging.LogRecord) -> str:
-        pairs = [f"{key}={_quoted(value)}" for key, value in _fields(record).items() if value is not None]
+        pairs = [f"{key}={_quoted(value)}" for key, value in _flattened(_fields(record)) if value is not None]
         lines = [" ".join([_timestamp(record), record.levelname, record.getMessage(), *pairs])]
         if record.exc_info:
             lines += [f"    {line}" for line in self.formatException(record.exc_info).split("\n")]
@@ -116,10 +115,11 @@ def _write_to_stderr(line: str) -> None:
         data = data[os.write(_STDERR, data) :]
 
 
-def _file_writer(path: Path) -> Callable[[str], None]:
+def _file_writer(path: Path, settings: ServerSettings) -> Callable[[str], None]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        file = RotatingFileHandler(path, maxBytes=LOG_FILE_BYTES, backupCount=LOG_FILE_BACKUPS, encoding="utf-8")
+        max_bytes = round(settings.log_max_mib * 2**20)
+        file = RotatingFileHandler(path, maxBytes=max_bytes, backupCount=settings.log_backups, encoding="utf-8")
     except OSError as error:
         raise SettingsError(f"Cannot write the log to {path}: {error.strerror}. Choose another log file.") from error
     return lambda line: file.emit(logging.makeLogRecord({"msg": line}))
@@ -129,6 +129,14 @@ def _fields(record: logging.LogRecord) -> Document:
     """What the caller passed as `extra`: a whole document under "fields", or only the "model_name"."""
     model = {"model_name": record.model_name} if hasattr(record, "model_name") else {}
     return getattr(record, "fields", model)
+
+
+def _flattened(fields: Document, prefix: str = "") -> Iterator[tuple[str, object]]:
+    for key, value in fields.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
 
 
 def _timestamp(record: logging.LogRecord) -> str:

@@ -1,5 +1,6 @@
 """Finds single requests: by id, by time or as the slowest."""
 
+import json
 from typing import Literal
 
 import numpy as np
@@ -36,5 +37,6 @@ def _document(row: Document, *, every_gap: bool) -> Document:
     gaps_ms = np.frombuffer(row.pop("gaps_ms"), GAP_DTYPE).astype(np.float64).round(3)
     parts = min(GAP_PROFILE_POINTS, len(gaps_ms))
     profile = np.maximum.reduceat(gaps_ms, np.arange(parts) * len(gaps_ms) // parts) if parts else gaps_ms
-    document = row | {"stream": bool(row["stream"]), "gap_profile_ms": profile.tolist()}
+    timings = row["timings"] and json.loads(row["timings"])
+    document = row | {"stream": bool(row["stream"]), "timings": timings, "gap_profile_ms": profile.tolist()}
     return document | {"gaps_ms": gaps_ms.tolist()} if every_gap else document

@@ -2,7 +2,7 @@
 
 import sqlite3
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 
 from tokenmill.errors import InvalidRequestError
@@ -11,9 +11,13 @@ from tokenmill.telemetry.diagnosis import diagnose
 from tokenmill.telemetry.documents import MEMORY_USES, Document
 from tokenmill.telemetry.figures import figures
 from tokenmill.telemetry.history import History
+from tokenmill.telemetry.retrieval import retrieval
+from tokenmill.telemetry.roster import Roster
+from tokenmill.telemetry.sampler import host_kv_usage
 from tokenmill.telemetry.selection import Selection
 from tokenmill.telemetry.series import point_seconds, series
-from tokenmill.types.observation import ObservedModel
+from tokenmill.telemetry.steps import steps
+from tokenmill.types.observation import ModelInfo, ObservedModel
 
 DEFAULT_WINDOW_S = 900.0
 
@@ -28,24 +32,33 @@ class Scope:
     model_name: str | None = None  # None: every model
     window_s: float = DEFAULT_WINDOW_S
     until_unix: float | None = None  # None: now
+    replica: str | None = None  # None: all of them
+
+    def covers(self, info: ModelInfo) -> bool:
+        return self.model_name in (None, info.name) and self.replica in (None, info.replica)
 
 
 class Reports:
-    def __init__(self, history: History, models: Sequence[ObservedModel]) -> None:
+    def __init__(self, history: History, roster: Roster) -> None:
         self._history = history
-        self._models = {model.info.name: model for model in models}
+        self._roster = roster
 
     def stats(self, scope: Scope) -> Document:
         def report(selection: Selection) -> Document:
             latest = {info["name"]: info for info in selection.loads()}
-            findings = [diagnose(replace(selection, model_name=name), info) for name, info in latest.items()]
+            by_model = {name: replace(selection, model_name=name) for name in latest}
+            answers = {name: found for name, of_model in by_model.items() if (found := retrieval(of_model))}
+            findings = [diagnose(by_model[name], info, answers.get(name)) for name, info in latest.items()]
             return {
                 **figures(selection),
+                "retrieval": list(answers.values()),
+                "steps": [profile for of_model in by_model.values() for profile in steps(of_model)],
                 "diagnosis": [asdict(finding) for of_model in findings for finding in of_model],
                 "model_names": self._model_names(selection.connection),
+                "replicas": replace(selection, model_name=None, replica=None).replicas(),
             }
 
-        models = [_state(model) for name, model in self._models.items() if scope.model_name in (None, name)]
+        models = [_state(model) for model in self._roster.live() if scope.covers(model.info)]
         return self._ask(scope, report) | {"models": models, "history": self._history.status()}
 
     def series(self, scope: Scope) -> Document:
@@ -67,8 +80,10 @@ class Reports:
             names = self._model_names(connection)
             if scope.model_name is not None and scope.model_name not in names:
                 raise InvalidRequestError(f"model_name must be one of: {', '.join(names)}.", param="model_name")
+            if scope.replica is not None and not _has_replica(connection, scope.replica):
+                raise InvalidRequestError("replica must be one of the `replicas` that /stats lists.", param="replica")
             end_unix = time.time() if scope.until_unix is None else scope.until_unix
-            selection = Selection(connection, end_unix - scope.window_s, end_unix, scope.model_name)
+            selection = Selection(connection, end_unix - scope.window_s, end_unix, scope.model_name, scope.replica)
             return selection.describe() | report(selection)
 
         return self._history.read(query)
@@ -76,13 +91,18 @@ class Reports:
     def _model_names(self, connection: sqlite3.Connection) -> list[str]:
         """The served models, then those that are only left in the history."""
         stored = [name for (name,) in connection.execute("SELECT DISTINCT model_name FROM loads")]
-        return list(dict.fromkeys([*self._models, *stored]))
+        return list(dict.fromkeys([*(model.info.name for model in self._roster.live()), *stored]))
+
+
+def _has_replica(connection: sqlite3.Connection, replica: str) -> bool:
+    return connection.execute("SELECT 1 FROM loads WHERE replica = ?", (replica,)).fetchone() is not None
 
 
 def _state(model: ObservedModel) -> Document:
     info, snapshot = model.info, model.snapshot()
     return {
         "model_name": info.name,
+        "replica": info.replica,
         **{key: getattr(info, key) for key in _MODEL_KEYS},
         "load_ms": round(info.load_s * 1000, 3),
         "warm_up_ms": round(info.warm_up_s * 1000, 3),
@@ -90,6 +110,6 @@ def _state(model: ObservedModel) -> Document:
         "pending": snapshot.waiting,
         "swapped": snapshot.swapped,
         "gpu_kv_cache_percent": 100 * snapshot.kv_usage,
-        "cpu_kv_cache_percent": 100 * snapshot.swap_usage,
+        "cpu_kv_cache_percent": 100 * host_kv_usage(info, snapshot),
         "memory_bytes": {use: snapshot.memory_bytes.get(use, 0) for use in MEMORY_USES},
     }

@@ -1,36 +1,64 @@
 """Turns a model's running totals into one sample per interval."""
 
 import time
+from collections.abc import Mapping
 
 from tokenmill.stats import throughput
-from tokenmill.telemetry.documents import Document, sample_document
-from tokenmill.types.observation import ObservedModel, Sample
+from tokenmill.telemetry.gpus import GpuMeter
+from tokenmill.types.observation import EngineSnapshot, ModelInfo, ObservedModel, Sample
 from tokenmill.types.timeline import now
 
 SAMPLE_INTERVAL_S = 1.0
+STEP_KINDS = ("prefill", "decode")
 
-_STORED_COUNTERS = ("preemptions", "swap_outs", "prefill_seconds", "decode_seconds", "decode_bytes")
+_COUNTERS = (
+    "preemptions", "swap_outs", "prefill_steps", "prefill_seconds", "decode_steps", "decode_seconds", "decode_bytes",
+)  # fmt: skip
 
 
 class Sampler:
-    def __init__(self, model: ObservedModel) -> None:
+    def __init__(self, model: ObservedModel, replica: str | None = None) -> None:
         self._model = model
+        self._replica = replica
+        self._gpus = GpuMeter(model.info.gpu_uuids)
         self._last = (model.snapshot(), now(), time.time())
 
-    def take(self) -> tuple[Sample, Document]:
-        """The sample since the previous call, and its row for the history."""
+    def take(self) -> Sample:
+        """What happened since the previous call."""
         before, start_s, start_unix = self._last
         after, end_s, end_unix = self._last = (self._model.snapshot(), now(), time.time())
         # Prompt tokens count as they are computed: a long prompt is a plateau, not a spike, and a cache hit is no work.
         prompt_tokens = after.prefill_tokens_total - before.prefill_tokens_total
         generation_tokens = after.generation_tokens_total - before.generation_tokens_total
-        sample = Sample(
+        return Sample(
             model_name=self._model.info.name,
+            replica=self._replica,
             start_unix=start_unix,
             end_unix=end_unix,
             snapshot=after,
+            host_kv_usage=host_kv_usage(self._model.info, after),
             prompt_tokens_per_s=throughput(prompt_tokens, start_s, end_s) or 0.0,
             generation_tokens_per_s=throughput(generation_tokens, start_s, end_s) or 0.0,
+            counted={name: getattr(after, f"{name}_total") - getattr(before, f"{name}_total") for name in _COUNTERS},
+            op_seconds=_op_seconds(before, after),
+            gpus=self._gpus.read(),
         )
-        moved = {name: getattr(after, f"{name}_total") - getattr(before, f"{name}_total") for name in _STORED_COUNTERS}
-        return sample, sample_document(sample) | moved
+
+
+def host_kv_usage(info: ModelInfo, snapshot: EngineSnapshot) -> float:
+    """The share in use of the "CPU" pool: the swap pool and, beside a GPU, the part of the cache that lies in RAM."""
+    resident_bytes = info.kv_cache_tokens * info.host_kv_bytes_per_token
+    if not resident_bytes:
+        return snapshot.swap_usage
+    swap_bytes = info.swap_tokens * info.kv_bytes_per_token
+    return (snapshot.kv_usage * resident_bytes + snapshot.swap_usage * swap_bytes) / (resident_bytes + swap_bytes)
+
+
+def _op_seconds(before: EngineSnapshot, after: EngineSnapshot) -> dict[str, Mapping[str, float]]:
+    """Only for the kinds of step that ran."""
+    moved: dict[str, Mapping[str, float]] = {}
+    for kind, totals in after.op_seconds_total.items():
+        earlier = before.op_seconds_total.get(kind, {})
+        if totals and totals != earlier:
+            moved[kind] = {op: seconds - earlier.get(op, 0.0) for op, seconds in totals.items()}
+    return moved

@@ -8,6 +8,8 @@ from typing import Any
 
 from tokenmill.telemetry.documents import Document
 
+_LAG_S = 2  # a load's end moves on with each sample, so it is always a little behind
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -17,18 +19,24 @@ class Selection:
     start_unix: float
     end_unix: float
     model_name: str | None = None  # None: every model, and requests that named none
+    replica: str | None = None  # None: the whole cluster, or the one server
 
     @property
     def requests(self) -> str:
         """What follows FROM in a query on the selected requests. More conditions may follow it with AND."""
-        return f"requests WHERE ended_unix BETWEEN :start AND :end {self._model_condition}"
+        return f"requests WHERE ended_unix BETWEEN :start AND :end {self._filters}"
 
     @property
     def samples(self) -> str:
-        return f"samples WHERE end_unix BETWEEN :start AND :end {self._model_condition}"
+        return f"samples WHERE end_unix BETWEEN :start AND :end {self._filters}"
 
     def execute(self, sql: str, **parameters: object) -> sqlite3.Cursor:
-        bounds = {"start": self.start_unix, "end": self.end_unix, "model_name": self.model_name}
+        bounds = {
+            "start": self.start_unix,
+            "end": self.end_unix,
+            "model_name": self.model_name,
+            "replica": self.replica,
+        }
         return self.connection.execute(sql, bounds | parameters)
 
     def rows(self, sql: str, **parameters: object) -> list[Document]:
@@ -43,16 +51,21 @@ class Selection:
 
     def loads(self) -> list[Document]:
         """The `ModelInfo` of each model that was being served in the window, oldest first."""
-        overlapping = f"loads WHERE start_unix <= :end AND end_unix >= :start {self._model_condition}"
+        overlapping = f"loads WHERE start_unix <= :end AND end_unix >= :start - {_LAG_S} {self._filters}"
         return [json.loads(info) for (info,) in self.execute(f"SELECT info FROM {overlapping} ORDER BY start_unix")]
+
+    def replicas(self) -> list[str]:
+        """Those that were serving in the window, oldest first."""
+        return list(dict.fromkeys(info["replica"] for info in self.loads() if info.get("replica")))
 
     def describe(self) -> Document:
         window = {"start_unix": self.start_unix, "end_unix": self.end_unix}
         return {
             "model_name": self.model_name,
+            "replica": self.replica,
             "window": window | {"seconds": round(self.end_unix - self.start_unix, 6)},
         }
 
     @property
-    def _model_condition(self) -> str:
-        return "" if self.model_name is None else "AND model_name = :model_name"
+    def _filters(self) -> str:
+        return " ".join(f"AND {name} = :{name}" for name in ("model_name", "replica") if getattr(self, name))

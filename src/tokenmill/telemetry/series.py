@@ -9,26 +9,42 @@ from tokenmill.telemetry.selection import Selection
 MAX_POINTS = 120
 
 # A level shows its peak, so that a short spike survives a long window. A rate shows its mean.
-_LEVELS = ("running", "pending", "swapped", "gpu_kv_cache_percent", "cpu_kv_cache_percent")
-_RATES = ("prompt_tokens_per_s", "generation_tokens_per_s")
-_COLUMNS = ", ".join(
+_LEVELS = (
+    "running", "pending", "swapped", "gpu_kv_cache_percent", "cpu_kv_cache_percent",
+    "gpu_memory_used_bytes", "gpu_memory_total_bytes",
+)  # fmt: skip
+_RATES = ("prompt_tokens_per_s", "generation_tokens_per_s", "gpu_utilization_percent")
+_MEMORY = {use: f"memory_{use}_bytes" for use in MEMORY_USES}
+_POINT_COLUMNS = ", ".join(
     [
         "round(min(start_unix), 3) AS start_unix, round(max(end_unix), 3) AS end_unix, count(*) AS samples",
         *(f"round(max({name}), 2) AS {name}" for name in _LEVELS),
         *(f"round(sum({name} * (end_unix - start_unix)) / sum(end_unix - start_unix), 2) AS {name}" for name in _RATES),
     ]
 )
+# Over replicas, percentages are averaged and the rest is added. A replica with two samples in a second counts once.
+_REPLICAS = "* max(1, count(DISTINCT replica))"
+_CLUSTER_COLUMNS = ", ".join(
+    f"avg({name}) {'' if name.endswith('_percent') else _REPLICAS} AS {name}"
+    for name in (*_LEVELS, *_RATES, *_MEMORY.values())
+)
 
 
 def series(selection: Selection) -> Document:
     """One model's points, as a list per key, and its memory in the last sample."""
-    step_s = point_seconds(selection)
+    samples = _cluster_samples(selection) if len(selection.replicas()) > 1 else selection.samples
     # Steps are counted from the epoch, so that a point keeps its value while the window slides.
-    step = "CAST(end_unix / :step_s AS INTEGER)"
-    points = selection.columns(f"SELECT {_COLUMNS} FROM {selection.samples} GROUP BY {step} ORDER BY 2", step_s=step_s)
-    uses = ", ".join(f"memory_{use}_bytes AS {use}" for use in MEMORY_USES)
-    last = selection.rows(f"SELECT {uses} FROM {selection.samples} ORDER BY end_unix DESC LIMIT 1")
+    grouped = f"{samples} GROUP BY CAST(end_unix / :step_s AS INTEGER) ORDER BY 2"
+    points = selection.columns(f"SELECT {_POINT_COLUMNS} FROM {grouped}", step_s=point_seconds(selection))
+    uses = ", ".join(f"CAST({column} AS INTEGER) AS {use}" for use, column in _MEMORY.items())
+    last = selection.rows(f"SELECT {uses} FROM {samples} ORDER BY end_unix DESC LIMIT 1")
     return {"model_name": selection.model_name, "points": points, "memory_bytes": last[0] if last else None}
+
+
+def _cluster_samples(selection: Selection) -> str:
+    """The replicas' samples of each second as one, so that a peak is the cluster's and not a sum of unrelated peaks."""
+    span = "min(start_unix) AS start_unix, max(end_unix) AS end_unix"
+    return f"(SELECT {span}, {_CLUSTER_COLUMNS} FROM {selection.samples} GROUP BY CAST(end_unix AS INTEGER))"
 
 
 def point_seconds(selection: Selection) -> float:

@@ -1,52 +1,80 @@
 """The one object that the server feeds with finished requests and asks for figures."""
 
-import logging
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-
-import numpy as np
+from collections.abc import Sequence
 
 from tokenmill.config.settings import ServerSettings
-from tokenmill.telemetry.database import GAP_DTYPE
+from tokenmill.telemetry.background import contained, every_second
+from tokenmill.telemetry.database import request_row, sample_row
 from tokenmill.telemetry.documents import request_document
+from tokenmill.telemetry.exporters.opensearch.shipper import Shipper
+from tokenmill.telemetry.exporters.tally import Tally
 from tokenmill.telemetry.history import History
 from tokenmill.telemetry.logs import log_request
 from tokenmill.telemetry.reports import Reports
-from tokenmill.telemetry.sampler import SAMPLE_INTERVAL_S, Sampler
+from tokenmill.telemetry.roster import Roster
+from tokenmill.telemetry.sampler import Sampler
 from tokenmill.telemetry.timings import RunningTimings
-from tokenmill.types.observation import ObservedModel, RequestRecord, TelemetrySink
-
-FLUSH_INTERVAL_S = 1.0
-
-_logger = logging.getLogger(__name__)
+from tokenmill.telemetry.uplink import Dispatch
+from tokenmill.types.observation import ObservedModel, RequestRecord, Sample, TelemetrySink
 
 
 class Telemetry:
+    """A cluster has one, without models of its own, which receives what each replica's `Uplink` sends."""
+
     def __init__(
         self, models: Sequence[ObservedModel], settings: ServerSettings, sinks: Sequence[TelemetrySink] = ()
     ) -> None:
-        self._history = History(settings.data_dir, settings.retention_days, [model.info for model in models])
-        self.reports = Reports(self._history, models)
+        self._shipper = Shipper(settings.opensearch, settings.port) if settings.opensearch else None
+        self._infos = [model.info for model in models]
+        self._tally = Tally(self._infos)
+        self._sinks = [self._tally, *([self._shipper] if self._shipper else []), *sinks]
+        self._roster = Roster(models)
+        self._history = History(settings.data_dir, settings.retention_days)
+        self._history.note_served(self._infos)
+        self.reports = Reports(self._history, self._roster)
         self.timings = RunningTimings()
         self._samplers = [Sampler(model) for model in models]
-        self._sinks = sinks
         self._closing = threading.Event()
         # Two threads, so that a slow disk cannot hold up the samples.
         self._threads = [
-            self._repeat("sampler", self._sample, SAMPLE_INTERVAL_S),
-            self._repeat("history", self._history.flush, FLUSH_INTERVAL_S),
+            every_second("sampler", self._take_samples, self._closing),
+            every_second("history", self._keep_house, self._closing),
         ]
 
     def record(self, record: RequestRecord) -> None:
         """Logs, stores and exports a finished request. Never waits for I/O."""
         document = request_document(record)
         log_request(document)
-        gaps_ms = np.diff(record.timeline.tokens) * 1000
-        self._history.add("requests", document | {"gaps_ms": gaps_ms.astype(GAP_DTYPE).tobytes()})
+        self._history.add("requests", request_row(document, record.timeline))
         for sink in self._sinks:
-            with _contained(type(sink).__name__):
+            with contained(type(sink).__name__):
                 sink.on_request(record)
+
+    def receive(self, dispatch: Dispatch) -> None:
+        """Takes in a replica's news. Never waits for I/O."""
+        infos = [info for info, _ in dispatch.models]
+        self._tally.watch(infos)
+        if not self._roster.hear(dispatch):
+            return
+        self._history.note_served(infos)
+        for event in dispatch.events:
+            if isinstance(event, Sample):
+                self._keep_sample(event)
+            else:
+                self.record(event)
+
+    def forget(self, replica: str) -> None:
+        """Takes a replica that is known to be gone off the gauges. Its history stays."""
+        self._roster.mark_left(replica)
+
+    def metrics(self, replica: str | None = None) -> bytes:
+        """Prometheus's text format."""
+        # Imported at the first scrape, to keep prometheus_client out of the start-up time.
+        from tokenmill.telemetry.exporters.prometheus import render_metrics
+
+        outbox = self._shipper.outbox if self._shipper else None
+        return render_metrics(self._roster, self._tally, outbox, replica)
 
     def close(self) -> None:
         if self._closing.is_set():
@@ -54,35 +82,25 @@ class Telemetry:
         self._closing.set()
         for thread in self._threads:
             thread.join()
-        self._sample()
+        self._take_samples()
         self._history.close()
         for sink in self._sinks:
-            with _contained(type(sink).__name__):
+            with contained(type(sink).__name__):
                 sink.close()
 
-    def _sample(self) -> None:
+    def _take_samples(self) -> None:
+        self._history.note_served(self._infos)
         for sampler in self._samplers:
-            sample, row = sampler.take()
-            self._history.add("samples", row)
-            for sink in self._sinks:
-                with _contained(type(sink).__name__):
-                    sink.on_sample(sample)
+            self._keep_sample(sampler.take())
 
-    def _repeat(self, name: str, job: Callable[[], None], interval_s: float) -> threading.Thread:
-        def run() -> None:
-            while not self._closing.wait(interval_s):
-                with _contained(name):
-                    job()
+    def _keep_sample(self, sample: Sample) -> None:
+        self._history.add("samples", sample_row(sample))
+        for sink in self._sinks:
+            with contained(type(sink).__name__):
+                sink.on_sample(sample)
 
-        thread = threading.Thread(target=run, name=f"tokenmill-{name}", daemon=True)
-        thread.start()
-        return thread
-
-
-@contextmanager
-def _contained(part: str) -> Iterator[None]:
-    """A fault in one part of telemetry must reach neither the other parts nor a request."""
-    try:
-        yield
-    except Exception:
-        _logger.exception("Telemetry failed in %s.", part)
+    def _keep_house(self) -> None:
+        for replica in self._roster.expire():
+            self._tally.forget(replica)
+            self._history.forget(replica)
+        self._history.flush()

@@ -75,8 +75,10 @@ class EngineSnapshot:
     preemptions_total: int = 0  # swapped out or dropped for recomputation
     swap_outs_total: int = 0
     step_tokens_total: Mapping[int, int] = field(default_factory=dict)  # tokens in a step -> such steps
-    prefill_seconds_total: float = 0.0  # in steps that held any prompt tokens
-    decode_seconds_total: float = 0.0  # in steps that only decoded
+    prefill_steps_total: int = 0  # steps that held any prompt tokens
+    prefill_seconds_total: float = 0.0
+    decode_steps_total: int = 0  # steps that only decoded
+    decode_seconds_total: float = 0.0
     decode_bytes_total: int = 0  # weights and KV cache that those steps had to read
     drafts_total: int = 0  # times that a sequence's step verified at least one drafted token
     drafted_tokens_total: int = 0
@@ -158,6 +160,7 @@ class Sample:
     snapshot: EngineSnapshot  # at the end of the interval
     prompt_tokens_per_s: float
     generation_tokens_per_s: float
+    host_kv_usage: float = 0.0  # 0 to 1, of all the KV memory that is in the host's RAM beside the primary pool
     counted: Mapping[str, float] = field(default_factory=dict)  # how far the snapshot's totals moved
     op_seconds: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # likewise
     gpus: tuple[GpuReading, ...] = ()

@@ -11,6 +11,7 @@ from tokenmill.errors import ERROR_CLASSES
 from tokenmill.telemetry.exporters.opensearch.outbox import Outbox, Parcel
 from tokenmill.telemetry.exporters.prometheus import render_metrics
 from tokenmill.telemetry.exporters.tally import Tally
+from tokenmill.telemetry.roster import Roster
 from tokenmill.types.observation import EngineSnapshot, Sample
 from tokenmill.types.sampling import SamplingParams
 from tokenmill.types.timeline import STAGES, Timeline
@@ -35,7 +36,7 @@ def render(*records, models=None, outbox=None):
     tally = Tally([model.info for model in models])
     for record in records:
         tally.on_request(record)
-    return render_metrics(models, tally, outbox)
+    return render_metrics(Roster(models), tally, outbox)
 
 
 def scrape_after(*records, **options):
@@ -73,7 +74,7 @@ def test_engine_figures_are_read_at_each_scrape():
             prompt_tokens_per_s=300.0, generation_tokens_per_s=12.5,
         )
     )  # fmt: skip
-    busy = Scrape(render_metrics([model], tally, None).decode())
+    busy = Scrape(render_metrics(Roster([model]), tally, None).decode())
     gauges = {
         "num_requests_running": 3, "num_requests_waiting": 5, "num_requests_swapped": 2, "kv_cache_usage_perc": 0.75,
         "gpu_cache_usage_perc": 0.75, "cpu_cache_usage_perc": 0.5,
@@ -89,7 +90,7 @@ def test_engine_figures_are_read_at_each_scrape():
     assert busy("vllm:cache_config_info", block_size="16", num_gpu_blocks="256", num_cpu_blocks="4") == 1
 
     model.state = EngineSnapshot()
-    idle = Scrape(render_metrics([model], tally, None).decode())
+    idle = Scrape(render_metrics(Roster([model]), tally, None).decode())
     assert [idle(f"vllm:{name}") for name in gauges] == [0] * len(gauges)
 
 

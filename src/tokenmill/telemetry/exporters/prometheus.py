@@ -15,31 +15,29 @@ from tokenmill.errors import ERROR_CLASSES
 from tokenmill.telemetry.exporters.histogram import STEP_TOKEN_BOUNDS, Histogram
 from tokenmill.telemetry.exporters.opensearch.outbox import Fate, Outbox, ShippingCounts
 from tokenmill.telemetry.exporters.tally import ModelTally, Tally
-from tokenmill.types.observation import EngineSnapshot, ModelInfo, ObservedModel, Outcome
+from tokenmill.telemetry.roster import Roster
+from tokenmill.telemetry.sampler import host_kv_usage
+from tokenmill.types.observation import EngineSnapshot, GpuReading, ModelInfo, Outcome
 from tokenmill.types.request import FinishReason
 
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"  # every version of Prometheus reads it, colons included
 NO_PREFIX_CACHE = -1  # vLLM's hit rate for a pool that keeps no prefixes
 
 
-def render_metrics(models: Sequence[ObservedModel], tally: Tally, outbox: Outbox | None) -> bytes:
+def render_metrics(roster: Roster, tally: Tally, outbox: Outbox | None, only_replica: str | None = None) -> bytes:
     """Reads each engine now, so a gauge is never stale."""
     page = _Page()
+    models, live = roster.recent(), {model.info.replica for model in roster.live()}
     tallies, outcomes = tally.read()
     for model in models:
-        info, snapshot, requests = model.info, model.snapshot(), tallies[model.info.name]
-        by_engine, by_model = _Writer(page, model_name=info.name, engine="0"), _Writer(page, model_name=info.name)
-        _vllm_engine(by_engine, info, snapshot)
-        _vllm_requests(by_engine, requests)
-        _vllm_older(by_model, snapshot, requests)
-        _own_engine(by_model, info, snapshot)
-        for stage, seconds in requests.stages.items():
-            by_model.histogram("tokenmill_request_stage_seconds", "Time per stage of a request.", seconds, stage=stage)
-    for name, counts in outcomes.items():
-        _own_outcomes(_Writer(page, model_name=name), counts)
-    if outbox:
+        info = model.info
+        if only_replica in (None, info.replica) and (requests := tallies.get((info.name, info.replica))):
+            _model(page, info, model.snapshot(), requests, is_live=info.replica in live)
+    for (name, replica), counts in outcomes.items():
+        if only_replica in (None, replica):
+            _own_outcomes(_Writer(page, model_name=name, replica=replica), counts)
+    if outbox and not only_replica:
         shipping = outbox.counts()
-        for name in outcomes:
+        for name in dict.fromkeys(name for name, _ in outcomes):
             _own_shipping(_Writer(page, model_name=name), name, shipping)
     return generate_latest(page)
 
@@ -58,9 +56,9 @@ class _Page(Collector):
 class _Writer:
     """Adds series that share some labels."""
 
-    def __init__(self, page: _Page, **labels: str) -> None:
+    def __init__(self, page: _Page, **labels: str | None) -> None:
         self._page = page
-        self._labels = labels
+        self._labels = {name: value for name, value in labels.items() if value is not None}
 
     def gauge(self, name: str, about: str, value: float, **labels: str) -> None:
         self._metric(name, about, "gauge").add_sample(name, self._labels | labels, value)
@@ -76,7 +74,29 @@ class _Writer:
         metric.add_sample(f"{name}_sum", labels, histogram.sum)
 
     def _metric(self, name: str, about: str, kind: str) -> Metric:
-        return self._page.metrics.setdefault(name, Metric(name, about, kind))
+        if name not in self._page.metrics:
+            self._page.metrics[name] = Metric(name, about, kind)
+        return self._page.metrics[name]
+
+
+def _model(page: _Page, info: ModelInfo, now: EngineSnapshot, tally: ModelTally, *, is_live: bool) -> None:
+    by_model = _Writer(page, model_name=info.name, replica=info.replica)
+    by_engine = _Writer(page, model_name=info.name, replica=info.replica, engine="0")
+    if not is_live:  # the tally is a copy
+        tally.prompt_tokens_per_s = tally.generation_tokens_per_s = 0.0
+        tally.gpus = ()
+    _vllm_engine(by_engine, info, now)
+    _vllm_speculation(by_engine, now)
+    _vllm_requests(by_engine, tally)
+    _vllm_older(by_model, info, now, tally)
+    _own_engine(by_model, info, now)
+    _own_gpus(by_model, tally.gpus)
+    for stage, seconds in tally.stages.items():
+        by_model.histogram("tokenmill_request_stage_seconds", "Time per stage of a request.", seconds, stage=stage)
+    if info.task == "generate":
+        _own_retrieval(by_model, tally)
+    if info.replica:
+        by_model.gauge("tokenmill_replica_up", "1 while the replica serves, 0 for a while after it is gone.", is_live)
 
 
 def _vllm_engine(out: _Writer, info: ModelInfo, now: EngineSnapshot) -> None:
@@ -99,6 +119,12 @@ def _vllm_engine(out: _Writer, info: ModelInfo, now: EngineSnapshot) -> None:
     out.counter("vllm:prefix_cache_queries_total", "Tokens looked up in the prefix cache.", now.prefix_queries_total)
     out.counter("vllm:prefix_cache_hits_total", "Tokens found in the prefix cache.", now.prefix_hits_total)
     out.histogram("vllm:iteration_tokens_total", "Tokens per engine step.", _step_sizes(now.step_tokens_total))
+
+
+def _vllm_speculation(out: _Writer, now: EngineSnapshot) -> None:
+    out.counter("vllm:spec_decode_num_drafts_total", "Drafts verified.", now.drafts_total)
+    out.counter("vllm:spec_decode_num_draft_tokens_total", "Tokens drafted.", now.drafted_tokens_total)
+    out.counter("vllm:spec_decode_num_accepted_tokens_total", "Drafted tokens kept.", now.accepted_tokens_total)
 
 
 def _step_sizes(steps_by_size: Mapping[int, int]) -> Histogram:
@@ -126,10 +152,10 @@ def _vllm_requests(out: _Writer, tally: ModelTally) -> None:
     out.histogram("vllm:request_params_n", "Choices per request.", tally.choices)
 
 
-def _vllm_older(out: _Writer, now: EngineSnapshot, tally: ModelTally) -> None:
+def _vllm_older(out: _Writer, info: ModelInfo, now: EngineSnapshot, tally: ModelTally) -> None:
     hit_rate = now.prefix_hits_total / max(1, now.prefix_queries_total)
     out.gauge("vllm:gpu_cache_usage_perc", "Share of the primary KV pool in use, 0 to 1.", now.kv_usage)
-    out.gauge("vllm:cpu_cache_usage_perc", "Share of the swap pool in use, 0 to 1.", now.swap_usage)
+    out.gauge("vllm:cpu_cache_usage_perc", "Share of the host KV pool in use, 0 to 1.", host_kv_usage(info, now))
     out.gauge("vllm:num_requests_swapped", "Requests whose KV cache is in the swap pool.", now.swapped)
     out.gauge("vllm:avg_prompt_throughput_toks_per_s", "Latest prefill rate.", tally.prompt_tokens_per_s)
     out.gauge("vllm:avg_generation_throughput_toks_per_s", "Latest generation rate.", tally.generation_tokens_per_s)
@@ -159,8 +185,35 @@ def _own_engine(out: _Writer, info: ModelInfo, now: EngineSnapshot) -> None:
     )
     for kind, seconds in (("prefill", now.prefill_seconds_total), ("decode", now.decode_seconds_total)):
         out.counter("tokenmill_step_seconds_total", "Time in engine steps.", seconds, kind=kind)
+    for kind, count in (("prefill", now.prefill_steps_total), ("decode", now.decode_steps_total)):
+        out.counter("tokenmill_steps_total", "Engine steps.", count, kind=kind)
+    for kind, by_op in now.op_seconds_total.items():
+        for op, seconds in by_op.items():
+            out.counter(
+                "tokenmill_op_seconds_total", "Time in each op of the engine's steps.", seconds, kind=kind, op=op
+            )
     out.counter("tokenmill_prefill_tokens_total", "Prompt tokens really computed.", now.prefill_tokens_total)
     out.counter("tokenmill_swap_outs_total", "Times a request moved to the swap pool.", now.swap_outs_total)
+
+
+def _own_gpus(out: _Writer, gpus: Sequence[GpuReading]) -> None:
+    for gpu in gpus:
+        card = {"uuid": gpu.uuid, "card": gpu.name}
+        out.gauge("tokenmill_gpu_memory_used_bytes", "The card's memory in use by any process.", gpu.used_bytes, **card)
+        out.gauge("tokenmill_gpu_memory_total_bytes", "The card's memory.", gpu.total_bytes, **card)
+        if gpu.utilization_percent is not None:
+            about = "Share of the time in which a kernel ran, 0 to 1."
+            out.gauge("tokenmill_gpu_utilization_ratio", about, gpu.utilization_percent / 100, **card)
+
+
+def _own_retrieval(out: _Writer, tally: ModelTally) -> None:
+    for stage, timing in tally.retrieval_timings.items():
+        for statistic, seconds in vars(timing).items():
+            about = "The timings of the latest answer from documents, as its reply gave them."
+            out.gauge("tokenmill_retrieval_timing_seconds", about, seconds, stage=stage, statistic=statistic)
+    for stage, histogram in tally.retrieval_steps.items():
+        about = "Time per stage of an answer from documents."
+        out.histogram("tokenmill_retrieval_stage_seconds", about, histogram, stage=stage)
 
 
 def _own_outcomes(out: _Writer, counts: Counter[Outcome]) -> None:

@@ -3,7 +3,7 @@
 import copy
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -15,11 +15,13 @@ from tokenmill.telemetry.exporters.histogram import (
     Histogram,
     token_bounds,
 )
-from tokenmill.types.observation import ModelInfo, Outcome, RequestRecord, Sample
+from tokenmill.types.observation import RETRIEVAL_TIMINGS, GpuReading, ModelInfo, Outcome, RequestRecord, Sample, Timing
 from tokenmill.types.request import FinishReason
 from tokenmill.types.timeline import STAGES
 
 NO_MODEL = ""  # all requests that named no served model share this label, so a client cannot create series
+
+Source = tuple[str, str | None]  # a model's name, and its replica
 
 
 class ModelTally:
@@ -29,6 +31,7 @@ class ModelTally:
         self._max_context = max_context
         self.prompt_tokens_per_s = 0.0
         self.generation_tokens_per_s = 0.0
+        self.gpus: Sequence[GpuReading] = ()
         self.finish_reasons: Counter[FinishReason] = Counter()
         self.first_token = Histogram(FIRST_TOKEN_BOUNDS)
         self.gaps = Histogram(GAP_BOUNDS)
@@ -40,12 +43,18 @@ class ModelTally:
         self.output_tokens = Histogram(token_bounds(max_context))
         self.max_tokens = Histogram(token_bounds(max_context))
         self.choices = Histogram(CHOICE_BOUNDS)
+        self.retrieval_steps = {name: Histogram(REQUEST_BOUNDS) for name in RETRIEVAL_TIMINGS}
+        self.retrieval_timings: Mapping[str, Timing] = dict.fromkeys(RETRIEVAL_TIMINGS, Timing(0, 0, 0, 0))
 
     def add(self, record: RequestRecord) -> None:
         left = record.outcome == "client_left"
         self.finish_reasons["abort" if left else record.finish_reason or "error"] += 1
         self._add_times(record)
         self._add_sizes(record)
+        if record.retrieval:
+            self.retrieval_timings = record.retrieval.timings
+            for name, timing in record.retrieval.timings.items():
+                self.retrieval_steps[name].observe(timing.current)
 
     def _add_times(self, record: RequestRecord) -> None:
         timeline = record.timeline
@@ -68,7 +77,7 @@ class ModelTally:
         room = max(1, self._max_context - record.prompt_tokens)
         asked = record.params.max_tokens if record.params else None
         self.max_tokens.observe(min(asked or room, room))
-        self.choices.observe(1)
+        self.choices.observe(record.choices)
 
 
 class Tally:
@@ -76,27 +85,44 @@ class Tally:
 
     def __init__(self, models: Sequence[ModelInfo]) -> None:
         self._lock = threading.Lock()
-        self._models = {info.name: ModelTally(info.max_context) for info in models}
-        self._outcomes: dict[str, Counter[Outcome]] = {name: Counter() for name in (*self._models, NO_MODEL)}
+        self._models: dict[Source, ModelTally] = {}
+        self._outcomes: dict[Source, Counter[Outcome]] = {(NO_MODEL, None): Counter()}
+        self.watch(models)
+
+    def watch(self, models: Sequence[ModelInfo]) -> None:
+        """Starts each model's counts at zero, unless it has them already."""
+        with self._lock:
+            for info in models:
+                if (source := (info.name, info.replica)) not in self._models:
+                    self._models[source] = ModelTally(info.max_context)
+                    self._outcomes[source] = Counter()
+                    self._outcomes.setdefault((NO_MODEL, info.replica), Counter())
+
+    def forget(self, replica: str) -> None:
+        with self._lock:
+            self._models = {source: each for source, each in self._models.items() if source[1] != replica}
+            self._outcomes = {source: each for source, each in self._outcomes.items() if source[1] != replica}
 
     def on_request(self, record: RequestRecord) -> None:
-        name = record.model_name if record.model_name in self._models else NO_MODEL
+        source = (record.model_name or NO_MODEL, record.replica)
         with self._lock:
-            self._outcomes[name][record.outcome] += 1
+            choices = (source, (NO_MODEL, record.replica), (NO_MODEL, None))
+            self._outcomes[next(each for each in choices if each in self._outcomes)][record.outcome] += 1
             # A refusal takes no time, and would make an overloaded server's latency look good.
-            if name in self._models and record.timeline.queued is not None:
-                self._models[name].add(record)
+            if source in self._models and record.timeline.queued is not None:
+                self._models[source].add(record)
 
     def on_sample(self, sample: Sample) -> None:
         with self._lock:
-            model = self._models[sample.model_name]
+            model = self._models[sample.model_name, sample.replica]
             model.prompt_tokens_per_s = sample.prompt_tokens_per_s
             model.generation_tokens_per_s = sample.generation_tokens_per_s
+            model.gpus = sample.gpus
 
     def close(self) -> None:
         """Nothing to flush: Prometheus pulls."""
 
-    def read(self) -> tuple[dict[str, ModelTally], dict[str, Counter[Outcome]]]:
-        """Copies by model name, in which every request is counted everywhere or nowhere."""
+    def read(self) -> tuple[dict[Source, ModelTally], dict[Source, Counter[Outcome]]]:
+        """Copies, in which every request is counted everywhere or nowhere."""
         with self._lock:
             return copy.deepcopy((self._models, self._outcomes))

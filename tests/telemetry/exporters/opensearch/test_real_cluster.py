@@ -8,11 +8,11 @@ import pytest
 
 from support.monitors import Scrape, running_opensearch
 from support.server import running_server, wait_for
-from support.telemetry import finished_request
+from support.telemetry import answer_from_documents, finished_request
 from tokenmill.telemetry.exporters.opensearch.cluster import Cluster
 from tokenmill.telemetry.exporters.opensearch.indices import bulk_entry
 from tokenmill.telemetry.exporters.opensearch.shipper import Shipper
-from tokenmill.types.observation import EngineSnapshot, Sample
+from tokenmill.types.observation import RETRIEVAL_TIMINGS, EngineSnapshot, GpuReading, Sample
 from tokenmill.types.sampling import SamplingParams
 
 SAVED_OBJECTS = Path(__file__).parents[4] / "deploy/opensearch/saved-objects.ndjson"
@@ -22,14 +22,15 @@ NAMES = ["2026-01-01", 'Org/Model "1"\n{']  # the cluster must take neither for 
 
 
 def sample(model_name, second, load):
-    snapshot = EngineSnapshot(
-        running=4 * load, waiting=7 * load, swapped=load, kv_usage=0.125 * load, swap_usage=0.0625 * load
-    )
+    snapshot = EngineSnapshot(running=4 * load, waiting=7 * load, swapped=load, kv_usage=0.125 * load)
     return Sample(
         model_name=model_name,
         start_unix=MIDNIGHT_UNIX + second - 1,
         end_unix=MIDNIGHT_UNIX + second,
         snapshot=snapshot,
+        host_kv_usage=0.0625 * load,
+        replica="first",
+        gpus=(GpuReading(uuid="GPU-1", name="Card", used_bytes=2**33, total_bytes=2**34, utilization_percent=load),),
         prompt_tokens_per_s=100.5 * load if load else 0,
         generation_tokens_per_s=20.5 * load if load else 0,
     )
@@ -44,6 +45,14 @@ def cluster():
                 sink.on_sample(sample(name, second, load * scale))
         params = SamplingParams(max_tokens=10**30)
         sink.on_request(finished_request(start_unix=MIDNIGHT_UNIX, params=params, error_code="some_code"))
+        for scale, name in enumerate(NAMES, 1):
+            for second, load in [(-1, 0), (1, 1), (2, 3)]:
+                retrieval = answer_from_documents({"hybrid_query_search": 0.25 * load * scale, "decode": load * scale})
+                sink.on_request(
+                    finished_request(
+                        start_unix=MIDNIGHT_UNIX + second, model_name=name, replica="first", retrieval=retrieval
+                    )
+                )
         wait_for(lambda: not sink.outbox.counts().pending.total(), "the documents to arrive")
         assert {fate for _, fate in sink.outbox.counts().fates} == {"indexed"}
         yield cluster
@@ -68,7 +77,7 @@ def run_panel(cluster, title):
     minutes = {axis["type"]: {"field": axis["params"]["field"], "fixed_interval": "1m"}, "aggs": lines}
     body = {
         "size": 0,
-        "query": {"range": {"@timestamp": {"gte": "2025-12-31T23:00:00Z", "lte": "2026-01-01T01:00:00Z"}}},
+        "query": {"terms": {"model_name": NAMES}},
         "aggs": {"models": {split["type"]: {"field": split["params"]["field"]}, "aggs": {"minutes": minutes}}},
     }
     pattern = SAVED[panel["references"][0]["id"]]["attributes"]["title"]
@@ -81,9 +90,14 @@ def run_panel(cluster, title):
 @pytest.mark.parametrize(
     ("title", "busy_minute"),
     [
-        ("KV Cache Percentages", {"GPU (primary pool)": 37.5, "CPU (swap pool)": 18.75}),
+        ("KV Cache Percentages", {"GPU (primary pool)": 37.5, "CPU (host pool)": 18.75}),
         ("Requests being processed", {"Running": 12, "Pending": 21, "Swapped": 3}),
         ("Throughput Numbers", {"Prompt": 201, "Generation": 41}),
+        (
+            "Answers from documents",
+            dict.fromkeys(RETRIEVAL_TIMINGS, 0)
+            | {"hybrid_query_search": 0.5, "index_and_retrieve": 0.5, "decode": 2, "overall": 2.5},
+        ),
     ],
 )
 def test_each_panel_shows_what_was_shipped(cluster, title, busy_minute):
@@ -96,9 +110,9 @@ def test_each_panel_shows_what_was_shipped(cluster, title, busy_minute):
 def test_the_index_patterns_list_the_fields_and_types_that_the_cluster_has(cluster, pattern_id):
     pattern = SAVED[pattern_id]["attributes"]
     found = cluster.get(f"/{pattern['title']}/_field_caps", params={"fields": "*"}).json()["fields"]
-    assert {name: list(types) for name, types in found.items() if not name.startswith("_")} == {
-        field["name"]: field["esTypes"] for field in json.loads(pattern["fields"])
-    }
+    assert {
+        name: list(types) for name, types in found.items() if not name.startswith("_") and "object" not in types
+    } == {field["name"]: field["esTypes"] for field in json.loads(pattern["fields"])}
 
 
 def test_every_reference_names_a_saved_object():

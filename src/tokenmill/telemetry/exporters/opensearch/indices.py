@@ -25,6 +25,7 @@ TEMPLATE: Document = {
                 {"rates": {"match": "*_per_s", "mapping": {"type": "double"}}},
                 {"shares": {"match": "*_percent", "mapping": {"type": "double"}}},
                 {"durations": {"match": "*_ms", "mapping": {"type": "double"}}},
+                {"timings": {"path_match": "timings.*.*", "mapping": {"type": "double"}}},
                 {"instants": {"match": "*_unix", "mapping": {"type": "double"}}},
             ],
             "properties": {"@timestamp": {"type": "date"}},

@@ -1,9 +1,9 @@
-"""Says in plain words why a model is slow: each condition with its evidence and the setting to change."""
+"""The conditions of the engine and its queue, which any kind of request can meet."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
 
+from tokenmill.telemetry.diagnosis.words import MIN_EVIDENCE_S, Severity, Words, counted, times
 from tokenmill.telemetry.documents import Document
 from tokenmill.telemetry.selection import Selection
 
@@ -14,7 +14,6 @@ QUEUE_GROWTH = 2  # more pending requests now than in the window's first half
 DOMINANT_SHARE = 0.5
 LONG_TOKENS = 256  # a mean length, of prompts or of answers
 BANDWIDTH_SHARE = 0.7  # of what the same threads could read at load
-MIN_EVIDENCE_S = 0.05  # less time than this explains no slowness
 
 _SMALLER_WEIGHTS = {"F32": "Q8", "F16": "Q8", "BF16": "Q8", "Q8": "Q4", "Q6": "Q4", "Q5": "Q4"}
 
@@ -33,23 +32,14 @@ _REQUEST_FACTS = """
     total(end_to_end_ms) / 1000 AS request_s, total(queue_ms) / 1000 AS queue_s,
     ifnull(max(queue_ms), 0) / 1000 AS longest_queue_s, total(decode_ms) / 1000 AS request_decode_s,
     total(prefill_ms) / 1000 AS request_prefill_s,
-    total(iif(outcome = 'ok', receive_ms + validation_ms + post_processing_ms + transmit_ms, 0)) / 1000 AS outside_s,
+    total(iif(outcome = 'ok' AND timings IS NULL, receive_ms + validation_ms + post_processing_ms + transmit_ms, 0))
+        / 1000 AS outside_s,
     total(iif(ttft_ms IS NULL, 0, prompt_tokens)) AS prompt_tokens,
     total(iif(ttft_ms IS NULL, 0, cached_tokens)) AS cached_tokens, total(output_tokens) AS output_tokens"""
 
 
 @dataclass(frozen=True)
-class Finding:
-    model_name: str
-    condition: str
-    severity: Literal["problem", "limit"]  # something is going wrong, or merely sets the pace
-    title: str
-    evidence: str
-    advice: str
-
-
-@dataclass(frozen=True)
-class _Case:
+class Case:
     """What is known about one model in one window."""
 
     info: Document  # its `ModelInfo`
@@ -63,27 +53,18 @@ class _Case:
         return self[part] / total if total else 0.0
 
 
-_Words = tuple[str, str, str] | None  # title, evidence and advice, if the condition holds
-
-
-def diagnose(selection: Selection, info: Document) -> list[Finding]:
-    """The findings for the selection's model, problems first."""
+def case_of(selection: Selection, info: Document) -> Case:
     facts = selection.rows(f"SELECT {_ENGINE_FACTS} FROM {selection.samples}")[0]
     facts |= selection.rows(f"SELECT {_REQUEST_FACTS} FROM {selection.requests}")[0]
     last = selection.execute(f"SELECT pending FROM {selection.samples} ORDER BY end_unix DESC LIMIT 1").fetchone()
-    case = _Case(info, facts | {"last_pending": last[0] if last else 0})
-    return [
-        Finding(info["name"], condition, severity, *words)
-        for condition, severity, check in _CONDITIONS
-        if (words := check(case))
-    ]
+    return Case(info, facts | {"last_pending": last[0] if last else 0})
 
 
-def _requests_failing(case: _Case) -> _Words:
+def _requests_failing(case: Case) -> Words:
     if not case["crashed"] and not case["timed_out"]:
         return None
     evidence = (
-        f"Of {_count(case['requests'], 'request')}, {case['timed_out']:,.0f} timed out "
+        f"Of {counted(case['requests'], 'request')}, {case['timed_out']:,.0f} timed out "
         f"and {case['crashed']:,.0f} failed inside the server."
     )
     remedies = {
@@ -93,14 +74,14 @@ def _requests_failing(case: _Case) -> _Words:
     return "Requests are failing", evidence, " ".join(remedy for name, remedy in remedies.items() if case[name])
 
 
-def _cache_full(case: _Case) -> _Words:
+def _cache_full(case: Case) -> Words:
     if not case["preemptions"] and not _cache_holds_back(case):
         return None
     tokens, dtype = case.info["kv_cache_tokens"], case.info["kv_cache"]
     recomputed = case["preemptions"] - case["swap_outs"]
     evidence = f"The cache holds {tokens:,} tokens. "
     if case["preemptions"]:
-        evidence += f"For lack of room, a running request was put aside {_times(case['preemptions'])}."
+        evidence += f"For lack of room, a running request was put aside {times(case['preemptions'])}."
     else:
         evidence += f"It was up to {case['peak_cache_percent']:.0f}% full while requests waited for room."
     advice = f"Raise --kv-cache-tokens above {tokens:,}"
@@ -110,7 +91,7 @@ def _cache_full(case: _Case) -> _Words:
     return "The KV cache is full", evidence, advice
 
 
-def _cache_holds_back(case: _Case) -> bool:
+def _cache_holds_back(case: Case) -> bool:
     """Requests waited although there were free places, so it was room that they lacked."""
     waited = case["peak_pending"] and case.share("queue_s", "request_s") >= QUEUE_SHARE
     # A long prompt waits well before the cache is full, since all of it must fit.
@@ -118,29 +99,29 @@ def _cache_holds_back(case: _Case) -> bool:
     return bool(crowded) and _had_free_places(case)
 
 
-def _had_free_places(case: _Case) -> bool:
+def _had_free_places(case: Case) -> bool:
     return bool(max(case["peak_running"], case["peak_concurrency"]) < case.info["max_concurrent"])
 
 
-def _swapping(case: _Case) -> _Words:
+def _swapping(case: Case) -> Words:
     if not case["swap_outs"]:
         return None
     return (
         "Requests are swapped out",
-        f"A request was moved to the swap pool {_times(case['swap_outs'])}. Its answer pauses meanwhile.",
+        f"A request was moved to the swap pool {times(case['swap_outs'])}. Its answer pauses meanwhile.",
         f"Raise --kv-cache-tokens above {case.info['kv_cache_tokens']:,}, "
         f"or lower --max-concurrent from {case.info['max_concurrent']} so that fewer answers share the cache.",
     )
 
 
-def _queue_growing(case: _Case) -> _Words:
+def _queue_growing(case: Case) -> Words:
     growing = case["last_pending"] >= case["earlier_pending"] + QUEUE_GROWTH
     share = case.share("queue_s", "request_s")
     waited = share >= QUEUE_SHARE and case["longest_queue_s"] >= MIN_EVIDENCE_S
     evidence = [
         growing and f"Pending requests rose from {case['earlier_pending']:,} to {case['last_pending']:,}.",
         waited and f"Requests spent {share:.0%} of their time in the queue, at worst {case['longest_queue_s']:.1f} s.",
-        case["refused"] and f"A full queue turned away {_count(case['refused'], 'request')}.",
+        case["refused"] and f"A full queue turned away {counted(case['refused'], 'request')}.",
     ]
     if not any(evidence):
         return None
@@ -148,22 +129,22 @@ def _queue_growing(case: _Case) -> _Words:
     return title, " ".join(sentence for sentence in evidence if sentence), _queue_advice(case)
 
 
-def _queue_advice(case: _Case) -> str:
+def _queue_advice(case: Case) -> str:
     if _cache_full(case):
         advice = "Raise --kv-cache-tokens first: more requests can run at once only if the cache has room for them."
     elif _had_free_places(case):
-        advice = "Prompts arrive faster than they can be read: raise --threads if cores are free, or add an instance."
+        advice = "Prompts arrive faster than they can be read: raise --threads if cores are free, or add a replica."
     else:
         advice = (
             f"Every place was taken: raise --max-concurrent above {case.info['max_concurrent']}. "
-            "If answers are slow too, add an instance."
+            "If answers are slow too, add a replica."
         )
     if case["refused"]:
         advice += f" To let more requests wait, raise --max-queue above {case.info['max_queue']}."
     return advice
 
 
-def _long_prompts(case: _Case) -> _Words:
+def _long_prompts(case: Case) -> Words:
     computed = (case["prompt_tokens"] - case["cached_tokens"]) / max(1, case["answered"])
     share = case.share("prefill_s", "prefill_s", "decode_s")
     if computed < LONG_TOKENS or share < DOMINANT_SHARE:
@@ -177,7 +158,7 @@ def _long_prompts(case: _Case) -> _Words:
     )
 
 
-def _long_answers(case: _Case) -> _Words:
+def _long_answers(case: Case) -> Words:
     length = case.share("output_tokens", "answered")
     share = case.share("request_decode_s", "request_prefill_s", "request_decode_s")
     if length < LONG_TOKENS or share < DOMINANT_SHARE:
@@ -190,7 +171,7 @@ def _long_answers(case: _Case) -> _Words:
     )
 
 
-def _bandwidth_limit(case: _Case) -> _Words:
+def _bandwidth_limit(case: Case) -> Words:
     rate, limit = case.share("decode_bytes", "decode_s"), case.info["read_bytes_per_s"]
     if case["decode_s"] < max(MIN_EVIDENCE_S, case["prefill_s"]) or not 0 < BANDWIDTH_SHARE * limit <= rate:
         return None
@@ -206,7 +187,7 @@ def _bandwidth_limit(case: _Case) -> _Words:
     )
 
 
-def _outside_the_engine(case: _Case) -> _Words:
+def _outside_the_engine(case: Case) -> Words:
     share = case.share("outside_s", "request_s")
     if share < DOMINANT_SHARE or case.share("outside_s", "answered") < MIN_EVIDENCE_S:
         return None
@@ -218,15 +199,7 @@ def _outside_the_engine(case: _Case) -> _Words:
     )
 
 
-def _times(number: float) -> str:
-    return "once" if number == 1 else _count(number, "time")
-
-
-def _count(number: float, noun: str) -> str:
-    return f"{number:,.0f} {noun}{'' if number == 1 else 's'}"
-
-
-_CONDITIONS: tuple[tuple[str, Literal["problem", "limit"], Callable[[_Case], _Words]], ...] = (
+CONDITIONS: tuple[tuple[str, Severity, Callable[[Case], Words]], ...] = (
     ("requests_failing", "problem", _requests_failing),
     ("cache_full", "problem", _cache_full),
     ("swapping", "problem", _swapping),

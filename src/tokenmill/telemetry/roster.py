@@ -1,0 +1,90 @@
+"""The models that telemetry watches: those of this process, or those that replicas report."""
+
+import threading
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from tokenmill.telemetry.uplink import Dispatch
+from tokenmill.types.observation import EngineSnapshot, ModelInfo, ObservedModel
+from tokenmill.types.timeline import now
+
+SILENCE_S = 10.0  # a replica reports every second; after this long it is taken for gone
+KEPT_S = 900.0  # how long the last counts of a replica that is gone stay on /metrics, for a slow scraper to see
+
+_REMEMBERED_DISPATCHES = 64
+
+
+@dataclass(frozen=True)
+class _ReportedModel:
+    info: ModelInfo
+    state: EngineSnapshot
+
+    def snapshot(self) -> EngineSnapshot:
+        return self.state
+
+    def emptied(self) -> "_ReportedModel":
+        """Its totals stay true; its levels do not."""
+        memory = dict.fromkeys(self.state.memory_bytes, 0)
+        state = replace(self.state, running=0, waiting=0, swapped=0, kv_usage=0.0, swap_usage=0.0, memory_bytes=memory)
+        return _ReportedModel(self.info, state)
+
+
+@dataclass
+class _Replica:
+    models: Sequence[_ReportedModel] = ()
+    heard_s: float = 0.0
+    has_left: bool = False
+    dispatch_ids: deque[str] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_DISPATCHES))
+
+    @property
+    def is_live(self) -> bool:
+        return not self.has_left and now() - self.heard_s < SILENCE_S
+
+
+class Roster:
+    """Safe from any thread."""
+
+    def __init__(self, local_models: Sequence[ObservedModel]) -> None:
+        self._local_models = local_models
+        self._replicas: dict[str, _Replica] = {}
+        self._lock = threading.Lock()
+
+    def hear(self, dispatch: Dispatch) -> bool:
+        """False if this dispatch has come before."""
+        with self._lock:
+            replica = self._replicas.setdefault(dispatch.replica, _Replica())
+            replica.heard_s = now()
+            if dispatch.id in replica.dispatch_ids:
+                return False
+            replica.dispatch_ids.append(dispatch.id)
+            replica.models = [_ReportedModel(*model) for model in dispatch.models]
+            return True
+
+    def mark_left(self, name: str) -> None:
+        with self._lock:
+            if name in self._replicas:
+                self._replicas[name].has_left = True
+
+    def expire(self) -> list[str]:
+        """Drops the replicas that have long been gone, and names them."""
+        with self._lock:
+            expired = [name for name, replica in self._replicas.items() if now() - replica.heard_s > KEPT_S]
+            for name in expired:
+                del self._replicas[name]
+        return expired
+
+    def live(self) -> list[ObservedModel]:
+        with self._lock:
+            reported = [model for replica in self._replicas.values() if replica.is_live for model in replica.models]
+        return [*self._local_models, *reported]
+
+    def recent(self) -> list[ObservedModel]:
+        """The live models, and those that were lately lost, with their last totals."""
+        with self._lock:
+            reported = [
+                model if replica.is_live else model.emptied()
+                for replica in self._replicas.values()
+                for model in replica.models
+            ]
+        return [*self._local_models, *reported]
