@@ -20,6 +20,7 @@ set(options -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
 nanobind_add_module(_native NOMINSIZE
   csrc/bindings/module.cpp
   csrc/bindings/ops.cpp
+  csrc/bindings/search.cpp
   csrc/kernels/dispatch.cpp
   csrc/runtime/attention.cpp
   csrc/runtime/attention_heads.cpp
@@ -30,6 +31,7 @@ nanobind_add_module(_native NOMINSIZE
   csrc/runtime/rotary.cpp
   csrc/runtime/row_ops.cpp
   csrc/runtime/sampler.cpp
+  csrc/runtime/sampling.cpp
   csrc/runtime/thread_pool.cpp
   csrc/weights/gguf_blocks.cpp
   csrc/weights/matrix.cpp

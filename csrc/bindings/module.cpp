@@ -4,8 +4,11 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <chrono>
+
 #include "bindings/arrays.h"
 #include "bindings/ops.h"
+#include "bindings/search.h"
 #include "runtime/program.h"
 #include "weights/matrix.h"
 
@@ -14,6 +17,20 @@ namespace {
 
 using Indices = Array<const int32_t>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+double int8_peak(std::string_view isa, ThreadPool& pool) {
+  constexpr int kColumns = 8192, kRounds = 1000;
+  const Kernels& kernels = find_kernels(isa);
+  const std::vector<int8_t> inputs(kColumns, 1);
+  const auto reservation = pool.reserve();
+  const int pieces = 16 * pool.size();
+  const auto start = std::chrono::steady_clock::now();
+  pool.for_each(pieces, [&](int, int) {
+    for (int round = 0; round < kRounds; round++) kernels.multiply_bytes(inputs.data(), kColumns);
+  });
+  const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
+  return double(pieces) * kRounds * kColumns * kPanelRows / seconds.count();
+}
 
 void bind_machine(nb::module_& module) {
   module.def("instruction_sets", [] {
@@ -32,6 +49,7 @@ void bind_machine(nb::module_& module) {
         pool.for_each(pieces, [&](int index, int) { kernels.checksum(memory.data() + index * piece, piece); });
       },
       WithoutGil());
+  module.def("int8_peak", int8_peak, WithoutGil());
 }
 
 void bind_weights(nb::module_& module) {
@@ -70,11 +88,15 @@ void bind_cache(nb::module_& module) {
 
 void run_program(Program& program, const Indices& token_ids, const Indices& chunks, const Indices& block_table,
                  const Indices& output_rows, const Indices& sources, const Array<const uint8_t>& draws,
-                 const Array<int32_t>& tokens, const Array<float>& logprobs, const Array<int32_t>& candidate_ids,
-                 const Array<float>& candidate_logits, const Array<float>& logits) {
+                 const Array<const uint8_t>& adjustments, const Indices& masked_outputs,
+                 const Array<const uint32_t>& masks, const Array<int32_t>& tokens, const Array<float>& logprobs,
+                 const Array<int32_t>& candidate_ids, const Array<float>& candidate_logits,
+                 const Array<float>& candidate_logprobs, const Array<int32_t>& top_ids,
+                 const Array<float>& top_logprobs, const Array<float>& logits) {
   program.run({view(token_ids), view_as<Chunk>(chunks), view(block_table), view(output_rows), view_as<Source>(sources)},
-              view_as<Draw>(draws),
-              {view(tokens), view(logprobs), view(candidate_ids), view(candidate_logits), view(logits)});
+              {view_as<Draw>(draws), view_as<Adjustment>(adjustments), view(masked_outputs), view(masks)},
+              {view(tokens), view(logprobs), view(candidate_ids), view(candidate_logits), view(candidate_logprobs),
+               view(top_ids), view(top_logprobs), view(logits)});
 }
 
 void encode(Program& program, const Indices& token_ids, const Indices& chunks, const Indices& block_table,
@@ -108,4 +130,5 @@ NB_MODULE(_native, module) {
   tokenmill::bind_cache(module);
   tokenmill::bind_ops(module);
   tokenmill::bind_program(module);
+  tokenmill::bind_search(module);
 }

@@ -56,17 +56,4 @@ inline float exponentiate(const float* values, int count, float shift, float fac
   return total;
 }
 
-inline uint32_t checksum(const uint8_t* bytes, size_t count) {
-  constexpr int kStreams = 4;
-  const size_t length = count / kStreams / 64 * 64;
-  Words sum{};
-  for (size_t line = 0; line < length; line += 64)
-    for (int stream = 0; stream < kStreams; stream++) {
-      const uint8_t* from = bytes + stream * length + line;
-      __builtin_prefetch(from + 2048, 0, 2);
-      for (size_t i = 0; i < 64; i += sizeof sum) sum += load<Words>(from + i);
-    }
-  return reduce_max(Ints(sum));
-}
-
 }  // namespace tokenmill::TOKENMILL_ISA

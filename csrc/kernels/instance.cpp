@@ -6,6 +6,7 @@
 #include "kernels/finish.h"
 #include "kernels/kv_store.h"
 #include "kernels/matmul.h"
+#include "kernels/probes.h"
 #include "kernels/quantize.h"
 
 #define TOKENMILL_QUOTE(name) #name
@@ -32,6 +33,7 @@ constexpr Kernels make_kernels(std::integer_sequence<int, kFormat...>) {
       .transpose_block = transpose_block,
       .quantize_block = quantize_block,
       .checksum = checksum,
+      .multiply_bytes = multiply_bytes,
   };
 }
 

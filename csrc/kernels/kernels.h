@@ -141,6 +141,8 @@ struct Kernels {
 
   // Reads memory as fast as one thread can, to measure that limit.
   uint32_t (*checksum)(const uint8_t* bytes, size_t count);
+  // Likewise for int8 multiply-adds: kPanelRows for each input, with nothing else to do.
+  int32_t (*multiply_bytes)(const int8_t* inputs, int count);
 };
 
 // Those this processor can run, the fastest first.

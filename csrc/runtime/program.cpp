@@ -12,8 +12,8 @@ Program::Program(const Kernels& kernels, ThreadPool& pool, const KvCache* cache,
   for (int thread = 0; thread < pool.size(); thread++) samplers_.emplace_back(kernels, output.width());
 }
 
-void Program::run(const Batch& batch, std::span<const Draw> draws, const Results& results) {
-  replay(batch, [&] { sample(draws, results); });
+void Program::run(const Batch& batch, const Choices& choices, const Results& results) {
+  replay(batch, [&] { sample_rows(step_.pool, samplers_, output_, choices, results); });
 }
 
 void Program::encode(const Batch& batch, std::span<float> rows) {
@@ -74,28 +74,6 @@ void Program::find_blocks(const Batch& batch) {
     require(has_blocks(chunk.table_start, chunk.first_position + chunk.tokens), "a chunk is outside its block table");
     step_.tables.insert(step_.tables.end(), chunk.tokens, &batch.block_table[chunk.table_start]);
   }
-}
-
-void Program::sample(std::span<const Draw> draws, const Results& results) {
-  const size_t rows = output_.rows(), vocabulary = output_.width();
-  const size_t candidates = rows ? results.candidate_ids.size() / rows : 0;
-  require(draws.size() == rows && results.tokens.size() == rows && results.logprobs.size() == rows &&
-              candidates <= vocabulary && results.candidate_logits.size() == results.candidate_ids.size() &&
-              (results.logits.empty() || results.logits.size() == rows * vocabulary),
-          "the draws and results do not match the output rows");
-  for (const Draw& draw : draws)
-    require(draw.given_token < output_.width() && draw.temperature >= 0 && draw.top_p >= 0, "a draw is out of range");
-
-  step_.pool.for_each(rows, [&](int row, int thread) {
-    const float* logits = output_.row(row);
-    const Drawn drawn = samplers_[thread].draw(logits, draws[row]);
-    results.tokens[row] = drawn.token;
-    results.logprobs[row] = drawn.logprob;
-    if (candidates && drawn.logprob == drawn.logprob)
-      samplers_[thread].best(logits, results.candidate_ids.subspan(row * candidates, candidates),
-                             results.candidate_logits.subspan(row * candidates, candidates));
-    if (!results.logits.empty()) std::copy_n(logits, vocabulary, &results.logits[row * vocabulary]);
-  });
 }
 
 size_t Program::scratch_bytes() const {

@@ -6,17 +6,9 @@
 
 #include "runtime/kv_cache.h"
 #include "runtime/op.h"
-#include "runtime/sampler.h"
+#include "runtime/sampling.h"
 
 namespace tokenmill {
-
-struct Results {
-  std::span<int32_t> tokens;  // per output row
-  std::span<float> logprobs;
-  std::span<int32_t> candidate_ids;  // [output rows][any number]
-  std::span<float> candidate_logits;
-  std::span<float> logits;  // [output rows][vocabulary], or empty
-};
 
 // What an op did in the latest step.
 struct OpTrace {
@@ -30,7 +22,7 @@ class Program {
   Program(const Kernels& kernels, ThreadPool& pool, const KvCache* cache, std::vector<Op*> ops, const Buffer& output);
   Program(const Program&) = delete;
 
-  void run(const Batch& batch, std::span<const Draw> draws, const Results& results);
+  void run(const Batch& batch, const Choices& choices, const Results& results);
   // Copies the output's rows, unless `rows` is empty.
   void encode(const Batch& batch, std::span<float> rows);
 
@@ -43,7 +35,6 @@ class Program {
   void replay(const Batch& batch, const std::function<void()>& deliver);
   void begin_step(const Batch& batch);
   void find_blocks(const Batch& batch);
-  void sample(std::span<const Draw> draws, const Results& results);
 
   Step step_;
   const KvCache* cache_;

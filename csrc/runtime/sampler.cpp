@@ -1,41 +1,84 @@
 #include "runtime/sampler.h"
 
 #include <algorithm>
+#include <bit>
 #include <cfloat>
 #include <cmath>
 
 namespace tokenmill {
 
+// Stands for -inf, which the kernels would report as an overflow. Its weight is exactly 0 at any temperature.
+constexpr float kBarred = -FLT_MAX;
+
 // Everything is reserved here, because tasks must not throw. Untouched pages cost nothing.
 Sampler::Sampler(const Kernels& kernels, int vocabulary)
     : kernels_(kernels),
       vocabulary_(vocabulary),
-      weights_(memory_.reserve<float>(round_up(vocabulary, kBlockColumns))) {
+      weights_(memory_.reserve<float>(2 * round_up(vocabulary, kBlockColumns))),
+      adjusted_(weights_ + round_up(vocabulary, kBlockColumns)) {
   kept_.reserve(vocabulary);
   ranked_.reserve(vocabulary);
 }
 
-Drawn Sampler::draw(const float* logits, const Draw& draw) {
+void Sampler::sample(const float* logits, const RowChoice& choice, const RowResult& result) {
   const float highest = kernels_.finite_max(logits, vocabulary_);
-  if (std::isnan(highest)) return {0, highest};
+  result.token = 0;
+  result.logprob = highest;
+  if (std::isnan(highest)) return;
   const float log_total = std::log(kernels_.exponentiate(logits, vocabulary_, highest, 1, weights_));
-  const int32_t token = draw.given_token >= 0 ? draw.given_token : choose(logits, highest, draw);
-  return {token, logits[token] - highest - log_total};
+  const auto logprob = [&](int32_t id) { return logits[id] - highest - log_total; };
+
+  const float* adjusted = adjust(logits, choice);
+  if (choice.draw.given_token >= 0) {
+    result.token = choice.draw.given_token;
+  } else if (adjusted == logits) {
+    result.token = choose(logits, highest, choice.draw, choice.draw.temperature == 1);
+  } else {
+    const float best = kernels_.finite_max(adjusted, vocabulary_);
+    result.token = best > kBarred ? choose(adjusted, best, choice.draw, false) : kNoToken;
+  }
+  result.logprob = result.token == kNoToken ? 0 : logprob(result.token);
+
+  rank_best(adjusted, result.candidate_ids);
+  std::ranges::transform(result.candidate_ids, result.candidate_logprobs.begin(), logprob);
+  std::ranges::transform(result.candidate_ids, result.candidate_logits.begin(),
+                         [&](int32_t id) { return adjusted[id] > kBarred ? adjusted[id] : -INFINITY; });
+  rank_best(logits, result.top_ids);
+  std::ranges::transform(result.top_ids, result.top_logprobs.begin(), logprob);
 }
 
-void Sampler::best(const float* logits, std::span<int32_t> ids, std::span<float> values) {
+// Gives `logits` itself if nothing changes.
+const float* Sampler::adjust(const float* logits, const RowChoice& choice) {
+  if (choice.adjustments.empty() && !choice.mask) return logits;
+  std::copy_n(logits, vocabulary_, adjusted_);
+  for (const Adjustment& each : choice.adjustments) {
+    const float logit = logits[each.token];
+    const float penalised = logit > 0 ? logit / each.repetition : logit * each.repetition;
+    adjusted_[each.token] = std::clamp(std::min(penalised, FLT_MAX) + each.shift, kBarred, FLT_MAX);
+  }
+  for (int first = 0; choice.mask && first < vocabulary_; first += kMaskBits) {
+    uint32_t barred = ~choice.mask[first / kMaskBits];
+    if (barred == ~0u) {
+      std::fill_n(adjusted_ + first, kMaskBits, kBarred);
+    } else {
+      for (; barred; barred &= barred - 1) adjusted_[first + std::countr_zero(barred)] = kBarred;
+    }
+  }
+  return adjusted_;
+}
+
+// The ids of the highest logits, highest first.
+void Sampler::rank_best(const float* logits, std::span<int32_t> ids) {
+  if (ids.empty()) return;
   keep_best(logits, ids.size());
   std::sort(kept_.begin(), kept_.end(), is_better);
-  for (size_t i = 0; i < kept_.size(); i++) {
-    ids[i] = kept_[i].id;
-    values[i] = kept_[i].logit;
-  }
+  std::ranges::transform(kept_, ids.begin(), &Candidate::id);
 }
 
-// Expects weights_ at temperature 1.
-int32_t Sampler::choose(const float* logits, float highest, const Draw& draw) {
+// `has_weights`: weights_ already belong to these logits and this temperature.
+int32_t Sampler::choose(const float* logits, float highest, const Draw& draw, bool has_weights) {
   if (draw.temperature == 0) return std::find(logits, logits + vocabulary_, highest) - logits;
-  if (draw.temperature != 1)
+  if (!has_weights)
     kernels_.exponentiate(logits, vocabulary_, highest, std::clamp(1 / draw.temperature, FLT_MIN, FLT_MAX), weights_);
 
   double total = 0;

@@ -18,9 +18,31 @@ struct Draw {
   int32_t given_token;
 };
 
-struct Drawn {
+// ADJUSTMENT, likewise.
+struct Adjustment {
+  int32_t output;
   int32_t token;
-  float logprob;  // NaN if any logit is not finite
+  float repetition;
+  float shift;
+};
+
+constexpr int kMaskBits = 32;
+constexpr int32_t kNoToken = -1;
+
+struct RowChoice {
+  Draw draw;
+  std::span<const Adjustment> adjustments;
+  const uint32_t* mask;  // or null
+};
+
+// One row of Samples, likewise.
+struct RowResult {
+  int32_t& token;
+  float& logprob;  // NaN if any logit is not finite, and then the lists are left alone
+  std::span<int32_t> candidate_ids;
+  std::span<float> candidate_logits, candidate_logprobs;
+  std::span<int32_t> top_ids;
+  std::span<float> top_logprobs;
 };
 
 // One thread's sampler, with its working memory.
@@ -28,9 +50,7 @@ class Sampler {
  public:
   Sampler(const Kernels& kernels, int vocabulary);
 
-  Drawn draw(const float* logits, const Draw& draw);
-  // The highest logits and their ids, highest first.
-  void best(const float* logits, std::span<int32_t> ids, std::span<float> values);
+  void sample(const float* logits, const RowChoice& choice, const RowResult& result);
 
  private:
   struct Candidate {
@@ -39,7 +59,9 @@ class Sampler {
   };
   static bool is_better(Candidate a, Candidate b) { return a.logit > b.logit || (a.logit == b.logit && a.id < b.id); }
 
-  int32_t choose(const float* logits, float highest, const Draw& draw);
+  const float* adjust(const float* logits, const RowChoice& choice);
+  void rank_best(const float* logits, std::span<int32_t> ids);
+  int32_t choose(const float* logits, float highest, const Draw& draw, bool has_weights);
   void keep_best(const float* logits, int count);
   void keep_mass(double mass);
   double kept_mass() const;
@@ -47,7 +69,7 @@ class Sampler {
   const Kernels& kernels_;
   int vocabulary_;
   Scratch memory_;
-  float* weights_;  // per id
+  float *weights_, *adjusted_;  // per id
   std::vector<Candidate> kept_, ranked_;
 };
 

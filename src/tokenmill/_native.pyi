@@ -16,6 +16,12 @@ def instruction_sets() -> list[str]:
 class ThreadPool:
     def __init__(self, threads: int, /) -> None: ...
 
+def int8_peak(isa: str, pool: ThreadPool, /) -> float:
+    """Multiply-adds per second, measured for some tens of milliseconds."""
+
+def dot_rows(codes: NDArray[np.int8], query: NDArray[np.int16], products: NDArray[np.float32], /) -> None:
+    """Write each row's product with the query, exactly, to `products`."""
+
 def read_memory(isa: str, pool: ThreadPool, memory: NDArray[np.uint8], /) -> None:
     """Read it once with all threads, to be timed."""
 
@@ -175,14 +181,20 @@ class Program:
         output_rows: NDArray[np.int32],
         sources: NDArray[np.int32],
         draws: NDArray[np.uint8],
+        adjustments: NDArray[np.uint8],
+        masked_outputs: NDArray[np.int32],
+        masks: NDArray[np.uint32],
         tokens: NDArray[np.int32],
         logprobs: NDArray[np.float32],
         candidate_ids: NDArray[np.int32],
         candidate_logits: NDArray[np.float32],
+        candidate_logprobs: NDArray[np.float32],
+        top_ids: NDArray[np.int32],
+        top_logprobs: NDArray[np.float32],
         logits: NDArray[np.float32],
         /,
     ) -> None:
-        """One step, without the GIL. Fills the last five arrays; the last three may be empty."""
+        """One step, without the GIL. Fills the arrays from `tokens` on; all but the first two of those may be empty."""
     def encode(
         self,
         token_ids: NDArray[np.int32],

@@ -62,8 +62,11 @@ class CpuStage:
         self._latest, self._sampled = self._main, True
         out = Samples.allocate(batch, self._main.output_width)
         indices = batch.token_ids, batch.chunks, batch.block_table, batch.output_rows, batch.sources
-        results = out.tokens, out.logprobs, out.candidate_ids, out.candidate_logits, out.logits
-        self._main.native.run(*indices, batch.draws.view(np.uint8), *results)
+        choices = batch.draws.view(np.uint8), batch.adjustments.view(np.uint8), batch.masked_outputs, batch.masks
+        candidates = out.candidate_ids, out.candidate_logits, out.candidate_logprobs
+        self._main.native.run(
+            *indices, *choices, out.tokens, out.logprobs, *candidates, out.top_ids, out.top_logprobs, out.logits
+        )
         return out
 
     def encode(self, batch: EncoderBatch) -> NDArray[np.float32]:

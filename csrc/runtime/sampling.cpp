@@ -1,0 +1,49 @@
+#include "runtime/sampling.h"
+
+namespace tokenmill {
+namespace {
+
+void check(const Choices& choices, const Results& results, size_t rows, int vocabulary) {
+  const size_t logits = rows * vocabulary, candidates = results.candidate_ids.size(), top = results.top_ids.size();
+  require(choices.draws.size() == rows && results.tokens.size() == rows && results.logprobs.size() == rows &&
+              candidates <= logits && results.candidate_logits.size() == candidates &&
+              results.candidate_logprobs.size() == candidates && top <= logits && results.top_logprobs.size() == top &&
+              (results.logits.empty() || results.logits.size() == logits),
+          "the draws and results do not match the output rows");
+  for (const Draw& draw : choices.draws)
+    require(draw.given_token < vocabulary && draw.temperature >= 0 && draw.top_p >= 0, "a draw is out of range");
+  for (const Adjustment& each : choices.adjustments)
+    require(each.token >= 0 && each.token < vocabulary && each.repetition > 0, "an adjustment is out of range");
+  require(std::ranges::is_sorted(choices.adjustments, {}, &Adjustment::output) &&
+              std::ranges::is_sorted(choices.masked_outputs),
+          "the adjustments and masks are not in the order of their outputs");
+  require(choices.masks.size() == choices.masked_outputs.size() * ceil_div(vocabulary, kMaskBits),
+          "the masks do not match the vocabulary");
+}
+
+RowChoice choice_of(const Choices& choices, int row, int vocabulary) {
+  const auto adjustments = std::ranges::equal_range(choices.adjustments, row, {}, &Adjustment::output);
+  const auto masked = std::ranges::equal_range(choices.masked_outputs, row);
+  const size_t mask_start = (masked.begin() - choices.masked_outputs.begin()) * ceil_div(vocabulary, kMaskBits);
+  return {choices.draws[row],
+          {adjustments.begin(), adjustments.end()},
+          masked.empty() ? nullptr : &choices.masks[mask_start]};
+}
+
+}  // namespace
+
+void sample_rows(ThreadPool& pool, std::span<Sampler> samplers, const Buffer& logits, const Choices& choices,
+                 const Results& results) {
+  const size_t rows = logits.rows();
+  check(choices, results, rows, logits.width());
+  pool.for_each(rows, [&](int row, int thread) {
+    const auto part = [&](auto all) { return all.subspan(row * (all.size() / rows), all.size() / rows); };
+    samplers[thread].sample(
+        logits.row(row), choice_of(choices, row, logits.width()),
+        {results.tokens[row], results.logprobs[row], part(results.candidate_ids), part(results.candidate_logits),
+         part(results.candidate_logprobs), part(results.top_ids), part(results.top_logprobs)});
+    std::copy_n(logits.row(row), part(results.logits).size(), part(results.logits).begin());
+  });
+}
+
+}  // namespace tokenmill
