@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
 from tokenmill.config.settings import ModelSettings
+from tokenmill.engine.op_times import OpTimes
 from tokenmill.engine.study import Study
 from tokenmill.errors import EngineError, OverloadedError, RequestError, RequestTimeoutError
-from tokenmill.ops.backend import Stage
+from tokenmill.ops.backend import OverlappingStage, Stage
 from tokenmill.scheduler import PrefillPacer
 from tokenmill.types.observation import EngineSnapshot
 from tokenmill.types.request import AnyRequest, Output
@@ -37,6 +38,9 @@ class _Totals:
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
     decode_bytes: int = 0
+    drafts: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     step_tokens: Counter[int] = field(default_factory=Counter)
 
 
@@ -45,7 +49,8 @@ class BaseBatcher(ABC, Generic[W]):
 
     def __init__(self, name: str, stage: Stage, settings: ModelSettings) -> None:
         self._stage, self._settings = stage, settings
-        self._pacer = PrefillPacer()
+        self._pacer = PrefillPacer(stage.step_tokens) if isinstance(stage, OverlappingStage) else PrefillPacer()
+        self._op_times = OpTimes(stage)
         self._study = Study(name, settings.tensor_dump) if settings.study_mode else None
         self._lock = threading.Lock()
         self._by_request: dict[AnyRequest, W] = {}
@@ -116,6 +121,7 @@ class BaseBatcher(ABC, Generic[W]):
     def _account(self, prefill_tokens: int, decode_tokens: int, seconds: float) -> None:
         totals = self._totals
         self._pacer.observe(prefill_tokens, decode_tokens, seconds)
+        self._op_times.observe("prefill" if prefill_tokens else "decode", seconds)
         totals.step_tokens[prefill_tokens + decode_tokens] += 1
         totals.prefill_tokens += prefill_tokens
         if prefill_tokens:
@@ -133,6 +139,10 @@ class BaseBatcher(ABC, Generic[W]):
             prefill_seconds_total=totals.prefill_seconds,
             decode_seconds_total=totals.decode_seconds,
             decode_bytes_total=totals.decode_bytes,
+            drafts_total=totals.drafts,
+            drafted_tokens_total=totals.drafted_tokens,
+            accepted_tokens_total=totals.accepted_tokens,
+            op_seconds_total=self._op_times.totals(),
             **state,
         )
 

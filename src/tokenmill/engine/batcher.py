@@ -1,56 +1,83 @@
-"""A generating model's requests, and the step that advances them: schedule, run, update."""
+"""A generating model's requests, and the step that advances them: schedule, launch, land."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from tokenmill.config.settings import ModelSettings
 from tokenmill.engine.base import BaseBatcher, stamp
 from tokenmill.engine.generation import Generation
-from tokenmill.ops.backend import BLOCK_TOKENS, KvPool, Stage
+from tokenmill.engine.speculation import DraftModel, Speculator
+from tokenmill.ops.backend import BLOCK_TOKENS, KvPool, OverlappingStage, Stage
 from tokenmill.ops.batch import Samples
-from tokenmill.runner.steps import run_step
+from tokenmill.runner.steps import Choices, prepare_cache, to_batch
 from tokenmill.scheduler import Scheduler, Sequence, Step
 from tokenmill.types.observation import EngineSnapshot
+from tokenmill.types.request import Output
 from tokenmill.types.timeline import now
 
 
+@dataclass(slots=True)
+class _Share:
+    """One request's output rows in a step."""
+
+    generation: Generation
+    scored: range
+    drawn: range
+    draft: list[int]
+
+
+@dataclass(slots=True)
+class _Flight:
+    """A step that has been launched."""
+
+    step: Step
+    shares: list[_Share]
+    wait: Callable[[], Samples]
+    begun: float
+    launched: float
+    holds_up_next: bool = False  # the next step cannot be prepared without its tokens
+
+
 class Batcher(BaseBatcher[Generation]):
-    def __init__(self, name: str, stage: Stage, pool: KvPool, settings: ModelSettings, kv_bytes_per_token: int) -> None:
+    """On a CPU, each step lands before the next is launched. An OverlappingStage has several in flight."""
+
+    def __init__(
+        self,
+        name: str,
+        stage: Stage,
+        pool: KvPool,
+        settings: ModelSettings,
+        kv_bytes_per_token: int,
+        draft: DraftModel | None = None,
+    ) -> None:
         super().__init__(name, stage, settings)
         self._kv_bytes_per_token = kv_bytes_per_token
-        self._scheduler = Scheduler(pool.blocks, pool.swap_blocks, settings.max_concurrent)
+        self._overlapping = stage if isinstance(stage, OverlappingStage) else None
+        self._depth = self._overlapping.steps_in_flight if self._overlapping else 1
+        self._carries_tokens = self._overlapping is not None and self._overlapping.carries_tokens
+        micro_batches = 1 if self._carries_tokens else self._depth
+        self._scheduler = Scheduler(pool.blocks, pool.swap_blocks, settings.max_concurrent, micro_batches)
+        self._speculator = None if settings.draft == "none" else Speculator(draft)
+        self._draft_weight_bytes = draft.stage.weight_bytes if draft else 0
         self._by_sequence: dict[Sequence, Generation] = {}
+        self._flights: deque[_Flight] = deque()
+        self._last_landing = 0.0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._by_request or self._flights)
 
     @property
     def is_streaming(self) -> bool:
-        return any(sequence.is_decoding for sequence in self._scheduler.running)
+        return any(len(sequence.tokens) > sequence.prompt_length for sequence in self._scheduler.running)
 
     def step(self, anyone_streaming: bool) -> None:
-        with self._lock:
-            self._drop_unwanted()
-            step = self._scheduler.schedule(self._pacer.budget(anyone_streaming))
-            sampling = self._begin(step)
-        self._deliver()
-        if not step.chunks:
-            return
-
-        start = now()
-        samples = run_step(
-            self._stage,
-            step,
-            [generation.next_draw() for generation in sampling],
-            max((generation.num_candidates for generation in sampling), default=0),
-            any(generation.request.params.return_logits for generation in sampling),
-        )
-        end = now()
-
-        with self._lock:
-            self._scheduler.commit(step)
-            self._account_step(step, end - start)
-            for row, generation in enumerate(sampling):
-                self._advance(generation, samples, row, end)
-        self._deliver()
-        if self._study:
-            self._study.report(
-                len(step.chunks), step.source_tokens + step.prefill_tokens, end - start, self._stage.traces()
-            )
+        if self._flights and self._flights[-1].holds_up_next:
+            self._land()
+        launched = self._launch(anyone_streaming)
+        if self._flights and (not launched or len(self._flights) >= self._depth):
+            self._land()
 
     def snapshot(self) -> EngineSnapshot:
         scheduler, block_bytes = self._scheduler, self._kv_bytes_per_token * BLOCK_TOKENS
@@ -62,7 +89,7 @@ class Batcher(BaseBatcher[Generation]):
                 kv_usage=scheduler.pool.num_used / scheduler.pool.size,
                 swap_usage=scheduler.swap_pool.num_used / max(1, scheduler.swap_pool.size),
                 memory_bytes={
-                    "weights": self._stage.weight_bytes,
+                    "weights": self._stage.weight_bytes + self._draft_weight_bytes,
                     "kv_live": scheduler.pool.num_used * block_bytes,
                     "kv_cached": scheduler.pool.num_idle * block_bytes,
                     "swap": scheduler.swap_pool.num_used * block_bytes,
@@ -82,38 +109,136 @@ class Batcher(BaseBatcher[Generation]):
         self._scheduler.remove(work.sequence, poisoned=poisoned)
         del self._by_sequence[work.sequence]
         work.request.preemptions = work.sequence.preemptions
+        if self._speculator:
+            self._speculator.forget(work)
 
-    def _begin(self, step: Step) -> list[Generation]:
-        """Stamp the step's requests, and give those that it will sample a token for."""
+    def _launch(self, anyone_streaming: bool) -> bool:
+        with self._lock:
+            self._drop_unwanted()
+            step = self._scheduler.schedule(self._pacer.budget(anyone_streaming))
+            self._stamp(step)
+        self._deliver()
+        begun = now()
+        prepare_cache(self._stage, step)
+        if not step.chunks:
+            return False
+
+        self._add_drafts(step)
+        choices = Choices()
+        shares = [self._add_outputs(sequence, count, choices) for sequence, count in step.chunks]
+        batch, launched = to_batch(step, choices), now()
+        wait = self._overlapping.launch(batch) if self._overlapping else lambda: self._stage.run(batch)
+        with self._lock:
+            self._scheduler.commit(step)
+        self._flights.append(flight := _Flight(step, shares, wait, begun, launched))
+        for share in shares:
+            share.generation.sequence.awaited += len(share.drawn) > 0
+        if self._carries_tokens:
+            self._carry_tokens(flight)
+        return True
+
+    def _stamp(self, step: Step) -> None:
         for sequence in step.sources:
             stamp(self._by_sequence[sequence].request, len(step.sources))
-        sampling = []
-        for sequence, count in step.chunks:
-            generation = self._by_sequence[sequence]
-            stamp(generation.request, len(step.chunks))
-            generation.request.cached_tokens = sequence.cached_tokens
-            if count == sequence.pending:
-                sampling.append(generation)
-        return sampling
+        for sequence, _ in step.chunks:
+            request = self._by_sequence[sequence].request
+            stamp(request, len(step.chunks))
+            request.cached_tokens = sequence.cached_tokens
 
-    def _account_step(self, step: Step, seconds: float) -> None:
-        decode_tokens = sum(count for _, count in step.chunks) - step.prefill_tokens
+    def _add_drafts(self, step: Step) -> None:
+        if not self._speculator:
+            return
+        decoding = [self._by_sequence[sequence] for sequence, _ in step.chunks if sequence.is_decoding]
+        if drafts := self._speculator.draft(decoding):
+            with self._lock:
+                for generation, draft in drafts.items():
+                    self._scheduler.attach_draft(generation.sequence, draft)
+
+    def _add_outputs(self, sequence: Sequence, count: int, choices: Choices) -> _Share:
+        generation, first = self._by_sequence[sequence], len(choices.draws)
+        if positions := sequence.scored_positions(count):
+            generation.add_scoring(choices, positions)
+        if count == sequence.pending:
+            generation.add_draws(choices)
+        middle = first + len(positions)
+        return _Share(generation, range(first, middle), range(middle, len(choices.draws)), sequence.draft)
+
+    def _carry_tokens(self, flight: _Flight) -> None:
+        """Lets the next step take this one's tokens from the device, if no request needs to see them first."""
+        going_on = [share for share in flight.shares if share.drawn and share.generation.tokens_left > 1]
+        flight.holds_up_next = any(
+            share.draft
+            or share.generation.draws_depend_on_tokens
+            or (self._speculator and self._speculator.is_promising(share.generation, len(going_on)))
+            for share in going_on
+        )
+        if not flight.holds_up_next:
+            for share in going_on:
+                share.generation.sequence.add_placeholder(share.drawn.start)
+
+    def _land(self) -> None:
+        flight = self._flights.popleft()
+        samples, step = flight.wait(), flight.step
+        earlier, self._last_landing = self._last_landing, (end := now())
+        seconds = end - max(flight.begun, earlier)
+        drafted = sum(len(share.draft) for share in flight.shares)
+        with self._lock:
+            self._account_step(step, drafted, seconds)
+            accepted = sum(self._take(share, samples, end) for share in flight.shares)
+        self._deliver()
+        if self._speculator and not step.prefill_tokens:
+            self._speculator.observe(len(step.chunks), drafted, accepted, end - max(flight.launched, earlier))
+        if self._study:
+            self._study.report(
+                len(step.chunks), step.source_tokens + step.prefill_tokens, seconds, self._stage.traces()
+            )
+
+    def _account_step(self, step: Step, drafted: int, seconds: float) -> None:
+        decode_tokens = sum(count for _, count in step.chunks) - step.prefill_tokens + drafted
         self._account(step.source_tokens + step.prefill_tokens, decode_tokens, seconds)
         if not step.prefill_tokens:
             context_tokens = sum(len(sequence.source) + sequence.computed for sequence, _ in step.chunks)
             self._totals.decode_bytes += self._stage.weight_bytes_read + context_tokens * self._kv_bytes_per_token
 
-    def _advance(self, generation: Generation, samples: Samples, row: int, time: float) -> None:
+    def _take(self, share: _Share, samples: Samples, time: float) -> int:
+        """Gives how many drafted tokens were right."""
+        generation, accepted = share.generation, 0
+        generation.sequence.awaited -= len(share.drawn) > 0
+        if generation.sequence not in self._by_sequence:  # it ended while this step was in flight
+            return 0
         try:
-            output = generation.advance(samples, row)
+            if share.scored:
+                generation.take_scores(samples, share.scored)
+            for row in share.drawn:
+                output = generation.advance(samples, row)
+                self._emit(generation, output, time)
+                was_drafted = output.token_ids == (*share.draft[accepted : accepted + 1],) != ()
+                accepted += was_drafted
+                if output.finish_reason:
+                    break
+                generation.sequence.append(output.token_ids[0], is_computed=was_drafted)
+                if not was_drafted:
+                    break
         except Exception as error:
             self._fail(generation, error)
-            return
+        if share.draft:
+            self._count_draft(generation, len(share.draft), accepted)
+        return accepted
+
+    def _emit(self, generation: Generation, output: Output, time: float) -> None:
         stamps = generation.request.timeline.tokens
         self._totals.prompt_tokens += 0 if stamps else generation.request.prompt_tokens
-        self._totals.generation_tokens += 1
-        stamps.append(time)
+        if output.token_ids:
+            self._totals.generation_tokens += 1
+            stamps.append(time)
         if output.finish_reason:
             self._finish(generation, output)
         else:
             self._outbox.append((generation.request, output))
+
+    def _count_draft(self, generation: Generation, drafted: int, accepted: int) -> None:
+        self._totals.drafts += 1
+        self._totals.drafted_tokens += drafted
+        self._totals.accepted_tokens += accepted
+        generation.request.drafted_tokens += drafted
+        generation.request.accepted_tokens += accepted

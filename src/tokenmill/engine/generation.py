@@ -2,15 +2,20 @@
 
 import math
 import secrets
+from itertools import takewhile
+
+import numpy as np
 
 from tokenmill.engine.base import not_finite
-from tokenmill.ops.batch import Samples
-from tokenmill.runner.steps import GREEDY, Draw
+from tokenmill.errors import InvalidRequestError
+from tokenmill.ops.batch import NO_TOKEN, Samples, mask_words
+from tokenmill.runner.steps import GREEDY, Choices, Draw, scoring
+from tokenmill.sampling.adjustments import Adjuster, has_penalties
 from tokenmill.sampling.random import uniform
 from tokenmill.sampling.strategies import StrategySampler
 from tokenmill.scheduler import Sequence
 from tokenmill.text import TextStream, Tokenizer
-from tokenmill.types.request import FinishReason, Output, Request
+from tokenmill.types.request import Alternatives, Constraint, FinishReason, Output, PromptScores, Request
 
 _MAX_TEMPERATURE = 1e30  # a draw holds it in 32 bits
 
@@ -21,8 +26,12 @@ class Generation:
     ) -> None:
         params, prompt_ids = request.params, sequence.tokens.tolist()
         self.request, self.sequence = request, sequence
-        self._max_length = min(max_length, len(prompt_ids) + (params.max_tokens or max_length))
-        self._end_ids = frozenset() if params.ignore_eos else tokenizer.end_ids
+        self._vocab_size, self._answered = vocab_size, 0
+        self._max_tokens = min(
+            max_length - len(prompt_ids), max_length if params.max_tokens is None else params.max_tokens
+        )
+        own_end_ids = frozenset() if params.ignore_eos and not request.constraint else tokenizer.end_ids
+        self._end_ids = frozenset(token for token in (*own_end_ids, *params.stop_token_ids) if token < vocab_size)
         self._text = TextStream(tokenizer, prompt_ids, params.stop)
         self._seed = secrets.randbits(64) if params.seed is None else params.seed
         top_k = max(0, min(params.top_k, vocab_size))
@@ -35,31 +44,116 @@ class Generation:
             banned_ids=_unspeakable_ids(tokenizer, vocab_size),
             end_ids=tokenizer.end_ids,
         )
-        self.num_candidates = min(self._strategy.num_candidates, vocab_size) if self._strategy else 0
+        self._num_candidates = min(self._strategy.num_candidates, vocab_size) if self._strategy else 0
+        is_adjusted = has_penalties(params) or params.logit_bias or params.min_tokens
+        self._adjuster = Adjuster(params, prompt_ids, self._end_ids) if is_adjusted else None
+        self._prompt_scores = PromptScores() if params.prompt_logprobs else None
+        self._fault: Exception | None = None  # found while a step was being prepared
+        # If not, the next draw can be prepared before this one's token is known.
+        self.draws_depend_on_tokens = bool(self._strategy or request.constraint or has_penalties(params))
 
-    def next_draw(self) -> Draw:
-        """A strategy chooses among the candidates itself, and uses the best token only to find their probabilities."""
-        return GREEDY if self._strategy else (uniform(self._seed, len(self.sequence.tokens)), *self._filters)
+    @property
+    def tokens_left(self) -> int:
+        """At most, after those that the sequence holds."""
+        return self._max_tokens - (len(self.sequence.tokens) - self.sequence.prompt_length)
+
+    def draw_at(self, position: int) -> Draw:
+        """A strategy chooses among the candidates itself."""
+        return GREEDY if self._strategy else (uniform(self._seed, position), *self._filters)
+
+    def add_scoring(self, choices: Choices, positions: range) -> None:
+        """Outputs at these positions of the prompt, each to score the token after it."""
+        choices.draws += [scoring(self.sequence.tokens[position + 1]) for position in positions]
+        choices.num_top = max(choices.num_top, self.request.params.top_logprobs)
+
+    def add_draws(self, choices: Choices) -> None:
+        """An output for the next token, and one after each drafted token. Cuts the draft where it cannot be right."""
+        params, sequence, first = self.request.params, self.sequence, len(choices.draws)
+        if sequence.draft:
+            sequence.draft = [*takewhile(lambda t: t < self._vocab_size and t not in self._end_ids, sequence.draft)]
+        if constraint := self.request.constraint:
+            try:
+                self._add_masks(constraint, choices)
+            except Exception as error:
+                self._fault = error
+        if self._adjuster:
+            answered = len(sequence.tokens) - sequence.prompt_length
+            choices.adjustments += self._adjuster.adjustments(first, answered, sequence.draft)
+        choices.draws += [self.draw_at(len(sequence.tokens) + index) for index in range(len(sequence.draft) + 1)]
+        choices.num_candidates = max(choices.num_candidates, self._num_candidates)
+        choices.num_top = max(choices.num_top, params.top_logprobs)
+        choices.keep_logits |= params.return_logits
+
+    def take_scores(self, samples: Samples, rows: range) -> None:
+        assert self._prompt_scores is not None
+        logprobs = samples.logprobs[rows.start : rows.stop]
+        if np.isnan(logprobs).any():
+            raise not_finite("logits")
+        self._prompt_scores.logprobs.extend(logprobs.tolist())
+        self._prompt_scores.top_logprobs.extend(self._alternatives(samples, row) for row in rows)
 
     def advance(self, samples: Samples, row: int) -> Output:
-        token, logprob = samples.tokens.item(row), samples.logprobs.item(row)
-        if math.isnan(logprob):
-            raise not_finite("logits")
-        if self._strategy:
-            ids = samples.candidate_ids[row, : self.num_candidates]
-            logits = samples.candidate_logits[row, : self.num_candidates]
-            chosen = self._strategy.choose(ids, logits)
-            token, logprob = ids.item(chosen), logprob + logits.item(chosen) - logits.item(0)
-        self.sequence.tokens.append(token)
+        """Takes the token of this output row. The caller appends it to the sequence."""
+        params = self.request.params
+        prompt_scores, self._prompt_scores = self._prompt_scores, None
+        if not self._max_tokens:
+            return Output(finish_reason="length", prompt_logprobs=prompt_scores)
+        token, logprob = self._chosen(samples, row)
+        self._answered += 1
 
         is_end = token in self._end_ids
         text = "" if is_end else self._text.push(token)
         reason: FinishReason | None = None
-        if is_end or self._text.stopped or len(self.sequence.tokens) >= self._max_length:
+        if is_end or self._text.stopped or self._answered >= self._max_tokens:
             text += self._text.finish()
             reason = "stop" if is_end or self._text.stopped else "length"
-        kept_logits = samples.logits[row : row + 1].copy() if self.request.params.return_logits else None
-        return Output(text, (token,), (logprob,), kept_logits, reason)
+        else:
+            self._remember(token)
+        kept_logits = samples.logits[row : row + 1].copy() if params.return_logits else None
+        top = (self._alternatives(samples, row),) if params.top_logprobs else ()
+        return Output(text, (token,), (logprob,), kept_logits, reason, None, top, prompt_scores)
+
+    def _add_masks(self, constraint: Constraint, choices: Choices) -> None:
+        draft, taken = self.sequence.draft, 0
+        while True:
+            mask = np.empty(mask_words(self._vocab_size), np.uint32)
+            constraint.fill_mask(mask)
+            choices.masks[len(choices.draws) + taken] = mask
+            if taken == len(draft) or not mask.item(draft[taken] // 32) >> draft[taken] % 32 & 1:
+                break
+            constraint.advance(draft[taken])
+            taken += 1
+        del draft[taken:]
+        if taken:
+            constraint.rollback(taken)
+
+    def _chosen(self, samples: Samples, row: int) -> tuple[int, float]:
+        token, logprob = samples.tokens.item(row), samples.logprobs.item(row)
+        if self._fault:
+            raise self._fault
+        if math.isnan(logprob):
+            raise not_finite("logits")
+        if token == NO_TOKEN:
+            raise InvalidRequestError("No token can come next: the required format and min_tokens rule out every one.")
+        if not self._strategy:
+            return token, logprob
+        logits = samples.candidate_logits[row, : self._num_candidates]
+        if logits.item(-1) == -math.inf:
+            logits = logits[logits > -math.inf]
+        chosen = self._strategy.choose(samples.candidate_ids[row, : len(logits)], logits)
+        return samples.candidate_ids.item(row, chosen), samples.candidate_logprobs.item(row, chosen)
+
+    def _remember(self, token: int) -> None:
+        if self._adjuster:
+            self._adjuster.add(token)
+        if self.request.constraint:
+            self.request.constraint.advance(token)
+
+    def _alternatives(self, samples: Samples, row: int) -> Alternatives:
+        count = self.request.params.top_logprobs
+        return tuple(
+            zip(samples.top_ids[row, :count].tolist(), samples.top_logprobs[row, :count].tolist(), strict=True)
+        )
 
 
 def _unspeakable_ids(tokenizer: Tokenizer, vocab_size: int) -> frozenset[int]:

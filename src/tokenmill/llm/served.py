@@ -44,6 +44,10 @@ class ServedModel:
         self._batcher.add(self._generation(request) if isinstance(request, Request) else EncoderWork(request))
         self._wake_engine()
 
+    def check(self, request: Request) -> None:
+        """Refuses what `submit` would refuse, but for a full queue."""
+        self._admissible(request)
+
     def run(self, task: EncoderTask[T]) -> list[T]:
         """Submits, and waits for the results."""
         if not task.inputs:
@@ -66,12 +70,23 @@ class ServedModel:
         return self._batcher.snapshot()
 
     def _generation(self, request: Request) -> Generation:
-        info, ids = self.info, request.prompt_ids
+        sequence, max_length = self._admissible(request)
+        return Generation(request, sequence, self.tokenizer, self.info.vocab_size, max_length)
+
+    def _admissible(self, request: Request) -> tuple[Sequence, int]:
+        """Its sequence, and the length that it may grow to."""
+        info, ids, params = self.info, request.prompt_ids, request.params
         require_task(info, "generate")
         if not ids:
             raise InvalidRequestError("The prompt is empty; it needs at least one token.", param="prompt")
         check_token_ids(info, [*ids, *request.decoder_ids], "prompt")
-        sequence = self._source_sequence(request) if info.is_encoder_decoder else Sequence(ids)
+        for name, listed in (("logit_bias", params.logit_bias), ("stop_token_ids", params.stop_token_ids)):
+            if listed:
+                check_token_ids(info, [*listed], name)
+        if params.top_logprobs > info.vocab_size:
+            raise InvalidRequestError(f"The model has only {info.vocab_size} tokens.", param="top_logprobs")
+        is_scored = params.prompt_logprobs
+        sequence = self._source_sequence(request) if info.is_encoder_decoder else Sequence(ids, is_scored=is_scored)
         cache_tokens = info.kv_cache_tokens - sequence.source_blocks * BLOCK_TOKENS
         if len(sequence.tokens) >= info.max_context:
             limit = f"the model's maximum context length is {info.max_context} tokens, the answer included"
@@ -79,10 +94,13 @@ class ServedModel:
         if len(sequence.tokens) >= cache_tokens:
             limit = f"the KV cache holds {info.kv_cache_tokens} tokens, the answer included"
             raise _too_long(len(ids), f"{limit} (--kv-cache-tokens)")
-        return Generation(request, sequence, self.tokenizer, info.vocab_size, min(info.max_context, cache_tokens))
+        return sequence, min(info.max_context, cache_tokens)
 
     def _source_sequence(self, request: Request) -> Sequence:
         """The prompt and the answer each have a context of their own."""
+        if request.params.prompt_logprobs:
+            message = "An encoder-decoder model does not predict its prompt, so the prompt has no log-probabilities."
+            raise InvalidRequestError(message, param="echo")
         if len(request.prompt_ids) > self.info.max_context:
             raise _too_long(len(request.prompt_ids), f"the model's encoder reads at most {self.info.max_context}")
         given, opening = tuple(request.decoder_ids), self._decoder_opening

@@ -19,6 +19,7 @@ class KvPool:
     dtype: str
     blocks: int
     swap_blocks: int = 0
+    host_layers: int = 0  # on a GPU: the last so many layers keep their blocks in the host's memory
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,10 @@ class OverlappingStage(Stage, Protocol):
     @property
     def steps_in_flight(self) -> int:
         """How many the engine may launch before it waits for the first."""
+
+    @property
+    def step_tokens(self) -> int:
+        """The most prompt tokens that a step should have."""
 
     @property
     def carries_tokens(self) -> bool:

@@ -65,7 +65,7 @@ class EncoderBatch:
 
 @dataclass(slots=True)
 class Samples:
-    """Adjustments and masks decide the tokens and the candidates. Log-probabilities and `logits` are the model's own."""
+    """Adjustments and masks decide the tokens and the candidates. Log-probabilities and logits are the model's own."""
 
     tokens: NDArray[np.int32]  # [outputs]
     logprobs: NDArray[np.float32]  # [outputs], at temperature 1; NaN where any logit is not finite

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,10 +16,28 @@ Draw = tuple[float, float, float, int, int]  # the fields of DRAW
 GREEDY: Draw = (0.0, 0.0, 1.0, 0, -1)
 
 
-def run_step(
-    stage: Stage, step: Step, draws: list[Draw], num_candidates: int = 0, keep_logits: bool = False
-) -> Samples:
-    """`draws` has one entry for each chunk that reaches its sequence's last known token, in order."""
+def scoring(token: int) -> Draw:
+    return (0.0, 0.0, 1.0, 0, token)
+
+
+@dataclass(slots=True)
+class Choices:
+    """What a step does with its logits. Its outputs come chunk by chunk: those that score, then those that draw."""
+
+    draws: list[Draw] = field(default_factory=list)  # one for each output
+    adjustments: list[NDArray[np.void]] = field(default_factory=list)
+    masks: dict[int, NDArray[np.uint32]] = field(default_factory=dict)  # by output
+    num_candidates: int = 0
+    num_top: int = 0
+    keep_logits: bool = False
+
+
+def run_step(stage: Stage, step: Step, draws: list[Draw]) -> Samples:
+    prepare_cache(stage, step)
+    return stage.run(to_batch(step, Choices(draws)))
+
+
+def prepare_cache(stage: Stage, step: Step) -> None:
     for block, swap_block in step.swap_out:
         stage.swap_out(block, swap_block)
     for swap_block, block in step.swap_in:
@@ -26,26 +45,38 @@ def run_step(
     if step.sources:
         _encode_sources(stage, step)
 
+
+def to_batch(step: Step, choices: Choices) -> Batch:
     token_ids, chunks, block_table, output_rows, sources = (array("i") for _ in range(5))
     for sequence, count in step.chunks:
-        chunks.extend((sequence.computed, count, len(block_table) + sequence.source_blocks))
+        first, first_row, draft = sequence.computed, len(token_ids), sequence.draft
+        chunks.extend((first, count + len(draft), len(block_table) + sequence.source_blocks))
         if sequence.source:
             sources.extend((len(sequence.source), len(block_table)))
-        token_ids += sequence.tokens[sequence.computed : sequence.computed + count]
+        token_ids += sequence.tokens[first : first + count]
+        token_ids.extend(draft)
         block_table += sequence.blocks
+        if sequence.is_scoring:
+            output_rows.extend(first_row + position - first for position in sequence.scored_positions(count))
         if count == sequence.pending:
-            output_rows.append(len(token_ids) - 1)
+            output_rows.extend(range(first_row + count - 1, len(token_ids)))
     batch = Batch(
         np.frombuffer(token_ids, np.int32),
         np.frombuffer(chunks, np.int32).reshape(-1, 3),
         np.frombuffer(block_table, np.int32),
         np.frombuffer(output_rows, np.int32),
-        np.array(draws, DRAW),
-        num_candidates,
-        keep_logits,
+        np.array(choices.draws, DRAW),
+        choices.num_candidates,
+        choices.keep_logits,
         np.frombuffer(sources, np.int32).reshape(-1, 2),
+        choices.num_top,
     )
-    return stage.run(batch)
+    if choices.adjustments:
+        batch.adjustments = np.concatenate(choices.adjustments)
+    if choices.masks:
+        batch.masked_outputs = np.fromiter(choices.masks, np.int32)
+        batch.masks = np.stack([*choices.masks.values()])
+    return batch
 
 
 def run_encoder(stage: Stage, inputs: Sequence[EncoderInput]) -> list[NDArray[np.float32]]:

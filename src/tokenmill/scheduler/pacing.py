@@ -1,7 +1,9 @@
 """How many prompt tokens a step may take: a share of time, turned into tokens by what recent steps cost."""
 
-MAX_PREFILL_TOKENS = 512  # bounds the buffers between ops; larger steps are no faster
+MAX_PREFILL_TOKENS = 512  # bounds the buffers between ops; on a CPU, larger steps are no faster
 MIN_PREFILL_TOKENS = 16  # fewer would spend the step reading weights
+MAX_DRAFT_TOKENS = 16  # for one sequence in one step
+MAX_EXTRA_OUTPUTS = 64  # rows of logits that drafts may add to a step, and likewise the scoring of prompts
 
 _STREAMING_S = 0.15  # a pause that a reader barely notices
 _DECODE_STEPS = 4  # a slow model's readers are used to longer pauses, and its prompts must advance too
@@ -9,7 +11,8 @@ _QUIET_S = 2.0  # with nobody streaming, only cancellations and newcomers wait f
 
 
 class PrefillPacer:
-    def __init__(self) -> None:
+    def __init__(self, max_tokens: int = MAX_PREFILL_TOKENS) -> None:
+        self._max_tokens = max_tokens
         self._token_s: float | None = None
         self._decode_step_s = 0.0
 
@@ -17,7 +20,7 @@ class PrefillPacer:
         if self._token_s is None:
             return 4 * MIN_PREFILL_TOKENS
         share_s = max(_STREAMING_S if anyone_streaming else _QUIET_S, _DECODE_STEPS * self._decode_step_s)
-        return max(MIN_PREFILL_TOKENS, min(MAX_PREFILL_TOKENS, int(share_s / self._token_s)))
+        return max(MIN_PREFILL_TOKENS, min(self._max_tokens, int(share_s / self._token_s)))
 
     def observe(self, prefill_tokens: int, decode_tokens: int, seconds: float) -> None:
         if not prefill_tokens:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from tokenmill.ops.backend import BLOCK_TOKENS
 from tokenmill.scheduler.block_pool import BlockPool
+from tokenmill.scheduler.pacing import MAX_EXTRA_OUTPUTS
 from tokenmill.scheduler.sequence import Sequence
 
 # A prompt may go ahead beside an earlier one that has this many times more left to do.
@@ -26,13 +27,15 @@ class Step:
 class Scheduler:
     """The caller keeps every sequence short enough to fit the pool alone; then the oldest can always go on."""
 
-    def __init__(self, blocks: int, swap_blocks: int, max_running: int) -> None:
+    def __init__(self, blocks: int, swap_blocks: int, max_running: int, micro_batches: int = 1) -> None:
+        """`micro_batches`: among how many steps in flight the decoding sequences are dealt out."""
         self.pool, self.swap_pool = BlockPool(blocks), BlockPool(swap_blocks)
         self.running: list[Sequence] = []  # the oldest first
         self.waiting: deque[Sequence] = deque()  # likewise, so preempted sequences lead
         self.num_swapped = 0
         self.preemptions = self.swap_outs = self.prefix_queries = self.prefix_hits = 0
-        self._max_running = max_running
+        self._max_running, self._micro_batches = max_running, micro_batches
+        self._steps = 0
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -42,6 +45,8 @@ class Scheduler:
         (self.running if sequence.blocks else self.waiting).remove(sequence)
         if poisoned:
             self.pool.withdraw(sequence.blocks)
+        elif sequence.blocks:
+            self._publish(sequence)
         self._release_blocks(sequence)
         self._release_swap_blocks(sequence)
 
@@ -49,10 +54,12 @@ class Scheduler:
         """Every decoding sequence gets its token, and prompts and sources share the budget."""
         step = Step()
         under_pressure = self._grow_running(step)
-        step.chunks = [(sequence, 1) for sequence in self.running if sequence.is_decoding]
-        prompts = [sequence for sequence in self.running if not sequence.is_decoding]
+        step.chunks = [(sequence, 1) for sequence in self._next_decoding()]
+        prompts = [sequence for sequence in self.running if sequence.pending and not sequence.is_decoding]
         while self.waiting and not under_pressure and len(self.running) < self._max_running:
             newcomer = self.waiting[0]
+            if newcomer.awaited:  # preempted while its token was being drawn
+                break
             has_room = sum(sequence.pending for sequence in prompts) < prefill_budget
             # A source cannot be cut, so a step's first is taken whatever its length.
             source_fits = not step.sources or step.source_tokens + len(newcomer.source) <= prefill_budget
@@ -65,14 +72,36 @@ class Scheduler:
         self._share_budget(prompts, prefill_budget - min(step.source_tokens, prefill_budget // 2), step)
         return step
 
+    def attach_draft(self, sequence: Sequence, draft: list[int]) -> None:
+        """As much of it as there is room for. A guess is no reason for anyone to give way."""
+        missing = sequence.blocks_holding(len(sequence.tokens) + len(draft)) - len(sequence.blocks)
+        if missing + len(self.running) <= self.pool.num_available:
+            sequence.blocks.extend(self.pool.allocate() for _ in range(missing))
+        sequence.draft = draft[: (len(sequence.blocks) - sequence.source_blocks) * BLOCK_TOKENS - len(sequence.tokens)]
+
     def commit(self, step: Step) -> None:
-        """The step has run. The caller then appends a token to each sequence that has nothing pending."""
+        """The step is launched. A sequence that has nothing pending waits until the caller appends its token."""
+        self._steps += 1
         for sequence, count in step.chunks:
             sequence.computed += count
-            # Keys that depend on a source are of no use to another sequence that has the same tokens.
-            while not sequence.source and sequence.published < sequence.computed // BLOCK_TOKENS:
-                self.pool.publish(sequence.blocks[sequence.published], sequence.block_hash(sequence.published))
-                sequence.published += 1
+            sequence.scored = max(sequence.scored, sequence.computed)
+            sequence.draft, sequence.last_step = [], self._steps
+            self._publish(sequence)
+
+    def _publish(self, sequence: Sequence) -> None:
+        # Keys that depend on a source are of no use to another sequence that has the same tokens.
+        while not sequence.source and sequence.published < min(sequence.computed, sequence.known) // BLOCK_TOKENS:
+            self.pool.publish(sequence.blocks[sequence.published], sequence.block_hash(sequence.published))
+            sequence.published += 1
+
+    def _next_decoding(self) -> list[Sequence]:
+        ready = [sequence for sequence in self.running if sequence.is_decoding]
+        if self._micro_batches == 1:
+            return ready
+        # Those who have waited longest, or the oldest could take every place.
+        in_flight = sum(not sequence.pending for sequence in self.running)
+        ready.sort(key=lambda sequence: sequence.last_step)
+        return ready[: -(-(len(ready) + in_flight) // self._micro_batches)]
 
     def _grow_running(self, step: Step) -> bool:
         """Give each sequence a slot for its newest token. True if any had to give way."""
@@ -126,9 +155,9 @@ class Scheduler:
         return True
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        """Never the last token's block: that token must be computed to get logits, and shared blocks are read-only."""
+        """Never the block of a token whose logits are needed: it must be computed, and shared blocks are read-only."""
         hits = []
-        for index in range((len(sequence.tokens) - 1) // BLOCK_TOKENS):
+        for index in range((sequence.scored if sequence.is_scoring else len(sequence.tokens) - 1) // BLOCK_TOKENS):
             if (block := self.pool.find(sequence.block_hash(index))) is None:
                 break
             hits.append(block)
@@ -137,10 +166,15 @@ class Scheduler:
     @staticmethod
     def _share_budget(prompts: list[Sequence], budget: int, step: Step) -> None:
         """In order, except that much shorter prompts get up to half, so that a long one does not hold them up."""
+        scoring_budget = MAX_EXTRA_OUTPUTS
         for index, sequence in enumerate(prompts):
             short = sum(other.pending for other in prompts[index + 1 :] if _overtakes(other, [sequence]))
             left = budget - step.prefill_tokens
-            if count := min(sequence.pending, left - min(short, left // 2)):
+            count = min(sequence.pending, left - min(short, left // 2))
+            if sequence.is_scoring:
+                count = min(count, scoring_budget)
+                scoring_budget -= count
+            if count:
                 step.chunks.append((sequence, count))
                 step.prefill_tokens += count
 

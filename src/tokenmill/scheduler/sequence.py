@@ -16,19 +16,24 @@ class Sequence:
 
     __slots__ = (
         "_hashes",
+        "awaited",
         "blocks",
         "cached_tokens",
         "computed",
+        "draft",
+        "last_step",
+        "placeholders",
         "preemptions",
         "prompt_length",
         "published",
+        "scored",
         "source",
         "source_blocks",
         "swap_blocks",
         "tokens",
     )
 
-    def __init__(self, prompt_ids: Iterable[int], source_ids: Iterable[int] = ()) -> None:
+    def __init__(self, prompt_ids: Iterable[int], source_ids: Iterable[int] = (), *, is_scored: bool = False) -> None:
         self.source = array("i", source_ids)
         self.source_blocks = blocks_for(len(self.source))
         self.tokens = array("i", prompt_ids)
@@ -39,7 +44,21 @@ class Sequence:
         self.published = 0  # leading blocks that the prefix cache knows of
         self.cached_tokens = 0  # found in the prefix cache at first admission
         self.preemptions = 0
+        self.last_step = 0  # the number of the latest that it had a place in
+        # Leading positions whose logits are not needed, or not any more, to score the prompt.
+        self.scored = 0 if is_scored else self.prompt_length - 1
+        self.draft: list[int] = []  # guesses that the next step computes after the tokens
+        self.awaited = 0  # tokens that steps in flight are drawing
+        self.placeholders = 0  # those of them that already have a place at the end of `tokens`
         self._hashes: list[bytes] = []
+
+    @property
+    def known(self) -> int:
+        return len(self.tokens) - self.placeholders
+
+    @property
+    def is_scoring(self) -> bool:
+        return self.scored < self.prompt_length - 1
 
     @property
     def pending(self) -> int:
@@ -48,6 +67,25 @@ class Sequence:
     @property
     def is_decoding(self) -> bool:
         return len(self.tokens) == self.computed + 1 > self.prompt_length
+
+    def scored_positions(self, count: int) -> range:
+        """Those among the next `count` to be computed whose logits score the prompt."""
+        return range(max(self.computed, self.scored), min(self.computed + count, self.prompt_length - 1))
+
+    def add_placeholder(self, output: int) -> None:
+        """For the token that this output of the latest step is drawing."""
+        self.tokens.append(~output)
+        self.placeholders += 1
+
+    def append(self, token: int, *, is_computed: bool = False) -> None:
+        """`is_computed`: it was drafted, so the step that drew it has also left its keys and values."""
+        if self.placeholders:
+            self.tokens[self.known] = token
+            self.placeholders -= 1
+        else:
+            self.tokens.append(token)
+        if is_computed and self.blocks:  # unless it has been preempted since
+            self.computed += 1
 
     def blocks_holding(self, num_tokens: int) -> int:
         return self.source_blocks + blocks_for(num_tokens)

@@ -1,0 +1,50 @@
+"""What a drafted token costs and what an accepted one saves, learned from the steps as they run.
+
+One user's step waits for memory, so a few more tokens cost little. A full batch is busy with arithmetic, and there a
+drafted token costs nearly as much as it can save.
+"""
+
+_MARGIN = 1.15  # the odds are estimates, and a guess that only breaks even is not worth their error
+_RECHECK_STEPS = 64  # a plain step now and then keeps the comparison true as contexts grow
+_LEAST_SHARE = 0.01
+
+
+class StepCosts:
+    """Of the decode steps with one number of sequences."""
+
+    def __init__(self, sequences: int) -> None:
+        self.plain_s = 0.0  # a step without drafts
+        self._sequences = sequences
+        self._prior_share = self._draft_share = 1 / (sequences + 3)  # what a drafted token adds, in plain steps
+        self._length, self._tokens = 1.0, float(sequences)  # of recent steps: time in plain steps, and yield
+        self._steps_since_plain = _RECHECK_STEPS
+
+    @property
+    def draft_s(self) -> float:
+        return self._draft_share * self.plain_s
+
+    @property
+    def token_s(self) -> float:
+        """What an accepted token saves."""
+        return self.plain_s * self._length / self._tokens
+
+    @property
+    def least_chance(self) -> float:
+        """That a drafted token needs of being accepted to pay for itself. From 1 up, none does."""
+        if self._steps_since_plain >= _RECHECK_STEPS:
+            return 1.0
+        return _MARGIN * self._draft_share * self._tokens / self._length
+
+    def observe(self, drafted: int, accepted: int, seconds: float) -> None:
+        length = seconds / self.plain_s if drafted else 1.0
+        if drafted:
+            share = min(max((length - 1) / drafted, _LEAST_SHARE), 1 / self._sequences)
+            self._draft_share += (share - self._draft_share) * drafted / (drafted + 24)
+            self._steps_since_plain += 1
+        else:
+            self.plain_s += (seconds - self.plain_s) / (3 if self.plain_s else 1)
+            # A few slow steps must not end drafting for good.
+            self._draft_share -= max(0.0, self._draft_share - self._prior_share) / 50
+            self._steps_since_plain = 0
+        self._length += (length - self._length) / 32
+        self._tokens += (self._sequences + accepted - self._tokens) / 32

@@ -1,0 +1,21 @@
+"""How often one request's guesses come true."""
+
+from collections.abc import Sequence
+
+_PRIOR_TRIALS = 3.0
+_MEMORY = 0.97  # an answer may turn from quoting to inventing, and back
+
+
+class Odds:
+    """Guesses are graded by how good they looked, and each grade has a record of its own."""
+
+    def __init__(self, priors: Sequence[float]) -> None:
+        self._hits = [prior * _PRIOR_TRIALS for prior in priors]
+        self._trials = [_PRIOR_TRIALS] * len(priors)
+
+    def chance(self, grade: int) -> float:
+        return self._hits[grade] / self._trials[grade]
+
+    def record(self, grade: int, hit: bool) -> None:
+        self._hits[grade] = self._hits[grade] * _MEMORY + hit
+        self._trials[grade] = self._trials[grade] * _MEMORY + 1
