@@ -1,14 +1,19 @@
-"""A real server under strain: clients that leave, full queues and caches, time limits and shutdown."""
+"""A real server under strain: clients that leave, full queues and caches, time limits, shutdown and faults."""
 
 import signal
+import ssl
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import httpx
 import openai
 import pytest
 
 from support.models import write_tiny_llama
-from support.server import PATIENCE_S, running_server, wait_for
+from support.programs import require
+from support.server import PATIENCE_S, run_tokenmill, running_server, wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")  # the client's word on /v1/completions
 
@@ -121,3 +126,58 @@ def test_answers_that_outlast_the_shutdown_limit_end_with_an_error_and_a_record(
             assert server.process.wait(PATIENCE_S) == 0
         assert [record["error_code"] for record in server.records()] == ["shutting_down"] * 2
         assert "Traceback" not in server.log()
+
+
+def test_after_a_fatal_fault_health_gives_the_reason_and_the_exit_status_is_1(tiny_model):
+    broken = f"""
+from tokenmill.cli import main
+from tokenmill.engine.batcher import Batcher
+from tokenmill.server import lifecycle
+Batcher.step = lambda *_, **__: 1 / 0
+lifecycle.FAULT_NOTICE_S = {PATIENCE_S}
+main()
+"""
+    command = (sys.executable, "-c", broken, "serve")
+    with running_server(tiny_model, "--shutdown-timeout", PATIENCE_S, command=command) as server:
+        assert server.post(COMPLETIONS, SHORT).status_code == 500
+        health = server.get("/health")
+        assert (health.status_code, health.json()["error"]["code"]) == (503, "unhealthy")
+        wait_for(lambda: server.post(COMPLETIONS, SHORT).status_code == 503)
+    assert server.process.returncode == 1
+
+
+class TestTls:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def folder(cls, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("tls")
+        request = (
+            "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+        )
+        for files in ("-nodes -out cert -keyout key", "-passout pass:secret -out other -keyout locked"):
+            subprocess.run([require("openssl"), *request.split(), *files.split()], cwd=folder, check=True)
+        return folder
+
+    def test_a_client_that_trusts_the_certificate_gets_its_stream(self, folder, tiny_model):
+        with running_server(tiny_model, "--tls-cert", "cert", "--tls-key", "key", cwd=folder) as server:
+            url = f"https://127.0.0.1:{server.port}"
+            assert f"Ready at {url}" in server.log()
+            with pytest.raises(httpx.TransportError):
+                server.get("/health")  # in plain HTTP
+            trust = ssl.create_default_context(cafile=folder / "cert")
+            with httpx.Client(verify=trust, timeout=PATIENCE_S, trust_env=False) as client:
+                assert client.post(url + COMPLETIONS, json={**SHORT, "stream": True}).text.endswith("[DONE]\n\n")
+
+    @pytest.mark.parametrize(
+        ("flags", "words"),
+        [
+            ("--tls-cert absent", "No such file"),
+            ("--tls-cert other --tls-key key", "its own key"),
+            ("--tls-cert other --tls-key locked", "without a passphrase"),
+            ("--opensearch localhost:9200", "--opensearch must look like"),
+        ],
+    )
+    def test_what_cannot_be_used_is_refused_before_any_model_is_looked_for(self, folder, flags, words):
+        result = run_tokenmill("serve", "./no-such-model", "--port", 0, *flags.split(), cwd=folder)
+        assert result.returncode == 1
+        assert words in result.stderr

@@ -22,11 +22,16 @@ class ScriptedModel:
     def __init__(self, settings):
         self.info = still_model().info
         self.settings = settings
-        self.tokenizer = SimpleNamespace(encode=lambda text, **_: list(text.encode()), encode_chat=lambda _: [1, 2])
+        self.tokenizer = SimpleNamespace(
+            encode=lambda text, **_: list(text.encode()), encode_chat=lambda *_: [1, 2], chat_source=""
+        )
         self._submitted = queue.SimpleQueue()
 
     def snapshot(self):
         return EngineSnapshot()
+
+    def check(self, request):
+        pass
 
     def submit(self, request):
         request.timeline.queued = now()
@@ -79,7 +84,11 @@ def scripted_server(*, server_settings=None, **model_settings):
         except EngineError as error:
             server.exit_error = error
 
-    with listen("127.0.0.1", 0) as listener, patch.object(Telemetry, "record", server.records.append):
+    with (
+        listen("127.0.0.1", 0) as listener,
+        patch.object(Telemetry, "record", server.records.append),
+        patch("tokenmill.server.lifecycle.FAULT_NOTICE_S", 0),
+    ):
         server.port = listener.getsockname()[1]
         thread = threading.Thread(target=run, daemon=True)
         thread.start()

@@ -16,7 +16,7 @@ import httpx
 
 TOKENMILL = [sys.executable, "-m", "tokenmill"]
 PATIENCE_S = 180  # far beyond what anything takes, even on a loaded machine
-_READY = re.compile(r"Ready at http://\S+:(\d+)")
+_READY = re.compile(r"Ready at https?://\S+:(\d+)")
 
 
 def environment(extra=None):

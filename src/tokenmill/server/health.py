@@ -8,10 +8,10 @@ from tokenmill.server.failures import HttpError, shutting_down
 
 
 async def health(request: Request) -> Response:
-    if request.app.state.traffic.draining:
-        raise shutting_down()
     if reason := request.app.state.host.health():
         raise HttpError(503, "unhealthy", reason, "internal")
+    if request.app.state.traffic.draining:
+        raise shutting_down()
     return JSONResponse({"status": "ok"})
 
 

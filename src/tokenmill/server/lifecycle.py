@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("tokenmill.server")
 
+FAULT_NOTICE_S = 5.0  # for which /health tells monitors of a fatal fault, before the exit that brings a restart
+
 _KEEP_ALIVE_S = 75  # longer than clients and load balancers keep theirs, so we never close one that is being reused
 _LAST_WORDS_S = 2  # for telling the clients of aborted answers why
 
@@ -46,7 +48,7 @@ def serve_until_stopped(
     on_ready: Callable[[], None],
     has_failed: Callable[[], bool],
 ) -> None:
-    """Returns once a signal has come and `traffic` has drained, or as soon as `has_failed`."""
+    """Returns once a signal has come and `traffic` has drained, or shortly after `has_failed`."""
     _Server(_config(app, settings), traffic, settings.shutdown_timeout_s, on_ready, has_failed).run([listener])
 
 
@@ -89,6 +91,7 @@ class _Server(uvicorn.Server):
         self._has_failed = has_failed
         self._on_ready = on_ready
         self._deadline = math.inf
+        self._signalled = False
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -97,12 +100,15 @@ class _Server(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second signal ends the wait."""
         self._deadline = time.monotonic() + (self._grace_s if self._deadline == math.inf else 0)
+        self._signalled = True
         self._traffic.draining = True
 
     async def on_tick(self, counter: int) -> bool:
         await super().on_tick(counter)
-        drained = self._traffic.draining and not self._traffic.in_flight
-        return drained or self._has_failed() or time.monotonic() >= self._deadline
+        if self._has_failed():
+            self._traffic.draining = True
+            self._deadline = min(self._deadline, time.monotonic() + min(self._grace_s, FAULT_NOTICE_S))
+        return (self._signalled and not self._traffic.in_flight) or time.monotonic() >= self._deadline
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info("Shutting down, with %d requests unfinished", len(self._traffic.in_flight))
