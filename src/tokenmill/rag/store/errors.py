@@ -1,6 +1,7 @@
 """The ways in which a store fails. Whatever was being written is rolled back."""
 
 from tokenmill.errors import RequestError
+from tokenmill.rag.store.records import FORMAT_VERSION
 
 
 class StoreError(RequestError):
@@ -8,8 +9,20 @@ class StoreError(RequestError):
 
 
 class StoreFullError(StoreError):
-    """Its disk is full."""
+    def __init__(self, location: str) -> None:
+        super().__init__(
+            f"The disk is full, or refuses to write more, at {location}. Nothing of this change was kept, and what "
+            "was stored before is whole. Free some space and try again."
+        )
 
 
 class WrongEmbedderError(StoreError):
     """Its vectors come from another model."""
+
+
+def check_format(location: str, version: int) -> None:
+    if version != FORMAT_VERSION:
+        raise StoreError(
+            f"The documents in {location} are in format {version}, and this Tokenmill reads format {FORMAT_VERSION}. "
+            "Upgrade Tokenmill."
+        )

@@ -1,0 +1,225 @@
+"""The user's documents: a store, and the models that make it searchable."""
+
+import json
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Generic, Literal, Self, TypeVar
+
+from tokenmill.config.settings import ModelSettings, RetrievalSettings
+from tokenmill.errors import InvalidRequestError
+from tokenmill.llm.served import ServedModel
+from tokenmill.rag.search.encoders import Embedder, Reranker
+from tokenmill.rag.search.excerpts import narrow
+from tokenmill.rag.search.indexing import Indexer, Progress, sha256
+from tokenmill.rag.search.keywords import KeywordSearch
+from tokenmill.rag.search.query import Found, Hit, Query
+from tokenmill.rag.search.ranking import Scored, rank, rerank, shortlist_length
+from tokenmill.rag.store.documents import Document, DocumentInfo, DocumentNotFoundError, Receipt, check_id
+from tokenmill.rag.store.opening import open_store
+from tokenmill.rag.store.records import Chunk, Record, Totals
+from tokenmill.rag.store.tables import Store, Tables
+from tokenmill.types.observation import SEARCH_STEPS
+from tokenmill.types.timeline import now
+
+T = TypeVar("T")
+Load = Callable[[ModelSettings], ServedModel]
+_Infos = list[DocumentInfo]  # within the class, `list` is a method
+_Receipts = list[Receipt]
+
+MAX_PAGE = 1000
+
+
+class Library:
+    """Every method blocks, and is safe to call from any thread. Models are loaded when they are first needed."""
+
+    def __init__(self, store: Store, settings: RetrievalSettings, load: Load, is_durable: bool = True) -> None:
+        self.is_durable = is_durable
+        self.has_reranker = settings.reranker is not None
+        self._store = store
+        self._indexer = _Once(lambda: Indexer(Embedder(load(ModelSettings(source=settings.embedder))), store))
+        self._reranker = _Once(lambda: Reranker(load(ModelSettings(source=settings.reranker or ""))))
+
+    @classmethod
+    def open(cls, settings: RetrievalSettings, data_dir: Path | None, load: Load) -> Self:
+        """Refuses a store that another embedder filled. Only a change of its name costs a load to find out."""
+        store = open_store(settings.store, data_dir)
+        library = cls(store, settings, load, is_durable=bool(settings.store or data_dir))
+        try:
+            if (stored := library.totals().embedder) and stored.name != settings.embedder:
+                library._embedder.require_match(stored, store)
+        except BaseException:
+            store.close()
+            raise
+        return library
+
+    def put(self, documents: Sequence[Document], progress: Progress | None = None) -> _Receipts:
+        """Creates or replaces all of them, or none."""
+        return self._put(documents, progress, must_exist=False)
+
+    def replace(self, document: Document, progress: Progress | None = None) -> Receipt:
+        return self._put([document], progress, must_exist=True)[0]
+
+    def get(self, document_id: str) -> Document:
+        with self._store.reading() as tables:
+            (info,) = _require(tables, [document_id])
+            return Document(document_id, tables.text(document_id), info.metadata)
+
+    def describe(self, ids: Sequence[str]) -> _Infos:
+        with self._store.reading() as tables:
+            return _require(tables, ids)
+
+    def list(self, after: str = "", limit: int = 100) -> _Infos:
+        """In the order of their ids."""
+        if after:
+            check_id(after, "after")
+        if not 1 <= limit <= MAX_PAGE:
+            raise InvalidRequestError(f"limit must lie between 1 and {MAX_PAGE}, not {limit}.", param="limit")
+        with self._store.reading() as tables:
+            return tables.page(after, limit)
+
+    def delete(self, document_id: str) -> None:
+        with self._store.writing() as tables:
+            _require(tables, [document_id])
+            tables.delete([document_id])
+
+    def totals(self) -> Totals:
+        with self._store.reading() as tables:
+            return tables.totals()
+
+    def search(self, query: Query, progress: Progress | None = None) -> Found:
+        """`progress` follows the embedding of passing texts."""
+        if query.rerank and not self.has_reranker:
+            remedy = "Serve with --reranker MODEL, such as cross-encoder/ms-marco-MiniLM-L6-v2."
+            raise InvalidRequestError(f"There is no reranker. {remedy}", param="rerank")
+        is_reranked = self.has_reranker and query.rerank is not False
+        clock = _Clock()
+        with clock.step("check_indexed_documents"), self._store.reading() as tables:
+            _require(tables, query.document_ids or ())
+            if not (query.passing or tables.totals().documents):
+                return Found([], clock.seconds)
+        needs_vectors = query.mode != "keyword" or query.min_similarity is not None
+        passing = self._passing_chunks(query.passing, needs_vectors, progress, clock) if query.passing else []
+        with clock.step("query_embedding"):
+            vector = self._embedder.embed([query.text])[0] if needs_vectors else None
+        with clock.step("hybrid_query_search"), self._store.reading(nearest=query.mode != "keyword") as tables:
+            if vector is not None:
+                self._embedder.require_match(tables.totals().embedder, self._store)
+            keywords = KeywordSearch(query.text, tables, passing)
+            ranked = rank(query, vector, keywords, tables, passing)[: shortlist_length(query, is_reranked)]
+            stored = tables.describe({each.chunk.document_id for each in ranked})
+        if is_reranked:
+            with clock.step("reranking"):
+                ranked = rerank(query, ranked, self._reranker.get())[: query.num_hits]
+        metadata = {each.id: each.metadata for each in (*stored.values(), *query.passing)}
+        with clock.step("hybrid_query_search"):
+            hits = [self._hit(each, query, keywords, metadata[each.chunk.document_id]) for each in ranked]
+        return Found(hits, clock.seconds)
+
+    def close(self) -> None:
+        self._store.close()
+
+    @property
+    def _embedder(self) -> Embedder:
+        return self._indexer.get().embedder
+
+    def _put(self, documents: Sequence[Document], progress: Progress | None, must_exist: bool) -> _Receipts:
+        ids = [document.id for document in documents]
+        if repeated := [id_ for id_, count in Counter(ids).items() if count > 1]:
+            raise InvalidRequestError(f"Two of the documents have the id {repeated[0]!r}. Rename one.", param="id")
+        with self._store.reading() as tables:
+            stored = {info.id: info for info in _require(tables, ids)} if must_exist else tables.describe(ids)
+        receipts = {
+            document.id: Receipt(info=info, status="unchanged", embedded_chunks=0)
+            for document in documents
+            if (info := stored.get(document.id)) and _is_same(document, info)
+        }
+        if changed := [document for document in documents if document.id not in receipts]:
+            receipts |= self._write(self._indexer.get().records(changed, progress), must_exist)
+        return [receipts[id_] for id_ in ids]
+
+    def _write(self, records: Sequence[tuple[Record, int]], must_exist: bool) -> dict[str, Receipt]:
+        """Embedding took a while, so what was read of the store before it is read again."""
+        ids = [record.info.id for record, _ in records]
+        with self._store.writing() as tables:
+            existing = {info.id for info in _require(tables, ids)} if must_exist else set(tables.describe(ids))
+            stored = tables.totals().embedder
+            self._embedder.require_match(stored, self._store)
+            if stored is None:
+                tables.set_embedder(self._embedder.mark)
+            tables.put([record for record, _ in records])
+        receipts = {}
+        for (info, _, _), embedded in records:
+            status: Literal["created", "replaced"] = "replaced" if info.id in existing else "created"
+            receipts[info.id] = Receipt(info=info, status=status, embedded_chunks=embedded)
+        return receipts
+
+    def _passing_chunks(
+        self, documents: Sequence[Document], needs_vectors: bool, progress: Progress | None, clock: "_Clock"
+    ) -> Sequence[Chunk]:
+        with clock.step("injest_and_index_documents"):
+            indexer = self._indexer.get()
+            chunks = [chunk for document in documents for chunk in indexer.cut(document)]
+        if not needs_vectors:
+            return chunks
+        with clock.step("check_indexed_documents"):
+            known = indexer.known_vectors(chunks)
+        with clock.step("injest_and_index_documents"):
+            return indexer.embed(chunks, known, progress)
+
+    def _hit(self, scored: Scored, query: Query, keywords: KeywordSearch, metadata: Mapping[str, Any]) -> Hit:
+        chunk = scored.chunk
+        if query.hit_tokens is not None:
+            chunk = narrow(chunk, keywords, self._embedder.count_tokens, query.hit_tokens)
+        return Hit(
+            document_id=chunk.document_id,
+            text=chunk.text,
+            score=scored.score,
+            chunk_index=chunk.position,
+            start=chunk.start,
+            end=chunk.end,
+            metadata=metadata,
+        )
+
+
+class _Once(Generic[T]):
+    """Made by the first thread that asks, while the others wait. A failure is tried again."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make, self._lock = make, threading.Lock()
+        self._value: T | None = None
+
+    def get(self) -> T:
+        with self._lock:
+            if self._value is None:
+                self._value = self._make()
+            return self._value
+
+
+class _Clock:
+    def __init__(self) -> None:
+        self.seconds = dict.fromkeys(SEARCH_STEPS, 0.0)
+
+    @contextmanager
+    def step(self, name: str) -> Iterator[None]:
+        started = now()
+        try:
+            yield
+        finally:
+            self.seconds[name] += now() - started
+
+
+def _require(tables: Tables, ids: Sequence[str]) -> _Infos:
+    for document_id in ids:
+        check_id(document_id)
+    found = tables.describe(ids)
+    if missing := [id_ for id_ in ids if id_ not in found]:
+        raise DocumentNotFoundError(missing[0])
+    return [found[id_] for id_ in ids]
+
+
+def _is_same(document: Document, info: DocumentInfo) -> bool:
+    """Metadata is compared as JSON, where true is not 1."""
+    return sha256(document.text) == info.sha256 and json.dumps(dict(document.metadata)) == json.dumps(info.metadata)

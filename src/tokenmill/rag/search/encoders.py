@@ -1,0 +1,79 @@
+"""The embedder and the reranker, as search uses them."""
+
+import shlex
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.llm.served import ServedModel
+from tokenmill.rag.chunking import Span, chunk, split
+from tokenmill.rag.store.errors import WrongEmbedderError
+from tokenmill.rag.store.records import EmbedderMark
+from tokenmill.rag.store.tables import Store
+
+CHUNK_TOKENS = 256  # with the tokens that the embedder puts around a text
+
+_PROBE = "Seven ferries cross the grey harbour before noon, and the timetable is printed on the back of each ticket."
+_SAME_MODEL = 0.95  # leaves room for another data type or processor
+
+
+class Embedder:
+    def __init__(self, model: ServedModel) -> None:
+        self._model = model
+        self._tasks = model.encoder("embed")
+        framing = sum(map(len, model.tokenizer.frame)) + self.count_tokens([self._tasks.pipeline.prompt])[0]
+        self._chunk_tokens = CHUNK_TOKENS - framing
+        self._window_tokens = model.info.max_context - framing
+        self.mark = EmbedderMark(model.settings.source, self.embed([_PROBE])[0])
+
+    def require_match(self, stored: EmbedderMark | None, store: Store) -> None:
+        if stored is None or (
+            len(stored.probe) == len(self.mark.probe) and cosines([stored.probe], self.mark.probe)[0] >= _SAME_MODEL
+        ):
+            return
+        ours, theirs = shlex.quote(self.mark.name), shlex.quote(stored.name)
+        raise WrongEmbedderError(
+            f"The documents in {store.location} were embedded by {stored.name}, whose vectors differ from those that "
+            f"{self.mark.name} makes. Serve with --embedder {theirs}, or embed them again: "
+            f"tokenmill store reembed {store.flag} --embedder {ours}"
+        )
+
+    def count_tokens(self, texts: Sequence[str]) -> list[int]:
+        return [len(ids) for ids in self._model.tokenizer.encode_unframed(texts, "text")]
+
+    def chunk(self, text: str) -> list[Span]:
+        return chunk(text, self.count_tokens, self._chunk_tokens)
+
+    def embed(self, texts: Sequence[str]) -> list[bytes]:
+        """A vector of int8 for each. A model that reads less than a chunk reads it in windows, which are averaged."""
+        windows = [self._windows(text) for text in texts]
+        task = self._tasks.embedding([each for group in windows for each in group], self._model.info.max_context)
+        vectors = iter(self._model.run(task))
+        return [_quantize(np.sum([next(vectors) * len(each) for each in group], axis=0)) for group in windows]
+
+    def _windows(self, text: str) -> list[str]:
+        if self._chunk_tokens <= self._window_tokens or self.count_tokens([text])[0] <= self._window_tokens:
+            return [text]
+        return [text[start:end] for start, end in split(text, self.count_tokens, self._window_tokens)] or [text]
+
+
+class Reranker:
+    def __init__(self, model: ServedModel) -> None:
+        self._model = model
+        self._tasks = model.encoder("rerank")
+
+    def logits(self, query: str, texts: Sequence[str]) -> list[float]:
+        return self._model.run(self._tasks.ranking(query, texts, self._model.info.max_context))
+
+
+def cosines(vectors: Sequence[bytes], other: bytes) -> NDArray[np.float64]:
+    rows = np.frombuffer(b"".join([other, *vectors]), np.int8).reshape(-1, len(other)).astype(np.float64)
+    lengths = np.maximum(np.linalg.norm(rows, axis=1), 1)
+    products: NDArray[np.float64] = np.einsum("ij,j->i", rows[1:], rows[0]) / (lengths[1:] * lengths[0])
+    return products.clip(-1, 1)
+
+
+def _quantize(vector: NDArray[np.float32]) -> bytes:
+    """The scale is dropped, since a cosine does not need it."""
+    return bytes(np.rint(vector * (127 / (np.abs(vector).max() or 1))).astype(np.int8))

@@ -1,0 +1,13 @@
+"""Narrows a chunk to the part that speaks of the query."""
+
+from tokenmill.rag.chunking import CountTokens, windows
+from tokenmill.rag.search.keywords import KeywordSearch
+from tokenmill.rag.search.terms import terms_of
+from tokenmill.rag.store.records import Chunk
+
+
+def narrow(chunk: Chunk, keywords: KeywordSearch, count_tokens: CountTokens, max_tokens: int) -> Chunk:
+    """Of the runs of sentences that fit, the first that has most of the query's terms."""
+    spans = windows(chunk.text, count_tokens, max_tokens)
+    start, end = max(spans, key=lambda span: keywords.coverage(terms_of(chunk.text[span.start : span.end])))
+    return chunk._replace(start=chunk.start + start, end=chunk.start + end, text=chunk.text[start:end])

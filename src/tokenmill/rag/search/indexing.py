@@ -1,0 +1,93 @@
+"""From documents to chunks with their terms and vectors. A text whose vector is known is not embedded again."""
+
+import hashlib
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+
+from tokenmill.rag.search.encoders import Embedder
+from tokenmill.rag.search.terms import term_lines
+from tokenmill.rag.store.documents import Document, DocumentInfo
+from tokenmill.rag.store.records import Chunk, Record
+from tokenmill.rag.store.tables import Store
+
+Progress = Callable[[int, int], None]  # chunks embedded, and to embed. It may raise, which abandons the work
+
+_BATCH_CHUNKS = 64
+_RECENT_VECTORS = 8192
+
+
+class Indexer:
+    def __init__(self, embedder: Embedder, store: Store) -> None:
+        self.embedder = embedder
+        self._store = store
+        # For passing texts, which come again with each follow-up question. Only digests and vectors are kept.
+        self._recent: OrderedDict[str, bytes] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def cut(self, document: Document) -> list[Chunk]:
+        """Chunks that have no vectors yet."""
+        return [
+            Chunk(document.id, position, start, end, text := document.text[start:end], term_lines(text), b"")
+            for position, (start, end) in enumerate(self.embedder.chunk(document.text))
+        ]
+
+    def known_vectors(self, chunks: Sequence[Chunk]) -> dict[str, bytes]:
+        """By text."""
+        texts = {chunk.text for chunk in chunks}
+        with self._store.reading() as tables:
+            self.embedder.require_match(tables.totals().embedder, self._store)
+            known = tables.vectors(texts)
+        return known | {text: vector for text in texts - known.keys() if (vector := self._recent.get(sha256(text)))}
+
+    def embed(self, chunks: Sequence[Chunk], known: Mapping[str, bytes], progress: Progress | None) -> list[Chunk]:
+        """The same chunks, with vectors."""
+        vectors = dict(known)
+        missing = list(dict.fromkeys(chunk.text for chunk in chunks if chunk.text not in known))
+        for done in range(0, len(missing), _BATCH_CHUNKS):
+            if progress:
+                progress(done, len(missing))
+            batch = missing[done : done + _BATCH_CHUNKS]
+            fresh = dict(zip(batch, self.embedder.embed(batch), strict=True))
+            self._remember(fresh)
+            vectors |= fresh
+        if progress:
+            progress(len(missing), len(missing))
+        return [chunk._replace(vector=vectors[chunk.text]) for chunk in chunks]
+
+    def records(self, documents: Sequence[Document], progress: Progress | None = None) -> list[tuple[Record, int]]:
+        """Each with the number of its chunks that had to be embedded. The documents' ids must differ."""
+        chunks = [chunk for document in documents for chunk in self.cut(document)]
+        known = self.known_vectors(chunks)
+        by_document: dict[str, list[Chunk]] = {document.id: [] for document in documents}
+        for chunk in self.embed(chunks, known, progress):
+            by_document[chunk.document_id].append(chunk)
+        records, seen = [], set(known)
+        for document in documents:
+            fresh = {chunk.text for chunk in by_document[document.id]} - seen
+            seen |= fresh
+            records.append((record_of(document, by_document[document.id]), len(fresh)))
+        return records
+
+    def _remember(self, vectors: Mapping[str, bytes]) -> None:
+        with self._lock:
+            self._recent.update((sha256(text), vector) for text, vector in vectors.items())
+            while len(self._recent) > _RECENT_VECTORS:
+                self._recent.popitem(last=False)
+
+
+def record_of(document: Document, chunks: list[Chunk]) -> Record:
+    info = DocumentInfo(
+        id=document.id,
+        metadata=dict(document.metadata),
+        characters=len(document.text),
+        chunks=len(chunks),
+        sha256=sha256(document.text),
+        updated_unix=time.time(),
+    )
+    return Record(info, document.text, chunks)
+
+
+def sha256(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,0 +1,92 @@
+"""Keyword search: the index names candidates within a fixed amount of work, and BM25 then scores them exactly."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.rag.search.terms import is_pair, query_terms, terms_of
+from tokenmill.rag.store.postings import K1, keys_of_term, saturation
+from tokenmill.rag.store.records import Chunk, ChunkIds
+from tokenmill.rag.store.tables import Tables
+
+# Entries of the index that a search reads, unless it has too few candidates by then.
+POSTINGS_BUDGET = 30_000
+
+
+class KeywordSearch:
+    """One query on one moment of the store. Passing chunks count as if they were in it."""
+
+    def __init__(self, query: str, tables: Tables, passing: Sequence[Chunk]) -> None:
+        self._tables = tables
+        self._keys = {term: keys_of_term(term) for term in query_terms(query)}
+        self._list_lengths = tables.list_lengths([key for keys in self._keys.values() for key in keys])
+        frequencies = {term: sum(self._list_lengths.get(key, 0) for key in keys) for term, keys in self._keys.items()}
+        totals = tables.totals()
+        num_chunks, num_terms = totals.chunks + len(passing), totals.terms
+        for chunk in passing:
+            terms = chunk.terms.split()
+            num_terms += len(terms)
+            for term in frequencies.keys() & terms:
+                frequencies[term] += 1
+        self._mean_length = max(num_terms, 1) / max(num_chunks, 1)
+        self._weights = _rarities(frequencies, num_chunks)
+
+    def candidates(self, scope: ChunkIds | None, count: int) -> list[int]:
+        """Reads the lists that add most to a score first, so what the budget leaves out is common words."""
+        gains = {
+            key: self._weights[term] * share
+            for term, keys in self._keys.items()
+            for key, share in keys.items()
+            if key in self._list_lengths
+        }
+        unread = sorted(gains, key=gains.__getitem__, reverse=True)
+        bounds = (0, np.iinfo(np.int64).max) if scope is None else (int(scope[0]), int(scope[-1]))
+        ids, scores = np.empty(0, np.int64), np.empty(0)
+        while unread and len(ids) < count:
+            keys = self._take_within_budget(unread)
+            lists = self._tables.postings(keys, *bounds)
+            lists = lists if scope is None else [each[np.isin(each, scope)] for each in lists]
+            added = np.repeat([gains[key] for key in keys], [len(each) for each in lists])
+            ids, places = np.unique(np.concatenate([ids, *lists]), return_inverse=True)
+            scores = np.bincount(places, np.concatenate([scores, added]))
+        best: list[int] = ids[np.argsort(-scores, kind="stable")[:count]].tolist()
+        return best
+
+    def scores(self, chunks: Sequence[Chunk]) -> NDArray[np.float64]:
+        """From 0 to 1: the share of the query that a chunk matches. It is 0 exactly if its text has none of it."""
+        names = {document_id: terms_of(document_id) for document_id in {chunk.document_id for chunk in chunks}}
+        most = (K1 + 2) * sum(self._weights.values()) or 1
+        return np.array([self._score(chunk.terms, names[chunk.document_id]) for chunk in chunks], np.float64) / most
+
+    def coverage(self, terms: Sequence[str]) -> float:
+        return math.fsum(self._weights[term] for term in self._weights.keys() & terms)
+
+    def _score(self, lines: str, name: list[str]) -> float:
+        """BM25, and as much again for the terms that one sentence has together. A document's id is its title."""
+        sentences = [line.split() for line in lines.split("\n")]
+        matches = [[term for term in sentence if term in self._weights] for sentence in sentences]
+        if not any(matches):
+            return 0.0
+        found, length = [term for each in (*matches, name) for term in each], sum(map(len, sentences))
+        bm25 = math.fsum(
+            self._weights[term] * (K1 + 1) * saturation(found.count(term), length, self._mean_length)
+            for term in self._weights.keys() & found
+        )
+        return bm25 + max(self.coverage(each) for each in matches if each)
+
+    def _take_within_budget(self, unread: list[str]) -> list[str]:
+        lengths = np.cumsum([self._list_lengths[key] for key in unread])
+        taken = unread[: max(1, int(np.searchsorted(lengths, POSTINGS_BUDGET, "right")))]
+        del unread[: len(taken)]
+        return taken
+
+
+def _rarities(frequencies: Mapping[str, int], num_chunks: int) -> dict[str, float]:
+    """A word that no chunk has is a part of the query left unmatched. Such a pair mostly straddles two words."""
+    return {
+        term: math.log(1 + (num_chunks - frequency + 0.5) / (frequency + 0.5))
+        for term, frequency in frequencies.items()
+        if frequency or not is_pair(term)
+    }

@@ -1,0 +1,77 @@
+"""From the candidates of both searches to one order."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.rag.search.encoders import Reranker, cosines
+from tokenmill.rag.search.keywords import KeywordSearch
+from tokenmill.rag.search.query import Mode, Query
+from tokenmill.rag.store.records import Chunk, ChunkIds
+from tokenmill.rag.store.tables import Tables
+
+_SPARE_CANDIDATES = 32  # from each search, beyond the hits wanted: the other search may lift them
+_LEAST_RERANKED = 8
+_KEYWORD_SHARE = 0.6
+# A reranker errs in other places than the search before it, so both are heard: the search's score, times this, is added
+# to the logit.
+_SEARCH_LOGITS = 10
+
+
+class Scored(NamedTuple):
+    chunk: Chunk
+    score: float
+
+
+def rank(
+    query: Query, vector: bytes | None, keywords: KeywordSearch, tables: Tables, passing: Sequence[Chunk]
+) -> list[Scored]:
+    """The best first, and more than the query wants."""
+    chunks = [*tables.chunks(_candidates(query, vector, keywords, tables)), *passing]
+    matched = np.zeros(len(chunks)) if query.mode == "vector" else keywords.scores(chunks)
+    similar = np.zeros(len(chunks)) if vector is None else cosines([chunk.vector for chunk in chunks], vector)
+    is_hit = matched > 0 if query.mode == "keyword" else np.ones(len(chunks), bool)
+    if query.min_similarity is not None:
+        is_hit &= similar >= query.min_similarity
+    scores = _fuse(query.mode, matched, similar)
+    order = sorted(np.flatnonzero(is_hit).tolist(), key=lambda i: (-scores[i], chunks[i][:2]))
+    return [Scored(chunks[i], max(0.0, float(scores[i]))) for i in order]
+
+
+def shortlist_length(query: Query, is_reranked: bool) -> int:
+    return max(_LEAST_RERANKED, query.num_hits * 3 // 2) if is_reranked else query.num_hits
+
+
+def rerank(query: Query, ranked: Sequence[Scored], reranker: Reranker) -> list[Scored]:
+    logits = np.array(reranker.logits(query.text, [each.chunk.text for each in ranked]))
+    logits += _SEARCH_LOGITS * (np.array([each.score for each in ranked]) - 0.5)
+    scores = np.exp(-np.logaddexp(0, -logits))
+    return [Scored(ranked[i].chunk, float(scores[i])) for i in np.argsort(-logits, kind="stable")]
+
+
+def _candidates(query: Query, vector: bytes | None, keywords: KeywordSearch, tables: Tables) -> list[int]:
+    count = query.num_hits + _SPARE_CANDIDATES
+    scope: ChunkIds | None = None
+    if query.document_ids is not None or query.where:
+        scope = tables.scope(query.document_ids, query.where)
+        if len(scope) <= count:
+            return list(scope.tolist())
+    ids = [] if query.mode == "vector" else keywords.candidates(scope, count)
+    if vector is not None and query.mode != "keyword" and tables.totals().chunks:
+        ids += tables.nearest(vector, scope, count)
+    return sorted(set(ids))
+
+
+def _fuse(mode: Mode, matched: NDArray[np.float64], similar: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Keyword scores are scaled halfway to the best of them, by its root.
+
+    Not scaled, a long question would drown the one name that matters. Scaled in full, a chance match of one word would
+    outrank a paraphrase.
+    """
+    if mode != "hybrid":
+        return matched if mode == "keyword" else similar
+    scaled = matched / (np.sqrt(matched.max(initial=0)) or 1)
+    fused: NDArray[np.float64] = _KEYWORD_SHARE * scaled + (1 - _KEYWORD_SHARE) * similar
+    return fused

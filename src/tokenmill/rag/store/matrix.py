@@ -1,0 +1,99 @@
+"""SQLite's vectors, held in memory and scanned whole: the search is exact, and a chunk takes its codes and 12 bytes."""
+
+import sqlite3
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill import _native
+from tokenmill.rag.store.records import ChunkIds
+
+_ROWS_PER_FETCH = 1024
+_MOST_REMOVED_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """The vectors of one moment. A later change to the store never shows in it."""
+
+    ids: ChunkIds  # ascending
+    codes: NDArray[np.int8]  # [rows, dimensions]
+    scales: NDArray[np.float32]  # 1 / a row's length, or NaN where its chunk was removed
+
+    def nearest(self, vector: bytes, scope: ChunkIds | None, count: int) -> list[int]:
+        query = np.frombuffer(vector, np.int8).astype(np.int16)
+        if scope is None:
+            ids, scores = self.ids, _products(self.codes, query) * self.scales
+        else:
+            rows = np.searchsorted(self.ids, scope)
+            is_small = len(rows) < len(self.ids) // 8  # worth a copy of its rows
+            products = _products(self.codes[rows], query) if is_small else _products(self.codes, query)[rows]
+            ids, scores = scope, products * self.scales[rows]
+        best = np.argpartition(-scores, count)[:count] if count < len(ids) else np.arange(len(ids))  # NaN sorts last
+        nearest: list[int] = ids[best[~np.isnan(scores[best])]].tolist()
+        return nearest
+
+
+class Mirror:
+    """Follows the table of vectors, whichever process writes to it. One thread at a time, and never back in time."""
+
+    def __init__(self) -> None:
+        self._forget(last_removal=0)
+
+    def catch_up(self, connection: sqlite3.Connection) -> Matrix:
+        self._apply_removals(connection)
+        last = int(self._ids[self._rows - 1]) if self._rows else 0
+        (num_chunks,) = connection.execute("SELECT chunks FROM state").fetchone()
+        cursor = connection.execute("SELECT chunk, codes FROM vectors WHERE chunk > ? ORDER BY chunk", (last,))
+        while rows := cursor.fetchmany(_ROWS_PER_FETCH):
+            ids, vectors = zip(*rows, strict=True)
+            codes = np.frombuffer(b"".join(vectors), np.int8).reshape(len(ids), -1)
+            self._reserve(num_chunks + self._removed, codes.shape[1])
+            self._append(ids, codes)
+        return Matrix(self._ids[: self._rows], self._codes[: self._rows], self._scales[: self._rows])
+
+    def _forget(self, last_removal: int) -> None:
+        self._rows, self._removed, self._last_removal = 0, 0, last_removal
+        self._ids: ChunkIds = np.empty(0, np.int64)
+        self._codes: NDArray[np.int8] = np.empty((0, 0), np.int8)
+        self._scales: NDArray[np.float32] = np.empty(0, np.float32)
+
+    def _apply_removals(self, connection: sqlite3.Connection) -> None:
+        sql = "SELECT id, first_chunk, last_chunk + 1 FROM removals WHERE id > ? ORDER BY id"
+        removals = connection.execute(sql, (self._last_removal,)).fetchall()
+        if not removals:
+            return
+        ranges = np.searchsorted(self._ids[: self._rows], np.array(removals)[:, 1:])
+        self._removed += int(np.diff(ranges).sum())
+        has_missed_some = removals[0][0] > self._last_removal + 1
+        self._last_removal = removals[-1][0]
+        if has_missed_some or self._removed > _MOST_REMOVED_SHARE * self._rows:
+            self._forget(self._last_removal)
+            return
+        self._scales = self._scales.copy()  # searches in progress read the old ones
+        for start, stop in ranges:
+            self._scales[start:stop] = np.nan
+
+    def _reserve(self, rows: int, dimensions: int) -> None:
+        """Pages that hold no row yet cost nothing."""
+        if rows <= len(self._ids):
+            return
+        capacity, kept = rows + rows // 2, slice(self._rows)
+        ids, scales = np.empty(capacity, np.int64), np.empty(capacity, np.float32)
+        codes = np.empty((capacity, dimensions), np.int8)
+        if self._rows:
+            ids[kept], codes[kept], scales[kept] = self._ids[kept], self._codes[kept], self._scales[kept]
+        self._ids, self._codes, self._scales = ids, codes, scales
+
+    def _append(self, ids: tuple[int, ...], codes: NDArray[np.int8]) -> None:
+        added = slice(self._rows, self._rows + len(ids))
+        self._ids[added], self._codes[added] = ids, codes
+        self._scales[added] = 1 / np.maximum(np.linalg.norm(codes.astype(np.float32), axis=1), 1)
+        self._rows += len(ids)
+
+
+def _products(codes: NDArray[np.int8], query: NDArray[np.int16]) -> NDArray[np.float32]:
+    products = np.empty(len(codes), np.float32)
+    _native.dot_rows(codes, query, products)
+    return products

@@ -1,0 +1,18 @@
+"""From settings to a store."""
+
+from pathlib import Path
+
+from tokenmill.errors import SettingsError
+from tokenmill.rag.store.sqlite import FILE_NAME, SqliteStore
+from tokenmill.rag.store.tables import Store
+
+
+def open_store(url: str | None, data_dir: Path | None) -> Store:
+    """PostgreSQL at `url`, else SQLite in `data_dir`, else SQLite in memory."""
+    if url is None:
+        return SqliteStore(data_dir / FILE_NAME if data_dir else None)
+    try:
+        from tokenmill.rag.store.postgres import PostgresStore
+    except ImportError as error:
+        raise SettingsError(f"PostgreSQL needs psycopg ({error}). Run: pip install 'tokenmill[cluster]'") from None
+    return PostgresStore(url)

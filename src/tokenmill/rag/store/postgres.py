@@ -1,0 +1,191 @@
+"""The store in PostgreSQL with pgvector. A process keeps nothing of it but connections, so replicas can share it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+from psycopg_pool import ConnectionPool
+
+from tokenmill.rag.store.errors import StoreError, StoreFullError, check_format
+from tokenmill.rag.store.records import FORMAT_VERSION, ChunkIds, EmbedderMark
+from tokenmill.rag.store.tables import SCHEMA, Row, Tables
+
+Connection = psycopg.Connection[Row]
+
+_CREATION_LOCK = int.from_bytes(b"TKMD")
+_MAX_CONNECTIONS = 8
+_TIMEOUT_S = 10
+_LEAST_PGVECTOR = (0, 8)  # whose scans go on past deleted rows
+_MAX_INDEXED_DIMENSIONS = 4000  # pgvector's limit; wider vectors are scanned
+_SEARCH_BREADTH = 200
+
+# Half floats hold the int8 codes exactly, so both stores see the same cosines.
+_SCHEMA = f"""
+CREATE SCHEMA IF NOT EXISTS tokenmill;
+CREATE TABLE format (version INTEGER);
+INSERT INTO format VALUES ({FORMAT_VERSION});
+{SCHEMA.format(name='TEXT COLLATE "C"', bytes="BYTEA", id="BIGINT", packed="")}
+ALTER TABLE vectors ADD embedding halfvec;
+CREATE TABLE keywords (chunk BIGINT PRIMARY KEY, keys TEXT[] COLLATE "C");
+CREATE INDEX keywords_by_key ON keywords USING gin (keys) WITH (fastupdate = off);
+"""
+# Every query here has an index made for it. The planner would pass some over: it cannot see what a scan of long rows
+# costs, and knows nothing of a table that was just filled.
+_SESSION = f"""
+SELECT set_config('search_path', 'tokenmill, ' || extnamespace::regnamespace, false)
+    FROM pg_extension WHERE extname = 'vector';
+SET enable_seqscan = off;
+SET jit = off;
+SET lock_timeout = '60s';
+SET hnsw.ef_search = {_SEARCH_BREADTH};
+SET hnsw.iterative_scan = relaxed_order;
+"""
+
+
+class PostgresStore:
+    flag = "--store URL"
+
+    def __init__(self, url: str) -> None:
+        """Makes the schema `tokenmill` if it is missing."""
+        try:
+            given = conninfo_to_dict(url)
+        except psycopg.Error:  # its message quotes the URL, password and all
+            raise StoreError("The store's URL must look like postgresql://USER:PASSWORD@HOST:PORT/DATABASE.") from None
+        self.location = f"PostgreSQL at {given.get('host', '')}:{given.get('port', 5432)}/{given.get('dbname', '')}"
+        options: dict[str, Any] = {"autocommit": True, "client_encoding": "utf8"}
+        options["connect_timeout"] = given.get("connect_timeout", _TIMEOUT_S)
+        with self._explaining(), psycopg.connect(url, **options) as connection:
+            self._prepare(connection)
+        self._pool: ConnectionPool[Connection] = ConnectionPool(
+            url,
+            kwargs=options,
+            min_size=1,
+            max_size=_MAX_CONNECTIONS,
+            timeout=_TIMEOUT_S,
+            open=True,
+            configure=_configure,
+            check=ConnectionPool.check_connection,
+        )
+
+    @contextmanager
+    def reading(self, *, nearest: bool = False) -> Iterator[Tables]:
+        with self._transaction("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY") as tables:
+            yield tables
+
+    @contextmanager
+    def writing(self) -> Iterator[Tables]:
+        opening = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; LOCK state IN EXCLUSIVE MODE"
+        with self._transaction(opening) as tables:
+            yield tables
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _prepare(self, connection: Connection) -> None:
+        with connection.transaction():
+            connection.execute("SELECT pg_advisory_xact_lock(%s)", (_CREATION_LOCK,))  # replicas start together
+            self._require_pgvector(connection)
+            _configure(connection)
+            if not connection.execute("SELECT 1 FROM pg_tables WHERE schemaname = 'tokenmill'").fetchall():
+                connection.execute(_SCHEMA)
+            check_format(self.location, connection.execute("SELECT version FROM format").fetchall()[0][0])
+
+    def _require_pgvector(self, connection: Connection) -> None:
+        remedy = "Install pgvector 0.8 or later there, and have a superuser run CREATE EXTENSION vector."
+        try:
+            connection.execute("CREATE EXTENSION IF NOT EXISTS vector")
+        except psycopg.Error as error:
+            raise StoreError(f"{self.location} has no pgvector ({_first_line(error)}). {remedy}") from error
+        ((version,),) = connection.execute("SELECT extversion FROM pg_extension WHERE extname = 'vector'")
+        if tuple(map(int, version.split(".")[:2])) < _LEAST_PGVECTOR:
+            raise StoreError(f"{self.location} has pgvector {version}. {remedy}")
+
+    @contextmanager
+    def _transaction(self, opening: str) -> Iterator[Tables]:
+        with self._explaining(), self._pool.connection() as connection, connection.transaction():
+            connection.execute(opening, prepare=False)
+            yield _PostgresTables(connection)
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except psycopg.errors.DiskFull as error:
+            raise StoreFullError(f"{self.location} ({_first_line(error)})") from error
+        except psycopg.Error as error:
+            remedy = "Check that it is running, and that --store has the right address, user and password."
+            raise StoreError(f"{self.location} failed: {_first_line(error)}. {remedy}") from error
+
+
+def _configure(connection: Connection) -> None:
+    connection.execute(_SESSION)
+
+
+def _first_line(error: psycopg.Error) -> str:
+    return str(error).partition("\n")[0]
+
+
+class _PostgresTables(Tables):
+    _JSON_EACH = "json_each_text"
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def nearest(self, vector: bytes, scope: ChunkIds | None, count: int) -> list[int]:
+        """The index is approximate, and could miss the few chunks of a narrow scope. So a scope is scanned."""
+        if scope is None:
+            column, is_that_wide = _of_width(len(vector))
+            sql = f"SELECT chunk FROM vectors WHERE {is_that_wide} ORDER BY {column} <=> ?::halfvec LIMIT ?"
+            rows = self._run(sql, _literal(vector), count)
+        else:
+            sql = "SELECT chunk FROM vectors WHERE chunk = ANY(?) ORDER BY embedding <=> ?::halfvec LIMIT ?"
+            rows = self._run(sql, scope.tolist(), _literal(vector), count)
+        return [chunk for (chunk,) in rows]
+
+    def set_embedder(self, mark: EmbedderMark) -> None:
+        """Each width has an index of its own, since old and new rows lie side by side while a store is re-embedded."""
+        super().set_embedder(mark)
+        if (width := len(mark.probe)) <= _MAX_INDEXED_DIMENSIONS:
+            column, is_that_wide = _of_width(width)
+            index = f"vectors_{width} ON vectors USING hnsw ({column} halfvec_cosine_ops)"
+            self._run(f"CREATE INDEX IF NOT EXISTS {index} WHERE {is_that_wide}")
+
+    def _run(self, sql: str, *parameters: object) -> list[Row]:
+        cursor = self._connection.execute(sql.replace("?", "%s"), parameters)
+        return cursor.fetchall() if cursor.description else []
+
+    def _run_many(self, sql: str, rows: Sequence[Row]) -> None:
+        if rows:
+            self._connection.cursor().executemany(sql.replace("?", "%s"), rows)
+
+    def _among(self, values: list[Any]) -> tuple[str, object]:
+        return "= ANY(?)", values
+
+    def _postings(self, keys: list[str], lowest: int, highest: int) -> list[Row]:
+        # `+ 0` keeps the planner from walking the primary key through the whole range, for every key.
+        listed = (
+            "SELECT string_agg(chunk::text, ',') FROM keywords WHERE keys @> ARRAY[key] AND chunk + 0 BETWEEN ? AND ?"
+        )
+        wanted = "unnest(?::text[]) WITH ORDINALITY AS wanted (key, place)"
+        return self._run(f"SELECT ({listed}) FROM {wanted} ORDER BY place", lowest, highest, keys)
+
+    def _insert_vectors(self, rows: Sequence[tuple[int, str, bytes]]) -> None:
+        self._run_many("INSERT INTO vectors VALUES (?, ?, ?, ?::halfvec)", [(*row, _literal(row[2])) for row in rows])
+
+    def _index(self, keys: Mapping[int, list[str]]) -> None:
+        rows = [(id_, " ".join(each)) for id_, each in keys.items()]
+        self._run_many("INSERT INTO keywords VALUES (?, string_to_array(?, ' '))", rows)
+
+    def _unindex(self, keys: Mapping[int, list[str]], first: int, last: int) -> None:
+        self._run("DELETE FROM keywords WHERE chunk BETWEEN ? AND ?", first, last)
+
+
+def _of_width(width: int) -> tuple[str, str]:
+    return f"(embedding::halfvec({width}))", f"vector_dims(embedding) = {width}"
+
+
+def _literal(vector: bytes) -> str:
+    return str(np.frombuffer(vector, np.int8).tolist())

@@ -1,0 +1,46 @@
+"""What a store holds, in the form in which it is written and read."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.rag.store.documents import DocumentInfo
+
+FORMAT_VERSION = 1
+
+ChunkIds = NDArray[np.int64]
+
+
+class Chunk(NamedTuple):
+    document_id: str
+    position: int  # counts from 0 within the document
+    start: int
+    end: int
+    text: str
+    terms: str  # a line for each sentence, with spaces between terms
+    vector: bytes  # int8
+
+
+class Record(NamedTuple):
+    """A document, whole."""
+
+    info: DocumentInfo
+    text: str
+    chunks: list[Chunk]
+
+
+class EmbedderMark(NamedTuple):
+    """Models are told apart by what they make of a fixed text, since one model may go by several names."""
+
+    name: str
+    probe: bytes  # int8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Totals:
+    documents: int
+    chunks: int
+    terms: int
+    embedder: EmbedderMark | None  # None while the store is empty
