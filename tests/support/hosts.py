@@ -18,9 +18,9 @@ def hosting(source, threads=1, **settings):
 class Answer:
     """Submits a request. `on_first` runs on the engine's thread with its first output, so no step can overtake it."""
 
-    def __init__(self, model, prompt, on_first=None, **options):
+    def __init__(self, model, prompt, on_first=None, constraint=None, **options):
         self._arrivals, self._on_first, self.outputs = queue.SimpleQueue(), on_first, []
-        self.request = Request(list(prompt), SamplingParams(**options), self._receive)
+        self.request = Request(list(prompt), SamplingParams(**options), self._receive, constraint=constraint)
         model.submit(self.request)
 
     def _receive(self, output):

@@ -37,6 +37,8 @@ class _Totals:
     generation_tokens: int = 0
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
+    prefill_steps: int = 0
+    decode_steps: int = 0
     decode_bytes: int = 0
     drafts: int = 0
     drafted_tokens: int = 0
@@ -125,8 +127,10 @@ class BaseBatcher(ABC, Generic[W]):
         totals.step_tokens[prefill_tokens + decode_tokens] += 1
         totals.prefill_tokens += prefill_tokens
         if prefill_tokens:
+            totals.prefill_steps += 1
             totals.prefill_seconds += seconds
         else:
+            totals.decode_steps += 1
             totals.decode_seconds += seconds
 
     def _with_totals(self, **state: Any) -> EngineSnapshot:
@@ -138,6 +142,8 @@ class BaseBatcher(ABC, Generic[W]):
             step_tokens_total=dict(totals.step_tokens),
             prefill_seconds_total=totals.prefill_seconds,
             decode_seconds_total=totals.decode_seconds,
+            prefill_steps_total=totals.prefill_steps,
+            decode_steps_total=totals.decode_steps,
             decode_bytes_total=totals.decode_bytes,
             drafts_total=totals.drafts,
             drafted_tokens_total=totals.drafted_tokens,

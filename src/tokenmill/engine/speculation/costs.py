@@ -7,6 +7,7 @@ drafted token costs nearly as much as it can save.
 _MARGIN = 1.15  # the odds are estimates, and a guess that only breaks even is not worth their error
 _RECHECK_STEPS = 64  # a plain step now and then keeps the comparison true as contexts grow
 _LEAST_SHARE = 0.01
+_REMEMBERED_TOKENS = 32
 
 
 class StepCosts:
@@ -16,6 +17,7 @@ class StepCosts:
         self.plain_s = 0.0  # a step without drafts
         self._sequences = sequences
         self._prior_share = self._draft_share = 1 / (sequences + 3)  # what a drafted token adds, in plain steps
+        self._evidence = 3  # for that share, in drafted tokens
         self._length, self._tokens = 1.0, float(sequences)  # of recent steps: time in plain steps, and yield
         self._steps_since_plain = _RECHECK_STEPS
 
@@ -39,12 +41,13 @@ class StepCosts:
         length = seconds / self.plain_s if drafted else 1.0
         if drafted:
             share = min(max((length - 1) / drafted, _LEAST_SHARE), 1 / self._sequences)
-            self._draft_share += (share - self._draft_share) * drafted / (drafted + 24)
+            self._evidence = min(self._evidence, _REMEMBERED_TOKENS) + drafted
+            self._draft_share += (share - self._draft_share) * drafted / self._evidence
             self._steps_since_plain += 1
         else:
             self.plain_s += (seconds - self.plain_s) / (3 if self.plain_s else 1)
             # A few slow steps must not end drafting for good.
-            self._draft_share -= max(0.0, self._draft_share - self._prior_share) / 50
+            self._draft_share -= max(0.0, self._draft_share - self._prior_share) / 300
             self._steps_since_plain = 0
         self._length += (length - self._length) / 32
         self._tokens += (self._sequences + accepted - self._tokens) / 32
