@@ -4,7 +4,7 @@ import logging
 import math
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from types import FrameType
 from typing import TYPE_CHECKING
 
@@ -47,9 +47,14 @@ def serve_until_stopped(
     listener: socket.socket,
     on_ready: Callable[[], None],
     has_failed: Callable[[], bool],
+    on_stopped: Callable[[], Awaitable[None]] | None = None,
 ) -> None:
-    """Returns once a signal has come and `traffic` has drained, or shortly after `has_failed`."""
-    _Server(_config(app, settings), traffic, settings.shutdown_timeout_s, on_ready, has_failed).run([listener])
+    """Returns once a signal has come and `traffic` has drained, or shortly after `has_failed`.
+
+    `on_stopped` is the last thing that the event loop runs.
+    """
+    config = _config(app, settings)
+    _Server(config, traffic, settings.shutdown_timeout_s, on_ready, has_failed, on_stopped).run([listener])
 
 
 def _config(app: ASGIApp, settings: ServerSettings) -> uvicorn.Config:
@@ -84,11 +89,13 @@ class _Server(uvicorn.Server):
         grace_s: float,
         on_ready: Callable[[], None],
         has_failed: Callable[[], bool],
+        on_stopped: Callable[[], Awaitable[None]] | None,
     ) -> None:
         super().__init__(config)
         self._traffic = traffic
         self._grace_s = grace_s
         self._has_failed = has_failed
+        self._on_stopped = on_stopped
         self._on_ready = on_ready
         self._deadline = math.inf
         self._signalled = False
@@ -115,3 +122,5 @@ class _Server(uvicorn.Server):
         self._traffic.draining = True
         self._traffic.stop_generating()
         await super().shutdown(sockets)
+        if self._on_stopped:
+            await self._on_stopped()
