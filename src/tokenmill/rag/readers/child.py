@@ -1,0 +1,30 @@
+"""Reads one file from standard input, in a process of its own, and writes the result as JSON."""
+
+import json
+import os
+import resource
+import sys
+from contextlib import suppress
+from dataclasses import asdict
+
+from tokenmill.rag.readers.contents import UnreadableFileError
+from tokenmill.rag.readers.kinds import READ_TIMEOUT_S, read_kind
+
+MAX_MEMORY_BYTES = 2 * 2**30
+
+
+def main(kind: str) -> None:
+    os.nice(5)
+    # The limit on processor time ends a child whose parent was killed.
+    for limit, value in ((resource.RLIMIT_DATA, MAX_MEMORY_BYTES), (resource.RLIMIT_CPU, READ_TIMEOUT_S)):
+        with suppress(ValueError, OSError):  # the system's own limit is lower already
+            resource.setrlimit(limit, (value, value))
+    try:
+        reply = asdict(read_kind(kind, sys.stdin.buffer.read()))
+    except UnreadableFileError as error:
+        reply = {"problem": str(error)}
+    sys.stdout.write(json.dumps(reply))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,63 @@
+"""CSV. Each row becomes a paragraph that names its columns, so that it still makes sense when retrieved alone."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import zip_longest
+
+from tokenmill.rag.readers.contents import MAX_FILE_BYTES, Contents, join_paragraphs
+from tokenmill.rag.readers.plain import decode
+
+_DELIMITERS = "\t;|,"  # the rarer in prose comes first, and wins a tie
+_EXCEL_HINT = re.compile(r'"?sep=([^\n"])"?\n', re.IGNORECASE)
+_SAMPLE_CHARS = 2**16
+
+
+def read_table(data: bytes) -> Contents:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))
+    text = decode(data)
+    hint = _EXCEL_HINT.match(text)
+    text = text[hint.end() :] if hint else text
+    sample = text[:_SAMPLE_CHARS]
+    delimiter = hint[1] if hint else max(_DELIMITERS, key=lambda each: _shape(sample, each)[0])
+    agreeing, width = _shape(sample, delimiter)
+    if not agreeing:  # one column, in which a comma is just a comma
+        return Contents(join_paragraphs(row[0] for row in _rows(text, "\0")))
+    return Contents(join_paragraphs(_paragraphs(_rows(text, delimiter), width)))
+
+
+def _rows(text: str, delimiter: str) -> Iterator[list[str]]:
+    for row in csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True):
+        if any(cells := [cell.strip() for cell in row]):
+            yield cells
+
+
+def _shape(sample: str, delimiter: str) -> tuple[float, int]:
+    """The share of rows that agree on a length, and the most cells that one fills. Zeros if this is no table."""
+    rows = list(_rows(sample, delimiter))
+    lengths = Counter(len(row) for row in rows if len(row) > 1)
+    if lengths.total() * 2 < len(rows) or not rows:
+        return 0, 0
+    length, agreeing = lengths.most_common(1)[0]
+    return agreeing / len(rows), max(sum(map(bool, row)) for row in rows if len(row) == length)
+
+
+def _paragraphs(rows: Iterator[list[str]], width: int) -> Iterator[str]:
+    """Rows above the header are titles. A header may leave its first column unnamed, as pandas does."""
+    header: list[str] = []
+    for row in rows:
+        filled = sum(map(bool, row))
+        if filled + (not row[0] and filled > 0 and width <= 2) >= max(2, (width + 2) // 2):
+            header = row
+            break
+        yield " ".join(filter(None, row))
+    is_alone = True
+    for row in rows:
+        if row != header:
+            is_alone = False
+            cells = zip_longest(header[: len(row)], row, fillvalue="")
+            yield "; ".join(f"{name}: {cell}" if name else cell for name, cell in cells if cell)
+    if is_alone:
+        yield "; ".join(filter(None, header))

@@ -1,0 +1,144 @@
+import csv
+import io
+import json
+from contextlib import suppress
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tokenmill.rag.readers import UnreadableFileError, contents, read_file
+
+FRENCH = "Le café de Zoë coûte 5 € – « très cher », dit-elle. Où est l’hôtel ?"
+POLISH = "Każdy pracownik może wziąć urlop. Wniosek należy złożyć w dziale kadr, najpóźniej w środę przed południem."
+CZECH = "Každý zaměstnanec má nárok na dovolenou. Žádost je třeba podat včas, nejpozději ve středu před polednem."
+RUSSIAN = "Каждый сотрудник имеет право на отпуск. Заявление нужно подать в отдел кадров не позднее среды."
+CHINESE = "每位员工每年有二十天的带薪假期。请假申请必须提前一周提交给人事部门，并且需要经理的批准。"
+TRADITIONAL = "每位員工每年有二十天的帶薪假期。請假申請必須提前一週提交給人事部門，並且需要經理的批准。"
+JAPANESE = "すべての社員は年に二十日の有給休暇を取ることができます。申請は一週間前までに人事部に提出してください。"
+KOREAN = "모든 직원은 매년 이십 일의 유급 휴가를 받을 수 있습니다. 신청서는 일주일 전에 인사부에 제출해야 합니다."
+
+
+def text_of(name, data):
+    return read_file(name, data.encode() if isinstance(data, str) else data).text
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        *((FRENCH, name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")),
+        ("Die Größe der Tür: 2 m².", "cp1252"),
+        ("¿Cuánto cuesta la información? ¡Muchísimo!", "latin-1"),
+        ("It’s the staff’s “café”.", "cp1252"),
+        (POLISH, "cp1250"),
+        (CZECH, "cp1250"),
+        (RUSSIAN, "cp1251"),
+        (RUSSIAN, "koi8_r"),
+        (CHINESE, "gbk"),
+        (CHINESE, "utf-16"),
+        (TRADITIONAL, "big5"),
+        (JAPANESE, "shift_jis"),
+        (KOREAN, "euc_kr"),
+    ],
+    ids=lambda value: value[:10],
+)
+def test_text_is_read_in_the_encoding_it_was_saved_in(text, encoding):
+    assert text_of("notes.txt", f"{text}\r\n\r\nEnd\r".encode(encoding)) == f"{text}\n\nEnd\n"
+
+
+def test_one_broken_character_does_not_change_the_encoding():
+    assert text_of("cut.md", CHINESE.encode()[:-1]) == CHINESE[:-1] + "\ufffd"
+
+
+def test_html_gives_what_a_browser_shows():
+    page = """<html><head><title>Leave</title><style>p {color: red}</style><script>if (a < b) go()</script></head>
+    <body><nav><ul><li>Home</ul></nav><h1>Days   off</h1><!-- draft -->
+    <p>Staff get <b>twenty</b>-five days &amp; a
+    caf&eacute;.<br>Ask first.<p>Second<pre>a\n  b</pre>
+    <table><tr><th><p>Role</p><th>Days<tr><td>Cook</td><td>25</td></tr></table>"""
+    assert text_of("leave.HTML", page).split("\n\n") == [
+        "Leave", "Days off", "Staff get twenty-five days & a café.\nAsk first.", "Second", "a\n  b", "Role | Days",
+        "Cook | 25",
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize(("declared", "real"), [("iso-8859-2", "iso-8859-2"), ("latin1", "utf-8"), ("hex", "utf-8")])
+def test_html_may_name_its_encoding_rightly_or_not(declared, real):
+    assert text_of("a.html", f'<meta charset="{declared}"><p>śląski</p>'.encode(real)) == "śląski"
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        'name,city,pay\nAnn,"Paris, TX","1,5"\nBob,,2\n',
+        "name;city;pay\r\nAnn;Paris, TX;1,5\r\nBob;;2\r\n;;\r\n",
+        "sep=;\nname;city;pay\nAnn;Paris, TX;1,5\n\nname;city;pay\nBob;;2",
+        "name\tcity\tpay\t\nAnn\tParis, TX\t1,5\t\nBob\t\t2\t\n",
+        'name, city, pay\nAnn, "Paris, TX", "1,5"\nBob, , 2\n',
+    ],
+)
+def test_a_row_names_its_columns(table):
+    assert text_of("staff.csv", table) == "name: Ann; city: Paris, TX; pay: 1,5\n\nname: Bob; pay: 2"
+
+
+@pytest.mark.parametrize(
+    ("table", "expected"),
+    [
+        ("Staff list,,\n,,\nname,city,pay\nAnn,Oslo,3,extra", "Staff list\n\nname: Ann; city: Oslo; pay: 3; extra"),
+        (",city\n0,Oslo", "0; city: Oslo"),
+        ('note\nFirst, second\nThird\nFourth\n"Fifth"', "note\n\nFirst, second\n\nThird\n\nFourth\n\nFifth"),
+        ("only,one,row", "only; one; row"),
+    ],
+)
+def test_odd_tables_lose_nothing(table, expected):
+    assert text_of("odd.csv", table) == expected
+
+
+CELLS = st.text('ab,;|"é 1\n', min_size=1, max_size=6).map(lambda cell: f"x{cell}y")
+
+
+@given(st.lists(st.tuples(CELLS, CELLS, CELLS), min_size=1, max_size=5), st.sampled_from(",;\t"))
+def test_what_the_csv_module_writes_is_read_back(rows, delimiter):
+    csv.writer(file := io.StringIO(), delimiter=delimiter).writerows([("a", "b", "c"), *rows])
+    assert text_of("t.csv", file.getvalue()) == "\n\n".join(f"a: {a}; b: {b}; c: {c}" for a, b, c in rows)
+
+
+def test_json_lines_and_json_give_a_paragraph_for_each_record():
+    records = [{"q": "Größe?", "tags": ["a", "b"], "by": {"id": 0, "ok": False, "gone": None}}, "Plain"]
+    expected = "q: Größe?\ntags: a\ntags: b\nby.id: 0\nby.ok: false\n\nPlain"
+    assert text_of("a.jsonl", "\r\n\r\n".join(map(json.dumps, records)).encode("utf-16")) == expected
+    assert text_of("a.json", json.dumps(records, indent=2)) == expected
+    assert text_of("half.jsonl", '{"a": "x\\ud83d"}') == "a: x?"
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("a.txt", b"", "is empty"),
+        ("a.txt", b" \n", "holds no text"),
+        ("a.html", b"<script>app()</script>", "holds no text"),
+        ("a.txt", bytes(range(256)) * 8, "not text"),
+        ("a.jsonl", b'{"a": 1}\n{"a": ', "not valid JSON at line 2"),
+        ("a.jsonl", b"[" * 100_000, "nests"),
+    ],
+    ids=lambda value: repr(value[:12]),
+)
+def test_a_file_without_text_says_why(name, data, cause):
+    with pytest.raises(UnreadableFileError, match=cause):
+        read_file(name, data)
+
+
+def test_a_small_table_cannot_spell_a_vast_text(monkeypatch):
+    monkeypatch.setattr(contents, "MAX_TEXT_CHARS", 10_000)
+    with pytest.raises(UnreadableFileError, match="more than 10,000 characters"):
+        text_of("wide.csv", "a" * 1000 + ",b\n" + "1,2\n" * 100)
+
+
+@settings(max_examples=150)
+@given(
+    st.sampled_from(["a.txt", "a.html", "a.csv", "a.jsonl"]),
+    st.binary(max_size=40) | st.text('<>!/[]{}"\\:,;&#tdp \n1é', max_size=40).map(str.encode),
+)
+def test_any_bytes_give_text_or_a_reason(name, data):
+    with suppress(UnreadableFileError):
+        assert read_file(name, data).text.encode().strip()
