@@ -1,0 +1,104 @@
+"""`tokenmill ask`."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tokenmill.cli import terminal
+from tokenmill.cli.remote import DEFAULT_URL, Remote, Url, printable
+from tokenmill.rag.answering.citations import list_sources
+from tokenmill.types.observation import ANSWER_STEPS, SEARCH_STEPS
+
+_SOURCES = "Sources"
+_ADVICE = {
+    "query_embedding": "The first question after a start also loads the embedder.",
+    "reranking": "Lower --num-hits, or serve without --reranker.",
+    "queue": "The server was busy with other requests.",
+    "prefill": "The model was reading its prompt: lower --num-hits or --chunk-size.",
+    "decode": "The model was writing: ask for a shorter answer, or lower --max-tokens.",
+}
+
+
+def _option(name: str, metavar: str, text: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=text, rich_help_panel=_SOURCES, show_default=False)
+
+
+def ask(
+    question: Annotated[str, typer.Argument(metavar="QUESTION", show_default=False)],
+    url: Url = DEFAULT_URL,
+    key: Annotated[
+        str | None,
+        typer.Option(
+            "--api-key", metavar="KEY", envvar=["TOKENMILL_API_KEY", "TOKENMILL_ADMIN_KEY"], help="The server's key."
+        ),
+    ] = None,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="Default: the first that is served.")] = None,
+    timings: Annotated[bool, typer.Option("--timings", help="Show how long each step took.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the server's whole reply, as JSON.")] = False,
+    documents: Annotated[list[str] | None, _option("--document", "ID", "Only this one. May be repeated.")] = None,
+    num_hits: Annotated[int | None, _option("--num-hits", "N", "Passages that the model reads. Default: 5.")] = None,
+    chunk_size: Annotated[int | None, _option("--chunk-size", "N", "Tokens per passage. Default: 256.")] = None,
+    summarize: Annotated[
+        bool, typer.Option("--summarize", help="Read the documents whole, not just hits.", rich_help_panel=_SOURCES)
+    ] = False,
+    max_tokens: terminal.MaxTokens = None,
+    temperature: terminal.Temperature = 0.0,
+    seed: terminal.Seed = None,
+) -> None:
+    """Answer a question from the documents of a running server.
+
+    Example: tokenmill ask "How many days of leave do I get?" --timings
+    """
+    body = {
+        "content": question,
+        "task": "summarize" if summarize else "generate",
+        "sources": [{"documentId": _document_id(each)} for each in documents or ()],
+        "model": model,
+        "num_hits": num_hits,
+        "chunk_size": chunk_size,
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "seed": seed,
+    }
+    server = Remote(url, key)
+    if as_json:
+        print(json.dumps(server.post("/generate", body)))
+        return
+    reply: dict[str, Any] = {}
+    for reply in server.events("/generate", body | {"stream": True}):
+        terminal.write(printable(reply["content"]))
+    print()
+    _show_sources(reply, numbered=not summarize)
+    if timings:
+        _show_timings(reply)
+
+
+def _document_id(given: str) -> str:
+    """A file that was ingested goes by its absolute path."""
+    return str(path.resolve()) if os.path.isfile(path := Path(given)) else given  # noqa: PTH113 - never raises
+
+
+def _show_sources(reply: dict[str, Any], *, numbered: bool) -> None:
+    cited = list_sources((chunk["number"], chunk["documentId"]) for chunk in reply["chunksUsed"])
+    if lines := cited if numbered else reply["sourcesUsed"]:
+        print("\nSources:", *map(printable, lines), sep="\n")
+    cut_off = ["The answer was cut off at its limit; see --max-tokens."] if reply["finish_reason"] == "length" else []
+    for warning in [*reply["warnings"], *cut_off]:
+        typer.secho(f"Warning: {printable(warning)}", err=True, fg="yellow")
+
+
+def _show_timings(reply: dict[str, Any]) -> None:
+    timings, usage = reply["timings"], reply["usage"]
+    overall = timings["overall"]["current"]
+    print(f"\n{'Step':30}{'seconds':>9}{'share':>7}{'min':>9}{'mean':>9}{'max':>9}")
+    for name in ("index_and_retrieve", *SEARCH_STEPS, *ANSWER_STEPS, "overall"):
+        label, timing = f"  {name}" if name in SEARCH_STEPS else name, timings[name]
+        history = "".join(f"{timing[figure]:9.3f}" for figure in ("min", "mean", "max"))
+        print(f"{label:30}{timing['current']:9.3f}{timing['current'] / overall:7.0%}{history}")
+    prompt = f"{usage['prompt_tokens']} tokens in the prompt ({usage['prompt_tokens_details']['cached_tokens']} cached)"
+    print(f"\n{prompt}, {usage['completion_tokens']} in the answer.")
+    slowest = max((*SEARCH_STEPS, *ANSWER_STEPS), key=lambda name: timings[name]["current"])
+    print(f"The slowest step was {slowest}. {_ADVICE.get(slowest, '')}".rstrip())

@@ -1,0 +1,105 @@
+"""Lays out instructions, passages and conversation, and knows how many passages the model has room for.
+
+The order is: instructions, whole texts, hits in their documents' order, conversation. A follow-up question then only
+adds to the end, and finds in the prefix cache everything up to the first passage that differs.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tokenmill.errors import InvalidRequestError
+from tokenmill.llm import prompts
+from tokenmill.llm.checks import check_prompt_chars, max_prompt_chars, require_task
+from tokenmill.llm.served import ServedModel
+from tokenmill.rag.answering.question import DEFAULT_ANSWER_TOKENS, Message, Question
+from tokenmill.rag.results import Passage
+from tokenmill.types.request import Prompt
+
+_INSTRUCTIONS = {
+    "generate": "Answer the question from these passages, and cite the ones you use by number. "
+    "If they do not hold the answer, say so.",
+    "summarize": "Write a summary of this text. Use only what it says.",
+}
+_LEAD_IN = {"generate": "Question: ", "summarize": ""}
+_COUNTED_CHARS = 2**16  # at a time, since the tokenizer needs far more memory than the text
+
+
+class Layout:
+    def __init__(self, model: ServedModel, question: Question, max_tokens: int | None) -> None:
+        info = model.info
+        require_task(info, "generate")
+        check_prompt_chars(info, sum(len(each.get("content") or "") for each in question.messages), "content")
+        self.model, self._question = model, question
+        self.context = min(info.max_context, info.kv_cache_tokens)
+        self.usual_answer_tokens = min(DEFAULT_ANSWER_TOKENS, self.context // 4)
+        self.answer_tokens = max_tokens or self.usual_answer_tokens
+
+    def messages(self, passages: Sequence[Passage]) -> list[Message]:
+        """The passages go into the user's first message: a document must not speak with the system's authority."""
+        question, messages = self._question, list(self._question.messages)
+        if passages:
+            first = next(index for index, message in enumerate(messages) if message["role"] == "user")
+            paragraphs = [
+                question.instructions or _INSTRUCTIONS[question.task],
+                *map(self._quoted, sorted(numbered(passages), key=lambda passage: passage.number)),
+                _LEAD_IN[question.task] + (messages[first].get("content") or ""),
+            ]
+            messages[first] = {**messages[first], "content": "\n\n".join(paragraphs)}
+        return messages
+
+    def prompt(self, passages: Sequence[Passage]) -> Prompt:
+        model, messages = self.model, self.messages(passages)
+        if model.tokenizer.has_chat_template or model.settings.decoder_template or model.info.is_encoder_decoder:
+            return prompts.from_messages(model, messages)
+        text = "\n\n".join([*(message.get("content") or "" for message in messages), "Answer:"])
+        return Prompt(model.tokenizer.encode(text, parse_special=False))
+
+    def room(self, passages: Sequence[Passage]) -> int:
+        """Tokens to spare beside the answer; negative if the passages do not fit."""
+        if sum(len(passage.text) for passage in passages) > max_prompt_chars(self.model.info):
+            return -1
+        answer_tokens = 0 if self.model.info.is_encoder_decoder else self.answer_tokens  # it has a context of its own
+        return self.context - answer_tokens - len(self.prompt(passages).ids)
+
+    def num_fitting(self, passages: Sequence[Passage]) -> int:
+        """How many of the leading passages fit."""
+        if self.room(passages) >= 0:
+            return len(passages)
+        return bisect_left(range(1, len(passages)), True, key=lambda count: self.room(passages[:count]) < 0)
+
+    def count_tokens(self, texts: Sequence[str]) -> list[int]:
+        encode = self.model.tokenizer.encode
+        return [
+            sum(
+                len(encode(text[start : start + _COUNTED_CHARS], add_special=False, parse_special=False))
+                for start in range(0, len(text), _COUNTED_CHARS)
+            )
+            for text in texts
+        ]
+
+    def no_room(self) -> InvalidRequestError:
+        message = (
+            f"The conversation takes {len(self.prompt([]).ids)} tokens and the answer {self.answer_tokens}, which "
+            f"leaves no room for the sources in the model's context of {self.context} tokens. Shorten the question "
+            "or the history, or lower chunk_size."
+        )
+        return InvalidRequestError(message, param="content", code="context_length_exceeded")
+
+    def _quoted(self, passage: Passage) -> str:
+        return passage.text if self._question.task == "summarize" else f"[{passage.number}] {passage.text}"
+
+
+def numbered(passages: Sequence[Passage]) -> list[Passage]:
+    """In the order given, each with its place in the prompt. Unlike ranks, places outlast a change of question."""
+
+    def place(index: int) -> tuple[int, str, int]:
+        passage = passages[index]
+        return (0, "", index) if passage.score is None else (1, passage.document_id, passage.start)
+
+    numbers = {index: number for number, index in enumerate(sorted(range(len(passages)), key=place), 1)}
+    return [replace(passage, number=numbers[index]) for index, passage in enumerate(passages)]
+
+
+def whole(document_id: str, text: str) -> Passage:
+    return Passage(document_id=document_id, text=text, start=0, end=len(text))

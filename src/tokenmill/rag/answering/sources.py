@@ -1,0 +1,91 @@
+"""Gets a question's sources from the library: whole, or as the hits of a search."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain, zip_longest
+
+from tokenmill.rag.answering.prompt import whole
+from tokenmill.rag.answering.question import Question
+from tokenmill.rag.answering.stopwatch import Stopwatch
+from tokenmill.rag.answering.widening import widen
+from tokenmill.rag.chunking import CountTokens
+from tokenmill.rag.library import MAX_PAGE, Library
+from tokenmill.rag.results import Passage
+from tokenmill.rag.search.query import Hit
+from tokenmill.rag.store.documents import Document, DocumentInfo, DocumentNotFoundError
+
+
+class Sources:
+    def __init__(
+        self, library: Library, question: Question, stopwatch: Stopwatch, check_wanted: Callable[[], None]
+    ) -> None:
+        self._check_wanted = check_wanted
+        self._library, self._question, self._stopwatch = library, question, stopwatch
+        self.raw = [whole(f"rawText-{index}", text) for index, text in enumerate(question.raw_texts)]
+        ids = question.document_ids
+        self.has_stored = library.totals().documents > 0 if ids is None else len(ids) > 0
+        self._stopwatch.lap("index_and_retrieve", "check_indexed_documents")
+
+    def stored(self, max_chars: int) -> list[Passage] | None:
+        """The stored sources whole, or None if they are longer than that."""
+        named, library = self._question.document_ids, self._library
+        ids, num_chars = [], 0
+        for info in every_document(library) if named is None else library.describe(list(dict.fromkeys(named))):
+            ids.append(info.id)
+            if (num_chars := num_chars + info.characters) > max_chars:
+                break
+        self._stopwatch.lap("index_and_retrieve", "check_indexed_documents")
+        passages = [whole(each, library.get(each).text) for each in ids] if num_chars <= max_chars else None
+        self._stopwatch.lap("index_and_retrieve")
+        return passages
+
+    def search(self, raw: Sequence[Passage], *, in_store: bool) -> list[Passage]:
+        """The best first.
+
+        "And when was that?" finds nothing by itself, while a new topic is drowned by the question before it. So a
+        follow-up is searched both ways, and the two lists take turns.
+        """
+        question = self._question
+        texts = [question.search_text or question.asked[-1]]
+        if len(question.asked) > 1 and not question.search_text:
+            texts.append("\n".join(question.asked[-2:]))
+        passing = [Document(passage.document_id, passage.text) for passage in raw]
+        rankings = []
+        for text in texts:
+            query = replace(question.query(text, passing), document_ids=question.document_ids if in_store else [])
+            found = self._library.search(query, lambda _done, _total: self._check_wanted())
+            self._stopwatch.lap("index_and_retrieve", parts=found.seconds)
+            rankings.append(found.hits)
+        hits: dict[tuple[str, int], Hit] = {}
+        for hit in filter(None, chain.from_iterable(zip_longest(*rankings))):
+            hits.setdefault((hit.document_id, hit.chunk_index), hit)
+        return [_passage(hit) for hit in hits.values()][: question.num_hits]
+
+    def widened(self, hits: Sequence[Passage], max_tokens: int, count_tokens: CountTokens) -> list[Passage]:
+        raw_texts = {passage.document_id: passage.text for passage in self.raw}
+        grown: dict[Passage, Passage] = {}
+        for document_id in {hit.document_id for hit in hits}:
+            own = [hit for hit in hits if hit.document_id == document_id]
+            with suppress(DocumentNotFoundError):  # deleted since the search
+                text = raw_texts.get(document_id) or self._library.get(document_id).text
+                grown |= zip(own, widen(own, text, max_tokens, count_tokens), strict=True)
+        return [grown.get(hit, hit) for hit in hits]
+
+
+def every_document(library: Library) -> Iterator[DocumentInfo]:
+    after = ""
+    while page := library.list(after, MAX_PAGE):
+        yield from page
+        after = page[-1].id
+
+
+def _passage(hit: Hit) -> Passage:
+    return Passage(
+        document_id=hit.document_id,
+        text=hit.text,
+        start=hit.start,
+        end=hit.end,
+        chunk_index=hit.chunk_index,
+        score=hit.score,
+    )

@@ -1,0 +1,90 @@
+"""Shrinks sources that are longer than the context: parts are summarised, then their summaries, until all fits."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from tokenmill.errors import EngineError
+from tokenmill.llm.call import Call
+from tokenmill.rag.answering.prompt import Layout, whole
+from tokenmill.rag.answering.stopwatch import Stopwatch
+from tokenmill.rag.chunking import split
+from tokenmill.rag.results import Passage
+from tokenmill.types.request import Request
+from tokenmill.types.sampling import SamplingParams
+
+MIN_PART_TOKENS = 64
+_DEFAULT_PART_TOKENS = 2048  # attention makes longer parts slower per token, and small models lose their middle
+_MAX_NOTE_TOKENS = 256
+_SHRINKAGE = 4  # a note is at most this much shorter than its part
+_SEAM_TOKENS = 8  # a text's tokens differ a little between standing alone and standing in a prompt
+_SIDE_BY_SIDE = 4  # leaves most of the engine's places to other users
+
+
+@dataclass(frozen=True)
+class Summariser:
+    layout: Layout
+    stopwatch: Stopwatch
+    check_wanted: Callable[[], None]  # raises once nobody waits for the answer
+    requests: list[Request]  # every generation is added, for the request's record
+
+    def condense(self, sources: Sequence[Passage], part_tokens: int | None) -> tuple[list[Passage], list[Passage]]:
+        """The parts of the sources, and notes on them that fit into one prompt."""
+        layout = self.layout
+        room = layout.room([whole("", ".")]) - _SEAM_TOKENS
+        if room < MIN_PART_TOKENS:
+            raise layout.no_room()
+        size = min(room, max(part_tokens or _DEFAULT_PART_TOKENS, MIN_PART_TOKENS))
+        parts = [part for source in sources for part in self._parts(source, size)]
+        notes = self._notes(parts, size)
+        while layout.room([notes]) < 0:
+            size = min(room, max(size, _DEFAULT_PART_TOKENS))
+            longer, notes = notes, self._notes(self._parts(notes, size), size)
+            if len(notes.text) >= len(longer.text):
+                raise EngineError("The model's summaries are no shorter than their sources. Try another model.")
+        return parts, [notes]
+
+    def _parts(self, source: Passage, size: int) -> list[Passage]:
+        spans = split(source.text, self.layout.count_tokens, size)
+        return [
+            replace(source, text=source.text[each.start : each.end], start=each.start, end=each.end) for each in spans
+        ]
+
+    def _notes(self, parts: Sequence[Passage], size: int) -> Passage:
+        sizes = self.layout.count_tokens([part.text for part in parts])
+        groups = _pack(parts, [count + _SEAM_TOKENS for count in sizes], size)
+        self.stopwatch.lap("process_input_data")
+        params = SamplingParams(max_tokens=min(_MAX_NOTE_TOKENS, size // _SHRINKAGE), temperature=0)
+        width = min(_SIDE_BY_SIDE, self.layout.model.info.max_concurrent)
+        batches = (groups[first : first + width] for first in range(0, len(groups), width))
+        return whole("", "\n\n".join(note for batch in batches for note in self._generate(batch, params)))
+
+    def _generate(self, groups: Sequence[Sequence[Passage]], params: SamplingParams) -> list[str]:
+        prompts = [self.layout.prompt(group) for group in groups]
+        self.stopwatch.lap("create_prompt")
+        calls: list[Call] = []
+        try:
+            for prompt in prompts:
+                self.check_wanted()
+                calls.append(Call(self.layout.model, prompt, params))
+                self.requests.append(calls[-1].request)
+            for call in calls:
+                for _ in call.pieces():
+                    self.check_wanted()
+        finally:
+            for call in calls:
+                call.cancel()
+        self.stopwatch.lap_shared([call.request.timeline for call in calls])
+        return [call.text.strip() for call in calls]
+
+
+def _pack(parts: Sequence[Passage], sizes: Sequence[int], limit: int) -> list[list[Passage]]:
+    """Short documents share a prompt; alone, each would get a note as long as itself."""
+    groups: list[list[Passage]] = []
+    filled = limit
+    for part, size in zip(parts, sizes, strict=True):
+        if filled + size > limit:
+            groups.append([])
+            filled = 0
+        groups[-1].append(part)
+        filled += size
+    return groups

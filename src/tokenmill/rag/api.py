@@ -1,0 +1,195 @@
+"""The Python API for documents."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, Self, TypedDict, Unpack
+
+from tokenmill.config.settings import ModelSettings, RetrievalSettings, Settings
+from tokenmill.errors import InvalidRequestError
+from tokenmill.llm.api import LLM, served_model
+from tokenmill.llm.call import Call
+from tokenmill.llm.host import ModelHost
+from tokenmill.llm.params import SamplingOptions, sampling_params
+from tokenmill.llm.served import ServedModel
+from tokenmill.rag.answering.grounding import Grounding
+from tokenmill.rag.answering.question import DEFAULT_ANSWER_TOKENS, Message, Question
+from tokenmill.rag.answering.sources import every_document
+from tokenmill.rag.answering.stopwatch import Stopwatch
+from tokenmill.rag.ingesting import ingest
+from tokenmill.rag.library import Library
+from tokenmill.rag.results import Answer, Ingested
+from tokenmill.rag.search.query import Hit, Mode, Query
+from tokenmill.rag.store.documents import Document
+from tokenmill.types.observation import RETRIEVAL_TIMINGS
+from tokenmill.types.timeline import now
+
+_RANDOMNESS = ("temperature", "top_k", "top_p", "strategy")
+
+
+class SearchOptions(TypedDict, total=False):
+    num_hits: int  # 5, in all
+    chunk_size: int | None  # tokens per hit
+    mode: Mode
+    document_ids: Sequence[str] | None  # None: all
+    where: Mapping[str, Any]  # metadata key -> its value, or a list of accepted values
+    rerank: bool | None  # None: if there is a reranker
+    min_similarity: float | None
+
+
+class AskOptions(SearchOptions, SamplingOptions, total=False):
+    pass
+
+
+class DocumentStore:
+    """Stored documents, to search and to answer from. Safe to use from several threads.
+
+    `data_dir` is what `tokenmill serve --data-dir` takes. With None, and no `store`, the documents live in memory.
+    """
+
+    def __init__(
+        self,
+        data_dir: str | os.PathLike[str] | None,
+        *,
+        embedder: str | os.PathLike[str] = RetrievalSettings.embedder,
+        reranker: str | os.PathLike[str] | None = None,
+        store: str | None = None,
+        threads: int | None = None,
+    ) -> None:
+        settings = RetrievalSettings(
+            embedder=os.fspath(embedder), reranker=reranker and os.fspath(reranker), store=store
+        )
+        encoders = _Encoders(Settings(models=(), threads=threads))
+        self._library = Library.open(settings, None if data_dir is None else Path(data_dir), encoders.load)
+        self._close = weakref.finalize(self, _close, self._library, encoders)
+
+    def add(self, id: str, text: str, metadata: Mapping[str, Any] | None = None) -> Ingested:
+        """Store a text, in place of any that has this id."""
+        return self._put(Document(id, text, metadata or {}))
+
+    def ingest(
+        self, *paths: str | os.PathLike[str], progress: Callable[[Ingested, float], None] | None = None
+    ) -> list[Ingested]:
+        """Store files and whole folders. `progress` gets each result, and the share of the work that is done."""
+        return ingest(paths, self._put, progress or (lambda *_: None))
+
+    def get(self, id: str) -> Document:
+        return self._library.get(id)
+
+    def ids(self) -> list[str]:
+        return [info.id for info in every_document(self._library)]
+
+    def delete(self, id: str) -> None:
+        self._library.delete(id)
+
+    def search(self, query: str, **options: Unpack[SearchOptions]) -> list[Hit]:
+        """The best first."""
+        given: dict[str, Any] = dict(options)
+        return self._library.search(Query(text=query, hit_tokens=given.pop("chunk_size", None), **given)).hits
+
+    def ask(
+        self,
+        llm: LLM,
+        question: str | Sequence[Message],
+        *,
+        texts: Sequence[str] = (),
+        skip_search: bool = False,
+        **options: Unpack[AskOptions],
+    ) -> Answer:
+        """Answer a question, or a conversation's last one, from the documents.
+
+        `texts` are sources that are not stored. With them, only the documents in `document_ids` are searched too.
+        """
+        return self._answer(llm, "generate", question, texts, {**options, "skip_search": skip_search})
+
+    def summarize(
+        self,
+        llm: LLM,
+        request: str = "Summarise the text.",
+        *,
+        texts: Sequence[str] = (),
+        **options: Unpack[AskOptions],
+    ) -> Answer:
+        """Summarise sources of any length, which are chosen as for `ask`."""
+        return self._answer(llm, "summarize", request, texts, dict(options))
+
+    def close(self) -> None:
+        """Close the store and free the embedder. This also happens when the object is collected."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _put(self, document: Document) -> Ingested:
+        (receipt,) = self._library.put([document])
+        return Ingested(id=document.id, status=receipt.status, chunks=receipt.info.chunks)
+
+    def _answer(
+        self,
+        llm: LLM,
+        task: Literal["generate", "summarize"],
+        asked: str | Sequence[Message],
+        texts: Sequence[str],
+        options: dict[str, Any],
+    ) -> Answer:
+        stopwatch, model = Stopwatch(now()), served_model(llm)
+        searching = {
+            name: options.pop(name) for name in (*SearchOptions.__optional_keys__, "skip_search") if name in options
+        }
+        if texts and searching.get("document_ids") is None:
+            searching["document_ids"] = []
+        raw_texts = [texts] if isinstance(texts, str) else texts
+        question = Question(messages=_conversation(asked), task=task, raw_texts=raw_texts, **searching)
+        if all(options.get(name) is None for name in _RANDOMNESS):
+            options["temperature"] = 0
+        params = sampling_params(SamplingOptions(**options), model.settings.strategy)
+        grounding = Grounding(self._library, model, question, params.max_tokens, stopwatch)
+        params = replace(params, max_tokens=params.max_tokens or DEFAULT_ANSWER_TOKENS)
+        call = Call(model, grounding.layout.prompt(grounding.shown), params)
+        completion = call.complete()
+        return Answer(
+            text=completion.text,
+            passages=grounding.used,
+            warnings=grounding.warnings,
+            finish_reason="length" if completion.finish_reason == "length" else "stop",
+            prompt_tokens=completion.prompt_tokens,
+            cached_tokens=completion.cached_tokens,
+            timings=dict.fromkeys(RETRIEVAL_TIMINGS, 0.0) | stopwatch.finish(call.request.timeline),
+        )
+
+
+class _Encoders:
+    """The embedder and the reranker share an engine, which starts with the first of them."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._lock = threading.Lock()
+        self.host: ModelHost | None = None
+
+    def load(self, model: ModelSettings) -> ServedModel:
+        with self._lock:
+            if self.host:
+                return self.host.add(model)
+            self.host = ModelHost(replace(self._settings, models=(model,)))
+            return next(iter(self.host.models.values()))
+
+
+def _close(library: Library, encoders: _Encoders) -> None:
+    library.close()
+    if encoders.host:
+        encoders.host.close()
+
+
+def _conversation(asked: str | Sequence[Message]) -> Sequence[Message]:
+    if isinstance(asked, str):
+        return [{"role": "user", "content": asked}]
+    if not all(isinstance(each, Mapping) and "role" in each and isinstance(each.get("content"), str) for each in asked):
+        message = 'A question is a string, or a list of messages such as {"role": "user", "content": "Why?"}.'
+        raise InvalidRequestError(message, param="question")
+    return asked

@@ -1,0 +1,139 @@
+"""Reads files and folders, and hands their documents to a store, near or far."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import replace
+from pathlib import Path
+
+from tokenmill.errors import InvalidRequestError, SettingsError
+from tokenmill.rag.readers import MAX_FILE_BYTES, SUFFIXES, UnreadableFileError, read_file
+from tokenmill.rag.readers.kinds import check_size
+from tokenmill.rag.readers.records import parse_records
+from tokenmill.rag.results import Ingested
+from tokenmill.rag.store.documents import Document
+
+Put = Callable[[Document], Ingested]  # raises InvalidRequestError if only this document is at fault
+Progress = Callable[[Ingested, float], None]  # with the share of all bytes that is done
+
+_IN_FLIGHT = 4  # reading, embedding and writing overlap, and short documents share the embedder's steps
+_UNLISTED = (".", "~$")  # hidden files, and Word's locks
+
+
+def ingest(paths: Iterable[str | os.PathLike[str]], put: Put, progress: Progress) -> list[Ingested]:
+    """A file that cannot be read is named and skipped. A failure of the store ends the run."""
+    files, results = _find(paths)
+    total_bytes, done_bytes = sum(files.values()) or 1, 0.0
+    for result in results:
+        progress(result, 0)
+    for result, num_bytes in _store_all(files, put):
+        results.append(result)
+        progress(result, (done_bytes := done_bytes + num_bytes) / total_bytes)
+    return sorted(results, key=lambda result: result.id)
+
+
+def _find(paths: Iterable[str | os.PathLike[str]]) -> tuple[dict[Path, int], list[Ingested]]:
+    """The files to read with their sizes, and what is skipped unread."""
+    found: list[Path] = []
+    skipped: list[Ingested] = []
+
+    def unlistable(error: OSError) -> None:
+        skipped.append(_skipped(Path(error.filename), f"cannot be read: {error.strerror}."))
+
+    for given in paths:
+        if not (root := Path(given).resolve()).exists():
+            raise SettingsError(f"There is no file or folder at {os.fspath(given)}.")
+        if not root.is_dir():
+            found.append(root)
+        for folder, subfolders, names in os.walk(root, onerror=unlistable) if root.is_dir() else ():
+            subfolders[:] = sorted(name for name in subfolders if not name.startswith(_UNLISTED))
+            links = (Path(folder, name) for name in subfolders if Path(folder, name).is_symlink())
+            skipped += (_skipped(link, "is a link to a folder. Name it too, to follow it.") for link in links)
+            for path in (Path(folder, name) for name in sorted(names) if not name.startswith(_UNLISTED)):
+                if path.suffix.lower() in SUFFIXES:
+                    found.append(path)
+                else:
+                    skipped.append(_skipped(path, "is not of a known kind. If it is text, name it on its own."))
+    skipped += (_skipped(path, "is not a regular file.") for path in found if not path.is_file())
+    files = {path: min(path.stat().st_size, MAX_FILE_BYTES) for path in found if path.is_file()}
+    named = set(map(_id, files))
+    return files, [each for each in skipped if each.id not in named]
+
+
+def _store_all(files: dict[Path, int], put: Put) -> Iterator[tuple[Ingested, float]]:
+    """Each result, with the bytes that it stands for."""
+    pending: dict[Future[Ingested], float] = {}
+    first_seen: dict[str, Path] = {}
+
+    def collect(leave: int) -> Iterator[tuple[Ingested, float]]:
+        while len(pending) > leave:
+            for future in wait(pending, return_when=FIRST_COMPLETED).done:
+                yield future.result(), pending.pop(future)
+
+    workers = ThreadPoolExecutor(_IN_FLIGHT, "tokenmill-ingest")
+    try:
+        for path, size in files.items():
+            try:
+                documents, warning = _read(path)
+            except InvalidRequestError as error:
+                yield _skipped(path, _reason(error)), size
+                continue
+            for document in documents:
+                if document.id in first_seen:
+                    note = f"comes again in {_id(path)}, after {_id(first_seen[document.id])}. Give it another id."
+                    yield Ingested(id=document.id, status="skipped", note=note), size / len(documents)
+                    continue
+                first_seen[document.id] = path
+                yield from collect(leave=_IN_FLIGHT - 1)
+                pending[workers.submit(_store, put, document, warning)] = size / len(documents)
+        yield from collect(leave=0)
+    finally:
+        workers.shutdown(wait=False, cancel_futures=True)
+
+
+def _store(put: Put, document: Document, warning: str | None) -> Ingested:
+    try:
+        return replace(put(document), note=warning)
+    except InvalidRequestError as error:
+        return Ingested(id=document.id, status="skipped", note=_reason(error))
+
+
+def _read(path: Path) -> tuple[list[Document], str | None]:
+    try:
+        check_size(path.stat().st_size)
+        data = path.read_bytes()
+    except OSError as error:
+        raise UnreadableFileError(f"cannot be read: {error.strerror}.") from None
+    if SUFFIXES.get(path.suffix.lower()) == "JSON" and (documents := _collection(data)):
+        return documents, None
+    contents = read_file(path.name, data)
+    return [Document(_id(path), contents.text, {"filename": _id(Path(path.name))})], contents.warning
+
+
+def _collection(data: bytes) -> list[Document]:
+    """The records as documents of their own, if each has an id and a text like the body of POST /v1/documents."""
+    documents = []
+    for record in parse_records(data):
+        if not (isinstance(record, dict) and isinstance(record.get("id"), str) and isinstance(record.get("text"), str)):
+            return []
+        document_id, text = record.pop("id"), record.pop("text")
+        nested = record.pop("metadata") if isinstance(record.get("metadata"), dict) else {}
+        if text.strip():
+            try:
+                documents.append(Document(document_id, text, record | nested))
+            except InvalidRequestError as error:
+                raise UnreadableFileError(f"has a faulty record, {document_id[:80]!r}: {error}") from None
+    return documents
+
+
+def _id(path: Path) -> str:
+    """The absolute path: the same from any working directory, so a changed file replaces its older self."""
+    return os.fsencode(path).decode(errors="backslashreplace")
+
+
+def _skipped(path: Path, note: str) -> Ingested:
+    return Ingested(id=_id(path), status="skipped", note=note)
+
+
+def _reason(error: InvalidRequestError) -> str:
+    return str(error) if isinstance(error, UnreadableFileError) else f"was refused: {error}"

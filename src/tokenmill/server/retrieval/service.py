@@ -1,0 +1,49 @@
+"""What the routes for documents share."""
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from starlette.requests import Request
+
+from tokenmill.config.settings import Settings
+from tokenmill.errors import OverloadedError
+from tokenmill.rag.library import Library
+from tokenmill.server.access import require_reader
+from tokenmill.server.failures import HttpError
+from tokenmill.server.retrieval.chat import SUFFIX, DocumentChatDialect
+from tokenmill.server.retrieval.workers import Workers
+
+if TYPE_CHECKING:
+    from tokenmill.llm.host import ModelHost
+    from tokenmill.llm.served import ServedModel
+
+
+class Retrieval:
+    """Opens the store, which refuses a wrong embedder. The embedder itself is fetched and loaded on first use."""
+
+    def __init__(self, host: "ModelHost", settings: Settings) -> None:
+        self._host = host
+        self.library = Library.open(settings.retrieval, settings.server.data_dir, lambda model: host.add(model))
+        # Apart, so that a long ingest or summary never keeps a search or a listing waiting for a thread.
+        self.writers = Workers(4, "ingest")
+        self.readers = Workers(4, "documents")
+        self.searchers = Workers(8, "search")
+        self.answerers = Workers(32, "answer")
+
+    def chat_dialect(self, request: Request) -> DocumentChatDialect:
+        return DocumentChatDialect(request, self.library, self.answerers)
+
+    async def aliases(self, request: Request) -> dict[str, "ServedModel"]:
+        """The NAME+documents models, once there are documents and if this client may read them."""
+        try:
+            require_reader(request)
+            totals = await asyncio.wrap_future(self.readers.submit(self.library.totals))
+        except (HttpError, OverloadedError):
+            return {}
+        models = self._host.models.items() if totals.documents else ()
+        return {name + SUFFIX: model for name, model in models if model.info.task == "generate"}
+
+    def close(self) -> None:
+        for workers in (self.writers, self.readers, self.searchers, self.answerers):
+            workers.shutdown(wait=False, cancel_futures=True)
+        self.library.close()

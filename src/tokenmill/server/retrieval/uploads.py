@@ -1,0 +1,71 @@
+"""Documents from a form with files."""
+
+from dataclasses import dataclass
+from pathlib import PureWindowsPath
+from typing import Any
+
+from tokenmill.errors import InvalidRequestError
+from tokenmill.rag.readers import UnreadableFileError, read_file
+from tokenmill.rag.store.documents import Document
+from tokenmill.server.body import parse_object
+
+MAX_PARTS = 1000
+
+
+@dataclass(frozen=True)
+class Upload:
+    id: str
+    filename: str
+    data: bytes
+    metadata: dict[str, Any]
+
+    def read(self) -> tuple[Document, str | None]:
+        """With a warning, if part of the file is left out."""
+        try:
+            contents = read_file(self.filename, self.data)
+        except UnreadableFileError as error:
+            raise UnreadableFileError(f"{self.filename} {error}") from None
+        return Document(self.id, contents.text, {"filename": self.filename} | self.metadata), contents.warning
+
+
+def parse_form(content_type: str, body: bytes, document_id: str | None) -> list[Upload]:
+    """At least one. `document_id` is that of the request's path."""
+    fields, files = _parts(content_type, body)
+    document_id = document_id or fields.pop("id", b"").decode(errors="replace")
+    if not files or fields.keys() - {"id", "metadata"}:
+        message = "A form takes a file, and optionally the fields id and metadata, as in curl -F file=@notes.pdf."
+        raise InvalidRequestError(message, param="file")
+    if document_id and len(files) > 1:
+        raise InvalidRequestError(f"One id cannot name {len(files)} files. Send them one by one.", param="id")
+    try:
+        metadata = parse_object(fields.get("metadata") or b"{}")
+    except InvalidRequestError:
+        raise InvalidRequestError("The form's metadata must be a JSON object.", param="metadata") from None
+    return [Upload(document_id or name, PureWindowsPath(name).name, data, metadata) for name, data in files]
+
+
+def _parts(content_type: str, body: bytes) -> tuple[dict[str, bytes], list[tuple[str, bytes]]]:
+    from python_multipart.multipart import Field, File, FormParser, parse_options_header
+
+    fields: list[Field] = []
+    files: list[File] = []
+    boundary = parse_options_header(content_type)[1].get(b"boundary", b"")
+    if body.count(b"--" + boundary) > MAX_PARTS + 1 and boundary:
+        raise InvalidRequestError(f"A form may have at most {MAX_PARTS} parts.", param="file")
+    try:
+        config = {"MAX_MEMORY_FILE_SIZE": len(body)}  # so that nothing is spooled to a disk
+        parser = FormParser(
+            "multipart/form-data", fields.append, files.append, boundary=boundary or None, config=config
+        )
+        parser.write(body)
+        parser.finalize()
+    except ValueError as error:
+        raise InvalidRequestError(f"The body is not a valid multipart form: {error}.", param="file") from None
+    if b"--" + boundary + b"--" not in body:
+        raise InvalidRequestError("The form is cut short. Send it again.", param="file")
+    for file in files:
+        file.file_object.seek(0)
+    return (
+        {(field.field_name or b"").decode(errors="replace"): field.value or b"" for field in fields},
+        [((file.file_name or b"upload").decode(errors="replace"), file.file_object.read()) for file in files],
+    )
