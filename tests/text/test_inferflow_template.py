@@ -87,7 +87,7 @@ def test_encoder_templates(tokenizer, ids):
 
 
 def test_chatml_turn_by_turn_equals_the_checkpoints_own_template(tokenizer):
-    assert encode_chat(tokenizer, CHATML, HISTORY) == encode_chat(tokenizer, None, HISTORY)
+    assert encode_chat(tokenizer, CHATML, HISTORY) == tokenizer.encode_chat(HISTORY)
 
 
 def test_a_plain_template_keeps_the_system_prompt_and_ends_each_answer(tokenizer, ids):

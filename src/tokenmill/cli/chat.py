@@ -10,7 +10,7 @@ import typer
 from tokenmill.cli import terminal
 from tokenmill.cli.options import MODEL_FLAGS, MODEL_HELP, Flags, with_flags
 from tokenmill.errors import ModelError, RequestError
-from tokenmill.types.sampling import SamplingParams
+from tokenmill.llm.params import SamplingOptions
 
 if TYPE_CHECKING:
     from tokenmill.llm.call import Call
@@ -28,8 +28,8 @@ def chat(
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system prompt.")] = None,
     max_tokens: terminal.MaxTokens = None,
     temperature: terminal.Temperature = 0.7,
-    top_k: terminal.TopK = 0,
-    top_p: terminal.TopP = 1.0,
+    top_k: terminal.TopK = None,
+    top_p: terminal.TopP = None,
     seed: terminal.Seed = None,
 ) -> None:
     """Talk with a model in the terminal.
@@ -38,7 +38,7 @@ def chat(
 
     Example: tokenmill chat HuggingFaceTB/SmolLM2-135M-Instruct
     """
-    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+    options = terminal.checked(max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
     interactive = sys.stdin.isatty()
     with terminal.loaded_model(flags.settings([model])) as served:
         from tokenmill.llm.checks import require_task
@@ -46,7 +46,7 @@ def chat(
         require_task(served.info, "generate")
         if not (served.tokenizer.has_chat_template or served.info.is_encoder_decoder):
             raise ModelError(f"{model} has no chat template. Choose an instruct model, or use `tokenmill generate`.")
-        conversation = _Conversation(served, params, system)
+        conversation = _Conversation(served, options, system)
         for line in _typed_lines() if interactive else _piped_lines():
             if line == "/exit":
                 break
@@ -62,9 +62,10 @@ def chat(
 
 
 class _Conversation:
-    def __init__(self, model: "ServedModel", params: SamplingParams, system: str | None) -> None:
+    def __init__(self, model: "ServedModel", options: SamplingOptions, system: str | None) -> None:
         self._model = model
-        self._params = params
+        self._options = options
+        self._max_tokens = options.get("max_tokens")
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._history: list[dict[str, str]] = []  # user and assistant in turn
         self._context = min(model.info.max_context, model.info.kv_cache_tokens)
@@ -76,12 +77,12 @@ class _Conversation:
     def reply_to(self, text: str) -> "Call":
         """A message that fails leaves the history as it was."""
         messages, prompt = self._fit([*self._history, {"role": "user", "content": text}])
-        answer = terminal.answer(self._model, prompt, self._params, terminal.write)
+        answer = terminal.answer(self._model, prompt, self._options, terminal.write)
         print(flush=True)
         if dropped := len(self._history) + 1 - len(messages):
             terminal.note(f"To fit the context of {self._context} tokens, the {dropped} oldest messages were dropped.")
         if answer.finish_reason == "length":
-            limit = "--max-tokens" if len(answer.token_ids) == self._params.max_tokens else "the end of the context"
+            limit = "--max-tokens" if len(answer.token_ids) == self._max_tokens else "the end of the context"
             terminal.note(f"The answer was cut off at {limit}.")
         self._history = [*messages, {"role": "assistant", "content": answer.text}]
         return answer
@@ -90,7 +91,7 @@ class _Conversation:
         """Drops whole turns from the front, never the system prompt or the new message."""
         from tokenmill.llm import prompts
 
-        room = min(self._params.max_tokens or _ROOM_FOR_ANSWER, self._context // 4)
+        room = min(self._max_tokens or _ROOM_FOR_ANSWER, self._context // 4)
         while True:
             prompt = prompts.from_messages(self._model, [*self._opening, *messages])
             if len(prompt.ids) + room <= self._context or len(messages) == 1:

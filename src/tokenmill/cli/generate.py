@@ -9,7 +9,6 @@ import typer
 from tokenmill.cli import terminal
 from tokenmill.cli.options import MODEL_FLAGS, MODEL_HELP, Flags, is_ini, with_flags
 from tokenmill.errors import InvalidRequestError
-from tokenmill.types.sampling import SamplingParams
 
 if TYPE_CHECKING:
     from tokenmill.llm.served import ServedModel
@@ -30,8 +29,8 @@ def generate(
     as_json: Annotated[bool, typer.Option("--json", help="Print the text with its token counts and timings.")] = False,
     max_tokens: terminal.MaxTokens = 256,
     temperature: terminal.Temperature = 1.0,
-    top_k: terminal.TopK = 0,
-    top_p: terminal.TopP = 1.0,
+    top_k: terminal.TopK = None,
+    top_p: terminal.TopP = None,
     seed: terminal.Seed = None,
     stop: Annotated[
         list[str] | None,
@@ -52,13 +51,13 @@ def generate(
             raise InvalidRequestError(f"{model} lists its own queries, so it takes no prompt.")
         run_queries(model, flags, as_json=as_json)
         return
-    params = SamplingParams(
+    options = terminal.checked(
         max_tokens=max_tokens,
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,
         seed=seed,
-        stop=tuple(stop or ()),
+        stop=stop,
         ignore_eos=ignore_eos,
     )
     text = _read_prompt(prompt)
@@ -73,13 +72,13 @@ def generate(
             if chat
             else prompts.from_text(served, text)
         )
-        answer = terminal.answer(served, encoded, params, (lambda _: None) if as_json else terminal.write)
+        answer = terminal.answer(served, encoded, options, (lambda _: None) if as_json else terminal.write)
         print(json.dumps({"model": served.info.name} | terminal.answer_document(answer)) if as_json else "")
     if not answer.finish_reason:
         raise typer.Exit(EXIT_INTERRUPTED)
 
 
-def _fill_masks(model: "ServedModel", text: str, top_k: int, *, as_json: bool) -> None:
+def _fill_masks(model: "ServedModel", text: str, top_k: int | None, *, as_json: bool) -> None:
     from tokenmill.llm.encoder_tasks import DEFAULT_CANDIDATES
 
     (masks,) = model.run(model.encoder("fill-mask").mask_filling(text, top_k or DEFAULT_CANDIDATES))

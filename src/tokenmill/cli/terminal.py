@@ -3,15 +3,15 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Annotated, Any
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any, Unpack
 
 import typer
 
 from tokenmill.cli.startup import begin_startup, describe, end_startup
 from tokenmill.config.settings import Settings
+from tokenmill.llm.params import SamplingOptions, sampling_params
 from tokenmill.types.predictions import MaskCandidate
-from tokenmill.types.sampling import SamplingParams
 
 if TYPE_CHECKING:
     from tokenmill.llm.call import Call
@@ -25,9 +25,15 @@ def _sampling(name: str, metavar: str, text: str) -> Any:
 
 MaxTokens = Annotated[int | None, _sampling("--max-tokens", "N", "Most tokens in an answer.")]
 Temperature = Annotated[float, _sampling("--temperature", "T", "0 always takes the most likely token.")]
-TopK = Annotated[int, _sampling("--top-k", "N", "Choose among this many likeliest tokens; 0 for all.")]
-TopP = Annotated[float, _sampling("--top-p", "P", "Choose among the likeliest tokens that add up to this.")]
+TopK = Annotated[int | None, _sampling("--top-k", "N", "Choose among this many likeliest tokens; 0 for all.")]
+TopP = Annotated[float | None, _sampling("--top-p", "P", "Choose among the likeliest tokens that add up to this.")]
 Seed = Annotated[int | None, _sampling("--seed", "N", "Makes the answer repeatable.")]
+
+
+def checked(**options: Unpack[SamplingOptions]) -> SamplingOptions:
+    """Refuses a bad flag before the model is loaded."""
+    sampling_params(options, None)
+    return options
 
 
 @contextmanager
@@ -44,13 +50,11 @@ def loaded_model(settings: Settings) -> Iterator["ServedModel"]:
         yield model
 
 
-def answer(model: "ServedModel", prompt: "Prompt", params: SamplingParams, show: Callable[[str], None]) -> "Call":
+def answer(model: "ServedModel", prompt: "Prompt", options: SamplingOptions, show: Callable[[str], None]) -> "Call":
     """Shows the text piece by piece. Ctrl-C ends the answer early, and leaves it without a finish reason."""
     from tokenmill.llm.call import Call
 
-    if params.top_k == 0 and params.top_p == 1:
-        params = replace(params, strategy=model.settings.strategy)
-    call = Call(model, prompt, params)
+    call = Call(model, prompt, sampling_params(options, model.settings.strategy))
     with suppress(KeyboardInterrupt):
         for piece in call.pieces():
             show(piece)

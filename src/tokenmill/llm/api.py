@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self, Unpack, overload
@@ -14,13 +14,17 @@ from tokenmill.config.settings import ModelSettings, Settings
 from tokenmill.errors import EngineError, InvalidRequestError
 from tokenmill.llm import prompts
 from tokenmill.llm.call import Call
+from tokenmill.llm.checks import check_token_ids
+from tokenmill.llm.conversation import Conversation, constraint_maker
 from tokenmill.llm.encoder_tasks import DEFAULT_CANDIDATES, rank
 from tokenmill.llm.host import ModelHost
-from tokenmill.llm.params import SamplingOptions, sampling_params
+from tokenmill.llm.options import ChatOptions, GenerateOptions, split_options
+from tokenmill.llm.params import sampling_params
 from tokenmill.llm.served import ServedModel
+from tokenmill.text.structure.layout import Layout
+from tokenmill.text.structure.tools import parse_tools
 from tokenmill.types.completion import Completion
 from tokenmill.types.predictions import MaskCandidate, RankedDocument
-from tokenmill.types.request import Prompt as EncodedPrompt
 from tokenmill.types.strategy import Strategy
 from tokenmill.types.timeline import Timeline
 
@@ -49,6 +53,13 @@ class LLM:
         max_context: int | None = None,
         max_concurrent: int = ModelSettings.max_concurrent,
         strategy: str | Mapping[str, Any] | None = None,
+        draft: str | os.PathLike[str] = ModelSettings.draft,
+        cpu_layers: int = ModelSettings.cpu_layers,
+        host_weights: str = ModelSettings.host_weights,
+        host_kv_cache: str = ModelSettings.host_kv_cache,
+        host_kv_cache_percent: int = ModelSettings.host_kv_cache_percent,
+        host_embeddings: bool = ModelSettings.host_embeddings,
+        device_memory_gib: float | None = None,
         threads: int | None = None,
         devices: str = Settings.devices,
     ) -> None:
@@ -63,6 +74,13 @@ class LLM:
             max_context=max_context,
             max_concurrent=max_concurrent,
             max_queue=_MAX_QUEUE,
+            draft=os.fspath(draft),
+            cpu_layers=cpu_layers,
+            host_weights=host_weights,
+            host_kv_cache=host_kv_cache,
+            host_kv_cache_percent=host_kv_cache_percent,
+            host_embeddings=host_embeddings,
+            device_memory_gib=device_memory_gib,
             strategy=None if strategy is None else Strategy.parse(strategy),
         )
         host = ModelHost(Settings(models=(settings,), threads=threads, devices=devices))
@@ -70,33 +88,45 @@ class LLM:
         self._close = weakref.finalize(self, host.close)
 
     @overload
-    def generate(self, prompt: Prompt, **options: Unpack[SamplingOptions]) -> Completion: ...  # type: ignore[overload-overlap]
+    def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Completion: ...  # type: ignore[overload-overlap]
     @overload
-    def generate(self, prompt: Sequence[Prompt], **options: Unpack[SamplingOptions]) -> list[Completion]: ...
-    def generate(self, prompt: Any, **options: Unpack[SamplingOptions]) -> Completion | list[Completion]:
+    def generate(self, prompt: Sequence[Prompt], **options: Unpack[GenerateOptions]) -> list[Completion]: ...
+    def generate(self, prompt: Any, **options: Unpack[GenerateOptions]) -> Completion | list[Completion]:
         """Continue a text or a list of token ids. A list of prompts runs as one batch and gives a list."""
         is_single = _is_single(prompt)
         calls: list[Call] = []
         try:
-            for each in [prompt] if is_single else prompt:
-                calls.append(self._call(self._encode, each, options))
+            calls += self._start([prompt] if is_single else prompt, options)  # keeps those before a refusal
             completions = [call.complete() for call in calls]
         finally:
             for call in calls:
                 call.cancel()
         return completions[0] if is_single else completions
 
-    def chat(self, messages: Messages, **options: Unpack[SamplingOptions]) -> Completion:
+    def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Completion:
         """Answer a conversation, given as `{"role": ..., "content": ...}` messages."""
-        return self._call(self._encode_chat, messages, options).complete()
+        return self._start_chat(messages, options).complete()
 
-    def stream(self, prompt: Prompt, **options: Unpack[SamplingOptions]) -> Iterator[str]:
+    def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Iterator[str]:
         """Like `generate` for one prompt, giving the text piece by piece. Leaving the loop stops the work."""
-        yield from self._call(self._encode, prompt, options).pieces()
+        yield from next(self._start([prompt], options)).pieces()
 
-    def stream_chat(self, messages: Messages, **options: Unpack[SamplingOptions]) -> Iterator[str]:
-        """Like `chat`, giving the text piece by piece."""
-        yield from self._call(self._encode_chat, messages, options).pieces()
+    def stream_chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Iterator[str]:
+        """Like `chat`, giving the text piece by piece. Reasoning and tool calls are left out."""
+        yield from self._start_chat(messages, options).pieces()
+
+    def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The ids that `generate` makes of a text."""
+        if not isinstance(text, str):
+            raise InvalidRequestError("tokenize takes a string.", param="text")
+        return self._model.tokenizer.encode(text, add_special=add_special_tokens)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        """Their text, with special tokens spelt out."""
+        if isinstance(ids := _text_or_ids(token_ids, "token_ids"), str):
+            raise InvalidRequestError("detokenize takes a list of token ids.", param="token_ids")
+        check_token_ids(self._model.info, ids, "token_ids")
+        return self._model.tokenizer.decode(ids, keep_special=True)
 
     def embed(
         self, text: Prompt | Sequence[Prompt], *, truncate: bool = False, dimensions: int | None = None
@@ -142,19 +172,23 @@ class LLM:
             raise EngineError("The model has been closed.")
         return self._loaded[0]
 
-    def _call(self, encode: Callable[[Any], EncodedPrompt], prompt: Any, options: SamplingOptions) -> Call:
-        timeline, params = Timeline(), sampling_params(options, self._model.settings.strategy)
-        return Call(self._model, encode(prompt), params, timeline)
+    def _start(self, texts: Iterable[Prompt], options: GenerateOptions) -> Iterator[Call]:
+        model, (sampling, form) = self._model, split_options(options, GenerateOptions)
+        params, layout = sampling_params(sampling, model.settings.strategy), Layout(model.tokenizer, form)
+        new_constraint = constraint_maker(model, layout, params)
+        for text in texts:
+            timeline, prompt = Timeline(), prompts.from_text(model, _text_or_ids(text, "prompt"))
+            yield Call(model, prompt, params, timeline, layout=layout, constraint=new_constraint())
 
-    def _encode(self, prompt: Prompt) -> EncodedPrompt:
-        return prompts.from_text(self._model, _text_or_ids(prompt, "prompt"))
-
-    def _encode_chat(self, messages: Messages) -> EncodedPrompt:
-        for message in messages or [{}]:
-            if not isinstance(message, Mapping) or "role" not in message or not isinstance(message.get("content"), str):
-                expected = 'a list of messages such as {"role": "user", "content": "Hello"}'
-                raise InvalidRequestError(f"A conversation is {expected}.", param="messages")
-        return prompts.from_messages(self._model, messages)
+    def _start_chat(self, messages: Messages, options: ChatOptions) -> Call:
+        timeline, model, (sampling, form) = Timeline(), self._model, split_options(options, ChatOptions)
+        params = sampling_params(sampling, model.settings.strategy)
+        parallel = options.get("parallel_tool_calls") is not False
+        tools = parse_tools(options.get("tools"), options.get("tool_choice"), parallel=parallel)
+        conversation = Conversation(_checked(messages), tools, form, options.get("chat_template_kwargs") or {})
+        prompt, layout = conversation.encode(model)
+        constraint = constraint_maker(model, layout, params)()
+        return Call(model, prompt, params, timeline, layout=layout, constraint=constraint)
 
 
 def served_model(llm: LLM) -> ServedModel:
@@ -178,3 +212,13 @@ def _text_or_ids(prompt: Prompt, param: str) -> str | list[int]:
             f"The {param} is a string or a list of token ids; messages go to chat().", param=param
         )
     return [int(token) for token in prompt]
+
+
+def _checked(messages: Messages) -> Messages:
+    for message in messages or [{}]:
+        match message:
+            case {"role": str(), "content": str()} | {"role": "assistant", "tool_calls": [_, *_]}:
+                continue
+        expected = 'a list of messages such as {"role": "user", "content": "Hello"}'
+        raise InvalidRequestError(f"A conversation is {expected}.", param="messages")
+    return messages

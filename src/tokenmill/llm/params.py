@@ -11,25 +11,38 @@ class SamplingOptions(TypedDict, total=False):
     """None means the same as leaving an option out."""
 
     max_tokens: int | None  # by default, until an end token or the end of the context
+    min_tokens: int | None
     temperature: float | None  # 1; 0 always takes the most likely token
     top_k: int | None  # no limit
     top_p: float | None  # 1
     seed: int | None
     stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
-    strategy: str | Mapping[str, Any] | None  # a name, or {"name": ..., parameter: value}
+    strategy: str | Mapping[str, Any] | Strategy | None  # a name, or {"name": ..., parameter: value}
+    logit_bias: Mapping[int, float] | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    top_logprobs: int | None
+    prompt_logprobs: bool | None
     return_logits: bool | None
 
 
 def sampling_params(options: SamplingOptions, default_strategy: Strategy | None) -> SamplingParams:
-    if unknown := options.keys() - SamplingOptions.__optional_keys__:
-        raise TypeError(
-            f"Unknown option {min(unknown)!r}. The options are {', '.join(SamplingOptions.__annotations__)}."
-        )
+    refuse_unknown(options, SamplingOptions)
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    stop = given.pop("stop", ())
+    stop = given.get("stop", ())
+    given["stop"] = (stop,) if isinstance(stop, str) else tuple(stop)
+    given["stop_token_ids"] = tuple(given.get("stop_token_ids", ()))
+    given["logit_bias"] = dict(given.get("logit_bias", {}))
     if "strategy" in given:
         given["strategy"] = Strategy.parse(given["strategy"]).inheriting(default_strategy)
-    elif not given.keys() & {"top_k", "top_p"}:
+    elif not given.keys() & {"top_k", "top_p"}:  # a model's own strategy serves only those who choose nothing
         given["strategy"] = default_strategy
-    return SamplingParams(stop=(stop,) if isinstance(stop, str) else tuple(stop), **given)
+    return SamplingParams(**given)
+
+
+def refuse_unknown(options: Mapping[str, Any], accepted: type) -> None:
+    if unknown := options.keys() - accepted.__annotations__.keys():
+        raise TypeError(f"Unknown option {min(unknown)!r}. The options are {', '.join(accepted.__annotations__)}.")

@@ -31,13 +31,22 @@ def from_text(
     return Prompt(ids, _decoder_ids(model, query) if model.info.is_encoder_decoder else ())
 
 
-def from_messages(model: "ServedModel", messages: Sequence[Mapping[str, Any]]) -> Prompt:
+def chat_template(model: "ServedModel") -> str:
+    """The checkpoint's, unless one of Inferflow's templates takes its place."""
+    settings = model.settings
+    replacement = settings.encoder_template if model.info.is_encoder_decoder else settings.decoder_template
+    return "" if replacement else model.tokenizer.chat_source
+
+
+def from_messages(
+    model: "ServedModel", messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None
+) -> Prompt:
     """Few encoder-decoder models have a chat template. The others read the messages as paragraphs."""
     require_task(model.info, "generate")
-    if not model.info.is_encoder_decoder:
-        return Prompt(inferflow_template.encode_chat(model.tokenizer, model.settings.decoder_template, messages))
-    if model.tokenizer.has_chat_template and not model.settings.encoder_template:
-        return from_text(model, model.tokenizer.encode_chat(messages))
+    if not model.info.is_encoder_decoder and (template := model.settings.decoder_template):
+        return Prompt(inferflow_template.encode_chat(model.tokenizer, template, messages))
+    if chat_template(model) or not model.info.is_encoder_decoder:
+        return from_text(model, model.tokenizer.encode_chat(messages, variables))
     texts = [message.get("content") or "" for message in messages]
     answer_start = texts.pop() if messages[-1]["role"] == "assistant" else ""
     return from_query(model, Query(text="\n\n".join(filter(None, texts)), res_prefix=answer_start))

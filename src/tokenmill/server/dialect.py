@@ -3,14 +3,15 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from starlette.responses import Response
 
 from tokenmill.server.failures import HttpError
 from tokenmill.types.observation import RetrievalRecord
-from tokenmill.types.request import AnyRequest, EncoderRequest, EncoderTask, Output, Prompt, Request
+from tokenmill.types.request import AnyRequest, Constraint, EncoderRequest, EncoderTask, Output, Prompt, Request
 from tokenmill.types.sampling import SamplingParams
 from tokenmill.types.timeline import Timeline
 
@@ -58,7 +59,10 @@ class ReplyWriter(Protocol):
         """A stream's outputs since the last call. This is the hot path."""
 
     def finish(self, outputs: Sequence[Output], request: AnyRequest) -> bytes:
-        """A stream's remaining outputs, or all outputs of an unstreamed reply. The last ends in "stop" or "length"."""
+        """A stream's remaining outputs, or all outputs of an unstreamed reply. The last ends in "stop" or "length".
+
+        Of several choices, `request` is the one that ended last.
+        """
 
     def fail(self, error: HttpError) -> bytes:
         """The end of a stream that failed after its status was sent."""
@@ -69,18 +73,42 @@ class Job:
     prompt: Prompt
     params: SamplingParams
     writer: ReplyWriter
+    new_constraint: Callable[[], Constraint | None] = lambda: None
+    copies: int = 1  # choices for each prompt
+    more_prompts: Sequence[Prompt] = ()
 
-    def request(self, on_output: Callable[[Output], None], timeline: Timeline) -> Request:
-        return Request(self.prompt.ids, self.params, on_output, timeline, self.prompt.decoder_ids)
+    def requests(self, on_output: Callable[[Output], None], timeline: Timeline) -> list[Request]:
+        """One for each choice. Only a sole choice writes to `timeline` itself."""
+        prompts = [prompt for prompt in (self.prompt, *self.more_prompts) for _ in range(self.copies)]
+        return [
+            Request(
+                prompt.ids,
+                self._params_of(index % self.copies),
+                partial(_with_index, on_output, index) if index else on_output,
+                timeline if len(prompts) == 1 else replace(timeline, tokens=[]),
+                prompt.decoder_ids,
+                self.new_constraint(),
+            )
+            for index, prompt in enumerate(prompts)
+        ]
+
+    def _params_of(self, copy: int) -> SamplingParams:
+        seed = self.params.seed
+        return replace(self.params, seed=(seed + copy) % 2**64) if copy and seed is not None else self.params
+
+
+def _with_index(on_output: Callable[[Output], None], index: int, output: Output) -> None:
+    on_output(replace(output, index=index))
 
 
 @dataclass(frozen=True)
 class EncoderJob:
     task: EncoderTask[Any]
     writer: ReplyWriter
+    copies: ClassVar[int] = 1
 
-    def request(self, on_output: Callable[[Output], None], timeline: Timeline) -> EncoderRequest[Any]:
-        return EncoderRequest(self.task, on_output, timeline)
+    def requests(self, on_output: Callable[[Output], None], timeline: Timeline) -> list[EncoderRequest[Any]]:
+        return [EncoderRequest(self.task, on_output, timeline)]
 
 
 @dataclass(frozen=True)

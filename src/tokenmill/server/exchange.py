@@ -3,27 +3,30 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tokenmill.errors import EngineError, RequestError
+from tokenmill.errors import RequestError
 from tokenmill.server.access import require_key
 from tokenmill.server.body import read_body
-from tokenmill.server.dialect import Call, Dialect, ReplyWriter, SlowJob
+from tokenmill.server.dialect import Call, Dialect, EncoderJob, Job, ReplyWriter, SlowJob
 from tokenmill.server.failures import HttpError, as_http_error, shutting_down
 from tokenmill.server.relay import Inbox
+from tokenmill.server.submission import Submission
 from tokenmill.server.traffic import Traffic
 from tokenmill.types.observation import Outcome, RequestRecord
-from tokenmill.types.request import AnyRequest, FinishReason, Output, Request
+from tokenmill.types.request import AnyRequest, Output, Request
 from tokenmill.types.timeline import now
 
 logger = logging.getLogger("tokenmill.server")
 
 CLIENT_LEFT_STATUS = 499  # nginx's convention; it is recorded, never sent
+_MAX_OUTPUTS_ON_LOOP = 256  # writing out more, or a prompt's log-probabilities, would delay the other streams
 
 
 class Exchange(Response):
@@ -42,9 +45,9 @@ class Exchange(Response):
             timeline=http.state.timeline,
             models=http.app.state.host.models,
         )
-        self._request: AnyRequest | None = None  # set once the engine has accepted it
+        http.state.call = self._call
+        self._submission: Submission | None = None  # set once the engine has accepted it
         self._writer: ReplyWriter | None = None  # set once a stream's status has been sent
-        self._finish_reason: FinishReason | None = None
         self._error: HttpError | None = None
         self._client_left = False
 
@@ -84,62 +87,86 @@ class Exchange(Response):
         self._cancel()
 
     def _cancel(self) -> None:
-        self._call.abandoned.set()
-        if self._call.model and self._request and not self._finish_reason:
-            self._call.model.cancel(self._request)
+        call = self._call
+        call.abandoned.set()
+        if self._submission:
+            self._submission.cancel()
+        if call.model:
+            for request in call.side_requests:
+                call.model.cancel(request)
 
     async def _generate(self, body: bytes) -> None:
         call, inbox = self._call, Inbox(self._traffic.relay)
-        job = await inbox.loop.run_in_executor(self._traffic.workers, self._dialect.prepare, call, body)
-        if isinstance(job, SlowJob):
-            job = await inbox.loop.run_in_executor(job.workers, job.prepare)
-        if self._client_left:
-            return
+        job, requests = await self._prepare(body, inbox)
+        if call.abandoned.is_set():
+            raise shutting_down()
         assert call.model is not None
-        request = job.request(inbox.post, call.timeline)
-        call.model.submit(request)
-        self._request = request
+        self._submission = submission = Submission(call.model, requests, job.copies)
+        call.requests = requests
 
-        if not call.stream:
-            outputs = await inbox.take_all()
-        else:
-            # While a time limit may still refuse the request, its status waits for the first token.
-            if not (call.model.settings.queue_timeout_s or call.model.settings.request_timeout_s):
-                await self._begin_stream(job.writer)
-            outputs = await self._stream(inbox, job.writer)
-        await self._finish(outputs, job.writer, request)
+        # While a time limit may still refuse the request, a stream's status waits for the first token.
+        if call.stream and not (call.model.settings.queue_timeout_s or call.model.settings.request_timeout_s):
+            await self._begin_stream(job.writer)
+        take = inbox.take if call.stream or len(requests) > 1 else inbox.take_all
+        outputs: list[Output] = []
+        while not submission.ending:
+            outputs += submission.accept(await take())
+            if call.stream and outputs and not submission.is_complete:
+                await self._send_chunk(job.writer, outputs)
+                outputs = []
+        if not submission.is_complete:
+            raise submission.ending.error or shutting_down()
+        if not self._client_left:
+            await self._finish(outputs, job.writer, requests[submission.ending.index])
 
-    async def _stream(self, inbox: Inbox, writer: ReplyWriter) -> list[Output]:
-        """Sends outputs as they come, and returns the burst that holds the last."""
-        while not (outputs := await inbox.take())[-1].finish_reason:
-            await self._send_chunk(writer, outputs)
-        if outputs[-1].finish_reason in ("abort", "error") and len(outputs) > 1:
-            await self._send_chunk(writer, outputs[:-1])
-        return outputs
+    async def _prepare(self, body: bytes, inbox: Inbox) -> tuple[Job | EncoderJob, Sequence[AnyRequest]]:
+        call, run = self._call, inbox.loop.run_in_executor
+        job = await run(self._traffic.workers, self._dialect.prepare, call, body)
+        if isinstance(job, SlowJob):
+            job = await run(job.workers, job.prepare)
+        if isinstance(job, Job) and (job.more_prompts or job.copies > 1):
+            return job, await run(self._traffic.workers, self._checked_requests, job, inbox)
+        return job, job.requests(inbox.post, call.timeline)
+
+    def _checked_requests(self, job: Job, inbox: Inbox) -> list[Request]:
+        """Most are submitted after a stream has begun, which is too late to refuse them."""
+        assert self._call.model is not None
+        requests = job.requests(inbox.post, self._call.timeline)
+        for request in requests[:: job.copies]:
+            self._call.model.check(request)
+        return requests
 
     async def _send_chunk(self, writer: ReplyWriter, outputs: list[Output]) -> None:
         if not self._writer:
             await self._begin_stream(writer)
-        if chunk := writer.chunk(outputs):
+        if chunk := await self._write(outputs, partial(writer.chunk, outputs)):
             await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
 
-    async def _finish(self, outputs: list[Output], writer: ReplyWriter, request: AnyRequest) -> None:
-        self._finish_reason = outputs[-1].finish_reason
-        if self._client_left:
-            return
-        if self._finish_reason == "abort":
-            raise shutting_down()
-        if self._finish_reason == "error":
-            raise outputs[-1].error or EngineError("Generation failed.")
+    async def _finish(self, outputs: list[Output], writer: ReplyWriter, last: AnyRequest) -> None:
+        self._adopt_timeline(last)
+        last.timeline = self._call.timeline
         self._call.timeline.post_processed = now()
-        body = writer.finish(outputs, request)
+        body = await self._write(outputs, partial(writer.finish, outputs, last))
         if not self._call.stream:
             await self._send_head(200, {**writer.headers, "content-length": str(len(body))})
         elif not self._writer:
             await self._begin_stream(writer)
         await self._send_last(body)
 
+    async def _write(self, outputs: Sequence[Output], write: Callable[[], bytes]) -> bytes:
+        if len(outputs) <= _MAX_OUTPUTS_ON_LOOP and not any(output.prompt_logprobs for output in outputs):
+            return write()
+        return await asyncio.get_running_loop().run_in_executor(self._traffic.workers, write)
+
+    def _adopt_timeline(self, request: AnyRequest) -> None:
+        """Several choices have a timeline each, and the reply's follows the one that held it up."""
+        timeline = self._call.timeline
+        timeline.queued = self._call.requests[0].timeline.queued
+        timeline.scheduled, timeline.tokens = request.timeline.scheduled, request.timeline.tokens
+
     async def _report(self, error: Exception) -> None:
+        if self._client_left:
+            return
         if not isinstance(error, HttpError | RequestError):
             logger.error("Request %s failed", self._call.id, exc_info=error)
         self._error = as_http_error(error)
@@ -151,7 +178,7 @@ class Exchange(Response):
             await self._send_last(bytes(response.body))
 
     async def _begin_stream(self, writer: ReplyWriter) -> None:
-        self._writer = writer
+        self._writer = self._http.state.writer = writer
         await self._send_head(200, writer.headers)
 
     async def _send_head(self, status: int, headers: Mapping[str, str]) -> None:
@@ -168,8 +195,13 @@ class Exchange(Response):
         return (CLIENT_LEFT_STATUS, "client_left") if self._client_left else (200, "ok")
 
     def _record(self) -> RequestRecord:
-        call, request = self._call, self._request
+        call = self._call
         status, outcome = self._verdict()
+        first = call.requests[0] if call.requests else None
+        if first and not call.timeline.queued:
+            self._adopt_timeline(first)
+        # The counts must add up to the engine's, and so leave out the choices that never reached it.
+        requests = [request for request in (*call.side_requests, *call.requests) if request.timeline.queued]
         return RequestRecord(
             id=call.id,
             model_name=call.model.info.name if call.model else None,
@@ -178,13 +210,16 @@ class Exchange(Response):
             status=status,
             outcome=outcome,
             timeline=call.timeline,
-            finish_reason=(self._finish_reason or "abort") if request else None,
+            finish_reason=self._submission and self._submission.finish_reason,
             error_code=self._error.code if self._error else None,
-            params=request.params if isinstance(request, Request) else None,
-            prompt_tokens=request.prompt_tokens if request else 0,
-            cached_tokens=request.cached_tokens if request else 0,
-            output_tokens=len(call.timeline.tokens),
-            preemptions=request.preemptions if request else 0,
-            concurrency=request.concurrency if request else 0,
+            params=first.params if isinstance(first, Request) else None,
+            prompt_tokens=sum(request.prompt_tokens for request in requests),
+            cached_tokens=sum(request.cached_tokens for request in requests),
+            output_tokens=sum(len(request.timeline.tokens) for request in requests),
+            preemptions=sum(request.preemptions for request in requests),
+            concurrency=max((request.concurrency for request in requests), default=0),
+            choices=len(call.requests) or 1,
+            drafted_tokens=sum(request.drafted_tokens for request in requests),
+            accepted_tokens=sum(request.accepted_tokens for request in requests),
             retrieval=call.retrieval,
         )

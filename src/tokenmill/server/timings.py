@@ -5,13 +5,15 @@ from typing import Any
 from tokenmill.types.request import AnyRequest
 
 
-def usage(request: AnyRequest) -> dict[str, Any]:
-    prompt_tokens, completion_tokens = request.prompt_tokens, len(request.timeline.tokens)
+def usage(*requests: AnyRequest, copies: int = 1) -> dict[str, Any]:
+    """Each `copies` requests in a row have the same prompt, which counts once."""
+    prompt_tokens = sum(request.prompt_tokens for request in requests[::copies])
+    completion_tokens = sum(len(request.timeline.tokens) for request in requests)
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": request.cached_tokens},
+        "prompt_tokens_details": {"cached_tokens": sum(request.cached_tokens for request in requests[::copies])},
     }
 
 
@@ -27,6 +29,8 @@ def timings(request: AnyRequest) -> dict[str, float | None]:
         **_speed("prompt", computed, stages["prefill"]),
         "predicted_n": generated,
         **_speed("predicted", generated - 1, stages["decode"]),  # the first token comes out of the prefill
+        "draft_n": request.drafted_tokens,
+        "draft_n_accepted": request.accepted_tokens,
         **{f"{stage}_ms": _ms(seconds) for stage, seconds in stages.items()},
         "ttft_ms": None if timeline.ttft_s is None else _ms(timeline.ttft_s),
         "total_ms": _ms(timeline.end_to_end_s),

@@ -20,6 +20,7 @@ from tokenmill.text.unicode import require_unicode
 _MAX_NESTING = 64
 _FIRST_MASK = 0xD800  # masks are surrogates, which no accepted message holds
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_DEFAULTS = {"tools": None, "documents": None, "add_generation_prompt": True}
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -29,7 +30,7 @@ class ChatTemplate:
         try:
             tree = environment.parse(source)
             literals = {node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)}
-            self._template = environment.from_string(tree, globals={**variables, "tools": None, "documents": None})
+            self._template = environment.from_string(tree, globals={**variables, **_DEFAULTS})
         except (TemplateError, RecursionError, SyntaxError) as error:
             raise InvalidRequestError(
                 f"The model's chat template is not valid Jinja: {error}. Correct it, or send a plain prompt.",
@@ -46,11 +47,13 @@ class ChatTemplate:
             if len(text) > 2 and text[0] in firsts and text[-1] in lasts and not self._controls.search(text)
         )
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> tuple[str, list[str] | None]:
+    def render(
+        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None
+    ) -> tuple[str, list[str] | None]:
         """The prompt and, if a message put a control string into it, its parts: text, real control, text..."""
-        plain = [_map_strings(_as_templates_expect(message), _checked) for message in messages]
+        plain = _map_strings({**(variables or {}), "messages": list(map(_as_templates_expect, messages))}, _checked)
         prompt = self._render(plain)
-        masked = [_map_strings(message, self._mask) for message in plain]
+        masked = {name: _map_strings(value, self._mask) for name, value in plain.items()}
         if masked == plain:
             return prompt, None
         parts = self._controls.split(self._render(masked))
@@ -58,16 +61,17 @@ class ChatTemplate:
             return prompt, None
         return prompt, self._unmask(parts, prompt)
 
-    def _render(self, messages: list[Any]) -> str:
+    def _render(self, variables: Mapping[str, Any]) -> str:
         try:
             try:
-                return self._template.render(messages=messages, add_generation_prompt=True)
+                return self._template.render(variables)
             except Exception:
+                messages = variables["messages"]
                 if all("content" in message for message in messages):
                     raise
                 # Templates that know nothing of tool calls take it for granted that every message has content.
                 filled = [{"content": "", **message} for message in messages]
-                return self._template.render(messages=filled, add_generation_prompt=True)
+                return self._template.render(variables, messages=filled)
         except Exception as error:  # a template is a program, and can fail in any way
             reason = str(error).encode(errors="replace").decode()
             raise InvalidRequestError(
@@ -108,7 +112,9 @@ def _checked(text: str) -> str:
 def _map_strings(value: Any, change: Callable[[str], str], depth: int = 0) -> Any:
     """A copy of plain data with every string changed, keys included."""
     if depth > _MAX_NESTING:
-        raise InvalidRequestError(f"A message is nested more than {_MAX_NESTING} levels deep.", param="messages")
+        raise InvalidRequestError(
+            f"A message or tool is nested more than {_MAX_NESTING} levels deep.", param="messages"
+        )
     if isinstance(value, str):
         return change(value)
     if isinstance(value, Mapping):

@@ -77,13 +77,8 @@ def encode_masked_input(tokenizer: Tokenizer, encoder_template: str | None, quer
     return before + _encode(tokenizer, (piece for part in parts for piece in _split_at_masks(tokenizer, part))) + after
 
 
-def encode_chat(tokenizer: Tokenizer, decoder_template: str | None, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-    """The whole history: through the template once for each turn, or without one through the checkpoint's own.
-
-    With a template, a last message from the assistant is the start of the answer.
-    """
-    if not decoder_template:
-        return tokenizer.encode_chat(messages)
+def encode_chat(tokenizer: Tokenizer, decoder_template: str, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    """The history, through the template once for each turn. A last message from the assistant starts the answer."""
     first = _decoder_parts(tokenizer, decoder_template)
     later = _without_preamble(tokenizer, first)
     closing = _closing(tokenizer, first)

@@ -28,15 +28,15 @@ class TextStream:
         self._at_start = not tail
         self._utf8.decode(tail)  # a prompt given as ids may end inside a character
 
-    def push(self, token_id: int) -> str:
-        """The text that this token makes safe to send."""
+    def push(self, token_id: int, *, may_stop: bool = True) -> str:
+        """The text that this token makes safe to send. Unless it `may_stop`, a stop string that ends in it is text."""
         if self.stopped:
             return ""
         piece = self._pieces[token_id]
         if self._at_start and piece:
             piece, self._at_start = self._pieces.opening(token_id), False
         text = self._utf8.decode(piece)
-        return self._release(text) if self._stop else text
+        return self._release(text, may_stop) if self._stop else text
 
     def finish(self) -> str:
         """What was still held back. A character that was cut short becomes U+FFFD."""
@@ -46,19 +46,20 @@ class TextStream:
         self._held = ""
         return text
 
-    def _release(self, new_text: str) -> str:
+    def _release(self, new_text: str, may_stop: bool = True) -> str:
         text = self._held + new_text
         if self._initials.isdisjoint(text):
             return text
         # The stop string that is complete first wins, so the result does not depend on how tokens divide the text.
-        matches = [(start + len(string), start) for string in self._stop if (start := text.find(string)) >= 0]
-        if matches:
+        starts = {string: text.find(string, max(len(self._held) - len(string) + 1, 0)) for string in self._stop}
+        matches = [(start + len(string), start) for string, start in starts.items() if start >= 0]
+        if matches and may_stop:
             self.stopped, self._held = True, ""
             return text[: min(matches)[1]]
         for start, character in enumerate(text):
             if character in self._initials:
                 tail = text[start:]
-                if any(string.startswith(tail) for string in self._stop):
+                if any(string.startswith(tail) and string != tail for string in self._stop):
                     self._held = tail
                     return text[:start]
         self._held = ""

@@ -27,8 +27,8 @@ class Tokenizer:
     ) -> None:
         """`named_tokens` gives the spelling of bos_token, eos_token and the like."""
         self._backend = backend
-        self._named_tokens = named_tokens
-        self._chat_source = chat_template
+        self.named_tokens = named_tokens
+        self.chat_source = chat_template or ""
         added = backend.get_added_tokens_decoder()
         self._controls = [token.content for token in added.values() if is_control(token)]
         self.special_tokens: Mapping[str, int] = {token.content: id_ for id_, token in added.items() if token.special}
@@ -44,7 +44,7 @@ class Tokenizer:
 
     @property
     def has_chat_template(self) -> bool:
-        return bool(self._chat_source)
+        return bool(self.chat_source)
 
     def token_id(self, spelling: str) -> int | None:
         try:
@@ -81,18 +81,35 @@ class Tokenizer:
             types += [token_type] * len(part)
         return ids, types
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        """The prompt for the assistant's next turn. The template writes BOS itself if the model wants one."""
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """The prompt for the assistant's next turn. The template writes BOS itself if the model wants one.
+
+        `variables` are what else it may read, such as `tools`.
+        """
         if not messages:
             raise InvalidRequestError("`messages` is empty. Send at least one message.", param="messages")
-        prompt, parts = self._chat_template.render(messages)
+        prompt, parts = self._chat_template.render(messages, variables)
         return self.encode(prompt, add_special=False) if parts is None else self._literal.encode(parts)
 
-    def decode(self, ids: Iterable[int]) -> str:
-        """Special tokens and ids beyond the vocabulary give no text."""
-        spoken = [token_id for token_id in ids if self.pieces[token_id]]
-        pieces = [*map(self.pieces.opening, spoken[:1]), *map(self.pieces.__getitem__, spoken[1:])]
+    def decode(self, ids: Iterable[int], *, keep_special: bool = False) -> str:
+        """Ids beyond the vocabulary give no text, nor do special tokens unless they are kept."""
+        spell = self.spelling if keep_special else self.pieces.__getitem__
+        spoken = [token_id for token_id in ids if spell(token_id)]
+        pieces = [
+            *(self.pieces.opening(first) or spell(first).lstrip(b" ") for first in spoken[:1]),
+            *map(spell, spoken[1:]),
+        ]
         return b"".join(pieces).decode(errors="replace")
+
+    def spelling(self, token_id: int) -> bytes:
+        """A token's piece or, since a special token has none, its name."""
+        return self.pieces[token_id] or self._special_names.get(token_id, b"")
+
+    @cached_property
+    def _special_names(self) -> dict[int, bytes]:
+        return {token_id: name.encode() for name, token_id in self.special_tokens.items()}
 
     @cached_property
     def _literal(self) -> LiteralEncoder:
@@ -114,7 +131,7 @@ class Tokenizer:
 
     @cached_property
     def _chat_template(self) -> "ChatTemplate":
-        if not self._chat_source:
+        if not self.chat_source:
             raise InvalidRequestError(
                 "This model has no chat template, so it cannot take messages. "
                 "Send a plain prompt instead, or use the model's instruct or chat variant.",
@@ -122,4 +139,4 @@ class Tokenizer:
             )
         from tokenmill.text.chat import ChatTemplate  # Jinja is slow to import
 
-        return ChatTemplate(self._chat_source, self._named_tokens, self._controls)
+        return ChatTemplate(self.chat_source, self.named_tokens, self._controls)

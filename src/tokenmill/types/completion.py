@@ -1,20 +1,51 @@
 """What the Python API gives back."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+AnswerEnd = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON, which is complete unless the finish reason is "length"
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Completion:
-    text: str
+    text: str  # without reasoning and tool calls
     token_ids: list[int]
     logprobs: list[float]  # of each token, under the model's own distribution
-    finish_reason: Literal["stop", "length"]
+    finish_reason: AnswerEnd
     prompt_tokens: int
     cached_tokens: int  # prompt tokens that came from the prefix cache
     timings: dict[str, float]  # seconds per stage: validation, queue, prefill and decode
     logits: "NDArray[np.float32] | None" = None  # [tokens, vocabulary], with return_logits=True
+    top_logprobs: list[dict[int, float]] | None = None  # for each token, the likeliest ids, the best first
+    prompt_logprobs: list[float] | None = None  # of each prompt token but the first
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as the assistant's turn, to add to the conversation."""
+        return assistant_message(self.text, self.reasoning, self.tool_calls)
+
+
+def assistant_message(content: str, reasoning: str, calls: list[ToolCall]) -> dict[str, Any]:
+    """In OpenAI's shape."""
+    message: dict[str, Any] = {"role": "assistant", "content": content or (None if calls else "")}
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    if calls:
+        message["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in calls
+        ]
+    return message

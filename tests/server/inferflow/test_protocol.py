@@ -153,9 +153,9 @@ def test_seed_zero_is_random(ask):
 
 
 def test_what_inferflow_ignores_is_answered_with_a_warning(ask, client):
-    reply = ask(decoding_alg="beam", frequency_penalty=1, random_seed=2)
+    reply = ask(decoding_alg="beam", n=2, random_seed=2)
     assert reply["text"] == ask(random_seed=2)["text"]
-    assert re.search("not 'beam'.*frequency_penalty is not supported", reply["warning"])
+    assert re.search("not 'beam'.*n is not supported", reply["warning"])
     response = client.post("/chat/completions", json={"messages": MESSAGES, "decoding_alg": "束\n", "max_tokens": 1})
     assert "The default was used" in response.headers["x-tokenmill-warning"]
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from tokenmill.llm.encoder_tasks import DEFAULT_CANDIDATES
-from tokenmill.server.openai.schema import Body
+from tokenmill.server.openai.schema import Body, JsonObject, TextsOrIds
 
 MAX_INPUTS = 2048  # OpenAI's limit
 
@@ -38,7 +38,7 @@ class _Truncating(Body):
 
 
 class EmbeddingBody(_Truncating):
-    input: Annotated[list[str | list[int]], PlainValidator(_inputs)]
+    input: Annotated[list[str | list[int]], PlainValidator(_inputs, json_schema_input_type=TextsOrIds)]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
 
@@ -46,7 +46,7 @@ class EmbeddingBody(_Truncating):
 class RerankBody(_Truncating):
     query: str
     documents: Annotated[
-        list[Annotated[str, BeforeValidator(_document_text)]],
+        list[Annotated[str, BeforeValidator(_document_text, json_schema_input_type=str | JsonObject)]],
         Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True),
     ]
     top_n: Annotated[int, Field(ge=0)] = 0  # 0: all

@@ -1,6 +1,6 @@
 """Inferflow's two forms of request, and its two forms of reply."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -8,13 +8,17 @@ from starlette.responses import Response
 
 from tokenmill.llm import prompts
 from tokenmill.llm.checks import check_prompt_chars
+from tokenmill.llm.conversation import Conversation
 from tokenmill.server.body import parse_object
 from tokenmill.server.dialect import Call, EncoderJob, Job
 from tokenmill.server.failures import HttpError, error_response
 from tokenmill.server.inferflow.replies import ANY_ORIGIN, BUSY, MaskWriter, NativeWriter, native_refusal
 from tokenmill.server.inferflow.requests import translate, wants_stream
+from tokenmill.server.openai.choices import ChatChoice
 from tokenmill.server.openai.dialects import ChatDialect, CompletionDialect, find_model
 from tokenmill.server.openai.replies import ChatWriter
+from tokenmill.server.openai.schema import ChatBody
+from tokenmill.text.structure.layout import Layout
 from tokenmill.types.query import Query
 from tokenmill.types.request import Prompt
 
@@ -48,8 +52,10 @@ class OpenAIStyleDialect:
 
     def prepare(self, call: Call, body: bytes) -> Job:
         model, fields = _open(call, body, stream=self._stream_by_default)
-        job, warning = _job(call, model, fields)
-        writer = job.writer if isinstance(job.writer, ChatWriter) else ChatWriter(call, model.info.name, False)
+        job, warning = _job(call, model, fields, ChatBody.model_fields if "messages" in fields else ())
+        writer = job.writer
+        if not isinstance(writer, ChatWriter):
+            writer = ChatWriter(call, [ChatChoice(call, Layout(model.tokenizer))])
         warned = {"x-tokenmill-warning": warning.encode("unicode_escape").decode()} if warning else {}
         writer.headers = {**writer.headers, **ANY_ORIGIN, **warned}
         return replace(job, writer=writer)
@@ -61,12 +67,16 @@ class OpenAIStyleDialect:
 
 
 class _Messages(ChatDialect):
-    def encode(self, model: "ServedModel", messages: Sequence[Mapping[str, Any]]) -> Prompt:
+    def encode(self, model: "ServedModel", conversation: Conversation) -> tuple[Prompt, Layout]:
         """As in Inferflow, a last message from the assistant is the start of the answer."""
+        messages = conversation.messages
         if model.info.is_encoder_decoder or model.settings.decoder_template or messages[-1]["role"] != "assistant":
-            return super().encode(model, messages)
-        start = model.tokenizer.encode(messages[-1]["content"] or "", add_special=False, parse_special=False)
-        return Prompt(super().encode(model, messages[:-1]).ids + start)
+            return super().encode(model, conversation)
+        text = messages[-1]["content"] or ""
+        check_prompt_chars(model.info, len(text), "messages")
+        start = model.tokenizer.encode(text, add_special=False, parse_special=False)
+        prompt, layout = super().encode(model, replace(conversation, messages=messages[:-1]))
+        return Prompt(prompt.ids + start), layout
 
 
 def _open(call: Call, body: bytes, *, stream: bool) -> tuple["ServedModel", dict[str, Any]]:
@@ -78,10 +88,19 @@ def _open(call: Call, body: bytes, *, stream: bool) -> tuple["ServedModel", dict
     return call.model, fields
 
 
-def _job(call: Call, model: "ServedModel", fields: Mapping[str, Any]) -> tuple[Job, str | None]:
-    """The job as OpenAI's routes would answer it, and a warning for the client."""
+def _job(
+    call: Call, model: "ServedModel", fields: Mapping[str, Any], supported: Container[str] = ()
+) -> tuple[Job, str | None]:
+    """The job as OpenAI's routes would answer it, and a warning for the client.
+
+    Beyond sampling, only the `supported` parameters are honoured: Inferflow's own reply has no place for the rest.
+    """
     translation = translate(
-        fields, stream=call.stream, context=model.info.max_context, has_own_strategy=bool(model.settings.strategy)
+        fields,
+        supported,
+        stream=call.stream,
+        context=model.info.max_context,
+        has_own_strategy=bool(model.settings.strategy),
     )
     if "messages" in fields:
         return _Messages().job(call, model, translation.fields), translation.warning

@@ -2,12 +2,12 @@
 
 import math
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.errors import InvalidRequestError
-from tokenmill.server.openai.unsupported import refuse_unsupported
+from tokenmill.server.openai.unsupported import refuse_unsupported, without_unsupported
 from tokenmill.types.strategy import Strategy
 
 DEFAULT_MAX_TOKENS = 1024
@@ -33,14 +33,17 @@ def wants_stream(fields: Mapping[str, Any], default: bool) -> bool:
     return bool(_number(fields, _STREAM, default))
 
 
-def translate(fields: Mapping[str, Any], *, stream: bool, context: int, has_own_strategy: bool) -> Translation:
+def translate(
+    fields: Mapping[str, Any], supported: Container[str], *, stream: bool, context: int, has_own_strategy: bool
+) -> Translation:
     if (function := function_name(fields)) != "process_query":
         message = f"header.fn must be process_query or get_stat, not {reprlib.repr(function)}."
         raise InvalidRequestError(message, param="header.fn")
     max_tokens = int(_number(fields, _MAX_TOKENS, DEFAULT_MAX_TOKENS))
     if max_tokens == 0:
         raise InvalidRequestError("The output limit must be 1 or more, or negative for none.", param="max_output_len")
-    translated = {name: value for name, value in fields.items() if name not in _MAX_TOKENS} | {
+    kept = without_unsupported(fields, supported)
+    translated = {name: value for name, value in kept.items() if name not in (*_MAX_TOKENS, "model")} | {
         "max_tokens": context if max_tokens < 0 else min(max_tokens, context),
         "temperature": max(_number(fields, ("temperature",), 1.0), 0.0),
         "seed": int(_number(fields, _SEED, 0)) % 2**64 or None,
@@ -51,13 +54,13 @@ def translate(fields: Mapping[str, Any], *, stream: bool, context: int, has_own_
         strategy = Strategy("top_p")
     if strategy:
         translated.setdefault("decoding_strategy", strategy)
-    return Translation(translated, " ".join(filter(None, (warning, _ignored_parameters(fields)))) or None)
+    return Translation(translated, " ".join(filter(None, (warning, _ignored_parameters(fields, supported)))) or None)
 
 
-def _ignored_parameters(fields: Mapping[str, Any]) -> str | None:
+def _ignored_parameters(fields: Mapping[str, Any], supported: Container[str]) -> str | None:
     """What /v1 refuses, Inferflow ignores, and its clients may have been sending it all along."""
     try:
-        refuse_unsupported(fields)
+        refuse_unsupported(fields, supported)
     except InvalidRequestError as error:
         return str(error)
     return None

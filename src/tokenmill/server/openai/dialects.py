@@ -1,22 +1,25 @@
-"""Turns OpenAI's two generation requests into jobs for the engine."""
+"""Turns completion and chat requests into jobs for the engine."""
 
 import reprlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from starlette.responses import Response
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.llm import prompts
-from tokenmill.llm.checks import check_prompt_chars
+from tokenmill.llm.checks import check_prompt_chars, check_token_ids
+from tokenmill.llm.conversation import Conversation, constraint_maker
 from tokenmill.server.body import parse_object
 from tokenmill.server.dialect import Call, Job
 from tokenmill.server.failures import HttpError, error_response
-from tokenmill.server.openai.params import sampling_params
+from tokenmill.server.openai.choices import ChatChoice, CompletionChoice
+from tokenmill.server.openai.params import conversation_of, form_of, sampling_params
 from tokenmill.server.openai.replies import ChatWriter, CompletionWriter
-from tokenmill.server.openai.schema import ChatBody, CompletionBody, GenerationBody, Message
+from tokenmill.server.openai.schema import MAX_CHOICES, ChatBody, CompletionBody, GenerationBody
 from tokenmill.server.openai.unsupported import refuse_unsupported
+from tokenmill.text.structure.layout import Layout
 from tokenmill.types.observation import Task
 from tokenmill.types.query import Query
 from tokenmill.types.request import Prompt
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
     from tokenmill.llm.served import ServedModel
 
 DEFAULT_COMPLETION_TOKENS = 16
+MAX_ECHOED_LOGPROBS = 2**21  # in one reply, alternatives included
 
 
 def find_model(models: Mapping[str, "ServedModel"], name: object, task: Task = "generate") -> "ServedModel":
@@ -44,13 +48,15 @@ def named_model(models: Mapping[str, "ServedModel"], name: str) -> "ServedModel"
 
 
 class OpenAIDialect(ABC):
+    body_type: type[GenerationBody]
+
     def prepare(self, call: Call, body: bytes) -> Job:
         return self.prepare_fields(call, parse_object(body))
 
     def prepare_fields(self, call: Call, fields: Mapping[str, Any]) -> Job:
         call.stream = fields.get("stream") is True
         call.model = find_model(call.models, fields.get("model"))
-        refuse_unsupported(fields)
+        refuse_unsupported(fields, self.body_type.model_fields)
         return self.job(call, call.model, fields)
 
     @abstractmethod
@@ -62,39 +68,77 @@ class OpenAIDialect(ABC):
 
 class CompletionDialect(OpenAIDialect):
     id_prefix = "cmpl-"
+    body_type = CompletionBody
 
     def job(self, call: Call, model: "ServedModel", fields: Mapping[str, Any]) -> Job:
         body = CompletionBody.parse(fields)
-        params = sampling_params(body, model, DEFAULT_COMPLETION_TOKENS)
-        if isinstance(body.prompt, str):
-            check_prompt_chars(model.info, len(body.prompt), "prompt")
-        templates = Query(
-            encoder_input_template=body.encoder_input_template, decoder_input_template=body.decoder_input_template
+        if (num_choices := body.n * len(body.prompt)) > MAX_CHOICES:
+            message = f"n times the number of prompts is {num_choices}, and the limit is {MAX_CHOICES}."
+            raise InvalidRequestError(message, param="n")
+        wants_logprobs = body.logprobs is not None and body.logprobs is not False  # 0 asks for the actual tokens'
+        params = sampling_params(
+            body,
+            model,
+            DEFAULT_COMPLETION_TOKENS,
+            top_logprobs=body.logprobs or 0,
+            prompt_logprobs=body.echo and (wants_logprobs or body.max_tokens == 0),
+            num_choices=num_choices,
         )
-        prompt = prompts.from_text(model, body.prompt, add_special=body.add_special_tokens, templates=templates)
-        return Job(prompt, params, CompletionWriter(call, model.info.name, _wants_usage(body)))
+        encoded = [_encode_prompt(model, body, prompt) for prompt in body.prompt]
+        if body.echo:
+            _check_echo(encoded, body.n * (1 + params.top_logprobs))
+        layout = Layout(model.tokenizer, form_of(body))
+        echoes = [_echo(model, *each) if body.echo else ((), "") for each in zip(body.prompt, encoded, strict=True)]
+        choices = [
+            CompletionChoice(layout, logprobs=wants_logprobs, echo_ids=ids, echo_text=text)
+            for ids, text in echoes
+            for _ in range(body.n)
+        ]
+        writer = CompletionWriter(call, choices, copies=body.n, include_usage=_wants_usage(body))
+        return Job(encoded[0], params, writer, constraint_maker(model, layout, params), body.n, encoded[1:])
 
 
 class ChatDialect(OpenAIDialect):
     id_prefix = "chatcmpl-"
+    body_type = ChatBody
 
     def job(self, call: Call, model: "ServedModel", fields: Mapping[str, Any]) -> Job:
         body = ChatBody.parse(fields)
-        params = sampling_params(body, model, None)
-        messages = [_template_input(message, index) for index, message in enumerate(body.messages)]
-        check_prompt_chars(model.info, sum(len(str(value)) for each in messages for value in each.values()), "messages")
-        return Job(self.encode(model, messages), params, ChatWriter(call, model.info.name, _wants_usage(body)))
+        if body.top_logprobs and not body.logprobs:
+            raise InvalidRequestError('top_logprobs needs "logprobs": true.', param="top_logprobs")
+        params = sampling_params(body, model, None, top_logprobs=body.top_logprobs, num_choices=body.n)
+        prompt, layout = self.encode(model, conversation_of(body, model, form_of(body)))
+        choices = [ChatChoice(call, layout, logprobs=body.logprobs) for _ in range(body.n)]
+        writer = ChatWriter(call, choices, copies=body.n, include_usage=_wants_usage(body))
+        return Job(prompt, params, writer, constraint_maker(model, layout, params), body.n)
 
-    def encode(self, model: "ServedModel", messages: Sequence[Mapping[str, Any]]) -> Prompt:
-        return prompts.from_messages(model, messages)
+    def encode(self, model: "ServedModel", conversation: Conversation) -> tuple[Prompt, Layout]:
+        return conversation.encode(model)
 
 
-def _template_input(message: Message, index: int) -> dict[str, Any]:
-    if message.content is None and message.role != "assistant":
-        param = f"messages[{index}].content"
-        raise InvalidRequestError(f"{param}: only an assistant's message may be without content.", param=param)
-    role = "system" if message.role == "developer" else message.role
-    return {**message.model_dump(exclude_none=True), "role": role, "content": message.content}
+def _encode_prompt(model: "ServedModel", body: CompletionBody, prompt: str | list[int]) -> Prompt:
+    if isinstance(prompt, str):
+        check_prompt_chars(model.info, len(prompt), "prompt")
+    templates = Query(
+        encoder_input_template=body.encoder_input_template, decoder_input_template=body.decoder_input_template
+    )
+    return prompts.from_text(model, prompt, add_special=body.add_special_tokens, templates=templates)
+
+
+def _echo(model: "ServedModel", given: str | list[int], encoded: Prompt) -> tuple[list[int], str]:
+    if isinstance(given, str):
+        return encoded.ids, given
+    check_token_ids(model.info, given, "prompt")
+    return given, model.tokenizer.decode(given, keep_special=True)
+
+
+def _check_echo(encoded: list[Prompt], entries_per_token: int) -> None:
+    if (entries := entries_per_token * sum(len(prompt.ids) for prompt in encoded)) > MAX_ECHOED_LOGPROBS:
+        raise InvalidRequestError(
+            f"With echo the reply would list {entries} tokens, alternatives included, and the limit is "
+            f"{MAX_ECHOED_LOGPROBS}. Send fewer prompts at a time, or lower n or logprobs.",
+            param="echo",
+        )
 
 
 def _wants_usage(body: GenerationBody) -> bool:

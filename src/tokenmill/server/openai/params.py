@@ -1,54 +1,150 @@
-"""From a request's fields to its sampling parameters."""
+"""From a request's fields to its sampling parameters, its form and its conversation."""
 
-from typing import TYPE_CHECKING
+import json
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 from tokenmill.errors import InvalidRequestError
-from tokenmill.server.openai.schema import GenerationBody
+from tokenmill.llm import params, prompts
+from tokenmill.llm.conversation import Conversation
+from tokenmill.server.openai.schema import (
+    ConversationBody,
+    FormedBody,
+    GenerationBody,
+    JsonObject,
+    Message,
+    StructuredOutputs,
+)
+from tokenmill.text.structure.forms import ANY_OBJECT, Form, choice_form, json_form, only_form, regex_form
+from tokenmill.text.structure.tools import parse_tools
 from tokenmill.types.sampling import SamplingParams
-from tokenmill.types.strategy import Strategy
 
 if TYPE_CHECKING:
     from tokenmill.llm.served import ServedModel
 
 MAX_LOGITS = 2**23  # values in one reply: 32 MiB before base64
 _RANDOM_SEED = -1  # as in vLLM and llama.cpp
+_TOKEN_ID = re.compile("-?[0-9]{1,10}")
 
 
-def sampling_params(body: GenerationBody, model: "ServedModel", default_max_tokens: int | None) -> SamplingParams:
-    max_tokens = body.max_completion_tokens or body.max_tokens or default_max_tokens
+def sampling_params(
+    body: GenerationBody,
+    model: "ServedModel",
+    default_max_tokens: int | None,
+    *,
+    top_logprobs: int = 0,
+    prompt_logprobs: bool = False,
+    num_choices: int = 1,
+) -> SamplingParams:
+    limits = (body.max_completion_tokens, body.max_tokens, default_max_tokens)
+    max_tokens = next((limit for limit in limits if limit is not None), None)
     if body.return_logits:
-        _check_logits_allowed(model, max_tokens)
-    return SamplingParams(
-        max_tokens=max_tokens,
-        temperature=body.temperature,
-        top_k=body.top_k or 0,
-        top_p=1.0 if body.top_p is None else body.top_p,
-        seed=None if body.seed == _RANDOM_SEED else body.seed,
-        stop=tuple(body.stop),
-        ignore_eos=body.ignore_eos,
-        strategy=_strategy(body, model.settings.strategy),
-        return_logits=body.return_logits,
-    )
-
-
-def _strategy(body: GenerationBody, default: Strategy | None) -> Strategy | None:
-    if body.decoding_strategy is None:
-        return default if body.top_k is None and body.top_p is None else None
-    if body.top_k not in (None, 0, -1) or body.top_p not in (None, 1):
+        _check_logits_allowed(model, max_tokens, num_choices)
+    if body.decoding_strategy and (body.top_k not in (None, 0, -1) or body.top_p not in (None, 1)):
         raise InvalidRequestError(
             "decoding_strategy takes the place of top_k and top_p. Give them as its parameters, "
             'as in {"name": "top_p", "top_p": 0.8, "max_k": 40}.',
             param="decoding_strategy",
         )
-    return body.decoding_strategy.inheriting(default)
+    if not all(map(_TOKEN_ID.fullmatch, body.logit_bias)):
+        raise InvalidRequestError('The keys of logit_bias are token ids, as in {"198": -100}.', param="logit_bias")
+    options = params.SamplingOptions(
+        max_tokens=max_tokens,
+        min_tokens=body.min_tokens,
+        temperature=body.temperature,
+        top_k=body.top_k,
+        top_p=body.top_p,
+        seed=None if body.seed == _RANDOM_SEED else body.seed,
+        stop=body.stop,
+        stop_token_ids=body.stop_token_ids,
+        ignore_eos=body.ignore_eos,
+        strategy=body.decoding_strategy,
+        logit_bias={int(token): bias for token, bias in body.logit_bias.items()},
+        presence_penalty=body.presence_penalty,
+        frequency_penalty=body.frequency_penalty,
+        repetition_penalty=body.repetition_penalty,
+        top_logprobs=top_logprobs,
+        prompt_logprobs=prompt_logprobs,
+        return_logits=body.return_logits,
+    )
+    return params.sampling_params(options, model.settings.strategy)
 
 
-def _check_logits_allowed(model: "ServedModel", max_tokens: int | None) -> None:
+def form_of(body: FormedBody) -> Form | None:
+    return only_form(list(_forms(body)))
+
+
+def conversation_of(body: ConversationBody, model: "ServedModel", form: Form | None = None) -> Conversation:
+    variables = {**_effort_variables(body.reasoning_effort, model), **body.chat_template_kwargs}
+    if not body.add_generation_prompt:
+        variables["add_generation_prompt"] = False
+    return Conversation(
+        [_template_input(message, index) for index, message in enumerate(body.messages)],
+        parse_tools(body.tools, body.tool_choice, parallel=body.parallel_tool_calls),
+        form,
+        variables,
+    )
+
+
+def _template_input(message: Message, index: int) -> dict[str, Any]:
+    if message.content is None and message.role != "assistant":
+        param = f"messages[{index}].content"
+        raise InvalidRequestError(f"{param}: only an assistant's message may be without content.", param=param)
+    role = "system" if message.role == "developer" else message.role
+    return {**message.model_dump(exclude_none=True), "role": role, "content": message.content}
+
+
+def _effort_variables(effort: str | None, model: "ServedModel") -> dict[str, Any]:
+    """Most templates can only turn reasoning on or off. "medium" is OpenAI's default, so it suits any model."""
+    if effort is None:
+        return {}
+    template = prompts.chat_template(model)
+    if "reasoning_effort" in template or "enable_thinking" in template:
+        return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    if effort == "medium" or (effort == "none" and "</think>" not in template):
+        return {}
+    message = f"{model.info.name} has no way to set its reasoning_effort; leave it out."
+    raise InvalidRequestError(message, param="reasoning_effort", code="unsupported_parameter")
+
+
+def _forms(body: FormedBody) -> Iterator[Form]:
+    if (wanted := body.response_format) and wanted.type == "json_schema":
+        if not wanted.json_schema:
+            message = 'response_format needs "json_schema": {"name": "...", "schema": {...}}.'
+            raise InvalidRequestError(message, param="response_format")
+        yield json_form(wanted.json_schema.definition, "response_format")
+    elif wanted and wanted.type == "json_object":
+        yield json_form(ANY_OBJECT, "response_format")
+
+    outputs = body.structured_outputs or StructuredOutputs.model_construct()
+    for param, make, value in (
+        ("structured_outputs.json", _schema_form, outputs.json_schema),
+        ("structured_outputs.json_object", _schema_form, ANY_OBJECT if outputs.json_object else None),
+        ("structured_outputs.regex", regex_form, outputs.regex),
+        ("structured_outputs.choice", choice_form, outputs.choice),
+        ("guided_json", _schema_form, body.guided_json),
+        ("guided_regex", regex_form, body.guided_regex),
+        ("guided_choice", choice_form, body.guided_choice),
+    ):
+        if value is not None:
+            yield make(value, param)  # type: ignore[arg-type]
+
+
+def _schema_form(schema: JsonObject | str, param: str) -> Form:
+    try:
+        parsed = json.loads(schema) if isinstance(schema, str) else schema
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{param} is not valid JSON: {error}.", param=param) from None
+    return json_form(parsed, param)
+
+
+def _check_logits_allowed(model: "ServedModel", max_tokens: int | None, num_choices: int) -> None:
     if not model.settings.allow_logits:
         raise InvalidRequestError(
             "return_logits needs a server started with --allow-logits, or with return_output_tensors in its ini file.",
             param="return_logits",
         )
-    limit = MAX_LOGITS // model.info.vocab_size
+    limit = MAX_LOGITS // model.info.vocab_size // num_choices
     if max_tokens is None or max_tokens > limit:
         raise InvalidRequestError(f"With return_logits, set max_tokens to {limit} or less.", param="max_tokens")

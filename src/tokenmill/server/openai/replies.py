@@ -5,7 +5,6 @@ JSON stays ASCII: some clients split a stream at every Unicode line separator.
 
 import base64
 import json
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from tokenmill.server.dialect import Call
 from tokenmill.server.failures import HttpError, error_json
+from tokenmill.server.openai.choices import Choice
 from tokenmill.server.timings import timings, usage
 from tokenmill.types.request import AnyRequest, Output
 
@@ -25,83 +25,79 @@ DONE = b"data: [DONE]\n\n"
 to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
-class _Writer(ABC):
+def reply_headers(call: Call) -> Mapping[str, str]:
+    return STREAM_HEADERS if call.stream else {"content-type": "application/json"}
+
+
+class _Writer:
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, call: Call, model_name: str, include_usage: bool) -> None:
-        self.headers: Mapping[str, str] = STREAM_HEADERS if call.stream else {"content-type": "application/json"}
-        self._stream = call.stream
+    def __init__(self, call: Call, choices: Sequence[Choice], *, copies: int = 1, include_usage: bool = False) -> None:
+        """Each `copies` choices in a row have the same prompt."""
+        self.headers = reply_headers(call)
+        self._call, self._choices, self._copies = call, choices, copies
         self._include_usage = include_usage
-        self._head = {
-            "id": call.id,
-            "object": self.chunk_object if call.stream else self.whole_object,
-            "created": int(call.timeline.started_unix),
-            "model": model_name,
-        }
-        self._frame: tuple[bytes, bytes] | None = None  # what surrounds the text in every event after the first
-
-    @abstractmethod
-    def _content(self, text: str, *, first: bool) -> dict[str, Any]:
-        """The part of a choice that holds text."""
+        self._no_usage_yet = {"usage": None} if include_usage else {}
+        self._frame: tuple[str, str] | None = None  # what surrounds the choice in a token's event
 
     def chunk(self, outputs: Sequence[Output]) -> bytes:
-        return b"".join([self._token_event(output) for output in outputs if output.text or output.logits is not None])
+        if not self._frame:
+            before, _, after = self._event(["?"], **self._no_usage_yet).rpartition('"?"')
+            self._frame = before, after
+        before, after = self._frame
+        choices = [self._choice([output]) for output in outputs]
+        return "".join([before + to_json(choice) + after for choice in choices if choice]).encode()
 
     def finish(self, outputs: Sequence[Output], request: AnyRequest) -> bytes:
-        counts, times = usage(request), timings(request)
-        if not self._stream:
-            return to_json(
-                {**self._head, "choices": [self._choice(outputs)], "usage": counts, "timings": times}
-            ).encode()
-        earlier, choice = self.chunk(outputs[:-1]), self._choice(outputs[-1:])
+        counts, report = usage(*self._call.requests, copies=self._copies), self._report(request)
+        if not self._call.stream:
+            by_choice: list[list[Output]] = [[] for _ in self._choices]
+            for output in outputs:
+                by_choice[output.index].append(output)
+            return to_json(self._reply(list(map(self._choice, by_choice)), usage=counts, **report)).encode()
+        earlier, last = self.chunk(outputs[:-1]), [self._choice(outputs[-1:])]
         if self._include_usage:
-            return earlier + self._event([choice]) + self._event([], usage=counts, timings=times) + DONE
-        return earlier + self._event([choice], timings=times) + DONE
+            events = self._event(last, usage=None) + self._event([], usage=counts, **report)
+        else:
+            events = self._event(last, **report)
+        return earlier + events.encode() + DONE
 
     def fail(self, error: HttpError) -> bytes:
         return b"data: " + error_json(error) + b"\n\n" + DONE
 
-    def _token_event(self, output: Output) -> bytes:
-        if self._frame and output.logits is None:
-            return self._frame[0] + to_json(output.text).encode() + self._frame[1]
-        event = self._event([self._choice([output])])
-        if not self._frame:
-            self._frame = b"", b""  # from here on, no choice is the first
-            before, _, after = self._event([self._choice([Output(text="?")])]).rpartition(b'"?"')
-            self._frame = before, after
-        return event
+    def _choice(self, outputs: Sequence[Output]) -> dict[str, Any] | None:
+        index = outputs[0].index
+        fields = self._choices[index].render(outputs)
+        return fields and {"index": index, **fields, **encode_logits(outputs)}
 
-    def _event(self, choices: list[dict[str, Any]], **rest: Any) -> bytes:
-        no_usage_yet = {"usage": None} if self._include_usage else {}
-        return f"data: {to_json({**self._head, 'choices': choices, **no_usage_yet, **rest})}\n\n".encode()
+    def _report(self, request: AnyRequest) -> dict[str, Any]:
+        added = self._call.addendum.fields(request) if self._call.addendum else {}
+        return {**added, "timings": timings(request) | added.get("timings", {})}
 
-    def _choice(self, outputs: Sequence[Output]) -> dict[str, Any]:
-        content = self._content("".join(output.text for output in outputs), first=self._frame is None)
+    def _event(self, choices: Sequence[object], **rest: Any) -> str:
+        return f"data: {to_json(self._reply(choices, **rest))}\n\n"
+
+    def _reply(self, choices: Sequence[object], **rest: Any) -> dict[str, Any]:
+        call = self._call
+        assert call.model is not None
         return {
-            "index": 0,
-            **content,
-            "logprobs": None,
-            "finish_reason": outputs[-1].finish_reason,
-            **encode_logits(outputs),
+            "id": call.id,
+            "object": self.chunk_object if call.stream else self.whole_object,
+            "created": int(call.timeline.started_unix),
+            "model": call.addendum.model_name if call.addendum else call.model.info.name,
+            "choices": choices,
+            **rest,
         }
 
 
 class CompletionWriter(_Writer):
     whole_object = chunk_object = "text_completion"
 
-    def _content(self, text: str, *, first: bool) -> dict[str, Any]:
-        return {"text": text}
-
 
 class ChatWriter(_Writer):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
-
-    def _content(self, text: str, *, first: bool) -> dict[str, Any]:
-        # The role travels with the first token: sent sooner, it would pass for that token in load testers.
-        message = {"role": "assistant", "content": text} if first else {"content": text}
-        return {"delta" if self._stream else "message": message}
 
 
 def encode_logits(outputs: Sequence[Output]) -> dict[str, Any]:

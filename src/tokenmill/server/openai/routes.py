@@ -1,4 +1,4 @@
-"""The routes under /v1."""
+"""OpenAI's routes, and vLLM's for the tokenizer."""
 
 import time
 from typing import TYPE_CHECKING, Any
@@ -9,7 +9,9 @@ from starlette.routing import Route
 
 from tokenmill.server.access import require_key
 from tokenmill.server.exchange import Exchange
+from tokenmill.server.openai import tokenizing
 from tokenmill.server.openai.dialects import ChatDialect, CompletionDialect, named_model
+from tokenmill.server.openai.responses.dialect import ResponsesDialect
 
 if TYPE_CHECKING:
     from tokenmill.llm.served import ServedModel
@@ -23,6 +25,10 @@ async def completions(request: Request) -> Response:
 
 async def chat_completions(request: Request) -> Response:
     return Exchange(ChatDialect(), request)
+
+
+async def responses(request: Request) -> Response:
+    return Exchange(ResponsesDialect(), request)
 
 
 async def list_models(request: Request) -> Response:
@@ -49,6 +55,10 @@ def _card(model: "ServedModel") -> dict[str, Any]:
 ROUTES = [
     Route("/v1/completions", completions, methods=["POST"]),
     Route("/v1/chat/completions", chat_completions, methods=["POST"]),
+    Route("/v1/responses", responses, methods=["POST"]),
+    Route("/tokenize", tokenizing.tokenize, methods=["POST"]),
+    Route("/detokenize", tokenizing.detokenize, methods=["POST"]),
+    Route("/tokenizer_info", tokenizing.tokenizer_info),
     Route("/v1/models", list_models),
     Route("/v1/models/{name:path}", retrieve_model),
 ]

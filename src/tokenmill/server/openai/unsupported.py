@@ -1,10 +1,11 @@
-"""Parameters of OpenAI, vLLM and llama.cpp that would change an answer and that this server lacks.
+"""Parameters of OpenAI, vLLM and llama.cpp that would change an answer.
 
-Ignoring one would give a wrong answer that looks right, so each is refused unless its value changes nothing.
+Ignoring one would give a wrong answer that looks right, so a route that lacks it refuses it, unless its value changes
+nothing.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from tokenmill.errors import InvalidRequestError
@@ -12,16 +13,18 @@ from tokenmill.errors import InvalidRequestError
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     # OpenAI
     "audio": (),
+    "background": (False,),
     "best_of": (1,),
+    "context_management": ([],),
+    "conversation": (),
     "echo": (False,),
-    "frequency_penalty": (0,),
     "function_call": ("none", "auto"),
     "functions": ([],),
-    "logit_bias": ({},),
     "logprobs": (False,),
     "modalities": (["text"],),
+    "moderation": (),
     "n": (1,),
-    "presence_penalty": (0,),
+    "previous_response_id": (),
     "reasoning_effort": ("none",),
     "response_format": ({"type": "text"},),
     "suffix": ("",),
@@ -45,12 +48,9 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "include_stop_str_in_output": (False,),
     "length_penalty": (1,),
     "min_p": (0,),
-    "min_tokens": (0,),
     "prompt_embeds": (),
     "prompt_logprobs": (),
-    "repetition_penalty": (1,),
     "skip_special_tokens": (True,),
-    "stop_token_ids": ([],),
     "structured_outputs": ({},),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
@@ -68,7 +68,14 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "typical_p": (1,),
     "xtc_probability": (0,),
 }
+_STATELESS = "the whole conversation as `input`, since this server stores no responses"
 _ALTERNATIVES = {
+    "conversation": _STATELESS,
+    "previous_response_id": _STATELESS,
+    "functions": "tools",
+    "json_schema": "response_format",
+    "prompt_logprobs": '"echo": true and "logprobs" on /v1/completions',
+    "repeat_penalty": "repetition_penalty",
     "min_p": '"decoding_strategy": {"name": "min_p", "min_p": 0.05}',
     "mirostat": '"decoding_strategy": "mirostat"',
     "n_predict": "max_tokens",
@@ -77,15 +84,20 @@ _ALTERNATIVES = {
 }
 
 
-def refuse_unsupported(fields: Mapping[str, Any]) -> None:
-    if names := [name for name in _NEUTRAL_VALUES if name in fields and not _is_neutral(name, fields)]:
+def refuse_unsupported(fields: Mapping[str, Any], supported: Container[str] = ()) -> None:
+    given = (name for name in _NEUTRAL_VALUES if name in fields and name not in supported)
+    if names := [name for name in given if not _is_neutral(name, fields)]:
         raise InvalidRequestError(" ".join(map(_refusal, names)), param=names[0], code="unsupported_parameter")
+
+
+def without_unsupported(fields: Mapping[str, Any], supported: Container[str]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name in supported or name not in _NEUTRAL_VALUES}
 
 
 def _is_neutral(name: str, fields: Mapping[str, Any]) -> bool:
     value = fields[name]
-    if name == "min_tokens" and fields.get("ignore_eos") is True and not fields.get("stop"):
-        return True  # nothing can end such an answer early; load testers send the pair
+    if name == "best_of" and value == fields.get("n"):
+        return True
     if name == "tools" and fields.get("tool_choice") == "none":
         return True
     # 0 equals False, but `"logprobs": 0` asks for the chosen tokens' log-probabilities.
@@ -96,4 +108,4 @@ def _refusal(name: str) -> str:
     if name in _ALTERNATIVES:
         return f"{name} is not supported; use {_ALTERNATIVES[name]}."
     neutral = _NEUTRAL_VALUES[name]
-    return f"{name} is not supported; leave it out{f' or set it to {json.dumps(neutral[0])}' if neutral else ''}."
+    return f"{name} is not supported here; leave it out{f' or set it to {json.dumps(neutral[0])}' if neutral else ''}."

@@ -1,0 +1,61 @@
+"""From a conversation with its tools and its form to a prompt, and to what the answer may hold."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from tokenmill.errors import InvalidRequestError
+from tokenmill.llm import prompts
+from tokenmill.llm.checks import check_prompt_chars
+from tokenmill.text.structure.call_formats import GENERIC, call_format_of
+from tokenmill.text.structure.forms import Form
+from tokenmill.text.structure.history import for_template
+from tokenmill.text.structure.layout import Layout, thought_after
+from tokenmill.text.structure.tools import Toolset
+from tokenmill.types.request import Constraint, Prompt
+from tokenmill.types.sampling import SamplingParams
+
+if TYPE_CHECKING:
+    from tokenmill.llm.served import ServedModel
+
+# A request's variables reach the template as plain data, and none of them may stand in for these.
+_RESERVED_VARIABLES = {"messages", "tools", "raise_exception", "strftime_now"}
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: Sequence[Mapping[str, Any]]
+    tools: Toolset | None = None
+    form: Form | None = None
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template, such as enable_thinking
+
+    def encode(self, model: "ServedModel") -> tuple[Prompt, Layout]:
+        self._check(model)
+        template = prompts.chat_template(model)
+        style = call_format_of(template)
+        offered = {"tools": self.tools.offered} if self.tools and style is not GENERIC else {}
+        messages = for_template(self.messages, self.tools, style)
+        prompt = prompts.from_messages(model, messages, {**self.variables, **offered})
+        thought = thought_after(prompt.ids, model.tokenizer, template)
+        return prompt, Layout(model.tokenizer, self.form, self.tools, style, thought)
+
+    def _check(self, model: "ServedModel") -> None:
+        if self.variables and (taken := self.variables.keys() & {*_RESERVED_VARIABLES, *model.tokenizer.named_tokens}):
+            raise InvalidRequestError(f"chat_template_kwargs cannot set {min(taken)}.", param="chat_template_kwargs")
+        texts = [str(value) for each in (*self.messages, self.variables) for value in each.values()]
+        tools = json.dumps(self.tools.offered, ensure_ascii=False) if self.tools else ""
+        check_prompt_chars(model.info, sum(map(len, texts)) + len(tools), "messages")
+
+
+def constraint_maker(model: "ServedModel", layout: Layout, params: SamplingParams) -> Callable[[], Constraint | None]:
+    """Compiles the layout's grammar, if it needs one. Each sequence then takes a constraint of its own."""
+    if not layout.is_constrained:
+        return lambda: None
+    for name in ("ignore_eos", "min_tokens"):
+        if getattr(params, name):
+            message = f"With tools or structured output the grammar decides when an answer ends, so leave {name} out."
+            raise InvalidRequestError(message, param=name)
+    from tokenmill.text.structure.constraint import compile_layout  # loads llguidance
+
+    return compile_layout(layout, model.info.vocab_size)

@@ -1,0 +1,71 @@
+"""The forms that an answer can be held to, each as a rule in llguidance's dialect of Lark."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tokenmill.errors import InvalidRequestError
+
+MAX_SCHEMA_BYTES = 2**18  # of one schema, pattern or list of choices, and of all tools together
+ANY_OBJECT = {"type": "object"}
+# Between two parts of a JSON value. Unbounded, a model that is denied what it wants writes blanks until the limit.
+_WHITESPACE = r"\x20|\x0A[\x20\x09]{0,32}"
+
+
+@dataclass(frozen=True)
+class Form:
+    rule: str
+    param: str  # the field to blame if the rule cannot be compiled
+
+
+def json_form(schema: Mapping[str, Any], param: str) -> Form:
+    if not isinstance(schema, Mapping):
+        raise InvalidRequestError(f"{param} must be a JSON schema, as an object.", param=param)
+    check_size(schema, param)
+    return Form(json_rule(schema, strict=True), param)
+
+
+def regex_form(pattern: str, param: str) -> Form:
+    from llguidance import regex_to_lark
+
+    if not isinstance(pattern, str) or not pattern:
+        raise InvalidRequestError(f"{param} must be a regular expression, as a string that is not empty.", param=param)
+    check_size(pattern, param)
+    return Form(f"/{regex_to_lark(pattern, 'dw')}/", param)
+
+
+def choice_form(choices: Sequence[str], param: str) -> Form:
+    if not isinstance(choices, list | tuple) or not choices or not all(isinstance(text, str) for text in choices):
+        raise InvalidRequestError(f"{param} must be a list of one or more strings.", param=param)
+    check_size(choices, param)
+    # As one pattern: a rule with thousands of alternatives would exceed the parser's limit.
+    return Form(f"/({'|'.join(map(escaped, choices))})/", param)
+
+
+def only_form(forms: Sequence[Form]) -> Form | None:
+    if len(forms) > 1:
+        message = f"An answer can have one form, so give {forms[0].param} or {forms[1].param}, not both."
+        raise InvalidRequestError(message, param=forms[1].param)
+    return forms[0] if forms else None
+
+
+def json_rule(schema: Mapping[str, Any], *, strict: bool) -> str:
+    """Unless `strict`, keywords that no grammar can enforce are passed over rather than refused."""
+    options = {"whitespace_pattern": _WHITESPACE, "lenient": not strict}
+    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
+
+
+def escaped(text: str) -> str:
+    """A pattern that matches just this text."""
+    return "".join(letter if letter.isalnum() else f"\\x{{{ord(letter):x}}}" for letter in text)
+
+
+def check_size(value: object, param: str) -> None:
+    try:
+        size = len(json.dumps(value, ensure_ascii=False, allow_nan=False).encode())
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{param} cannot be written as JSON: {error}.", param=param) from None
+    if size > MAX_SCHEMA_BYTES:
+        message = f"{param} has {size} bytes as JSON, and the limit is {MAX_SCHEMA_BYTES}. Shorten it."
+        raise InvalidRequestError(message, param=param)

@@ -1,0 +1,83 @@
+"""A layout as a grammar, in llguidance's dialect of Lark.
+
+Free text must be one terminal, and the lexer never backtracks. So text that ends at a marker is a lazy terminal which
+includes the marker, unless that is a special token, which ends any terminal by itself.
+"""
+
+import json
+
+from tokenmill.text.controls import any_of
+from tokenmill.text.structure.forms import escaped
+from tokenmill.text.structure.layout import Layout, Thought
+from tokenmill.text.structure.tools import Toolset
+
+# Otherwise each step works out all the text that is certain to come, which for `a{9999999}` would stall the engine.
+_OPTIONS = '%llguidance {"no_forcing": true}'
+_ANY = "(?s:.*)"
+
+
+def write_grammar(layout: Layout) -> str:
+    return _Grammar(layout).text
+
+
+class _Grammar:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._markers = any_of(layout.special_markers)
+        self._rules: list[str] = []
+        start = self._after_thought(layout.thought) if layout.thought else self._answer(())
+        self.text = "\n".join([_OPTIONS, f"start: {start}", *self._rules])
+
+    def _after_thought(self, thought: Thought) -> str:
+        rest = f"{self._text_until(thought.closing, f'/{_ANY}/')} /\\n{{1,2}}/?"
+        if thought.is_open:
+            return f"{rest} {self._answer(())}"
+        return f"({self._literal(thought.opening)} {rest})? {self._answer((thought.opening,))}"
+
+    def _answer(self, barred_starts: tuple[str, ...]) -> str:
+        form, tools, style = self._layout.form, self._layout.tools, self._layout.style
+        if not tools:
+            assert form is not None
+            return self._rule(form.rule)
+        calls = self._calls(tools)
+        only_calls = f"({' | '.join(map(self._literal, style.openings))}) {calls}"
+        if tools.required:
+            return self._rule(only_calls)
+        if form:
+            return self._rule(f"{self._rule(form.rule)} | {only_calls}")
+        if not style.follows_text:
+            return self._rule(f"{self._free_text((*barred_starts, *style.openings))} | {only_calls}")
+        text = self._free_text(barred_starts)
+        return self._rule(f"{text} | {self._text_until(style.openings[0], text)} {calls}")
+
+    def _calls(self, tools: Toolset) -> str:
+        style = self._layout.style
+        each = [f"{self._literal(name + style.after_name)} {self._rule(rule)}" for name, rule in tools.rules.items()]
+        call = self._rule(f"({' | '.join(each)}) {self._literal(style.after_arguments)}")
+        more = f"({self._literal(style.between)} {call})*" if tools.parallel else ""
+        # A last newline is allowed, or a model that likes to write one would be committed to another call.
+        return self._rule(f"{self._literal(style.lead)} {call} {more} {self._literal(style.closing)} /\\n/?")
+
+    def _free_text(self, barred_starts: tuple[str, ...]) -> str:
+        spelt = [escaped(start) for start in barred_starts if not self._markers.search(start)]
+        return self._terminal(f"/{_ANY}/ & ~/({'|'.join(spelt)}){_ANY}/" if spelt else f"/{_ANY}/")
+
+    def _text_until(self, marker: str, text: str) -> str:
+        if marker in self._layout.special_markers:
+            return f"{text} {self._literal(marker)}"
+        return self._rule(self._terminal(f"{text} & /{_ANY}{escaped(marker)}/"), "[lazy]")
+
+    def _literal(self, text: str) -> str:
+        special = self._layout.special_markers
+        parts = filter(None, self._markers.split(text))
+        return " ".join(f"<[{special[part]}]>" if part in special else json.dumps(part) for part in parts)
+
+    def _rule(self, body: str, options: str = "") -> str:
+        name = f"rule{len(self._rules)}"
+        self._rules.append(f"{name}{options}: {body}")
+        return name
+
+    def _terminal(self, body: str) -> str:
+        name = f"TEXT{len(self._rules)}"
+        self._rules.append(f"{name}: {body}")
+        return name

@@ -1,0 +1,50 @@
+"""What one answer may hold: reasoning, then text, a form or tool calls."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from tokenmill.text.structure.call_formats import GENERIC, CallFormat
+from tokenmill.text.structure.forms import Form
+from tokenmill.text.structure.tools import Toolset
+from tokenmill.text.tokenizer import Tokenizer
+
+_THOUGHT_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+_PROMPT_TAIL_TOKENS = 16  # enough for a tag that is spelt letter by letter
+
+
+@dataclass(frozen=True)
+class Thought:
+    opening: str
+    closing: str
+    is_open: bool  # the prompt ends with the opening; otherwise the model may write it
+
+
+@dataclass(frozen=True)
+class Layout:
+    tokenizer: Tokenizer
+    form: Form | None = None
+    tools: Toolset | None = None
+    style: CallFormat = GENERIC
+    thought: Thought | None = None
+
+    @property
+    def is_constrained(self) -> bool:
+        return bool(self.form or self.tools)
+
+    @cached_property
+    def special_markers(self) -> dict[str, int]:
+        """The markers that are special tokens in this vocabulary. They add nothing to the text."""
+        markers = [*self.style.markers] if self.tools else []
+        if self.thought:
+            markers += [self.thought.opening, self.thought.closing]
+        return {each: self.tokenizer.special_tokens[each] for each in markers if each in self.tokenizer.special_tokens}
+
+
+def thought_after(prompt_ids: Sequence[int], tokenizer: Tokenizer, template: str) -> Thought | None:
+    """None if the template knows no reasoning, or has just closed it, as it does when that is turned off."""
+    for opening, closing in _THOUGHT_TAGS:
+        if closing in template:
+            tail = tokenizer.decode(prompt_ids[-_PROMPT_TAIL_TOKENS:], keep_special=True).rstrip()
+            return None if tail.endswith(closing) else Thought(opening, closing, is_open=tail.endswith(opening))
+    return None
