@@ -27,7 +27,7 @@ DEFAULT_LIMIT = 50
 
 _SCOPE_PARAMETERS = ("model_name", "replica", "window", "until")
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"  # every version of Prometheus reads it, colons included
-_OUTCOMES = ("ok", "client_left", *ERROR_CLASSES)
+OUTCOMES = ("ok", "client_left", *ERROR_CLASSES)
 _Choice = TypeVar("_Choice", bound=str)
 
 # One thread, so that no number of open dashboards can take more than one core, or the threads that requests need.
@@ -61,7 +61,7 @@ async def list_requests(request: Request) -> Response:
     await require_admin(request)
     scope = _scope(request, "order", "outcome", "limit")
     order = _choice(request, "order", ORDERS) or "recent"
-    outcome = _choice(request, "outcome", _OUTCOMES)
+    outcome = _choice(request, "outcome", OUTCOMES)
     limit = _limit(request)
     return await _answer(request, lambda reports: reports.requests(scope, order, outcome, limit))
 
