@@ -1,6 +1,6 @@
 """The kinds of field that GGUF blocks are made of. Every function takes bytes as [blocks, bytes]."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,9 +13,30 @@ Floats = NDArray[np.float32]
 IQ4_LEVELS = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.float32)
 
 
-def half(blocks: Bytes, offset: int) -> Floats:
-    """The float16 at `offset`, as [blocks, 1]."""
-    return blocks[:, offset : offset + 2].view("<f2").astype(np.float32)
+class Parts(NamedTuple):
+    """Blocks taken apart, each field as [blocks, n]. A value is scale · (code - zero) + base.
+
+    Without factors, scales and bases are float16. With them they are small integers, one for each group of codes, to
+    be multiplied by the first factor and by minus the second.
+    """
+
+    codes: Codes
+    scales: NDArray[Any]
+    bases: NDArray[Any] | None = None
+    factors: NDArray[np.float16] | None = None
+    zero: int = 0
+    nonlinear: bool = False  # the codes are indices into IQ4_LEVELS
+
+    def values(self) -> Floats:
+        """[blocks, groups, values of a group]"""
+        levels = IQ4_LEVELS[self.codes] if self.nonlinear else np.subtract(self.codes, self.zero, dtype=np.float32)
+        factors = np.array([[1, -1]], np.float32) if self.factors is None else self.factors.astype(np.float32)
+        values: Floats = (factors[:, :1] * self.scales)[:, :, None] * levels.reshape(*self.scales.shape, -1)
+        return values if self.bases is None else values - (factors[:, 1:] * self.bases)[:, :, None]
+
+
+def halves(blocks: Bytes, offset: int, count: int = 1) -> NDArray[np.float16]:
+    return blocks[:, offset : offset + 2 * count].view("<f2")
 
 
 def unpack(packed: Bytes, bits: int, run: int) -> Bytes:
@@ -27,8 +48,3 @@ def unpack(packed: Bytes, bits: int, run: int) -> Bytes:
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
     codes = (packed.reshape(len(packed), -1, 1, run) >> shifts) & np.uint8((1 << bits) - 1)
     return codes.reshape(len(packed), -1)
-
-
-def centred(codes: Codes, zero: int = 0) -> Floats:
-    """Unsigned codes as floats, with the code `zero` at 0."""
-    return np.subtract(codes, zero, dtype=np.float32)

@@ -7,13 +7,13 @@ import numpy as np
 
 from tokenmill.errors import ModelError
 from tokenmill.quant import blocks, superblocks
-from tokenmill.quant.fields import Bytes, Floats
+from tokenmill.quant.fields import Bytes, Floats, Parts
 
 
 class _Format(NamedTuple):
     block_values: int
     block_bytes: int
-    decode: Callable[[Bytes], Floats]  # [blocks, block_bytes] -> the values, in order
+    decode: Callable[[Bytes], Floats | Parts]  # of [blocks, block_bytes]
 
 
 def _bfloat16(raw: Bytes) -> Floats:
@@ -62,4 +62,16 @@ def dequantize(raw: Bytes, dtype: str) -> Floats:
     columns = width // stored.block_bytes * stored.block_values
     if raw.size == 0:
         return np.empty((rows, columns), np.float32)
-    return stored.decode(np.ascontiguousarray(raw).reshape(-1, stored.block_bytes)).reshape(rows, columns)
+    decoded = _decode(raw, stored)
+    return (decoded.values() if isinstance(decoded, Parts) else decoded).reshape(rows, columns)
+
+
+def take_apart(raw: Bytes, dtype: str) -> Parts:
+    """The codes and scales of rows of a GGUF block type, for a backend to lay out as it likes."""
+    parts = _decode(raw, _format(dtype))
+    assert isinstance(parts, Parts), "floats have no parts"
+    return parts
+
+
+def _decode(raw: Bytes, stored: _Format) -> Floats | Parts:
+    return stored.decode(np.ascontiguousarray(raw).reshape(-1, stored.block_bytes))

@@ -5,55 +5,47 @@ Each docstring lists a block's fields, with their bytes.
 
 import numpy as np
 
-from tokenmill.quant.fields import IQ4_LEVELS, Bytes, Codes, Floats, centred, half, unpack
+from tokenmill.quant.fields import Bytes, Codes, Parts, halves, unpack
 
 
-def q2_k(blocks: Bytes) -> Floats:
+def q2_k(blocks: Bytes) -> Parts:
     """Group scales and minima 16, codes 64, scale 2, scale of the minima 2."""
-    scales = half(blocks, 80) * centred(blocks[:, :16] & 15)
-    minima = half(blocks, 82) * centred(blocks[:, :16] >> 4)
-    return _scaled(centred(unpack(blocks[:, 16:80], 2, 32)), scales) - minima[:, :, None]
+    return Parts(unpack(blocks[:, 16:80], 2, 32), blocks[:, :16] & 15, blocks[:, :16] >> 4, halves(blocks, 80, 2))
 
 
-def q3_k(blocks: Bytes) -> Floats:
+def q3_k(blocks: Bytes) -> Parts:
     """Third bits 32, low bits 64, group scales 12, scale 2."""
     codes = unpack(blocks[:, 32:96], 2, 32) | unpack(blocks[:, :32], 1, 32) << 2
     scales = unpack(blocks[:, 96:104], 4, 8) | unpack(blocks[:, 104:108], 2, 4) << 4
-    return _scaled(centred(codes, 4), half(blocks, 108) * centred(scales, 32))
+    return Parts(codes, scales.view(np.int8) - 32, factors=halves(blocks, 108), zero=4)
 
 
-def q4_k(blocks: Bytes) -> Floats:
+def q4_k(blocks: Bytes) -> Parts:
     """Scale 2, scale of the minima 2, group scales and minima 12, codes 128."""
     return _with_six_bit_groups(blocks, unpack(blocks[:, 16:], 4, 32))
 
 
-def q5_k(blocks: Bytes) -> Floats:
+def q5_k(blocks: Bytes) -> Parts:
     """Scale 2, scale of the minima 2, group scales and minima 12, fifth bits 32, low bits 128."""
     return _with_six_bit_groups(blocks, unpack(blocks[:, 48:], 4, 32) | unpack(blocks[:, 16:48], 1, 32) << 4)
 
 
-def q6_k(blocks: Bytes) -> Floats:
+def q6_k(blocks: Bytes) -> Parts:
     """Low bits 128, high bits 64, signed group scales 16, scale 2."""
     codes = unpack(blocks[:, :128], 4, 64) | unpack(blocks[:, 128:192], 2, 32) << 4
-    return _scaled(centred(codes, 32), half(blocks, 208) * blocks[:, 192:208].view(np.int8).astype(np.float32))
+    return Parts(codes, blocks[:, 192:208].view(np.int8), factors=halves(blocks, 208), zero=32)
 
 
-def iq4_xs(blocks: Bytes) -> Floats:
+def iq4_xs(blocks: Bytes) -> Parts:
     """Scale 2, high bits of the group scales 2, their low bits 4, indices into the levels 128."""
     scales = unpack(blocks[:, 4:8], 4, 1) | unpack(blocks[:, 2:4], 2, 1) << 4
-    return _scaled(IQ4_LEVELS[unpack(blocks[:, 8:], 4, 16)], half(blocks, 0) * centred(scales, 32))
+    return Parts(unpack(blocks[:, 8:], 4, 16), scales.view(np.int8) - 32, factors=halves(blocks, 0), nonlinear=True)
 
 
-def _scaled(values: Floats, scales: Floats) -> Floats:
-    """[blocks, 256] and [blocks, groups] -> [blocks, groups, values of a group]."""
-    return scales[:, :, None] * values.reshape(*scales.shape, -1)
-
-
-def _with_six_bit_groups(blocks: Bytes, codes: Codes) -> Floats:
+def _with_six_bit_groups(blocks: Bytes, codes: Codes) -> Parts:
     # Groups 0-3 keep scale and minimum in the low six bits of a byte each. The two spare bits of those bytes are the
     # high bits for groups 4-7, whose low bits share the last four bytes.
     early = blocks[:, 4:12] & 63
     late = unpack(blocks[:, 12:16], 4, 4) | blocks[:, 4:12] >> 6 << 4
-    scales = half(blocks, 0) * centred(np.hstack([early[:, :4], late[:, :4]]))
-    minima = half(blocks, 2) * centred(np.hstack([early[:, 4:], late[:, 4:]]))
-    return _scaled(centred(codes), scales) - minima[:, :, None]
+    scales, minima = np.hstack([early[:, :4], late[:, :4]]), np.hstack([early[:, 4:], late[:, 4:]])
+    return Parts(codes, scales, minima, halves(blocks, 0, 2))
