@@ -1,0 +1,109 @@
+"""Which GPUs can be used, or why none can. Asks the driver itself, since importing PyTorch takes seconds."""
+
+import ctypes
+import os
+import re
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from uuid import UUID
+
+from tokenmill.errors import SettingsError
+
+INTERPRETER_BYTES = 8 << 30
+_OLDEST_GENERATION = 8  # Ampere, the first with BF16 and asynchronous copies
+_MAJOR_CAPABILITY = 75  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+_NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
+_INSTALL = 'Install the `cuda` extra (pip install ".[cuda]"), or use --devices cpu.'
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int  # as CUDA counts them, within CUDA_VISIBLE_DEVICES
+    name: str
+    uuid: str
+    total_bytes: int
+    free_bytes: int
+    is_interpreted: bool = False  # no card at all, and far too slow to choose unasked
+
+
+def find_gpus() -> list[Gpu]:
+    """At least one, or a SettingsError with the cause and the remedy."""
+    if missing := [name for name in ("torch", "triton") if not find_spec(name)]:
+        raise SettingsError(f"Running on a GPU needs {' and '.join(missing)}. {_INSTALL}")
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        return [Gpu(0, "Triton's interpreter", "", INTERPRETER_BYTES, INTERPRETER_BYTES, is_interpreted=True)]
+    if (built_for := _torch_cuda_version()) is None:
+        raise SettingsError(f"The installed PyTorch was built without CUDA. Uninstall it first. {_INSTALL}")
+    driver = _Driver()
+    if (offered := driver.integer("cuDriverGetVersion") // 1000) < built_for:
+        raise SettingsError(
+            f"The installed PyTorch needs CUDA {built_for}, and the NVIDIA driver offers {offered}. "
+            f"Update the driver, install a PyTorch built for CUDA {offered}, or use --devices cpu."
+        )
+    indices = range(driver.integer("cuDeviceGetCount"))
+    if usable := [driver.describe(index) for index in indices if driver.generation(index) >= _OLDEST_GENERATION]:
+        return usable
+    raise SettingsError("No GPU here has compute capability 8.0 (Ampere) or later. Use --devices cpu.")
+
+
+def _torch_cuda_version() -> int | None:
+    spec = find_spec("torch")
+    source = Path(spec.origin).with_name("version.py").read_text() if spec and spec.origin else ""
+    found = re.search(r"^cuda\b.*= *['\"](\d+)\.", source, re.MULTILINE)
+    return int(found[1]) if found else None
+
+
+class _Driver:
+    """None of these calls makes a context, which would take memory on every card."""
+
+    def __init__(self) -> None:
+        try:
+            self._library = ctypes.CDLL("libcuda.so.1")
+        except OSError as error:
+            raise SettingsError(
+                "No NVIDIA driver was found (libcuda.so.1). Install one, start the container with its GPUs, "
+                "or use --devices cpu."
+            ) from error
+        self._call("cuInit", 0)
+
+    def integer(self, function: str, *arguments: int) -> int:
+        result = ctypes.c_int()
+        self._call(function, ctypes.byref(result), *arguments)
+        return result.value
+
+    def generation(self, index: int) -> int:
+        return self.integer("cuDeviceGetAttribute", _MAJOR_CAPABILITY, self.integer("cuDeviceGet", index))
+
+    def describe(self, index: int) -> Gpu:
+        device = self.integer("cuDeviceGet", index)
+        name, raw_uuid, total = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16), ctypes.c_size_t()
+        self._call("cuDeviceGetName", name, len(name), device)
+        self._call("cuDeviceGetUuid", raw_uuid, device)
+        self._call("cuDeviceTotalMem_v2", ctypes.byref(total), device)
+        uuid = f"GPU-{UUID(bytes=raw_uuid.raw)}"
+        return Gpu(index, name.value.decode(), uuid, total.value, _free_bytes(uuid, total.value))
+
+    def _call(self, function: str, *arguments: object) -> None:
+        status = getattr(self._library, function)(*arguments)
+        if status == _NO_DEVICE:
+            raise SettingsError("The NVIDIA driver shows no GPU. Check CUDA_VISIBLE_DEVICES, or use --devices cpu.")
+        if status:
+            raise SettingsError(
+                f"The NVIDIA driver failed ({function} gave error {status}). Check nvidia-smi, or use --devices cpu."
+            )
+
+
+def _free_bytes(uuid: str, total_bytes: int) -> int:
+    """From the driver's management library. Where that cannot say, the card counts as empty."""
+    try:
+        library = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return total_bytes
+    handle, memory = ctypes.c_void_p(), (ctypes.c_uint64 * 3)()  # total, free, used
+    failed = (
+        library.nvmlInit_v2()
+        or library.nvmlDeviceGetHandleByUUID(uuid.encode(), ctypes.byref(handle))
+        or library.nvmlDeviceGetMemoryInfo(handle, memory)
+    )
+    return total_bytes if failed else min(total_bytes, int(memory[1]))
