@@ -10,7 +10,7 @@ from starlette.routing import Route
 from tokenmill.server.access import require_key
 from tokenmill.server.exchange import Exchange
 from tokenmill.server.openai import tokenizing
-from tokenmill.server.openai.dialects import ChatDialect, CompletionDialect, named_model
+from tokenmill.server.openai.dialects import CompletionDialect, named_model
 from tokenmill.server.openai.responses.dialect import ResponsesDialect
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ async def completions(request: Request) -> Response:
 
 
 async def chat_completions(request: Request) -> Response:
-    return Exchange(ChatDialect(), request)
+    return Exchange(request.app.state.retrieval.chat_dialect(request), request)
 
 
 async def responses(request: Request) -> Response:
@@ -33,17 +33,22 @@ async def responses(request: Request) -> Response:
 
 async def list_models(request: Request) -> Response:
     await require_key(request)
-    return JSONResponse({"object": "list", "data": [_card(model) for model in request.app.state.host.models.values()]})
+    return JSONResponse({"object": "list", "data": [_card(*each) for each in (await _listed(request)).items()]})
 
 
 async def retrieve_model(request: Request) -> Response:
     await require_key(request)
-    return JSONResponse(_card(named_model(request.app.state.host.models, request.path_params["name"])))
+    name = request.path_params["name"]
+    return JSONResponse(_card(name, named_model(await _listed(request), name)))
 
 
-def _card(model: "ServedModel") -> dict[str, Any]:
+async def _listed(request: Request) -> dict[str, "ServedModel"]:
+    return {**request.app.state.host.models, **await request.app.state.retrieval.aliases(request)}
+
+
+def _card(name: str, model: "ServedModel") -> dict[str, Any]:
     return {
-        "id": model.info.name,
+        "id": name,
         "object": "model",
         "created": _STARTED_UNIX,
         "owned_by": "tokenmill",

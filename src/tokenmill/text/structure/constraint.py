@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tokenmill.errors import InvalidRequestError
 from tokenmill.text.structure.grammar import write_grammar
 from tokenmill.text.structure.layout import Layout
+from tokenmill.text.structure.trial import MAX_COMPILE_SECONDS, survives_compiling
 from tokenmill.text.tokenizer import Tokenizer
 
 _MAX_REASON_CHARS = 400
@@ -56,8 +57,15 @@ def compile_layout(layout: Layout, vocab_size: int) -> Callable[[], GrammarConst
     param = " or ".join(filter(None, [layout.form and layout.form.param, layout.tools and "tools"]))
     if not layout.tokenizer.end_ids:
         raise InvalidRequestError(f"The model has no end token, so it cannot follow {param}.", param=param)
+    grammar = write_grammar(layout)
+    if not survives_compiling(grammar):
+        raise InvalidRequestError(
+            f"{param} is too complex: it chains too many references, or takes over {MAX_COMPILE_SECONDS} s to compile. "
+            "Simplify it.",
+            param=param,
+        )
     vocabulary, limits = _vocabulary(layout.tokenizer, vocab_size), LLParserLimits(verbose_errors=False)
-    matcher = LLMatcher(vocabulary, write_grammar(layout), log_level=0, limits=limits)
+    matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
     # The first mask finds most faults while the request can still be refused.
     GrammarConstraint(matcher, param).fill_mask(np.empty(-(-vocab_size // 32), np.uint32))
     return lambda: GrammarConstraint(matcher.deep_copy(), param)
