@@ -45,6 +45,11 @@ def _format(dtype: str) -> _Format:
     return _FORMATS[dtype]
 
 
+def block_values(dtype: str) -> int:
+    """A stored row can be cut only at multiples of this."""
+    return _format(dtype).block_values
+
+
 def row_bytes(dtype: str, columns: int) -> int:
     """The stored size of a row of `columns` values."""
     stored = _format(dtype)
