@@ -13,13 +13,13 @@ from tokenmill.errors import InvalidRequestError
 from tokenmill.llm.served import ServedModel
 from tokenmill.rag.search.encoders import Embedder, Reranker
 from tokenmill.rag.search.excerpts import narrow
-from tokenmill.rag.search.indexing import Indexer, Progress, sha256
+from tokenmill.rag.search.indexing import Indexer
 from tokenmill.rag.search.keywords import KeywordSearch
 from tokenmill.rag.search.query import Found, Hit, Query
 from tokenmill.rag.search.ranking import Scored, rank, rerank, shortlist_length
-from tokenmill.rag.store.documents import Document, DocumentInfo, DocumentNotFoundError, Receipt, check_id
+from tokenmill.rag.store.documents import Document, DocumentInfo, DocumentNotFoundError, Receipt, check_id, sha256
 from tokenmill.rag.store.opening import open_store
-from tokenmill.rag.store.records import Chunk, Record, Totals
+from tokenmill.rag.store.records import Chunk, Progress, Record, Totals
 from tokenmill.rag.store.tables import Store, Tables
 from tokenmill.types.observation import SEARCH_STEPS
 from tokenmill.types.timeline import now
@@ -113,7 +113,9 @@ class Library:
         if is_reranked:
             with clock.step("reranking"):
                 ranked = rerank(query, ranked, self._reranker.get())[: query.num_hits]
-        metadata = {each.id: each.metadata for each in (*stored.values(), *query.passing)}
+        metadata = {id_: info.metadata for id_, info in stored.items()} | {
+            doc.id: doc.metadata for doc in query.passing
+        }
         with clock.step("hybrid_query_search"):
             hits = [self._hit(each, query, keywords, metadata[each.chunk.document_id]) for each in ranked]
         return Found(hits, clock.seconds)

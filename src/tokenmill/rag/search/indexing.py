@@ -1,18 +1,15 @@
 """From documents to chunks with their terms and vectors. A text whose vector is known is not embedded again."""
 
-import hashlib
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from tokenmill.rag.search.encoders import Embedder
 from tokenmill.rag.search.terms import term_lines
-from tokenmill.rag.store.documents import Document, DocumentInfo
-from tokenmill.rag.store.records import Chunk, Record
+from tokenmill.rag.store.documents import Document, DocumentInfo, sha256
+from tokenmill.rag.store.records import Chunk, Progress, Record
 from tokenmill.rag.store.tables import Store
-
-Progress = Callable[[int, int], None]  # chunks embedded, and to embed. It may raise, which abandons the work
 
 _BATCH_CHUNKS = 64
 _RECENT_VECTORS = 8192
@@ -87,7 +84,3 @@ def record_of(document: Document, chunks: list[Chunk]) -> Record:
         updated_unix=time.time(),
     )
     return Record(info, document.text, chunks)
-
-
-def sha256(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,5 +1,6 @@
 """Documents as they enter and leave the library, and the limits on them."""
 
+import hashlib
 import json
 import re
 from collections.abc import Mapping
@@ -54,6 +55,10 @@ class DocumentNotFoundError(InvalidRequestError):
     def __init__(self, document_id: str) -> None:
         message = f"There is no document with the id {document_id!r}. List the documents to see their ids."
         super().__init__(message, param="id", code="document_not_found")
+
+
+def sha256(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def check_id(document_id: str, param: str = "id") -> None:

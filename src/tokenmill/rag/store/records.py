@@ -1,5 +1,6 @@
 """What a store holds, in the form in which it is written and read."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from tokenmill.rag.store.documents import DocumentInfo
 FORMAT_VERSION = 1
 
 ChunkIds = NDArray[np.int64]
+Progress = Callable[[int, int], None]  # chunks done, and in all. It may raise, which abandons the work
 
 
 class Chunk(NamedTuple):

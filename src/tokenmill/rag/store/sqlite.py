@@ -71,7 +71,10 @@ class SqliteStore:
     def save_as(self, path: Path) -> None:
         """A compact copy of one moment, while others read and write."""
         with self._connection() as connection:
-            connection.execute("VACUUM INTO ?", (str(path.absolute()),))
+            try:
+                connection.execute("VACUUM INTO ?", (str(path.absolute()),))
+            except sqlite3.OperationalError as error:
+                raise _explain(error, str(path.parent)) from error
 
     def close(self) -> None:
         self._is_closed = True
@@ -108,7 +111,7 @@ class SqliteStore:
                     if self._is_closed:
                         self.close()
             except sqlite3.Error as error:
-                raise self._explain(error) from error
+                raise _explain(error, self.location) from error
 
     def _take(self) -> sqlite3.Connection:
         if self._is_closed:
@@ -123,16 +126,17 @@ class SqliteStore:
         connection.execute(f"PRAGMA journal_size_limit = {_MAX_IDLE_LOG_BYTES}")
         return connection
 
-    def _explain(self, error: sqlite3.Error) -> StoreError:
-        code = getattr(error, "sqlite_errorcode", 0)
-        if code in _FULL:
-            return StoreFullError(f"{self.location} ({error})")
-        if code & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-            remedy = "Move it away, and bring back a good backup with `tokenmill store restore`."
-            return StoreError(f"{self.location} is damaged, or not a document store ({error}). {remedy}")
-        if code & 0xFF == sqlite3.SQLITE_BUSY:
-            return StoreError(f"Another process has been writing to {self.location} for a long time. Try again later.")
-        return StoreError(f"The document store in {self.location} failed: {error}.")
+
+def _explain(error: sqlite3.Error, location: str) -> StoreError:
+    code = getattr(error, "sqlite_errorcode", 0)
+    if code in _FULL:
+        return StoreFullError(f"{location} ({error})")
+    if code & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+        remedy = "Move it away, and bring back a good backup with `tokenmill store restore`."
+        return StoreError(f"{location} is damaged, or not a document store ({error}). {remedy}")
+    if code & 0xFF == sqlite3.SQLITE_BUSY:
+        return StoreError(f"Another process has been writing to {location} for a long time. Try again later.")
+    return StoreError(f"The document store in {location} failed: {error}.")
 
 
 def _is_blank(connection: sqlite3.Connection) -> bool:

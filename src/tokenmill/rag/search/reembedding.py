@@ -1,0 +1,52 @@
+"""Moves a store to another embedder."""
+
+import dataclasses
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from tokenmill.rag.search.encoders import Embedder
+from tokenmill.rag.search.indexing import Indexer
+from tokenmill.rag.store.copying import batches
+from tokenmill.rag.store.documents import Document, DocumentInfo
+from tokenmill.rag.store.records import Progress, Record, Totals
+from tokenmill.rag.store.sqlite import FILE_NAME, SqliteStore
+from tokenmill.rag.store.tables import Store, Tables
+
+
+def reembed(store: Store, embedder: Embedder, scratch_parent: Path | None, progress: Progress) -> Totals:
+    """The slow part fills a scratch store and holds up nobody. One transaction then rewrites every document.
+
+    That finds its vectors in the scratch store, and embeds only what was changed in the meantime.
+    """
+    with (
+        tempfile.TemporaryDirectory(prefix="reembed-", dir=scratch_parent) as folder,
+        closing(SqliteStore(Path(folder, FILE_NAME))) as scratch,
+    ):
+        indexer = Indexer(embedder, scratch)
+        with store.reading() as tables:
+            done, total = 0, tables.totals().chunks
+            for batch in batches(tables):
+                records = _records(tables, batch, indexer, _within(progress, done, total))
+                with scratch.writing() as kept:
+                    kept.set_embedder(embedder.mark)
+                    kept.put(records)
+                done += sum(info.chunks for info in batch)
+        with store.writing() as tables:
+            tables.set_embedder(embedder.mark)
+            for batch in batches(tables):
+                tables.put(_records(tables, batch, indexer, None))
+            return tables.totals()
+
+
+def _within(progress: Progress, done: int, total: int) -> Progress:
+    return lambda more, _: progress(done + more, total)
+
+
+def _records(tables: Tables, infos: list[DocumentInfo], indexer: Indexer, progress: Progress | None) -> list[Record]:
+    """Cut anew, since chunks are measured in the embedder's tokens."""
+    documents = [Document(info.id, tables.text(info.id), info.metadata) for info in infos]
+    return [
+        record._replace(info=dataclasses.replace(info, chunks=len(record.chunks)))
+        for info, (record, _) in zip(infos, indexer.records(documents, progress), strict=True)
+    ]

@@ -1,0 +1,88 @@
+"""Backups and copies. Each reads one moment of its source, and takes effect whole or not at all."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+from tokenmill.rag.store.documents import DocumentInfo, sha256
+from tokenmill.rag.store.errors import StoreError
+from tokenmill.rag.store.records import Progress, Record, Totals
+from tokenmill.rag.store.sqlite import SqliteStore
+from tokenmill.rag.store.tables import Store, Tables
+
+_BATCH_CHUNKS = 2000
+
+
+def copy(source: Store, target: Store, *, replace: bool, progress: Progress) -> Totals:
+    """Nothing is embedded again. With `replace`, the documents that the target had are deleted."""
+    with source.reading() as old, target.writing() as new:
+        if (present := new.totals().documents) and not replace:
+            raise StoreError(f"{target.location} holds {present:,} documents already. Add --replace to delete them.")
+        for batch in batches(new):
+            new.delete([info.id for info in batch])
+        if embedder := old.totals().embedder:
+            new.set_embedder(embedder)
+        for batch in batches(old):
+            new.put([_whole_record(old, info, source) for info in batch])
+            progress(new.totals().chunks, old.totals().chunks)
+        if new.totals() != old.totals():
+            raise StoreError(f"{source.location} is damaged: some of its documents are missing. Nothing was changed.")
+        return new.totals()
+
+
+def back_up(store: Store, path: Path, progress: Progress) -> Totals:
+    """A backup of either store is an SQLite store. It gets its name only when it is whole and on disk."""
+    if path.exists():
+        raise StoreError(f"{path} exists already. Name a new file.")
+    try:
+        with tempfile.TemporaryDirectory(prefix=f"{path.name}.partial-", dir=path.parent) as folder:
+            draft = Path(folder, "backup.db")
+            draft.touch(0o600)
+            if isinstance(store, SqliteStore):
+                store.save_as(draft)
+            else:
+                with closing(SqliteStore(Path(folder, "copy.db"))) as local:
+                    copy(store, local, replace=False, progress=progress)
+                    local.save_as(draft)
+            _flush(draft)
+            draft.rename(path)
+        _flush(path.parent)
+    except OSError as error:
+        raise StoreError(f"Cannot write the backup to {path}: {error.strerror}.") from None
+    with closing(SqliteStore(path, read_only=True)) as backup, backup.reading() as tables:
+        return tables.totals()
+
+
+def batches(tables: Tables) -> Iterator[list[DocumentInfo]]:
+    """Every document, in groups that fit in memory."""
+    batch: list[DocumentInfo] = []
+    num_chunks = 0
+    for info in tables.everything():
+        batch.append(info)
+        num_chunks += info.chunks
+        if num_chunks >= _BATCH_CHUNKS:
+            yield batch
+            batch, num_chunks = [], 0
+    if batch:
+        yield batch
+
+
+def _whole_record(tables: Tables, info: DocumentInfo, store: Store) -> Record:
+    try:
+        record = tables.record(info)
+        is_whole = sha256(record.text) == info.sha256 and len(record.chunks) == info.chunks
+        if is_whole and all(chunk.text == record.text[chunk.start : chunk.end] for chunk in record.chunks):
+            return record
+    except UnicodeError:
+        pass
+    raise StoreError(f"The document {info.id!r} in {store.location} is damaged. Nothing was changed.")
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
