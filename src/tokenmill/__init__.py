@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from tokenmill.errors import InvalidRequestError, ModelError, RequestError, SettingsError, TokenmillError
-from tokenmill.types.completion import Completion
+from tokenmill.types.completion import Completion, ToolCall
 from tokenmill.types.predictions import MaskCandidate, RankedDocument
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ __all__ = [
     "RequestError",
     "SettingsError",
     "TokenmillError",
+    "ToolCall",
 ]
 
 # Imported on first use, so that commands which load no model do not pay for importing the engine.
