@@ -1,36 +1,58 @@
 """Who may do what, route by route."""
 
+from itertools import product
+
 import pytest
 
-from support.scripted import ScriptedServer, scripted_server
-from tokenmill.config.settings import ModelSettings, ServerSettings, Settings
-from tokenmill.server.app import create_app
+from support.scripted import app_routes, scripted_server
+from tokenmill.config.settings import ServerSettings
 
-OPEN = ["GET /health", "GET /dashboard"]
+OPEN = ["GET /health", "GET /dashboard", "GET /dashboard/", "GET /dashboard/{name}"]
 KEYED = [
     "GET /v1/models",
-    "GET /v1/models/mill",
+    "GET /v1/models/{name}",
     "POST /v1/completions",
     "POST /v1/chat/completions",
+    "POST /v1/responses",
+    "POST /tokenize",
+    "POST /detokenize",
+    "GET /tokenizer_info",
     "POST /v1/embeddings",
     "POST /v1/rerank",
     "POST /v2/rerank",
     "POST /v1/fill-mask",
-    "POST /",
-    "POST /process_query",
-    "POST /chat/completions",
-    "POST /get_stat",
+    *map(" ".join, product(["GET", "POST", "PUT"], ["/", "/process_query", "/chat/completions", "/get_stat"])),
     "GET /metrics",
     "GET /stats",
     "GET /stats/series",
+    "GET /openapi.json",
 ]
-SINGLE_REQUESTS = ["GET /stats/requests", "GET /stats/requests/some-id"]
+READING = [
+    "GET /v1/documents",
+    "GET /v1/documents/{id}",
+    "POST /v1/search",
+    "POST /generate",
+    "POST /layar/gpt/generate",
+]
+ADMIN = [
+    "GET /stats/requests",
+    "GET /stats/requests/{request_id}",
+    "POST /v1/documents",
+    "PUT /v1/documents/{id}",
+    "DELETE /v1/documents/{id}",
+]
+GUARDED = KEYED + READING + ADMIN
 
 
 def refusals(server, routes, key=None, headers=None):
     """The statuses with which the routes refuse this client; None where it is let in."""
     headers = {**(headers or {}), **({"Authorization": f"Bearer {key}"} if key else {})}
-    statuses = {server.request(*route.split(), headers=headers).status_code for route in routes}
+    statuses = set()
+    for method, pattern in map(str.split, routes):
+        path = pattern.format(name="mill", id="some-id", request_id="some-id")
+        # /generate knows only from its body whether it needs stored documents. The other routes find a bad body.
+        body = {"content": "Hi", "sources": [{"documentId": "absent"}]} if "generate" in path else []
+        statuses.add(server.request(method, path, headers=headers, json=body).status_code)
     assert max(statuses) < 500
     return {status if status in (401, 403) else None for status in statuses}
 
@@ -40,20 +62,15 @@ def serve(**keys):
 
 
 def test_no_route_is_missing_from_these_lists():
-    settings = Settings(models=(ModelSettings(source="scripted"),))
-    app = create_app(ScriptedServer(settings.models[0]), settings)
-    app.state.telemetry.close()
-    listed = {route.split()[1] for route in OPEN + KEYED + SINGLE_REQUESTS}
-    paths = {route.path_format for route in app.routes if not route.path.startswith("/dashboard/")}
-    assert {path.format(name="mill", request_id="some-id") for path in paths} == listed
+    assert app_routes() == set(OPEN + GUARDED)
 
 
 def test_an_api_key_guards_all_but_health_and_the_dashboard_files():
     with serve(api_key="user") as server:
         assert refusals(server, OPEN) == {None}
         for wrong in (None, "use", "user2", "USER"):
-            assert refusals(server, KEYED + SINGLE_REQUESTS, wrong) == {401}
-        assert refusals(server, KEYED + SINGLE_REQUESTS, "user", {"Host": "example.org"}) == {None}
+            assert refusals(server, GUARDED, wrong) == {401}
+        assert refusals(server, GUARDED, "user", {"Host": "example.org"}) == {None}
         assert refusals(server, KEYED, headers={"Authorization": "Basic user"}) == {401}
         assert refusals(server, KEYED, headers={"Authorization": "Bearer ž".encode()}) == {401}
 
@@ -66,19 +83,21 @@ def test_a_request_without_the_key_is_recorded():
         assert (record.status, record.outcome, record.error_code) == (401, "validation", "invalid_api_key")
 
 
-def test_only_the_admin_key_sees_single_requests():
+def test_only_the_admin_key_changes_documents_and_sees_single_requests():
     with serve(api_key="user", admin_key="admin") as server:
-        assert refusals(server, KEYED, "user") == {None}
-        assert refusals(server, SINGLE_REQUESTS, "user") == {403}
-        assert refusals(server, KEYED + SINGLE_REQUESTS) == {401}
-        assert refusals(server, KEYED + SINGLE_REQUESTS, "admin") == {None}
+        assert refusals(server, KEYED + READING, "user") == {None}
+        assert refusals(server, ADMIN, "user") == {403}
+        assert refusals(server, GUARDED) == {401}
+        assert refusals(server, GUARDED, "admin") == {None}
 
 
-def test_an_admin_key_alone_leaves_the_rest_open():
+def test_an_admin_key_alone_leaves_the_models_open_and_reading_local():
     with serve(admin_key="admin") as server:
         assert refusals(server, OPEN + KEYED) == {None}
-        assert refusals(server, SINGLE_REQUESTS) == {401}
-        assert refusals(server, SINGLE_REQUESTS, "admin") == {None}
+        assert refusals(server, READING) == {None}
+        assert refusals(server, READING, headers={"Host": "example.org"}) == {403}
+        assert refusals(server, ADMIN) == {401}
+        assert refusals(server, READING + ADMIN, "admin", {"Host": "example.org"}) == {None}
 
 
 class TestWithoutKeys:
@@ -89,9 +108,9 @@ class TestWithoutKeys:
             yield server
 
     @pytest.mark.parametrize("host", ["localhost:8080", "127.0.0.1", "[::1]:8080"])
-    def test_local_clients_see_single_requests(self, server, host):
-        assert refusals(server, SINGLE_REQUESTS, headers={"Host": host}) == {None}
-        assert refusals(server, SINGLE_REQUESTS, headers={"Host": host, "Origin": f"http://{host}"}) == {None}
+    def test_local_clients_may_do_everything(self, server, host):
+        assert refusals(server, READING + ADMIN, headers={"Host": host}) == {None}
+        assert refusals(server, READING + ADMIN, headers={"Host": host, "Origin": f"http://{host}"}) == {None}
 
     @pytest.mark.parametrize(
         "headers",
@@ -106,11 +125,12 @@ class TestWithoutKeys:
         ],
         ids=str,
     )
-    def test_others_get_everything_but_single_requests(self, server, headers):
+    def test_others_get_everything_but_documents_and_single_requests(self, server, headers):
         assert refusals(server, OPEN + KEYED, headers=headers) == {None}
-        assert refusals(server, SINGLE_REQUESTS, headers=headers) == {403}
+        assert refusals(server, READING + ADMIN, headers=headers) == {403}
 
-    def test_single_requests_carry_no_cors_headers(self, server):
-        response = server.get("/stats/requests", headers={"Origin": server.url})
+    @pytest.mark.parametrize("path", ["/stats/requests", "/v1/documents"])
+    def test_what_is_private_carries_no_cors_headers(self, server, path):
+        response = server.get(path, headers={"Origin": server.url})
         assert response.status_code == 200
         assert not [name for name in response.headers if name.startswith("access-control")]

@@ -10,6 +10,7 @@ from support.server import PATIENCE_S, Endpoint, wait_for
 from support.telemetry import still_model
 from tokenmill.config.settings import ModelSettings, ServerSettings, Settings
 from tokenmill.errors import EngineError
+from tokenmill.server.app import close_app, create_app
 from tokenmill.server.lifecycle import run_server
 from tokenmill.server.listener import listen
 from tokenmill.telemetry import Telemetry
@@ -23,7 +24,12 @@ class ScriptedModel:
         self.info = still_model().info
         self.settings = settings
         self.tokenizer = SimpleNamespace(
-            encode=lambda text, **_: list(text.encode()), encode_chat=lambda *_: [1, 2], chat_source=""
+            encode=lambda text, **_: list(text.encode()),
+            encode_chat=lambda *_: [1, 2],
+            has_chat_template=True,
+            chat_source="",
+            named_tokens={},
+            vocab_size=256,
         )
         self._submitted = queue.SimpleQueue()
 
@@ -69,6 +75,14 @@ class ScriptedServer(Endpoint):
     def only_record(self):
         (record,) = wait_for(lambda: self.records, "the record")
         return record
+
+
+def app_routes():
+    """Each as "METHOD /path/{parameter}". HEAD is left out: it runs the code of GET."""
+    settings = Settings(models=(ModelSettings(source="scripted"),))
+    app = create_app(ScriptedServer(settings.models[0]), settings)
+    close_app(app)
+    return {f"{method} {route.path_format}" for route in app.routes for method in route.methods - {"HEAD"}}
 
 
 @contextmanager

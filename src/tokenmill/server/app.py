@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenmill.config.settings import Settings
 from tokenmill.errors import RequestError
-from tokenmill.server import encoders, health, inferflow, monitoring, openai
+from tokenmill.server import encoders, health, inferflow, monitoring, openai, openapi, retrieval
 from tokenmill.server.body import BodyBudget
 from tokenmill.server.failures import HttpError, as_http_error, error_response
 from tokenmill.server.traffic import Traffic
@@ -26,11 +26,10 @@ if TYPE_CHECKING:
 
 def create_app(host: "ModelHost", settings: Settings, uplink: Uplink | None = None) -> Starlette:
     """Starts the app's telemetry, which `close_app` ends. A replica reports through its `uplink` instead."""
-    app = _new_app(
-        [*openai.ROUTES, *encoders.ROUTES, *inferflow.ROUTES, *health.ROUTES, *([] if uplink else monitoring.ROUTES)],
-        settings,
-    )
+    parts = (openai, encoders, retrieval, inferflow, health, openapi, *([] if uplink else [monitoring]))
+    app = _new_app([route for part in parts for route in part.ROUTES], settings)
     app.state.host = host
+    app.state.retrieval = retrieval.Retrieval(host, settings)  # first: it may refuse, and nothing needs closing yet
     app.state.traffic = Traffic(settings.server.worker_threads)
     app.state.telemetry = uplink or Telemetry(list(host.models.values()), settings.server)
     return app
@@ -45,6 +44,7 @@ def create_monitor(settings: Settings) -> Starlette:
 
 def close_app(app: Starlette) -> None:
     app.state.traffic.workers.shutdown(wait=False, cancel_futures=True)
+    app.state.retrieval.close()
     app.state.telemetry.close()
 
 

@@ -1,0 +1,86 @@
+"""The OpenAPI 3.1 document. Bodies are described by the models that validate them."""
+
+import json
+import re
+from functools import cache
+from itertools import product
+
+from pydantic import TypeAdapter
+
+from tokenmill import __version__
+from tokenmill.server.openapi.operations import JSON, OPERATIONS, Access, Operation, Schema
+
+_WHO: dict[Access, str] = {
+    "open": "Needs no key.",
+    "key": "Needs a key if the server has an API key.",
+    "reader": "Reading stored documents needs a key, or a local client if the server has no API key.",
+    "admin": "Needs the strongest key that the server has, or a local client if it has none.",
+}
+_ERROR: Schema = {
+    "type": "object",
+    "required": ["error"],
+    "properties": {
+        "error": {
+            "type": "object",
+            "required": ["message", "type", "param", "code"],
+            "properties": {
+                **{name: {"type": "string"} for name in ("message", "type", "code")},
+                "param": {"type": ["string", "null"]},
+            },
+        }
+    },
+}
+_MODEL_FIELD: Schema = {"properties": {"model": {"type": "string", "description": "A name from /v1/models."}}}
+
+
+@cache
+def document_json() -> str:
+    paths: dict[str, Schema] = {}
+    schemas = {"Error": _ERROR}
+    for tag, operations in OPERATIONS.items():
+        for operation in operations:
+            for path, method in product(operation.paths.split(), operation.methods.lower().split()):
+                described = paths.setdefault(path, {})[method] = _describe(operation, path, tag)
+                if operation.body and method != "get":
+                    described["requestBody"] = {"required": True, "content": _accepted_content(operation, schemas)}
+    document = {
+        "openapi": "3.1.0",
+        "info": {"title": "Tokenmill", "version": __version__},
+        "paths": paths,
+        "components": {
+            "schemas": schemas,
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+    return json.dumps(document)
+
+
+def _describe(operation: Operation, path: str, tag: str) -> Schema:
+    in_path = [
+        {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+        for name in re.findall(r"{(\w+)}", path)
+    ]
+    in_query = [{"name": name, "in": "query", "schema": schema} for name, schema in operation.query.items()]
+    # Inferflow's routes fail in shapes of their own.
+    failure = {} if tag == "Inferflow" else {"content": {JSON: {"schema": {"$ref": "#/components/schemas/Error"}}}}
+    return {
+        "tags": [tag],
+        "summary": operation.summary,
+        "description": _WHO[operation.access],
+        "security": [] if operation.access == "open" else [{"key": []}, {}],
+        "parameters": in_path + in_query,
+        "responses": {
+            "200": {"description": "Success", "content": {media_type: {} for media_type in operation.gives}},
+            "default": {"description": "Failure", **failure},
+        },
+    }
+
+
+def _accepted_content(operation: Operation, schemas: Schema) -> Schema:
+    """Adds the models that the body refers to to `schemas`."""
+    body = operation.body
+    if not isinstance(body, dict):
+        body = TypeAdapter(body).json_schema(ref_template="#/components/schemas/{model}")
+        schemas |= body.pop("$defs", {})
+    content = {JSON: {"schema": {"allOf": [body, _MODEL_FIELD]} if operation.names_model else body}}
+    return content | ({"multipart/form-data": {"schema": operation.form}} if operation.form else {})

@@ -1,0 +1,121 @@
+"""What the document says of each route. A test holds this table to the app's routes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from tokenmill.server import monitoring
+from tokenmill.server.encoders.schema import EmbeddingBody, FillMaskBody, RerankBody
+from tokenmill.server.openai.responses.schema import ResponsesBody
+from tokenmill.server.openai.schema import ChatBody, CompletionBody
+from tokenmill.server.openai.tokenizing import DetokenizeBody, TokenizeChatBody, TokenizeTextBody
+from tokenmill.server.retrieval.routes import MAX_PAGE
+from tokenmill.server.retrieval.schema import DocumentBody, GenerateBody, SearchBody
+from tokenmill.telemetry.lookup import ORDERS
+
+Schema = dict[str, Any]
+Access = Literal["open", "key", "reader", "admin"]
+
+JSON = "application/json"
+_JSON_OR_STREAM = (JSON, "text/event-stream")
+_TEXT: Schema = {"type": "string"}
+_SCOPE: Mapping[str, Schema] = {
+    "model_name": _TEXT,
+    "replica": _TEXT,
+    "window": {"type": "number", "exclusiveMinimum": 0, "maximum": monitoring.MAX_WINDOW_S},
+    "until": {"anyOf": [{"type": "number"}, {"type": "string", "format": "date-time"}]},
+}
+_SELECTION: Mapping[str, Schema] = {
+    "order": {"enum": list(ORDERS)},
+    "outcome": {"enum": list(monitoring.OUTCOMES)},
+    "limit": {"type": "integer", "minimum": 1, "maximum": monitoring.MAX_LIMIT},
+}
+_PAGE: Mapping[str, Schema] = {"after": _TEXT, "limit": {"type": "integer", "minimum": 1, "maximum": MAX_PAGE}}
+_UPLOAD: Schema = {
+    "type": "object",
+    "properties": {"file": {"type": "string", "format": "binary"}, "id": _TEXT, "metadata": _TEXT},
+    "required": ["file"],
+}
+# Inferflow's protocol is read field by field, as leniently as Inferflow reads it, so it has no model.
+_INFERFLOW_QUERY: Schema = {
+    "type": "object",
+    "properties": {
+        **dict.fromkeys(("text", "system_prompt", "res_prefix", "decoding_alg"), _TEXT),
+        **dict.fromkeys(("encoder_input_template", "decoder_input_template"), _TEXT),
+        "messages": {"type": "array", "items": {"type": "object", "properties": {"role": _TEXT, "content": _TEXT}}},
+        "max_output_len": {"type": "integer"},
+        "random_seed": {"type": "integer"},
+        "temperature": {"type": "number"},
+        "is_streaming_mode": {"type": "boolean"},
+    },
+}
+
+
+@dataclass(frozen=True)
+class Operation:
+    methods: str  # separated by spaces
+    paths: str
+    summary: str
+    body: object = None  # the type that validates it, or else its Schema
+    access: Access = "key"
+    gives: tuple[str, ...] = (JSON,)
+    query: Mapping[str, Schema] = field(default_factory=dict)
+    form: Schema | None = None  # accepted in place of the body
+    names_model: bool = False  # whether the body takes `model`, which is read before its other fields
+
+
+def _to_model(paths: str, summary: str, body: object, gives: tuple[str, ...] = (JSON,)) -> Operation:
+    return Operation("POST", paths, summary, body, gives=gives, names_model=True)
+
+
+OPERATIONS: Mapping[str, tuple[Operation, ...]] = {
+    "OpenAI": (
+        _to_model("/v1/chat/completions", "Answer a conversation", ChatBody, _JSON_OR_STREAM),
+        _to_model("/v1/completions", "Continue a prompt", CompletionBody, _JSON_OR_STREAM),
+        _to_model("/v1/responses", "Answer in the form of the Responses API", ResponsesBody, _JSON_OR_STREAM),
+        _to_model("/tokenize", "Turn a prompt or a conversation into token ids", TokenizeTextBody | TokenizeChatBody),
+        _to_model("/detokenize", "Turn token ids into text", DetokenizeBody),
+        Operation("GET", "/tokenizer_info", "Get a model's special tokens and chat template", query={"model": _TEXT}),
+        Operation("GET", "/v1/models", "List the served models"),
+        Operation("GET", "/v1/models/{name}", "Describe one model"),
+    ),
+    "Encoders": (
+        _to_model("/v1/embeddings", "Embed texts", EmbeddingBody),
+        _to_model("/v1/rerank /v2/rerank", "Order texts by their relevance to a query", RerankBody),
+        _to_model("/v1/fill-mask", "Fill in masked tokens", FillMaskBody),
+    ),
+    "Documents": (
+        Operation("GET", "/v1/documents", "List documents", access="reader", query=_PAGE),
+        Operation("POST", "/v1/documents", "Store a document", DocumentBody, "admin", form=_UPLOAD),
+        Operation("GET", "/v1/documents/{id}", "Get a document", access="reader"),
+        Operation("PUT", "/v1/documents/{id}", "Store or replace a document", DocumentBody, "admin", form=_UPLOAD),
+        Operation("DELETE", "/v1/documents/{id}", "Delete a document", access="admin"),
+        Operation("POST", "/v1/search", "Search the documents", SearchBody, "reader"),
+        Operation(
+            "POST", "/generate /layar/gpt/generate", "Answer from documents", GenerateBody, "reader", _JSON_OR_STREAM
+        ),
+    ),
+    "Inferflow": (
+        Operation("GET POST PUT", "/ /process_query", "Answer a query", _INFERFLOW_QUERY, names_model=True),
+        Operation(
+            "GET POST PUT",
+            "/chat/completions",
+            "Answer a query, in OpenAI's style",
+            _INFERFLOW_QUERY,
+            gives=_JSON_OR_STREAM,
+            names_model=True,
+        ),
+        Operation("GET POST PUT", "/get_stat", "Get each model's counters"),
+    ),
+    "Monitoring": (
+        Operation("GET", "/health", "Check that the server can take work", access="open"),
+        Operation("GET", "/metrics", "Get Prometheus metrics", gives=("text/plain",), query={"replica": _TEXT}),
+        Operation("GET", "/stats", "Get the figures of a time window", query=_SCOPE),
+        Operation("GET", "/stats/series", "Get the figures over time", query=_SCOPE),
+        Operation("GET", "/stats/requests", "List single requests", access="admin", query={**_SCOPE, **_SELECTION}),
+        Operation("GET", "/stats/requests/{request_id}", "Get one request's record", access="admin"),
+        Operation("GET", "/dashboard /dashboard/", "Get the dashboard", access="open", gives=("text/html",)),
+        Operation("GET", "/dashboard/{name}", "Get one of the dashboard's files", access="open", gives=("*/*",)),
+        Operation("GET", "/openapi.json", "Get this document"),
+    ),
+}
