@@ -1,0 +1,28 @@
+"""Many replicas behind one address, on Ray Serve. Internal.
+
+The serving process becomes a gateway. For each request it has Serve pass a ticket to a replica, which claims the
+request over its link to the gateway and runs it through the same app as a single server.
+"""
+
+import socket
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from tokenmill.cluster.ray_serve.environment import prepare_environment
+from tokenmill.config.settings import Settings
+from tokenmill.errors import SettingsError
+
+if TYPE_CHECKING:
+    from tokenmill.cluster.launch import OnReady
+
+__all__ = ["run_cluster"]
+
+
+def run_cluster(settings: Settings, listener: socket.socket, on_ready: "OnReady") -> None:
+    """Returns after a graceful shutdown. `on_ready` gets each of the first replicas' names and models."""
+    if not find_spec("ray"):
+        raise SettingsError("--replicas needs Ray. Install it with: pip install 'tokenmill[cluster]'")
+    prepare_environment(local=not settings.ray_address)
+    from tokenmill.cluster.launch import launch
+
+    launch(settings, listener, on_ready)

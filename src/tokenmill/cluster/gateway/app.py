@@ -1,0 +1,68 @@
+"""Decides who answers a request: the gateway for health and figures, a replica for everything else."""
+
+import socket
+
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from tokenmill.cluster.gateway.forwarding import Forwarding, Offer
+from tokenmill.cluster.gateway.switchboard import Switchboard
+from tokenmill.cluster.sizing import shares_documents
+from tokenmill.config.settings import Settings
+from tokenmill.server.app import create_monitor
+from tokenmill.server.failures import HttpError, error_response, shutting_down
+from tokenmill.server.monitoring import is_monitoring
+from tokenmill.server.traffic import Traffic
+from tokenmill.telemetry import Telemetry
+
+_READING_METHODS = ("GET", "HEAD")
+
+
+class Gateway:
+    def __init__(self, settings: Settings, replica_listener: socket.socket, offer: Offer) -> None:
+        self._monitor = create_monitor(settings)
+        self._telemetry: Telemetry = self._monitor.state.telemetry
+        self._shares_documents = shares_documents(settings)
+        self._offer = offer
+        self.traffic = Traffic(worker_threads=1)
+        self.switchboard = Switchboard(replica_listener, self._telemetry)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if is_monitoring(scope["path"]):
+            await self._monitor(scope, receive, send)
+        elif response := self._own_answer(scope["method"].upper(), scope["path"]):
+            await response(scope, receive, send)
+        else:
+            await self._forward(Forwarding(scope, receive, send, self.traffic, self.switchboard))
+
+    def close(self) -> None:
+        self._telemetry.close()
+
+    def _own_answer(self, method: str, path: str) -> Response | None:
+        if path == "/health" and method in _READING_METHODS:
+            return self._health()
+        if path.startswith("/v1/documents") and method not in _READING_METHODS and not self._shares_documents:
+            message = (
+                "These replicas have no store in common. Start the server with --store postgresql://HOST/DATABASE; "
+                "`tokenmill store copy` moves documents there."
+            )
+            return error_response(HttpError(501, "store_not_shared", message))
+        return None
+
+    def _health(self) -> Response:
+        if self.traffic.draining:
+            return error_response(shutting_down())
+        if not self.switchboard.replicas:
+            return error_response(HttpError(503, "unhealthy", "No replica is ready.", "internal"))
+        return JSONResponse({"status": "ok"})
+
+    async def _forward(self, forwarding: Forwarding) -> None:
+        key = str(id(forwarding))
+        # A newcomer during shutdown is refused by a replica, in its own protocol. It must not prolong the wait.
+        if not self.traffic.draining:
+            self.traffic.in_flight[key] = forwarding.abort
+        try:
+            if record := await forwarding.run(self._offer):
+                self._telemetry.record(record)
+        finally:
+            self.traffic.in_flight.pop(key, None)

@@ -1,0 +1,168 @@
+"""One HTTP request on its way through a replica, and through another if that one is lost before it has said a word."""
+
+import asyncio
+import secrets
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from starlette.datastructures import Headers
+from starlette.types import Message, Receive, Scope, Send
+
+from tokenmill.cluster import messages
+from tokenmill.cluster.gateway.switchboard import Attempt, Peer, Switchboard
+from tokenmill.cluster.prefixes import MAX_BODY_BYTES, prefix_hashes
+from tokenmill.server.failures import HttpError, error_response, shutting_down
+from tokenmill.server.inferflow.replies import native_refusal
+from tokenmill.server.traffic import Traffic
+from tokenmill.types.observation import RequestRecord
+from tokenmill.types.timeline import Timeline, now
+
+MAX_ATTEMPTS = 3  # or one request that kills its replica would go on to kill them all
+CLAIM_TIMEOUT_S = 120  # long enough for the only replica to come back
+OFFER_AGAIN_S = 5
+
+_BODY_PATIENCE_S = 0.5  # a slower body is routed by what has come of it
+_INFERFLOW_PATHS = ("/", "/process_query")
+_SCOPE_KEYS = (
+    "type", "asgi", "http_version", "method", "scheme", "path", "raw_path", "query_string", "root_path",
+    "headers", "client", "server",
+)  # fmt: skip
+
+# Has some replica claim the ticket, given the prompt's hashes. Calls back if none will.
+Offer = Callable[[int, Sequence[int], Callable[[], None]], None]
+
+
+class Forwarding:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, traffic: Traffic, switchboard: Switchboard) -> None:
+        self._switchboard = switchboard
+        self._scope = {key: scope[key] for key in _SCOPE_KEYS}
+        self._receive = receive
+        self._send = send
+        self._traffic = traffic
+        self._timeline = Timeline()
+        self._received: list[Message] = []  # kept for the next attempt
+        self._head: Message | None = None  # held back until the body begins, so that waiting streams can be retried
+        self._stream: messages.Streaming | None = None
+        self._has_sent = False
+        self._attempt: Attempt | None = None
+        self._reading: asyncio.Task[None] | None = None
+
+    async def run(self, offer: Offer) -> RequestRecord | None:
+        """Returns a record if the request failed here, where no replica knows of it."""
+        hashes = prefix_hashes(await self._read_ahead())
+        try:
+            for _ in range(MAX_ATTEMPTS):
+                with self._switchboard.attempt() as self._attempt:
+                    if await self._try(self._attempt, offer, hashes):
+                        return None
+                if self._has_sent:
+                    break
+            raise messages.replica_lost()
+        except HttpError as error:
+            await self._fail(error)
+            return self._record(error)
+
+    def abort(self) -> None:
+        if self._attempt and self._attempt.peer:
+            self._attempt.peer.link.send(messages.Abort())
+        elif self._attempt:
+            self._attempt.end_if_unclaimed(shutting_down())
+
+    async def _read_ahead(self) -> bytes:
+        """The start of the body. The rest is read only if the replica asks, so its limits and key checks hold."""
+        body = b""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_BODY_PATIENCE_S):
+                more = "expect" not in Headers(scope=self._scope)
+                while more and len(body) < MAX_BODY_BYTES:
+                    self._received.append(message := await self._receive())
+                    body += message.get("body", b"")
+                    more = message.get("more_body", False)
+        return body
+
+    async def _try(self, attempt: Attempt, offer: Offer, hashes: Sequence[int]) -> bool:
+        """False if the replica was lost."""
+        self._head = self._stream = None
+        offering = asyncio.create_task(self._offer_until_claimed(attempt, offer, hashes))
+        try:
+            while event := await attempt.events.get():
+                if isinstance(event, HttpError):
+                    raise event
+                if isinstance(event, messages.Done):
+                    return True
+                assert attempt.peer
+                await self._handle(event, attempt.peer)
+                if isinstance(event, messages.Send) and _is_last(event.message):
+                    return True
+            return False
+        finally:
+            offering.cancel()
+            if self._reading:
+                self._reading.cancel()
+
+    async def _offer_until_claimed(self, attempt: Attempt, offer: Offer, hashes: Sequence[int]) -> None:
+        """A frozen replica sits on its tickets, and Ray takes a while to notice."""
+        offer(attempt.ticket, hashes, attempt.end_if_unclaimed)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(CLAIM_TIMEOUT_S):
+                while not attempt.peer:
+                    await asyncio.sleep(OFFER_AGAIN_S)
+                    if not attempt.peer and self._switchboard.replicas:
+                        offer(attempt.ticket, hashes, attempt.end_if_unclaimed)
+        message = f"No replica took the request within {CLAIM_TIMEOUT_S} s. The server's log says why."
+        attempt.end_if_unclaimed(HttpError(503, "no_replica", message, "overload"))
+
+    async def _handle(self, event: messages.AboutTicket, peer: Peer) -> None:
+        match event:
+            case messages.Send():
+                await self._pass_on(event.message)
+            case messages.Claim():
+                waited_s = now() - self._timeline.started
+                peer.link.send(
+                    messages.Open(event.ticket, self._scope, list(self._received), waited_s, self._traffic.draining)
+                )
+            case messages.Want():
+                self._reading = asyncio.create_task(self._read_for(peer, event.ticket))
+            case messages.Streaming():
+                self._stream = event
+
+    async def _read_for(self, peer: Peer, ticket: int) -> None:
+        self._received.append(message := await self._receive())
+        peer.link.send(messages.Give(ticket, message))
+
+    async def _pass_on(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self._head = message
+            return
+        if self._head and not self._has_sent:
+            self._has_sent = True
+            await self._send(self._head)
+        await self._send(message)
+
+    async def _fail(self, error: HttpError) -> None:
+        """A reply of known length that is cut short stays unfinished, which closes its connection."""
+        if not self._has_sent:
+            is_native = self._scope["path"] in _INFERFLOW_PATHS
+            response = native_refusal(error, stream=bool(self._stream)) if is_native else error_response(error)
+            await response(self._scope, self._receive, self._send)
+        elif self._stream:
+            await self._send({"type": "http.response.body", "body": self._stream.last_words})
+
+    def _record(self, error: HttpError) -> RequestRecord:
+        stream, peer = self._stream, self._attempt and self._attempt.peer
+        self._timeline.sent = now()
+        return RequestRecord(
+            id=stream.request_id if stream else f"gateway-{secrets.token_hex(12)}",
+            model_name=stream.model_name if stream else None,
+            route=self._scope["path"] if stream else "gateway",  # a path that no route has matched is the client's text
+            stream=bool(stream),
+            status=error.status,
+            outcome=error.error_class,
+            error_code=error.code,
+            timeline=self._timeline,
+            replica=peer.name if peer else None,
+        )
+
+
+def _is_last(message: Message) -> bool:
+    return message["type"] == "http.response.body" and not message.get("more_body")

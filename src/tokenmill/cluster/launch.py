@@ -1,0 +1,86 @@
+"""Runs the gateway and its replicas until a signal comes."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+
+import ray
+
+from tokenmill.cluster.gateway.app import Gateway
+from tokenmill.cluster.gateway.switchboard import Switchboard
+from tokenmill.cluster.ray_serve.deployment import Deployment
+from tokenmill.cluster.ray_serve.runtime import running_ray
+from tokenmill.cluster.sizing import Share
+from tokenmill.config.settings import Settings
+from tokenmill.server.lifecycle import serve_until_stopped
+from tokenmill.server.listener import listen
+from tokenmill.types.observation import ModelInfo
+from tokenmill.types.timeline import now
+
+OnReady = Callable[[Mapping[str, Sequence[ModelInfo]]], None]
+
+_POLL_S = 0.25
+_REMINDER_S = 30
+
+logger = logging.getLogger("tokenmill.cluster")
+
+
+def launch(settings: Settings, listener: socket.socket, on_ready: OnReady) -> None:
+    with ExitStack() as stack:
+        share = stack.enter_context(running_ray(settings))
+        deployment = Deployment(f"tokenmill-{socket.gethostname()}-{listener.getsockname()[1]}")
+        replica_listener = stack.enter_context(listen(ray.util.get_node_ip_address(), 0))
+        gateway = stack.enter_context(closing(Gateway(settings, replica_listener, deployment.offer)))
+        if settings.ray_address:  # a local Ray takes its replicas with it
+            stack.callback(deployment.delete)
+        deployment.start(settings, share, gateway.switchboard.invitation)
+        startup = _Startup(gateway.switchboard, deployment, share, on_ready)
+        serve_until_stopped(
+            gateway,
+            gateway.traffic,
+            settings.server,
+            listener,
+            startup.begin,
+            startup.has_failed,
+            gateway.switchboard.close,
+        )
+        if startup.error:
+            raise startup.error
+
+
+class _Startup:
+    """Waits for the first replicas on the server's own loop, so that /health and signals are answered meanwhile."""
+
+    def __init__(self, switchboard: Switchboard, deployment: Deployment, share: Share, on_ready: OnReady) -> None:
+        self.error: Exception | None = None
+        self._switchboard = switchboard
+        self._deployment = deployment
+        self._share = share
+        self._on_ready = on_ready
+
+    def begin(self) -> None:
+        self._task = asyncio.create_task(self._run())
+
+    def has_failed(self) -> bool:
+        return self.error is not None
+
+    async def _run(self) -> None:
+        try:
+            await self._switchboard.open()
+            await self._wait_for_replicas()
+            self._on_ready({name: peer.models for name, peer in self._switchboard.replicas.items()})
+        except Exception as error:
+            self.error = error
+
+    async def _wait_for_replicas(self) -> None:
+        share, replicas, reminded = self._share, self._switchboard.replicas, now()
+        while not (await asyncio.to_thread(self._deployment.is_running) and len(replicas) >= share.fewest):
+            if self._switchboard.load_error:
+                raise self._switchboard.load_error
+            if now() - reminded > _REMINDER_S:
+                reminded = now()
+                message = "%d of %d replicas are ready. Each waits for a node with %d cores and %d GPUs, then loads."
+                logger.info(message, len(replicas), share.fewest, share.cores, share.gpus)
+            await asyncio.sleep(_POLL_S)

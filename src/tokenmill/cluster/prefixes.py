@@ -1,0 +1,100 @@
+"""Which replica is likely to hold a request's prefix in its cache, and whether that is worth a longer queue.
+
+The gateway has no tokenizer, so it compares the text of requests. A wrong guess costs time, never correctness.
+"""
+
+import random
+from bisect import bisect_left
+from collections import Counter, OrderedDict
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import accumulate
+from typing import Generic, TypeVar
+
+from pydantic_core import from_json
+
+BLOCK_CHARS = 64  # about one block of the KV cache
+MAX_BODY_BYTES = 64 * 2**10  # of a body's start, which tells conversations apart well enough
+REMEMBERED_BLOCKS = 2**14  # per replica
+BLOCKS_PER_REQUEST = 8  # a prefix this long is worth sharing the replica with one more request,
+MAX_EXTRA_REQUESTS = 4  # but no prefix is worth more than this many
+
+# Where the protocols keep their prompts, in the order in which templates put them.
+_PROMPT_FIELDS = (
+    "system", "system_prompt", "instructions", "tools", "messages", "messageHistory", "input", "prompt", "text",
+)  # fmt: skip
+_Replica = TypeVar("_Replica", bound=Hashable)
+
+
+def prefix_hashes(body: bytes) -> list[int]:
+    """One hash per whole block of the prompt, each covering all blocks up to its own. The body may be cut short."""
+    try:
+        document = from_json(body[:MAX_BODY_BYTES], allow_partial="trailing-strings")
+    except ValueError:
+        return []
+    if not isinstance(document, dict):
+        return []
+    text = "".join(piece for name in _PROMPT_FIELDS for piece in _pieces(document.get(name)))
+    blocks = (text[end - BLOCK_CHARS : end] for end in range(BLOCK_CHARS, len(text) + 1, BLOCK_CHARS))
+    return list(accumulate(blocks, lambda before, block: hash((before, block)), initial=0))[1:]
+
+
+def _pieces(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, int):
+        yield f"{value:4}"  # a token id, as wide as a token's text
+    elif isinstance(value, list):
+        for item in value:
+            yield from _pieces(item)
+    elif isinstance(value, dict):
+        for name in sorted(value):
+            yield from _pieces(value[name])
+
+
+class Balancer(Generic[_Replica]):
+    def __init__(self) -> None:
+        self._held: dict[_Replica, OrderedDict[int, None]] = {}  # the stalest first
+        self._placed: dict[str, _Replica] = {}
+        self._load: Counter[_Replica] = Counter()
+
+    def choose(self, replicas: Sequence[_Replica], hashes: Sequence[int]) -> _Replica:
+        """The least busy, where lacking part of the prefix that another holds counts as being busier."""
+        matched = {replica: self._matched(replica, hashes) for replica in replicas}
+        best = max(matched.values())
+
+        def cost(replica: _Replica) -> tuple[float, int, float]:
+            handicap = min((best - matched[replica]) / BLOCKS_PER_REQUEST, MAX_EXTRA_REQUESTS)
+            return self._load[replica] + handicap, -matched[replica], random.random()
+
+        self._held = {replica: held for replica, held in self._held.items() if replica in matched}
+        return min(replicas, key=cost)
+
+    def place(self, request_id: str, replica: _Replica) -> None:
+        """Counts the request against the replica, and no longer against any other."""
+        self.release(request_id)
+        self._placed[request_id] = replica
+        self._load[replica] += 1
+
+    def move(self, request_id: str, replica: _Replica) -> None:
+        """As `place`, unless the request is over: a short one may end before it is known where it went."""
+        if request_id in self._placed:
+            self.place(request_id, replica)
+
+    def release(self, request_id: str) -> None:
+        if (replica := self._placed.pop(request_id, None)) is not None:
+            self._load[replica] -= 1
+            if not self._load[replica]:
+                del self._load[replica]
+
+    def remember(self, replica: _Replica, hashes: Sequence[int]) -> None:
+        held = self._held.setdefault(replica, OrderedDict())
+        # Backwards, so that a prefix is forgotten from its end: whoever holds a block holds all those before it.
+        for block in reversed(hashes):
+            held[block] = None
+            held.move_to_end(block)
+        while len(held) > REMEMBERED_BLOCKS:
+            held.popitem(last=False)
+
+    def _matched(self, replica: _Replica, hashes: Sequence[int]) -> int:
+        held = self._held.get(replica, ())
+        return bisect_left(hashes, True, key=lambda block: block not in held)

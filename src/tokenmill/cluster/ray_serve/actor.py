@@ -1,0 +1,76 @@
+"""What Serve runs in each replica's process."""
+
+import asyncio
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+
+import ray
+from ray import serve
+from ray.serve._private import replica as serve_replica
+
+from tokenmill.cluster.link import Invitation, Link
+from tokenmill.cluster.messages import LoadFailed
+from tokenmill.cluster.replica.service import GatewayLink, LogForwarder, ReplicaService
+from tokenmill.config.machine import usable_cores
+from tokenmill.config.settings import Settings
+from tokenmill.errors import EngineError, TokenmillError
+from tokenmill.llm.host import ModelHost
+
+_GIL_SWITCH_S = 0.001  # as in a single server, where the engine and the I/O loop share the GIL too
+
+
+class Replica:
+    _service: ReplicaService | None = None
+
+    async def __init__(self, settings: Settings, cores: int, invitation: Invitation) -> None:  # type: ignore[misc]
+        _listen_only_on_the_node()
+        sys.setswitchinterval(_GIL_SWITCH_S)
+        name = serve.get_replica_context().replica_id.unique_id
+        # First the link, so that a replica whose gateway is gone loads nothing.
+        link: GatewayLink = Link(*await invitation.accept())
+        _log_to(LogForwarder(name, link))
+        try:
+            # Ray counts logical cores, and one thread per physical core is faster.
+            self._host = ModelHost(replace(settings, threads=settings.threads or min(cores, usable_cores())))
+            self._service = ReplicaService(name, link, self._host, settings, on_cut_off=lambda: os._exit(1))
+        except TokenmillError as error:
+            link.send(LoadFailed(error))
+            await link.close()
+            raise
+        self._link = link
+
+    async def __call__(self, ticket: int, *, hashes: Sequence[int]) -> None:
+        """The hashes are for the router."""
+        assert self._service
+        await self._service.answer(ticket)
+
+    async def check_health(self) -> None:
+        """Serve would wait for a stuck engine's requests. Without the link they are retried, and the process ends."""
+        if reason := self._host.health():
+            logging.getLogger("tokenmill.cluster").error("Giving up: %s", reason)
+            await asyncio.sleep(0)  # for that line to reach the link
+            await self._link.close()
+            raise EngineError(reason)
+
+    async def __del__(self) -> None:
+        if service := self._service:
+            self._service = None
+            await service.close()
+            self._host.close()
+
+
+def _listen_only_on_the_node() -> None:
+    """Once a replica has loaded, Serve opens a port for it on every interface, even if the node is on loopback."""
+    add_port, address = serve_replica.add_port_to_grpc_server, ray.util.get_node_ip_address()
+    on_the_node = f"[{address}]:0" if ":" in address else f"{address}:0"
+    serve_replica.add_port_to_grpc_server = lambda server, _: add_port(server, on_the_node)
+
+
+def _log_to(handler: logging.Handler) -> None:
+    logger = logging.getLogger("tokenmill")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False

@@ -1,0 +1,102 @@
+"""Starts a private Ray, or joins a cluster."""
+
+import logging
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+
+import ray
+from ray._private.node import Node
+from ray.exceptions import RayError
+
+from tokenmill.cluster.sizing import Share, share_of
+from tokenmill.config.machine import usable_cores
+from tokenmill.config.settings import MAX_REPLICAS, Settings
+from tokenmill.errors import SettingsError
+
+_OBJECT_STORE_BYTES = 80 * 2**20  # about the least that Ray accepts; only tickets pass through it
+_CONNECT_TIMEOUT_S = 10
+
+
+@contextmanager
+def running_ray(settings: Settings) -> Iterator[Share]:
+    _adopt_logs()
+    # The default place for temporary files may be too long a path for Ray's sockets.
+    with tempfile.TemporaryDirectory(prefix="tokenmill-", dir="/tmp", ignore_cleanup_errors=True) as folder:
+        try:
+            yield _join(settings, settings.ray_address) if settings.ray_address else _start(settings, folder)
+        finally:
+            ray.shutdown()
+
+
+def leave_out_side_processes() -> None:
+    """Keeps a head node that this process starts from running more than Serve needs.
+
+    Even with the dashboard and usage statistics off, Ray's API server asks three clouds' metadata services where it
+    is, and reports to Ray's makers that statistics are off. There is no switch for that.
+    """
+    for starter in ("start_api_server", "start_monitor", "start_log_monitor"):
+        if not hasattr(Node, starter):
+            raise SettingsError(f"Ray {ray.__version__} is not supported. Install 'tokenmill[cluster]' again.")
+        setattr(Node, starter, lambda *_, **__: None)
+
+
+def _start(settings: Settings, folder: str) -> Share:
+    leave_out_side_processes()
+    cores = [usable_cores()]
+    ray.init(
+        "local",
+        num_cpus=share_of(settings, cores, has_gpus=False).cores * MAX_REPLICAS,  # too few cores are shared
+        resources={"TPU": 0},  # looking for one may ask a metadata service
+        object_store_memory=_OBJECT_STORE_BYTES,
+        include_dashboard=False,
+        configure_logging=False,
+        log_to_driver=False,
+        _temp_dir=folder,
+    )
+    gpus = _usable_gpus()
+    share = share_of(settings, cores, has_gpus=gpus > 0)
+    if share.gpus * share.fewest > gpus:
+        raise SettingsError(
+            f"The replicas need {share.gpus * share.fewest} GPUs, and this machine has {gpus} that they can use. "
+            "Lower --replicas, choose other --devices, or join a cluster with --ray-address."
+        )
+    return share
+
+
+def _join(settings: Settings, address: str) -> Share:
+    try:
+        _knock(address)
+        ray.init(address, configure_logging=False, log_to_driver=False)
+    except (OSError, ValueError, RuntimeError, RayError) as error:
+        raise SettingsError(
+            f"Cannot join the Ray cluster at {address}: {str(error).rstrip('.')}. --ray-address takes auto or the "
+            "head's HOST:PORT, and this machine must be one of the cluster's nodes (`ray start`)."
+        ) from None
+    cores_by_node = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+    return share_of(settings, cores_by_node, has_gpus=_usable_gpus() > 0)
+
+
+def _knock(address: str) -> None:
+    """Ray would keep trying a wrong address for minutes."""
+    if address != "auto":
+        host, _, port = address.rpartition(":")
+        if not (host and port.isdigit() and int(port) < 2**16) or "/" in host:
+            raise ValueError("it is no address")
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT_S).close()
+
+
+def _usable_gpus() -> int:
+    """All nodes run the same installation, so without the `cuda` extra here, no replica has it."""
+    return int(ray.cluster_resources().get("GPU", 0)) if find_spec("triton") else 0
+
+
+def _adopt_logs() -> None:
+    """Ray's errors go to the server's log, in its format."""
+    for name in ("ray", "ray.serve"):
+        logger = logging.getLogger(name)
+        logger.handlers.clear()
+        logger.setLevel(logging.ERROR)
+        logger.propagate = True

@@ -1,0 +1,51 @@
+"""The replica's end of one request: ASGI's `receive` and `send`, over the link."""
+
+import asyncio
+from collections import deque
+
+from starlette.types import ASGIApp, Message, Scope
+
+from tokenmill.cluster.link import Link
+from tokenmill.cluster.messages import Done, Open, Send, Streaming, ToGateway, ToReplica, Want, replica_lost
+from tokenmill.types.timeline import Timeline
+
+
+class Tunnel:
+    def __init__(self, link: Link[ToGateway, ToReplica], request: Open) -> None:
+        timeline = Timeline()
+        timeline.started -= request.waited_s
+        timeline.started_unix -= request.waited_s
+        self._link = link
+        self._ticket = request.ticket
+        self._scope: Scope = {**request.scope, "state": {"timeline": timeline}}
+        self._received = deque(request.received)
+        self._arrival = asyncio.Event()
+        self._has_asked = False
+
+    async def run(self, app: ASGIApp) -> None:
+        try:
+            await app(self._scope, self._receive, self._send)
+        finally:
+            self._link.send(Done(self._ticket))
+
+    def give(self, message: Message) -> None:
+        self._has_asked = False
+        self._received.append(message)
+        self._arrival.set()
+
+    async def _receive(self) -> Message:
+        while not self._received:
+            if not self._has_asked:
+                self._has_asked = True
+                self._link.send(Want(self._ticket))
+            self._arrival.clear()
+            await self._arrival.wait()
+        return self._received.popleft()
+
+    async def _send(self, message: Message) -> None:
+        state = self._scope["state"]
+        if message["type"] == "http.response.start" and "writer" in state:
+            call, last_words = state["call"], state["writer"].fail(replica_lost())
+            model_name = call.model.info.name if call.model else None
+            self._link.send(Streaming(self._ticket, last_words, call.id, model_name))
+        self._link.send(Send(self._ticket, message))

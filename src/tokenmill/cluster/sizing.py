@@ -1,0 +1,57 @@
+"""What each replica asks of the cluster, and the settings that it gets."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tokenmill.config.devices import parse_devices
+from tokenmill.config.settings import ModelSettings, Settings, parse_replicas
+
+
+@dataclass(frozen=True)
+class Share:
+    fewest: int
+    most: int
+    cores: int  # of each replica
+    gpus: int
+
+
+def share_of(settings: Settings, cores_by_node: Sequence[int], *, has_gpus: bool) -> Share:
+    """Without `--threads`, the most replicas that there can be divide the nodes' cores evenly."""
+    fewest, most = parse_replicas(settings.replicas or "1")
+    nodes = [cores for cores in cores_by_node if cores] or [1]
+    cores = settings.threads or max(1, min(nodes) // math.ceil(most / len(nodes)))
+    devices = [device for group in parse_devices(settings.devices) for device in group]
+    gpus = max((device.index or 0) + 1 if device.is_gpu else 0 for device in devices) if devices else int(has_gpus)
+    return Share(fewest, most, cores, gpus)
+
+
+def shares_documents(settings: Settings) -> bool:
+    """A SQLite file serves the replicas of one machine."""
+    return bool(settings.retrieval.store or (settings.server.data_dir and not settings.ray_address))
+
+
+def replica_settings(settings: Settings) -> Settings:
+    """Without what only the gateway uses, and with paths that mean the same in any working directory."""
+    data_dir = None if settings.ray_address else settings.server.data_dir
+    server = replace(settings.server, data_dir=data_dir, log_file=None, opensearch=None, tls_cert=None, tls_key=None)
+    reranker = settings.retrieval.reranker
+    retrieval = replace(
+        settings.retrieval, embedder=_located(settings.retrieval.embedder), reranker=reranker and _located(reranker)
+    )
+    return replace(settings, models=tuple(map(_with_full_paths, settings.models)), server=server, retrieval=retrieval)
+
+
+def _with_full_paths(model: ModelSettings) -> ModelSettings:
+    return replace(
+        model,
+        source=_located(model.source),
+        draft=model.draft if model.draft in ("none", "ngram") else _located(model.draft),
+        model_dir=model.model_dir and model.model_dir.absolute(),
+        spec=model.spec and model.spec.absolute(),
+    )
+
+
+def _located(source: str) -> str:
+    return str(Path(source).absolute()) if Path(source).exists() else source
