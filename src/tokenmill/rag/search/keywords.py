@@ -12,7 +12,7 @@ from tokenmill.rag.store.records import Chunk, ChunkIds
 from tokenmill.rag.store.tables import Tables
 
 # Entries of the index that a search reads, unless it has too few candidates by then.
-POSTINGS_BUDGET = 30_000
+POSTINGS_BUDGET = 20_000
 
 
 class KeywordSearch:
@@ -47,7 +47,7 @@ class KeywordSearch:
         while unread and len(ids) < count:
             keys = self._take_within_budget(unread)
             lists = self._tables.postings(keys, *bounds)
-            lists = lists if scope is None else [each[np.isin(each, scope)] for each in lists]
+            lists = lists if scope is None else [_within(scope, each) for each in lists]
             added = np.repeat([gains[key] for key in keys], [len(each) for each in lists])
             ids, places = np.unique(np.concatenate([ids, *lists]), return_inverse=True)
             scores = np.bincount(places, np.concatenate([scores, added]))
@@ -81,6 +81,11 @@ class KeywordSearch:
         taken = unread[: max(1, int(np.searchsorted(lengths, POSTINGS_BUDGET, "right")))]
         del unread[: len(taken)]
         return taken
+
+
+def _within(scope: ChunkIds, ids: ChunkIds) -> ChunkIds:
+    """No id lies beyond the scope's last."""
+    return np.compress(scope[np.searchsorted(scope, ids)] == ids, ids)
 
 
 def _rarities(frequencies: Mapping[str, int], num_chunks: int) -> dict[str, float]:
