@@ -16,6 +16,10 @@ find_package(Threads REQUIRED)
 # The compiler may not fuse multiplies and adds by itself: it would do so differently from one tile shape to the
 # next, and a request's result would then depend on its batch.
 set(options -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
+if(TOKENMILL_SANITIZE)  # see scripts/check-kernels
+  list(APPEND options -O1 -g1 -fsanitize=${TOKENMILL_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${TOKENMILL_SANITIZE})
+endif()
 
 nanobind_add_module(_native NOMINSIZE
   csrc/bindings/module.cpp
@@ -57,6 +61,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx2 ${avx2})
   add_kernels(avx512 ${avx512})
   add_kernels(avx512_vnni ${avx512} -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION tokenmill)

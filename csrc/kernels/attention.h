@@ -45,6 +45,17 @@ TOKENMILL_INLINE KeyRange within_span(KeyRange range, int start) {
   }
 }
 
+struct SpanBlocks {
+  const uint8_t* own[kSpanBlocks];
+  const uint8_t* upcoming[kSpanBlocks];
+};
+
+// A span's length of blocks. Past the keys' end any block will do: its scores are masked.
+TOKENMILL_INLINE void find_blocks(const CachedHead& head, KeyRange keys, const uint8_t** blocks) {
+  const int first = keys.first / kBlockTokens, last = (keys.end - 1) / kBlockTokens;
+  for (int i = 0; i < kSpanBlocks; i++) blocks[i] = head.block(first + i < last ? first + i : last);
+}
+
 // kRows query rows against the tokens of one span that any of them sees.
 template <KvType kType, int kRows>
 struct SpanAttention {
@@ -53,11 +64,11 @@ struct SpanAttention {
   static constexpr int kElementBytes = KvLayout{kType, 0}.element_bytes();
 
   const KvLayout layout;
-  const uint8_t* const* blocks;  // [kSpanBlocks]
+  const SpanBlocks& blocks;
   const KeyRange tokens;
   alignas(64) float scores[kRows][kSpanTokens];
 
-  SpanAttention(int head_dim, const uint8_t* const* blocks, KeyRange tokens)
+  SpanAttention(int head_dim, const SpanBlocks& blocks, KeyRange tokens)
       : layout{kType, head_dim}, blocks(blocks), tokens(tokens) {}
 
   void run(const QueryTile& tile, int first_row, int start, float* partials) {
@@ -83,7 +94,7 @@ struct SpanAttention {
     int slot[kVectors];
     TOKENMILL_UNROLL
     for (int v = 0; v < kVectors; v++) {
-      block[v] = blocks[(first_token + v * kLanes) / kBlockTokens];
+      block[v] = blocks.own[(first_token + v * kLanes) / kBlockTokens];
       slot[v] = v * kLanes % kBlockTokens + (kVectors * kLanes < kBlockTokens ? first_token % kBlockTokens : 0);
     }
     Floats sums[kRows][kVectors] = {};
@@ -135,9 +146,12 @@ struct SpanAttention {
   TOKENMILL_INLINE void weigh(int first_dim, float* partials) const {
     Floats sums[kRows][kWidth] = {};
     for (int token = tokens.first; token < tokens.end; token++) {
-      const uint8_t* block = blocks[unsigned(token) / kBlockTokens];
-      const int slot = unsigned(token) % kBlockTokens;
-      const uint8_t* row = block + layout.values_offset() + (slot * layout.padded_dim() + first_dim) * kElementBytes;
+      const int index = unsigned(token) / kBlockTokens, slot = unsigned(token) % kBlockTokens;
+      const int offset = (slot * layout.padded_dim() + first_dim) * kElementBytes;
+      const uint8_t *block = blocks.own[index], *row = block + layout.values_offset() + offset;
+      // A byte of the upcoming keys for each byte of these values, so that memory is never idle.
+      for (int line = 0; line < kWidth * kLanes * kElementBytes; line += 64)
+        __builtin_prefetch(blocks.upcoming[index] + offset + line, 0, 2);
       Floats values[kWidth];
       TOKENMILL_UNROLL
       for (int v = 0; v < kWidth; v++) {
@@ -164,8 +178,7 @@ struct SpanAttention {
 
 // Picks the instance for `rows` rows, from kRows down.
 template <KvType kType, int kRows = kQueryRows>
-void attend_rows(const QueryTile& tile, int first_row, int rows, int start, const uint8_t* const* blocks,
-                 float* partials) {
+void attend_rows(const QueryTile& tile, int first_row, int rows, int start, const SpanBlocks& blocks, float* partials) {
   if constexpr (kRows > 1)
     if (rows < kRows) return attend_rows<kType, kRows - 1>(tile, first_row, rows, start, blocks, partials);
   const KeyRange seen{tile.rows[first_row].seen.first, tile.rows[first_row + kRows - 1].seen.end};
@@ -173,15 +186,11 @@ void attend_rows(const QueryTile& tile, int first_row, int rows, int start, cons
       .run(tile, first_row, start, partials);
 }
 
-inline void attend_span(const QueryTile& tile, int span, float* partials) {
+inline void attend_span(const QueryTile& tile, int span, const UpcomingKeys& upcoming, float* partials) {
   const KvLayout layout = tile.head.layout;
-  const int last_block = (tile.rows[tile.count - 1].seen.end - 1) / kBlockTokens;
-  const uint8_t* blocks[kSpanBlocks];
-  for (int i = 0; i < kSpanBlocks; i++) {
-    // Scores are computed a few blocks at a time. Past the sequence's end any block will do: they are masked.
-    const int index = span * kSpanBlocks + i;
-    blocks[i] = tile.head.block(index < last_block ? index : last_block);
-  }
+  SpanBlocks blocks;
+  find_blocks(tile.head, {span * kSpanTokens, tile.rows[tile.count - 1].seen.end}, blocks.own);
+  find_blocks(upcoming.head, upcoming.keys, blocks.upcoming);
   const auto attend = layout.type == KvType::kF32   ? attend_rows<KvType::kF32>
                       : layout.type == KvType::kF16 ? attend_rows<KvType::kF16>
                                                     : attend_rows<KvType::kQ8>;

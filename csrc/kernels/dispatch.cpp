@@ -1,6 +1,9 @@
 // Chooses among the instruction sets at run time.
 #include <stdexcept>
 #include <string>
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
 
 #include "kernels/kernels.h"
 
@@ -11,6 +14,7 @@ namespace portable { extern const Kernels kKernels; }
 namespace avx2 { extern const Kernels kKernels; }
 namespace avx512 { extern const Kernels kKernels; }
 namespace avx512_vnni { extern const Kernels kKernels; }
+namespace neon { extern const Kernels kKernels; }
 // clang-format on
 
 std::vector<const Kernels*> supported_kernels() {
@@ -23,6 +27,10 @@ std::vector<const Kernels*> supported_kernels() {
   if (has_avx512 && __builtin_cpu_supports("avx512vnni")) found.push_back(&avx512_vnni::kKernels);
   if (has_avx512) found.push_back(&avx512::kKernels);
   if (has_avx2) found.push_back(&avx2::kKernels);
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&neon::kKernels);
+#elif defined(__aarch64__) && defined(__APPLE__)
+  found.push_back(&neon::kKernels);
 #endif
   found.push_back(&portable::kKernels);
   return found;

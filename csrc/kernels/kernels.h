@@ -32,7 +32,7 @@ struct InputFormat {
   bool is_float;
   bool limit_pairs;  // neighbours add up to at most 128, so that wide codes cannot saturate 16-bit pair sums
   int group;
-  float sum_factor;  // -zero, or 1 where the sum meets a base
+  float sum_factor;  // what moves the codes' zero to 0, or 1 where the sum meets a base
 
   constexpr int block_bytes() const { return is_float ? kBlockColumns * sizeof(float) : sizeof(InputBlock); }
   bool operator==(const InputFormat&) const = default;
@@ -98,6 +98,12 @@ struct QueryRow {
   const float* distance_bias;  // the entry for a distance of 0, or null
 };
 
+// The keys that a thread will read next, for it to fetch while it computes.
+struct UpcomingKeys {
+  CachedHead head;
+  KeyRange keys;  // up to a span's length of them count
+};
+
 // Queries of one sequence that share a KV head.
 struct QueryTile {
   const float* queries;  // [count][head_dim], scaled
@@ -125,7 +131,7 @@ struct Kernels {
 
   void (*store_kv)(const KvLayout& layout, const float* key, const float* value, int slot, uint8_t* head);
   // Writes [rows][partial_floats]; a row that sees nothing of the span is left alone.
-  void (*attend_span)(const QueryTile& tile, int span, float* partials);
+  void (*attend_span)(const QueryTile& tile, int span, const UpcomingKeys& upcoming, float* partials);
   void (*merge_partial)(const KvLayout& layout, const float* later, float* total);
 
   // NaN if any value is not finite. These two read no padding.

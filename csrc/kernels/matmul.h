@@ -20,7 +20,8 @@ constexpr int kPrefetchBytes = 2048;
 
 constexpr InputFormat input_format(const Format& format) {
   if (format.is_float()) return {true, false, kBlockColumns, 0};
-  return {false, needs_limited_pairs(format.max_code()), format.group, format.has_base() ? 1.0f : -format.zero};
+  const float sum_factor = format.has_base() ? 1 : code_offset(format.max_code()) - format.zero;
+  return {false, needs_limited_pairs(format.max_code()), format.group, sum_factor};
 }
 
 TOKENMILL_INLINE void quantize_input(const InputFormat& format, const Floats* values, InputBlock& out) {
@@ -64,6 +65,7 @@ TOKENMILL_INLINE void multiply_quantized_tile(const uint8_t* panel, int block, i
                                               int tokens, float* sums) {
   constexpr Format kIs = kFormats[kFormat];
   constexpr int kGroups = kIs.groups(), kGroupQuads = kIs.group / 4;
+  static_assert(!kIs.has_base() || code_offset(kIs.max_code()) == 0);
   Unpacked<kFormat> tile[kTileVectors];
   TOKENMILL_UNROLL
   for (int v = 0; v < kTileVectors; v++) tile[v].read(panel, block, row + v * kLanes);
@@ -80,7 +82,7 @@ TOKENMILL_INLINE void multiply_quantized_tile(const uint8_t* panel, int block, i
             to_floats(dot<kIs.max_code(), kGroupQuads>(tile[v].quads + g * kGroupQuads, token->codes + g * kIs.group));
         const Floats input_scale = splat(token->scale), input_sum = splat(token->sums[g]);
         if constexpr (kIs.has_base()) {
-          sum[v] += fma(product * input_scale, tile[v].scales[g], tile[v].bases[g] * input_sum);
+          sum[v] = fma(product * input_scale, tile[v].scales[g], fma(input_sum, tile[v].bases[g], sum[v]));
         } else {
           sum[v] = fma(fma(product, input_scale, input_sum), tile[v].scales[g], sum[v]);
         }

@@ -49,7 +49,8 @@ const Buffer& CachedAttention::run(Step& step) {
   if (spans_before_.back() > tiles && step.pool.size() > 1 && tiles < kTasksPerThread * step.pool.size()) {
     run_split_tiles(step);
   } else {
-    step.pool.for_each(tiles, [&](int index, int thread) { heads_.attend(step, tiles_[index], thread); });
+    step.pool.for_each(tiles,
+                       [&](int index, int thread) { heads_.attend(step, tiles_[index], tile_after(index), thread); });
   }
   return heads_.output();
 }
@@ -84,7 +85,7 @@ void CachedAttention::run_split_tiles(Step& step) const {
   step.pool.for_each(tasks, [&](int task, int thread) {
     const int index = std::upper_bound(spans_before_.begin(), spans_before_.end(), task) - spans_before_.begin() - 1;
     const int span = heads_.seen_by(step, tiles_[index]).first_span() + task - spans_before_[index];
-    heads_.attend_span(step, tiles_[index], span, thread, partials + task * stride);
+    heads_.attend_span(step, tiles_[index], tile_after(index), span, thread, partials + task * stride);
   });
   step.pool.for_each(tiles_.size(), [&](int index, int) {
     heads_.merge_spans(step, tiles_[index], partials + spans_before_[index] * stride, stride);

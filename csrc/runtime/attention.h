@@ -29,6 +29,7 @@ class CachedAttention : public Op {
  private:
   void plan_tiles(const Step& step);
   void run_split_tiles(Step& step) const;
+  const Tile& tile_after(size_t index) const { return tiles_[std::min(index + 1, tiles_.size() - 1)]; }
 
   AttentionHeads heads_;
   const KvCache& cache_;

@@ -90,20 +90,22 @@ KeyRange AttentionHeads::seen_by(const Step& step, const Tile& tile) const {
   return {seen_from(position, tile.keys).first, seen_from(position + tile.tokens - 1, tile.keys).end};
 }
 
-void AttentionHeads::attend(const Step& step, const Tile& tile, int thread) const {
+void AttentionHeads::attend(const Step& step, const Tile& tile, const Tile& next, int thread) const {
   const Room own = room(step, thread);
   const QueryTile queries = gather_queries(step, tile, own);
   const KeyRange seen = seen_by(step, tile);
-  step.kernels.attend_span(queries, seen.first_span(), own.total);
+  step.kernels.attend_span(queries, seen.first_span(), keys_after(step, tile, next, seen.first_span()), own.total);
   for (int span = seen.first_span() + 1; span < seen.end_span(); span++) {
-    step.kernels.attend_span(queries, span, own.latest);
+    step.kernels.attend_span(queries, span, keys_after(step, tile, next, span), own.latest);
     merge(step, tile, span, own.latest, own.total);
   }
   write_output(tile, own.total);
 }
 
-void AttentionHeads::attend_span(const Step& step, const Tile& tile, int span, int thread, float* partials) const {
-  step.kernels.attend_span(gather_queries(step, tile, room(step, thread)), span, partials);
+void AttentionHeads::attend_span(const Step& step, const Tile& tile, const Tile& next, int span, int thread,
+                                 float* partials) const {
+  step.kernels.attend_span(gather_queries(step, tile, room(step, thread)), span, keys_after(step, tile, next, span),
+                           partials);
 }
 
 void AttentionHeads::merge_spans(const Step& step, const Tile& tile, float* partials, size_t span_stride) const {
@@ -111,6 +113,12 @@ void AttentionHeads::merge_spans(const Step& step, const Tile& tile, float* part
   for (int i = 1; i < seen.end_span() - seen.first_span(); i++)
     merge(step, tile, seen.first_span() + i, partials + i * span_stride, partials);
   write_output(tile, partials);
+}
+
+UpcomingKeys AttentionHeads::keys_after(const Step& step, const Tile& tile, const Tile& next, int span) const {
+  const KeyRange seen = seen_by(step, tile);
+  if (span + 1 < seen.end_span()) return {tile.head, {(span + 1) * kSpanTokens, seen.end}};
+  return {next.head, seen_by(step, next)};
 }
 
 QueryTile AttentionHeads::gather_queries(const Step& step, const Tile& tile, const Room& room) const {

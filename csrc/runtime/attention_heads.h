@@ -45,11 +45,11 @@ class AttentionHeads {
   size_t partials_size(int tokens) const { return size_t(tokens) * group_ * partial_floats(layout_); }
   KeyRange seen_by(const Step& step, const Tile& tile) const;
 
-  // Writes the tile's output.
-  void attend(const Step& step, const Tile& tile, int thread) const;
+  // Writes the tile's output. `next` is the tile that this thread will most likely take afterwards.
+  void attend(const Step& step, const Tile& tile, const Tile& next, int thread) const;
 
   // The same arithmetic in parts: one span's partial results, and the output from those of all that the tile sees.
-  void attend_span(const Step& step, const Tile& tile, int span, int thread, float* partials) const;
+  void attend_span(const Step& step, const Tile& tile, const Tile& next, int span, int thread, float* partials) const;
   void merge_spans(const Step& step, const Tile& tile, float* partials, size_t span_stride) const;
 
  private:
@@ -62,6 +62,7 @@ class AttentionHeads {
   size_t room_bytes() const;
   Room room(const Step& step, int thread) const;
   KeyRange seen_from(int position, int keys) const;
+  UpcomingKeys keys_after(const Step& step, const Tile& tile, const Tile& next, int span) const;
   QueryTile gather_queries(const Step& step, const Tile& tile, const Room& room) const;
   void merge(const Step& step, const Tile& tile, int span, const float* partials, float* total) const;
   void write_output(const Tile& tile, const float* total) const;

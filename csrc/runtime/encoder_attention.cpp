@@ -65,7 +65,8 @@ void EncoderAttention::attend(const Step& step, const Part& part, int kv_head, i
   }
   for (int token = part.first_token; token < part.end_token; token += heads_.tile_tokens()) {
     const int tokens = std::min(heads_.tile_tokens(), part.end_token - token);
-    heads_.attend(step, {token, tokens, kv_head, part.sequence_tokens, head}, thread);
+    const Tile tile{token, tokens, kv_head, part.sequence_tokens, head};
+    heads_.attend(step, tile, tile, thread);
   }
 }
 

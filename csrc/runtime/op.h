@@ -40,6 +40,7 @@ struct Step {
   const Kernels& kernels;
   ThreadPool& pool;
   Batch batch{};
+  std::unique_lock<std::mutex>* reservation = nullptr;  // of the pool
   uint64_t number = 0;
   size_t weight_bytes_read = 0;
   std::vector<int32_t> positions{};      // per token

@@ -13,7 +13,9 @@ Program::Program(const Kernels& kernels, ThreadPool& pool, const KvCache* cache,
 }
 
 void Program::run(const Batch& batch, const Choices& choices, const Results& results) {
-  replay(batch, [&] { sample_rows(step_.pool, samplers_, output_, choices, results); });
+  replay(batch, [&] {
+    if (output_.width() > 0) sample_rows(step_.pool, samplers_, output_, choices, results);
+  });
 }
 
 void Program::encode(const Batch& batch, std::span<float> rows) {
@@ -26,7 +28,8 @@ void Program::encode(const Batch& batch, std::span<float> rows) {
 }
 
 void Program::replay(const Batch& batch, const std::function<void()>& deliver) {
-  const auto reservation = step_.pool.reserve();
+  auto reservation = step_.pool.reserve();
+  step_.reservation = &reservation;
   begin_step(batch);
   auto lap = [last = std::chrono::steady_clock::now()]() mutable {
     const auto previous = std::exchange(last, std::chrono::steady_clock::now());

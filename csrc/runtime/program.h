@@ -22,6 +22,7 @@ class Program {
   Program(const Kernels& kernels, ThreadPool& pool, const KvCache* cache, std::vector<Op*> ops, const Buffer& output);
   Program(const Program&) = delete;
 
+  // Samples nothing if the output has no width.
   void run(const Batch& batch, const Choices& choices, const Results& results);
   // Copies the output's rows, unless `rows` is empty.
   void encode(const Batch& batch, std::span<float> rows);

@@ -36,8 +36,12 @@ TOKENMILL_INLINE Words look_up(const uint8_t (&table)[16], Words indices) {
 
 #ifdef __AVX512VNNI__
 #define TOKENMILL_HAS_BYTE_DOT
-TOKENMILL_INLINE Ints add_byte_dot(Ints sum, Words codes, Words inputs) {
-  return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(inputs)));
+// Four quads of codes with 16 inputs.
+TOKENMILL_INLINE Ints add_byte_dots(Ints sum, const Words* codes, const int8_t* inputs) {
+  TOKENMILL_UNROLL
+  for (int i = 0; i < 4; i++)
+    sum = Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes[i]), __m512i(splat_quad(inputs + 4 * i))));
+  return sum;
 }
 #else
 TOKENMILL_INLINE HalfWords pair_products(Words codes, Words inputs) {

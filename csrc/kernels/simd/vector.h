@@ -7,6 +7,8 @@
 #include "kernels/simd/avx512.h"
 #elif defined(__AVX2__)
 #include "kernels/simd/avx2.h"
+#elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
+#include "kernels/simd/neon.h"
 #else
 #include "kernels/simd/portable.h"
 #endif
@@ -67,13 +69,24 @@ constexpr bool needs_limited_pairs(int) { return false; }
 constexpr bool needs_limited_pairs(int max_code) { return max_code * 2 * 127 > INT16_MAX; }
 #endif
 
+// What dot() takes off every code, where a byte must be signed.
+#ifdef TOKENMILL_SIGNED_CODES
+constexpr int code_offset(int max_code) { return max_code > INT8_MAX ? 128 : 0; }
+#else
+constexpr int code_offset(int) { return 0; }
+#endif
+
 // Per lane: the exact dot product of kCount quads of codes with the same columns of one token's input.
 template <int kMaxCode, int kCount>
 TOKENMILL_INLINE Ints dot(const Words* codes, const int8_t* inputs) {
   Ints sum{};
 #ifdef TOKENMILL_HAS_BYTE_DOT
+  constexpr uint32_t kFlip = 0x01010101u * code_offset(kMaxCode);
   TOKENMILL_UNROLL
-  for (int i = 0; i < kCount; i++) sum = add_byte_dot(sum, codes[i], splat_quad(inputs + 4 * i));
+  for (int i = 0; i < kCount; i += 4) {
+    const Words offset[] = {codes[i] ^ kFlip, codes[i + 1] ^ kFlip, codes[i + 2] ^ kFlip, codes[i + 3] ^ kFlip};
+    sum = add_byte_dots(sum, offset, inputs + 4 * i);
+  }
 #else
   // Stay in 16 bits for as long as no overflow is possible: a whole block, with codes of up to 4 bits.
   constexpr int kRun = needs_limited_pairs(kMaxCode) ? 1 : INT16_MAX / (kMaxCode * 2 * 127);

@@ -102,7 +102,7 @@ class Generation:
         self._answered += 1
 
         is_end = token in self._end_ids
-        text = "" if is_end else self._text.push(token)
+        text = "" if is_end else self._text.push(token, may_stop=self._answered > params.min_tokens)
         reason: FinishReason | None = None
         if is_end or self._text.stopped or self._answered >= self._max_tokens:
             text += self._text.finish()
