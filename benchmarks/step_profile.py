@@ -12,10 +12,11 @@ from collections import Counter
 
 import numpy as np
 
-from tokenmill.config.settings import ModelSettings, Settings
+from tokenmill.config.machine import usable_cores
+from tokenmill.config.settings import ModelSettings
 from tokenmill.ops.backend import BLOCK_TOKENS, KvPool
 from tokenmill.runner.blueprint import draw_blueprint
-from tokenmill.runner.loading import load_stage, open_backend
+from tokenmill.runner.loading import Allowance, load_share
 from tokenmill.runner.steps import run_step
 from tokenmill.scheduler import Scheduler, Sequence
 
@@ -53,8 +54,8 @@ def main() -> None:
     model = ModelSettings(source=args.model, weights=args.weights, kv_cache=args.kv_cache)
     blocks = max(sequences * ((context + tokens) // BLOCK_TOKENS + 2) for sequences, tokens, context in args.cases)
     pool = KvPool(args.kv_cache, blocks, swap_blocks=1)
-    backend = open_backend(Settings(models=(model,), threads=args.threads))
-    stage = load_stage(draw_blueprint(model), backend, pool)
+    loaded = load_share(draw_blueprint(model), 0, pool, Allowance(args.threads or usable_cores()))
+    backend, stage = loaded.backend, loaded.stage
     for block in range(blocks):
         stage.swap_in(0, block)  # untouched pages would all be the same page, and always in cache
     print(

@@ -1,6 +1,6 @@
 """The C++ kernels in csrc/. Objects refer to their arguments without owning them; the caller keeps those alive."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
 
 import numpy as np
@@ -83,6 +83,16 @@ class Add(Op):
 
 class SelectOutputs(Op):
     def __init__(self, source: Buffer, output: Buffer, /) -> None: ...
+
+class Exchange(Op):
+    def __init__(
+        self,
+        inputs: Sequence[Buffer],
+        handler: Callable[[list[NDArray[np.float32]], list[NDArray[np.float32]]], None],
+        selected: bool,
+        outputs: Sequence[Buffer],
+        /,
+    ) -> None: ...
 
 class Norm(Op):
     def __init__(

@@ -55,11 +55,13 @@ def test_the_json_for_one_model():
     assert found["max_users"] == (24 * 1024 - 128 - 513 - 19) // 180, "MiB: process, weights, buffers, a context"
     (model,) = found.pop("models")
     assert model["kv_bytes_per_token_by_type"] == {"F32": 46_080, "F16": 23_040, "Q8": 2 * 30 * 3 * 2 * (32 + 2)}
-    assert " ".join(found) == "version weight_bytes kv_bytes_per_token max_users memory_bytes process_bytes fits"
+    assert " ".join(found) == (
+        "version weight_bytes kv_bytes_per_token max_users memory_bytes process_bytes fits advice memories"
+    )
     assert " ".join(model) == (
         "name family parameters layers kv_heads head_dim weights weight_bytes weight_bytes_by_type kv_cache "
         "kv_bytes_per_token kv_bytes_per_token_by_type scratch_bytes swap_bytes max_context request_tokens "
-        "max_concurrent kv_cache_tokens max_users"
+        "max_concurrent kv_cache_tokens max_users devices shares"
     )
 
 
@@ -108,7 +110,7 @@ def test_the_table_shows_the_figures_of_the_json_and_its_assumptions(large):
 
 @pytest.mark.parametrize(
     ("memory", "fits", "verdict"),
-    [("8GiB", False, "This does not fit. Choose narrower --weights"), ("9GiB", True, "cannot hold one context")],
+    [("8GiB", False, "This does not fit. It would fit with --weights Q6."), ("9GiB", True, "cannot hold one context")],
 )
 def test_too_little_memory_is_an_answer_with_a_remedy(large, memory, fits, verdict):
     found = figures(large, "--memory", memory)

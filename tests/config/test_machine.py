@@ -2,7 +2,7 @@
 
 import pytest
 
-from tokenmill.config.machine import available_memory, usable_cores
+from tokenmill.config.machine import available_memory, usable_cores, worker_cores
 
 V1_QUOTA, V1_PERIOD = "sys/fs/cgroup/cpu/cpu.cfs_quota_us", "sys/fs/cgroup/cpu/cpu.cfs_period_us"
 TOPOLOGY = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
@@ -31,6 +31,15 @@ def root_with(folder, files):
 def test_threads_follow_the_quota_the_affinity_mask_and_physical_cores(tmp_path, monkeypatch, visible, files, expected):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(visible)), raising=False)
     assert usable_cores(root_with(tmp_path, files)) == expected
+
+
+def test_workers_get_whole_cores_within_a_numa_node_and_share_when_they_must(tmp_path, monkeypatch):
+    """Four cores of two threads each, numbered across two nodes in turn."""
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(8)), raising=False)
+    files = {TOPOLOGY.format(cpu): f"{cpu % 4},{cpu % 4 + 4}" for cpu in range(8)}
+    root = root_with(tmp_path, files | {f"sys/devices/system/cpu/cpu{cpu}/node{cpu % 2}": "" for cpu in range(8)})
+    assert [worker_cores(index, 2, root) for index in range(2)] == [[{0, 4}, {2, 6}], [{1, 5}, {3, 7}]]
+    assert [worker_cores(index, 5, root) for index in (0, 3, 4)] == [[{0, 4}], [{3, 7}], [{0, 4}]]
 
 
 def test_memory_is_the_containers_limit_less_what_it_cannot_give_up(tmp_path):

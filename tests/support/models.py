@@ -8,10 +8,10 @@ import numpy as np
 from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file, save_file
 
-from tokenmill.config.settings import ModelSettings, Settings
+from tokenmill.config.settings import ModelSettings
 from tokenmill.ops.backend import KvPool
 from tokenmill.runner.blueprint import draw_blueprint
-from tokenmill.runner.loading import load_stage, open_backend
+from tokenmill.runner.loading import Allowance, load_share
 from tokenmill.runner.scoring import score
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -82,6 +82,6 @@ def edit_tensors(folder, edit):
 def logits_of(source, token_ids, *, devices="cpu", weights="F32", kv_cache="F32"):
     """The logits that predict each token but the first."""
     model = ModelSettings(source=str(source), weights=weights, kv_cache=kv_cache)
-    backend = open_backend(Settings(models=(model,), devices=devices))
-    stage = load_stage(draw_blueprint(model, devices), backend, KvPool(kv_cache, len(token_ids) // 16 + 1))
+    pool = KvPool(kv_cache, len(token_ids) // 16 + 1)
+    stage = load_share(draw_blueprint(model, devices), 0, pool, Allowance(threads=2)).stage
     return np.concatenate([chunk.logits for chunk in score(stage, token_ids, keep_logits=True)])

@@ -38,7 +38,7 @@ def load_service(
     path: str | Path, flags: Flags, *, environment_path: str | Path | None = None, every_interface: bool = False
 ) -> EngineIni:
     """The file's settings under the flags. `inferflow_service` passes `every_interface`, which --host overrides."""
-    ini = load_service_ini(path, environment_path)
+    ini = load_service_ini(path, environment_path, devices=flags.given.get("devices"))
     settings = ini.settings
     if every_interface:
         settings = replace(settings, server=replace(settings.server, host=_EVERY_INTERFACE))
@@ -80,7 +80,7 @@ def announce_service(ini: EngineIni, models: Iterable["ServedModel"], url: str) 
 
 def run_queries(path: str | Path, flags: Flags, *, as_json: bool = False) -> None:
     """Answers the file's query list as one batch, and prints the answers in the list's order."""
-    ini = load_inference_ini(path)
+    ini = load_inference_ini(path, devices=flags.given.get("devices"))
     room_for_all = replace(ini.settings.models[0], max_queue=len(ini.queries))
     with terminal.loaded_model(resolve(replace(ini.settings, models=(room_for_all,)), ini.warnings, flags)) as model:
         _warn(_template_problems(model.settings, model.tokenizer))

@@ -54,7 +54,7 @@ def perplexity(
         from tokenmill.cli.inferflow import resolve
         from tokenmill.config.inferflow import load_perplexity_ini
 
-        ini = load_perplexity_ini(model)
+        ini = load_perplexity_ini(model, devices=flags.given.get("devices"))
         settings = resolve(ini.settings, ini.warnings, flags)
         file, context, stride = file or ini.test_data_file, context or ini.max_length, stride or ini.stride
     else:

@@ -14,10 +14,11 @@ from tokenmill.config.settings import Settings
 from tokenmill.errors import SettingsError
 
 if TYPE_CHECKING:
-    from tokenmill.llm.plan import ModelPlan, Plan
+    from tokenmill.llm.plan import MemoryPlan, ModelPlan, Plan
 
 JSON_VERSION = 1
 
+_HOST = "cpu"
 _HEADLINE_KEYS = ("weight_bytes", "kv_bytes_per_token", "max_users")
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d{1,9})?) ?(?:([KMGT])(i?B?)|B)?", re.IGNORECASE | re.ASCII)
 _LEAST_MEMORY_BYTES = 2**20  # anything less is a forgotten unit
@@ -30,14 +31,29 @@ Assumptions
 _Memory = Annotated[
     str | None,
     typer.Option(
-        "--memory", metavar="SIZE", help="Plan for this much, such as 24GiB.", show_default="what is free now"
+        "--memory",
+        metavar="SIZE",
+        help="Plan for this much, such as 24GiB: on each GPU, if GPUs are used.",
+        show_default="what is free now",
+    ),
+]
+_HostMemory = Annotated[
+    str | None,
+    typer.Option(
+        "--host-memory", metavar="SIZE", help="With GPUs, the host's memory.", show_default="what is free now"
     ),
 ]
 _Json = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")]
 
 
 @with_flags(MODEL_FLAGS, SERVER_FLAGS)
-def plan(models: ModelArguments, flags: Flags, memory: _Memory = None, as_json: _Json = False) -> None:
+def plan(
+    models: ModelArguments,
+    flags: Flags,
+    memory: _Memory = None,
+    host_memory: _HostMemory = None,
+    as_json: _Json = False,
+) -> None:
     """Say whether models fit in memory, and for how many users, without loading them.
 
     Example: tokenmill plan HuggingFaceTB/SmolLM2-135M-Instruct --memory 24GiB --max-context 4096
@@ -45,24 +61,26 @@ def plan(models: ModelArguments, flags: Flags, memory: _Memory = None, as_json: 
     It takes the arguments and flags of serve, so a plan that fits can be served as it stands.
     """
     memory_bytes = None if memory is None else parse_size(memory)
+    host_memory_bytes = None if host_memory is None else parse_size(host_memory, "--host-memory")
     settings = _settings(models, flags)
     from tokenmill.llm.plan import plan as make_plan
 
-    result = make_plan(settings, memory_bytes)
+    result = make_plan(settings, memory_bytes, host_memory_bytes)
     if as_json:
         print(json.dumps(_document(result), indent=2))
         return
-    print(*map(_describe, result.models), _budget(result), _verdict(result), _ASSUMPTIONS, sep="\n\n")
+    budgets = [_budget(result, each) for each in result.memories]
+    print(*map(_describe, result.models), *budgets, _verdict(result), _ASSUMPTIONS, sep="\n\n")
 
 
-def parse_size(text: str) -> int:
+def parse_size(text: str, flag: str = "--memory") -> int:
     """GB is 10^9 bytes. GiB, Gi and a bare G are 2^30."""
     if size := _SIZE.fullmatch(text.strip()):
         number, prefix, rest = size.groups("")
         unit = (1000 if rest.upper() == "B" else 1024) ** ("KMGT".index(prefix.upper()) + 1) if prefix else 1
         if (num_bytes := int(Decimal(number) * unit)) >= _LEAST_MEMORY_BYTES:
             return num_bytes
-    raise SettingsError(f"--memory must be a size of at least 1MiB, such as 24GiB, 16GB or 512MiB, not {text!r}.")
+    raise SettingsError(f"{flag} must be a size of at least 1MiB, such as 24GiB, 16GB or 512MiB, not {text!r}.")
 
 
 def _settings(models: Sequence[str], flags: Flags) -> Settings:
@@ -93,29 +111,53 @@ def _describe(model: "ModelPlan") -> str:
     ]
     weights_table = _table(["--weights", "Bytes", "MiB", "Bits per weight"], *weights)
     cache_tables = [_table(["--kv-cache", "Bytes per token", "MiB per user"], *cache)] if model.request_tokens else []
-    return "\n\n".join([title, weights_table, *cache_tables])
+    return "\n\n".join([title, weights_table, *cache_tables, *([_shares(model)] if len(model.shares) > 1 else [])])
 
 
-def _budget(result: "Plan") -> str:
+def _shares(model: "ModelPlan") -> str:
+    rows = [
+        [
+            share.device,
+            f"{share.first_layer} to {share.first_layer + share.layers - 1}" if share.layers else "none",
+            str(share.kv_heads if share.layers else 0),
+            _mib(share.weight_bytes),
+            f"{share.kv_bytes_per_token:,}",
+        ]
+        for share in model.shares
+    ]
+    return _table(["Device", "Layers", "KV heads", "Weights, MiB", "KV bytes per token"], *rows)
+
+
+def _budget(result: "Plan", memory: "MemoryPlan") -> str:
     """What `serve` would take with its caches full."""
-    uses = [("Process", result.process_bytes)]
+    uses = [("Process" if memory.name == _HOST else "CUDA context", memory.process_bytes)]
     for model in result.models:
         whose = f"{model.name}: " if len(result.models) > 1 else ""
-        uses += [
-            (f"{whose}Weights, {model.weights}", model.weight_bytes),
-            (f"{whose}Step buffers", model.scratch_bytes),
-            (f"{whose}KV cache, {model.kv_cache_tokens:,} tokens", model.kv_cache_tokens * model.kv_bytes_per_token),
-            (f"{whose}Swap pool", model.swap_bytes),
-        ]
-    total = ("Total" if result.fits else "Total before the KV cache", sum(size for _, size in uses))
+        uses += [(whose + use, size) for use, size in _uses(model, memory.name)]
+    total = ("Total" if result.fits else "Total before the KV cache", memory.total_bytes)
     rows = [[use, _mib(size)] for use, size in [*uses, total] if size]
-    return _table(["Memory", "MiB"], *rows, ["Available", _mib(result.memory_bytes)])
+    title = (
+        "Memory" if len(result.memories) == 1 else f"Memory of {'the host' if memory.name == _HOST else memory.name}"
+    )
+    return _table([title, "MiB"], *rows, ["Available", _mib(memory.available_bytes)])
+
+
+def _uses(model: "ModelPlan", memory: str) -> list[tuple[str, int]]:
+    own = [share for share in model.shares if share.memory == memory]
+    token_bytes = sum(share.kv_bytes_per_token - share.host_kv_bytes_per_token for share in own)
+    if memory == _HOST:
+        token_bytes = sum(share.host_kv_bytes_per_token for share in model.shares)
+    has_own_types = memory == _HOST and len(model.shares) > 1 and model.shares[0].device == _HOST
+    return [
+        ("Weights" if has_own_types else f"Weights, {model.weights}", sum(share.weight_bytes for share in own)),
+        ("Step buffers", sum(share.scratch_bytes for share in own)),
+        (f"KV cache, {model.kv_cache_tokens:,} tokens", model.kv_cache_tokens * token_bytes),
+        ("Swap pool", model.swap_bytes * (memory == _HOST)),
+    ]
 
 
 def _verdict(result: "Plan") -> str:
-    if result.fits:
-        return "\n".join(map(_users, result.models))
-    return "This does not fit. Choose narrower --weights, or lower --kv-cache-tokens or --swap-tokens."
+    return "\n".join(map(_users, result.models)) if result.fits else f"This does not fit. {result.advice}"
 
 
 def _users(model: "ModelPlan") -> str:

@@ -33,8 +33,15 @@ def describe(info: "ModelInfo") -> str:
     return (
         f"{info.name}: weights {info.weights} ({_size(info.weight_bytes)}), context {info.max_context:,}, "
         f"{cache if info.task == 'generate' else f'task {info.task}'}, "
-        f"{info.instruction_set} on {info.threads} thread{'s' * (info.threads > 1)}"
+        f"{_processor(info)}"
     )
+
+
+def _processor(info: "ModelInfo") -> str:
+    if info.device.startswith("cuda"):
+        return f"on {info.device} ({info.hardware})"
+    workers = f" of {info.device}" if ":" in info.device else ""
+    return f"{info.instruction_set} on {info.threads} thread{'s' * (info.threads > 1)}{workers}"
 
 
 def _size(num_bytes: int) -> str:

@@ -12,17 +12,24 @@ import psutil
 
 def usable_cores(root: Path = Path("/")) -> int:
     """Physical cores within the affinity mask and the CPU quota. One thread too many makes all the others wait."""
-    if hasattr(os, "sched_getaffinity"):
-        topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-        cores = len({_read(root / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
-    else:
-        cores = psutil.cpu_count(logical=False) or 1
+    cores = len(_physical_cores(root)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count(logical=False) or 1
     for group in _control_groups(root, "cpu"):
         limit = _read(group / "cpu.max") or f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
         quota, _, period = limit.partition(" ")
         if quota.isdigit() and period.isdigit():
             cores = min(cores, max(1, math.floor(int(quota) / int(period))))
     return cores
+
+
+def worker_cores(index: int, workers: int, root: Path = Path("/")) -> list[set[int]]:
+    """The physical cores of one of several workers, each with its hardware threads.
+
+    Workers get neighbouring cores, so each stays within a NUMA node if their number allows. Too few cores are shared.
+    """
+    cores = sorted(_physical_cores(root), key=lambda core: (_numa_node(root, min(core)), min(core)))
+    if workers > len(cores):
+        return [cores[index % len(cores)]]
+    return cores[len(cores) * index // workers : len(cores) * (index + 1) // workers]
 
 
 def available_memory(root: Path = Path("/")) -> int:
@@ -45,6 +52,19 @@ def processor_name() -> str:
         if line.startswith("model name"):
             return line.partition(":")[2].strip()
     return platform.machine()
+
+
+def _physical_cores(root: Path) -> list[set[int]]:
+    cores: dict[str | int, set[int]] = {}
+    for cpu in os.sched_getaffinity(0):
+        siblings = _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.setdefault(siblings or cpu, set()).add(cpu)
+    return list(cores.values())
+
+
+def _numa_node(root: Path, cpu: int) -> int:
+    nodes = (root / f"sys/devices/system/cpu/cpu{cpu}").glob("node[0-9]*")
+    return next((int(node.name.removeprefix("node")) for node in nodes), 0)
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

@@ -1,86 +1,130 @@
 """Several loaded models on one engine."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from tokenmill.config.machine import available_memory, processor_name
+from tokenmill.config.devices import REFERENCE, format_groups
 from tokenmill.config.settings import ModelSettings, Settings
 from tokenmill.engine.base import BaseBatcher
 from tokenmill.engine.batcher import Batcher
 from tokenmill.engine.encoder_batcher import EncoderBatcher
 from tokenmill.engine.loop import Engine
-from tokenmill.errors import SettingsError
+from tokenmill.engine.speculation import DraftModel
+from tokenmill.errors import ModelError, SettingsError
 from tokenmill.llm.encoder_tasks import EncoderTasks
 from tokenmill.llm.served import ServedModel
-from tokenmill.ops.backend import BLOCK_TOKENS, Backend, KvPool
+from tokenmill.ops.backend import BLOCK_TOKENS
 from tokenmill.runner.blueprint import Blueprint, draw_blueprint
-from tokenmill.runner.budget import size_pools
-from tokenmill.runner.loading import load_stage, open_backend, warm_up
+from tokenmill.runner.devices import choose_devices, gpus_among
+from tokenmill.runner.drafts import draw_draft
+from tokenmill.runner.hardware import Hardware, LoadedModel
 from tokenmill.text import Tokenizer, load_tokenizer
 from tokenmill.types.observation import ModelInfo
-from tokenmill.types.timeline import now
 
 
 class ModelHost:
     def __init__(self, settings: Settings, wait_for_quiet: Callable[[], None] = lambda: None) -> None:
         """`wait_for_quiet` returns once the caller's own start-up work, which would spoil a measurement, is done."""
-        self._devices = settings.devices
-        self._backend = backend = open_backend(settings)
+        for model in settings.models:  # a missing GPU is refused before any download
+            gpus_among(choose_devices(model.devices or settings.devices))
         blueprints = [draw_blueprint(model, settings.devices) for model in settings.models]
         for name, count in Counter(blueprint.name for blueprint in blueprints).items():
             if count > 1:
                 raise SettingsError(f"{count} models would be served as {name!r}. Tell them apart with NAME=MODEL.")
-        pools = size_pools(blueprints, available_memory())
-        loaded = [
-            _load(blueprint, backend, pool, wait_for_quiet) for blueprint, pool in zip(blueprints, pools, strict=True)
-        ]
-        self._engine = Engine([batcher for _, _, batcher in loaded])
-        self.models = {each.name: self._serve(each, *parts) for each, parts in zip(blueprints, loaded, strict=True)}
+        self._first_device = (blueprints[0].groups if blueprints else choose_devices(settings.devices))[0][0]
+        self._gpu_cap_gib = settings.models[0].device_memory_gib if blueprints else None
+        self._hardware, self._engine = Hardware(settings.threads), Engine([])
+        try:
+            self.models = {model.info.name: model for model in self._serve(blueprints, wait_for_quiet)}
+        except BaseException:
+            self.close()
+            raise
 
     def add(self, settings: ModelSettings) -> ServedModel:
-        """Loads one more model onto the running engine, for the caller's own use: `models` does not list it."""
-        blueprint = draw_blueprint(settings, self._devices)
-        (pool,) = size_pools([blueprint], available_memory())
-        info, tokenizer, batcher = _load(blueprint, self._backend, pool, lambda: None)
-        self._engine.add(batcher)
-        return self._serve(blueprint, info, tokenizer, batcher)
+        """Loads one more model onto the running engine, for the caller's own use: `models` does not list it.
+
+        Unless it names its devices, it goes whole onto the first model's first device or, failing that, the CPU.
+        """
+        if self._first_device.is_gpu and not settings.devices:
+            capped = replace(settings, device_memory_gib=self._gpu_cap_gib)
+            with suppress(ModelError):
+                return self._serve([draw_blueprint(capped, str(self._first_device))])[0]
+        return self._serve([draw_blueprint(settings, "reference" if self._first_device == REFERENCE else "cpu")])[0]
 
     def health(self) -> str | None:
         """None when well, else the reason."""
-        return self._engine.health()
+        return self._hardware.fault or self._engine.health()
 
     @property
     def has_failed(self) -> bool:
-        """The engine is dead and will not recover, as opposed to stalled."""
-        return self._engine.has_failed
+        """The engine or its workers are dead and will not recover, as opposed to stalled."""
+        return self._engine.has_failed or self._hardware.fault is not None
 
     def close(self) -> None:
         """Aborts the requests that are left."""
         self._engine.close()
+        self._hardware.close()
 
     def _serve(
-        self, blueprint: Blueprint, info: ModelInfo, tokenizer: Tokenizer, batcher: BaseBatcher[Any]
-    ) -> ServedModel:
+        self, blueprints: Sequence[Blueprint], wait_for_quiet: Callable[[], None] = lambda: None
+    ) -> list[ServedModel]:
+        drafts = [draw_draft(blueprint) for blueprint in blueprints]
+        with ThreadPoolExecutor(1) as background:
+            tokenizers = background.map(_load_tokenizer, blueprints, drafts)
+            loaded = self._hardware.load([*blueprints, *filter(None, drafts)])
+        loaded_drafts = iter(loaded[len(blueprints) :])
+        wait_for_quiet()
+        return [
+            self._start(model, tokenizer, next(loaded_drafts) if draft else None)
+            for model, tokenizer, draft in zip(loaded[: len(blueprints)], tokenizers, drafts, strict=True)
+        ]
+
+    def _start(self, model: LoadedModel, tokenizer: Tokenizer, draft: LoadedModel | None) -> ServedModel:
+        blueprint, info = model.blueprint, _describe(model)
+        batcher = _batcher(model, draft)
+        self._engine.add(batcher)
         encoder = _encoder_tasks(blueprint, info, tokenizer) if blueprint.is_encoder_only else None
         return ServedModel(
             info, blueprint.settings, tokenizer, batcher, self._engine.wake, encoder, blueprint.decoder_opening
         )
 
 
-def _load(
-    blueprint: Blueprint, backend: Backend, pool: KvPool, wait_for_quiet: Callable[[], None]
-) -> tuple[ModelInfo, Tokenizer, BaseBatcher[Any]]:
-    settings, started = blueprint.settings, now()
-    with ThreadPoolExecutor(1) as background:
-        tokenizer = background.submit(load_tokenizer, blueprint.checkpoint)
-        stage = load_stage(blueprint, backend, pool)
-    loaded = now()
-    warm_up(blueprint, stage)
-    warm = now()
-    wait_for_quiet()
-    info = ModelInfo(
+def _load_tokenizer(blueprint: Blueprint, draft: Blueprint | None) -> Tokenizer:
+    tokenizer = load_tokenizer(blueprint.checkpoint)
+    if draft and not _have_same_tokens(tokenizer, load_tokenizer(draft.checkpoint)):
+        raise SettingsError(
+            f"{draft.settings.source} cannot draft for {blueprint.name}, because their vocabularies differ. "
+            "Give --draft a smaller model of the same family."
+        )
+    return tokenizer
+
+
+def _have_same_tokens(first: Tokenizer, second: Tokenizer) -> bool:
+    """Either may have further tokens after those that they share."""
+    return all(first.pieces[token] == second.pieces[token] for token in range(min(first.vocab_size, second.vocab_size)))
+
+
+def _batcher(model: LoadedModel, draft: LoadedModel | None) -> BaseBatcher[Any]:
+    blueprint = model.blueprint
+    if blueprint.is_encoder_only:
+        return EncoderBatcher(blueprint.name, model.stage, blueprint.settings)
+    drafter = None
+    if draft:
+        vocab_size = draft.blueprint.spec.blocks.vocab_size
+        drafter = DraftModel(draft.stage, draft.pool.blocks, draft.blueprint.max_context, vocab_size)
+    return Batcher(
+        blueprint.name, model.stage, model.pool, blueprint.settings, blueprint.kv_bytes_per_token, draft=drafter
+    )
+
+
+def _describe(model: LoadedModel) -> ModelInfo:
+    blueprint, settings, pool, facts = model.blueprint, model.blueprint.settings, model.pool, model.facts()
+    host_kv_bytes = sum(each.host_kv_bytes_per_token for each in blueprint.footprints)
+    return ModelInfo(
         name=blueprint.name,
         family=blueprint.spec.family,
         task=blueprint.task,
@@ -88,10 +132,10 @@ def _load(
         parameters=blueprint.parameters,
         weights=blueprint.precision.label,
         kv_cache=pool.dtype,
-        device="cpu",
-        hardware=processor_name(),
-        instruction_set=backend.instruction_set,
-        threads=backend.threads,
+        device=format_groups(blueprint.groups),
+        hardware=facts[-1].hardware,
+        instruction_set=facts[-1].instruction_set,
+        threads=sum(each.threads for each in facts),
         vocab_size=blueprint.spec.blocks.vocab_size,
         max_context=blueprint.max_context,
         max_concurrent=settings.max_concurrent,
@@ -99,15 +143,14 @@ def _load(
         block_tokens=BLOCK_TOKENS,
         kv_cache_tokens=pool.blocks * BLOCK_TOKENS,
         swap_tokens=pool.swap_blocks * BLOCK_TOKENS,
-        weight_bytes=stage.weight_bytes,
+        weight_bytes=model.stage.weight_bytes,
         kv_bytes_per_token=blueprint.kv_bytes_per_token,
-        read_bytes_per_s=stage.measure_read_bandwidth(),
-        load_s=loaded - started,
-        warm_up_s=warm - loaded,
+        read_bytes_per_s=model.stage.measure_read_bandwidth(),
+        load_s=model.load_s,
+        warm_up_s=model.warm_up_s,
+        gpu_uuids=tuple(gpu.uuid for gpu in gpus_among(blueprint.groups)),
+        host_kv_bytes_per_token=host_kv_bytes if blueprint.on_gpu else 0,
     )
-    if blueprint.is_encoder_only:
-        return info, tokenizer.result(), EncoderBatcher(info.name, stage, settings)
-    return info, tokenizer.result(), Batcher(info.name, stage, pool, settings, info.kv_bytes_per_token)
 
 
 def _encoder_tasks(blueprint: Blueprint, info: ModelInfo, tokenizer: Tokenizer) -> EncoderTasks:

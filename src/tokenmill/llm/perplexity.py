@@ -2,18 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.config.machine import available_memory
 from tokenmill.config.settings import ModelSettings, Settings
 from tokenmill.errors import EngineError, SettingsError
-from tokenmill.ops.backend import BLOCK_TOKENS
-from tokenmill.runner.blueprint import draw_blueprint
-from tokenmill.runner.budget import size_pools
-from tokenmill.runner.loading import load_stage, open_backend
+from tokenmill.ops.backend import BLOCK_TOKENS, Stage
+from tokenmill.runner.blueprint import Blueprint, draw_blueprint
+from tokenmill.runner.hardware import Hardware
 from tokenmill.runner.scoring import score
 from tokenmill.text import Tokenizer, load_tokenizer
 from tokenmill.types.timeline import now
@@ -70,13 +69,22 @@ def measure_perplexity(
     if against and blueprints[1].precision.label != against:
         raise SettingsError(f"{tested.name} is stored quantised, so it has no {against} weights to compare with.")
     windows = _windows(load_tokenizer(tested.checkpoint), text, method)
-    backend, pools = open_backend(settings), size_pools(blueprints, available_memory())
-    stages = [load_stage(blueprint, backend, pool) for blueprint, pool in zip(blueprints, pools, strict=True)]
+    with closing(Hardware(settings.threads)) as hardware:
+        stages = [loaded.stage for loaded in hardware.load(blueprints)]
+        return _measure(blueprints, stages, track(windows), method)
 
+
+def _measure(
+    blueprints: Sequence[Blueprint], stages: Sequence[Stage], windows: Iterable[list[int]], method: Method
+) -> Report:
+    """Of the first model, against the second if there is one."""
+    tested, against = blueprints[0], blueprints[1].precision.label if blueprints[1:] else None
     started, first_scored = now(), method.context // 2 + 1 if method.last_half else 1
     losses: list[list[float]] = [[] for _ in stages]
     divergence = agreements = 0.0
-    for window in track(windows):
+    num_windows = 0
+    for window in windows:
+        num_windows += 1
         for chunks in zip(*(score(stage, window, first_scored, bool(against)) for stage in stages), strict=True):
             for kept, chunk in zip(losses, chunks, strict=True):
                 if np.isnan(chunk.logprobs).any():
@@ -99,11 +107,11 @@ def measure_perplexity(
     return Report(
         model=tested.name,
         weights=tested.precision.label,
-        kv_cache=model.kv_cache,
+        kv_cache=tested.settings.kv_cache,
         bits_per_weight=tested.bits_per_weight,
         perplexity=perplexities[0],
         standard_error=perplexities[0] * math.sqrt(np.var(losses[0]) / (count - 1)) if count > 1 else None,
-        windows=len(windows),
+        windows=num_windows,
         scored_tokens=count,
         seconds=now() - started,
         against=comparison,
@@ -114,8 +122,9 @@ def _baseline(model: ModelSettings, against: str | None) -> Sequence[ModelSettin
     if against is None:
         return ()
     kv_cache = "F32" if against == "F32" else "F16"
+    on_host = replace(model, host_weights=against, host_weight_overrides={}, host_kv_cache=kv_cache)
     return (
-        replace(model, weights=against, weight_overrides={}, quant_threshold=0, delta_ratio=0.0, kv_cache=kv_cache),
+        replace(on_host, weights=against, weight_overrides={}, quant_threshold=0, delta_ratio=0.0, kv_cache=kv_cache),
     )
 
 

@@ -1,16 +1,42 @@
 """Will it fit, and for how many? Worked out from the config, with the arithmetic that loading uses."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from tokenmill.config.machine import available_memory
+from tokenmill.config.devices import HOST, Device, format_groups
 from tokenmill.config.settings import KV_CACHE_TYPES, WEIGHT_TYPES, Settings
-from tokenmill.errors import ModelError
-from tokenmill.model.precision import choose_precision
+from tokenmill.errors import SettingsError
 from tokenmill.ops.backend import BLOCK_TOKENS
+from tokenmill.runner import budget
 from tokenmill.runner.blueprint import Blueprint, draw_blueprint
-from tokenmill.runner.budget import count_unsized, fixed_bytes, size_pools, swap_bytes
+from tokenmill.runner.devices import available_bytes
+from tokenmill.runner.drafts import draw_draft
+from tokenmill.runner.remedies import advise
 
 PROCESS_BYTES = 128 << 20  # Python, the server and a tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharePlan:
+    """What one device holds of a model."""
+
+    device: str
+    memory: str  # the name of the MemoryPlan that it takes from
+    first_layer: int
+    layers: int
+    kv_heads: int
+    weight_bytes: int
+    scratch_bytes: int
+    kv_bytes_per_token: int
+    host_kv_bytes_per_token: int  # those of them that lie in the host's memory
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryPlan:
+    name: str  # "cpu" for the host's, or a GPU such as "cuda:0"
+    available_bytes: int
+    process_bytes: int  # on the host with the workers; on a GPU, the CUDA contexts
+    total_bytes: int  # with the KV caches full; without them if the models do not fit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,38 +60,71 @@ class ModelPlan:
     max_concurrent: int
     kv_cache_tokens: int  # the pool that `serve` would take with these settings and this memory; 0 if it would refuse
     max_users: int | None  # each with a full context, in --kv-cache-tokens or else in all memory left; None: no limit
+    devices: str
+    shares: list[SharePlan]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    memory_bytes: int
+    memory_bytes: int  # the first GPU's, or else the host's
     process_bytes: int
     fits: bool
+    advice: str | None  # if it does not
+    memories: list[MemoryPlan]
     models: list[ModelPlan]
 
 
-def plan(settings: Settings, memory_bytes: int | None = None) -> Plan:
-    """`memory_bytes` defaults to what is available now. Pools of no given size share what is left evenly."""
-    memory = available_memory() if memory_bytes is None else memory_bytes
+def plan(settings: Settings, memory_bytes: int | None = None, host_memory_bytes: int | None = None) -> Plan:
+    """`memory_bytes` is each GPU's, or the host's if no GPU is used. Both default to what is available now.
+
+    Pools of no given size share what is left evenly.
+    """
     blueprints = [draw_blueprint(model, settings.devices, weights=False) for model in settings.models]
-    fits = True
+    blueprints += filter(None, [draw_draft(each, weights=False) for each in blueprints])
+    sizes = _memory_sizes(blueprints, memory_bytes, host_memory_bytes)
+    available = sizes | {HOST: sizes[HOST] - PROCESS_BYTES}
+    fits = not budget.overfull(blueprints, available)
+    pools = (
+        [pool.blocks * BLOCK_TOKENS for pool in budget.size_pools(blueprints, available)]
+        if fits
+        else [0] * len(blueprints)
+    )
+    given = budget.taken_bytes(blueprints, [each.settings.kv_cache_tokens or 0 for each in blueprints])
+    spare = budget.spare_shares(blueprints, available, given)
+    memories = _plan_memories(blueprints, pools, sizes)
+    return Plan(
+        memory_bytes=memories[:2][-1].available_bytes,
+        process_bytes=PROCESS_BYTES,
+        fits=fits,
+        advice=None if fits else advise(blueprints, available),
+        memories=memories,
+        models=[_plan_model(each, tokens, spare) for each, tokens in zip(blueprints, pools, strict=True)],
+    )
+
+
+def _memory_sizes(blueprints: Sequence[Blueprint], given: int | None, host: int | None) -> dict[Device, int]:
+    gpus, cap = budget.memories(blueprints)[1:], budget.gpu_cap(blueprints)
+    sizes = {HOST: host or (None if gpus else given) or available_bytes(HOST)}
+    stated = min(filter(None, (given, cap)), default=None)
     try:
-        pool_tokens = [pool.blocks * BLOCK_TOKENS for pool in size_pools(blueprints, memory - PROCESS_BYTES)]
-    except ModelError:
-        pool_tokens, fits = [0] * len(blueprints), False
-    taken = sum(
-        fixed_bytes(each) + (each.settings.kv_cache_tokens or 0) * each.kv_bytes_per_token for each in blueprints
-    )
-    share_bytes = (memory - PROCESS_BYTES - taken) // max(1, count_unsized(blueprints))
-    models = [_plan_model(each, tokens, share_bytes) for each, tokens in zip(blueprints, pool_tokens, strict=True)]
-    return Plan(memory_bytes=memory, process_bytes=PROCESS_BYTES, fits=fits, models=models)
+        return sizes | {gpu: stated or available_bytes(gpu) for gpu in gpus}
+    except SettingsError as error:
+        raise SettingsError(f"{error} To plan for another machine, give each GPU's size with --memory.") from None
 
 
-def _plan_model(blueprint: Blueprint, pool_tokens: int, share_bytes: int) -> ModelPlan:
+def _plan_memories(blueprints: Sequence[Blueprint], pools: list[int], sizes: dict[Device, int]) -> list[MemoryPlan]:
+    overheads, taken = budget.overhead_bytes(blueprints), budget.taken_bytes(blueprints, pools)
+    for each in (overheads, taken):
+        each[HOST] += PROCESS_BYTES
+    return [
+        MemoryPlan(name=str(memory), available_bytes=size, process_bytes=overheads[memory], total_bytes=taken[memory])
+        for memory, size in sizes.items()
+    ]
+
+
+def _plan_model(blueprint: Blueprint, pool_tokens: int, spare: budget.Bytes) -> ModelPlan:
     settings, spec = blueprint.settings, blueprint.spec
-    precisions = (
-        choose_precision(blueprint.graph, replace(settings, weights=dtype), dtype) for dtype in WEIGHT_TYPES[1:]
-    )
+    variants = (blueprint.with_settings(weights=dtype) for dtype in WEIGHT_TYPES[1:])
     return ModelPlan(
         name=blueprint.name,
         family=spec.family,
@@ -75,25 +134,44 @@ def _plan_model(blueprint: Blueprint, pool_tokens: int, share_bytes: int) -> Mod
         head_dim=spec.head_dim,
         weights=blueprint.precision.label,
         weight_bytes=blueprint.weight_bytes,
-        weight_bytes_by_type={each.label: replace(blueprint, precision=each).weight_bytes for each in precisions},
+        weight_bytes_by_type={each.precision.label: each.weight_bytes for each in variants},
         kv_cache=settings.kv_cache,
         kv_bytes_per_token=blueprint.kv_bytes_per_token,
         kv_bytes_per_token_by_type={
-            dtype: replace(blueprint, settings=replace(settings, kv_cache=dtype)).kv_bytes_per_token
-            for dtype in KV_CACHE_TYPES
+            dtype: blueprint.with_settings(kv_cache=dtype).kv_bytes_per_token for dtype in KV_CACHE_TYPES
         },
         scratch_bytes=blueprint.scratch_bytes,
-        swap_bytes=swap_bytes(blueprint),
+        swap_bytes=budget.swap_bytes(blueprint),
         max_context=blueprint.max_context,
         request_tokens=blueprint.request_tokens,
         max_concurrent=settings.max_concurrent,
         kv_cache_tokens=pool_tokens,
-        max_users=_max_users(blueprint, pool_tokens, share_bytes),
+        max_users=_max_users(blueprint, pool_tokens, spare),
+        devices=format_groups(blueprint.groups),
+        shares=_plan_shares(blueprint),
     )
 
 
-def _max_users(blueprint: Blueprint, pool_tokens: int, share_bytes: int) -> int | None:
+def _plan_shares(blueprint: Blueprint) -> list[SharePlan]:
+    return [
+        SharePlan(
+            device=str(share.device),
+            memory=str(sizes.memory),
+            first_layer=share.layers.start,
+            layers=len(share.layers),
+            kv_heads=share.graph.kv_shape.kv_heads,
+            weight_bytes=sizes.weight_bytes,
+            scratch_bytes=sizes.scratch_bytes,
+            kv_bytes_per_token=sizes.kv_bytes_per_token,
+            host_kv_bytes_per_token=sizes.host_kv_bytes_per_token,
+        )
+        for share, sizes in zip(blueprint.shares, blueprint.footprints, strict=True)
+    ]
+
+
+def _max_users(blueprint: Blueprint, pool_tokens: int, spare: budget.Bytes) -> int | None:
     if blueprint.is_encoder_only:
         return None
-    is_sized = blueprint.settings.kv_cache_tokens or not pool_tokens
-    return (pool_tokens if is_sized else share_bytes // blueprint.kv_bytes_per_token) // blueprint.request_tokens
+    if pool_tokens and not blueprint.settings.kv_cache_tokens:
+        pool_tokens = min(spare[memory] // size for memory, size in budget.token_bytes(blueprint).items())
+    return pool_tokens // blueprint.request_tokens

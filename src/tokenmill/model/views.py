@@ -36,6 +36,27 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Columns:
+    """`length` columns of a matrix, from `start` on. Both must be whole blocks of its type."""
+
+    whole: StoredTensor
+    start: int
+    length: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.whole.shape[0], self.length)
+
+    @property
+    def dtype(self) -> str:
+        return self.whole.dtype
+
+    def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+        first, end = (row_bytes(self.dtype, count) for count in (self.start, self.start + self.length))
+        return np.ascontiguousarray(self.whole.read_rows(start, stop)[:, first:end])
+
+
+@dataclass(frozen=True)
 class Transposed:
     """Of a matrix of floats."""
 

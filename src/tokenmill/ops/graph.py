@@ -283,21 +283,21 @@ class Graph:
 
     def weights(self) -> list[Weight]:
         """Each once, in the order of use; the encoder's too."""
-        return list(dict.fromkeys(weight for op in self.all_ops() for weight in _weights_of(op) if weight))
+        return list(dict.fromkeys(weight for op in self.all_ops() for weight in weights_of(op)))
 
     def _record(self, op: Op) -> tuple[Value, ...]:
         self.ops.append(op)
         return op.outputs
 
 
-def _weights_of(op: Op) -> list[Weight | None]:
+def weights_of(op: Op) -> list[Weight]:
     match op:
         case Embed():
             return [op.table]
         case Norm():
-            return [op.gain, op.bias]
+            return [weight for weight in (op.gain, op.bias) if weight]
         case Linear():
-            return [weight for each in op.projections for weight in (each.matrix, each.bias)]
+            return [weight for each in op.projections for weight in (each.matrix, each.bias) if weight]
         case Experts():
             return [weight for each in op.experts for weight in (each.gate, each.up, each.down)]
     return []

@@ -1,25 +1,30 @@
-"""A model before it is loaded: its graph, its data types and what they will cost."""
+"""A model before it is loaded: its graph, its data types, each device's share and what those will cost."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
-from tokenmill.backends.cpu.memory import kv_payload_bytes, matrix_bytes
 from tokenmill.checkpoint import Checkpoint, open_checkpoint
 from tokenmill.checkpoint.sentence_transformers import Pipeline, read_pipeline
+from tokenmill.config.devices import HOST, REFERENCE, Device, DeviceGroups, format_groups
 from tokenmill.config.settings import MATRIX_ROLES, ModelSettings
-from tokenmill.errors import ModelError
+from tokenmill.errors import ModelError, SettingsError
 from tokenmill.model.forward import record_forward
 from tokenmill.model.precision import Precision, choose_precision
 from tokenmill.model.tensors import TensorFinder
 from tokenmill.ops.backend import BLOCK_TOKENS
 from tokenmill.ops.graph import Graph
-from tokenmill.ops.weights import Weight
+from tokenmill.ops.weights import Encoding, Weight
+from tokenmill.parallel.layers import count_layers
+from tokenmill.parallel.shares import Share, divide, host_layer_counts
+from tokenmill.runner.devices import choose_devices
+from tokenmill.runner.footprint import Footprint, StepSize, footprint, weight_bytes
 from tokenmill.scheduler.pacing import MAX_PREFILL_TOKENS
 from tokenmill.scheduler.sequence import blocks_for
 from tokenmill.spec import ModelSpec, resolve_spec
 from tokenmill.spec.schema import Head
 from tokenmill.types.observation import Task
 
-_OUTLIER_BYTES = 4  # a column and an F16 value
 # Embeddings are stored, and compared with other programs'. Wholly in Q8, all-MiniLM-L6-v2 gives very short texts a
 # cosine of 0.998 to the exact vector, and three quarters of that error come from these two.
 _EMBEDDING_OVERRIDES = {"value": "F16", "up": "F16"}
@@ -32,7 +37,7 @@ class Blueprint:
     checkpoint: Checkpoint
     spec: ModelSpec
     graph: Graph
-    precision: Precision
+    groups: DeviceGroups
     task: Task
     pipeline: Pipeline  # of a model that makes embeddings
     decoder_opening: tuple[int, ...]  # of an encoder-decoder model: its start token, then any forced first token
@@ -65,37 +70,88 @@ class Blueprint:
         return sum(weight.size for weight in self.graph.weights())
 
     @property
+    def on_gpu(self) -> bool:
+        return self.groups[0][0].is_gpu
+
+    @property
+    def is_partitioned(self) -> bool:
+        """Whether its layers lie on more than one device."""
+        return sum(bool(share.layers) for share in self.shares) > 1
+
+    @cached_property
+    def precision(self) -> Precision:
+        return self._precision(self.settings, self.groups[0][0])
+
+    @cached_property
+    def shares(self) -> tuple[Share, ...]:
+        """Raises a SettingsError if the model cannot be divided among its devices."""
+        host_encodings: dict[Weight, Encoding] = {}
+        if any(host_layer_counts(self.graph, self.settings)):
+            precision = self._precision(_with_host_types(self.settings), HOST)
+            host_encodings = {weight: each for weight, each in precision.encodings.items() if weight.layer is not None}
+        try:
+            return divide(self.graph, self.groups, self.settings, self.precision.encodings, host_encodings)
+        except SettingsError as error:
+            raise SettingsError(f"{self.name} cannot run on {format_groups(self.groups)}: {error}") from None
+
+    @cached_property
+    def footprints(self) -> tuple[Footprint, ...]:
+        """Of each share."""
+        return tuple(footprint(share, self._largest_step) for share in self.shares)
+
+    @property
     def weight_bytes(self) -> int:
-        return sum(map(self._bytes_of, self.graph.weights()))
+        return sum(each.weight_bytes for each in self.footprints)
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return sum(each.kv_bytes_per_token for each in self.footprints)
+
+    @property
+    def scratch_bytes(self) -> int:
+        return sum(each.scratch_bytes for each in self.footprints)
 
     @property
     def bits_per_weight(self) -> float:
         """Over the attention and feed-forward matrices, scales and outliers included."""
-        matrices = [weight for weight in self.precision.encodings if weight.role in MATRIX_ROLES]
-        return 8 * sum(map(self._bytes_of, matrices)) / sum(matrix.size for matrix in matrices)
+        matrices = [(share, m) for share in self.shares for m in share.encodings if m.role in MATRIX_ROLES]
+        return 8 * sum(weight_bytes(*each) for each in matrices) / sum(matrix.size for _, matrix in matrices)
+
+    def with_settings(self, **changes: Any) -> "Blueprint":
+        """Only for those that leave the graph as it is."""
+        return replace(self, settings=replace(self.settings, **changes))
 
     @property
-    def kv_bytes_per_token(self) -> int:
-        return kv_payload_bytes(self.graph.kv_shape, self.settings.kv_cache) // BLOCK_TOKENS
-
-    @property
-    def scratch_bytes(self) -> int:
-        """An upper estimate of the buffers between ops, in the largest step."""
+    def _largest_step(self) -> StepSize:
         blocks, users = self.spec.blocks, self.settings.max_concurrent
-        rows = 0 if self.is_encoder_only else MAX_PREFILL_TOKENS + users
-        if blocks.network != "decoder":
-            rows += max(MAX_PREFILL_TOKENS, self.max_context)  # an encoder's input is never cut
-        logits = users * blocks.vocab_size if self.task in ("generate", "fill-mask") else 0
-        return 4 * (rows * (8 * blocks.width + 2 * self.spec.inner_width) + logits)
+        return StepSize(
+            users=0 if self.is_encoder_only else users,
+            source_rows=0 if blocks.network == "decoder" else max(MAX_PREFILL_TOKENS, self.max_context),
+            row_floats=8 * blocks.width + 2 * self.spec.inner_width,
+            logits=users * blocks.vocab_size if self.task in ("generate", "fill-mask") else 0,
+        )
 
-    def _bytes_of(self, weight: Weight) -> int:
-        if encoding := self.precision.encodings.get(weight):
-            return matrix_bytes(weight, encoding.dtype) + int(encoding.delta_ratio * weight.size) * _OUTLIER_BYTES
-        return 4 * weight.size
+    def _precision(self, settings: ModelSettings, device: Device) -> Precision:
+        if device == REFERENCE:
+            return choose_precision(self.graph, settings, default="F32")
+        if device.is_gpu:
+            return choose_precision(self.graph, settings, default=self._sixteen_bit_type)
+        if self.task == "embed" and settings.weights == "auto":
+            settings = replace(settings, weight_overrides={**_EMBEDDING_OVERRIDES, **settings.weight_overrides})
+        return choose_precision(self.graph, settings, default="Q8")
+
+    @property
+    def _sixteen_bit_type(self) -> str:
+        """F32 values may lie outside F16's range."""
+        matrix = next(weight for weight in self.graph.weights() if weight.role == "query")
+        config = self.checkpoint.config
+        stored = matrix.tensor.dtype if matrix.tensor else config.get("dtype") or config.get("torch_dtype")
+        return "F16" if stored in ("F16", "float16") else "BF16"
 
 
 def draw_blueprint(settings: ModelSettings, devices: str = "cpu", *, weights: bool = True) -> Blueprint:
     """Reads headers only. With `weights=False` the config alone is enough, and no weights are downloaded."""
+    groups = choose_devices(settings.devices or devices)
     checkpoint = open_checkpoint(settings.source, weights=weights, model_dir=settings.model_dir)
     spec_file = settings.spec or checkpoint.specification
     spec = resolve_spec(
@@ -104,16 +160,20 @@ def draw_blueprint(settings: ModelSettings, devices: str = "cpu", *, weights: bo
     task = _task(checkpoint, spec)
     pipeline = read_pipeline(checkpoint) if task == "embed" else Pipeline()
     graph = record_forward(spec, TensorFinder(spec.tensors, checkpoint.tensors), settings.max_context)
-    precision = _precision(graph, settings, task, devices)
-    return Blueprint(settings, checkpoint, spec, graph, precision, task, pipeline, _decoder_opening(checkpoint, spec))
+    if groups[0][0].index is not None and host_layer_counts(graph, settings)[0] >= count_layers(graph):
+        groups, settings = ((HOST,),), _with_host_types(settings)
+    if groups[0][0].index is None:
+        settings = replace(settings, cpu_layers=0, encoder_cpu_layers=0)
+    return Blueprint(settings, checkpoint, spec, graph, groups, task, pipeline, _decoder_opening(checkpoint, spec))
 
 
-def _precision(graph: Graph, settings: ModelSettings, task: Task, devices: str) -> Precision:
-    if devices == "reference":
-        return choose_precision(graph, settings, default="F32")
-    if task == "embed" and settings.weights == "auto":
-        settings = replace(settings, weight_overrides={**_EMBEDDING_OVERRIDES, **settings.weight_overrides})
-    return choose_precision(graph, settings, default="Q8")
+def _with_host_types(settings: ModelSettings) -> ModelSettings:
+    return replace(
+        settings,
+        weights=settings.host_weights,
+        weight_overrides=settings.host_weight_overrides,
+        kv_cache=settings.host_kv_cache,
+    )
 
 
 def _task(checkpoint: Checkpoint, spec: ModelSpec) -> Task:

@@ -1,42 +1,69 @@
-"""Puts blueprints on a backend."""
+"""Puts one share of a model on its backend, in whichever process is to hold it."""
 
-import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from tokenmill.backends.cpu import CpuBackend
-from tokenmill.config.machine import usable_cores
-from tokenmill.config.settings import Settings
+from tokenmill.config.devices import REFERENCE
 from tokenmill.errors import ModelError
 from tokenmill.ops.backend import Backend, KvPool, Stage
+from tokenmill.parallel.members import Facts, LoadedShare
 from tokenmill.runner.blueprint import Blueprint
 from tokenmill.runner.steps import GREEDY, run_encoder, run_step
 from tokenmill.scheduler import Scheduler, Sequence
 from tokenmill.types.request import EncoderInput
 
-_log = logging.getLogger("tokenmill.engine")
+if TYPE_CHECKING:
+    from tokenmill.backends.cuda.backend import CudaBackend
+    from tokenmill.backends.cuda.stage import CudaStage
+
+WARM_UP_BLOCKS = 2
 
 
-def open_backend(settings: Settings) -> Backend:
-    if settings.devices == "reference":
-        from tokenmill.backends.reference import ReferenceBackend
+@dataclass(frozen=True)
+class Allowance:
+    """What one process may use."""
 
-        return ReferenceBackend()
-    cores = usable_cores()
-    if settings.threads and settings.threads > cores:
-        _log.warning(
-            "%d threads were asked for, but only %d cores are usable; expect it to be slower.", settings.threads, cores
-        )
-    return CpuBackend(settings.threads or cores)
+    threads: int
+    gpu_bytes: int | None = None
 
 
-def load_stage(blueprint: Blueprint, backend: Backend, pool: KvPool) -> Stage:
-    _report_departures(blueprint)
-    try:
-        return backend.load(blueprint.graph, blueprint.precision.encodings, pool)
-    except (MemoryError, OSError) as error:
-        raise ModelError(
-            f"Could not load {blueprint.name}: {str(error) or 'out of memory'}. "
-            "If memory is short, choose a narrower --weights or lower --kv-cache-tokens."
-        ) from error
+class GpuShare(LoadedShare):
+    """It starts with just enough cache to warm up, and gets its pool once the free memory is known."""
+
+    backend: "CudaBackend"
+    stage: "CudaStage"
+
+    def facts(self) -> Facts:
+        return replace(super().facts(), hardware=self.backend.hardware)
+
+    def room_bytes(self) -> int:
+        return self.backend.free_bytes()
+
+    def take_pool(self, name: str, pool: KvPool, users: int) -> None:
+        with _explaining_failure(name):
+            self.stage.resize_pool(self.share.pool(pool))
+            self.stage.warm_up(users)
+
+
+def load_share(blueprint: Blueprint, rank: int, pool: KvPool, allowance: Allowance) -> LoadedShare:
+    share, study_mode = blueprint.shares[rank], blueprint.settings.study_mode
+    if not share.device.is_gpu:
+        backend = _reference_backend() if share.device == REFERENCE else CpuBackend(allowance.threads)
+        with _explaining_failure(blueprint.name):
+            stage = backend.load(share.graph, share.encodings, share.pool(pool))
+        return LoadedShare(share, backend, stage, traces_every_op=study_mode)
+
+    from tokenmill.backends.cuda.backend import CudaBackend
+
+    gpu = CudaBackend(share.device.index or 0, allowance.gpu_bytes)
+    small_pool = replace(share.pool(pool), blocks=min(pool.blocks, WARM_UP_BLOCKS), swap_blocks=0)
+    with _explaining_failure(blueprint.name):
+        gpu_stage = gpu.load(share.graph, share.encodings, small_pool)
+    gpu_stage.trace_every_step = study_mode
+    return GpuShare(share, gpu, gpu_stage, traces_every_op=study_mode)
 
 
 def warm_up(blueprint: Blueprint, stage: Stage) -> None:
@@ -44,20 +71,23 @@ def warm_up(blueprint: Blueprint, stage: Stage) -> None:
     if blueprint.is_encoder_only:
         run_encoder(stage, [EncoderInput([0], [0])])
         return
-    scheduler = Scheduler(blocks=2, swap_blocks=0, max_running=1)
+    scheduler = Scheduler(blocks=WARM_UP_BLOCKS, swap_blocks=0, max_running=1)
     scheduler.add(Sequence([0], [0] if blueprint.is_encoder_decoder else []))
     run_step(stage, scheduler.schedule(prefill_budget=2), [GREEDY])
 
 
-def _report_departures(blueprint: Blueprint) -> None:
-    """Wherever the model will not be quite what the settings say."""
-    settings, precision, name = blueprint.settings, blueprint.precision, blueprint.name
-    if precision.below_threshold:
-        message = "%s: %d tensors have fewer than %d elements (tensor_quant_threshold) and stay unquantised."
-        _log.info(message, name, precision.below_threshold, settings.quant_threshold)
-    elif settings.weights not in ("auto", precision.label):
-        message = "%s is already quantised and keeps its %s weights; %s applies to checkpoints of floats."
-        _log.warning(message, name, precision.label, settings.weights)
-    if (settings.max_context or 0) > blueprint.max_context:
-        message = "%s was trained on %d tokens, so its context is that and not %d."
-        _log.warning(message, name, blueprint.max_context, settings.max_context)
+def _reference_backend() -> Backend:
+    from tokenmill.backends.reference import ReferenceBackend
+
+    return ReferenceBackend()
+
+
+@contextmanager
+def _explaining_failure(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, OSError) as error:
+        raise ModelError(
+            f"Could not load {name}: {str(error) or 'out of memory'}. "
+            "If memory is short, choose a narrower --weights or lower --kv-cache-tokens."
+        ) from error

@@ -6,9 +6,10 @@ import shutil
 import pytest
 
 from support.inferflow import SHIPPED, needs_shipped_files, write_ini
+from tokenmill.config.gpus import Gpu
 from tokenmill.config.inferflow import load_inference_ini, load_perplexity_ini, load_service_ini
 from tokenmill.config.inferflow.data_types import DataTypes
-from tokenmill.config.inferflow.placement import Placement, parse_devices
+from tokenmill.config.inferflow.placement import Placement
 from tokenmill.config.machine import usable_cores
 from tokenmill.errors import SettingsError
 from tokenmill.types.query import Query
@@ -17,11 +18,13 @@ from tokenmill.types.strategy import Strategy
 
 @pytest.fixture
 def load(tmp_path):
-    def load(model=None, engine=None, **sections):
+    def load(model=None, engine=None, flag=None, **sections):
         engine, model = {"models": "a", **(engine or {})}, {"model_dir": ".", **(model or {})}
         sections = {name.replace("__", "."): entries for name, entries in sections.items()}
         path = tmp_path / "service.ini"
-        return load_service_ini(write_ini(path, {"transformer_engine": engine, "model.a": model, **sections}))
+        return load_service_ini(
+            write_ini(path, {"transformer_engine": engine, "model.a": model, **sections}), devices=flag
+        )
 
     return load
 
@@ -45,8 +48,8 @@ def test_defaults_are_the_documented_ones(load):
         ("CPU", ()),
     ],
 )
-def test_device_grammar(text, groups):
-    assert parse_devices(text) == groups
+def test_device_grammar(load, text, groups):
+    assert load(engine={"devices": text}).placements["a"].device_groups == groups
 
 
 @pytest.mark.parametrize("text", ["0&1;2", "0&", "gpu", "-1", "0&0", ";", "0 1"])
@@ -69,6 +72,7 @@ def test_placement_is_kept_while_the_cpu_runs_the_host_types_and_says_so_once(lo
     engine = {"models": "a; b", "devices": "2;3", "cpu_layer_count": 3, "decoder_cpu_layer_count": 5}
     ini = load(model, engine, model__b={"model_dir": "."})
     assert ini.placements["a"] == Placement(
+        devices="cuda:0&cuda:1",
         device_groups=((0, 1),),
         device_types=DataTypes("Q3H", {"down": "Q8"}, "Q8"),
         encoder_cpu_layers=3,
@@ -82,6 +86,36 @@ def test_placement_is_kept_while_the_cpu_runs_the_host_types_and_says_so_once(lo
     (warning,) = ini.warnings
     assert "runs on the CPU" in warning
     assert not load(model | {"devices": "cpu"}).warnings
+
+
+@pytest.mark.parametrize(
+    ("has_gpu", "flag", "devices", "weights"),
+    [
+        (True, None, "cuda:1", "Q3H"),
+        (False, None, "cpu", "Q6"),
+        (False, "auto", "cpu", "Q6"),
+        (False, "0", "0", "Q3H"),
+        (True, "cpu", "cpu", "Q6"),
+        (True, "cpu:0;cpu:1", "cpu:0;cpu:1", "Q6"),
+    ],
+)
+def test_the_machine_and_the_flag_decide_which_types_apply(load, monkeypatch, has_gpu, flag, devices, weights):
+    gpus = [Gpu(1, "A card", "GPU-1", 1, 1, is_interpreted=not has_gpu)]
+    monkeypatch.setattr("tokenmill.config.inferflow.placement.find_gpus", lambda: gpus)
+    keys = {"device_weight_data_type": "Q3H", "host_weight_data_type": "Q6", "host_kv_cache_percent": 50}
+    keys |= {"device_kv_cache_data_type": "Q8", "host_kv_cache_data_type": "F32"}
+    ini = load(keys, {"devices": "1", "decoder_cpu_layer_count": 5}, flag)
+    (model,) = ini.settings.models
+    assert (model.devices, model.weights, bool(ini.warnings)) == (devices, weights, not has_gpu and not flag)
+    if weights == "Q3H":
+        assert (model.kv_cache, model.host_weights, model.host_kv_cache) == ("Q8", "Q6", "F32")
+        assert (model.cpu_layers, model.host_kv_cache_percent, model.host_embeddings) == (5, 50, True)
+
+
+def test_the_log_rotates_as_the_file_says(load):
+    keys = {"enable_logging": 1, "log_dir": "logs", "max_size_per_file": "3*1024*1024", "max_file_count": 4}
+    server = load(app_env__logging=keys).settings.server
+    assert (server.log_max_mib, server.log_backups) == (3, 3)
 
 
 @pytest.mark.parametrize(

@@ -40,8 +40,8 @@ class Program:
         self.output_width = last.outputs[0].width if last.outputs else 0
         self.selects_outputs = any(isinstance(op, ops.SelectOutputs) for op in graph.ops)
         used_cache = kv_cache if any(map(_uses_cache, graph.ops)) else None
-        output = self._buffers[(last.outputs or last.inputs)[0]]
-        self.native = _native.Program(instruction_set, thread_pool, used_cache, self._ops, output)
+        self._output = self._buffers[last.outputs[0]] if last.outputs else _native.Buffer(0)
+        self.native = _native.Program(instruction_set, thread_pool, used_cache, self._ops, self._output)
 
     @property
     def scratch_bytes(self) -> int:
@@ -75,6 +75,8 @@ class Program:
                 return _native.StoreKeys(inputs[0], inputs[1], self._cache, op.layer, None)
             case ops.SelectOutputs():
                 return _native.SelectOutputs(inputs[0], outputs[0])
+            case ops.Exchange():
+                return _native.Exchange(inputs, op.handler, op.selected, outputs)
 
     def _translate_experts(self, op: ops.Experts, inputs: Buffers, output: _native.Buffer) -> _native.Op:
         widths = op.experts[0].up.shape

@@ -61,6 +61,8 @@ class ReferenceStage:
     def run(self, batch: Batch) -> Samples:
         step = _Step(batch, batch.chunks, np.zeros_like(batch.token_ids), batch.sources, self._graph.kv_shape.head_dim)
         logits = self._interpret(self._graph, step)
+        if not logits.shape[1]:
+            return Samples.allocate(batch, 0)
         start = time.perf_counter()
         samples = _sample(logits, batch)
         self._traces.append(OpTrace("sample", time.perf_counter() - start, []))
@@ -126,6 +128,11 @@ class ReferenceStage:
                 return []
             case ops.SelectOutputs():
                 return [inputs[0][step.batch.output_rows]]
+            case ops.Exchange():
+                rows = len(step.batch.output_rows if op.selected else step.batch.token_ids)
+                filled = [np.empty((rows, value.width), np.float32) for value in op.outputs]
+                op.handler(inputs, filled)
+                return filled
 
     def _multiply(self, x: Floats, matrix: Weight) -> Floats:
         self.weight_bytes_read += self._weights[matrix].nbytes if len(x) else 0

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from tokenmill.config.inferflow.environment import Environment
 from tokenmill.config.inferflow.model import read_model
-from tokenmill.config.inferflow.placement import Placement, read_placement
+from tokenmill.config.inferflow.placement import Placement, place, read_placement, why_no_gpu
 from tokenmill.config.inferflow.problems import quoted, suggestion
 from tokenmill.config.inferflow.templates import read_named_templates
 from tokenmill.config.inferflow.values import Document, Values
 from tokenmill.config.machine import usable_cores
-from tokenmill.config.settings import ServerSettings, Settings
+from tokenmill.config.settings import Settings
 
 MAX_MODELS = 256
 
@@ -24,7 +24,8 @@ class EngineIni:
     warnings: list[str] = field(default_factory=list)
 
 
-def read_engine(document: Document, environment: Environment) -> EngineIni:
+def read_engine(document: Document, environment: Environment, devices: str | None) -> EngineIni:
+    """`devices` is the flag's value, if it was given."""
     engine = document.values("transformer_engine")
     sections = {name: document.values(f"model.{name}") for name in _model_names(document, engine)}
     templates = read_named_templates(document)
@@ -32,9 +33,10 @@ def read_engine(document: Document, environment: Environment) -> EngineIni:
     allow_logits = engine.boolean("return_output_tensors")
     study_mode = engine.boolean("is_study_mode")
     dumps = _tensor_dumps(engine, environment, list(sections))
+    placements = {name: read_placement(engine, section) for name, section in sections.items()}
     models = tuple(
         replace(
-            read_model(section, name, environment.bases, templates),
+            place(read_model(section, name, environment.bases, templates), placements[name], devices),
             max_concurrent=max_concurrent,
             allow_logits=allow_logits,
             study_mode=study_mode,
@@ -42,12 +44,12 @@ def read_engine(document: Document, environment: Environment) -> EngineIni:
         )
         for name, section in sections.items()
     )
-    placements = {name: read_placement(engine, section) for name, section in sections.items()}
-    _warn_of_unused_gpus(engine, sections, placements)
+    if not devices and (reason := why_no_gpu()):
+        _warn_of_unused_gpus(engine, sections, placements, reason)
     settings = Settings(
         models=models,
         threads=_threads(engine),
-        server=ServerSettings(data_dir=environment.data_root, log_file=environment.log_file),
+        server=replace(environment.logging, data_dir=environment.data_root),
     )
     return EngineIni(settings=settings, placements=placements, status_file=environment.status_file)
 
@@ -87,7 +89,9 @@ def _tensor_dumps(engine: Values, environment: Environment, names: list[str]) ->
     return {name: folder / f"tensor_dump{f'.{index + 1}' if index else ''}.txt" for index, name in enumerate(names)}
 
 
-def _warn_of_unused_gpus(engine: Values, sections: dict[str, Values], placements: dict[str, Placement]) -> None:
+def _warn_of_unused_gpus(
+    engine: Values, sections: dict[str, Values], placements: dict[str, Placement], reason: str
+) -> None:
     """Once for the file. Inferflow's default is GPU 0, so device types alone also ask for a GPU."""
     for name, model in sections.items():
         asking = [(model, "devices"), (engine, "devices")]
@@ -97,6 +101,6 @@ def _warn_of_unused_gpus(engine: Values, sections: dict[str, Values], placements
                 values.warn(
                     key,
                     "no GPU can be used, so every model runs on the CPU with its host_weight_data_type and "
-                    "host_kv_cache_data_type (F16 unless set). The device_ types do not apply.",
+                    f"host_kv_cache_data_type (F16 unless set). The device_ types do not apply. {reason}",
                 )
                 return

@@ -6,6 +6,10 @@ from pathlib import Path
 from tokenmill.config.inferflow.dialect import IniFile
 from tokenmill.config.inferflow.problems import Problems
 from tokenmill.config.inferflow.values import Document
+from tokenmill.config.settings import ServerSettings
+
+_LEAST_LOG_BYTES = 4096
+_MAX_LOG_FILES = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,7 +18,7 @@ class Environment:
     macros: dict[str, str]
     bases: tuple[Path, ...]  # where a relative path is looked for
     data_root: Path | None
-    log_file: Path | None
+    logging: ServerSettings  # with only the log's fields filled in
     status_file: Path | None
 
 
@@ -38,18 +42,21 @@ def read_environment(ini: IniFile, app_name: str, problems: Problems) -> Environ
         macros=macros,
         bases=bases,
         data_root=data_root,
-        log_file=_log_file(document, app_name, bases),
+        logging=_read_logging(document, app_name, bases),
         status_file=status.path("status_file", bases) if status.boolean("enable_monitoring") else None,
     )
 
 
-def _log_file(document: Document, app_name: str, bases: tuple[Path, ...]) -> Path | None:
+def _read_logging(document: Document, app_name: str, bases: tuple[Path, ...]) -> ServerSettings:
     logging = document.values("app_env.logging")
     if not logging.boolean("enable_logging"):
-        return None
-    for key in ("max_size_per_file", "max_file_count"):
-        if key in logging:
-            logging.warn(key, "is ignored: the log rotates at a fixed size.")
+        return ServerSettings()
     logging.required("log_dir", "the folder for the log, or set enable_logging = 0")
     folder = logging.path("log_dir", bases)
-    return folder / f"{logging.text('log_name') or app_name}.log" if folder else None
+    max_bytes = logging.integer("max_size_per_file", 0, -1, 10**12)
+    files = logging.integer("max_file_count", ServerSettings.log_backups + 1, -1, _MAX_LOG_FILES)
+    return ServerSettings(
+        log_file=folder / f"{logging.text('log_name') or app_name}.log" if folder else None,
+        log_max_mib=max(max_bytes, _LEAST_LOG_BYTES) / 2**20 if max_bytes > 0 else ServerSettings.log_max_mib,
+        log_backups=max(1, (files if files > 0 else _MAX_LOG_FILES) - 1),
+    )

@@ -1,22 +1,24 @@
 """Where a file wants a model's layers to run."""
 
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tokenmill.config.devices import HOST, format_groups, parse_devices, read_groups
+from tokenmill.config.gpus import find_gpus
 from tokenmill.config.inferflow.data_types import DataTypes, read_data_types
 from tokenmill.config.inferflow.problems import quoted
 from tokenmill.config.inferflow.values import Values
-
-DeviceGroups = tuple[tuple[int, ...], ...]  # groups take consecutive layers; the members of one share each tensor
+from tokenmill.config.settings import ModelSettings
+from tokenmill.errors import SettingsError
 
 _MAX_LAYERS = 1_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
-    """Validated, and shown by `--check`. Only a GPU backend can carry it out."""
+    """As the file has it, whatever the machine can do. `--check` shows it."""
 
-    device_groups: DeviceGroups  # empty: the CPU
+    devices: str  # as --devices would say it
+    device_groups: tuple[tuple[int, ...], ...]  # the GPUs' numbers; empty: the CPU
     device_types: DataTypes
     encoder_cpu_layers: int
     decoder_cpu_layers: int
@@ -26,8 +28,10 @@ class Placement:
 
 def read_placement(engine: Values, model: Values) -> Placement:
     cpu_layers = engine.integer("cpu_layer_count", 0, 0, _MAX_LAYERS)
+    devices = model.parsed("devices", _read_devices, engine.parsed("devices", _read_devices, "cuda:0"))
     return Placement(
-        device_groups=model.parsed("devices", parse_devices, engine.parsed("devices", parse_devices, ((0,),))),
+        devices=devices,
+        device_groups=_gpu_numbers(devices),
         device_types=read_data_types(model, "device"),
         encoder_cpu_layers=engine.integer("encoder_cpu_layer_count", cpu_layers, 0, _MAX_LAYERS),
         decoder_cpu_layers=engine.integer("decoder_cpu_layer_count", cpu_layers, 0, _MAX_LAYERS),
@@ -36,17 +40,47 @@ def read_placement(engine: Values, model: Values) -> Placement:
     )
 
 
-def parse_devices(text: str) -> DeviceGroups:
-    if text.lower() == "cpu":
-        return ()
-    written = [re.split("[&|]", group) for group in re.split("[;,]", text) if group.strip()]
-    if not written or not all(re.fullmatch("[0-9]{1,4}", member.strip()) for group in written for member in group):
-        raise ValueError(
-            f"must be cpu or GPU numbers, such as 0, 0;1 (by layer), 0&1 (by tensor) or 0&1;2&3, not {quoted(text)}."
-        )
-    groups = tuple(tuple(map(int, group)) for group in written)
-    if len({len(group) for group in groups}) > 1:
-        raise ValueError(f"groups must be of equal size, as in 0&1;2&3, unlike those of {quoted(text)}.")
+def why_no_gpu() -> str | None:
+    try:
+        return "Triton's interpreter runs only with --devices 0." if find_gpus()[0].is_interpreted else None
+    except SettingsError as error:
+        return str(error)
+
+
+def place(model: ModelSettings, placement: Placement, ordered: str | None) -> ModelSettings:
+    """`model` has the host's data types. The file's GPUs are a wish, but those `ordered` by --devices must be used."""
+    devices = ordered or placement.devices
+    if devices.strip().lower() == "auto":
+        devices, ordered = "cuda:0", None
+    if _gpu_numbers(devices) and not ordered and why_no_gpu():
+        return replace(model, devices=str(HOST))
+    placed = replace(
+        model,
+        devices=devices,
+        cpu_layers=placement.decoder_cpu_layers,
+        encoder_cpu_layers=placement.encoder_cpu_layers,
+        host_weights=model.weights,
+        host_weight_overrides=model.weight_overrides,
+        host_kv_cache=model.kv_cache,
+    )
+    if not _gpu_numbers(devices):
+        return placed
+    return replace(
+        placed,
+        weights=placement.device_types.weights,
+        weight_overrides=placement.device_types.weight_overrides,
+        kv_cache=placement.device_types.kv_cache,
+        host_kv_cache_percent=placement.host_kv_cache_percent,
+        host_embeddings=placement.host_embeddings,
+    )
+
+
+def _read_devices(text: str) -> str:
+    groups = read_groups(text)
     if any(len(set(group)) < len(group) for group in groups):
         raise ValueError(f"a GPU cannot share a tensor with itself, as it does in {quoted(text)}.")
-    return groups
+    return format_groups(groups) or "cuda:0"
+
+
+def _gpu_numbers(devices: str) -> tuple[tuple[int, ...], ...]:
+    return tuple(tuple(each.index or 0 for each in group) for group in parse_devices(devices) if group[0].is_gpu)

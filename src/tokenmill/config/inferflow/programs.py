@@ -1,4 +1,7 @@
-"""One loader for each of Inferflow's programs. Each raises one SettingsError that lists every error in the files."""
+"""One loader for each of Inferflow's programs. Each raises one SettingsError that lists every error in the files.
+
+`devices` is the value of --devices, if it was given: it decides whether the device_ or the host_ types apply.
+"""
 
 import os
 from dataclasses import dataclass, replace
@@ -36,10 +39,12 @@ class PerplexityIni:
     stride: int
 
 
-def load_service_ini(path: str | Path, environment_path: str | Path | None = None) -> EngineIni:
+def load_service_ini(
+    path: str | Path, environment_path: str | Path | None = None, *, devices: str | None = None
+) -> EngineIni:
     """`inferflow_service.ini`. The second file, if given, supplies `[app_env.*]` and `${config_dir}`."""
     document, environment = _open(path, "inferflow_service", environment_path)
-    engine = read_engine(document, environment)
+    engine = read_engine(document, environment, devices)
     main = document.values("main")
     server = replace(
         engine.settings.server,
@@ -49,10 +54,10 @@ def load_service_ini(path: str | Path, environment_path: str | Path | None = Non
     return replace(engine, settings=replace(engine.settings, server=server), warnings=document.problems.conclude())
 
 
-def load_inference_ini(path: str | Path) -> InferenceIni:
+def load_inference_ini(path: str | Path, *, devices: str | None = None) -> InferenceIni:
     """`llm_inference.ini` and the engine file that it names."""
     document, environment = _open(path, "llm_inference")
-    settings = _read_tool_engine(document, environment)
+    settings = _read_tool_engine(document, environment, devices)
     main = document.values("main")
     queries = read_queries(document)
     seed = main.integer("query_random_seed", 0, -(2**53), 2**53)
@@ -69,10 +74,10 @@ def load_inference_ini(path: str | Path) -> InferenceIni:
     )
 
 
-def load_perplexity_ini(path: str | Path) -> PerplexityIni:
+def load_perplexity_ini(path: str | Path, *, devices: str | None = None) -> PerplexityIni:
     """`perplexity.ini` and the engine file that it names."""
     document, environment = _open(path, "perplexity")
-    settings = _read_tool_engine(document, environment)
+    settings = _read_tool_engine(document, environment, devices)
     main = document.values("main")
     main.required("test_data_file", "the text to score")
     return PerplexityIni(
@@ -97,7 +102,7 @@ def _read(path: str | Path, problems: Problems) -> IniFile:
     return ini
 
 
-def _read_tool_engine(document: Document, environment: Environment) -> Settings:
+def _read_tool_engine(document: Document, environment: Environment, devices: str | None) -> Settings:
     main, key = document.values("main"), "inference_engine_config"
     if "transformer_engine" not in document.ini.sections:
         main.required(key, "the ini file that has a [transformer_engine] section")
@@ -106,5 +111,5 @@ def _read_tool_engine(document: Document, environment: Environment) -> Settings:
         main.error(key, f"{path} is not a file.")
         return Settings(models=())
     engine_document = Document(_read(path, document.problems), environment.macros, document.problems)
-    settings = read_engine(engine_document, environment).settings
+    settings = read_engine(engine_document, environment, devices).settings
     return replace(settings, models=settings.models[:1])

@@ -1,0 +1,111 @@
+"""Partition by layer: which group of devices runs each op, and one group's part of the graph."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate
+
+from tokenmill.ops.graph import Attention, Experts, Graph, Linear, Op, StoreSource, Value, weights_of
+from tokenmill.parallel.port import Port
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Groups are numbered in the order in which a token passes through them."""
+
+    ranks: Sequence[Sequence[int]]  # of each group
+    layer_groups: Sequence[int]  # the group of each layer of the graph
+    encoder_layer_groups: Sequence[int]  # and of its encoder, if it has one
+
+
+def count_layers(graph: Graph | None) -> int:
+    return len({op.layer for op in graph.ops if isinstance(op, Attention)}) if graph else 0
+
+
+def deal_layers(graph: Graph | None, host_layers: int, groups: range) -> list[int]:
+    """The group of each layer. Group 0 takes the first `host_layers`, and `groups` the rest, by equal work."""
+    costs = _layer_costs(graph)[host_layers:] if graph else []
+    dealt = [0] * min(host_layers, count_layers(graph))
+    for place, group in enumerate(groups):
+        if costs:
+            count = _fair_count(costs, len(groups) - place)
+            dealt, costs = dealt + [group] * count, costs[count:]
+    return dealt
+
+
+def cut(graph: Graph, layout: Layout, group: int, port: Port) -> Graph:
+    """The group's ops. Its cache has only its own layers, numbered from 0."""
+    part = _cut_ops(graph, layout.layer_groups, layout, group, port)
+    part.kv_shape = replace(graph.kv_shape, layers=min(graph.kv_shape.layers, layout.layer_groups.count(group)))
+    if graph.encoder:
+        part.encoder = _cut_ops(graph.encoder, layout.encoder_layer_groups, layout, group, port)
+    return part
+
+
+def _cut_ops(graph: Graph, layer_groups: Sequence[int], layout: Layout, group: int, port: Port) -> Graph:
+    """All groups meet their sends and receives in the order of the whole graph, so none can wait in a circle."""
+    part, first_layer = Graph(graph.kv_shape), bisect_left(layout.layer_groups, group)
+    holders: dict[Value, list[int]] = {}  # the group that made it, and those that it was sent to
+    received: dict[Value, Value] = {}
+    for op, owner in zip(graph.ops, _owners(graph, layer_groups, layout.layer_groups), strict=True):
+        for value in op.inputs:
+            if owner in holders[value]:
+                continue
+            maker = holders[value][0]
+            holders[value].append(owner)
+            senders, receivers = layout.ranks[maker], layout.ranks[owner]
+            if group == maker:
+                part.exchange(partial(port.send, receivers[senders.index(port.rank) :: len(senders)]), value)
+            elif group == owner:
+                sender = senders[receivers.index(port.rank) % len(senders)]
+                (received[value],) = part.exchange(partial(port.receive, sender), widths=[value.width])
+        holders |= {value: [owner] for value in op.outputs}
+        if owner == group:
+            own = replace(op, inputs=tuple(received.get(value, value) for value in op.inputs))
+            part.ops.append(_renumbered(own, first_layer))
+    return part
+
+
+def _owners(graph: Graph, layer_groups: Sequence[int], decoder_layer_groups: Sequence[int]) -> list[int]:
+    """Group 0 looks the tokens up. An encoder's keys and values are made where the decoder's layer will read them."""
+    places = zip(_layers(graph), _source_flags(graph), strict=True)
+    return [0, *[(decoder_layer_groups if is_source else layer_groups)[layer] for layer, is_source in places][1:]]
+
+
+def _layers(graph: Graph) -> list[int]:
+    """Of each op. What comes before the layers counts to the first, and what comes after them to the last."""
+    layers, layer = [], 0
+    for op in graph.ops:
+        layer = next((weight.layer for weight in weights_of(op) if weight.layer is not None), layer)
+        layers.append(layer)
+    return layers
+
+
+def _source_flags(graph: Graph) -> list[bool]:
+    """Of each op: whether it serves a decoder's cross-attention."""
+    stored = {value for op in graph.ops if isinstance(op, StoreSource) for value in op.inputs}
+    return [not stored.isdisjoint(op.inputs + op.outputs) for op in graph.ops]
+
+
+def _renumbered(op: Op, first_layer: int) -> Op:
+    if isinstance(op, StoreSource) or (isinstance(op, Attention) and (op.causal or op.cross)):
+        return replace(op, layer=op.layer - first_layer)
+    return op
+
+
+def _layer_costs(graph: Graph) -> list[int]:
+    """Multiplications per token. The last layer's include the output head, which can outweigh several layers."""
+    costs = [0] * count_layers(graph)
+    for op, layer, is_source in zip(graph.ops, _layers(graph), _source_flags(graph), strict=True):
+        if isinstance(op, Linear | Experts) and not is_source:
+            size = sum(weight.size for weight in weights_of(op))
+            costs[layer] += size * op.top_k // len(op.experts) if isinstance(op, Experts) else size
+    return costs
+
+
+def _fair_count(costs: Sequence[int], groups: int) -> int:
+    """How many leading layers come nearest to an even share, and still leave one for each later group."""
+    totals = list(accumulate(costs))
+    counts = range(1, max(1, len(costs) - groups + 1) + 1)
+    return min(counts, key=lambda count: (abs(totals[count - 1] * groups - totals[-1]), -count))

@@ -1,0 +1,102 @@
+"""From a whole graph and a list of devices to what each device holds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import count, islice
+
+from tokenmill.config.devices import HOST, Device, DeviceGroups
+from tokenmill.config.settings import ModelSettings
+from tokenmill.errors import SettingsError
+from tokenmill.ops.backend import KvPool
+from tokenmill.ops.graph import Embed, Graph, weights_of
+from tokenmill.ops.weights import Encoding, Weight
+from tokenmill.parallel.layers import Layout, count_layers, cut, deal_layers
+from tokenmill.parallel.port import Port
+from tokenmill.parallel.tensors import shard
+
+
+@dataclass(frozen=True)
+class Share:
+    device: Device
+    graph: Graph
+    encodings: Mapping[Weight, Encoding]
+    port: Port
+    layers: range  # those of the model that it has a part of
+    kv_cache: str
+    host_kv_layers: int  # on a GPU: how many of its layers keep their cache in the host's memory
+    gives_result: bool
+
+    def pool(self, whole: KvPool) -> KvPool:
+        """All shares have the same blocks, so one block table serves them all."""
+        return replace(whole, dtype=self.kv_cache, host_layers=self.host_kv_layers)
+
+
+def host_layer_counts(graph: Graph, settings: ModelSettings) -> tuple[int, int]:
+    """How many layers are to run on the CPU: of the graph itself, and of its encoder."""
+    if not graph.kv_shape.layers:
+        return max(settings.cpu_layers, settings.encoder_cpu_layers), 0
+    return settings.cpu_layers, settings.encoder_cpu_layers if graph.encoder else 0
+
+
+def divide(
+    graph: Graph,
+    groups: DeviceGroups,
+    settings: ModelSettings,
+    encodings: Mapping[Weight, Encoding],
+    host_encodings: Mapping[Weight, Encoding],
+) -> tuple[Share, ...]:
+    """In the order of their ranks. `host_encodings` replace the others in a share of CPU layers, which comes first."""
+    host_layers, host_encoder_layers = host_layer_counts(graph, settings)
+    if (left := count_layers(graph) - host_layers) < len(groups):
+        raise SettingsError(
+            f"it has {left} layer{'s' * (left > 1)}{' besides those on the CPU' * (host_layers > 0)}, too few for "
+            f"{len(groups)} groups. Use fewer groups, or partition by tensor."
+        )
+    has_host = bool(host_layers or host_encoder_layers) or _has_host_table(graph, groups, settings)
+    own_groups, groups = range(has_host, has_host + len(groups)), ((HOST,),) * has_host + groups
+    ranks = count()
+    layout = Layout(
+        [tuple(islice(ranks, len(group))) for group in groups],
+        deal_layers(graph, host_layers, own_groups),
+        deal_layers(graph.encoder, host_encoder_layers, own_groups),
+    )
+    host_settings = replace(settings, kv_cache=settings.host_kv_cache)
+    types = [(host_settings, {**encodings, **host_encodings})] * has_host + [(settings, encodings)] * len(own_groups)
+    return tuple(
+        _share(graph, layout, group, Port(rank, layout.ranks[group]), device, *types[group])
+        for group, devices in enumerate(groups)
+        for rank, device in zip(layout.ranks[group], devices, strict=True)
+    )
+
+
+def _has_host_table(graph: Graph, groups: DeviceGroups, settings: ModelSettings) -> bool:
+    """A table that is also the output head has to be on the GPU anyway, so moving it would free nothing."""
+    lookup, head = graph.ops[0], graph.ops[-1]
+    assert isinstance(lookup, Embed)
+    return settings.host_embeddings and groups[0][0].is_gpu and lookup.table not in weights_of(head)
+
+
+def _share(
+    graph: Graph,
+    layout: Layout,
+    group: int,
+    port: Port,
+    device: Device,
+    settings: ModelSettings,
+    encodings: Mapping[Weight, Encoding],
+) -> Share:
+    if len(layout.ranks) > 1:
+        graph = cut(graph, layout, group, port)
+    if len(port.group) > 1:
+        graph, encodings = shard(graph, encodings, port)
+    first_layer = sum(owner < group for owner in layout.layer_groups)
+    return Share(
+        device=device,
+        graph=graph,
+        encodings={weight: encodings[weight] for weight in graph.weights() if weight in encodings},
+        port=port,
+        layers=range(first_layer, first_layer + layout.layer_groups.count(group)),
+        kv_cache=settings.kv_cache,
+        host_kv_layers=graph.kv_shape.layers * settings.host_kv_cache_percent // 100 if device.is_gpu else 0,
+        gives_result=port.rank == layout.ranks[-1][0],
+    )

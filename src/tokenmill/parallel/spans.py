@@ -1,0 +1,44 @@
+"""Where a partition by tensor cuts: which heads, rows and columns each member of a group takes."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+from tokenmill.errors import SettingsError
+
+
+@dataclass(frozen=True)
+class Heads:
+    queries: range
+    keys: range
+
+
+def split(length: int, members: int, block: int = 1) -> list[range]:
+    """Nearly even spans, cut between blocks if there is a block for everyone."""
+    blocks = -(-length // block)
+    if blocks < members and block > 1:
+        return split(length, members)
+    cuts = [min(length, blocks * member // members * block) for member in range(members + 1)]
+    return [range(*pair) for pair in pairwise(cuts)]
+
+
+def split_heads(heads: int, kv_heads: int, members: int) -> list[Heads]:
+    """Queries stay with their KV head. If those are too few, members share one and divide its queries."""
+    if heads < members:
+        raise SettingsError(f"it has {heads} attention heads, too few for a group of {members}. Use smaller groups.")
+    sharing = heads // kv_heads
+    if kv_heads >= members:
+        return [Heads(scaled(keys, sharing), keys) for keys in split(kv_heads, members)]
+    return [
+        Heads(range(key * sharing + queries.start, key * sharing + queries.stop), range(key, key + 1))
+        for key, holders in enumerate(split(members, kv_heads))
+        for queries in split(sharing, len(holders))
+    ]
+
+
+def scaled(span: range, factor: int) -> range:
+    return range(span.start * factor, span.stop * factor)
+
+
+def widened(span: range, block: int, length: int) -> range:
+    """To the borders of the blocks that it touches."""
+    return range(span.start // block * block, min(length, -(-span.stop // block) * block))

@@ -1,0 +1,187 @@
+"""Partition by tensor: one member's part of every matrix, and the sums that put the results together again.
+
+Members take some of the attention heads, some of the feed-forward's inner width and some of the vocabulary. The
+product that follows takes the matching columns, so each member gets one term of its result.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+from tokenmill.errors import SettingsError
+from tokenmill.model.views import Columns, Part
+from tokenmill.ops import graph as ops
+from tokenmill.ops.graph import Expert, Graph, Op, Projection, Scoring, Value
+from tokenmill.ops.weights import FLOAT_TYPES, Encoding, Weight
+from tokenmill.parallel.port import Port, pad
+from tokenmill.parallel.spans import scaled, split, split_heads, widened
+from tokenmill.quant import block_values
+
+_BLOCK = 32  # columns that share a scale in our own types; also the rows of a panel
+_VOCABULARY_ROLES = ("token_embedding", "head")
+
+
+def shard(graph: Graph, encodings: Mapping[Weight, Encoding], port: Port) -> tuple[Graph, Mapping[Weight, Encoding]]:
+    """For the port's rank, within the port's group. Only the first of the group gets the graph's result."""
+    slices = _Slices(graph, encodings, port)
+    part = _Rewriter(graph, slices, port).graph
+    if graph.encoder:
+        part.encoder = _Rewriter(graph.encoder, slices, port).graph
+    return part, slices.encodings
+
+
+class _Slices:
+    """One member's parts of weights. A part is made once, so that tied weights stay tied."""
+
+    def __init__(self, graph: Graph, encodings: Mapping[Weight, Encoding], port: Port) -> None:
+        self.encodings = dict(encodings)
+        self.member, self.members = port.group.index(port.rank), len(port.group)
+        self.head_dim = graph.kv_shape.head_dim
+        query = next(op.inputs[0] for op in graph.ops if isinstance(op, ops.Attention))
+        self.heads = split_heads(query.width // self.head_dim, graph.kv_shape.kv_heads, self.members)[self.member]
+        self._rows: dict[tuple[Weight, range], Weight] = {}
+
+    def rows(self, whole: Weight, span: range) -> Weight:
+        if (whole, span) not in self._rows:
+            tensor = whole.tensor and Part(whole.tensor, span.start, len(span))
+            self._rows[whole, span] = self._encoded(
+                whole, replace(whole, shape=(len(span), *whole.shape[1:]), tensor=tensor)
+            )
+        return self._rows[whole, span]
+
+    def columns(self, whole: Weight, span: range) -> Weight:
+        tensor = whole.tensor and Columns(whole.tensor, span.start, len(span))
+        return self._encoded(whole, replace(whole, shape=(whole.shape[0], len(span)), tensor=tensor))
+
+    def block(self, matrix: Weight) -> int:
+        """Cut between these, its columns are rounded just as they are on one device."""
+        stored = block_values(matrix.tensor.dtype) if matrix.tensor else 1
+        return max(stored, 1 if self.encodings[matrix].dtype in FLOAT_TYPES else _BLOCK)
+
+    def inner(self, down: Weight) -> range:
+        return split(down.shape[1], self.members, max(_BLOCK, self.block(down)))[self.member]
+
+    def vocabularies(self, table: Weight) -> list[range]:
+        """Of every member."""
+        return split(table.shape[0], self.members, _BLOCK)
+
+    def expert(self, whole: Expert) -> Expert:
+        width, block = whole.down.shape[1], self.block(whole.down)
+        if width <= block * (self.members - 1):
+            raise SettingsError(
+                f"its experts are {width} wide, which does not give {self.members} devices a quantised block of "
+                f"{block} each. Use smaller groups, or partition by layer."
+            )
+        span = split(width, self.members, block)[self.member]
+        return Expert(self.rows(whole.gate, span), self.rows(whole.up, span), self.columns(whole.down, span))
+
+    def scoring(self, whole: Scoring) -> Scoring:
+        own = slice(self.heads.queries.start, self.heads.queries.stop)
+        slopes, bias = (None if each is None else each[own] for each in (whole.slopes, whole.distance_bias))
+        return replace(whole, slopes=slopes, distance_bias=bias)
+
+    def _encoded(self, whole: Weight, part: Weight) -> Weight:
+        if whole in self.encodings:
+            self.encodings[part] = self.encodings[whole]
+        return part
+
+
+class _Rewriter:
+    """Each value of the original is held whole, as a span of its columns, or as one term of a sum."""
+
+    def __init__(self, original: Graph, slices: _Slices, port: Port) -> None:
+        self.graph = Graph(replace(original.kv_shape, kv_heads=len(slices.heads.keys)))
+        self._slices, self._port = slices, port
+        self._readers = {op.inputs[0]: op for op in original.ops if isinstance(op, ops.Linear)}
+        self._own: dict[Value, Value] = {}
+        self._spans: dict[Value, range] = {}
+        self._terms: set[Value] = set()
+        self._selected: set[Value] = set()
+        for op in original.ops:
+            if isinstance(op, ops.SelectOutputs) or not self._selected.isdisjoint(op.inputs):
+                self._selected.update(op.outputs)
+            self._rewrite(op)
+        for result in original.ops[-1].outputs:
+            self._summed(result)
+
+    def _rewrite(self, op: Op) -> None:
+        match op:
+            case ops.Embed(index="token"):
+                self._look_up(op)
+            case ops.Linear() if op.inputs[0] in self._spans:
+                self._narrow(op)
+            case ops.Linear() if op.projections[0].matrix.role in _VOCABULARY_ROLES:
+                self._predict(op)
+            case ops.Linear() if op.projections[0].matrix.role in ("query", "key", "gate", "up"):
+                self._widen(op, [self._rows_of(each.matrix, op) for each in op.projections])
+            case ops.Experts():
+                inputs = *map(self._summed, op.inputs[:2]), *self._addend(op.inputs[2:])
+                self._record(replace(op, experts=tuple(map(self._slices.expert, op.experts))), inputs)
+                self._terms.update(op.outputs)
+            case ops.Attention():
+                self._pass_through(replace(op, scoring=self._slices.scoring(op.scoring)))
+            case _:
+                self._pass_through(op)
+
+    def _pass_through(self, op: Op) -> None:
+        """Such an op works on a span of heads as it does on all of them."""
+        if op.inputs and op.inputs[0] in self._spans:
+            self._spans |= dict.fromkeys(op.outputs, self._spans[op.inputs[0]])
+        self._record(op, tuple(map(self._summed, op.inputs)))
+
+    def _look_up(self, op: ops.Embed) -> None:
+        span = self._port.vocabulary = self._slices.vocabularies(op.table)[self._slices.member]
+        self._record(replace(op, table=self._slices.rows(op.table, span)), ())
+        self._exchange(op.outputs[0], self._port.add_up_embeddings, op.outputs[0].width)
+
+    def _predict(self, op: ops.Linear) -> None:
+        spans, (logits,) = self._slices.vocabularies(op.projections[0].matrix), op.outputs
+        self._widen(op, [spans[self._slices.member]])
+        if self._slices.member == 0:
+            self._exchange(logits, partial(self._port.gather, spans), logits.width)
+        else:
+            self.graph.exchange(partial(self._port.send, self._port.group[:1]), self._own[logits])
+
+    def _rows_of(self, matrix: Weight, op: ops.Linear) -> range:
+        slices = self._slices
+        if matrix.role in ("gate", "up"):
+            return slices.inner(self._readers[op.outputs[0]].projections[0].matrix)
+        return scaled(slices.heads.queries if matrix.role == "query" else slices.heads.keys, slices.head_dim)
+
+    def _widen(self, op: ops.Linear, spans: list[range]) -> None:
+        rows = self._slices.rows
+        projections = tuple(
+            Projection(rows(each.matrix, span), each.bias and rows(each.bias, span))
+            for each, span in zip(op.projections, spans, strict=True)
+        )
+        self._spans |= zip(op.outputs, spans, strict=False)  # gated, two projections have one output
+        self._record(replace(op, projections=projections), (self._summed(op.inputs[0]),))
+
+    def _narrow(self, op: ops.Linear) -> None:
+        (whole,), x = op.projections, op.inputs[0]
+        span = self._spans[x]
+        columns = widened(span, self._slices.block(whole.matrix), x.width)
+        if columns != span:  # a block that straddles a cut is held by both members, and each zeroes the other's inputs
+            self._exchange(x, partial(pad, span.start - columns.start), len(columns))
+        own = Projection(self._slices.columns(whole.matrix, columns), None if self._slices.member else whole.bias)
+        self._record(replace(op, projections=(own,)), (self._own[x], *self._addend(op.inputs[1:])))
+        self._terms.update(op.outputs)
+
+    def _addend(self, values: tuple[Value, ...]) -> list[Value]:
+        """A whole residual must enter the sum once. A term stays one, so two branches need only one sum."""
+        return [self._own[value] for value in values if value in self._terms or self._slices.member == 0]
+
+    def _summed(self, value: Value) -> Value:
+        if value in self._terms:
+            self._terms.remove(value)
+            self._exchange(value, self._port.add_up, value.width)
+        return self._own[value]
+
+    def _exchange(self, value: Value, handler: ops.Handler, width: int) -> None:
+        selected = value in self._selected
+        (self._own[value],) = self.graph.exchange(handler, self._own[value], widths=[width], selected=selected)
+
+    def _record(self, op: Op, inputs: tuple[Value, ...]) -> None:
+        outputs = tuple(Value(len(self._spans[each])) if each in self._spans else each for each in op.outputs)
+        self._own |= zip(op.outputs, outputs, strict=True)
+        self.graph.ops.append(replace(op, inputs=inputs, outputs=outputs))

@@ -1,0 +1,139 @@
+"""Worker processes, as their parent sees them. They live and die together."""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections import Counter, deque
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import Any
+
+from tokenmill.config.devices import Device
+from tokenmill.errors import EngineError, SettingsError
+
+_log = logging.getLogger("tokenmill.engine")
+
+Request = tuple[int | None, str, tuple[Any, ...]]  # a model's key, or None for the worker itself; a method; arguments
+
+
+class WorkerPool:
+    """One process for each device. Any death, or any failed step, ends them all: the others would wait for ever."""
+
+    def __init__(self, devices: Sequence[Device], module: str) -> None:
+        """Each runs `module`, with the number of its socket and the file by which they find each other."""
+        if find_spec("torch") is None:
+            raise SettingsError(
+                "Several devices need PyTorch, which joins their workers. "
+                "Install the extra with pip install 'tokenmill[cluster]', or name one device."
+            )
+        self.devices = devices
+        self.fault: str | None = None
+        self.turn = threading.Lock()  # held while calling several workers that will wait for each other
+        self._lock = threading.Lock()
+        descriptor, self._meeting_file = tempfile.mkstemp(prefix="tokenmill-workers-")
+        os.close(descriptor)
+        self.workers = [_Process(device, module, self._meeting_file) for device in devices]
+        self._listeners = [
+            threading.Thread(target=self._listen, args=[worker], name="tokenmill-listener", daemon=True)
+            for worker in self.workers
+        ]
+        for listener in self._listeners:
+            listener.start()
+
+    def seat(self, devices: Sequence[Device]) -> list[int] | None:
+        """A different worker for each of these, if there are enough."""
+        if not Counter(devices) <= Counter(self.devices):
+            return None
+        free = {device: [rank for rank, own in enumerate(self.devices) if own == device] for device in devices}
+        return [free[device].pop(0) for device in devices]
+
+    def call(self, rank: int, request: Request, *, may_fail: bool = False) -> Future[Any]:
+        """`may_fail`: no other worker waits on this call, so an error in it concerns only the caller."""
+        future: Future[Any] = Future()
+        with self._lock:
+            if self.fault:
+                future.set_exception(EngineError(self.fault))
+                return future
+            self.workers[rank].pending.append((future, may_fail))
+            with suppress(OSError):  # its listener is about to notice
+                self.workers[rank].connection.send(request)
+        return future
+
+    def close(self) -> None:
+        self._end("The model has been closed.", expected=True)
+        for listener in self._listeners:
+            listener.join()
+
+    def _listen(self, worker: "_Process") -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                error, result = worker.connection.recv()
+                future, may_fail = worker.pending.popleft()
+                if error is None:
+                    future.set_result(result)
+                    continue
+                if not may_fail:
+                    self._end(self._first_death() or f"The worker on {worker.device} failed: {error}")
+                future.set_exception(error if may_fail else EngineError(self.fault))
+        self._end(worker.obituary())
+        worker.connection.close()
+        while worker.pending:
+            worker.pending.popleft()[0].set_exception(EngineError(self.fault))
+
+    def _first_death(self) -> str | None:
+        """A worker that loses its peer may say so before the peer's own socket closes."""
+        return next((worker.obituary() for worker in self.workers if worker.process.poll() is not None), None)
+
+    def _end(self, reason: str, *, expected: bool = False) -> None:
+        with self._lock:
+            if self.fault:
+                return
+            self.fault = reason
+            for worker in self.workers:
+                worker.process.kill()
+        if not expected:
+            _log.error("%s The other workers have been stopped.", reason)
+        Path(self._meeting_file).unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class WorkerMember:
+    pool: WorkerPool
+    rank: int
+    key: int
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        return self.pool.call(self.rank, (self.key, method, arguments))
+
+
+class _Process:
+    def __init__(self, device: Device, module: str, meeting_file: str) -> None:
+        self.device = device
+        self.pending: deque[tuple[Future[Any], bool]] = deque()
+        self.connection, theirs = Pipe()
+        with theirs:
+            # In a session of its own, Ctrl-C does not reach it while the server is still finishing its answers.
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(theirs.fileno()), meeting_file],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+                env=os.environ
+                | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)},
+            )
+
+    def obituary(self) -> str:
+        """Waits for its end."""
+        status = self.process.wait()
+        how = f"was killed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
+        hint = ", perhaps for want of memory" if status == -signal.SIGKILL else ""
+        return f"The worker on {self.device} {how}{hint}."

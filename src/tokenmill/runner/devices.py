@@ -1,0 +1,40 @@
+"""Which devices a setting means on this machine, and how much memory they have."""
+
+from contextlib import suppress
+
+from tokenmill.config.devices import HOST, Device, DeviceGroups, parse_devices
+from tokenmill.config.gpus import Gpu, find_gpus
+from tokenmill.config.machine import available_memory
+from tokenmill.errors import SettingsError
+
+
+def choose_devices(text: str) -> DeviceGroups:
+    """`auto` is the first GPU, or else the CPU. Named GPUs need not exist: a plan may be for another machine."""
+    if groups := parse_devices(text):
+        return groups
+    with suppress(SettingsError):
+        if not (gpu := find_gpus()[0]).is_interpreted:
+            return ((Device("cuda", gpu.index),),)
+    return ((HOST,),)
+
+
+def gpus_among(groups: DeviceGroups) -> list[Gpu]:
+    """Each once. Raises a SettingsError if one cannot be used."""
+    return [_find_gpu(device) for device in dict.fromkeys(sum(groups, ())) if device.is_gpu]
+
+
+def available_bytes(memory: Device, gpu_cap: int | None = None) -> int:
+    if not memory.is_gpu:
+        return available_memory()
+    free = _find_gpu(memory).free_bytes
+    return min(free, gpu_cap or free)
+
+
+def _find_gpu(device: Device) -> Gpu:
+    gpus = {gpu.index: gpu for gpu in find_gpus()}
+    if device.index not in gpus:
+        usable = ", ".join(f"{gpu.index} ({gpu.name})" for gpu in gpus.values())
+        raise SettingsError(
+            f"There is no usable GPU {device.index}. This machine has {usable}; name that in --devices, or cpu."
+        )
+    return gpus[device.index]

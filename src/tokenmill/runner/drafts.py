@@ -1,0 +1,33 @@
+"""The small model that `--draft` names."""
+
+from dataclasses import replace
+
+from tokenmill.config.devices import format_groups
+from tokenmill.config.settings import ModelSettings
+from tokenmill.errors import SettingsError
+from tokenmill.runner.blueprint import Blueprint, draw_blueprint
+
+
+def draw_draft(main: Blueprint, *, weights: bool = True) -> Blueprint | None:
+    """None if the model drafts without one."""
+    settings = main.settings
+    if settings.draft in ("none", "ngram") or main.is_encoder_only:
+        return None
+    if main.is_encoder_decoder or main.is_partitioned:
+        why = "has an encoder" if main.is_encoder_decoder else "runs on several devices"
+        raise SettingsError(f"{main.name} {why}, so it cannot take a model as its --draft. Use ngram or none.")
+    own = ModelSettings(
+        source=settings.draft,
+        name=f"{main.name}'s draft",
+        weights=settings.weights,
+        kv_cache=settings.kv_cache,
+        kv_cache_tokens=settings.kv_cache_tokens,
+        max_concurrent=settings.max_concurrent,
+    )
+    devices = format_groups(main.groups)
+    draft = draw_blueprint(own, devices, weights=weights)
+    if draft.spec.blocks.network != "decoder":
+        raise SettingsError(f"--draft must be a decoder-only model, and {settings.draft} has an encoder.")
+    if draft.max_context <= main.max_context:
+        return draft
+    return draw_blueprint(replace(own, max_context=main.max_context), devices, weights=weights)

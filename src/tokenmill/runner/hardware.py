@@ -1,0 +1,132 @@
+"""Loads models onto their devices, in this process or in workers, and sizes their KV pools."""
+
+import logging
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tokenmill.config.devices import Device
+from tokenmill.config.machine import usable_cores
+from tokenmill.ops.backend import KvPool, Stage
+from tokenmill.parallel.links import Mailboxes, ThreadLink
+from tokenmill.parallel.members import DirectMember, Facts, Member, ThreadMember
+from tokenmill.parallel.stage import PartitionedStage
+from tokenmill.runner import budget
+from tokenmill.runner.blueprint import Blueprint
+from tokenmill.runner.crews import Crews
+from tokenmill.runner.devices import available_bytes
+from tokenmill.runner.loading import Allowance, load_share, warm_up
+from tokenmill.runner.remedies import require_fit
+from tokenmill.types.timeline import now
+
+_log = logging.getLogger("tokenmill.engine")
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    blueprint: Blueprint
+    stage: Stage
+    pool: KvPool
+    members: Sequence[Member]  # one for each of the blueprint's shares
+    load_s: float
+    warm_up_s: float
+
+    def facts(self) -> list[Facts]:
+        return [member.call("facts").result() for member in self.members]
+
+    def gpu_members(self) -> list[tuple[Device, Member]]:
+        devices = (share.device for share in self.blueprint.shares)
+        return [(device, member) for device, member in zip(devices, self.members, strict=True) if device.is_gpu]
+
+
+class Hardware:
+    """Owns the threads and the workers that its models need."""
+
+    def __init__(self, threads: int | None = None) -> None:
+        cores = usable_cores()
+        if threads and threads > cores:
+            _log.warning(
+                "%d threads were asked for, but only %d cores are usable; expect it to be slower.", threads, cores
+            )
+        self._threads = threads or cores
+        self._crews = Crews(self._threads)
+        self._thread_members: list[ThreadMember] = []
+
+    @property
+    def fault(self) -> str | None:
+        """Why its workers are gone, if they are."""
+        return self._crews.fault
+
+    def load(self, blueprints: Sequence[Blueprint]) -> list[LoadedModel]:
+        """Refuses before any weight is read if they cannot all fit."""
+        cap = budget.gpu_cap(blueprints)
+        available = {memory: available_bytes(memory, cap) for memory in budget.memories(blueprints)}
+        require_fit(blueprints, available)
+        pools = budget.size_pools(blueprints, available)
+        models = [self._load(blueprint, pool, blueprints) for blueprint, pool in zip(blueprints, pools, strict=True)]
+        return _fill_gpus(models, available) if any(each.on_gpu for each in blueprints) else models
+
+    def close(self) -> None:
+        self._crews.close()
+        while self._thread_members:
+            self._thread_members.pop().close()
+
+    def _load(self, blueprint: Blueprint, pool: KvPool, everyone: Sequence[Blueprint]) -> LoadedModel:
+        started = now()
+        _report_departures(blueprint)
+        if budget.needs_workers(blueprint):
+            members, turn = self._crews.load(blueprint, pool, everyone)
+            stage: Stage = PartitionedStage(blueprint.shares, members, turn)
+        else:
+            members, stage = self._load_here(blueprint, pool, Allowance(self._threads, budget.gpu_cap(everyone)))
+        loaded = now()
+        warm_up(blueprint, stage)
+        return LoadedModel(blueprint, stage, pool, members, loaded - started, now() - loaded)
+
+    def _load_here(self, blueprint: Blueprint, pool: KvPool, allowance: Allowance) -> tuple[Sequence[Member], Stage]:
+        shares = [load_share(blueprint, rank, pool, allowance) for rank in range(len(blueprint.shares))]
+        if len(shares) == 1:
+            return [DirectMember(shares[0])], shares[0].stage
+        mailboxes = Mailboxes(len(shares))
+        for rank, each in enumerate(shares):
+            each.share.port.link = ThreadLink(rank, mailboxes)
+        members = [ThreadMember(each, mailboxes.abandon) for each in shares]
+        self._thread_members += members
+        return members, PartitionedStage(blueprint.shares, members, threading.Lock())
+
+
+def _fill_gpus(models: Sequence[LoadedModel], estimated: budget.Bytes) -> list[LoadedModel]:
+    """Sizes the pools again, from what the GPUs really have left now that every model is loaded and warm."""
+    blueprints, free = [model.blueprint for model in models], dict[Device, int]()
+    for device, member in (each for model in models for each in model.gpu_members()):
+        room = member.call("room_bytes").result()
+        free[device] = min(room, free.get(device, room))
+    available = dict(estimated) | {gpu: size + budget.overhead_bytes(blueprints)[gpu] for gpu, size in free.items()}
+    for each in (each for blueprint in blueprints for each in blueprint.footprints if each.memory.is_gpu):
+        available[each.memory] += each.weight_bytes  # the budget counts them again; step buffers are yet to grow
+    require_fit(blueprints, available)
+    return [_with_pool(*each) for each in zip(models, budget.size_pools(blueprints, available), strict=True)]
+
+
+def _with_pool(model: LoadedModel, pool: KvPool) -> LoadedModel:
+    blueprint, started = model.blueprint, now()
+    if any(share.layers and not share.device.is_gpu for share in blueprint.shares):
+        pool = replace(pool, blocks=min(pool.blocks, model.pool.blocks)) if blueprint.on_gpu else model.pool
+    arguments = blueprint.name, pool, blueprint.settings.max_concurrent
+    for done in [member.call("take_pool", *arguments) for _, member in model.gpu_members()]:
+        done.result()
+    return replace(model, pool=pool, warm_up_s=model.warm_up_s + now() - started)
+
+
+def _report_departures(blueprint: Blueprint) -> None:
+    """Wherever the model will not be quite what the settings say."""
+    settings, precision, name = blueprint.settings, blueprint.precision, blueprint.name
+    if precision.below_threshold:
+        message = "%s: %d tensors have fewer than %d elements (tensor_quant_threshold) and stay unquantised."
+        _log.info(message, name, precision.below_threshold, settings.quant_threshold)
+    elif settings.weights not in ("auto", precision.label):
+        message = "%s is already quantised and keeps its %s weights; %s applies to checkpoints of floats."
+        _log.warning(message, name, precision.label, settings.weights)
+    if (settings.max_context or 0) > blueprint.max_context:
+        message = "%s was trained on %d tokens, so its context is that and not %d."
+        _log.warning(message, name, blueprint.max_context, settings.max_context)
