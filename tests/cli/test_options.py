@@ -1,9 +1,11 @@
 import dataclasses
+import re
 
 import pytest
 import typer
 from typer.testing import CliRunner
 
+from support.server import run_tokenmill
 from tokenmill.cli.options import MODEL_FLAGS, SERVER_FLAGS, Flags, with_flags
 from tokenmill.config.settings import ModelSettings, RetrievalSettings, ServerSettings, Settings
 from tokenmill.errors import SettingsError
@@ -107,3 +109,14 @@ def test_a_name_comes_before_an_equals_sign_unless_the_whole_is_a_path(tmp_path)
 def test_a_bad_value_is_refused_under_its_flags_name(flag, value):
     with pytest.raises(SettingsError, match=f"^{flag}"):
         parse(flag, value).settings(["m"])
+
+
+def test_the_manual_names_every_flag(pytestconfig):
+    named = set(re.findall("`--([a-z-]+)", (pytestconfig.rootpath / "docs" / "commands.md").read_text()))
+    assert {flag.name for group in (MODEL_FLAGS | SERVER_FLAGS).values() for flag in group} <= named
+
+
+@pytest.mark.parametrize(("typed", "offered"), [("tokenmill se", "serve"), ("tokenmill serve --tls-c", "--tls-cert")])
+def test_bash_completes_commands_and_flags(typed, offered):
+    shell = {"_TOKENMILL_COMPLETE": "complete_bash", "COMP_WORDS": typed, "COMP_CWORD": str(typed.count(" "))}
+    assert run_tokenmill(env=shell).stdout.split() == [offered]
