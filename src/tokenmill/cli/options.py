@@ -81,7 +81,10 @@ MODEL_FLAGS: FlagGroup = {
             "by the model's own config",
         ),
         Flag(
-            "weights", str, "TYPE", f"{', '.join(WEIGHT_TYPES)}. auto keeps a quantised file as it is, else means Q8."
+            "weights",
+            str,
+            "TYPE",
+            f"{', '.join(WEIGHT_TYPES)}. auto keeps a quantised file as it is, else means Q8, or 16 bits on a GPU.",
         ),
         Flag("delta_ratio", float, "SHARE", "Share of each quantised matrix that is kept exactly, as outliers.", "0"),
         Flag("kv_cache", str, "TYPE", f"Data type of the KV cache: {', '.join(KV_CACHE_TYPES)}."),
