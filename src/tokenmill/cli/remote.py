@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
@@ -89,5 +90,6 @@ class Remote:
 
 
 def printable(text: str) -> str:
-    """A file's name or a model's answer must not be able to give the terminal orders."""
-    return _TERMINAL_CONTROLS.sub("\ufffd", text)
+    """A file's name or a model's answer must not be able to give the terminal orders, or fail in its encoding."""
+    encoding = sys.stdout.encoding
+    return _TERMINAL_CONTROLS.sub("\ufffd", text).encode(encoding, errors="backslashreplace").decode(encoding)

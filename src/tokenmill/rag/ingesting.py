@@ -1,10 +1,12 @@
 """Reads files and folders, and hands their documents to a store, near or far."""
 
 import os
+import reprlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from tokenmill.errors import InvalidRequestError, SettingsError
 from tokenmill.rag.readers import MAX_FILE_BYTES, SUFFIXES, UnreadableFileError, read_file
@@ -86,6 +88,7 @@ def _store_all(files: dict[Path, int], put: Put) -> Iterator[tuple[Ingested, flo
                 first_seen[document.id] = path
                 yield from collect(leave=_IN_FLIGHT - 1)
                 pending[workers.submit(_store, put, document, warning)] = size / len(documents)
+                warning = None  # once for the file
         yield from collect(leave=0)
     finally:
         workers.shutdown(wait=False, cancel_futures=True)
@@ -104,26 +107,34 @@ def _read(path: Path) -> tuple[list[Document], str | None]:
         data = path.read_bytes()
     except OSError as error:
         raise UnreadableFileError(f"cannot be read: {error.strerror}.") from None
-    if SUFFIXES.get(path.suffix.lower()) == "JSON" and (documents := _collection(data)):
-        return documents, None
+    if SUFFIXES.get(path.suffix.lower()) == "JSON" and (collection := _collection(data)):
+        return collection
     contents = read_file(path.name, data)
     return [Document(_id(path), contents.text, {"filename": _id(Path(path.name))})], contents.warning
 
 
-def _collection(data: bytes) -> list[Document]:
-    """The records as documents of their own, if each has an id and a text like the body of POST /v1/documents."""
-    documents = []
+def _collection(data: bytes) -> tuple[list[Document], str | None] | None:
+    """The records as documents of their own, if they have ids and texts like the body of POST /v1/documents."""
+    documents, blank = [], []
     for record in parse_records(data):
-        if not (isinstance(record, dict) and isinstance(record.get("id"), str) and isinstance(record.get("text"), str)):
-            return []
-        document_id, text = record.pop("id"), record.pop("text")
-        nested = record.pop("metadata") if isinstance(record.get("metadata"), dict) else {}
-        if text.strip():
-            try:
-                documents.append(Document(document_id, text, record | nested))
-            except InvalidRequestError as error:
-                raise UnreadableFileError(f"has a faulty record, {document_id[:80]!r}: {error}") from None
-    return documents
+        if not (isinstance(record, dict) and isinstance(record.get("id"), str)):
+            return None
+        if isinstance(record.get("text"), str) and record["text"].strip():
+            documents.append(_record_document(record))
+        else:
+            blank.append(record["id"])
+    if len(documents) < max(len(blank), 1):
+        return None
+    return documents, f"Records without text were left out: {reprlib.repr(blank)[1:-1]}." if blank else None
+
+
+def _record_document(record: dict[str, Any]) -> Document:
+    document_id, text = record.pop("id"), record.pop("text")
+    nested = record.pop("metadata") if isinstance(record.get("metadata"), dict) else {}
+    try:
+        return Document(document_id, text, record | nested)
+    except InvalidRequestError as error:
+        raise UnreadableFileError(f"has a faulty record, {reprlib.repr(document_id)}: {error}") from None
 
 
 def _id(path: Path) -> str:

@@ -85,6 +85,7 @@ def test_a_row_names_its_columns(table):
     ("table", "expected"),
     [
         ("Staff list,,\n,,\nname,city,pay\nAnn,Oslo,3,extra", "Staff list\n\nname: Ann; city: Oslo; pay: 3; extra"),
+        ("Exported,May,\na,b,c\n1,2,3", "Exported May\n\na: 1; b: 2; c: 3"),
         (",city\n0,Oslo", "0; city: Oslo"),
         ('note\nFirst, second\nThird\nFourth\n"Fifth"', "note\n\nFirst, second\n\nThird\n\nFourth\n\nFifth"),
         ("only,one,row", "only; one; row"),

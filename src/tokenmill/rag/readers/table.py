@@ -48,8 +48,7 @@ def _paragraphs(rows: Iterator[list[str]], width: int) -> Iterator[str]:
     """Rows above the header are titles. A header may leave its first column unnamed, as pandas does."""
     header: list[str] = []
     for row in rows:
-        filled = sum(map(bool, row))
-        if filled + (not row[0] and filled > 0 and width <= 2) >= max(2, (width + 2) // 2):
+        if sum(map(bool, row)) > width * 2 / 3 or (len(row) > 1 and not row[0] and all(row[1:])):
             header = row
             break
         yield " ".join(filter(None, row))

@@ -8,9 +8,8 @@ from typing import Any
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.rag.library import Library
-from tokenmill.rag.search.indexing import sha256
 from tokenmill.rag.search.query import Query
-from tokenmill.rag.store.documents import Document, DocumentInfo
+from tokenmill.rag.store.documents import Document, DocumentInfo, sha256
 from tokenmill.server.body import parse_object
 from tokenmill.server.failures import shutting_down
 from tokenmill.server.retrieval.schema import DocumentBody, SearchBody

@@ -1,0 +1,32 @@
+"""`tokenmill ingest` and `tokenmill ask`, against the server of this folder."""
+
+import json
+
+from support.server import run_tokenmill
+from tokenmill.server.listener import listen, url_of
+
+
+def test_a_folder_is_ingested_and_asked_about(server, tmp_path):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub" / "pets [1].md").write_text("Dogs may visit on Mondays.")
+    (tmp_path / "broken\x1b[2J.jsonl").write_text("{")
+    stored = run_tokenmill("ingest", ".", "--url", server.url, cwd=tmp_path)
+    assert (stored.returncode, stored.stdout) == (0, "1 document in 1 chunk: 1 created, 1 skipped.\n")
+    assert f"Skipped: {tmp_path}/broken\ufffd[2J.jsonl is not valid JSON" in stored.stderr
+    assert f"created   {tmp_path}/sub/pets [1].md (1 chunk)" in stored.stderr
+
+    asked = ("ask", "Are pets allowed?", "--url", server.url, "--max-tokens", 2)
+    answer = run_tokenmill(*asked, "--num-hits", 1, "--timings")
+    assert f"Sources:\n[1] {tmp_path}/sub/pets [1].md\n" in answer.stdout
+    for line in ("  hybrid_query_search ", "\nprefill ", "\noverall ", "The slowest step was "):
+        assert line in answer.stdout
+    reply = json.loads(run_tokenmill(*asked, "--json", "--document", "pets [1].md", cwd=tmp_path / "sub").stdout)
+    assert [chunk["text"] for chunk in reply["chunksUsed"]] == ["Dogs may visit on Mondays."]
+
+
+def test_without_a_server_the_remedy_is_named():
+    with listen("127.0.0.1", 0) as listener:
+        url = url_of(listener)
+    failed = run_tokenmill("ask", "Anyone?", "--url", url)
+    assert failed.returncode == 1
+    assert "tokenmill serve" in failed.stderr
