@@ -1,0 +1,161 @@
+"""A batch as the kernels read it: checked, padded to a bucket if it has one, and in one array for a single copy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tokenmill.backends.cuda.kernels.attention import SHORT_TILE, TILE_FIELDS
+from tokenmill.backends.cuda.kernels.common import ceil_div
+from tokenmill.ops.backend import BLOCK_TOKENS, whole_chunks
+from tokenmill.ops.batch import Batch, EncoderBatch
+from tokenmill.ops.graph import Index
+
+BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+SHORT_CHUNK = 17  # a decoding token with the longest draft
+_ALIGNMENT = 4  # in words: Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes
+
+Indices = NDArray[np.int32]
+_Array = TypeVar("_Array", Indices, Tensor)
+_NOTHING = np.empty(0, np.int32)
+
+
+class Sections(NamedTuple, Generic[_Array]):
+    """All int32. Up to the table, their sizes depend on the bucket alone, so a CUDA graph finds each in its place."""
+
+    live_tokens: _Array  # [1]: those that are not padding
+    live_outputs: _Array
+    token: _Array  # these three are an Embed's indices
+    position: _Array
+    token_type: _Array
+    slots: _Array  # as kernels/heads.py has them
+    output_rows: _Array
+    short_tiles: _Array
+    tall_tiles: _Array
+    table: _Array
+    draws: _Array
+    adjustments: _Array
+    masked_outputs: _Array
+    masks: _Array
+
+
+@dataclass(frozen=True)
+class Demands:
+    """What a program needs of its inputs."""
+
+    index_ranges: Sequence[tuple[Index, range]]
+    sharing_heads: int  # of each KV head; 0 without attention
+    tall_tile: int
+    uses_pool: bool
+    uses_sources: bool
+
+
+class Inputs:
+    def __init__(self, batch: Batch | EncoderBatch, demands: Demands, pool_blocks: int, least_rows: int) -> None:
+        """A wrong index would be a fault that takes the whole GPU down, so it raises ValueError here.
+
+        A step of short chunks is padded to a bucket of at least `least_rows`, unless that is 0.
+        """
+        tokens, outputs = len(batch.token_ids), len(batch.output_rows)
+        chunks = batch.chunks if isinstance(batch, Batch) else whole_chunks(batch)
+        firsts, counts, starts = chunks.T
+        _require(counts.sum() == tokens and (counts > 0).all() and (firsts >= 0).all(), "the chunks miss the tokens")
+        _require(_within(batch.output_rows, range(tokens)), "no such output row")
+        first_rows = counts.cumsum() - counts
+        positions = np.arange(tokens) + np.repeat(firsts - first_rows, counts)
+        indices = {"token": batch.token_ids, "position": positions, "token_type": _token_types(batch)}
+        _check_indices(indices, demands, carried=isinstance(batch, Batch))
+        sources = _sources(batch) if demands.uses_sources else np.zeros_like(chunks[:, :2])
+        if demands.uses_pool:
+            _require(_within(batch.block_table, range(pool_blocks)), "a block is outside the cache")
+            _require(_has_blocks(batch, starts, firsts + counts), "a chunk is outside its block table")
+
+        is_short = counts <= SHORT_CHUNK
+        self.bucket = bucket_for(max(tokens, outputs, least_rows)) if least_rows and is_short.all() else None
+        self.blocks = int((starts + -(-(firsts + counts) // BLOCK_TOKENS)).max(initial=0))  # that the slots reach
+        sequences = np.stack([first_rows, counts, firsts, firsts, starts, firsts + counts, *sources.T[::-1]], axis=1)
+        sharing, rows = demands.sharing_heads, self.bucket or 0
+        most_tiles = rows * ceil_div(sharing, SHORT_TILE)
+        self._sections = Sections(
+            np.array([tokens], np.int32),
+            np.array([outputs], np.int32),
+            *(_padded(each, rows) for each in indices.values()),
+            _padded(positions + np.repeat(starts * BLOCK_TOKENS, counts), rows, -1),
+            _padded(batch.output_rows, rows),
+            _padded(_tiles(sequences[is_short], sharing, SHORT_TILE), most_tiles * TILE_FIELDS),
+            _tiles(sequences[~is_short], sharing, demands.tall_tile),
+            _padded(batch.block_table, 1),
+            *_sampling(batch),
+        )
+        self._starts = np.cumsum([0, *(ceil_div(len(each), _ALIGNMENT) * _ALIGNMENT for each in self._sections)])
+        self.words = int(self._starts[-1])
+
+    def write(self, words: Indices) -> None:
+        for start, section in zip(self._starts, self._sections, strict=False):
+            words[start : start + len(section)] = section
+
+    def views(self, words: Tensor) -> Sections[Tensor]:
+        places = zip(self._starts.tolist(), self._sections, strict=False)
+        return Sections(*(words[start : start + len(section)] for start, section in places))
+
+
+def bucket_for(rows: int) -> int | None:
+    return next((bucket for bucket in BUCKETS if bucket >= rows), None)
+
+
+def _tiles(sequences: NDArray[Any], sharing_heads: int, height: int) -> Indices:
+    """Each sequence's fields once for each of its tiles, with the tile's first query put in."""
+    counts = -(-sequences[:, 1] * sharing_heads // height)
+    tiles = np.repeat(sequences, counts, axis=0)
+    tiles[:, 3] = (np.arange(len(tiles)) - np.repeat(counts.cumsum() - counts, counts)) * height
+    return tiles.astype(np.int32).ravel()
+
+
+def _padded(values: NDArray[Any], length: int, filler: int = 0) -> Indices:
+    padded = np.full(max(length, len(values)), filler, np.int32)
+    padded[: len(values)] = values
+    return padded
+
+
+def _sampling(batch: Batch | EncoderBatch) -> list[Indices]:
+    if isinstance(batch, EncoderBatch):
+        return [_NOTHING] * 4
+    arrays = batch.draws, batch.adjustments, batch.masked_outputs, batch.masks
+    return [np.ascontiguousarray(each).ravel().view(np.int32) for each in arrays]
+
+
+def _token_types(batch: Batch | EncoderBatch) -> Indices:
+    if isinstance(batch, Batch) or not len(batch.token_types):
+        return np.zeros_like(batch.token_ids)
+    _require(len(batch.token_types) == len(batch.token_ids), "the token types do not match the tokens")
+    return batch.token_types
+
+
+def _sources(batch: Batch | EncoderBatch) -> Indices:
+    assert isinstance(batch, Batch), "an encoder has no source"
+    sources = batch.sources.reshape(-1, 2)
+    _require(len(sources) == len(batch.chunks), "a chunk has no source")
+    _require(_has_blocks(batch, sources[:, 1], sources[:, 0]), "a source is outside its block table")
+    return sources
+
+
+def _check_indices(indices: dict[str, NDArray[Any]], demands: Demands, carried: bool) -> None:
+    for index, allowed in demands.index_ranges:
+        values = indices[index].clip(0) if carried and index == "token" else indices[index]
+        _require(_within(values, allowed), "an index is outside its embedding table")
+
+
+def _has_blocks(batch: Batch | EncoderBatch, starts: Indices, tokens: Indices) -> bool:
+    return bool(((starts >= 0) & (tokens > 0) & (tokens <= (len(batch.block_table) - starts) * BLOCK_TOKENS)).all())
+
+
+def _within(values: NDArray[Any], allowed: range) -> bool:
+    return not len(values) or bool(allowed.start <= values.min() and values.max() < allowed.stop)
+
+
+def _require(holds: object, problem: str) -> None:
+    if not holds:
+        raise ValueError(problem)

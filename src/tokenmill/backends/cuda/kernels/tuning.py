@@ -1,0 +1,28 @@
+"""The kernels' tile sizes and thresholds. They come from arithmetic and the compiler's reports, not from timings."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Tuning:
+    """`benchmarks/gpu.py --tune NAME=VALUE` tries others. Programs are counted per multiprocessor."""
+
+    product_outputs: int = 64  # rows of the matrix in a program's tile
+    product_warps: int = 4
+    product_stages: int = 4
+    product_programs: int = 3  # columns are dealt out to parts until there are so many
+    max_product_parts: int = 8
+    max_unpacking_tokens: int = 128  # longer steps expand packed weights for cuBLAS
+
+    attention_keys: int = 64  # in one turn of the loop
+    decode_programs: int = 2  # keys are dealt out to parts until there are so many
+    max_decode_parts: int = 32
+    decode_warps: int = 4
+    decode_stages: int = 3
+    prefill_queries: int = 128  # for heads of up to 128 in 16 bits; fewer for larger ones
+    prefill_stages: int = 3
+
+    sampling_tile: int = 8192
+
+
+TUNING = Tuning()

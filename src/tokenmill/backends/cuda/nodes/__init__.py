@@ -1,0 +1,1 @@
+"""A class for each kind of op: it loads the op's weights, and launches its kernels when called. Internal."""

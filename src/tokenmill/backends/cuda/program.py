@@ -1,0 +1,138 @@
+"""A graph translated into kernel launches. None of them waits for the device, so a CUDA graph can hold them all."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tokenmill.backends.cuda.inputs import Demands, Sections
+from tokenmill.backends.cuda.kernels.attention import tall_tile
+from tokenmill.backends.cuda.kernels.heads import LayerCache
+from tokenmill.backends.cuda.kernels.probes import PROBE_WORDS, probe
+from tokenmill.backends.cuda.nodes import attention, products, rows
+from tokenmill.backends.cuda.nodes.frame import Frame
+from tokenmill.backends.cuda.precision import is_exact, value_dtypes
+from tokenmill.backends.cuda.weights.loading import Weights
+from tokenmill.ops import graph as ops
+
+Node = Callable[[Frame], None]
+
+
+class Program:
+    def __init__(self, graph: ops.Graph, weights: Weights, kv_dtype: str, processors: int) -> None:
+        self._graph, self._weights, self._processors = graph, weights, processors
+        self._dtypes = value_dtypes(graph, weights.encodings)
+        exact = kv_dtype == "F32" or is_exact(graph, weights.encodings)
+        self._attention_dtype = torch.float32 if exact else torch.float16
+        self._selected = _selected_values(graph)
+        self._readers: dict[ops.Value, list[ops.Op]] = {value: [] for value in self._dtypes}
+        for op in graph.ops:
+            for value in op.inputs:
+                self._readers[value].append(op)
+        self.demands = _demands(graph, tall_tile(graph.kv_shape.head_dim, self._attention_dtype))
+
+        mixtures = [op for op in graph.ops if isinstance(op, ops.Experts)]
+        sizes = [len(op.experts) for op in mixtures]
+        self.expert_counts = torch.zeros(sum(sizes), dtype=torch.int32, device=weights.device)
+        self._counts = dict(zip(map(id, mixtures), self.expert_counts.split(sizes), strict=False))
+        # One before the first op, one after each, and one after sampling.
+        self.probes = torch.zeros((len(graph.ops) + 2, PROBE_WORDS), dtype=torch.int64, device=weights.device)
+        self.names = [*map(ops.op_name, graph.ops)]
+        self._nodes = [self._translate(op, after) for op, after in zip(graph.ops, [*graph.ops[1:], None], strict=True)]
+
+        self._result = next(iter(graph.ops[-1].outputs), None)
+        self.output_width = self._result.width if self._result else 0
+        self.is_capturable = self._result is not None and not any(map(_needs_the_host, graph.ops))
+        self._expert_bytes = np.array(
+            [size for node in self._nodes if isinstance(node, products.Experts) for size in node.expert_bytes], np.int64
+        )
+        self._dense_bytes = [0, 0]  # of the products with every row, and of those with the output rows
+        for op, node in zip(graph.ops, self._nodes, strict=True):
+            if isinstance(node, products.Linear):
+                self._dense_bytes[op.inputs[0] in self._selected] += node.nbytes
+
+    def run(self, inputs: Sections[Tensor], blocks: int, cache: Sequence[LayerCache], probed: bool) -> Tensor:
+        """The last op's rows, in float32. A value's memory is free for the next as soon as its last reader is done."""
+        frame = Frame(inputs, blocks, cache, self._dtypes, self._processors)
+        if len(self.expert_counts):
+            self.expert_counts.zero_()
+        if probed:
+            probe(self.probes[0])
+        for index, (op, node) in enumerate(zip(self._graph.ops, self._nodes, strict=True)):
+            node(frame)
+            if probed:
+                shown = [(frame.values[value], frame.live_rows(value in self._selected)) for value in op.outputs]
+                probe(self.probes[index + 1], *(shown[0] if shown else ()))
+            for value in op.inputs:
+                if self._readers[value][-1] is op:
+                    frame.values.pop(value, None)
+        if self._result is None:
+            return inputs.token.new_empty((0, 0), dtype=torch.float32)
+        return frame.rows(self._result).contiguous()
+
+    def bytes_read(self, outputs: int, expert_counts: NDArray[np.int32]) -> int:
+        return sum(self._dense_bytes[: 2 if outputs else 1]) + int(self._expert_bytes[expert_counts > 0].sum())
+
+    def _translate(self, op: ops.Op, after: ops.Op | None) -> Node:
+        weights, shape = self._weights, self._graph.kv_shape
+        norm = rows.Norm(after, weights) if isinstance(after, ops.Norm) and after.inputs == op.outputs else None
+        match op:
+            case ops.Embed():
+                return rows.Embed(op, weights)
+            case ops.Norm():
+                return rows.Norm(op, weights)
+            case ops.Linear():
+                return products.Linear(op, weights, norm, self._feeds_attention(op))
+            case ops.Experts():
+                return products.Experts(op, weights, norm, self._counts[id(op)], op.inputs[0] in self._selected)
+            case ops.Add():
+                return rows.Add(op, norm)
+            case ops.Attention():
+                return attention.Attention(op, weights, shape, self._attention_dtype)
+            case ops.StoreSource():
+                return partial(attention.store_source, op, shape.head_dim)
+            case ops.SelectOutputs():
+                return partial(rows.select_outputs, op)
+            case ops.Exchange():
+                return partial(rows.exchange, op)
+
+    def _feeds_attention(self, op: ops.Linear) -> bool:
+        """Whether its outputs are exactly the inputs of one op that can add up their parts."""
+        readers = [reader for value in op.outputs for reader in self._readers[value]]
+        return bool(readers) and all(
+            isinstance(reader, ops.Attention | ops.StoreSource) and reader.inputs == op.outputs for reader in readers
+        )
+
+
+def _selected_values(graph: ops.Graph) -> set[ops.Value]:
+    """Those with the batch's output rows, and not a row for each token."""
+    selected: set[ops.Value] = set()
+    for op in graph.ops:
+        follows = not selected.isdisjoint(op.inputs)
+        if follows and isinstance(op, ops.Embed | ops.Attention | ops.StoreSource):
+            raise ValueError(f"{ops.op_name(op)} needs a row for every token")
+        if op.selected if isinstance(op, ops.Exchange) else follows or isinstance(op, ops.SelectOutputs):
+            selected.update(op.outputs)
+    return selected
+
+
+def _needs_the_host(op: ops.Op) -> bool:
+    """To call a handler, or to size an encoder's passing cache."""
+    return isinstance(op, ops.Exchange) or (isinstance(op, ops.Attention) and not (op.causal or op.cross))
+
+
+def _demands(graph: ops.Graph, tall: int) -> Demands:
+    shape, attentions = graph.kv_shape, [op for op in graph.ops if isinstance(op, ops.Attention)]
+    sharing = {op.inputs[0].width // (shape.kv_heads * shape.head_dim) for op in attentions}
+    assert len(sharing) <= 1, "all layers have the same heads"
+    return Demands(
+        [(op.index, range(op.table.shape[0] - op.offset)) for op in graph.ops if isinstance(op, ops.Embed)],
+        sharing_heads=max(sharing, default=0),
+        tall_tile=tall,
+        uses_pool=any(op.causal or op.cross for op in attentions)
+        or any(isinstance(op, ops.StoreSource) for op in graph.ops),
+        uses_sources=any(op.cross for op in attentions),
+    )

@@ -1,0 +1,209 @@
+"""A model on a GPU: its weights, its KV cache, and the steps in flight.
+
+A step is one copy to the device, the forward pass, sampling, and one copy back. The host waits only for the last.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tokenmill.backends.cuda.cache import KvCache
+from tokenmill.backends.cuda.device import Device
+from tokenmill.backends.cuda.inputs import BUCKETS, Inputs, Sections, bucket_for
+from tokenmill.backends.cuda.kernels.probes import probe
+from tokenmill.backends.cuda.kernels.sampling import carry_tokens
+from tokenmill.backends.cuda.memory import STEP_TOKENS, scratch_bytes
+from tokenmill.backends.cuda.program import Program
+from tokenmill.backends.cuda.replays import INPUT_WORDS, Replays
+from tokenmill.backends.cuda.sampler import check_draws, read_samples, sample
+from tokenmill.backends.cuda.tracing import Tracer
+from tokenmill.backends.cuda.weights.loading import Weights
+from tokenmill.errors import ModelError
+from tokenmill.ops.backend import KvPool, OpTrace
+from tokenmill.ops.batch import DRAW, Batch, EncoderBatch, Samples
+from tokenmill.ops.graph import Graph
+from tokenmill.ops.weights import Encoding, Weight
+
+MAX_HEAD_DIM = 256
+_BANDWIDTH_PROBE_BYTES = 1 << 30  # far past the L2 cache
+
+Results = dict[str, Tensor]
+
+
+class CudaStage:
+    steps_in_flight = 2
+    step_tokens = STEP_TOKENS
+    carries_tokens = True
+
+    def __init__(self, graph: Graph, encodings: Mapping[Weight, Encoding], pool: KvPool, device: Device) -> None:
+        head_dim = max(graph.kv_shape.head_dim, (graph.encoder or graph).kv_shape.head_dim)
+        if head_dim > MAX_HEAD_DIM:
+            raise ModelError(f"Heads of size {head_dim} are not supported; the limit is {MAX_HEAD_DIM}.")
+        self._graph, self._device, self._queue = graph, device, device.new_queue()
+        self.trace_every_step = False
+        self.weight_bytes_read = 0
+        with self._allocating():
+            self._weights = Weights(encodings, device.memory)
+            self._main = Program(graph, self._weights, pool.dtype, device.processors)
+            self._encoder = (
+                Program(graph.encoder, self._weights, pool.dtype, device.processors) if graph.encoder else self._main
+            )
+            self._replays = Replays(self._queue, device.memory, self._main.output_width)
+            self._cache = KvCache(graph.kv_shape, pool, device, self._queue)
+        self.weight_bytes = self._weights.nbytes
+        self._tracer = Tracer()
+        self._drawn: Tensor | None = None  # the tokens of the latest launch
+        self._most_rows = self._most_outputs = 0
+
+    @property
+    def pool_bytes(self) -> int:
+        return self._cache.device_bytes
+
+    @property
+    def host_pool_bytes(self) -> int:
+        return self._cache.host_bytes
+
+    @property
+    def swap_bytes(self) -> int:
+        return self._cache.swap_bytes
+
+    @property
+    def scratch_bytes(self) -> int:
+        """An estimate for the largest step so far, since PyTorch counts only the whole device's memory."""
+        return scratch_bytes(self._graph, self._weights.encodings, self._most_rows, self._most_outputs)
+
+    def resize_pool(self, pool: KvPool) -> None:
+        """The cache's contents are lost, and so are the graphs, which point into it."""
+        with self._allocating():
+            self._queue.mark().synchronize()
+            self._replays.clear()
+            self._cache = KvCache(self._graph.kv_shape, KvPool(pool.dtype, 0), self._device, self._queue)
+            self._cache = KvCache(self._graph.kv_shape, pool, self._device, self._queue)
+
+    def warm_up(self, max_rows: int) -> None:
+        """Compiles and captures the steps of up to so many rows, which their first users would otherwise wait for."""
+        if not self._main.is_capturable or self._device.memory.type == "cpu":
+            return
+        nothing = np.empty(0, np.int32)
+        padding = Batch(nothing, nothing.reshape(0, 3), nothing, nothing, np.empty(0, DRAW))
+        with self._allocating():
+            for bucket in reversed(BUCKETS[: BUCKETS.index(bucket_for(min(max_rows, BUCKETS[-1])) or 1) + 1]):
+                inputs = Inputs(padding, self._main.demands, self._cache.blocks, least_rows=bucket)
+                for probed in (False, True):
+                    self._forward(self._main, inputs, self._upload(inputs), probed)
+            self._queue.mark().synchronize()
+
+    def run(self, batch: Batch) -> Samples:
+        return self.launch(batch)()
+
+    def launch(self, batch: Batch) -> Callable[[], Samples]:
+        outputs, vocab_size = len(batch.output_rows), self._main.output_width
+        if not (outputs and vocab_size):
+            wait = self._start(self._main, batch, lambda *_: {})
+            self._drawn = None
+            return lambda: (wait(), Samples.allocate(batch, vocab_size))[1]
+        check_draws(batch, vocab_size)
+
+        def finish(logits: Tensor, sections: Sections[Tensor]) -> Results:
+            words = sample(logits[:outputs], batch, sections)
+            self._drawn = words[:outputs]
+            return {"words": words, "logits": logits[:outputs, : vocab_size if batch.keep_logits else 0]}
+
+        wait = self._start(self._main, batch, finish)
+        return lambda: read_samples(batch=batch, **wait())
+
+    def encode(self, batch: EncoderBatch) -> NDArray[np.float32]:
+        return self._start(self._encoder, batch, lambda rows, _: {"rows": rows})()["rows"]
+
+    def swap_out(self, block: int, swap_block: int) -> None:
+        with self._queue.active():
+            self._cache.swap_out(block, swap_block)
+
+    def swap_in(self, swap_block: int, block: int) -> None:
+        with self._queue.active():
+            self._cache.swap_in(swap_block, block)
+
+    def traces(self) -> list[OpTrace]:
+        return self._tracer.traces()
+
+    def measure_read_bandwidth(self) -> float:
+        """On a buffer of its own: a matrix is so quickly read that starting the kernel would count."""
+        size = min(_BANDWIDTH_PROBE_BYTES, self.weight_bytes, self._device.free_bytes(0) // 2)
+        with self._queue.active():
+            words = torch.ones(size // 4 + 1, device=self._device.memory)
+            marks = []
+            for _ in range(5):
+                words.sum()
+                marks.append(self._queue.mark())
+            marks[-1].synchronize()
+        return 1000 * words.nbytes / min(start.elapsed_time(end) for start, end in pairwise(marks))
+
+    def _start(
+        self, program: Program, batch: Batch | EncoderBatch, finish: Callable[[Tensor, Sections[Tensor]], Results]
+    ) -> Callable[[], dict[str, NDArray[Any]]]:
+        """Queues a step. `finish` turns the last op's rows into what is copied back."""
+        samples, tokens, outputs = isinstance(batch, Batch), len(batch.token_ids), len(batch.output_rows)
+        inputs = Inputs(batch, program.demands, self._cache.blocks, least_rows=int(samples and program.is_capturable))
+        self._most_rows, self._most_outputs = max(self._most_rows, tokens), max(self._most_outputs, outputs)
+        kind = samples, inputs.bucket or -tokens.bit_length()
+        probed = self._tracer.is_due(kind) or self.trace_every_step
+        with self._queue.active():
+            sections = self._upload(inputs)
+            start = self._queue.mark()
+            if samples:
+                self._carry_tokens(batch.token_ids, sections.token)
+            results = finish(self._forward(program, inputs, sections, probed), sections)
+            if probed:
+                probe(program.probes[-1])
+                results["probes"] = program.probes
+            copies = {
+                name: self._download(each) for name, each in (results | {"experts": program.expert_counts}).items()
+            }
+            end = self._queue.mark()
+
+        def wait() -> dict[str, NDArray[Any]]:
+            end.synchronize()
+            arrays = {name: copy.numpy().copy() for name, copy in copies.items()}  # lets go of pinned memory
+            names = [*program.names, "sample"] if samples else program.names
+            self._tracer.note(kind, names, start.elapsed_time(end) / 1000, arrays.pop("probes", None))
+            self.weight_bytes_read = program.bytes_read(outputs, arrays.pop("experts"))
+            return arrays
+
+        return wait
+
+    def _upload(self, inputs: Inputs) -> Sections[Tensor]:
+        staged = self._queue.staging((inputs.words,), torch.int32)
+        inputs.write(staged.numpy())
+        shared = self._replays.inputs
+        words = shared[: inputs.words] if inputs.words <= INPUT_WORDS else shared.new_empty(inputs.words)
+        return inputs.views(words.copy_(staged, non_blocking=True))
+
+    def _carry_tokens(self, token_ids: NDArray[np.int32], on_device: Tensor) -> None:
+        if (lowest := token_ids.min(initial=0)) < 0:
+            if self._drawn is None or ~lowest >= len(self._drawn):
+                raise ValueError("a token is carried from an output that the previous step does not have")
+            carry_tokens(on_device, self._drawn)
+
+    def _forward(self, program: Program, inputs: Inputs, sections: Sections[Tensor], probed: bool) -> Tensor:
+        forward = partial(program.run, sections, inputs.blocks, self._cache.layers, probed)
+        if inputs.bucket and inputs.words <= INPUT_WORDS:
+            return self._replays.run(inputs.bucket, probed, forward)
+        return forward()
+
+    def _download(self, tensor: Tensor) -> Tensor:
+        return self._queue.staging(tensor.shape, tensor.dtype).copy_(tensor, non_blocking=True)
+
+    @contextmanager
+    def _allocating(self) -> Iterator[None]:
+        try:
+            with self._queue.active():
+                yield
+        except torch.OutOfMemoryError as error:
+            raise MemoryError("the GPU's memory is full") from error

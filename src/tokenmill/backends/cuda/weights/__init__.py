@@ -1,0 +1,1 @@
+"""How matrices are quantised, packed and held on a GPU. Internal."""
