@@ -5,7 +5,7 @@ import contextlib
 import json
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -13,8 +13,9 @@ from tokenmill.bench.analysis.comparison import compare
 from tokenmill.bench.client.target import ServerError
 from tokenmill.bench.load.run import LoadTest
 from tokenmill.bench.report import pages, spreadsheets, terminal
-from tokenmill.bench.report.charts import build_charts
+from tokenmill.bench.report.charts import Chart, build_charts
 from tokenmill.bench.report.folder import COMPARISON_FILE, PAGE_FILE, Folder
+from tokenmill.bench.report.stages import stage_charts
 from tokenmill.bench.results import RESULTS_FILE, Notice, Results, dump_results, load_results
 from tokenmill.bench.settings import BenchSettings
 from tokenmill.errors import SettingsError
@@ -38,7 +39,7 @@ def run_load_test(settings: BenchSettings, out: Path | None, *, overwrite: bool,
 
     document = dump_results(results)
     folder.write({RESULTS_FILE: document})
-    charts = build_charts({"": results})
+    charts = _charts({"": results})
     folder.write(
         {
             "levels.csv": spreadsheets.levels_csv(results),
@@ -77,7 +78,7 @@ def compare_runs(paths: Sequence[Path], out: Path | None, *, overwrite: bool, as
         "comparisons": [asdict(comparison) for comparison in comparisons],
     }
     text = json.dumps(document, indent=2) + "\n"
-    charts = build_charts(runs)
+    charts = _charts(runs)
     folder.write({COMPARISON_FILE: text, PAGE_FILE: pages.comparison_page(runs, comparisons, charts)})
     folder.write_images(charts)
     if as_json:
@@ -85,6 +86,10 @@ def compare_runs(paths: Sequence[Path], out: Path | None, *, overwrite: bool, as
     else:
         terminal.print_comparisons(comparisons)
     print(f"Report: {folder.path / PAGE_FILE}", file=sys.stderr)
+
+
+def _charts(runs: Mapping[str, Results]) -> list[Chart]:
+    return [*stage_charts(runs), *build_charts(runs)]
 
 
 async def _until_terminated(test: LoadTest) -> None:

@@ -35,6 +35,9 @@ class Trace:
     input_tokens: int | None = None  # the three counts are the server's; None where it gave none
     output_tokens: int | None = None
     cached_tokens: int | None = None
+    drafted_tokens: int | None = None  # of speculative decoding, as the server told
+    accepted_tokens: int | None = None
+    stages_s: dict[str, float] = field(default_factory=dict)  # the timings of an answer from documents
     output_chars: int = 0
     finish_reason: str | None = None
     repeated_prompt: bool = False
@@ -129,6 +132,9 @@ class Level:
     input_tokens: Distribution
     output_tokens: Distribution
     cache_hit_rate: float | None
+    acceptance_rate: float | None = None  # of drafted tokens
+    speculated_share: float | None = None  # of output tokens: those that were accepted drafts
+    stages_s: dict[str, Distribution] = field(default_factory=dict)
     single_chunk_answers: int
     mean_in_flight: float
     peak_in_flight: int
@@ -172,7 +178,7 @@ class ServerFacts:
 @dataclass(frozen=True, kw_only=True)
 class Workload:
     protocol: str
-    prompts: str  # "synthetic text", "synthetic token ids" or the file's name
+    prompts: str  # "synthetic text", "synthetic token ids", "synthetic questions" or the file's name
     prompts_sha256: str | None = None
     input_tokens: str | None
     output_tokens: str

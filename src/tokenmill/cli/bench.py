@@ -19,6 +19,7 @@ SERVER, LOAD, WORKLOAD, OUTPUT = "Server", "Load", "Workload", "Output"
 class Protocol(StrEnum):
     CHAT = "chat"
     COMPLETIONS = "completions"
+    GENERATE = "generate"
     INFERFLOW = "inferflow"
 
 
@@ -51,7 +52,9 @@ Overwrite = Annotated[bool, _option(OUTPUT, "Replace the report already in --out
 def run(
     url: Annotated[str, Argument(help="The server, such as localhost:8080 or https://host/v1.")],
     model: Annotated[str | None, _option(SERVER, "The model's name. Default: the first that the server lists.")] = None,
-    protocol: Annotated[Protocol, _option(SERVER, "chat, completions or inferflow.", metavar="NAME")] = Protocol.CHAT,
+    protocol: Annotated[
+        Protocol, _option(SERVER, "chat, completions, generate or inferflow.", metavar="NAME")
+    ] = Protocol.CHAT,
     api_key: Annotated[str | None, _option(SERVER, "Sent as a bearer token.", envvar="TOKENMILL_API_KEY")] = None,
     extra_body: Annotated[
         str | None, _option(SERVER, "A JSON object merged into every request; null removes a field.", metavar="JSON")

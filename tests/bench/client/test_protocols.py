@@ -9,6 +9,7 @@ from tokenmill.bench.client.protocols import PROTOCOLS, RequestFailedError, fail
 from tokenmill.bench.client.session import Stream
 from tokenmill.bench.client.target import Target
 from tokenmill.bench.results import Trace
+from tokenmill.bench.workload.prompt import Prompt
 from tokenmill.errors import SettingsError
 
 DONE = b"data: [DONE]\n\n"
@@ -131,3 +132,26 @@ def test_a_bad_url_is_refused_without_showing_a_secret(url):
 def test_outside_text_loses_the_key_and_control_codes():
     assert Target("a", "sk-12345678").clean("bad\x1b[2J\nkey:sk-12345678x") == "bad [2J key:[API key]x"
     assert Target("a", "x").clean("max x") == "max [API key]"
+
+
+def test_an_answer_from_documents_gives_its_stages():
+    timings = {"prefill": {"current": 0.5, "mean": 9}, "overall": {"current": 2}, "=unknown": {"current": 1}}
+    last = {"content": "", "finish_reason": "stop", "usage": {"completion_tokens": 2}, "timings": timings}
+    events = [f"data: {json.dumps(event)}\n\n".encode() for event in ({"content": "A"}, {"content": "bc"}, last)]
+    trace = read([*events, DONE], "generate")
+    assert (trace.chunks_s, trace.output_tokens, trace.finish_reason) == ([0, 1], 2, "stop")
+    assert trace.stages_s == {"prefill": 0.5, "overall": 2}
+    with pytest.raises(RequestFailedError, match="it broke"):
+        read([events[0], b'data: {"error": {"message": "it broke"}}\n\n'], "generate")
+
+
+def test_a_chat_becomes_a_question_with_its_history():
+    turns = [("system", "Be brief."), ("user", "Who?"), ("assistant", "She."), ("user", "When?")]
+    body = PROTOCOLS["generate"].body("m", Prompt([{"role": role, "content": text} for role, text in turns], 8))
+    assert (body["content"], body["prompts"]) == ("When?", {"system": "Be brief."})
+    assert body["messageHistory"] == [{"type": "user", "content": "Who?"}, {"type": "system", "content": "She."}]
+
+
+def test_drafted_tokens_are_read_from_llama_cpps_keys():
+    trace = read([delta("stop", content="a"), b'data: {"timings": {"draft_n": 9, "draft_n_accepted": 4}}\n\n', DONE])
+    assert (trace.drafted_tokens, trace.accepted_tokens) == (9, 4)

@@ -1,16 +1,18 @@
 import csv
 import io
+from dataclasses import replace
 
 import pytest
 
 from support.browser import chromium
-from support.load_tests import level, results, trace
+from support.load_tests import WORKLOAD, level, results, trace, warnings
 from support.programs import require
 from tokenmill.bench.analysis.comparison import compare
 from tokenmill.bench.analysis.definitions import FIGURES, TWO_THROUGHPUTS
 from tokenmill.bench.report import pages, spreadsheets, terminal
 from tokenmill.bench.report.charts import build_charts
 from tokenmill.bench.report.images import draw_images
+from tokenmill.bench.report.stages import stage_charts
 from tokenmill.bench.results import Finding, ServerView
 
 MARKUP = "</script><img src=x onerror=alert(1)><a href='x'>[/bold] $\\frac$"
@@ -94,3 +96,39 @@ def test_both_pages_draw_offline_in_a_browser_and_text_stays_text(tmp_path):
     assert TWO_THROUGHPUTS in texts["run"]
     assert all(FIGURES[key].definition in texts["run"] for key in ("ttft_s", "total_s", "latency_s", "itl_s"))
     assert texts["comparison"].index("The model differs") < texts["comparison"].index("System throughput")
+
+
+def test_the_stages_of_answers_from_documents_stack_up_to_overall(capsys):
+    def answer(queue_s):
+        stages = {"hybrid_query_search": 1, "index_and_retrieve": 1, "queue": queue_s, "overall": queue_s + 1.5}
+        return trace(stages_s=stages)
+
+    run = results([level([answer(0)]), level([trace(error="overload"), answer(2), answer(4)], users=3)])
+    (chart,) = stage_charts({"": run})
+    assert chart.bars == ["1 user", "3 users"]
+    layers = {layer.name: [point.y for point in layer.points] for layer in chart.series}
+    assert layers == {"hybrid_query_search": [1, 1], "queue": [0, 3], "the rest": [0.5, 0.5]}
+    assert "queue at 3 users, with 3.00 s of 4.50 s" in chart.sentences[0]
+    assert stage_charts({"": sweep()}) == []
+
+    rows = csv.DictReader(io.StringIO(spreadsheets.requests_csv(run).decode()))
+    assert [row["queue_s"] for row in rows] == ["0", "", "2", "4"]
+    terminal.print_run(run)
+    assert "index_and_retrieve 1.00 s 1.00 s" in " ".join(capsys.readouterr().out.split())
+    assert "no_search" not in warnings(run.levels[0])
+    assert "no_search" in warnings(level([trace(stages_s={"hybrid_query_search": 0, "overall": 1})]))
+
+
+def test_accepted_drafts_are_reported_and_doubted_unless_the_answers_are_natural(capsys):
+    traces = [trace(chunks=10, drafted_tokens=8, accepted_tokens=6), trace(chunks=10)]
+    synthetic = level(traces)
+    assert (synthetic.acceptance_rate, synthetic.speculated_share) == (0.75, 0.3)
+    terminal.print_run(results([synthetic]))
+    assert "75% 30%" in " ".join(capsys.readouterr().out.split())
+
+    own = replace(WORKLOAD, prompts_sha256="abc")
+    assert "flatters speculative decoding" in warnings(synthetic)["speculation"]
+    assert "speculation" in warnings(level(traces, workload=replace(own, body={"ignore_eos": True})))
+    assert "speculation" not in warnings(level(traces, workload=own))
+    comparison = compare(results([level([trace(chunks=10)] * 2)]), results([synthetic]), ("plain", "drafting"))
+    assert "speculation" in warnings(comparison)

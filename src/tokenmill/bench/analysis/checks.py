@@ -14,6 +14,7 @@ STALL_S = 0.05
 BUSY_CPU_SHARE = 0.9
 BATCHED_TOKENS_PER_CHUNK = 1.2  # a character that spans tokens joins a few chunks on any server
 UNPLANNED_HIT_RATE = 0.5  # a chat template alone can be a good part of a short prompt
+SPECULATED_SHARE = 0.05  # of output tokens; less moves no figure much
 MAX_MESSAGES = 3
 
 
@@ -40,9 +41,9 @@ def _no_usage(level: Level, _: Workload) -> str | None:
     return f"The server sent no `usage`, so prompt lengths are unchecked. {outcome}"
 
 
-def _input_lengths(level: Level, _: Workload) -> str | None:
+def _input_lengths(level: Level, workload: Workload) -> str | None:
     pairs = [(trace.asked_input_tokens, trace.input_tokens) for trace in answered(level.raw_requests)]
-    if not (means := _mismatch(pairs)):
+    if workload.protocol == "generate" or not (means := _mismatch(pairs)):  # there, the server adds passages
         return None
     return f"Prompts were not as long as asked: {means}, chat template included."
 
@@ -88,9 +89,33 @@ def _cache(level: Level, workload: Workload) -> str | None:
     planned = workload.prefix_tokens / (level.input_tokens.mean or 1)
     if level.cache_hit_rate is None or level.cache_hit_rate <= planned + (1 - planned) * UNPLANNED_HIT_RATE:
         return None
+    if workload.protocol == "generate":
+        cause = "The questions may all find the same passages."
+    else:
+        cause = "The prompts may be mostly chat template, or their --seed may have been used before."
     return (
         f"{level.cache_hit_rate:.0%} of prompt tokens came from the server's cache, which flatters its first tokens. "
-        "The prompts may be mostly chat template, or their --seed may have been used before."
+        + cause
+    )
+
+
+def _speculation(level: Level, workload: Workload) -> str | None:
+    natural = workload.prompts_sha256 and not workload.body.get("ignore_eos")
+    if natural or (level.speculated_share or 0.0) < SPECULATED_SHARE:
+        return None
+    return (
+        f"{show(level.speculated_share, 'share')} of the output tokens were accepted drafts. Answers to synthetic "
+        "prompts, or past their natural end, tend to loop, which flatters speculative decoding. "
+        "Use your own --prompts without ignore_eos, or serve with --draft none."
+    )
+
+
+def _no_search(level: Level, _: Workload) -> str | None:
+    if not level.stages_s or any(trace.stages_s.get("hybrid_query_search") for trace in level.raw_requests):
+        return None
+    return (
+        "No request searched any documents. Add some with `tokenmill ingest`, "
+        "or give a long rawText among the `sources` in --extra-body."
     )
 
 
@@ -146,6 +171,8 @@ _CHECKS: dict[str, Callable[[Level, Workload], str | None]] = {
     "single_chunk": _single_chunks,
     "batched_chunks": _batched_chunks,
     "cache": _cache,
+    "speculation": _speculation,
+    "no_search": _no_search,
     "client_lag": _client_lag,
     "client_backlog": _backlog,
     "saturation": _saturation,

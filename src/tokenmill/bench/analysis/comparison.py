@@ -19,7 +19,7 @@ COMPARED = (
     ("itl_s", "p95"),
 )
 LENGTH_TOLERANCE = 0.02
-HIT_RATE_TOLERANCE = 0.05
+SHARE_TOLERANCE = 0.05
 ROUND_TRIP_TOLERANCE_S = 0.002
 _NOT_SAMPLING = ("ignore_eos", "stream_options")
 
@@ -163,9 +163,12 @@ def _level_differences(pairs: list[tuple[Level, Level]]) -> Iterator[_Difference
     ):
         if first != second and (not first or not second or abs(second / first - 1) > LENGTH_TOLERANCE):
             yield code, subject, show(first, "count"), show(second, "count")
-    first, second = means(lambda level: level.cache_hit_rate)
-    if abs((first or 0.0) - (second or 0.0)) > HIT_RATE_TOLERANCE:
-        yield "cache_hits", "The prefix cache's hit rate differs", show(first, "share"), show(second, "share")
+    for code, subject, (first, second) in (
+        ("cache_hits", "The prefix cache's hit rate differs", means(lambda level: level.cache_hit_rate)),
+        ("speculation", "The output's share of accepted drafts differs", means(lambda level: level.speculated_share)),
+    ):
+        if abs((first or 0.0) - (second or 0.0)) > SHARE_TOLERANCE:
+            yield code, subject, show(first, "share"), show(second, "share")
     if any(one.requests != two.requests and "requests" in (one.ended_by, two.ended_by) for one, two in pairs):
         counts = [", ".join(str(level.requests) for level in side) for side in sides]
         yield "requests", "The number of requests per level differs", counts[0], counts[1]

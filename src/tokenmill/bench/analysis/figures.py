@@ -2,7 +2,7 @@
 
 import itertools
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean, median
 
 from tokenmill.bench.analysis.samples import SAMPLES, answered, end_s, output_tokens, samples
@@ -53,7 +53,10 @@ def measure_level(
         total_from_due_s=distribution("total_from_due_s"),
         input_tokens=summarize(trace.input_tokens for trace in good if trace.input_tokens is not None),
         output_tokens=summarize(counts),
-        cache_hit_rate=_cache_hit_rate(good),
+        cache_hit_rate=_share((trace.cached_tokens, trace.input_tokens) for trace in good),
+        acceptance_rate=_share((trace.accepted_tokens, trace.drafted_tokens) for trace in good),
+        speculated_share=_speculated_share(good),
+        stages_s=_stages(good),
         single_chunk_answers=sum(not SAMPLES["latency_s"](trace) for trace in good),
         mean_in_flight=_mean_in_flight(traces),
         peak_in_flight=_peak_in_flight(traces),
@@ -103,11 +106,22 @@ def _peak_throughput(good: Sequence[Trace], start: float, end: float) -> float:
     return max(slices) / width
 
 
-def _cache_hit_rate(good: Sequence[Trace]) -> float | None:
-    told = [trace for trace in good if trace.cached_tokens is not None and trace.input_tokens]
-    if not told:
+def _share(pairs: Iterable[tuple[int | None, int | None]]) -> float | None:
+    """The sum of the parts over the sum of the wholes, where the server told both."""
+    told = [(part, whole) for part, whole in pairs if part is not None and whole]
+    return sum(part for part, _ in told) / sum(whole for _, whole in told) if told else None
+
+
+def _speculated_share(good: Sequence[Trace]) -> float | None:
+    """llama.cpp leaves the counts out of an answer for which it drafted nothing."""
+    if not any(trace.drafted_tokens for trace in good):
         return None
-    return sum(trace.cached_tokens or 0 for trace in told) / sum(trace.input_tokens or 0 for trace in told)
+    return _share((trace.accepted_tokens or 0, output_tokens(trace)) for trace in good)
+
+
+def _stages(good: Sequence[Trace]) -> dict[str, Distribution]:
+    names = dict.fromkeys(name for trace in good for name in trace.stages_s)
+    return {name: summarize(trace.stages_s[name] for trace in good if name in trace.stages_s) for name in names}
 
 
 def _mean_in_flight(traces: Sequence[Trace]) -> float:

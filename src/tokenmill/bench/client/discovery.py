@@ -54,8 +54,13 @@ async def _tokenmill_facts(session: Session, facts: ServerFacts) -> ServerFacts 
     model = next((each for each in models if session.model in (None, pick(each, str, "model_name"))), None)
     if pick(model, str, "model_name") is None:
         return None
-    threads = pick(model, int, "threads")
-    parts = [pick(model, str, "hardware"), threads and f"{threads} thread{'s' * (threads != 1)}"]
+    replicas = sum(pick(each, str, "model_name") == model["model_name"] for each in models)
+    threads, places = pick(model, int, "threads"), pick(model, int, "max_concurrent")
+    parts = [
+        pick(model, str, "hardware"),
+        threads and f"{threads} thread{'s' * (threads != 1)}",
+        replicas > 1 and f"{replicas} replicas",
+    ]
     return replace(
         facts,
         model=_text(session, pick(model, str, "model_name")),
@@ -64,7 +69,7 @@ async def _tokenmill_facts(session: Session, facts: ServerFacts) -> ServerFacts 
         weights=_text(session, pick(model, str, "weights")),
         kv_cache=_text(session, pick(model, str, "kv_cache")),
         max_context=pick(model, int, "max_context"),
-        max_concurrent=pick(model, int, "max_concurrent"),
+        max_concurrent=places and places * replicas,
     )
 
 

@@ -1,6 +1,7 @@
 """The wire formats. Each builds a request and reads the lines of its streamed answer; nothing else knows them."""
 
 import json
+import math
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
@@ -10,6 +11,7 @@ from tokenmill.bench.client.target import Target
 from tokenmill.bench.results import Trace
 from tokenmill.bench.workload.prompt import Content, Prompt, TokenIds, message_text
 from tokenmill.errors import ErrorClass
+from tokenmill.types.observation import RETRIEVAL_TIMINGS
 
 _CLASS_BY_STATUS: dict[int, ErrorClass] = {
     408: "timeout",
@@ -36,6 +38,7 @@ class RequestFailedError(Exception):
 class WireProtocol(ABC):
     lists_models: ClassVar[bool] = True
     takes_token_ids: ClassVar[bool] = False
+    retrieves: ClassVar[bool] = False  # the server adds passages, so a prompt's length is not ours to set
 
     @abstractmethod
     def url(self, target: Target) -> str: ...
@@ -48,14 +51,8 @@ class WireProtocol(ABC):
         """Adds one line that is not blank to the trace. True if it closes the stream. Runs once per chunk."""
 
 
-class _OpenAI(WireProtocol):
-    def _common(self, model: str | None, prompt: Prompt) -> dict[str, Any]:
-        return {
-            "model": model,
-            "max_tokens": prompt.output_tokens,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
+class _EventStream(WireProtocol):
+    """Server-sent events of JSON, closed by `[DONE]`."""
 
     def read(self, line: bytes, arrived_s: float, trace: Trace) -> bool:
         if not line.startswith(b"data:"):
@@ -65,11 +62,10 @@ class _OpenAI(WireProtocol):
         if len(line) < 16 and line[5:].strip() in (b"[DONE]", b""):
             return b"[DONE]" in line
         event = _parse(line[5:])
-        choices = event.get("choices")
-        if event.get("error") or (choices is None and "message" in event):
+        choice = self._choice(event)
+        if event.get("error") or (not choice and "message" in event):
             raise failure_from(line[5:], "Error inside the stream")
-        if choices:
-            choice = choices[0]
+        if choice:
             if chars := self._count_chars(choice):
                 trace.chunks_s.append(arrived_s)
                 trace.output_chars += chars
@@ -82,7 +78,24 @@ class _OpenAI(WireProtocol):
         return False
 
     @abstractmethod
+    def _choice(self, event: dict[str, Any]) -> Any:
+        """The part of an event that holds text and a finish reason, if it has one."""
+
+    @abstractmethod
     def _count_chars(self, choice: dict[str, Any]) -> int: ...
+
+
+class _OpenAI(_EventStream):
+    def _common(self, model: str | None, prompt: Prompt) -> dict[str, Any]:
+        return {
+            "model": model,
+            "max_tokens": prompt.output_tokens,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+
+    def _choice(self, event: dict[str, Any]) -> Any:
+        return (choices := event.get("choices")) and choices[0]
 
 
 class Chat(_OpenAI):
@@ -120,6 +133,41 @@ class Completions(_OpenAI):
         return len(choice.get("text") or "")
 
 
+class Generate(_EventStream):
+    """Answers from documents. The last event has the timings of each stage."""
+
+    retrieves = True
+
+    def url(self, target: Target) -> str:
+        return f"{target.root}/generate"
+
+    def body(self, model: str | None, prompt: Prompt) -> dict[str, Any]:
+        content = prompt.content
+        turns = content if isinstance(content, list) else [{"role": "user", "content": content}]
+        system = [message_text(turn) for turn in turns if turn.get("role") == "system"]
+        history = [
+            # In this protocol "system" is the model's own earlier answer.
+            {"type": "user" if turn.get("role") == "user" else "system", "content": message_text(turn)}
+            for turn in turns[:-1]
+            if turn.get("role") != "system"
+        ]
+        return {
+            "model": model,
+            "task": "generate",
+            "content": message_text(turns[-1]),
+            "messageHistory": history or None,
+            "prompts": {"system": "\n\n".join(system)} if system else None,
+            "max_tokens": prompt.output_tokens,
+            "stream": True,
+        }
+
+    def _choice(self, event: dict[str, Any]) -> Any:
+        return "content" in event and event
+
+    def _count_chars(self, choice: dict[str, Any]) -> int:
+        return len(choice["content"] or "")
+
+
 class Inferflow(WireProtocol):
     """Bare JSON objects, each with the text of one or more tokens. Errors come with HTTP 200."""
 
@@ -149,7 +197,12 @@ class Inferflow(WireProtocol):
         return bool(event.get("is_end"))
 
 
-PROTOCOLS: dict[str, WireProtocol] = {"chat": Chat(), "completions": Completions(), "inferflow": Inferflow()}
+PROTOCOLS: dict[str, WireProtocol] = {
+    "chat": Chat(),
+    "completions": Completions(),
+    "generate": Generate(),
+    "inferflow": Inferflow(),
+}
 
 
 def failure_from(body: bytes, context: str, status: int | None = None) -> RequestFailedError:
@@ -185,11 +238,16 @@ def _parse(data: bytes) -> Any:
 
 
 def _read_counts(event: dict[str, Any], trace: Trace) -> None:
-    usage = event.get("usage") or {}
+    usage, timings = event.get("usage") or {}, event.get("timings") or {}
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
     trace.input_tokens = _count(usage.get("prompt_tokens"), trace.input_tokens)
     trace.output_tokens = _count(usage.get("completion_tokens"), trace.output_tokens)
-    trace.cached_tokens = _count(cached, _count((event.get("timings") or {}).get("cache_n"), trace.cached_tokens))
+    trace.cached_tokens = _count(cached, _count(timings.get("cache_n"), trace.cached_tokens))
+    trace.drafted_tokens = _count(timings.get("draft_n"), trace.drafted_tokens)
+    trace.accepted_tokens = _count(timings.get("draft_n_accepted"), trace.accepted_tokens)
+    if "overall" in timings:
+        seconds = {name: float(timings[name]["current"]) for name in RETRIEVAL_TIMINGS if name in timings}
+        trace.stages_s = {name: value for name, value in seconds.items() if 0 <= value < math.inf}
 
 
 def _count(value: object, otherwise: int | None) -> int | None:

@@ -107,7 +107,7 @@ class Stream:
             if line and line != b"\r" and not self.closed:
                 try:
                     self.closed = self._read(line, arrived_s, self.trace)
-                except (ValueError, TypeError, AttributeError, LookupError, RecursionError):
+                except (ValueError, TypeError, AttributeError, LookupError, OverflowError, RecursionError):
                     text = line[:MAX_ERROR_BYTES].decode(errors="replace")
                     raise RequestFailedError("internal", f"The stream holds a malformed event: {text}") from None
         if len(self._pending) > MAX_LINE_BYTES:

@@ -18,6 +18,7 @@ PROBE = "Say more: naïve café 1234567 def f(x): return x**2 你好 unbelievabl
 PROBE_OUTPUT_TOKENS = 4
 ATTEMPTS = 4  # a server that fails now and then is still worth measuring
 DEFAULT_INPUT_TOKENS = "128"
+DEFAULT_QUESTION_WORDS = "16"
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,9 @@ class Prepared:
 
 
 async def prepare(session: Session, settings: BenchSettings, seed: int) -> Prepared:
-    inputs = Lengths.parse(settings.input_tokens or DEFAULT_INPUT_TOKENS, "--input-tokens")
+    retrieves = session.protocol.retrieves
+    default_input = DEFAULT_QUESTION_WORDS if retrieves else DEFAULT_INPUT_TOKENS
+    inputs = Lengths.parse(settings.input_tokens or default_input, "--input-tokens")
     outputs = Lengths.parse(settings.output_tokens, "--output-tokens")
     if settings.prefix_tokens >= inputs.first:
         raise SettingsError(f"--prefix-tokens is a part of --input-tokens, so it must be below {inputs.first}.")
@@ -47,9 +50,9 @@ async def prepare(session: Session, settings: BenchSettings, seed: int) -> Prepa
     if settings.prompts and own:
         prompts, source = FilePrompts(own, outputs, seed), session.target.clean(settings.prompts.name)
     else:
-        ruler = await _measure(session)
+        ruler = Ruler() if retrieves else await _measure(session)
         prompts = SyntheticPrompts(ruler, inputs, outputs, settings.prefix_tokens, seed)
-        source = "synthetic token ids" if ruler.uses_ids else "synthetic text"
+        source = "synthetic token ids" if ruler.uses_ids else "synthetic questions" if retrieves else "synthetic text"
     workload = Workload(
         protocol=settings.protocol,
         prompts=source,
@@ -66,7 +69,7 @@ async def prepare(session: Session, settings: BenchSettings, seed: int) -> Prepa
         timeout_s=settings.timeout_s,
         warm_up=settings.warm_up,
     )
-    server = replace(server, probe_tokens=probe.input_tokens, round_trip_s=round_trip_s)
+    server = replace(server, probe_tokens=None if retrieves else probe.input_tokens, round_trip_s=round_trip_s)
     return Prepared(prompts, server, workload, _model_warnings(session, list(models), settings))
 
 

@@ -1,7 +1,7 @@
-"""The five plots as plain data, each with a sentence about this run. `images` and `pages` draw them."""
+"""The plots as plain data, each with a sentence about this run. `images` and `pages` draw them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tokenmill.bench.analysis.definitions import FIGURES, TWO_THROUGHPUTS, figure_value, show
 from tokenmill.bench.results import Level, Results
@@ -42,6 +42,7 @@ class Chart:
     x_ticks: list[float]  # the loads; empty where the axis is a figure
     log_x: bool
     answer_x: float | None  # the most load that met the objective
+    bars: list[str] = field(default_factory=list)  # if any, each series is a layer of these stacked bars
 
     @property
     def has_thin_points(self) -> bool:

@@ -14,6 +14,7 @@ from tokenmill.bench.report.charts import Chart, Series
 INK, MUTED, GRID, ANSWER = "#111827", "#5b6472", "#e5e7eb", "#0d8a6a"
 WIDTH_IN, PLOT_IN, LINE_IN = 8.0, 4.5, 0.19
 WRAP_CHARS = 106
+LEVEL_LABELS = 6  # that fit side by side
 
 
 def draw_images(chart: Chart) -> dict[str, bytes]:
@@ -37,13 +38,16 @@ def _figure(chart: Chart) -> Figure:
     figure.text(0.03, 1 - 0.2 / height, chart.title, size=14, weight="bold", color=INK, va="top")
     figure.text(0.03, 1 - 0.52 / height, "\n".join(lines), size=9.5, color=MUTED, va="top", linespacing=1.4)
     axes = figure.add_axes((0.125, 0.6 / height, 0.84, (PLOT_IN - 1.35) / height))
-    for series in chart.series:
-        _draw_series(axes, series, labelled=not chart.x_ticks)
+    if chart.bars:
+        _draw_bars(axes, chart)
+    else:
+        for series in chart.series:
+            _draw_series(axes, series, labelled=not chart.x_ticks)
     if chart.answer_x:
         axes.axvline(chart.answer_x, color=ANSWER, linestyle=":", label="most that meet the objective")
     if chart.has_thin_points:
         axes.plot([], [], "o", color=MUTED, markerfacecolor="white", label="too few samples")
-    if len(axes.get_legend_handles_labels()[0]) > 1:
+    if chart.bars or len(axes.get_legend_handles_labels()[0]) > 1:
         axes.legend(loc="lower left", bbox_to_anchor=(-0.01, 1), ncols=4, frameon=False, fontsize=8.5)
     _style(axes, chart)
     return figure
@@ -60,19 +64,29 @@ def _draw_series(axes: Axes, series: Series, *, labelled: bool) -> None:
         axes.annotate(point.caption, (point.x, point.y), offset, textcoords="offset points", size=8, color=series.color)
 
 
+def _draw_bars(axes: Axes, chart: Chart) -> None:
+    tops = [0.0] * len(chart.bars)
+    for series in chart.series:
+        heights = [point.y for point in series.points]
+        axes.bar(range(len(tops)), heights, 0.6, tops, color=series.color, label=series.name)
+        tops = [top + height for top, height in zip(tops, heights, strict=True)]
+
+
 def _style(axes: Axes, chart: Chart) -> None:
     if chart.log_x:
         axes.set_xscale("log")
         axes.xaxis.set_minor_locator(NullLocator())
     if chart.x_ticks:
         axes.set_xticks(chart.x_ticks)
-    else:
+    elif not chart.bars:
         axes.set_xlim(0, 1.15 * axes.get_xlim()[1])
     axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
     for axis, title in ((axes.xaxis, chart.x_title), (axes.yaxis, chart.y_title)):
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.6g}"))
         axis.set_label_text(title, color=MUTED)
-    axes.grid(color=GRID)
+    if chart.bars:
+        axes.set_xticks(range(len(chart.bars)), chart.bars, rotation=30 if len(chart.bars) > LEVEL_LABELS else 0)
+    axes.grid(color=GRID, axis="y" if chart.bars else "both")
     axes.set_axisbelow(True)
     axes.tick_params(colors=MUTED, length=0, pad=6)
     axes.spines[["top", "right", "left"]].set_visible(False)

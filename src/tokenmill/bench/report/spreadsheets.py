@@ -11,7 +11,7 @@ from tokenmill.stats import Distribution
 
 _Row = dict[str, object]
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-_NESTED = ("errors", "client", "warnings", "slo", "server_view", "raw_requests")
+_NESTED = ("errors", "stages_s", "client", "warnings", "slo", "server_view", "raw_requests")
 
 
 def levels_csv(results: Results) -> bytes:
@@ -33,6 +33,7 @@ def _level_row(level: Level) -> _Row:
             row[name] = value
     return row | {
         **{f"errors_{name}": count for name, count in level.errors.items()},
+        **{f"{name}_s_mean": seconds.mean for name, seconds in level.stages_s.items()},
         "slo": level.slo and level.slo.outcome,
         "goodput_requests_per_s": level.slo and level.slo.goodput_requests_per_s,
         "goodput_tokens_per_s": level.slo and level.slo.goodput_tokens_per_s,
@@ -47,14 +48,20 @@ def _request_row(level: Level, trace: Trace) -> _Row:
         "rate_per_s": level.rate_per_s,
         **{key: None if trace.error else next(iter(SAMPLES[key](trace)), None) for key in keys},
         "chunks": len(trace.chunks_s),
-        **{field.name: getattr(trace, field.name) for field in fields(trace) if field.name != "chunks_s"},
+        **{
+            field.name: getattr(trace, field.name)
+            for field in fields(trace)
+            if field.name not in ("chunks_s", "stages_s")
+        },
+        **{f"{name}_s": seconds for name, seconds in trace.stages_s.items()},
     }
 
 
 def _csv(rows: Sequence[_Row]) -> bytes:
     writer = csv.writer(text := io.StringIO())
-    writer.writerow(rows[0])
-    writer.writerows(map(_cell, row.values()) for row in rows)
+    columns = dict.fromkeys(name for row in rows for name in row)  # a failed request has no stages
+    writer.writerow(columns)
+    writer.writerows([_cell(row.get(name)) for name in columns] for row in rows)
     return text.getvalue().encode()
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from tokenmill.bench.analysis.comparison import Comparison, Ratio
 from tokenmill.bench.analysis.definitions import FIGURES, TWO_THROUGHPUTS, figure_value, show
 from tokenmill.bench.results import Level, Results
+from tokenmill.stats import Distribution
 
 THIN_MARK = "*"
 THIN_NOTE = f"{THIN_MARK} Too few samples: this percentile is simply the largest. Percentiles are nearest-rank."
@@ -48,6 +49,10 @@ def summary_tables(results: Results) -> list[Table]:
     notes = [_defined(name, key) for name, key in rates]
     if any(level.output_tokens_per_s is None for level in levels):
         throughput.append(("Characters/s", lambda level: show(level.output_chars_per_s, "tokens/s")))
+    if any(level.acceptance_rate is not None for level in levels):
+        throughput.append(("Drafts accepted", lambda level: show(level.acceptance_rate, "share")))
+        throughput.append(("From drafts", lambda level: show(level.speculated_share, "share")))
+        notes.append("Drafts accepted: of the drafted tokens. From drafts: the same tokens, as a share of the output.")
     return [
         *([_objective_table(levels)] if results.answer else []),
         _table("Throughput in tokens/s", levels, throughput, [*notes, TWO_THROUGHPUTS]),
@@ -57,6 +62,7 @@ def summary_tables(results: Results) -> list[Table]:
             [_figure(f"{name} {part}", key, part) for name, key, parts in times for part in parts],
             [_defined(name, key) for name, key, _ in times],
         ),
+        *([_stages_table(levels)] if any(level.stages_s for level in levels) else []),
     ]
 
 
@@ -187,6 +193,16 @@ def _objective_table(levels: Sequence[Level]) -> Table:
     header = ["Load", "Verdict", "Because", "Good", "Goodput requests/s", "Goodput tokens/s"]
     note = "A good request keeps every limit by itself; a failed one is a miss. Goodput counts only the good ones."
     return Table("The objective", header, rows, [note], text_columns=(0, 1, 2))
+
+
+def _stages_table(levels: Sequence[Level]) -> Table:
+    """A row per stage, since there are more of them than levels."""
+    rows = [
+        [name, *(show(level.stages_s.get(name, Distribution()).mean, "s") for level in levels)]
+        for name in dict.fromkeys(name for level in levels for name in level.stages_s)
+    ]
+    note = "Means of the replies' own timings. index_and_retrieve includes the stages above it, and overall all."
+    return Table("Stages of an answer", ["Stage", *(level.label for level in levels)], rows, [note])
 
 
 def _defined(name: str, key: str) -> str:

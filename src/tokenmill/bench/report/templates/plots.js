@@ -1,4 +1,4 @@
-// Draws the charts that report/charts.py describes.
+// Draws the charts that report/charts.py and stages.py describe.
 const style = getComputedStyle(document.documentElement);
 const color = (name) => style.getPropertyValue(name).trim();
 // Plotly reads tags and formulas in names and labels, and a run's name is the user's text.
@@ -26,6 +26,19 @@ function line(series) {
   };
 }
 
+function layer(series) {
+  return {
+    type: "bar",
+    name: asText(series.name),
+    x: series.points.map((point) => point.x),
+    y: series.points.map((point) => point.y),
+    width: 0.6,
+    marker: { color: series.color },
+    hovertemplate: "%{y:,.4~r} s",
+    hoverlabel: { namelength: -1 },
+  };
+}
+
 function layout(chart) {
   const axis = (text) => ({
     title: { text, standoff: 10 },
@@ -39,13 +52,15 @@ function layout(chart) {
   const across = chart.x_ticks.length
     ? { type: chart.log_x ? "log" : "linear", tickvals: chart.x_ticks, zeroline: false }
     : { range: [0, 1.2 * most("x")] };
+  const bars = { tickvals: chart.bars.map((_, index) => index), ticktext: chart.bars.map(asText), zeroline: false };
   const answer = { type: "line", x0: chart.answer_x, x1: chart.answer_x, yref: "paper", y0: 0, y1: 1 };
   return {
-    xaxis: { ...axis(chart.x_title), ...across },
-    yaxis: { ...axis(chart.y_title), range: [0, 1.1 * most("y")] },
+    xaxis: { ...axis(chart.x_title), ...(chart.bars.length ? bars : across) },
+    yaxis: { ...axis(chart.y_title), range: chart.bars.length ? undefined : [0, 1.1 * most("y")] },
+    barmode: "stack",
     shapes: chart.answer_x ? [{ ...answer, line: { color: color("--good"), dash: "dot", width: 1.5 } }] : [],
     showlegend: chart.series.length > 1,
-    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal" },
     margin: { l: 56, r: 16, t: 28, b: 44 },
     font: { family: style.fontFamily, size: 12, color: color("--muted") },
     paper_bgcolor: "transparent",
@@ -55,6 +70,7 @@ function layout(chart) {
 
 for (const chart of JSON.parse(document.getElementById("chart-data").textContent)) {
   if (chart.series.length) {
-    Plotly.newPlot(chart.slug, chart.series.map(line), layout(chart), { responsive: true, displayModeBar: false });
+    const traces = chart.series.map(chart.bars.length ? layer : line);
+    Plotly.newPlot(chart.slug, traces, layout(chart), { responsive: true, displayModeBar: false });
   }
 }
