@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from support.server import wait_for
-from support.telemetry import app_without_engine, finished_request, still_model
+from support.telemetry import answer_from_documents, app_without_engine, finished_request, still_model
 
 SINGLE_REQUEST_ROUTES = ["/stats/requests", "/stats/requests/slow"]
 
@@ -17,7 +17,7 @@ SINGLE_REQUEST_ROUTES = ["/stats/requests", "/stats/requests/slow"]
 def client():
     with app_without_engine(still_model(), still_model("other")) as app, httpx.Client(base_url=app.url) as client:
         app.telemetry.record(finished_request(id="slow", ago_s=7200, queue_s=9))
-        app.telemetry.record(finished_request(id="quick", queue_s=1))
+        app.telemetry.record(finished_request(id="quick", queue_s=1, retrieval=answer_from_documents({"decode": 1})))
         app.telemetry.record(finished_request(id="refused", model_name="other", outcome="overload", ago_s=5))
         yield client
 
@@ -51,6 +51,7 @@ def test_a_request_is_found_by_its_id_whatever_its_age(client):
         ("order", "id; DROP TABLE requests"),
         ("outcome", "sad"),
         ("model_name", "nobody"),
+        ("replica", "nowhere"),
         ("model", "mill"),
     ],
     ids=lambda value: value[:12],

@@ -120,7 +120,9 @@ def _workload(covered: Mapping[str, Sequence[Any]], loads: Sequence[Document]) -
     commonest = {name: count for name, count in samplers.most_common(MAX_SAMPLERS) if name}
     if others := samplers.total() - sum(commonest.values()):
         commonest["other"] = others
-    setups = dict.fromkeys(tuple(info[key] for key in ("name", *_SETUP_KEYS)) for info in loads)
+    setups = dict.fromkeys(
+        (info["name"], *(info[key] for key in _SETUP_KEYS), len(set(info.get("gpu_uuids", ())))) for info in loads
+    )
     return {
         **{name: distribution(covered[name]) for name in ("prompt_tokens", "output_tokens", "concurrency")},
         "samplers": commonest,
@@ -129,5 +131,5 @@ def _workload(covered: Mapping[str, Sequence[Any]], loads: Sequence[Document]) -
         "drafted_tokens": drafted_tokens,
         "accepted_tokens": accepted_tokens,
         "acceptance_rate": accepted_tokens / drafted_tokens if drafted_tokens else None,
-        "setups": [dict(zip(("model_name", *_SETUP_KEYS), setup, strict=True)) for setup in setups],
+        "setups": [dict(zip(("model_name", *_SETUP_KEYS, "gpus"), setup, strict=True)) for setup in setups],
     }

@@ -22,7 +22,7 @@ from tokenmill.types.observation import ModelInfo, ObservedModel
 DEFAULT_WINDOW_S = 900.0
 
 _MODEL_KEYS = (
-    "family", "parameters", "weights", "kv_cache", "device", "hardware", "instruction_set", "threads",
+    "family", "task", "parameters", "weights", "kv_cache", "device", "hardware", "instruction_set", "threads",
     "max_context", "max_concurrent", "max_queue", "kv_cache_tokens", "swap_tokens", "read_bytes_per_s",
 )  # fmt: skip
 

@@ -134,7 +134,7 @@ class RequestRecord:
     output_tokens: int = 0
     preemptions: int = 0
     concurrency: int = 0
-    choices: int = 1  # sequences generated for it; the token counts are their sums, the timeline is the first one's
+    choices: int = 1  # sequences generated for it; the token counts are their sums, the timeline is the last to end
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     retrieval: RetrievalRecord | None = None

@@ -8,9 +8,9 @@ from playwright.sync_api import expect
 
 from support.browser import LAPTOP, chromium
 from support.programs import require
-from support.server import PATIENCE_S
-from support.telemetry import app_without_engine, finished_request, still_model
-from tokenmill.types.observation import EngineSnapshot
+from support.server import PATIENCE_S, running_server
+from support.telemetry import answer_from_documents, app_without_engine, dispatch, finished_request, still_model
+from tokenmill.types.observation import EngineSnapshot, GpuReading, Sample
 
 MARKUP = '<a href="#x">b</a><img src=x>%{y}&amp;'
 THROW_ON_POLICY_VIOLATION = """addEventListener("securitypolicyviolation", (event) => {
@@ -66,8 +66,8 @@ def test_every_panel_shows_its_figures_and_what_they_rest_on(browser, busy_app):
         expect(page.locator("#latency tbody tr").first).to_contain_text("Time to first token13.5 s3.5 s3.5 s*")
         expect(page.locator("#errors .meter b")).to_have_text(["0"] * 5)
         expect(page.locator("#memory .headline")).to_contain_text("3 MiB")
-        footers = page.locator("section > footer").all_inner_texts()
-        assert len(footers) == 8
+        footers = page.locator("section:visible > footer").all_inner_texts()
+        assert len(footers) == 9
         for phrase in ("mill · ", " to ", "10 tokens in, 3 out", "concurrency 1", "greedy", "Q8", "Some processor"):
             assert all(phrase in footer for footer in footers)
 
@@ -161,3 +161,66 @@ def test_the_page_starts_empty_rests_while_hidden_and_outlives_a_restart(browser
             with app_without_engine(still_model(), port=app.port, data_dir=tmp_path):
                 expect(page.locator("#connection")).to_have_text("Live")
                 expect(page.locator("#banner")).to_contain_text("Cannot keep history in")
+
+
+def test_a_clusters_page_adds_up_its_replicas_and_shows_their_gpus_ops_and_retrieval(browser):
+    def report(replica, running, search_s):
+        sample = Sample(
+            model_name="mill", start_unix=second - 1, end_unix=second, snapshot=EngineSnapshot(running=running),
+            prompt_tokens_per_s=0, generation_tokens_per_s=0, op_seconds={"decode": {"product": 0.3}},
+            counted={"prefill_steps": 0, "prefill_seconds": 0, "decode_steps": 10, "decode_seconds": 0.4},
+            gpus=(GpuReading(uuid=replica, name="Card", used_bytes=2**30, total_bytes=2**32, utilization_percent=60),),
+        )  # fmt: skip
+        retrieval = answer_from_documents({"hybrid_query_search": search_s, "decode": 2})
+        request = finished_request(id=replica, retrieval=retrieval, drafted_tokens=4, accepted_tokens=3)
+        app.telemetry.receive(dispatch(replica, sample, request))
+
+    second = time.time() - 1
+    with app_without_engine() as app:
+        report("first", 2, 1)
+        report(MARKUP, 5, 3)
+        with dashboard(browser, app, "replica=gone") as page:
+            search = page.locator("#retrieval tr", has_text="hybrid_query_search")
+            expect(page.locator("#processing .legends")).to_contain_text("Running7")
+            expect(search.locator("td")).to_have_text(["3 s", "1 s", "3 s", "2 s", "", "50%"])
+            expect(page.locator("#steps tbody tr")).to_have_text(
+                ["product30 ms75%", "between ops10 ms25%", "Mean of 2040 ms"]
+            )
+            expect(page.locator("#steps")).to_contain_text("75% of 8 drafted tokens accepted")
+            expect(page.locator("#gpu .legends")).to_have_text("Utilisation60%Memory25%")
+            expect(page.locator("#gpu")).to_contain_text("2 GiB of 8 GiB")
+
+            page.select_option("#replica", MARKUP)
+            expect(page.locator("#processing .legends")).to_contain_text("Running5")
+            expect(search.locator("td").nth(1)).to_have_text("3 s")
+            page.click("#requests tbody tr")
+            expect(page.locator("#detail .body")).to_contain_text(f"Replica{MARKUP}")
+            expect(page.locator("#detail .body")).to_contain_text("hybrid_query_search3 s")
+
+
+def test_the_playground_streams_an_answer_and_shows_its_timeline(browser, tiny_model):
+    def ask(question, mode, max_tokens=6):
+        page.select_option("#ask [name=mode]", mode)
+        page.fill("#ask [name=max_tokens]", str(max_tokens))
+        page.fill("#ask textarea", question)
+        page.keyboard.press("Enter")
+        return page.locator(".turn").last
+
+    with running_server(tiny_model, "--threads", 1) as server, dashboard(browser, server) as page:
+        page.click("#open-playground")
+        expect(page.locator("#ask [name=model]")).to_have_value("tiny")
+        page.fill("#ask [name=temperature]", "0")
+        turn = ask(MARKUP, "completion")
+        expect(turn.locator(".legend > span")).to_contain_text(["Queue", "Prefill", "Decode"])
+        expected = server.post("/v1/completions", {"prompt": MARKUP, "max_tokens": 6, "temperature": 0}).json()
+        assert turn.locator("p").all_text_contents() == [MARKUP, expected["choices"][0]["text"]]
+        expect(turn).to_contain_text(f"{expected['usage']['prompt_tokens']} tokens in")
+        turn.get_by_text("Record").click()
+        expect(page.locator("#detail")).to_contain_text("/v1/completions")
+        page.keyboard.press("Escape")
+
+        expect(ask("Hello", "chat").locator(".bar > span")).to_have_count(6)
+        expect(ask("Hello", "documents").locator(".legend")).to_contain_text("hybrid_query_search")
+        expect(ask("Word " * 9000, "completion").locator(".failure")).to_contain_text("tokens")
+        page.click("#clear")
+        expect(page.locator(".turn")).to_have_count(0)

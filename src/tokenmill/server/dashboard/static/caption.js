@@ -5,7 +5,9 @@ import { counted, instant, number, percent } from "./format.js";
 
 export function showCaption(panel, stats, samples, note) {
   const { start_unix, end_unix } = stats.window;
-  const scope = [stats.model_name ?? "All models", `${instant(start_unix)} to ${instant(end_unix)}`, samples];
+  const replicas = stats.replicas.length > 0 && counted(stats.replicas.length, "replica");
+  const source = [stats.model_name ?? "All models", stats.replica ? `replica ${stats.replica}` : replicas];
+  const scope = [...source.filter(Boolean), `${instant(start_unix)} to ${instant(end_unix)}`, samples];
   fill(`${panel} > footer`, note && h("p.hint", note), h("p", scope.join(" · ")), h("p", workload(stats)));
 }
 

@@ -1,8 +1,8 @@
-// The three panels over time. A colour stands for a quantity, and a kind of line for a model.
+// The panels over time. A colour stands for a quantity, and a kind of line for a model.
 
 import { showCaption } from "./caption.js";
 import { fill, find, h } from "./dom.js";
-import { counted, number, percent } from "./format.js";
+import { bytes, counted, number, percent } from "./format.js";
 import { asLabel, colour, plot } from "./plot.js";
 
 const DASHES = [
@@ -12,6 +12,11 @@ const DASHES = [
 ]; // in plotly's words, and in CSS's
 const DAY_S = 86_400;
 
+const PERCENTAGES = {
+  format: (value) => percent(value === null ? null : value / 100),
+  axes: () => ({ yaxis: { range: [0, 104], dtick: 25, ticksuffix: "%" } }),
+};
+
 const CHARTS = [
   {
     panel: "#kv-cache",
@@ -20,11 +25,11 @@ const CHARTS = [
       { key: "cpu_kv_cache_percent", label: "CPU", tone: "pink" },
     ],
     merged: "peak",
-    format: (value) => percent(value / 100),
-    axes: () => ({ yaxis: { range: [0, 104], dtick: 25, ticksuffix: "%" } }),
-    note: (stats) =>
-      stats.workload.setups.some((setup) => setup.device === "cpu") &&
-      "No GPU: “GPU” is the primary pool, in RAM; “CPU” the swap pool.",
+    ...PERCENTAGES,
+    note: ({ workload }) =>
+      workload.setups.some((setup) => setup.gpus > 0)
+        ? "GPU: the pool on the card. CPU: the cache in host memory, and the swap pool."
+        : "No GPU: “GPU” is the primary pool, in RAM; “CPU” the swap pool.",
   },
   {
     panel: "#processing",
@@ -48,9 +53,21 @@ const CHARTS = [
     axes: ([left, right]) => ({ yaxis: rateAxis(left, "blue"), yaxis2: rateAxis(right, "teal") }),
     note: () => "Left axis: generation. Right axis: prompt tokens not cached.",
   },
+  {
+    panel: "#gpu",
+    lines: [
+      { key: "gpu_utilization_percent", label: "Utilisation", tone: "blue", area: true },
+      { key: "gpu_memory_percent", label: "Memory", tone: "violet" },
+    ],
+    isFor: ({ points }) => points.gpu_memory_total_bytes.some(Boolean),
+    merged: "mean utilisation and peak memory",
+    ...PERCENTAGES,
+    note: (_, series) => `Memory of all processes on the cards: ${series.map(lastGpuMemory).join(", ")}.`,
+  },
 ];
 
-export function showCharts(stats, { series, point_seconds }) {
+export function showCharts(stats, history) {
+  const { point_seconds } = history;
   const { start_unix, end_unix, seconds } = stats.window;
   const xaxis = {
     type: "date",
@@ -59,10 +76,13 @@ export function showCharts(stats, { series, point_seconds }) {
     hoverformat: "%b %-d %H:%M:%S",
   };
   const samples = counted(
-    series.flatMap(({ points }) => points.samples).reduce((a, b) => a + b, 0),
+    history.series.flatMap(({ points }) => points.samples).reduce((a, b) => a + b, 0),
     "sample",
   );
   for (const chart of CHARTS) {
+    const series = history.series.filter(chart.isFor ?? Boolean).map(withGpuMemoryPercent);
+    find(chart.panel).hidden = Boolean(chart.isFor) && !series.length;
+    if (find(chart.panel).hidden) continue;
     const traces = series.flatMap((model, index) =>
       chart.lines.map((line) => trace(chart, line, model, index, series)),
     );
@@ -74,8 +94,19 @@ export function showCharts(stats, { series, point_seconds }) {
     );
     plot(find(`${chart.panel} .chart`), traces, { xaxis, message, ...chart.axes(peaks) });
     const merging = point_seconds > 1 ? `, ${chart.merged} per ${number(point_seconds)} s` : "";
-    showCaption(chart.panel, stats, samples + merging, chart.note(stats));
+    showCaption(chart.panel, stats, samples + merging, chart.note(stats, series));
   }
+}
+
+function withGpuMemoryPercent(model) {
+  const { gpu_memory_used_bytes: used, gpu_memory_total_bytes: totals } = model.points;
+  const gpu_memory_percent = totals.map((total, point) => total && (100 * used[point]) / total);
+  return { ...model, points: { ...model.points, gpu_memory_percent } };
+}
+
+function lastGpuMemory({ points }) {
+  const last = (key) => bytes(points[key].findLast(Boolean));
+  return `${last("gpu_memory_used_bytes")} of ${last("gpu_memory_total_bytes")}`;
 }
 
 function trace(chart, { key, label, tone, area, yaxis }, { model_name, points }, index, series) {

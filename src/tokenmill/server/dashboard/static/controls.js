@@ -3,8 +3,8 @@
 import { setKey } from "./api.js";
 import { fill, find, h } from "./dom.js";
 
-const DEFAULTS = { model_name: "", window: "300", until: "", order: "recent", outcome: "" };
-const SELECTS = { model_name: "#model", window: "#range", order: "#order", outcome: "#outcome" };
+const DEFAULTS = { model_name: "", replica: "", window: "300", until: "", order: "recent", outcome: "" };
+const SELECTS = { model_name: "#model", replica: "#replica", window: "#range", order: "#order", outcome: "#outcome" };
 const THEME_ITEM = "tokenmill.theme";
 
 export function currentView() {
@@ -37,13 +37,20 @@ export function setUpControls(onChange) {
   showView();
 }
 
-export function showModelNames(names) {
+export function showChoices({ model_names, replicas, replica }) {
+  showOptions("model_name", "All models", model_names);
+  // The chosen replica stays on offer in a range where it did not serve.
+  showOptions("replica", "All replicas", [...new Set([...replicas, replica].filter(Boolean))]);
+  find("#replica-choice").hidden = !replicas.length && !replica;
+}
+
+function showOptions(parameter, all, names) {
   fill(
-    "#model",
-    h("option", { value: "" }, "All models"),
+    SELECTS[parameter],
+    h("option", { value: "" }, all),
     names.map((name) => h("option", { value: name }, name)),
   );
-  find("#model").value = currentView().model_name;
+  find(SELECTS[parameter]).value = currentView()[parameter];
 }
 
 export function askForKey(reason) {

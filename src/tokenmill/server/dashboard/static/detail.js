@@ -4,7 +4,8 @@ import { Refusal, get } from "./api.js";
 import { emptyState, fill, find, h } from "./dom.js";
 import { counted, duration, instant, number } from "./format.js";
 import { colour, plot } from "./plot.js";
-import { outcomePill, stageBar, stageLegend } from "./stages.js";
+import { RETRIEVAL_STAGES } from "./retrieval.js";
+import { STAGES, outcomePill, stageBar, stageLegend } from "./stages.js";
 
 export function setUpSearch() {
   find("#search").onsubmit = (event) => {
@@ -25,10 +26,10 @@ export async function openRequest(id) {
 }
 
 function describe(request) {
-  const msOf = (stage) => request[`${stage}_ms`];
   const facts = {
     Outcome: [outcomePill(request), ` ${request.status} ${request.error_code ?? request.finish_reason ?? ""}`],
     Model: request.model_name ?? "–",
+    ...(request.replica && { Replica: request.replica }),
     Route: request.route,
     Streamed: request.stream ? "yes" : "no",
     Started: instant(request.started_unix),
@@ -42,20 +43,22 @@ function describe(request) {
     "Token limit": number(request.max_tokens),
     Concurrency: number(request.concurrency),
     "Put aside": counted(request.preemptions, "time"),
+    "Drafted tokens": `${number(request.drafted_tokens)} (${number(request.accepted_tokens)} accepted)`,
   };
   return [
     h(
       "dl.facts",
       Object.entries(facts).map(([name, value]) => h("div", h("dt", name), h("dd", value))),
     ),
-    h(
-      "div.time-split",
-      h("h3", "Stages"),
-      stageBar(msOf),
-      stageLegend((stage) => duration(msOf(stage))),
-    ),
+    timeSplit("Stages", STAGES, (stage) => request[`${stage}_ms`]),
+    request.timings && timeSplit("From documents", RETRIEVAL_STAGES, (stage) => 1000 * request.timings[stage].current),
     request.gaps_ms.length > 0 && h("h3", "Gap before each token, in milliseconds"),
   ];
+}
+
+function timeSplit(title, stages, msOf) {
+  const legend = stageLegend((stage) => duration(msOf(stage)), stages);
+  return h("div.time-split", h("h3", title), stageBar(msOf, { stages }), legend);
 }
 
 function plotGaps(gaps) {

@@ -5,7 +5,7 @@ import { fill, h } from "./dom.js";
 import { counted, duration, percent } from "./format.js";
 import { stageBar, stageLegend } from "./stages.js";
 
-const SETTING = /(--[a-z][a-z-]*(?: (?:Q|B?F)\d+\b)?|max_tokens)/;
+const SETTING = /(--[a-z][a-z-]*(?: (?:Q|B?F)\d+\b)?|max_tokens|num_hits|chunk_size|rawText|documentId)/;
 
 export function showDiagnosis(stats) {
   const problemsFirst = stats.diagnosis.toSorted((a, b) => (b.severity === "problem") - (a.severity === "problem"));

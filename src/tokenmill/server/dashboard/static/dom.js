@@ -29,3 +29,9 @@ export function fill(selector, ...children) {
 
 export const emptyState = (...children) => h("div.empty", ...children);
 export const swatch = (tone) => h("i.swatch", { tone });
+export const track = (share, tone) => h("div.track", h("span", { tone, style: { width: `${share * 100}%` } }));
+
+export function tableHead(names) {
+  const cells = names.map((name) => h("th", name));
+  return h("thead", h("tr", cells));
+}

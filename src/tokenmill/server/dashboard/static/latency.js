@@ -1,7 +1,7 @@
 // The table of percentiles: the whole request first, then each stage.
 
 import { showCaption } from "./caption.js";
-import { emptyState, fill, h, swatch } from "./dom.js";
+import { emptyState, fill, h, swatch, tableHead } from "./dom.js";
 import { counted, duration, number } from "./format.js";
 import { STAGES } from "./stages.js";
 
@@ -16,13 +16,7 @@ export function showLatency(stats) {
   const { latency_ms, stages_ms, coverage, throughput } = stats;
   const table = h(
     "table",
-    h(
-      "thead",
-      h(
-        "tr",
-        ["", "samples", ...COLUMNS].map((name) => h("th", name)),
-      ),
-    ),
+    tableHead(["", "samples", ...COLUMNS]),
     h(
       "tbody.totals",
       TOTALS.map(({ key, label, title }) => row(h("th", { title }, label), latency_ms[key])),
@@ -34,10 +28,10 @@ export function showLatency(stats) {
   );
   fill("#latency .body", coverage.requests ? table : emptyState("No request succeeded in this range."));
   const rate = coverage.requests ? `, ${number(throughput.output_tokens_per_s)} output tokens per second` : "";
-  const warmUps = stats.models.map((model) => duration(model.warm_up_ms)).join(", ");
+  const warmUp = stats.models.length > 0 && duration(Math.max(...stats.models.map((model) => model.warm_up_ms)));
   const notes = [
     table.querySelector(".unreliable") && "* Unreliable: too few samples for this tail.",
-    warmUps && `Warm-up at load (${warmUps}) is not included.`,
+    warmUp && `Warm-up at load (${stats.models.length > 1 ? "up to " : ""}${warmUp}) is not included.`,
   ];
   showCaption("#latency", stats, counted(coverage.requests, "request") + rate, notes.filter(Boolean).join(" "));
 }

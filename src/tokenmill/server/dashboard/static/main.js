@@ -2,12 +2,15 @@
 
 import { Refusal, get, hasKey } from "./api.js";
 import { showCharts } from "./charts.js";
-import { askForKey, changeView, currentView, setUpControls, showModelNames } from "./controls.js";
+import { askForKey, changeView, currentView, setUpControls, showChoices } from "./controls.js";
 import { setUpSearch } from "./detail.js";
 import { showDiagnosis } from "./diagnosis.js";
 import { fill, find, h, setTone } from "./dom.js";
 import { showLatency } from "./latency.js";
 import { showErrors, showMemory } from "./meters.js";
+import { setUpPlayground } from "./playground.js";
+import { showRetrieval } from "./retrieval.js";
+import { showSteps } from "./steps.js";
 import { showRequests } from "./waterfall.js";
 
 const MIN_POLL_S = 5;
@@ -28,9 +31,9 @@ async function refresh() {
   if (waitS) timer = setTimeout(refresh, waitS * 1000);
 }
 
-async function ask({ model_name, window, until, order, outcome }) {
-  const stats = await get("stats", { model_name, window, until });
-  const sameWindow = { model_name, window, until: stats.window.end_unix };
+async function ask({ model_name, replica, window, until, order, outcome }) {
+  const stats = await get("stats", { model_name, replica, window, until });
+  const sameWindow = { model_name, replica, window, until: stats.window.end_unix };
   const [history, listing] = await Promise.all([
     get("stats/series", sameWindow),
     // Single requests may need a stronger key than the rest of the page.
@@ -46,11 +49,13 @@ async function ask({ model_name, window, until, order, outcome }) {
 function show(view, { stats, history, listing }) {
   const isLive = !view.until;
   showConnection(isLive ? "Live" : "History", isLive ? "good" : "muted", { banner: stats.history.problem });
-  showModelNames(stats.model_names);
+  showChoices(stats);
   showDiagnosis(stats);
   showLatency(stats);
   showErrors(stats);
   showMemory(stats, history);
+  showRetrieval(stats);
+  showSteps(stats);
   showRequests(stats, listing, view.order);
   showCharts(stats, history);
   return isLive && pollSeconds(stats);
@@ -71,8 +76,8 @@ function showFailure(error) {
     askForKey(reason);
     return null;
   }
-  if (error.param === "model_name") {
-    changeView({ model_name: "" }); // an old link, to a model that is gone
+  if (["model_name", "replica"].includes(error.param)) {
+    changeView({ [error.param]: "" }); // an old link, to one that is gone
     return null;
   }
   if (error.status === 400) {
@@ -95,5 +100,6 @@ function showConnection(state, tone, { banner, stale = false }) {
 
 setUpControls(refresh);
 setUpSearch();
+setUpPlayground();
 document.addEventListener("visibilitychange", refresh);
 refresh();

@@ -1,7 +1,7 @@
 // The two panels that split a whole into parts: errors by class, and memory by use.
 
 import { showCaption } from "./caption.js";
-import { emptyState, fill, h } from "./dom.js";
+import { emptyState, fill, h, track } from "./dom.js";
 import { bytes, counted, instant, number, percent } from "./format.js";
 
 const ERROR_CLASSES = [
@@ -54,9 +54,5 @@ export function showMemory(stats, { series }) {
 const headline = (figure, note) => h("p.headline", figure, h("span.note", note));
 
 function meter(label, tone, value, share) {
-  return h(
-    "div.meter",
-    h("p", label, h("b", value), h("span.note", percent(share))),
-    h("div.track", h("span", { tone, style: { width: `${share * 100}%` } })),
-  );
+  return h("div.meter", h("p", label, h("b", value), h("span.note", percent(share))), track(share, tone));
 }

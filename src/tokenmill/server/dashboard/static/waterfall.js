@@ -6,9 +6,8 @@ import { askForKey } from "./controls.js";
 import { openRequest } from "./detail.js";
 import { emptyState, fill, h } from "./dom.js";
 import { counted, duration, instant, number } from "./format.js";
-import { outcomePill, stageBar, stageLegend } from "./stages.js";
+import { gapBars, outcomePill, stageBar, stageLegend } from "./stages.js";
 
-const SVG = "http://www.w3.org/2000/svg";
 const ID_TAIL = 8;
 const MAX_SPREAD = 8; // requests spread over more than this many times the longest would be slivers on a clock
 
@@ -25,18 +24,18 @@ export function showRequests(stats, listing, order) {
   }
   const { requests, total } = listing;
   const content = requests.length
-    ? [stageLegend(), table(requests, order)]
+    ? [stageLegend(), table(requests, order, stats.replicas.length > 0)]
     : emptyState("No request to show in this range.");
   fill("#requests .body", content);
   showCaption("#requests", stats, `${number(requests.length)} of ${counted(total, "request")}`);
 }
 
-function table(requests, order) {
+function table(requests, order, inCluster) {
   const axis = timeAxis(requests, order);
   const longestGap = Math.max(...requests.map((request) => request.max_gap_ms ?? 0));
   const head = h(
     "tr",
-    ["Request", "Started", "Model", "Outcome"].map((name) => h("th.left", name)),
+    ["Request", "Started", "Model", ...(inCluster ? ["Replica"] : []), "Outcome"].map((name) => h("th.left", name)),
     ["In", "Out", "First token", "Total"].map((name) => h("th", name)),
     h(
       "th.lane",
@@ -53,7 +52,7 @@ function table(requests, order) {
     h("thead", head),
     h(
       "tbody",
-      requests.map((request) => row(request, axis, longestGap)),
+      requests.map((request) => row(request, axis, longestGap, inCluster)),
     ),
   );
 }
@@ -71,36 +70,25 @@ function timeAxis(requests, order) {
   return { labels: ["0", "Stages since arrival", duration(longestMs)], spanMs: longestMs, offsetMs: () => 0 };
 }
 
-function row(request, axis, longestGap) {
+function row(request, axis, longestGap, inCluster) {
   const along = (ms) => `${(100 * ms) / axis.spanMs}%`;
+  const name = (text) => h("td.left", h("div.name", { title: text ?? "" }, text ?? "–"));
   const place = { marginLeft: along(axis.offsetMs(request)), width: along(request.end_to_end_ms) };
   return h(
     "tr",
     { onclick: () => openRequest(request.id) },
     h("td.left", h("button.id", { title: request.id }, `…${request.id.slice(-ID_TAIL)}`)),
     h("td.left", instant(request.started_unix)),
-    h("td.left", h("div.name", { title: request.model_name ?? "" }, request.model_name ?? "–")),
+    name(request.model_name),
+    inCluster && name(request.replica),
     h("td.left", outcomePill(request)),
     [request.prompt_tokens, request.output_tokens].map((count) => h("td", number(count))),
     [request.ttft_ms, request.end_to_end_ms].map((ms) => h("td", duration(ms))),
     h(
       "td.lane",
-      stageBar((stage) => request[`${stage}_ms`], place),
+      stageBar((stage) => request[`${stage}_ms`], { style: place }),
     ),
     h("td", gapBars(request.gap_profile_ms, longestGap)),
     h("td", duration(request.max_gap_ms)),
   );
-}
-
-/** Heights follow the square root, so that one stall does not flatten every other row. */
-function gapBars(gaps, longestGap) {
-  const svg = document.createElementNS(SVG, "svg");
-  const path = document.createElementNS(SVG, "path");
-  const height = (gap) => Math.max(0.06, Math.sqrt(gap / longestGap) || 0).toFixed(2);
-  path.setAttribute("d", gaps.map((gap, index) => `M${index} 1v-${height(gap)}h.7V1z`).join(""));
-  svg.setAttribute("class", "gaps");
-  svg.setAttribute("viewBox", `0 0 ${Math.max(gaps.length, 20)} 1`);
-  svg.setAttribute("preserveAspectRatio", "none");
-  svg.append(path);
-  return svg;
 }

@@ -1,0 +1,145 @@
+// Ask a model something, and see where the answer's time went.
+
+import { Refusal, get, stream } from "./api.js";
+import { openRequest } from "./detail.js";
+import { fill, find, h } from "./dom.js";
+import { counted, duration, number } from "./format.js";
+import { RETRIEVAL_STAGES } from "./retrieval.js";
+import { STAGES, gapBars, stageBar, stageLegend } from "./stages.js";
+
+const USAGE = { stream_options: { include_usage: true } };
+const SENT_STAGES = STAGES.filter(({ key }) => key !== "transmit"); // a reply cannot know how long it takes to send
+
+// `turns` are the earlier questions and answers.
+const MODES = {
+  chat: {
+    path: "v1/chat/completions",
+    body: (question, turns) => ({ ...USAGE, messages: [...turns, { role: "user", content: question }] }),
+    textOf: (event) => event.choices[0]?.delta.content,
+  },
+  completion: {
+    path: "v1/completions",
+    body: (question) => ({ ...USAGE, prompt: question }),
+    textOf: (event) => event.choices[0]?.text,
+  },
+  documents: {
+    path: "generate",
+    body: (question, turns) => ({
+      task: "generate",
+      content: question,
+      messageHistory: turns.map(({ role, content }) => ({ type: role === "user" ? "user" : "system", content })),
+    }),
+    textOf: (event) => event.content,
+  },
+};
+
+let turns = [];
+let answering = null; // the AbortController of the answer under way
+
+export function setUpPlayground() {
+  const form = find("#ask");
+  find("#open-playground").onclick = open;
+  find("#playground").onclose = () => answering?.abort();
+  form.onsubmit = (event) => {
+    event.preventDefault();
+    if (!answering) ask(Object.fromEntries(new FormData(form)));
+  };
+  form.question.onkeydown = (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    form.requestSubmit();
+  };
+  find("#stop").onclick = () => answering?.abort();
+  find("#clear").onclick = () => {
+    answering?.abort();
+    turns = [];
+    fill("#transcript");
+  };
+}
+
+async function open() {
+  find("#playground").showModal();
+  find("#ask").question.focus();
+  const { models } = await get("stats", { window: 1 }).catch(() => ({ models: [] })); // asking will show the cause
+  const names = new Set(models.filter(({ task }) => task === "generate").map(({ model_name }) => model_name));
+  fill(
+    "#ask [name=model]",
+    [...names].map((name) => h("option", { value: name }, name)),
+  );
+}
+
+async function ask({ question, mode, model, max_tokens, temperature }) {
+  const { path, body, textOf } = MODES[mode];
+  const sampling = { model, max_tokens: Number(max_tokens), temperature: Number(temperature), stream: true };
+  const earlier = turns;
+  const answer = h("p.answer");
+  const card = h("article.turn", h("p.question", question), answer);
+  find("#transcript").append(card);
+  find("#ask").question.value = "";
+  setAnswering(new AbortController());
+  try {
+    const { id, events } = await stream(path, { ...sampling, ...body(question, earlier) }, answering.signal);
+    const arrivals = [];
+    const ending = {};
+    for await (const event of events) {
+      Object.assign(ending, event);
+      if (!textOf(event)) continue;
+      arrivals.push(performance.now());
+      answer.append(textOf(event));
+      card.scrollIntoView({ block: "end" });
+    }
+    earlier.push({ role: "user", content: question }, { role: "assistant", content: answer.textContent });
+    card.append(...sources(ending), timeline(id, ending, arrivals));
+  } catch (error) {
+    card.append(h("p.failure", describe(error)));
+  } finally {
+    setAnswering(null);
+    card.scrollIntoView({ block: "end" });
+  }
+}
+
+function setAnswering(controller) {
+  answering = controller;
+  find("#send").hidden = Boolean(controller);
+  find("#stop").hidden = !controller;
+}
+
+function describe(error) {
+  if (error.name === "AbortError") return "Stopped.";
+  return error instanceof Refusal ? error.message : "The server does not answer.";
+}
+
+function sources({ chunksUsed = [], warnings = [] }) {
+  return [
+    ...warnings.map((warning) => h("p.note", warning)),
+    ...chunksUsed.map(({ documentId, text }, index) =>
+      h("details", h("summary", `[${index + 1}] ${documentId ?? "rawText"}`), h("p.answer", text)),
+    ),
+  ];
+}
+
+function timeline(id, { timings, usage }, arrivals) {
+  const { overall } = timings; // only an answer from documents has it
+  const stages = overall ? RETRIEVAL_STAGES : SENT_STAGES;
+  const msOf = (stage) => (overall ? 1000 * timings[stage].current : timings[`${stage}_ms`]);
+  const gaps = arrivals.slice(1).map((arrival, index) => arrival - arrivals[index]);
+  const facts = [
+    `${duration(overall ? msOf("overall") : timings.total_ms)} in all`,
+    timings.ttft_ms && `first token after ${duration(timings.ttft_ms)}`,
+    `${counted(usage.prompt_tokens, "token")} in (${number(usage.prompt_tokens_details.cached_tokens)} cached)`,
+    `${number(usage.completion_tokens)} out`,
+    msOf("decode") > 0 && `${number((1000 * (usage.completion_tokens - 1)) / msOf("decode"))} tokens/s`,
+    timings.draft_n && `${timings.draft_n_accepted} of ${timings.draft_n} drafted tokens accepted`,
+  ];
+  return h(
+    "div.time-split",
+    stageBar(msOf, { stages }),
+    stageLegend((stage) => duration(msOf(stage)), stages),
+    h(
+      "div.summary",
+      h("span.note", facts.filter(Boolean).join(" · ")),
+      h("span", { title: "Gaps between pieces, as they reached this page" }, gapBars(gaps, Math.max(...gaps))),
+      h("button.id", { type: "button", onclick: () => openRequest(id) }, "Record"),
+    ),
+  );
+}
