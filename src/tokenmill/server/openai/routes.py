@@ -7,11 +7,13 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from tokenmill.llm import prompts
 from tokenmill.server.access import require_key
 from tokenmill.server.exchange import Exchange
 from tokenmill.server.openai import tokenizing
 from tokenmill.server.openai.dialects import CompletionDialect, named_model
 from tokenmill.server.openai.responses.dialect import ResponsesDialect
+from tokenmill.text.structure.call_formats import GENERIC, call_format_of
 
 if TYPE_CHECKING:
     from tokenmill.llm.served import ServedModel
@@ -54,7 +56,14 @@ def _card(name: str, model: "ServedModel") -> dict[str, Any]:
         "owned_by": "tokenmill",
         "max_model_len": model.info.max_context,  # vLLM's name, which clients read
         "task": model.info.task,
+        "info": {"meta": _open_webui_hints(model)},
     }
+
+
+def _open_webui_hints(model: "ServedModel") -> dict[str, Any]:
+    """Left alone, it offers encoders to chat with, and puts dozens of its own tools into every prompt."""
+    knows_tools = call_format_of(prompts.chat_template(model)) is not GENERIC
+    return {"hidden": model.info.task != "generate", "capabilities": {"vision": False, "builtin_tools": knows_tools}}
 
 
 ROUTES = [

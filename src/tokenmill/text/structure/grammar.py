@@ -40,7 +40,7 @@ class _Grammar:
             assert form is not None
             return self._rule(form.rule)
         calls = self._calls(tools)
-        only_calls = f"({' | '.join(map(self._literal, style.openings))}) {calls}"
+        only_calls = f"({' | '.join(map(self._literal, self._layout.call_openings))}) {calls}"
         if tools.required:
             return self._rule(only_calls)
         if form:

@@ -32,6 +32,11 @@ class Layout:
     def is_constrained(self) -> bool:
         return bool(self.form or self.tools)
 
+    @property
+    def call_openings(self) -> list[str]:
+        """Beside a form, not those that an answer in JSON could begin with too."""
+        return [opening for opening in self.style.openings if not (self.form and opening.startswith("{"))]
+
     @cached_property
     def special_markers(self) -> dict[str, int]:
         """The markers that are special tokens in this vocabulary. They add nothing to the text."""

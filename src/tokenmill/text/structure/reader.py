@@ -104,15 +104,10 @@ class AnswerReader:
             return self._head
         if style.follows_text and not self._layout.form:
             return self._content_or_call
-        # A JSON answer can begin like one of Llama's calls, so only a whole head decides.
-        heads = [
-            self._as_read(opening + style.lead) + name + self._after_name
-            for opening in style.openings
-            for name in tools.rules
-        ]
-        if self._held.startswith(tuple(heads)):
+        openings = tuple(map(self._as_read, self._layout.call_openings))
+        if self._held.startswith(openings):
             return self._head
-        return None if self._could_become(heads) else self._content
+        return None if self._could_become(openings) else self._content
 
     def _content(self) -> None:
         self._emit("content", len(self._held))
