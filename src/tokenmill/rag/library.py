@@ -103,7 +103,7 @@ class Library:
         needs_vectors = query.mode != "keyword" or query.min_similarity is not None
         passing = self._passing_chunks(query.passing, needs_vectors, progress, clock) if query.passing else []
         with clock.step("query_embedding"):
-            vector = self._embedder.embed([query.text])[0] if needs_vectors else None
+            vector = self._embedder.embed_query(query.text) if needs_vectors else None
         with clock.step("hybrid_query_search"), self._store.reading(nearest=query.mode != "keyword") as tables:
             if vector is not None:
                 self._embedder.require_match(tables.totals().embedder, self._store)

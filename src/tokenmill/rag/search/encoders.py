@@ -14,6 +14,7 @@ from tokenmill.rag.store.tables import Store
 
 CHUNK_TOKENS = 256  # with the tokens that the embedder puts around a text
 
+_EMBEDDED_QUERY_CHARS = 2048
 _PROBE = "Seven ferries cross the grey harbour before noon, and the timetable is printed on the back of each ticket."
 _SAME_MODEL = 0.95  # leaves room for another data type or processor
 
@@ -51,6 +52,9 @@ class Embedder:
         task = self._tasks.embedding([each for group in windows for each in group], self._model.info.max_context)
         vectors = iter(self._model.run(task))
         return [_quantize(np.sum([next(vectors) * len(each) for each in group], axis=0)) for group in windows]
+
+    def embed_query(self, query: str) -> bytes:
+        return self.embed([query.strip()[:_EMBEDDED_QUERY_CHARS]])[0]
 
     def _windows(self, text: str) -> list[str]:
         if self._chunk_tokens <= self._window_tokens or self.count_tokens([text])[0] <= self._window_tokens:

@@ -8,6 +8,8 @@ from tokenmill.rag.store.records import Chunk
 
 def narrow(chunk: Chunk, keywords: KeywordSearch, count_tokens: CountTokens, max_tokens: int) -> Chunk:
     """Of the runs of sentences that fit, the first that has most of the query's terms."""
+    if count_tokens([chunk.text])[0] <= max_tokens:
+        return chunk
     spans = windows(chunk.text, count_tokens, max_tokens)
     start, end = max(spans, key=lambda span: keywords.coverage(terms_of(chunk.text[span.start : span.end])))
     return chunk._replace(start=chunk.start + start, end=chunk.start + end, text=chunk.text[start:end])

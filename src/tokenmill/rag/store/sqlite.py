@@ -5,7 +5,7 @@ import shlex
 import sqlite3
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -78,8 +78,9 @@ class SqliteStore:
 
     def close(self) -> None:
         self._is_closed = True
-        while self._idle:
-            self._idle.pop().close()
+        with suppress(IndexError):  # another thread may take the last
+            while self._idle:
+                self._idle.pop().close()
 
     def _prepare(self, read_only: bool) -> None:
         if self.path and not read_only:

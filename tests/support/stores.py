@@ -1,0 +1,46 @@
+"""Document stores of either kind, and documents for them."""
+
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenmill.rag.search.query import Query
+from tokenmill.rag.store.documents import Document
+from tokenmill.rag.store.opening import open_store
+
+NOTES = [
+    Document("cats", "Cats sleep for most of the day. They hunt at dusk.", {"kind": "animal", "legs": 4}),
+    Document("owls", "Owls can turn their heads a long way round.", {"kind": "animal", "legs": 2, "tags": ["a", "b"]}),
+    Document("invoices", "Invoice QX-4471 is due thirty days after delivery.", {"kind": "office", "paid": True}),
+    Document("长城", "长城是中国古代的军事防御工程。它全长两万多公里。"),
+]
+
+
+@dataclass(frozen=True)
+class Place:
+    url: str | None = None
+    data_dir: Path | None = None
+
+    @property
+    def flags(self):
+        return ["--store", self.url] if self.url else ["--data-dir", self.data_dir]
+
+    def open(self):
+        return closing(open_store(self.url, self.data_dir))
+
+    def records(self):
+        """Everything that it holds."""
+        with self.open() as store, store.reading() as tables:
+            return [tables.record(info) for info in tables.everything()]
+
+
+def hits(library, text, **options):
+    return library.search(Query(text=text, **options)).hits
+
+
+def found_ids(library, text, **options):
+    return [hit.document_id for hit in hits(library, text, **options)]
+
+
+def filler(sentences, topic="ledger"):
+    return " ".join(f"Entry {number} of the {topic} records a routine delivery." for number in range(sentences))
