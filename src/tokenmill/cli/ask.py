@@ -10,7 +10,6 @@ import typer
 from tokenmill.cli import terminal
 from tokenmill.cli.remote import DEFAULT_URL, Remote, Url, printable
 from tokenmill.rag.answering.citations import list_sources
-from tokenmill.types.observation import ANSWER_STEPS, SEARCH_STEPS
 
 _SOURCES = "Sources"
 _ADVICE = {
@@ -91,6 +90,8 @@ def _show_sources(reply: dict[str, Any], *, numbered: bool) -> None:
 
 
 def _show_timings(reply: dict[str, Any]) -> None:
+    from tokenmill.types.observation import ANSWER_STEPS, SEARCH_STEPS
+
     timings, usage = reply["timings"], reply["usage"]
     overall = timings["overall"]["current"]
     print(f"\n{'Step':30}{'seconds':>9}{'share':>7}{'min':>9}{'mean':>9}{'max':>9}")

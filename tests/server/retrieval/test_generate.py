@@ -121,6 +121,15 @@ def test_a_follow_up_finds_the_sources_in_the_prefix_cache(server, sources):
     assert cached_tokens(second) >= prompt_tokens(first) - 16
 
 
+def test_a_follow_up_with_other_hits_keeps_the_earlier_ones_in_front(server):
+    first = generate(server, "Where do bicycles go?", num_hits=2)
+    history = [{"type": "user", "content": "Where do bicycles go?"}, {"type": "system", "content": "In the yard."}]
+    second = generate(server, "How much paid leave do staff get?", messageHistory=history, num_hits=3)
+    numbers = [{chunk["documentId"]: chunk["number"] for chunk in reply["chunksUsed"]} for reply in (first, second)]
+    assert (used(second)[0], numbers[0]["parking"]) == ("leave", 1)
+    assert numbers[0].items() <= numbers[1].items()
+
+
 def test_a_follow_up_is_searched_with_the_question_before_it(server):
     history = [{"type": "user", "content": SOUP}, {"type": "system", "content": "From noon."}]
     assert used(generate(server, "And paid leave?", messageHistory=history, num_hits=1)) == ["leave"]
@@ -169,6 +178,7 @@ def test_a_limit_as_long_as_the_context_still_leaves_room_for_sources(server):
         ({"sources": [{"savedListId": "x"}]}, 400, "no saved lists"),
         ({"sources": [{"documentID": "leave"}]}, 400, "needs a documentId"),
         ({"sources": [{"documentId": "nowhere"}]}, 404, "nowhere"),
+        ({"response_format": {"type": "json_object"}}, 400, "response_format"),
         ({"model": "other"}, 404, "not served"),
         ({"content": "word " * CONTEXT}, 400, f"context of {CONTEXT} tokens"),
     ],

@@ -1,7 +1,7 @@
 """Lays out instructions, passages and conversation, and knows how many passages the model has room for.
 
-The order is: instructions, whole texts, hits in their documents' order, conversation. A follow-up question then only
-adds to the end, and finds in the prefix cache everything up to the first passage that differs.
+The order is: instructions, whole texts, hits, conversation. A follow-up question then only adds to the end, and
+finds in the prefix cache everything up to the first passage that differs.
 """
 
 from bisect import bisect_left
@@ -91,13 +91,9 @@ class Layout:
 
 
 def numbered(passages: Sequence[Passage]) -> list[Passage]:
-    """In the order given, each with its place in the prompt. Unlike ranks, places outlast a change of question."""
-
-    def place(index: int) -> tuple[int, str, int]:
-        passage = passages[index]
-        return (0, "", index) if passage.score is None else (1, passage.document_id, passage.start)
-
-    numbers = {index: number for number, index in enumerate(sorted(range(len(passages)), key=place), 1)}
+    """In the order given, with numbers that leave no gaps. Whole texts, which have none yet, come first."""
+    order = sorted(range(len(passages)), key=lambda index: passages[index].number)
+    numbers = {index: number for number, index in enumerate(order, 1)}
     return [replace(passage, number=numbers[index]) for index, passage in enumerate(passages)]
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from itertools import chain, zip_longest
 
 from tokenmill.rag.answering.prompt import whole
@@ -14,6 +15,8 @@ from tokenmill.rag.library import MAX_PAGE, Library
 from tokenmill.rag.results import Passage
 from tokenmill.rag.search.query import Hit
 from tokenmill.rag.store.documents import Document, DocumentInfo, DocumentNotFoundError
+
+_Place = tuple[str, int]
 
 
 class Sources:
@@ -41,26 +44,25 @@ class Sources:
         return passages
 
     def search(self, raw: Sequence[Passage], *, in_store: bool) -> list[Passage]:
-        """The best first.
+        """The best first, each numbered with its place in the prompt.
 
         "And when was that?" finds nothing by itself, while a new topic is drowned by the question before it. So a
         follow-up is searched both ways, and the two lists take turns.
         """
-        question = self._question
-        texts = [question.search_text or question.asked[-1]]
-        if len(question.asked) > 1 and not question.search_text:
-            texts.append("\n".join(question.asked[-2:]))
+        question, asked = self._question, self._question.asked
         passing = [Document(passage.document_id, passage.text) for passage in raw]
-        rankings = []
-        for text in texts:
-            query = replace(question.query(text, passing), document_ids=question.document_ids if in_store else [])
-            found = self._library.search(query, lambda _done, _total: self._check_wanted())
-            self._stopwatch.lap("index_and_retrieve", parts=found.seconds)
-            rankings.append(found.hits)
-        hits: dict[tuple[str, int], Hit] = {}
-        for hit in filter(None, chain.from_iterable(zip_longest(*rankings))):
-            hits.setdefault((hit.document_id, hit.chunk_index), hit)
-        return [_passage(hit) for hit in hits.values()][: question.num_hits]
+        find = cache(lambda text: self._find(text, passing, in_store=in_store))
+        texts = [question.search_text] if question.search_text else [asked[-1], "\n".join(asked[-2:])]
+        hits: dict[_Place, Hit] = {}
+        for hit in filter(None, chain.from_iterable(zip_longest(*map(find, texts)))):
+            hits.setdefault(_place(hit), hit)
+        chosen = list(hits)[: question.num_hits]
+        # The prefix cache holds the earlier prompts, so the hits of the first question keep the lead. If a search
+        # finds all there is, every question finds the same, and the documents' own order serves them all.
+        opening = question.search_text or next(text for text in asked if text.strip())
+        leading = [_place(hit) for hit in find(opening)] if len(chosen) == question.num_hits else []
+        numbers = {place: number for number, place in enumerate(dict.fromkeys([*leading, *sorted(chosen)]), 1)}
+        return [_passage(hits[place], numbers[place]) for place in chosen]
 
     def widened(self, hits: Sequence[Passage], max_tokens: int, count_tokens: CountTokens) -> list[Passage]:
         raw_texts = {passage.document_id: passage.text for passage in self.raw}
@@ -72,6 +74,13 @@ class Sources:
                 grown |= zip(own, widen(own, text, max_tokens, count_tokens), strict=True)
         return [grown.get(hit, hit) for hit in hits]
 
+    def _find(self, text: str, passing: Sequence[Document], *, in_store: bool) -> list[Hit]:
+        query = self._question.query(text, passing)
+        query = query if in_store else replace(query, document_ids=[])
+        found = self._library.search(query, lambda _done, _total: self._check_wanted())
+        self._stopwatch.lap("index_and_retrieve", parts=found.seconds)
+        return found.hits
+
 
 def every_document(library: Library) -> Iterator[DocumentInfo]:
     after = ""
@@ -80,7 +89,11 @@ def every_document(library: Library) -> Iterator[DocumentInfo]:
         after = page[-1].id
 
 
-def _passage(hit: Hit) -> Passage:
+def _place(hit: Hit) -> _Place:
+    return hit.document_id, hit.chunk_index
+
+
+def _passage(hit: Hit, number: int) -> Passage:
     return Passage(
         document_id=hit.document_id,
         text=hit.text,
@@ -88,4 +101,5 @@ def _passage(hit: Hit) -> Passage:
         end=hit.end,
         chunk_index=hit.chunk_index,
         score=hit.score,
+        number=number,
     )

@@ -15,7 +15,7 @@ from tokenmill.types.sampling import SamplingParams
 MIN_PART_TOKENS = 64
 _DEFAULT_PART_TOKENS = 2048  # attention makes longer parts slower per token, and small models lose their middle
 _MAX_NOTE_TOKENS = 256
-_SHRINKAGE = 4  # a note is at most this much shorter than its part
+_SHRINKAGE = 4  # a note is at least this many times shorter than a full part
 _SEAM_TOKENS = 8  # a text's tokens differ a little between standing alone and standing in a prompt
 _SIDE_BY_SIDE = 4  # leaves most of the engine's places to other users
 
@@ -31,6 +31,7 @@ class Summariser:
         """The parts of the sources, and notes on them that fit into one prompt."""
         layout = self.layout
         room = layout.room([whole("", ".")]) - _SEAM_TOKENS
+        room -= max(0, min(_MAX_NOTE_TOKENS, room // _SHRINKAGE) - layout.answer_tokens)  # a note may be the longer
         if room < MIN_PART_TOKENS:
             raise layout.no_room()
         size = min(room, max(part_tokens or _DEFAULT_PART_TOKENS, MIN_PART_TOKENS))
@@ -39,7 +40,8 @@ class Summariser:
         while layout.room([notes]) < 0:
             size = min(room, max(size, _DEFAULT_PART_TOKENS))
             longer, notes = notes, self._notes(self._parts(notes, size), size)
-            if len(notes.text) >= len(longer.text):
+            before, after = layout.count_tokens([longer.text, notes.text])
+            if after >= before:
                 raise EngineError("The model's summaries are no shorter than their sources. Try another model.")
         return parts, [notes]
 

@@ -17,6 +17,7 @@ from tokenmill.server.openai.dialects import find_model
 from tokenmill.server.openai.params import sampling_params
 from tokenmill.server.openai.replies import DONE, STREAM_HEADERS, to_json
 from tokenmill.server.openai.schema import GenerationBody
+from tokenmill.server.openai.unsupported import refuse_unsupported
 from tokenmill.server.retrieval.answer import PendingAnswer
 from tokenmill.server.retrieval.chat import without_suffix
 from tokenmill.server.retrieval.schema import DocumentRetriever, GenerateBody, Source
@@ -27,10 +28,7 @@ from tokenmill.types.request import AnyRequest, Output
 T = TypeVar("T")
 
 _RANDOMNESS = ("temperature", "top_k", "top_p", "decoding_strategy")
-_SAMPLING = (
-    *_RANDOMNESS, "max_tokens", "max_completion_tokens", "min_tokens", "seed", "stop", "ignore_eos",
-    "frequency_penalty", "presence_penalty", "repetition_penalty",
-)  # fmt: skip
+_SAMPLING = GenerationBody.model_fields.keys() - {"model", "stream", "return_logits"}
 _MAX_IGNORED_NAMED = 20
 
 
@@ -44,6 +42,7 @@ class GenerateDialect:
         fields = parse_object(body)
         call.stream = fields.get("stream") is True
         call.model = model = find_model(call.models, without_suffix(call, fields.get("model")))
+        refuse_unsupported(fields, GenerateBody.model_fields)
         sampling = {name: fields.pop(name) for name in _SAMPLING if name in fields}
         # An answer should repeat what its sources say, so it takes no chances unless it is asked to.
         options = GenerationBody.parse(sampling if sampling.keys() & _RANDOMNESS else sampling | {"temperature": 0})
