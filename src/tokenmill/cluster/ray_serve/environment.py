@@ -17,6 +17,7 @@ _LOCAL_BY_DEFAULT = {
     "RAY_enable_worker_prestart": "false",
     "RAY_prestart_worker_first_driver": "false",
     "RAY_enable_metrics_collection": "false",
+    "RAY_worker_register_timeout_seconds": "180",  # a busy machine is slow to start processes
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_AUTH_MODE": "token",
 }

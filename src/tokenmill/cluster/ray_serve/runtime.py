@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 
 import ray
+from ray._private import utils as ray_utils
 from ray._private.node import Node
 from ray.exceptions import RayError
 
@@ -32,15 +33,21 @@ def running_ray(settings: Settings) -> Iterator[Share]:
 
 
 def leave_out_side_processes() -> None:
-    """Keeps a head node that this process starts from running more than Serve needs.
+    """Keeps a node that this process starts from running more than Serve needs.
 
     Even with the dashboard and usage statistics off, Ray's API server asks three clouds' metadata services where it
     is, and reports to Ray's makers that statistics are off. There is no switch for that.
     """
     for starter in ("start_api_server", "start_monitor", "start_log_monitor"):
-        if not hasattr(Node, starter):
-            raise SettingsError(f"Ray {ray.__version__} is not supported. Install 'tokenmill[cluster]' again.")
-        setattr(Node, starter, lambda *_, **__: None)
+        _stub(Node, starter, None)
+    # The node's agent then runs as in a minimal installation: without two ports, and in a fraction of the time.
+    _stub(ray_utils, "get_dashboard_dependency_error", ImportError("left out"))
+
+
+def _stub(owner: object, name: str, result: object) -> None:
+    if not hasattr(owner, name):
+        raise SettingsError(f"Ray {ray.__version__} is not supported. Install 'tokenmill[cluster]' again.")
+    setattr(owner, name, lambda *_, **__: result)
 
 
 def _start(settings: Settings, folder: str) -> Share:
