@@ -3,6 +3,7 @@ import re
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import typer
@@ -21,6 +22,10 @@ LLAMA_3_8B = {
     "model_type": "llama", "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336,
     "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192,
     "rms_norm_eps": 1e-5, "rope_theta": 500000.0, "tie_word_embeddings": False,
+}  # fmt: skip
+YI_34B = LLAMA_3_8B | {
+    "vocab_size": 64000, "hidden_size": 7168, "intermediate_size": 20480, "num_hidden_layers": 60,
+    "num_attention_heads": 56, "max_position_embeddings": 4096,
 }  # fmt: skip
 
 
@@ -42,6 +47,60 @@ def large(tmp_path_factory):
     folder = tmp_path_factory.mktemp("large")
     (folder / "config.json").write_text(json.dumps(LLAMA_3_8B))
     return folder
+
+
+@pytest.fixture(scope="module")
+def on_24_gb(tmp_path_factory):
+    """The arguments for a 34B model."""
+    folder = tmp_path_factory.mktemp("34b")
+    (folder / "config.json").write_text(json.dumps(YI_34B))
+    return [f"yi={folder}", "--devices", "0", "--memory", "24GB", "--host-memory", "64GB"]
+
+
+def test_a_34b_model_fits_24_gb_with_q3h_and_with_whatever_else_is_advised(on_24_gb):
+    refused = figures(*on_24_gb)
+    assert (refused["fits"], refused["models"][0]["weights"]) == (False, "BF16")
+    assert refused["models"][0]["parameters"] == 34_388_917_248
+    dtype, layers = re.fullmatch(
+        r"It would fit with --weights (\w+), or with --cpu-layers (\d+)\.", refused["advice"]
+    ).groups()
+    assert dtype == "Q3H"
+    assert [figures(*on_24_gb, "--cpu-layers", int(layers) - fewer)["fits"] for fewer in (0, 1)] == [True, False]
+    found = figures(*on_24_gb, "--weights", "Q3H", "--kv-cache", "Q8")
+    assert found["max_users"] >= 4
+    assert found["weight_bytes"] < found["memories"][1]["total_bytes"] <= found["memory_bytes"] == 24 * 10**9
+
+
+def test_placement_moves_bytes_from_the_gpus_table_to_the_hosts(on_24_gb):
+    def totals(*flags):
+        arguments = [*on_24_gb, "--weights", "Q3H", "--kv-cache-tokens", 4096, *flags]
+        memories, text = figures(*arguments)["memories"], run_plan(*arguments)
+        for memory, table in zip(memories, re.findall(r"Memory of .*?Available", text, re.DOTALL), strict=True):
+            *parts, total = (float(size.replace(",", "")) for size in re.findall(r" ([\d,]+\.\d)\n", table))
+            assert sum(parts) == pytest.approx(total, abs=0.3) == memory["total_bytes"] / 2**20
+        return np.array([memory["total_bytes"] for memory in memories])
+
+    plain, cache_bytes = totals(), 4096 * 2 * 60 * 8 * 128 * 2
+    assert (totals("--host-kv-cache-percent", 25) - plain).tolist() == [cache_bytes // 4, -cache_bytes // 4]
+    assert (totals("--swap-tokens", 4096) - plain).tolist() == [cache_bytes, 0]
+    assert (totals("--host-embeddings") - plain)[1] == -64000 * 7168 * 34 // 32
+    assert 0.45 < totals("--cpu-layers", 30)[1] / plain[1] < 0.6
+
+
+@pytest.mark.parametrize("devices", ["0;1", "0&1", "cpu:0;cpu:1", "cpu:0&cpu:1"])
+def test_each_of_two_devices_holds_about_half(large, devices):
+    (model,) = figures(large, "--devices", devices, "--memory", "80GB")["models"]
+    (whole,) = figures(large, "--devices", devices[: len(devices) // 2], "--memory", "80GB")["models"]
+    for key in ("weight_bytes", "kv_bytes_per_token"):
+        assert all(0.4 < share[key] / whole[key] < 0.6 for share in model["shares"])
+
+
+def test_a_draft_model_is_planned_too(large):
+    found = figures(f"big={large}", "--draft", SMOL, "--memory", "24GiB", "--max-context", 1024)
+    assert [(model["name"], model["max_context"]) for model in found["models"]] == [
+        ("big", 1024),
+        ("big's draft", 1024),
+    ]
 
 
 def test_the_json_for_one_model():

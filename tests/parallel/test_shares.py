@@ -1,5 +1,6 @@
 """Graphs divided among threads, which run the same shares as worker processes do."""
 
+import json
 import threading
 from contextlib import ExitStack
 
@@ -15,6 +16,7 @@ from tokenmill.checkpoint import open_checkpoint
 from tokenmill.config.devices import parse_devices
 from tokenmill.config.settings import ModelSettings
 from tokenmill.errors import SettingsError
+from tokenmill.ops.backend import OverlappingStage
 from tokenmill.ops.graph import Exchange
 from tokenmill.parallel.links import Mailboxes, ThreadLink
 from tokenmill.parallel.members import LoadedShare, ThreadMember
@@ -112,6 +114,24 @@ def test_parallel_branches_need_one_sum_per_layer(family_model):
         return sum(isinstance(op, Exchange) and op.handler == shares[0].port.add_up for op in shares[0].graph.ops)
 
     assert (exchanges("gpt-neox"), exchanges("gpt-neox-serial")) == (2, 4)
+
+
+def test_the_engine_may_keep_a_step_in_each_group(small_llama, partitioning):
+    stage = graphs.load(partitioning(BOTH), draw_blueprint(ModelSettings(source=str(small_llama))).graph)
+    assert isinstance(stage, OverlappingStage)
+    assert stage.steps_in_flight == 2
+    batches = [graphs.batch_of([([token], 0, [token])]) for token in (5, 6)]
+    waits = [stage.launch(batch) for batch in batches]
+    np.testing.assert_array_equal([wait().logits for wait in waits], [stage.run(batch).logits for batch in batches])
+
+
+@pytest.mark.parametrize(("vocab_size", "layers"), [(32, [4, 4]), (3072, [6, 2]), (10**5, [7, 1])])
+def test_the_output_head_counts_as_work_of_the_last_group(small_llama, tmp_path, vocab_size, layers):
+    """A layer has 70,656 weights, and the head 96 for each token."""
+    config = json.loads((small_llama / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"vocab_size": vocab_size, "num_hidden_layers": 8}))
+    shares = draw_blueprint(ModelSettings(source=str(tmp_path)), BY_LAYER, weights=False).shares
+    assert [share.graph.kv_shape.layers for share in shares] == layers
 
 
 def test_a_failed_share_does_not_leave_the_next_one_waiting(small_llama, partitioning):

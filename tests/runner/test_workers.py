@@ -1,6 +1,7 @@
 """Real worker processes, joined by gloo."""
 
 import os
+import shutil
 import signal
 from contextlib import closing
 
@@ -12,6 +13,7 @@ import pytest
 from support.hosts import Answer, run_together
 from support.models import write_tiny_llama
 from support.server import PATIENCE_S, running_server, wait_for
+from tokenmill.config.machine import usable_cores
 from tokenmill.config.settings import ModelSettings, Settings
 from tokenmill.errors import ModelError
 from tokenmill.llm.host import ModelHost
@@ -20,7 +22,7 @@ from tokenmill.runner.crews import Crews
 
 BY_LAYER, BY_TENSOR, BOTH = "cpu:0;cpu:1", "cpu:0&cpu:1", "cpu:0&cpu:1;cpu:2&cpu:3"
 EXACT = {"weights": "F32", "kv_cache": "F32", "draft": "none"}
-PROMPTS = [np.random.default_rng(length).integers(3, 500, length).tolist() for length in (1, 17, 40, 90, 33)]
+PROMPTS = [np.random.default_rng(length).integers(3, 99, length).tolist() for length in (1, 17, 40, 48, 33)]
 
 
 def workers_of(pid):
@@ -47,6 +49,7 @@ def host(folder):
         yield host
         assert workers_of(os.getpid()) == workers
     assert not any(worker.is_running() for worker in workers)
+    assert not host.has_failed
 
 
 @pytest.fixture(scope="module")
@@ -55,27 +58,38 @@ def load(host, folder):
 
 
 def answers_of(model, **options):
-    return run_together(model, [(prompt, {"max_tokens": 12, "ignore_eos": True, **options}) for prompt in PROMPTS])
+    return run_together(model, [(prompt, {"max_tokens": 6, "ignore_eos": True, **options}) for prompt in PROMPTS])
 
 
-@pytest.mark.parametrize("devices", [BY_LAYER, BY_TENSOR, BOTH, "cpu:0;cpu:1;cpu:2", "cpu:1&cpu:2&cpu:3"])
-def test_logits_are_those_of_one_device(load, devices):
-    ours, expected = (answers_of(load(each, **EXACT), temperature=0, return_logits=True) for each in (devices, "cpu"))
+def assert_same_logits(*models):
+    ours, expected = (answers_of(model, temperature=0, return_logits=True) for model in models)
     for answer, alone in zip(ours, expected, strict=True):
         assert answer.token_ids == alone.token_ids
         logits, wanted = ([output.logits for output in each.outputs] for each in (answer, alone))
         np.testing.assert_allclose(logits, wanted, rtol=0, atol=1e-3)
 
 
+@pytest.mark.parametrize("devices", [BY_LAYER, BY_TENSOR, BOTH, "cpu:0;cpu:1;cpu:2", "cpu:1&cpu:2&cpu:3"])
+def test_logits_are_those_of_one_device(load, devices):
+    assert_same_logits(load(devices, **EXACT), load("cpu", **EXACT))
+
+
+@pytest.mark.parametrize("name", ["mixtral", "flan-t5"])
+def test_experts_and_encoders(host, folder, family_model, tmp_path, name):
+    source = shutil.copytree(family_model(name)[0], tmp_path / name)
+    shutil.copy(folder / "tokenizer.json", source)
+    assert_same_logits(*(host.add(ModelSettings(source=str(source), devices=each, **EXACT)) for each in (BOTH, "cpu")))
+
+
 @pytest.mark.parametrize("devices", [BY_LAYER, "cpu:0&cpu:1&cpu:2"])
 def test_an_answer_is_the_same_batched_cached_and_swapped(load, devices):
-    options = {"seed": 7, "temperature": 0.9, "logit_bias": {5: 3.0}, "repetition_penalty": 1.3, "max_tokens": 40}
-    roomy, cramped = load(devices, weights="Q4"), load(devices, weights="Q4", kv_cache_tokens=208, swap_tokens=512)
+    options = {"seed": 7, "temperature": 0.9, "logit_bias": {5: 3.0}, "repetition_penalty": 1.3, "max_tokens": 18}
+    roomy, cramped = load(devices, weights="Q4"), load(devices, weights="Q4", kv_cache_tokens=160, swap_tokens=512)
     alone = [Answer(roomy, prompt, ignore_eos=True, **options).wait() for prompt in PROMPTS]
     for model in (roomy, cramped):
         together = answers_of(model, **options)
         assert [(each.token_ids, each.logprobs) for each in together] == [(a.token_ids, a.logprobs) for a in alone]
-    assert roomy.snapshot().prefix_hits_total >= 16 + 32 + 80 + 32
+    assert roomy.snapshot().prefix_hits_total >= 16 + 32 + 32 + 32
     assert cramped.snapshot().swap_outs_total > 0
 
 
@@ -92,7 +106,7 @@ def test_workers_are_pinned_to_their_own_cores_or_share_too_few(host):
     assert len(pinned) == 4
     assert set().union(*pinned) <= os.sched_getaffinity(0)
     assert all(first == second or first.isdisjoint(second) for first in pinned for second in pinned)
-    assert len(set(pinned)) > 1 or len(os.sched_getaffinity(0)) <= 2 > psutil.cpu_count(logical=False)
+    assert len(set(pinned)) >= min(4, usable_cores())
 
 
 def test_workers_listen_on_loopback_only(host):

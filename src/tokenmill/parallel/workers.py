@@ -22,6 +22,8 @@ from tokenmill.errors import EngineError, SettingsError
 
 _log = logging.getLogger("tokenmill.engine")
 
+_STANDARD_ERROR = 2
+
 Request = tuple[int | None, str, tuple[Any, ...]]  # a model's key, or None for the worker itself; a method; arguments
 
 
@@ -37,6 +39,7 @@ class WorkerPool:
             )
         self.devices = devices
         self.fault: str | None = None
+        self._ending: str | None = None  # the fault, or that it was closed
         self.turn = threading.Lock()  # held while calling several workers that will wait for each other
         self._lock = threading.Lock()
         descriptor, self._meeting_file = tempfile.mkstemp(prefix="tokenmill-workers-")
@@ -60,8 +63,8 @@ class WorkerPool:
         """`may_fail`: no other worker waits on this call, so an error in it concerns only the caller."""
         future: Future[Any] = Future()
         with self._lock:
-            if self.fault:
-                future.set_exception(EngineError(self.fault))
+            if self._ending:
+                future.set_exception(EngineError(self._ending))
                 return future
             self.workers[rank].pending.append((future, may_fail))
             with suppress(OSError):  # its listener is about to notice
@@ -82,26 +85,27 @@ class WorkerPool:
                     future.set_result(result)
                     continue
                 if not may_fail:
-                    self._end(self._first_death() or f"The worker on {worker.device} failed: {error}")
-                future.set_exception(error if may_fail else EngineError(self.fault))
+                    death = self._first_death()
+                    self._end(death or f"The worker on {worker.device} failed: {error}", None if death else error)
+                future.set_exception(error if may_fail else EngineError(self._ending))
         self._end(worker.obituary())
         worker.connection.close()
         while worker.pending:
-            worker.pending.popleft()[0].set_exception(EngineError(self.fault))
+            worker.pending.popleft()[0].set_exception(EngineError(self._ending))
 
     def _first_death(self) -> str | None:
         """A worker that loses its peer may say so before the peer's own socket closes."""
         return next((worker.obituary() for worker in self.workers if worker.process.poll() is not None), None)
 
-    def _end(self, reason: str, *, expected: bool = False) -> None:
+    def _end(self, reason: str, error: Exception | None = None, *, expected: bool = False) -> None:
         with self._lock:
-            if self.fault:
+            if self._ending:
                 return
-            self.fault = reason
+            self._ending, self.fault = reason, None if expected else reason
             for worker in self.workers:
                 worker.process.kill()
         if not expected:
-            _log.error("%s The other workers have been stopped.", reason)
+            _log.error("%s The other workers have been stopped.", reason, exc_info=error)
         Path(self._meeting_file).unlink(missing_ok=True)
 
 
@@ -125,6 +129,7 @@ class _Process:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, str(theirs.fileno()), meeting_file],
                 stdin=subprocess.DEVNULL,
+                stdout=_STANDARD_ERROR,  # the parent's output may be a document that a library's chatter would spoil
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
                 env=os.environ

@@ -1,0 +1,203 @@
+"""Models on a GPU and beside it. Without a card, Triton's interpreter stands in for GPU 0."""
+
+import json
+from contextlib import closing, contextmanager
+
+import numpy as np
+import pytest
+
+from support import families, graphs
+from support.hosts import Answer, run_together
+from support.models import write_tiny_llama
+from support.server import run_tokenmill
+from tokenmill.backends.cuda import CudaBackend
+from tokenmill.backends.cuda.memory import CONTEXT_BYTES
+from tokenmill.config.gpus import Gpu
+from tokenmill.config.settings import ModelSettings, Settings
+from tokenmill.errors import ModelError, SettingsError
+from tokenmill.llm.host import ModelHost
+from tokenmill.runner.blueprint import draw_blueprint
+from tokenmill.runner.hardware import Hardware
+
+EXACT = {"weights": "F32", "kv_cache": "F32", "host_weights": "F32", "host_kv_cache": "F32"}
+TOKENS = families.TOKENS[:3]
+TABLE_BYTES = 4 * families.VOCABULARY * 96
+LAYER_BYTES = 4 * (96 * (2 * 96 + 2 * 32 + 3 * 80) + 2 * 96)
+WHOLE_BYTES = 2 * TABLE_BYTES + 2 * LAYER_BYTES + 4 * 96
+LAYER_CACHE_BYTES = 4 * 2 * 32 * 64  # for 64 tokens
+
+
+@pytest.fixture(scope="module")
+def llama(family_model):
+    return family_model("llama")
+
+
+@pytest.fixture(scope="module")
+def small_llama(tmp_path_factory):
+    return write_tiny_llama(
+        tmp_path_factory.mktemp("small"), vocab_size=64, num_attention_heads=2, num_key_value_heads=1
+    )
+
+
+@pytest.fixture
+def gpu_stages(monkeypatch):
+    """Every stage that the CUDA backend loads in this process."""
+    stages, load = [], CudaBackend.load
+    monkeypatch.setattr(CudaBackend, "load", lambda *given: stages.append(load(*given)) or stages[-1])
+    return stages
+
+
+@contextmanager
+def loaded(folder, devices="0", **settings):
+    with closing(Hardware(threads=1)) as hardware:
+        yield hardware.load([draw_blueprint(ModelSettings(source=str(folder), **settings), devices)])[0]
+
+
+@pytest.mark.parametrize(
+    ("placement", "gpu_weight_bytes", "gpu_cache_layers", "pinned_cache_layers"),
+    [
+        ({"cpu_layers": 1}, WHOLE_BYTES - TABLE_BYTES - LAYER_BYTES, 1, 0),
+        ({"host_embeddings": True}, WHOLE_BYTES - TABLE_BYTES, 2, 0),
+        ({"host_kv_cache_percent": 60}, WHOLE_BYTES, 1, 1),
+    ],
+)
+def test_the_bytes_move_and_the_answers_hold(
+    llama, gpu_stages, placement, gpu_weight_bytes, gpu_cache_layers, pinned_cache_layers
+):
+    folder, expected = llama
+    with loaded(folder, kv_cache_tokens=64, **EXACT, **placement) as model:
+        families.assert_same(graphs.outputs(model.stage, TOKENS), expected[: len(TOKENS)])
+    (stage,), planned = gpu_stages, model.blueprint.footprints[-1]
+    assert (stage.weight_bytes, model.stage.weight_bytes) == (gpu_weight_bytes, WHOLE_BYTES)
+    assert stage.pool_bytes == gpu_cache_layers * LAYER_CACHE_BYTES
+    assert stage.host_pool_bytes == pinned_cache_layers * LAYER_CACHE_BYTES == 64 * planned.host_kv_bytes_per_token
+    assert (planned.weight_bytes, 64 * planned.kv_bytes_per_token) == (
+        stage.weight_bytes,
+        stage.pool_bytes + stage.host_pool_bytes,
+    )
+
+
+def test_each_side_has_its_own_data_types(llama):
+    settings = {"cpu_layers": 1, "weights": "Q5", "kv_cache": "Q8", "host_weights": "Q6", "host_kv_cache": "F32"}
+    shares = draw_blueprint(ModelSettings(source=str(llama[0]), **settings), "0").shares
+    types = [({each.dtype for w, each in s.encodings.items() if w.layer is not None}, s.kv_cache) for s in shares]
+    assert types == [({"Q6"}, "F32"), ({"Q5"}, "Q8")]
+
+
+def test_with_every_layer_on_the_cpu_the_gpu_is_not_used(llama):
+    blueprint = draw_blueprint(ModelSettings(source=str(llama[0]), cpu_layers=2, host_weights="Q6"), "0")
+    assert (blueprint.on_gpu, blueprint.precision.label) == (False, "Q6")
+
+
+def test_a_table_that_is_also_the_head_stays_on_the_gpu(small_llama):
+    assert len(draw_blueprint(ModelSettings(source=str(small_llama), host_embeddings=True), "0").shares) == 1
+
+
+def test_requests_swap_to_the_host_and_come_back_the_same(small_llama, gpu_stages):
+    """Two requests outgrow a pool of two blocks, on both sides of the cut."""
+    jobs = [(range(first, first + 15), {"max_tokens": 3, "temperature": 0, "ignore_eos": True}) for first in (3, 30)]
+    model = ModelSettings(
+        source=str(small_llama), cpu_layers=1, kv_cache_tokens=32, swap_tokens=32, draft="none", **EXACT
+    )
+    with closing(ModelHost(Settings(models=(model,), devices="0", threads=1))) as host:
+        (placed,) = host.models.values()
+        answers = run_together(placed, jobs)
+        assert placed.snapshot().swap_outs_total > 0
+        on_cpu = host.add(ModelSettings(source=str(small_llama), devices="cpu", **EXACT))
+        for answer, (prompt, options) in zip(answers, jobs, strict=True):
+            alone = Answer(on_cpu, prompt, **options).wait()
+            assert answer.token_ids == alone.token_ids
+            np.testing.assert_allclose(answer.logprobs, alone.logprobs, atol=1e-3)
+    info, (stage,) = placed.info, gpu_stages
+    assert stage.swap_bytes == 32 * info.host_kv_bytes_per_token == 16 * info.kv_bytes_per_token
+    assert (info.device, len(info.gpu_uuids)) == ("cuda:0", 1)
+
+
+def test_pools_divide_what_is_really_free_once_all_models_are_warm(small_llama, gpu_stages, monkeypatch):
+    blueprints = [draw_blueprint(ModelSettings(source=str(small_llama), **EXACT), "0") for _ in range(2)]
+    spare_bytes = 64 << 20
+    free_bytes = spare_bytes + sum(each.scratch_bytes for each in blueprints)
+    monkeypatch.setattr(CudaBackend, "free_bytes", lambda _: free_bytes if len(gpu_stages) == 2 else 0)
+    Hardware(threads=1).load(blueprints)
+    first, second = (stage.pool_bytes for stage in gpu_stages)
+    assert first == second
+    assert 0.85 * spare_bytes < first + second < 0.91 * spare_bytes
+
+
+def test_a_later_model_goes_to_the_cpu_if_the_gpu_is_full(small_llama, tiny_model):
+    model = ModelSettings(source=str(small_llama), kv_cache_tokens=32, cpu_layers=1)
+    blueprint = draw_blueprint(model, "0")
+    cap_bytes = CONTEXT_BYTES + blueprint.footprints[1].scratch_bytes + (1 << 20)
+    model = blueprint.with_settings(device_memory_gib=cap_bytes / 2**30).settings
+    with closing(ModelHost(Settings(models=(model,), devices="0", threads=1))) as host:
+        assert host.add(ModelSettings(source=str(tiny_model))).info.device == "cpu"
+
+
+@pytest.mark.parametrize("cpu_layers", [0, 1])
+def test_a_fault_on_the_gpu_fails_the_request_and_the_health_check(small_llama, gpu_stages, cpu_layers):
+    def fail(_):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    model = ModelSettings(source=str(small_llama), kv_cache_tokens=32, cpu_layers=cpu_layers)
+    with closing(ModelHost(Settings(models=(model,), devices="0", threads=1))) as host:
+        gpu_stages[0].launch = fail
+        assert Answer(*host.models.values(), [1, 2]).wait().finish_reason == "error"
+        assert host.health()
+        assert host.has_failed
+
+
+@pytest.mark.parametrize(("stored", "chosen"), [("float16", "F16"), ("bfloat16", "BF16"), ("float32", "BF16")])
+def test_auto_is_a_real_gpu_with_sixteen_bit_weights(small_llama, tmp_path, monkeypatch, stored, chosen):
+    config = json.loads((small_llama / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"torch_dtype": stored}))
+    for is_interpreted, expected in ((False, ("cuda:3", chosen)), (True, ("cpu", "Q8"))):
+        gpus = [Gpu(3, "A card", "GPU-3", 1, 1, is_interpreted)]
+        monkeypatch.setattr("tokenmill.runner.devices.find_gpus", gpus.copy)
+        blueprint = draw_blueprint(ModelSettings(source=str(tmp_path)), "auto", weights=False)
+        assert (str(blueprint.shares[0].device), blueprint.precision.label) == expected
+
+
+def test_without_a_gpu_the_default_is_the_cpu_and_torch_is_not_imported(small_llama):
+    env = {"TRITON_INTERPRET": "", "CUDA_VISIBLE_DEVICES": "", "PYTHONPROFILEIMPORTTIME": "1"}
+    result = run_tokenmill("generate", small_llama, "!", "--max-tokens", 1, env=env)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert result.returncode == 0, result.stderr[-500:]
+    assert "tokenmill.runner.hardware" in imported
+    assert not imported & {"torch", "triton"}
+
+
+def test_a_named_gpu_is_an_order(monkeypatch):
+    def open_on(devices):
+        ModelHost(Settings(models=(ModelSettings(source="never/opened"),), devices=devices))
+
+    with pytest.raises(SettingsError, match=r"There is no usable GPU 99\. This machine has 0 \("):
+        open_on("0;99")
+    monkeypatch.setattr("tokenmill.config.gpus.find_spec", lambda _: None)
+    with pytest.raises(SettingsError, match="`cuda` extra"):
+        open_on("0")
+
+
+def test_a_model_that_does_not_fit_is_refused_before_loading(tiny_model, gpu_stages):
+    with (
+        pytest.raises(ModelError, match=r"Not enough memory on GPU 0: .* only 512 MiB is available"),
+        loaded(tiny_model, device_memory_gib=0.5),
+    ):
+        pass
+    assert not gpu_stages
+
+
+@pytest.mark.parametrize(
+    ("devices", "placement"),
+    [
+        ("0&0", {"cpu_layers": 1}),
+        pytest.param("0;0", {}, marks=pytest.mark.slow),
+        pytest.param("0&0;0&0", {"host_kv_cache_percent": 100}, marks=pytest.mark.slow),
+    ],
+)
+def test_several_ranks_on_one_gpu_meet_in_host_memory(llama, devices, placement):
+    folder, expected = llama
+    with loaded(folder, devices, kv_cache_tokens=64, **EXACT, **placement) as model:
+        families.assert_same(graphs.outputs(model.stage, TOKENS), expected[: len(TOKENS)])
+        assert [facts.weight_bytes for facts in model.facts()] == [
+            each.weight_bytes for each in model.blueprint.footprints
+        ]
