@@ -36,19 +36,19 @@ _MODEL_FIELD: Schema = {"properties": {"model": {"type": "string", "description"
 @cache
 def document_json() -> str:
     paths: dict[str, Schema] = {}
-    schemas = {"Error": _ERROR}
+    bodies, models = _body_schemas()
     for tag, operations in OPERATIONS.items():
         for operation in operations:
             for path, method in product(operation.paths.split(), operation.methods.lower().split()):
                 described = paths.setdefault(path, {})[method] = _describe(operation, path, tag)
                 if operation.body and method != "get":
-                    described["requestBody"] = {"required": True, "content": _accepted_content(operation, schemas)}
+                    described["requestBody"] = _request_body(operation, bodies[operation.body])
     document = {
         "openapi": "3.1.0",
         "info": {"title": "Tokenmill", "version": __version__},
         "paths": paths,
         "components": {
-            "schemas": schemas,
+            "schemas": {**models, "Error": _ERROR},
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
         },
     }
@@ -76,11 +76,17 @@ def _describe(operation: Operation, path: str, tag: str) -> Schema:
     }
 
 
-def _accepted_content(operation: Operation, schemas: Schema) -> Schema:
-    """Adds the models that the body refers to to `schemas`."""
-    body = operation.body
-    if not isinstance(body, dict):
-        body = TypeAdapter(body).json_schema(ref_template="#/components/schemas/{model}")
-        schemas |= body.pop("$defs", {})
-    content = {JSON: {"schema": {"allOf": [body, _MODEL_FIELD]} if operation.names_model else body}}
-    return content | ({"multipart/form-data": {"schema": operation.form}} if operation.form else {})
+def _body_schemas() -> tuple[dict[object, Schema], Schema]:
+    """Each body's schema, and the models that they refer to. Made together, so that equal names are told apart."""
+    bodies = dict.fromkeys(each.body for group in OPERATIONS.values() for each in group if each.body)
+    schemas, shared = TypeAdapter.json_schemas(
+        [(body, "validation", TypeAdapter(body)) for body in bodies], ref_template="#/components/schemas/{model}"
+    )
+    return {body: schemas[body, "validation"] for body in bodies}, shared["$defs"]
+
+
+def _request_body(operation: Operation, schema: Schema) -> Schema:
+    content = {JSON: {"schema": {"allOf": [schema, _MODEL_FIELD]} if operation.names_model else schema}}
+    if operation.form:
+        content["multipart/form-data"] = {"schema": operation.form}
+    return {"required": True, "content": content}

@@ -4,10 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from pydantic import BaseModel
+
 from tokenmill.server import monitoring
 from tokenmill.server.encoders.schema import EmbeddingBody, FillMaskBody, RerankBody
+from tokenmill.server.inferflow.requests import DEFAULT_MAX_TOKENS
 from tokenmill.server.openai.responses.schema import ResponsesBody
-from tokenmill.server.openai.schema import ChatBody, CompletionBody
+from tokenmill.server.openai.schema import ChatBody, CompletionBody, Message
 from tokenmill.server.openai.tokenizing import DetokenizeBody, TokenizeChatBody, TokenizeTextBody
 from tokenmill.server.retrieval.routes import MAX_PAGE
 from tokenmill.server.retrieval.schema import DocumentBody, GenerateBody, SearchBody
@@ -36,19 +39,22 @@ _UPLOAD: Schema = {
     "properties": {"file": {"type": "string", "format": "binary"}, "id": _TEXT, "metadata": _TEXT},
     "required": ["file"],
 }
-# Inferflow's protocol is read field by field, as leniently as Inferflow reads it, so it has no model.
-_INFERFLOW_QUERY: Schema = {
-    "type": "object",
-    "properties": {
-        **dict.fromkeys(("text", "system_prompt", "res_prefix", "decoding_alg"), _TEXT),
-        **dict.fromkeys(("encoder_input_template", "decoder_input_template"), _TEXT),
-        "messages": {"type": "array", "items": {"type": "object", "properties": {"role": _TEXT, "content": _TEXT}}},
-        "max_output_len": {"type": "integer"},
-        "random_seed": {"type": "integer"},
-        "temperature": {"type": "number"},
-        "is_streaming_mode": {"type": "boolean"},
-    },
-}
+
+
+class InferflowQuery(BaseModel):
+    """The usual fields. The routes are as lenient as Inferflow's: they take numbers in quotes, and other names."""
+
+    text: str = ""
+    system_prompt: str = ""
+    res_prefix: str = ""
+    messages: list[Message] | None = None
+    encoder_input_template: str = ""
+    decoder_input_template: str = ""
+    decoding_alg: str = ""
+    max_output_len: int = DEFAULT_MAX_TOKENS
+    random_seed: int = 0
+    temperature: float = 1.0
+    is_streaming_mode: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -56,7 +62,7 @@ class Operation:
     methods: str  # separated by spaces
     paths: str
     summary: str
-    body: object = None  # the type that validates it, or else its Schema
+    body: object = None  # a pydantic model, or a union of them
     access: Access = "key"
     gives: tuple[str, ...] = (JSON,)
     query: Mapping[str, Schema] = field(default_factory=dict)
@@ -96,12 +102,12 @@ OPERATIONS: Mapping[str, tuple[Operation, ...]] = {
         ),
     ),
     "Inferflow": (
-        Operation("GET POST PUT", "/ /process_query", "Answer a query", _INFERFLOW_QUERY, names_model=True),
+        Operation("GET POST PUT", "/ /process_query", "Answer a query", InferflowQuery, names_model=True),
         Operation(
             "GET POST PUT",
             "/chat/completions",
             "Answer a query, in OpenAI's style",
-            _INFERFLOW_QUERY,
+            InferflowQuery,
             gives=_JSON_OR_STREAM,
             names_model=True,
         ),
