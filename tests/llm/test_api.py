@@ -1,14 +1,18 @@
 """The Python API, as a program uses it."""
 
 import gc
+import json
 import subprocess
 import sys
 import threading
+from typing import Literal
 
 import numpy as np
+import pydantic
 import pytest
 
 import tokenmill
+from support.calling import WEATHER
 from support.models import SMOL
 from tokenmill import LLM, InvalidRequestError, RequestError, SettingsError
 
@@ -109,3 +113,43 @@ print(sorted({{"torch", "starlette", "pydantic", "transformers"}} & set(sys.modu
 
 def test_every_exported_name_exists():
     assert all(hasattr(tokenmill, name) for name in tokenmill.__all__)
+
+
+def test_an_answer_can_be_held_to_a_pydantic_model_a_pattern_or_choices(llm):
+    class Capital(pydantic.BaseModel, extra="forbid"):
+        city: Literal["Rome", "Paris"]
+
+    question = [{"role": "user", "content": "What is the capital of France? Answer in JSON."}]
+    assert Capital.model_validate_json(llm.chat(question, json_schema=Capital, temperature=0).text).city == "Paris"
+    capitals = llm.generate(
+        ["The capital of Italy is", "The capital of France is"], choices=[" Rome", " Paris"], **GREEDY
+    )
+    assert [each.text for each in capitals] == [" Rome", " Paris"]
+    assert "".join(llm.stream("One, two,", regex=" [0-9]", **GREEDY)).strip().isdigit()
+
+
+def test_a_tool_call_and_its_result_make_a_conversation(llm):
+    messages = [{"role": "user", "content": "What is the weather in Paris?"}]
+    asked = llm.chat(messages, tools=[WEATHER], tool_choice="required", parallel_tool_calls=False, temperature=0)
+    (call,) = asked.tool_calls
+    assert (call.name, json.loads(call.arguments), asked.finish_reason) == (
+        "get_weather",
+        {"city": "Paris"},
+        "tool_calls",
+    )
+    messages += [asked.message, {"role": "tool", "tool_call_id": call.id, "content": "Rain"}]
+    assert (
+        llm.chat(messages, tools=[WEATHER], max_tokens=1).prompt_tokens
+        > asked.prompt_tokens + len(asked.token_ids) // 2
+    )
+
+
+def test_scoring_an_answer_gives_the_log_probabilities_that_it_was_made_with(llm):
+    ids = llm.tokenize("The capital of France is")
+    made = llm.generate(ids, top_logprobs=2, **GREEDY)
+    assert [next(iter(top.items())) for top in made.top_logprobs] == list(
+        zip(made.token_ids, made.logprobs, strict=True)
+    )
+    scored = llm.generate(ids + made.token_ids, prompt_logprobs=True, max_tokens=0)
+    assert (scored.prompt_logprobs[len(ids) - 1 :], scored.text) == (made.logprobs, "")
+    assert llm.detokenize(made.token_ids) == made.text

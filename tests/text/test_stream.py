@@ -96,3 +96,10 @@ def test_stops_agree_with_a_search_after_every_character(smol, chunks, stop):
         sent += "".join(map(stream.push, smol.encode(chunk)))
         assert (sent, stream.stopped) == expected(text)
     assert sent + stream.finish() == (sent if stream.stopped else text)
+
+
+def test_a_stop_string_that_ends_too_early_is_text_but_a_later_one_may_begin_in_it(smol):
+    stream = TextStream(smol, smol.encode("Hi"), ["red", " red green"])
+    red, green = smol.encode(" red green")
+    assert [stream.push(red, may_stop=False), stream.push(red, may_stop=False), stream.push(green)] == ["", " red", ""]
+    assert stream.stopped

@@ -40,7 +40,7 @@ def check_prompt_chars(info: ModelInfo, num_chars: int, param: str) -> None:
 
 
 def check_token_ids(info: ModelInfo, ids: Sequence[int], param: str) -> None:
-    for token in (min(ids), max(ids)):
+    for token in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= token < info.vocab_size:
             message = f"The token id {token} is outside the vocabulary, 0 to {info.vocab_size - 1}."
             raise InvalidRequestError(message, param=param)

@@ -143,6 +143,8 @@ def test_a_chat_prompt_has_the_ids_of_its_template_with_content_as_text_or_parts
     messages = [{"role": role, "content": f"Words of {role}."} for role in roles]
     in_parts = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
     turns = "".join(f"<|im_start|>{role}\nWords of {role}.<|im_end|>\n" for role in roles)
+    # This template knows no tools, so a result is shown as a user's turn.
+    turns = turns.replace("tool\nWords of tool.", "user\n<tool_response>\nWords of tool.\n</tool_response>")
     ids = tokenizer.encode(turns + "<|im_start|>assistant\n", add_special_tokens=False).ids
     logits = {"extra_body": {"return_logits": True}}
     expected = first_logits(client.completions.create(model="tiny", prompt=ids, max_tokens=1, **logits))
@@ -250,3 +252,111 @@ def test_timings_agree_with_the_record_and_count_cached_tokens(client, server):
     assert stages.items() <= record.items()
     assert sum(stages.values()) == pytest.approx(timings["total_ms"], abs=0.01)
     assert timings["predicted_per_second"] == pytest.approx(4000 / timings["predicted_ms"], rel=0.01)
+
+
+@either_form
+def test_each_choice_of_a_list_is_the_answer_to_its_prompt_with_its_own_seed(client, server, tokenizer, stream):
+    prompts, fields = ["Once upon a time " * 9, "Red"], {"model": "tiny", "max_tokens": 3}
+    options = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
+    reply = client.completions.create(prompt=prompts, n=3, seed=5, **fields, **options)
+    chunks = list(reply) if stream else [reply]
+    choices = [choice for chunk in chunks for choice in chunk.choices]
+    texts = ["".join(choice.text for choice in choices if choice.index == index) for index in range(6)]
+    assert texts == [text_of(client, prompt=prompt, seed=seed, **fields) for prompt in prompts for seed in (5, 6, 7)]
+    assert sorted(choice.index for choice in choices if choice.finish_reason) == list(range(6))
+
+    prompt_tokens, usage = sum(len(tokenizer.encode(prompt)) for prompt in prompts), chunks[-1].usage
+    assert (usage.prompt_tokens, usage.completion_tokens) == (prompt_tokens, 18)
+    record = server.record(chunks[0].id)
+    assert (record["prompt_tokens"], record["output_tokens"]) == (3 * prompt_tokens, 18)
+    assert record["cached_tokens"] >= 2 * 32  # the long prompt's whole blocks are computed once
+
+
+def test_a_list_longer_than_the_queue_is_answered_and_one_bad_prompt_refuses_it_all(client):
+    prompts = [[token] for token in range(100, 400)]
+    assert len(client.completions.create(model="tiny", prompt=prompts, max_tokens=1).choices) == 300
+    with pytest.raises(openai.BadRequestError, match="maximum context"):
+        client.completions.create(model="tiny", prompt=[*prompts, [5] * CONTEXT], stream=True)
+
+
+@either_form
+def test_echo_scores_the_prompt_as_generation_would(client, stream):
+    fields = {"model": "tiny", "logprobs": 2, "temperature": 0}
+    made = client.completions.create(
+        prompt=[504, 3575], max_tokens=3, extra_body={"return_logits": True}, **fields
+    ).choices[0]
+    rows = np.frombuffer(base64.b64decode(made.logits["base64"]), "<f4").reshape(3, -1).astype(np.float64)
+    best = np.sort(rows - np.log(np.exp(rows).sum(axis=1, keepdims=True)))[:, :-3:-1]
+    np.testing.assert_allclose([list(top.values()) for top in made.logprobs.top_logprobs], best, atol=1e-4)
+
+    reply = client.completions.create(
+        prompt=[504, 3575, *made.token_ids[:2]], echo=True, max_tokens=1, stream=stream, **fields
+    )
+    (echoed,) = next(reply).choices if stream else reply.choices
+    assert echoed.text == "The capital" + made.text
+    assert (echoed.logprobs.token_logprobs[0], echoed.logprobs.top_logprobs[0]) == (None, None)
+    assert echoed.logprobs.token_logprobs[2:] == made.logprobs.token_logprobs
+    assert echoed.logprobs.top_logprobs[2:] == made.logprobs.top_logprobs
+    assert len(echoed.logprobs.top_logprobs[1]) == 3  # the two best, and the actual token
+
+
+def test_a_prompt_can_be_scored_alone_and_its_offsets_count_characters(client):
+    prompt = "<|im_start|>Hi ꙮ there"
+    reply = client.completions.create(model="tiny", prompt=prompt, echo=True, max_tokens=0, logprobs=0)
+    (choice,) = reply.choices
+    assert (choice.text, choice.finish_reason, reply.usage.completion_tokens) == (prompt, "length", 0)
+    whole = [
+        each
+        for each in zip(choice.logprobs.tokens, choice.logprobs.text_offset, strict=True)
+        if "bytes:" not in each[0]
+    ]
+    assert (whole[:2], whole[-1]) == ([("<|im_start|>", 0), ("Hi", 12)], (" there", 16))
+    assert "bytes:\\x99" in choice.logprobs.tokens
+
+
+@either_form
+def test_chat_logprobs_spell_the_answer_and_leave_out_its_end(client, stream):
+    fields = {"logprobs": True, "top_logprobs": 3, "extra_body": {"guided_regex": r"The capital of France is \w+\."}}
+    reply = chat(client, FRANCE, model=SMOL, max_tokens=30, stream=stream, **fields)
+    choices = [chunk.choices[0] for chunk in reply] if stream else reply.choices
+    entries = [entry for choice in choices for entry in choice.logprobs.content]
+    text = "".join((choice.delta if stream else choice.message).content for choice in choices)
+    assert (b"".join(bytes(entry.bytes) for entry in entries).decode(), choices[-1].finish_reason) == (text, "stop")
+    for entry in entries:
+        assert len(entry.top_logprobs) == 3
+        assert (entry.top_logprobs[0].token, entry.top_logprobs[0].logprob) == (entry.token, entry.logprob)
+
+
+def test_a_bias_can_end_an_answer_but_not_before_min_tokens(client):
+    def length(**extra):
+        return chat(client, FRANCE, max_tokens=9, logit_bias={"2": 100}, extra_body=extra).usage.completion_tokens
+
+    assert (length(), length(min_tokens=4)) == (1, 5)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": {"enum": [12, 345]}}}},
+        {"structured_outputs": {"json": '{"enum": [12, 345]}'}},
+        {"structured_outputs": {"regex": "12|345"}, "decoding_strategy": "min_p"},
+        {"structured_outputs": {"choice": ["12", "345"]}},
+        {"guided_choice": ["12", "345"], "logit_bias": {"2": 100}},
+    ],
+    ids=str,
+)
+def test_every_choice_is_held_to_the_form(client, fields):
+    reply = client.completions.create(model="tiny", prompt="Hi", n=16, seed=0, temperature=5, extra_body=fields)
+    assert {(choice.text, choice.finish_reason) for choice in reply.choices} == {("12", "stop"), ("345", "stop")}
+
+
+def test_the_tokenizer_routes_agree_with_the_models_own_file(server, client, tokenizer):
+    text = "<|im_start|>Žluťoučký kůň 🙂"
+    reply = server.post("/tokenize", {"prompt": text, "return_token_strs": True}).json()
+    assert (reply["tokens"], reply["max_model_len"]) == (tokenizer.encode(text).ids, CONTEXT)
+    assert (reply["count"], reply["token_strs"][0]) == (len(reply["tokens"]), "<|im_start|>")
+    assert server.post("/detokenize", {"tokens": reply["tokens"]}).json() == {"prompt": text}
+    assert server.post("/detokenize", {"tokens": []}).json() == {"prompt": ""}
+    assert server.post("/detokenize", {"tokens": [49152]}).json()["error"]["param"] == "tokens"
+    assert server.post("/tokenize", {"messages": FRANCE}).json()["count"] == chat(client, FRANCE).usage.prompt_tokens
+    assert server.get("/tokenizer_info").json()["eos_token"] == "<|im_end|>"

@@ -6,21 +6,26 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from support.calling import CLOCK, calling_tokenizer
 from support.scripted import ScriptedModel, scripted_server
 from tokenmill.config.settings import ModelSettings
 from tokenmill.server.dialect import Call
 from tokenmill.server.failures import as_http_error
 from tokenmill.server.openai.dialects import ChatDialect, CompletionDialect
+from tokenmill.server.openai.responses.dialect import ResponsesDialect
+from tokenmill.server.openai.responses.schema import ResponsesBody
 from tokenmill.server.openai.schema import ChatBody, CompletionBody
 from tokenmill.types.sampling import SamplingParams
 from tokenmill.types.strategy import Strategy
 from tokenmill.types.timeline import Timeline
 
 HI = [{"role": "user", "content": "Hi"}]
+TOKENIZER = calling_tokenizer("qwen")
 
 
-def prepare(fields, dialect=None, **settings):
+def prepare(fields, dialect=None, tokenizer=None, **settings):
     models = {"mill": ScriptedModel(ModelSettings(source="mill", **settings))}
+    models["mill"].tokenizer = tokenizer or models["mill"].tokenizer
     body = json.dumps({"messages": HI, "prompt": "Hi", **fields}).encode()
     return (dialect or ChatDialect()).prepare(Call(id="id", timeline=Timeline(), models=models), body)
 
@@ -43,6 +48,7 @@ def test_nulls_mean_the_same_as_leaving_a_field_out():
 
 def test_sampling_fields_reach_the_engine():
     fields = {"max_tokens": 9, "temperature": 0, "top_k": 3, "top_p": 0.5, "seed": 7, "ignore_eos": True}
+    fields |= {"min_tokens": 2, "presence_penalty": 0.1, "frequency_penalty": 0.2, "repetition_penalty": 1.3}
     assert prepare({**fields, "stop": "x"}).params == SamplingParams(**fields, stop=("x",))
     assert prepare({"stop": ["", *"abcdef"], "seed": -1}).params == SamplingParams(stop=tuple("abcdef"))
     assert prepare({"max_tokens": 9, "max_completion_tokens": 5}).params.max_tokens == 5
@@ -59,7 +65,7 @@ def test_neutral_and_harmless_fields_are_accepted():
         "tools": [], "tool_choice": "auto", "response_format": {"type": "text"}, "user": "u", "metadata": {"a": "b"},
         "stream_options": {"include_usage": None, "continuous_usage_stats": True}, "min_tokens": 5, "ignore_eos": True,
     }  # fmt: skip
-    assert prepare(fields).params == SamplingParams(ignore_eos=True)
+    assert prepare(fields).params == SamplingParams(ignore_eos=True, min_tokens=5)
 
 
 @pytest.mark.parametrize(
@@ -79,15 +85,42 @@ def test_the_default_strategy_applies_only_where_a_request_chooses_none(fields, 
 
 
 REFUSED = [
-    ({"n": 2}, "n"),
-    ({"logprobs": True}, "logprobs"),
+    ({"n": 0}, "n"),
+    ({"n": 129}, "n"),
+    ({"best_of": 3, "n": 2}, "best_of"),
     ({"logprobs": 0}, "logprobs"),
+    ({"top_logprobs": 2}, "top_logprobs"),
+    ({"top_logprobs": 21, "logprobs": True}, "top_logprobs"),
     ({"echo": True}, "echo"),
-    ({"min_tokens": 5}, "min_tokens"),
-    ({"logit_bias": {"5": 10}}, "logit_bias"),
-    ({"frequency_penalty": 0.5}, "frequency_penalty"),
-    ({"response_format": {"type": "json_object"}}, "response_format"),
-    ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+    ({"functions": [{"name": "f"}]}, "functions"),
+    ({"min_tokens": 5, "max_tokens": 4}, "min_tokens"),
+    ({"min_tokens": 5, "guided_regex": "a"}, "min_tokens"),
+    ({"logit_bias": {"five": 10}}, "logit_bias"),
+    ({"logit_bias": {"5": 101}}, "logit_bias"),
+    ({"frequency_penalty": 2.5}, "frequency_penalty"),
+    ({"reasoning_effort": "high"}, "reasoning_effort"),
+    ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
+    ({"response_format": {"type": "json_schema"}}, "response_format"),
+    ({"response_format": {"type": "xml"}}, "response_format.type"),
+    ({"response_format": {"type": "json_object"}, "guided_regex": "a"}, "guided_regex"),
+    ({"structured_outputs": {"grammar": "start: /a/"}}, "structured_outputs.grammar"),
+    ({"guided_json": "{"}, "guided_json"),
+    ({"tools": [{"type": "web_search"}]}, "tools[0]"),
+    ({"tools": [CLOCK, CLOCK]}, "tools[1]"),
+    ({"tools": [CLOCK] * 513}, "tools"),
+    ({"tool_choice": "required"}, "tool_choice"),
+    ({"tools": [CLOCK], "tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice"),
+    ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls"),
+    ({"prompt": "Hi", "tools": [CLOCK]}, "tools"),
+    ({"prompt": "Hi", "max_tokens": 0}, "max_tokens"),
+    ({"prompt": ["Hi"] * 17, "n": 128}, "n"),
+    ({"prompt": ["Hi"] * 2049}, "prompt"),
+    ({"prompt": "x" * 1000, "n": 128, "echo": True, "logprobs": 20}, "echo"),
+    ({"input": "Hi", "previous_response_id": "resp_1"}, "previous_response_id"),
+    ({"input": "Hi", "tools": [{"type": "web_search"}]}, "tools[0]"),
+    ({"input": "Hi", "n": 2}, "n"),
+    ({"input": [{"type": "item_reference", "id": "1"}]}, "input[0].type"),
+    ({"input": [{"type": "function_call", "name": "f"}]}, "input[0].call_id"),
     ({"model": 5}, "model"),
     ({"max_tokens": 0}, "max_tokens"),
     ({"max_tokens": 1.5}, "max_tokens"),
@@ -114,13 +147,13 @@ REFUSED = [
     ({"prompt": None}, "prompt"),
     ({"prompt": [1, "a"]}, "prompt"),
     ({"prompt": [1, True]}, "prompt"),
-    ({"prompt": ["one", "two"]}, "prompt"),
+    ({"prompt": ["one", 2]}, "prompt"),
 ]
 
 
 @pytest.mark.parametrize(("fields", "param"), REFUSED, ids=[param for _, param in REFUSED])
 def test_a_bad_or_unsupported_field_is_refused_by_name(server, fields, param):
-    path = "/v1/completions" if "prompt" in fields else "/v1/chat/completions"
+    path = "/v1/completions" if "prompt" in fields else "/v1/responses" if "input" in fields else "/v1/chat/completions"
     response = server.post(path, {"messages": HI, "stream": True, **fields})
     error = response.json()["error"]
     assert (response.status_code, error["type"], error["param"]) == (400, "invalid_request_error", param)
@@ -162,8 +195,26 @@ def test_unknown_routes_and_methods_get_the_same_error_shape(server, route, stat
     assert response.json()["error"].keys() == {"message", "type", "param", "code"}
 
 
-_NAMES = st.sampled_from([*sorted(ChatBody.model_fields | CompletionBody.model_fields), "model", "tools", "n"])
-_WORDS = st.sampled_from(["role", "user", "content", "type", "text", "name", "tfs", "z", "include_usage", "{", ""])
+_NAMES = st.sampled_from([*sorted(ChatBody.model_fields | CompletionBody.model_fields | ResponsesBody.model_fields)])
+_WORDS = st.sampled_from(
+    [
+        "role",
+        "user",
+        "content",
+        "type",
+        "text",
+        "name",
+        "tfs",
+        "z",
+        "include_usage",
+        "{",
+        "",
+        "function",
+        "json",
+        "regex",
+        "schema",
+    ]
+)
 _JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.just(10**400) | st.floats() | st.text(max_size=3) | _WORDS,
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(_WORDS, inner, max_size=3),
@@ -171,10 +222,14 @@ _JSON = st.recursive(
 )
 
 
-@given(st.dictionaries(_NAMES, _JSON, min_size=1, max_size=2), st.sampled_from([ChatDialect(), CompletionDialect()]))
+@given(
+    st.dictionaries(_NAMES, _JSON, min_size=1, max_size=2),
+    st.sampled_from([ChatDialect(), CompletionDialect(), ResponsesDialect()]),
+)
 def test_any_json_is_accepted_or_refused_as_the_clients_fault(fields, dialect):
     try:
-        status = 200 if prepare(fields, dialect, allow_logits=True) else None
+        usual = {"input": "Hi", "prompt": None} if isinstance(dialect, ResponsesDialect) else {}
+        status = 200 if prepare(usual | fields, dialect, TOKENIZER, allow_logits=True) else None
     except Exception as error:
         status = as_http_error(error).status
     assert status in (200, 400, 404)
