@@ -116,6 +116,10 @@ def test_prometheus_reads_each_models_name_and_counts(prometheus):
 def test_each_query_of_the_grafana_dashboard_gives_the_chosen_models_figures(prometheus, panel):
     for target in panel["targets"]:
         expression = target["expr"].replace("$model_name", "plain").replace("$__rate_interval", "10m")
+        expression = expression.replace("$replica", ".*")
+        if "_gpu_" in expression:  # there is none here, but Prometheus must accept the query
+            assert prometheus.query(expression) == []
+            continue
         for labels, value in query(prometheus, expression):
             assert labels["model_name"] == "plain"
             assert 0 <= value < math.inf, expression

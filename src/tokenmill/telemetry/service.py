@@ -28,7 +28,7 @@ class Telemetry:
         self._shipper = Shipper(settings.opensearch, settings.port) if settings.opensearch else None
         self._infos = [model.info for model in models]
         self._tally = Tally(self._infos)
-        self._sinks = [self._tally, *([self._shipper] if self._shipper else []), *sinks]
+        self._sinks: list[TelemetrySink] = [self._tally, *([self._shipper] if self._shipper else []), *sinks]
         self._roster = Roster(models)
         self._history = History(settings.data_dir, settings.retention_days)
         self._history.note_served(self._infos)
