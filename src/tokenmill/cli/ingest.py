@@ -1,6 +1,7 @@
 """`tokenmill ingest`."""
 
 import json
+import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tokenmill.cli.generate import EXIT_INTERRUPTED
 from tokenmill.cli.remote import DEFAULT_URL, Remote, Url, printable
 from tokenmill.errors import TokenmillError
 from tokenmill.rag.results import Ingested
@@ -48,8 +50,12 @@ def ingest(
         warnings.update(reply["warnings"])
         return Ingested(id=document.id, status=reply["status"], chunks=reply["chunks"])
 
-    with _progress() as progress:
-        results = ingesting.ingest(paths, put, progress)
+    try:
+        with _progress() as progress:
+            results = ingesting.ingest(paths, put, progress)
+    except KeyboardInterrupt:
+        typer.echo("Interrupted. What is stored stays; run the command again for the rest.", err=True)
+        os._exit(EXIT_INTERRUPTED)  # a plain exit would wait for the requests in flight, which may take minutes
     report = {"documents": [asdict(result) for result in results], "warnings": sorted(warnings)}
     print(json.dumps(report) if as_json else _summary(results))
     for warning in sorted(warnings):

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, Self, TypedDict, Unpack
+from typing import Any, Literal, Self, TypedDict, Unpack, cast
 
 from tokenmill.config.settings import ModelSettings, RetrievalSettings, Settings
 from tokenmill.errors import InvalidRequestError
@@ -60,7 +60,7 @@ class DocumentStore:
         threads: int | None = None,
     ) -> None:
         settings = RetrievalSettings(
-            embedder=os.fspath(embedder), reranker=reranker and os.fspath(reranker), store=store
+            embedder=os.fspath(embedder), reranker=os.fspath(reranker) if reranker else None, store=store
         )
         encoders = _Encoders(Settings(models=(), threads=threads))
         self._library = Library.open(settings, None if data_dir is None else Path(data_dir), encoders.load)
@@ -148,7 +148,7 @@ class DocumentStore:
         question = Question(messages=_conversation(asked), task=task, raw_texts=raw_texts, **searching)
         if all(options.get(name) is None for name in _RANDOMNESS):
             options["temperature"] = 0
-        params = sampling_params(SamplingOptions(**options), model.settings.strategy)
+        params = sampling_params(cast(SamplingOptions, options), model.settings.strategy)
         grounding = Grounding(self._library, model, question, params.max_tokens, stopwatch)
         params = replace(params, max_tokens=params.max_tokens or DEFAULT_ANSWER_TOKENS)
         call = Call(model, grounding.layout.prompt(grounding.shown), params)

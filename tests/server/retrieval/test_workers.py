@@ -22,9 +22,11 @@ def test_work_beyond_the_bound_is_refused_until_there_is_room():
 
 @pytest.mark.parametrize(("kind", "status"), [(StoreFullError, 507), (WrongEmbedderError, 409), (StoreError, 503)])
 def test_a_failure_of_the_store_keeps_its_message(kind, status):
+    failure = kind("somewhere")
+
     def fail():
-        raise kind("The cause.")
+        raise failure
 
     with Workers(1, "test") as workers:
         error = workers.submit(fail).exception()
-    assert (error.status, error.message) == (status, "The cause.")
+    assert (error.status, error.message) == (status, str(failure))
