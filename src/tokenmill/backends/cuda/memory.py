@@ -41,7 +41,7 @@ def scratch_bytes(graph: Graph, encodings: Mapping[Weight, Encoding], rows: int,
 
 
 def _floats_per_row(op: Op) -> int:
-    """Its values twice over: products keep their sums apart, and the residual lives on meanwhile."""
+    """Its values three times over: products keep their sums apart, and the residual lives on meanwhile."""
     inner, width = op.experts[0].up.shape if isinstance(op, Experts) else (0, 0)
     routed = op.top_k * (2 * inner + width) if isinstance(op, Experts) else 0
-    return routed + 2 * sum(value.width for value in (*op.inputs, *op.outputs))
+    return routed + 3 * sum(value.width for value in (*op.inputs, *op.outputs))

@@ -5,7 +5,7 @@ A step is one copy to the device, the forward pass, sampling, and one copy back.
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -61,6 +61,7 @@ class CudaStage:
         self._tracer = Tracer()
         self._drawn: Tensor | None = None  # the tokens of the latest launch
         self._most_rows = self._most_outputs = 0
+        self._estimate_scratch = lru_cache(1)(partial(scratch_bytes, graph, encodings))
 
     @property
     def pool_bytes(self) -> int:
@@ -77,7 +78,7 @@ class CudaStage:
     @property
     def scratch_bytes(self) -> int:
         """An estimate for the largest step so far, since PyTorch counts only the whole device's memory."""
-        return scratch_bytes(self._graph, self._weights.encodings, self._most_rows, self._most_outputs)
+        return self._estimate_scratch(self._most_rows, self._most_outputs)
 
     def resize_pool(self, pool: KvPool) -> None:
         """The cache's contents are lost, and so are the graphs, which point into it."""

@@ -25,7 +25,7 @@ class Tracer:
     def is_due(self, kind: Hashable) -> bool:
         """Counts a step. The second of a kind is probed too, since the first may have compiled kernels."""
         self._steps[kind] += 1
-        return self._steps[kind] == 1 or self._steps[kind] % _PROBE_EVERY == 2
+        return kind not in self._shares or self._steps[kind] % _PROBE_EVERY == 2
 
     def note(self, kind: Hashable, names: Sequence[str], seconds: float, probes: NDArray[np.int64] | None) -> None:
         self._excerpts = []

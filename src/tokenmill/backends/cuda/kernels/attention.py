@@ -12,7 +12,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenmill.backends.cuda.kernels.common import ceil_div, dot, loop, power_of_two, soft_cap, spread, tile_rows
+from tokenmill.backends.cuda.kernels.common import (
+    INTERPRETED,
+    ceil_div,
+    dot,
+    loop,
+    power_of_two,
+    soft_cap,
+    spread,
+    tile_rows,
+)
 from tokenmill.backends.cuda.kernels.heads import BLOCK, GROUP, LayerCache, cache_rows
 from tokenmill.backends.cuda.kernels.tuning import TUNING
 
@@ -137,6 +146,8 @@ def tall_tile(head_dim: int, dtype: torch.dtype) -> int:
 
 def _bulk(head_dim: int, dtype: torch.dtype) -> int:
     """By how much tiles must shrink to fit registers and shared memory. Float32 has no tensor cores to help it."""
+    if INTERPRETED:  # pays by the tile
+        return 1
     return max(1, power_of_two(head_dim) // 128) * (4 if dtype == torch.float32 else 1)
 
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
-_WIDEN_OPERANDS = tl.constexpr(INTERPRETED)  # NumPy has no BF16
+COMPILED = tl.constexpr(not INTERPRETED)  # for use within kernels
 
 
 def _interpreted_range(start: Any, stop: Any, step: Any) -> Iterator[Any]:
@@ -36,10 +36,10 @@ def tile_rows(rows: int, columns: int) -> int:
 
 @triton.jit
 def dot(left, right, sums):
-    if _WIDEN_OPERANDS or left.dtype == tl.float32:
-        sums = tl.dot(left.to(tl.float32), right.to(tl.float32), sums, input_precision="ieee")
-    else:
+    if COMPILED and left.dtype != tl.float32:
         sums = tl.dot(left, right, sums)
+    else:  # the interpreter has no BF16 arithmetic
+        sums = tl.dot(left.to(tl.float32), right.to(tl.float32), sums, input_precision="ieee")
     return sums
 
 

@@ -38,10 +38,11 @@ def cache_rows(table, slots, live, head, kv_heads: tl.constexpr):
 
     A slot is a place in the block table times BLOCK, plus a place in that block. Without a table, blocks are in order.
     """
-    blocks = slots // BLOCK
+    slots = slots.to(tl.uint32)  # a signed division is several instructions
+    blocks = (slots // BLOCK).to(tl.int32)
     if table is not None:
         blocks = tl.load(table + blocks, live, other=0)
-    return (blocks.to(tl.int64) * 2 * kv_heads + head) * BLOCK + slots % BLOCK
+    return (blocks.to(tl.int64) * 2 * kv_heads + head) * BLOCK + (slots % BLOCK).to(tl.int64)
 
 
 @triton.jit

@@ -81,7 +81,7 @@ def _finish(
     mask = (rows < count) & (within < group) & (columns < width)
     sums += rows * sums_stride
     if shares is None:
-        x = _activate(_biased(sums, columns, mask, part_stride, parts, bias), rule.activation)
+        x = _activate(_biased(sums, columns, mask, part_stride, parts, bias), tl.constexpr(rule.activation))
     else:
         x = tl.full((tile, tile_columns), 0, tl.float32)
         for part in tl.static_range(parts):

@@ -31,13 +31,13 @@ def _weigh(x, highest, inverse):
 
 
 @triton.jit
-def _peaks(values, count, tile: tl.constexpr):
-    """The highest value in each lane, and whether all values are finite."""
+def _peaks(values, count, tile: tl.constexpr, short: tl.constexpr):
+    """The highest value in each of `short` lanes, and whether all values are finite."""
     peaks, poison = tl.full((tile,), -_INFINITY, tl.float32), tl.full((tile,), 0, tl.float32)
     for start in loop(0, count, tile):
         places, x = _tile(values, start, count, tile)
         peaks, poison = tl.maximum(peaks, x), poison + tl.where(places < count, x * 0, 0.0)
-    return peaks, tl.sum(poison) == 0
+    return tl.max(tl.reshape(peaks, (tile // short, short)), 0), tl.sum(poison) == 0
 
 
 @triton.jit
@@ -112,10 +112,9 @@ def _list_top(row, count, peaks, highest, wanted, values, ids, tile: tl.constexp
     """Lists the `wanted` best. Gives their number, fewer if the rest are barred, and a floor under them."""
     floor, target = tl.full((), -_INFINITY, tl.float32), tl.cast(wanted, tl.float32)
     if wanted <= short:  # the k-th best of any sample is a floor for the k-th best of all
-        sample = tl.max(tl.reshape(peaks, (tile // short, short)), 0)
-        tl.store(values + tl.arange(0, short), sample)
+        tl.store(values + tl.arange(0, short), peaks)
         tl.debug_barrier()
-        floor = _threshold(values, short, tl.min(sample), highest, 0.0, target, short)[0]
+        floor = _threshold(values, short, tl.min(peaks), highest, 0.0, target, short)[0]
     kept = _list_from(row, count, floor, values, ids, tile)
     return _keep_best(values, ids, kept, floor, highest, 0.0, target, short), floor
 
@@ -169,12 +168,12 @@ def _draw(
 ):  # fmt: skip
     output = tl.program_id(0).to(tl.int64)
     own, row, draw = logits + output * count, adjusted + output * count, draws + output * _DRAW_WORDS
-    peaks, finite = _peaks(own, count, tile)
+    peaks, finite = _peaks(own, count, tile, short)
     highest = tl.max(peaks)
     total, token = _mass(own, count, highest, 1.0, tile)
     tl.store(log_totals + output, tl.where(finite, highest + tl.log(total), float("nan")))
     if is_adjusted:
-        peaks = _peaks(row, count, tile)[0]
+        peaks = _peaks(row, count, tile, short)[0]
         highest = tl.max(peaks)
         token = _mass(row, count, highest, 1.0, tile)[1]
     given = tl.load(draw + 5)
@@ -194,7 +193,7 @@ def _best(
     row, log_total, kept = ranked + output * count, tl.load(log_totals + output), tl.full((), 0, tl.int32)
     values, ids = values + output * room, ids + output * room
     if log_total == log_total:
-        peaks = _peaks(row, count, tile)[0]
+        peaks = _peaks(row, count, tile, short)[0]
         kept = _list_top(row, count, peaks, tl.max(peaks), wanted, values, ids, tile, short)[0]
     for start in loop(0, wanted, short):
         places, x = _tile(values, start, kept, short)

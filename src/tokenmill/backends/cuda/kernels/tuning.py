@@ -18,9 +18,9 @@ class Tuning:
     decode_programs: int = 2  # keys are dealt out to parts until there are so many
     max_decode_parts: int = 32
     decode_warps: int = 4
-    decode_stages: int = 3
+    decode_stages: int = 3  # looking up blocks takes half of the stages, so 3 is one buffer and 5 is two
     prefill_queries: int = 128  # for heads of up to 128 in 16 bits; fewer for larger ones
-    prefill_stages: int = 3
+    prefill_stages: int = 5
 
     sampling_tile: int = 8192
 

@@ -2,6 +2,9 @@
 
 Integer-to-float conversion is too slow to keep up with memory. A code put under the exponent of 1024 is already the
 F16 for 1024 + code, so two weights cost a shift, a logic operation, a subtraction and a multiply-add between them.
+
+Between the loads and the product there are only constants, views and element-wise operations. Triton then unpacks in
+the registers that the tensor cores read; a single `tl.arange` there sends every weight through shared memory instead.
 """
 
 import torch
@@ -9,11 +12,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenmill.backends.cuda.kernels.common import ceil_div, loop, spread, tile_rows
+from tokenmill.backends.cuda.kernels.common import COMPILED, ceil_div, loop, spread, tile_rows
 from tokenmill.backends.cuda.weights.matrix import Matrix
 from tokenmill.quant.fields import IQ4_LEVELS
 
 FLOAT_SPAN = 128
+# ((twins & mask | 1024) - origin) · scale + base, on both halves at once. Left alone, the compiler pairs up halves
+# of different words, and spends two more instructions on each pair to shuffle them.
+_SCALE_TWINS = tl.constexpr("""{
+    .reg .b32 levels, origin, scale, base;
+    lop3.b32 levels, $1, $2, 0x64006400, 0xEA;
+    mov.b32 origin, {$3, $3};
+    mov.b32 scale, {$4, $4};
+    mov.b32 base, {$5, $5};
+    sub.rn.f16x2 levels, levels, origin;
+    fma.rn.f16x2 $0, levels, scale, base;
+}""")
 _LOW_LEVELS, _HIGH_LEVELS = map(tl.constexpr, (IQ4_LEVELS + 128).astype("u1").view("<i8").tolist())
 
 
@@ -25,13 +39,25 @@ def _section(data, cells, cell, first_word: tl.constexpr, dtype: tl.constexpr, c
 
 
 @triton.jit
-def _plane(data, cells, cell, bits: tl.constexpr, width: tl.constexpr):
-    """This plane's share of each code, as [rows, 64] with a code in each half of a word."""
-    below: tl.constexpr = bits - bits % (2 * width)  # the bits that wider planes hold
-    rows: tl.constexpr = cell.shape[0]
-    words = tl.reshape(_section(data, cells, cell, 4 * below, tl.uint32, 4 * width), (rows, width, 1, 4))
-    shifts = (tl.arange(0, 16 // width) * width).to(tl.uint32)[None, None, :, None]
-    return tl.reshape((words >> shifts) << below & (((1 << width) - 1 << below) * 0x10001), (rows, 64))
+def _alternate(first, second):
+    """Two of [rows, n] -> [rows, 2n], taking four columns of each in turn."""
+    rows: tl.constexpr = first.shape[0]
+    count: tl.constexpr = first.shape[1]
+    both = tl.reshape(tl.join(first, second), (rows, count // 4, 4, 2))
+    return tl.reshape(tl.permute(both, (0, 1, 3, 2)), (rows, 2 * count))
+
+
+@triton.jit
+def _plane(data, cells, cell, form: tl.constexpr, width: tl.constexpr):
+    """This plane's share of each code, as [rows, 64] twins: words with a code in each half."""
+    below: tl.constexpr = form.bits - form.bits % (2 * width)  # the bits that wider planes hold
+    words = _section(data, cells, cell, 4 * below, tl.uint32, 4 * width)
+    for halving in tl.static_range(4):
+        if 8 >> halving >= width:
+            words = _alternate(words, words >> (8 >> halving))
+    if not form.is_plain:
+        words = words << below & (((1 << width) - 1 << below) * 0x10001)
+    return words
 
 
 @triton.jit
@@ -40,28 +66,43 @@ def _level(index):
 
 
 @triton.jit
-def _codes(data, cells, cell, form: tl.constexpr):
-    """F16 [rows, span], less the format's zero."""
-    rows: tl.constexpr = cell.shape[0]
-    twins = tl.full((rows, 64), 0, tl.uint32)
+def _levels(data, cells, cell, form: tl.constexpr):
+    """[rows, span / 2] twins. In a plain format, the bits above each code are yet to be cleared."""
+    twins = tl.full((cell.shape[0], 64), 0, tl.uint32)
     for power in tl.static_range(4):
         if form.bits & (1 << power):
-            twins |= _plane(data, cells, cell, form.bits, 1 << power)
+            twins |= _plane(data, cells, cell, form, 1 << power)
     if form.paired:
-        both = tl.reshape(twins, (rows, 16, 1, 4))
-        second = both * 187 >> 11 & 0xF000F  # a division by 11, exact up to 120
-        is_first = tl.arange(0, 2)[None, None, :, None] == 0
-        twins = tl.reshape(tl.where(is_first, both - 11 * second, second), (rows, 128))
+        second = twins * 187 >> 11 & 0xF000F  # a division by 11, exact up to 120
+        twins = _alternate(twins - 11 * second, second)
     if form.nonlinear:
         twins = _level(twins & 15) | _level(twins >> 16) << 16
-    twins |= 0x64006400
+    return twins
+
+
+@triton.jit
+def _halves(twins):
     halves = tl.join(twins.to(tl.uint16), (twins >> 16).to(tl.uint16)).to(tl.float16, bitcast=True)
-    return tl.reshape(halves, (rows, form.span)) - (1024.0 + form.zero)
+    return tl.reshape(halves, (twins.shape[0], 2 * twins.shape[1]))
+
+
+@triton.jit
+def _scale(twins, scales, bases, form: tl.constexpr):
+    """The weights, in the type of the scales."""
+    mask = tl.full(twins.shape, (form.max_code if form.is_plain else 255) * 0x10001, tl.uint32)
+    if COMPILED and scales.dtype == tl.float16:
+        origin = tl.full(twins.shape, 1024 + form.zero, tl.float16)
+        operands = [twins, mask, origin, spread(scales, form.group // 2), spread(bases, form.group // 2)]
+        weights = _halves(tl.inline_asm_elementwise(_SCALE_TWINS, "=r,r,r,h,h,h", operands, tl.uint32, True, 1))
+    else:
+        levels = (_halves(twins & mask | 0x64006400) - (1024.0 + form.zero)).to(scales.dtype)
+        weights = levels * spread(scales, form.group) + spread(bases, form.group)
+    return weights
 
 
 @triton.jit
 def _scaling(data, cells, cell, form: tl.constexpr):
-    """Each group's scale and base, in float32. The base means nothing in a format that has none."""
+    """Each group's scale and base, in float32."""
     dtype: tl.constexpr = tl.uint16 if form.compact else tl.int8 if form.has_factors else tl.float16
     fields = _section(data, cells, cell, form.code_words, dtype, form.groups)
     if form.compact:
@@ -71,13 +112,14 @@ def _scaling(data, cells, cell, form: tl.constexpr):
         bases = scales * (zeros * (-form.max_code / 128))
     else:
         scales = fields.to(tl.float32)
-        bases = scales
+        bases = tl.full(scales.shape, 0, tl.float32)
         if form.has_bases:
             bases = _section(data, cells, cell, form.code_words + form.scale_words, dtype, form.groups).to(tl.float32)
         if form.has_factors:
             factors = _section(data, cells, cell, form.words - 1, tl.uint32, 1)
             scales *= factors.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
-            bases *= -(factors >> 16).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+            if form.has_bases:
+                bases *= -(factors >> 16).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
     return scales, bases
 
 
@@ -90,9 +132,7 @@ def load_span(data, height, width, rows, index, form: tl.constexpr, span: tl.con
     else:
         cells, cell = tl.cast((width + span - 1) // span * height, tl.int32), index * height + rows
         scales, bases = _scaling(data, cells, cell, form)
-        weights = _codes(data, cells, cell, form).to(dtype) * spread(scales.to(dtype), form.group)
-        if form.compact or form.has_bases:
-            weights += spread(bases.to(dtype), form.group)
+        weights = _scale(_levels(data, cells, cell, form), scales.to(dtype), bases.to(dtype), form)
     return weights
 
 

@@ -42,6 +42,11 @@ class Format:
         return PAIR_LEVELS - 1 if self.paired else (1 << self.bits) - 1
 
     @property
+    def is_plain(self) -> bool:
+        """Whether a single plane holds the levels themselves."""
+        return self.bits in (2, 4, 8) and not self.nonlinear
+
+    @property
     def code_words(self) -> int:
         """Like the next two, of one span of one row."""
         return SPAN_CODES * self.bits // 32
