@@ -102,3 +102,17 @@ def test_against_tokenmill_lengths_are_exact_and_each_level_has_the_servers_view
             assert level.server_view.requests == 3
             assert level.server_view.stages_s.keys() >= {"queue", "prefill", "decode"}
     assert {level.output_tokens.min for results in runs[:2] for level in results.levels} == {8}
+
+
+def test_answers_from_documents_are_timed_by_stage_on_both_routes(tiny_model, tmp_path):
+    with running_server(tiny_model, "--threads", 1) as server:
+        flags = ["--protocol", "generate", "--users", "1,2", "--requests", "2", "--output-tokens", "5"]
+        done = run_tokenmill("bench", f"{server.url}/generate", *flags, "--out", tmp_path)
+        chat = load_test(server.url, model="tiny+documents")
+    assert done.returncode == 0, done.stderr
+    for results in (load_results(tmp_path), chat):
+        level = results.levels[-1]
+        assert (results.server.software, results.warnings, level.failures) == ("tokenmill", [], 0)
+        assert level.stages_s["overall"].mean >= level.stages_s["prefill"].mean > 0
+        assert {notice.code for notice in level.warnings} & {"no_search", "input_lengths"} == {"no_search"}
+    assert (tmp_path / "stages-of-an-answer.png").read_bytes().startswith(b"\x89PNG")

@@ -41,9 +41,9 @@ def _no_usage(level: Level, _: Workload) -> str | None:
     return f"The server sent no `usage`, so prompt lengths are unchecked. {outcome}"
 
 
-def _input_lengths(level: Level, workload: Workload) -> str | None:
+def _input_lengths(level: Level, _: Workload) -> str | None:
     pairs = [(trace.asked_input_tokens, trace.input_tokens) for trace in answered(level.raw_requests)]
-    if workload.protocol == "generate" or not (means := _mismatch(pairs)):  # there, the server adds passages
+    if level.stages_s or not (means := _mismatch(pairs)):  # to a question about documents the server adds passages
         return None
     return f"Prompts were not as long as asked: {means}, chat template included."
 
@@ -89,7 +89,7 @@ def _cache(level: Level, workload: Workload) -> str | None:
     planned = workload.prefix_tokens / (level.input_tokens.mean or 1)
     if level.cache_hit_rate is None or level.cache_hit_rate <= planned + (1 - planned) * UNPLANNED_HIT_RATE:
         return None
-    if workload.protocol == "generate":
+    if level.stages_s:
         cause = "The questions may all find the same passages."
     else:
         cause = "The prompts may be mostly chat template, or their --seed may have been used before."

@@ -10,6 +10,7 @@ from tokenmill.bench.client.target import ServerError, Target
 from tokenmill.bench.results import ServerFacts
 
 ROUND_TRIPS = 5
+DOCUMENTS_SUFFIX = "+documents"  # after a Tokenmill model's name: the same model, answering from documents
 _LLAMA_SAMPLER = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty")
 
 
@@ -51,10 +52,11 @@ async def describe_server(session: Session, entry: dict[str, Any]) -> ServerFact
 async def _tokenmill_facts(session: Session, facts: ServerFacts) -> ServerFacts | None:
     _, stats = await session.get(f"{session.target.root}/stats", {"window": "1"})
     models = pick(stats, list, "models") or []
-    model = next((each for each in models if session.model in (None, pick(each, str, "model_name"))), None)
+    name = session.model and session.model.removesuffix(DOCUMENTS_SUFFIX)
+    model = next((each for each in models if name in (None, pick(each, str, "model_name"))), None)
     if pick(model, str, "model_name") is None:
         return None
-    replicas = sum(pick(each, str, "model_name") == model["model_name"] for each in models)
+    replicas = sum(pick(each, str, "model_name") == pick(model, str, "model_name") for each in models)
     threads, places = pick(model, int, "threads"), pick(model, int, "max_concurrent")
     parts = [
         pick(model, str, "hardware"),

@@ -2,7 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from tokenmill.bench.client.discovery import describe_server, key_error, list_models, measure_round_trip
+from tokenmill.bench.client.discovery import (
+    DOCUMENTS_SUFFIX,
+    describe_server,
+    key_error,
+    list_models,
+    measure_round_trip,
+)
 from tokenmill.bench.client.session import Session
 from tokenmill.bench.client.target import ServerError
 from tokenmill.bench.results import Notice, ServerFacts, Trace, Workload
@@ -30,7 +36,7 @@ class Prepared:
 
 
 async def prepare(session: Session, settings: BenchSettings, seed: int) -> Prepared:
-    retrieves = session.protocol.retrieves
+    retrieves = session.protocol.retrieves or (settings.model or "").endswith(DOCUMENTS_SUFFIX)
     default_input = DEFAULT_QUESTION_WORDS if retrieves else DEFAULT_INPUT_TOKENS
     inputs = Lengths.parse(settings.input_tokens or default_input, "--input-tokens")
     outputs = Lengths.parse(settings.output_tokens, "--output-tokens")
@@ -110,9 +116,10 @@ def _explain(session: Session, trace: Trace, models: list[str]) -> ServerError:
 
 def _model_warnings(session: Session, models: list[str], settings: BenchSettings) -> list[Notice]:
     name = session.target.clean(session.model)
-    if models and session.model not in models:
+    distinct = {model.removesuffix(DOCUMENTS_SUFFIX) for model in models}
+    if models and (session.model or "").removesuffix(DOCUMENTS_SUFFIX) not in distinct:
         message = f"Unknown model {name!r}: the server answered all the same, but lists only {_names(session, models)}."
-    elif len(models) > 1 and not settings.model:
+    elif len(distinct) > 1 and not settings.model:
         message = f"The server has {_names(session, models)}. This run used the first; choose another with --model."
     else:
         return []

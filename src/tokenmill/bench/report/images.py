@@ -1,6 +1,7 @@
 """Draws a chart as PNG and SVG with matplotlib, which needs no browser."""
 
 import io
+import math
 import textwrap
 import warnings
 
@@ -32,7 +33,8 @@ def draw_images(chart: Chart) -> dict[str, bytes]:
 
 def _figure(chart: Chart) -> Figure:
     lines = [line for sentence in chart.sentences for line in textwrap.wrap(sentence, WRAP_CHARS)]
-    legend_rows = (len(chart.series) + 3) // 4
+    legend_columns = 3 if chart.bars else 4  # the stages have long names
+    legend_rows = math.ceil(len(chart.series) / legend_columns)
     height = PLOT_IN + LINE_IN * (len(lines) + legend_rows)
     figure = Figure(figsize=(WIDTH_IN, height))
     figure.text(0.03, 1 - 0.2 / height, chart.title, size=14, weight="bold", color=INK, va="top")
@@ -48,7 +50,7 @@ def _figure(chart: Chart) -> Figure:
     if chart.has_thin_points:
         axes.plot([], [], "o", color=MUTED, markerfacecolor="white", label="too few samples")
     if chart.bars or len(axes.get_legend_handles_labels()[0]) > 1:
-        axes.legend(loc="lower left", bbox_to_anchor=(-0.01, 1), ncols=4, frameon=False, fontsize=8.5)
+        axes.legend(loc="lower left", bbox_to_anchor=(-0.01, 1), ncols=legend_columns, frameon=False, fontsize=8.5)
     _style(axes, chart)
     return figure
 

@@ -5,7 +5,7 @@ import { emptyState, fill, h, tableHead, track } from "./dom.js";
 import { counted, duration, number, percent } from "./format.js";
 
 const KINDS = {
-  prefill: { label: "Steps with prompts", tone: "teal" },
+  prefill: { label: "Prefill steps", tone: "teal" },
   decode: { label: "Decode steps", tone: "blue" },
 };
 const OUTSIDE_OPS = "outside_ops";
