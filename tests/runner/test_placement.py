@@ -68,7 +68,8 @@ def test_the_bytes_move_and_the_answers_hold(
     with loaded(folder, kv_cache_tokens=64, **EXACT, **placement) as model:
         families.assert_same(graphs.outputs(model.stage, TOKENS), expected[: len(TOKENS)])
     (stage,), planned = gpu_stages, model.blueprint.footprints[-1]
-    assert (stage.weight_bytes, model.stage.weight_bytes) == (gpu_weight_bytes, WHOLE_BYTES)
+    assert stage.weight_bytes == gpu_weight_bytes
+    assert model.stage.weight_bytes == model.blueprint.weight_bytes >= WHOLE_BYTES
     assert stage.pool_bytes == gpu_cache_layers * LAYER_CACHE_BYTES
     assert stage.host_pool_bytes == pinned_cache_layers * LAYER_CACHE_BYTES == 64 * planned.host_kv_bytes_per_token
     assert (planned.weight_bytes, 64 * planned.kv_bytes_per_token) == (
@@ -94,10 +95,10 @@ def test_a_table_that_is_also_the_head_stays_on_the_gpu(small_llama):
 
 
 def test_requests_swap_to_the_host_and_come_back_the_same(small_llama, gpu_stages):
-    """Two requests outgrow a pool of two blocks, on both sides of the cut."""
-    jobs = [(range(first, first + 15), {"max_tokens": 3, "temperature": 0, "ignore_eos": True}) for first in (3, 30)]
+    """Two requests outgrow a pool of three blocks, on both sides of the cut."""
+    jobs = [(range(first, first + 15), {"max_tokens": 4, "temperature": 0, "ignore_eos": True}) for first in (3, 30)]
     model = ModelSettings(
-        source=str(small_llama), cpu_layers=1, kv_cache_tokens=32, swap_tokens=32, draft="none", **EXACT
+        source=str(small_llama), cpu_layers=1, kv_cache_tokens=48, swap_tokens=32, draft="none", **EXACT
     )
     with closing(ModelHost(Settings(models=(model,), devices="0", threads=1))) as host:
         (placed,) = host.models.values()

@@ -23,7 +23,8 @@ class World:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, "lo")  # or they would listen, without any check, on the machine's network
         torch.set_num_threads(1)
-        dist.init_process_group("gloo", store=dist.FileStore(meeting_file), rank=rank, world_size=len(devices))
+        store = dist.FileStore(meeting_file)  # type: ignore[attr-defined]
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=len(devices))
         self._devices, self._direct = devices, dict[tuple[int, ...], Any]()
         self._cards = tuple(rank for rank, device in enumerate(devices) if device.is_gpu)
         if rank in self._cards and torch.cuda.is_available():

@@ -34,7 +34,7 @@ class Footprint:
 
 def footprint(share: Share, step: StepSize) -> Footprint:
     shape, is_gpu = share.graph.kv_shape, share.device.is_gpu
-    payload_bytes = (gpu_memory if is_gpu else cpu_memory).kv_payload_bytes
+    payload_bytes = gpu_memory.kv_payload_bytes if is_gpu else cpu_memory.kv_payload_bytes
     on_host = replace(shape, layers=share.host_kv_layers) if is_gpu else shape
     return Footprint(
         memory=share.device if is_gpu else HOST,
@@ -49,8 +49,8 @@ def weight_bytes(share: Share, weight: Weight) -> int:
     encoding = share.encodings.get(weight)
     if encoding is None:
         return 4 * weight.size
-    matrix_bytes = (gpu_memory if share.device.is_gpu else cpu_memory).matrix_bytes(weight, encoding.dtype)
-    return matrix_bytes + int(encoding.delta_ratio * weight.size) * _OUTLIER_BYTES
+    matrix_bytes = gpu_memory.matrix_bytes if share.device.is_gpu else cpu_memory.matrix_bytes
+    return matrix_bytes(weight, encoding.dtype) + int(encoding.delta_ratio * weight.size) * _OUTLIER_BYTES
 
 
 def _scratch_bytes(share: Share, step: StepSize) -> int:
