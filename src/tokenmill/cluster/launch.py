@@ -6,12 +6,10 @@ import socket
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 
-import ray
-
 from tokenmill.cluster.gateway.app import Gateway
 from tokenmill.cluster.gateway.switchboard import Switchboard
 from tokenmill.cluster.ray_serve.deployment import Deployment
-from tokenmill.cluster.ray_serve.runtime import running_ray
+from tokenmill.cluster.ray_serve.runtime import node_address, running_ray
 from tokenmill.cluster.sizing import Share
 from tokenmill.config.settings import Settings
 from tokenmill.server.lifecycle import serve_until_stopped
@@ -31,7 +29,7 @@ def launch(settings: Settings, listener: socket.socket, on_ready: OnReady) -> No
     with ExitStack() as stack:
         share = stack.enter_context(running_ray(settings))
         deployment = Deployment(f"tokenmill-{socket.gethostname()}-{listener.getsockname()[1]}")
-        replica_listener = stack.enter_context(listen(ray.util.get_node_ip_address(), 0))
+        replica_listener = stack.enter_context(listen(node_address(), 0))
         gateway = stack.enter_context(closing(Gateway(settings, replica_listener, deployment.offer)))
         if settings.ray_address:  # a local Ray takes its replicas with it
             stack.callback(deployment.delete)

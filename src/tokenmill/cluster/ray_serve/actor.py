@@ -4,15 +4,16 @@ import asyncio
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import ray
 from ray import serve
+from ray._common.tls_utils import add_port_to_grpc_server
 from ray.serve._private import replica as serve_replica
 
 from tokenmill.cluster.link import Invitation, Link
 from tokenmill.cluster.messages import LoadFailed
+from tokenmill.cluster.ray_serve.runtime import node_address
 from tokenmill.cluster.replica.service import GatewayLink, LogForwarder, ReplicaService
 from tokenmill.config.machine import usable_cores
 from tokenmill.config.settings import Settings
@@ -64,9 +65,10 @@ class Replica:
 
 def _listen_only_on_the_node() -> None:
     """Once a replica has loaded, Serve opens a port for it on every interface, even if the node is on loopback."""
-    add_port, address = serve_replica.add_port_to_grpc_server, ray.util.get_node_ip_address()
+    address = node_address()
     on_the_node = f"[{address}]:0" if ":" in address else f"{address}:0"
-    serve_replica.add_port_to_grpc_server = lambda server, _: add_port(server, on_the_node)
+    add_port: Callable[[object, str], int] = add_port_to_grpc_server
+    serve_replica.add_port_to_grpc_server = lambda server, _: add_port(server, on_the_node)  # type: ignore[attr-defined]
 
 
 def _log_to(handler: logging.Handler) -> None:

@@ -79,7 +79,7 @@ def deployment_options(settings: Settings, share: Share) -> dict[str, Any]:
         "logging_config": {"enable_access_log": False},
     }
     if settings.routing == "prefix":
-        options["request_router_config"] = RequestRouterConfig(request_router_class=_ROUTER)
+        options["request_router_config"] = RequestRouterConfig(request_router_class=_ROUTER)  # type: ignore[arg-type]
     if share.fewest == share.most:
         return options | {"num_replicas": share.most}
     scaling = {

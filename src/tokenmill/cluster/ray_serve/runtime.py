@@ -15,7 +15,7 @@ from ray.exceptions import RayError
 from tokenmill.cluster.sizing import Share, share_of
 from tokenmill.config.machine import usable_cores
 from tokenmill.config.settings import MAX_REPLICAS, Settings
-from tokenmill.errors import SettingsError
+from tokenmill.errors import EngineError, SettingsError
 
 _OBJECT_STORE_BYTES = 80 * 2**20  # about the least that Ray accepts; only tickets pass through it
 _CONNECT_TIMEOUT_S = 10
@@ -30,6 +30,11 @@ def running_ray(settings: Settings) -> Iterator[Share]:
             yield _join(settings, settings.ray_address) if settings.ray_address else _start(settings, folder)
         finally:
             ray.shutdown()
+
+
+def node_address() -> str:
+    """Where the other nodes reach this one."""
+    return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
 
 def leave_out_side_processes() -> None:
@@ -53,16 +58,19 @@ def _stub(owner: object, name: str, result: object) -> None:
 def _start(settings: Settings, folder: str) -> Share:
     leave_out_side_processes()
     cores = [usable_cores()]
-    ray.init(
-        "local",
-        num_cpus=share_of(settings, cores, has_gpus=False).cores * MAX_REPLICAS,  # too few cores are shared
-        resources={"TPU": 0},  # looking for one may ask a metadata service
-        object_store_memory=_OBJECT_STORE_BYTES,
-        include_dashboard=False,
-        configure_logging=False,
-        log_to_driver=False,
-        _temp_dir=folder,
-    )
+    try:
+        ray.init(
+            "local",
+            num_cpus=share_of(settings, cores, has_gpus=False).cores * MAX_REPLICAS,  # too few cores are shared
+            resources={"TPU": 0},  # looking for one may ask a metadata service
+            object_store_memory=_OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            configure_logging=False,
+            log_to_driver=False,
+            _temp_dir=folder,
+        )
+    except Exception as error:  # the type that Ray raises
+        raise EngineError(f"Ray did not start, perhaps because the machine is too busy: {error}") from None
     gpus = _usable_gpus()
     share = share_of(settings, cores, has_gpus=gpus > 0)
     if share.gpus * share.fewest > gpus:
@@ -82,7 +90,8 @@ def _join(settings: Settings, address: str) -> Share:
             f"Cannot join the Ray cluster at {address}: {str(error).rstrip('.')}. --ray-address takes auto or the "
             "head's HOST:PORT, and this machine must be one of the cluster's nodes (`ray start`)."
         ) from None
-    cores_by_node = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    cores_by_node = [int(node["Resources"].get("CPU", 0)) for node in nodes if node["Alive"]]
     return share_of(settings, cores_by_node, has_gpus=_usable_gpus() > 0)
 
 
