@@ -22,6 +22,7 @@ from tokenmill.rag.search.query import Query
 from tokenmill.rag.store.documents import Document
 
 EMBEDDERS = {"en": RetrievalSettings().embedder, "zh": "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"}
+RERANKERS = {"en": "cross-encoder/ms-marco-MiniLM-L6-v2", "zh": "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1"}
 SEARCHES = {
     "keyword": {"mode": "keyword", "rerank": False},
     "vector": {"mode": "vector", "rerank": False},
@@ -34,8 +35,8 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--language", choices=EMBEDDERS, default="en")
-    parser.add_argument("--reranker", default="cross-encoder/ms-marco-MiniLM-L6-v2")
     parser.add_argument("--searches", nargs="+", choices=SEARCHES, default=list(SEARCHES))
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="ask every Nth question; keep N odd")
     parser.add_argument("--threads", type=int, default=usable_cores())
     return parser.parse_args()
 
@@ -54,8 +55,8 @@ def found_within(library, question, options):
 
 def main():
     arguments = parse_arguments()
-    settings = RetrievalSettings(embedder=EMBEDDERS[arguments.language], reranker=arguments.reranker)
-    questions = read(arguments, "questions")
+    settings = RetrievalSettings(embedder=EMBEDDERS[arguments.language], reranker=RERANKERS[arguments.language])
+    questions = read(arguments, "questions")[:: arguments.every]
     with (
         closing(ModelHost(Settings(models=(), threads=arguments.threads))) as host,
         closing(Library.open(settings, None, host.add)) as library,

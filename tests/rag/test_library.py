@@ -168,7 +168,7 @@ def test_an_embedder_that_reads_less_than_a_chunk_still_sees_its_end(open_librar
     assert found_ids(library, "birds that speak", mode="vector") == ["b", "a"]
 
 
-def test_the_reranker_has_the_last_word(open_library, in_memory):
+def test_the_reranker_lifts_an_answer_over_an_echo_of_the_question(open_library, in_memory):
     library = open_library(Place(), reranker=RERANKER)
     asks = Document("asks", "How many people live in Berlin? People in Berlin often wonder how many.")
     library.put([asks, Document("tells", "Berlin has a population of 3,520,031 registered inhabitants.")])

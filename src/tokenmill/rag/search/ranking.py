@@ -17,7 +17,7 @@ _LEAST_RERANKED = 8
 _KEYWORD_SHARE = 0.6
 # A reranker errs in other places than the search before it, so both are heard: the search's score, times this, is added
 # to the logit.
-_SEARCH_LOGITS = 10
+_SEARCH_LOGITS = 5
 
 
 class Scored(NamedTuple):
