@@ -1,4 +1,6 @@
-from support.retrieval import LIBRARY
+import json
+
+from support.retrieval import CONTEXT, LIBRARY, filler
 
 QUESTION = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "When is soup served?"}]
 OPTIONS = {"model": "tiny+documents", "max_tokens": 4, "temperature": 0}
@@ -32,6 +34,31 @@ def test_the_list_of_sources_is_not_shown_to_the_model_again(server):
 
     cited = prompt_tokens("At noon.\n\nSources:\n- [1][3] canteen\n- [2] leave")
     assert cited["prompt_tokens"] == prompt_tokens("At noon.")["prompt_tokens"]
+
+
+def chat(server, **fields):
+    reply = server.post("/v1/chat/completions", {"messages": QUESTION, **OPTIONS, **fields})
+    assert reply.status_code == 200, reply.text
+    return reply.json()
+
+
+def test_hits_are_sized_flat_or_nested(server):
+    flat = chat(server, num_hits=1, chunk_size=10, retrieval={"num_hits": 3})
+    nested = chat(server, retrieval={"num_hits": 1, "chunk_size": 10, "filter": None, "mode": None})
+    assert [chunk["text"] for chunk in flat["chunksUsed"]] == ["The canteen serves soup from noon."]
+    assert nested["chunksUsed"] == flat["chunksUsed"]
+
+
+def test_tools_and_earlier_calls_leave_less_room_for_passages(server):
+    server.post("/v1/documents", {"id": "long", "text": filler(14)}).raise_for_status()
+    tools = [{"type": "function", "function": {"name": "clock", "description": filler(3)}}]
+    call = {"id": "1", "type": "function", "function": {"name": "clock", "arguments": json.dumps({"a": filler(2)})}}
+    turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "1", "content": "Noon."}]
+    replies = [chat(server, num_hits=17, **more) for more in ({}, {"messages": QUESTION + turns}, {"tools": tools})]
+    plain, with_calls, with_tools = (len(reply["chunksUsed"]) for reply in replies)
+    assert plain > with_calls > with_tools > 0
+    for reply in replies:
+        assert CONTEXT - 100 < reply["usage"]["prompt_tokens"] + OPTIONS["max_tokens"] <= CONTEXT
 
 
 def test_the_plain_model_sees_no_documents(server):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from tokenmill.errors import InvalidRequestError
 from tokenmill.llm.checks import max_prompt_chars
 from tokenmill.llm.served import ServedModel
-from tokenmill.rag.answering.prompt import Layout, numbered
+from tokenmill.rag.answering.prompt import Encode, Layout, numbered
 from tokenmill.rag.answering.question import DEFAULT_CHUNK_SIZE, Question
 from tokenmill.rag.answering.sources import Sources
 from tokenmill.rag.answering.stopwatch import Stopwatch
@@ -29,9 +29,10 @@ class Grounding:
         stopwatch: Stopwatch,
         check_wanted: Callable[[], None] = lambda: None,
         side_requests: list[Request] | None = None,
+        encode: Encode | None = None,
     ) -> None:
         self.question = question
-        self.layout = layout = Layout(model, question, max_tokens)
+        self.layout = layout = Layout(model, question, max_tokens, encode)
         self.warnings: list[str] = []
         self.raw_text_tokens = sum(layout.count_tokens(question.raw_texts))
         self._stopwatch = stopwatch

@@ -5,7 +5,7 @@ finds in the prefix cache everything up to the first passage that differs.
 """
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tokenmill.errors import InvalidRequestError
@@ -15,6 +15,8 @@ from tokenmill.llm.served import ServedModel
 from tokenmill.rag.answering.question import DEFAULT_ANSWER_TOKENS, Message, Question
 from tokenmill.rag.results import Passage
 from tokenmill.types.request import Prompt
+
+Encode = Callable[[Sequence[Message]], Prompt]
 
 _INSTRUCTIONS = {
     "generate": "Answer the question from these passages, and cite the ones you use by number. "
@@ -26,11 +28,14 @@ _COUNTED_CHARS = 2**16  # at a time, since the tokenizer needs far more memory t
 
 
 class Layout:
-    def __init__(self, model: ServedModel, question: Question, max_tokens: int | None) -> None:
+    def __init__(
+        self, model: ServedModel, question: Question, max_tokens: int | None, encode: Encode | None = None
+    ) -> None:
+        """`encode` is for a caller whose prompt holds more than the messages, such as tools."""
         info = model.info
         require_task(info, "generate")
         check_prompt_chars(info, sum(len(each.get("content") or "") for each in question.messages), "content")
-        self.model, self._question = model, question
+        self.model, self._question, self._encode = model, question, encode or self._encode_messages
         self.context = min(info.max_context, info.kv_cache_tokens)
         self.usual_answer_tokens = min(DEFAULT_ANSWER_TOKENS, self.context // 4)
         self.answer_tokens = max_tokens or self.usual_answer_tokens
@@ -49,18 +54,20 @@ class Layout:
         return messages
 
     def prompt(self, passages: Sequence[Passage]) -> Prompt:
-        model, messages = self.model, self.messages(passages)
-        if model.tokenizer.has_chat_template or model.settings.decoder_template or model.info.is_encoder_decoder:
-            return prompts.from_messages(model, messages)
-        text = "\n\n".join([*(message.get("content") or "" for message in messages), "Answer:"])
-        return Prompt(model.tokenizer.encode(text, parse_special=False))
+        return self._encode(self.messages(passages))
 
     def room(self, passages: Sequence[Passage]) -> int:
         """Tokens to spare beside the answer; negative if the passages do not fit."""
         if sum(len(passage.text) for passage in passages) > max_prompt_chars(self.model.info):
             return -1
+        try:
+            prompt = self.prompt(passages)
+        except InvalidRequestError as error:
+            if passages and error.code == "context_length_exceeded":  # too long even to be tokenised
+                return -1
+            raise
         answer_tokens = 0 if self.model.info.is_encoder_decoder else self.answer_tokens  # it has a context of its own
-        return self.context - answer_tokens - len(self.prompt(passages).ids)
+        return self.context - answer_tokens - len(prompt.ids)
 
     def num_fitting(self, passages: Sequence[Passage]) -> int:
         """How many of the leading passages fit."""
@@ -85,6 +92,13 @@ class Layout:
             "or the history, or lower chunk_size."
         )
         return InvalidRequestError(message, param="content", code="context_length_exceeded")
+
+    def _encode_messages(self, messages: Sequence[Message]) -> Prompt:
+        model = self.model
+        if model.tokenizer.has_chat_template or model.settings.decoder_template or model.info.is_encoder_decoder:
+            return prompts.from_messages(model, messages)
+        text = "\n\n".join([*(message.get("content") or "" for message in messages), "Answer:"])
+        return Prompt(model.tokenizer.encode(text, parse_special=False))
 
     def _quoted(self, passage: Passage) -> str:
         return passage.text if self._question.task == "summarize" else f"[{passage.number}] {passage.text}"

@@ -6,6 +6,7 @@ from typing import Any
 from starlette.requests import Request as HttpRequest
 
 from tokenmill.rag.answering.grounding import Grounding
+from tokenmill.rag.answering.prompt import Encode
 from tokenmill.rag.answering.question import DEFAULT_CHUNK_SIZE, Question
 from tokenmill.rag.answering.stopwatch import Stopwatch
 from tokenmill.rag.library import Library
@@ -29,13 +30,13 @@ class PendingAnswer:
         self._stopwatch = Stopwatch(call.timeline.started)
         self._stopwatch.lap("process_input_data")
 
-    def ground(self, library: Library, max_tokens: int | None) -> Grounding:
+    def ground(self, library: Library, max_tokens: int | None, encode: Encode | None = None) -> Grounding:
         call, stopwatch = self._call, self._stopwatch
         assert call.model is not None
         stopwatch.lap("queue")
         self._check_wanted()
         self.grounding = Grounding(
-            library, call.model, self._question, max_tokens, stopwatch, self._check_wanted, call.side_requests
+            library, call.model, self._question, max_tokens, stopwatch, self._check_wanted, call.side_requests, encode
         )
         return self.grounding
 

@@ -1,7 +1,7 @@
 """The chat route for the models called NAME+documents."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from starlette.requests import Request as HttpRequest
@@ -14,6 +14,7 @@ from tokenmill.server.body import parse_object
 from tokenmill.server.dialect import Call, Job, SlowJob
 from tokenmill.server.failures import HttpError
 from tokenmill.server.openai.dialects import ChatDialect, find_model
+from tokenmill.server.openai.params import conversation_of
 from tokenmill.server.openai.schema import ChatBody, Message
 from tokenmill.server.retrieval.answer import PendingAnswer
 from tokenmill.server.retrieval.schema import ChatExtras
@@ -45,12 +46,17 @@ class DocumentChatDialect:
             return self._plain.prepare_fields(call, fields)
         call.stream = fields.get("stream") is True
         call.model = model = find_model(call.models, name)
-        given, options = ChatBody.parse(fields), ChatExtras.parse(fields).retrieval
+        given, options = ChatBody.parse(fields), ChatExtras.parse(fields).options()
         question = Question(messages=[_message(each) for each in given.messages], **options.model_dump())
         answer = PendingAnswer(self._http, call, question)
 
         def job() -> Job:
-            grounding = answer.ground(self._library, given.max_completion_tokens or given.max_tokens)
+            conversation = conversation_of(given, model)
+            grounding = answer.ground(
+                self._library,
+                given.max_completion_tokens or given.max_tokens,
+                lambda messages: replace(conversation, messages=messages).encode(model)[0],
+            )
             call.addendum = _Citations(model.info.name + SUFFIX, answer)
             messages = grounding.layout.messages(grounding.shown)
             return self._plain.prepare_fields(call, {**fields, "model": model.info.name, "messages": messages})
@@ -79,7 +85,7 @@ class _Citations:
 
 def _message(message: Message) -> dict[str, Any]:
     """Without our list of sources, which front ends send back. The model would imitate it, and miss the cache."""
-    fields = message.model_dump(exclude_none=True)
+    fields = message.model_dump(exclude_none=True) | {"content": message.content}
     if message.role == "assistant" and message.content:
         answer, heading, sources = message.content.rpartition(_HEADING)
         if heading and _SOURCE_LINES.fullmatch(sources):

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field
+from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
 
 from tokenmill.rag.answering.question import DEFAULT_HITS, MAX_RAW_TEXTS
 from tokenmill.rag.search.query import MAX_DOCUMENT_IDS, Mode
@@ -13,6 +13,14 @@ class _Exact(Body):
     """A misspelt filter would search more than was meant, and misspelt metadata would be lost."""
 
     model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, fields: object) -> object:
+        """A null means a field left out, in a nested object too."""
+        if not isinstance(fields, dict):
+            return fields
+        return {name: value for name, value in fields.items() if value is not None}
 
 
 class DocumentBody(_Exact):
@@ -39,6 +47,12 @@ class ChatExtras(Body):
     """What a chat request to NAME+documents may add to OpenAI's fields."""
 
     retrieval: SearchOptions = SearchOptions()
+    num_hits: int | None = None
+    chunk_size: int | None = None
+
+    def options(self) -> SearchOptions:
+        """A flat option wins over a nested one, as on /generate."""
+        return self.retrieval.model_copy(update=self.model_dump(exclude={"retrieval"}, exclude_none=True))
 
 
 class _Lenient(Body):
@@ -85,13 +99,14 @@ def _listed(sources: object) -> object:
 
 
 class GenerateBody(_Lenient):
-    content: str
+    content: str = ""  # a summary needs none
     task: Literal["generate", "summarize"] = "generate"
     model: str | None = None
     stream: bool = False
     sources: Annotated[
         list[Source], Field(max_length=MAX_DOCUMENT_IDS + MAX_RAW_TEXTS, fail_fast=True), BeforeValidator(_listed)
     ] = Field(default_factory=list)
+    document_ids: Annotated[list[str], Field(fail_fast=True)] | None = None  # as /v1/search names its sources
     history: list[Turn] = Field(default_factory=list, alias="messageHistory", max_length=MAX_MESSAGES, fail_fast=True)
     num_hits: int | None = None
     chunk_size: int | None = None
