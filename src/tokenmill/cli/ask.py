@@ -51,10 +51,11 @@ def ask(
 
     Example: tokenmill ask "How many days of leave do I get?" --timings
     """
+    server = Remote(url, key)
     body = {
         "content": question,
         "task": "summarize" if summarize else "generate",
-        "sources": [{"documentId": _document_id(each)} for each in documents or ()],
+        "sources": [{"documentId": _document_id(server, each)} for each in documents or ()],
         "model": model,
         "num_hits": num_hits,
         "chunk_size": chunk_size,
@@ -62,7 +63,6 @@ def ask(
         "temperature": temperature,
         "seed": seed,
     }
-    server = Remote(url, key)
     if as_json:
         print(json.dumps(server.post("/generate", body)))
         return
@@ -75,9 +75,10 @@ def ask(
         _show_timings(reply)
 
 
-def _document_id(given: str) -> str:
-    """A file that was ingested goes by its absolute path."""
-    return str(path.resolve()) if os.path.isfile(path := Path(given)) else given  # noqa: PTH113 - never raises
+def _document_id(server: Remote, given: str) -> str:
+    """A file that was ingested goes by its absolute path, and one that was uploaded by its name."""
+    is_file = os.path.isfile(given)  # noqa: PTH113 - never raises
+    return str(Path(given).resolve()) if is_file and not server.has_document(given) else given
 
 
 def _show_sources(reply: dict[str, Any], *, numbered: bool) -> None:

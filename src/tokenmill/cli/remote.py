@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
+from urllib.parse import quote
 
 import typer
 
@@ -41,6 +42,17 @@ class Remote:
     def post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
         with self._posting(path, body) as response:
             return self._parse(response.read())
+
+    def has_document(self, document_id: str) -> bool:
+        """False on any failure, which the request that follows will report."""
+        import httpx
+
+        try:
+            path = f"/v1/documents/{quote(document_id, safe='', errors='replace')}"
+            with self._client.stream("GET", path) as response:  # its text is never read
+                return response.status_code == 200
+        except httpx.HTTPError:
+            return False
 
     def events(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
         with self._posting(path, body) as response:

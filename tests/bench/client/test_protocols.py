@@ -152,6 +152,12 @@ def test_a_chat_becomes_a_question_with_its_history():
     assert body["messageHistory"] == [{"type": "user", "content": "Who?"}, {"type": "system", "content": "She."}]
 
 
+def test_drafted_tokens_are_read_from_the_top_of_an_answer_from_documents():
+    last = b'data: {"content": "a", "finish_reason": "stop", "draft_n": 9, "draft_n_accepted": 4}\n\n'
+    trace = read([last, DONE], "generate")
+    assert (trace.drafted_tokens, trace.accepted_tokens) == (9, 4)
+
+
 def test_drafted_tokens_are_read_from_llama_cpps_keys():
     trace = read([delta("stop", content="a"), b'data: {"timings": {"draft_n": 9, "draft_n_accepted": 4}}\n\n', DONE])
     assert (trace.drafted_tokens, trace.accepted_tokens) == (9, 4)

@@ -24,6 +24,13 @@ def test_a_folder_is_ingested_and_asked_about(server, tmp_path):
     assert [chunk["text"] for chunk in reply["chunksUsed"]] == ["Dogs may visit on Mondays."]
 
 
+def test_an_uploaded_file_is_named_as_it_was_uploaded(server, tmp_path):
+    (file := tmp_path / "pets #1.md").write_text("Dogs may visit on Mondays.")
+    server.request("POST", "/v1/documents", files={"file": (file.name, file.read_bytes())}).raise_for_status()
+    asked = ("ask", "Pets?", "--url", server.url, "--max-tokens", 1, "--document", file.name)
+    assert "Sources:\n[1] pets #1.md\n" in run_tokenmill(*asked, cwd=tmp_path).stdout
+
+
 def test_without_a_server_the_remedy_is_named():
     with listen("127.0.0.1", 0) as listener:
         url = url_of(listener)

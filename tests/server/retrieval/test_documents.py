@@ -141,3 +141,16 @@ def test_a_web_page_cannot_reach_the_documents(server, headers):
     assert [chunk["text"] for chunk in server.post("/generate", own, headers=headers).json()["chunksUsed"]] == [
         "No soup."
     ]
+
+
+def test_a_document_can_be_fetched_changed_and_sent_back(server):
+    changed = server.get("/v1/documents/leave").json() | {"text": "Staff get thirty days."}
+    assert server.request("PUT", "/v1/documents/leave", json=changed).json()["status"] == "replaced"
+    stored = server.get("/v1/documents/leave").json()
+    assert (stored["text"], stored["characters"], stored["metadata"]) == (changed["text"], 22, {"topic": "leave"})
+
+
+def test_a_file_sent_as_the_body_is_refused_with_the_remedy(server):
+    reply = server.request("POST", "/v1/documents", content=b"%PDF-1.4")
+    assert reply.status_code == 400
+    assert "curl -F file=@" in reply.json()["error"]["message"]

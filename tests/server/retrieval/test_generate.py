@@ -157,6 +157,21 @@ def test_a_summary_stops_when_its_client_leaves(server):
     wait_for(lambda: not server.in_engine(), "the engine to rest")
 
 
+@pytest.mark.parametrize(
+    "fields", [{"document_ids": ["leave"]}, {"sources": [{"documentId": "leave", "rawText": "", "savedListId": ""}]}]
+)
+def test_other_ways_to_name_a_document(server, fields):
+    assert used(generate(server, **fields)) == ["leave"]
+    assert used(generate(server, None, task="summarize", **fields)) == ["leave"]
+
+
+def test_an_answer_counts_its_drafts(server):
+    reply = generate(server, max_tokens=40, logit_bias={"2000": 100})  # one token over and over is easy to draft
+    record = server.record(reply["id"])
+    assert (reply["draft_n"], reply["draft_n_accepted"]) == (record["drafted_tokens"], record["accepted_tokens"])
+    assert reply["draft_n_accepted"] > 0
+
+
 def test_fields_without_effect_are_named(server):
     reply = generate(server, retriever={"document": {"heat_ratio": 1}, "table": None}, transientData=True)
     assert reply["warnings"] == ["These fields have no effect here: transientData, retriever.document.heat_ratio."]
@@ -172,6 +187,7 @@ def test_a_limit_as_long_as_the_context_still_leaves_room_for_sources(server):
     ("fields", "status", "cause"),
     [
         ({"content": " "}, 400, "no question"),
+        ({"content": None}, 400, "no question"),
         ({"task": "translate"}, 400, "task"),
         ({"num_hits": 0}, 400, "num_hits"),
         ({"conversation": {"chunk_size": -1}}, 400, "chunk_size"),

@@ -243,8 +243,9 @@ def _read_counts(event: dict[str, Any], trace: Trace) -> None:
     trace.input_tokens = _count(usage.get("prompt_tokens"), trace.input_tokens)
     trace.output_tokens = _count(usage.get("completion_tokens"), trace.output_tokens)
     trace.cached_tokens = _count(cached, _count(timings.get("cache_n"), trace.cached_tokens))
-    trace.drafted_tokens = _count(timings.get("draft_n"), trace.drafted_tokens)
-    trace.accepted_tokens = _count(timings.get("draft_n_accepted"), trace.accepted_tokens)
+    drafts = event if "draft_n" in event else timings  # /generate has them at the top
+    trace.drafted_tokens = _count(drafts.get("draft_n"), trace.drafted_tokens)
+    trace.accepted_tokens = _count(drafts.get("draft_n_accepted"), trace.accepted_tokens)
     if "overall" in timings:
         seconds = {name: float(timings[name]["current"]) for name in RETRIEVAL_TIMINGS if name in timings}
         trace.stages_s = {name: value for name, value in seconds.items() if 0 <= value < math.inf}

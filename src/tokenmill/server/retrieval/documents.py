@@ -17,6 +17,9 @@ from tokenmill.server.retrieval.uploads import Upload, parse_form
 
 Reply = dict[str, Any]
 
+# What a GET adds to a document, so that its reply can be changed and sent back.
+_READ_ONLY = {"object", "characters", "chunks", "sha256", "updated_unix"}
+
 NOT_DURABLE = "The server keeps documents in memory only, and loses them when it stops. Start it with --data-dir."
 
 
@@ -35,7 +38,12 @@ class Write:
         return self._put(*uploads[0].read()) if len(uploads) == 1 else self._put_each(uploads)
 
     def _parse(self, body: bytes) -> Document:
-        given = DocumentBody.parse(parse_object(body))
+        try:
+            fields = parse_object(body)
+        except InvalidRequestError as error:
+            remedy = 'Send {"id": ..., "text": ...}, or a file in a form, as in curl -F file=@notes.pdf.'
+            raise InvalidRequestError(f"{error} {remedy}", code=error.code) from None
+        given = DocumentBody.parse({name: value for name, value in fields.items() if name not in _READ_ONLY})
         if self.document_id is not None and given.id not in (None, self.document_id):
             raise InvalidRequestError("The id in the body differs from the one in the path.", param="id")
         # Named after its text, a document that is sent twice is stored once.

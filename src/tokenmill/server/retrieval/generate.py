@@ -68,12 +68,12 @@ def _question(body: GenerateBody) -> Question:
     nested = body.retriever.document or DocumentRetriever()
     is_summary = body.task == "summarize"
     chunking = body.summarize if is_summary else body.conversation
-    ids = [source.document_id for source in body.sources if source.document_id is not None]
+    ids = [source.document_id for source in body.sources if source.document_id] + (body.document_ids or [])
     return Question(
         messages=_messages(body),
         task=body.task,
-        document_ids=ids if body.sources else None,
-        raw_texts=[source.raw_text for source in body.sources if source.raw_text is not None],
+        document_ids=ids if body.sources or body.document_ids is not None else None,
+        raw_texts=[source.raw_text for source in body.sources if source.raw_text],
         where=_first(body.filter, nested.lookup_filter) or {},
         num_hits=DEFAULT_HITS if (num_hits := _first(body.num_hits, nested.num_hits)) is None else num_hits,
         chunk_size=_first(body.chunk_size, chunking.chunk_size),
@@ -94,10 +94,11 @@ def _messages(body: GenerateBody) -> list[Message]:
 
 
 def _check_source(source: Source, param: str) -> None:
-    if source.saved_list_id is not None:
+    """Some clients send an empty string for each field that they do not use."""
+    if source.saved_list_id:
         message = f"{param}: there are no saved lists here. Name each documentId, or filter by metadata."
         raise InvalidRequestError(message, param=param)
-    if source.document_id is None and source.raw_text is None:
+    if not (source.document_id or source.raw_text):
         raise InvalidRequestError(f"{param} needs a documentId or a rawText.", param=param)
 
 
@@ -135,6 +136,8 @@ class _Writer:
             "model": self._model_name,
             "finish_reason": outputs[-1].finish_reason,
             "usage": usage(request),
+            "draft_n": request.drafted_tokens,  # beside `timings`, every entry of which is a step
+            "draft_n_accepted": request.accepted_tokens,
             "sourcesUsed": ids,
             "documentsUsed": [{"id": each, "provider": "tokenmill"} for each in ids],
             **self._answer.finish(request),
