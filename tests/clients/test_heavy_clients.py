@@ -52,6 +52,7 @@ def run(program, *arguments, cwd):
 
 
 def test_guidellm_gets_the_lengths_that_it_asks_for(server, tmp_path):
+    earlier = len(server.records())
     run(
         *("guidellm", "run", "--disable-console-interactive", "--output", "kind=json,path=report.json"),
         *("--backend", f"kind=openai_http,target={server.url}"),
@@ -60,7 +61,9 @@ def test_guidellm_gets_the_lengths_that_it_asks_for(server, tmp_path):
         cwd=tmp_path,
     )
     metrics = json.loads((tmp_path / "report.json").read_text())["benchmarks"][0]["metrics"]
-    assert (metrics["request_totals"]["successful"], metrics["request_totals"]["errored"]) == (4, 0)
+    # On a busy machine guidellm can shut down before it has counted its last answer, so the server's count decides.
+    assert [(record["status"], record["output_tokens"]) for record in server.records()[earlier:]] == [(200, 8)] * 4
+    assert metrics["request_totals"]["successful"] == metrics["request_totals"]["total"] >= 3
     assert metrics["output_token_count"]["successful"]["mean"] == 8
 
 
@@ -163,13 +166,14 @@ def test_open_webui_chats_and_offers_no_encoder(server, tmp_path):
         try:
             page.goto(url)
             page.get_by_role("button", name="Okay, Let's Go!").click()
-            page.locator("[id^=model-selector-][id$=-button]").first.click()
-            expect(page.get_by_role("option")).to_have_count(1, timeout=180_000)
+            page.locator("#model-selector-model-button").click()
+            page.get_by_role("option").filter(has_text="SmolLM2").wait_for()
+            assert not page.get_by_role("option").filter(has_text="MiniLM").count()
             page.get_by_role("option").filter(has_text="SmolLM2").click()
 
             page.locator("#chat-input").fill("What is the capital of France? Answer in one word.")
             page.keyboard.press("Enter")
-            expect(page.locator(".chat-assistant").last).to_contain_text("Paris", timeout=180_000)
+            expect(page.get_by_text("Paris").first).to_be_visible(timeout=180_000)
         finally:
             page.screenshot(path=tmp_path / "open-webui.png")
     assert all(record["status"] in (200, 499) for record in server.records())

@@ -91,7 +91,7 @@ class Call:
             timings={stage: stages[stage] for stage in _REPORTED_STAGES},
             logits=np.concatenate(logits) if logits else None,
             top_logprobs=top if self.request.params.top_logprobs else None,
-            prompt_logprobs=scores and scores.logprobs,
+            prompt_logprobs=scores.logprobs if scores else None,
             reasoning=text_of(self._parts, "reasoning"),
             tool_calls=calls_in(self._parts),
         )

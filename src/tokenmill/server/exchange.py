@@ -210,7 +210,7 @@ class Exchange(Response):
             status=status,
             outcome=outcome,
             timeline=call.timeline,
-            finish_reason=self._submission and self._submission.finish_reason,
+            finish_reason=self._submission.finish_reason if self._submission else None,
             error_code=self._error.code if self._error else None,
             params=first.params if isinstance(first, Request) else None,
             prompt_tokens=sum(request.prompt_tokens for request in requests),

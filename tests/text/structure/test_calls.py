@@ -13,6 +13,7 @@ from support.calling import (
     END,
     FAMILIES,
     WEATHER,
+    allowed_tokens,
     calling_tokenizer,
     is_allowed,
     model_with,
@@ -215,3 +216,18 @@ def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced():
     assert compiled()
     with pytest.raises(InvalidRequestError, match="uniqueItems"):
         compiled(strict=True)
+
+
+@every_family
+def test_a_draft_can_be_rolled_back_across_any_marker(family):
+    layout, ids = encode(family)[1], as_the_template_writes(family, PARALLEL[1:])[:-1]
+    size = layout.tokenizer.vocab_size
+    constraint = compile_layout(layout, size)()
+    for position, token in enumerate(ids):
+        before, draft = allowed_tokens(constraint, size).tolist(), ids[position : position + 3]
+        for guess in draft:
+            constraint.advance(guess)
+            allowed_tokens(constraint, size)
+        constraint.rollback(len(draft))
+        assert allowed_tokens(constraint, size).tolist() == before
+        constraint.advance(token)

@@ -54,7 +54,9 @@ class GrammarConstraint:
 
 def compile_layout(layout: Layout, vocab_size: int) -> Callable[[], GrammarConstraint]:
     """Gives what makes a fresh constraint. Slow, so not for the I/O loop or the engine's thread."""
-    param = " or ".join(filter(None, [layout.form and layout.form.param, layout.tools and "tools"]))
+    param = layout.form.param if layout.form else "tools"
+    if layout.form and layout.tools:
+        param += " or tools"
     if not layout.tokenizer.end_ids:
         raise InvalidRequestError(f"The model has no end token, so it cannot follow {param}.", param=param)
     grammar = write_grammar(layout)
