@@ -5,11 +5,17 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 from functools import cache
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from support.interpreted import INTERPRETED_SAMPLE
 from support.models import write_tiny_llama
+
+# Triton reads this once, as it is imported, which transformers may cause.
+if not Path("/dev/nvidiactl").exists():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -31,3 +37,14 @@ def family_model(tmp_path_factory):
         return folder, families.build(name, folder)
 
     return built
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The interpreter needs minutes for the shared suites, so there all but a sample of their cases are slow."""
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        return
+    for item in items:
+        is_on_cuda = hasattr(item, "callspec") and item.callspec.params.get("target") == "cuda"
+        if is_on_cuda and not item.name.startswith(INTERPRETED_SAMPLE):
+            item.add_marker(pytest.mark.slow)

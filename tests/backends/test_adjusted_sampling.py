@@ -5,11 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from support.graphs import INSTRUCTION_SETS, REFERENCE, batch_of, cpu, feed, load, new_graph
+from support.graphs import REFERENCE, TARGETS, backend_for, batch_of, feed, load, new_graph
 from tokenmill.ops.batch import ADJUSTMENT, NO_TOKEN, mask_words
 
-FAST = [pytest.param(cpu(isa), id=isa) for isa in INSTRUCTION_SETS]
-BACKENDS = [pytest.param(REFERENCE, id="reference"), *FAST]
+WITH_REFERENCE = ["reference", *TARGETS]
 GREEDY = (0, 0, 1, 0, -1)
 
 
@@ -30,12 +29,12 @@ def sample(backend, logits, draws, adjustments=(), allowed=None, count=0):
     return load(backend, graph).run(batch)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_changes_decide_the_token_and_leave_log_probabilities_alone(backend):
+@pytest.mark.parametrize("target", WITH_REFERENCE)
+def test_changes_decide_the_token_and_leave_log_probabilities_alone(target):
     logits = np.array([2, -1, 3, 0.5])
     own = logits - np.log(np.exp(logits).sum())
     changes = [(1, 1, 2, 0.25), (1, 2, 2, 0), (2, 2, 1, -np.inf), (3, 3, 1, 100)]
-    found = sample(backend, logits, [GREEDY] * 5, changes, {3: [0, 1], 4: []}, count=4)
+    found = sample(backend_for(target), logits, [GREEDY] * 5, changes, {3: [0, 1], 4: []}, count=4)
     assert found.tokens.tolist() == [2, 0, 0, 0, NO_TOKEN]
     np.testing.assert_allclose(found.logprobs[:4], own[[2, 0, 0, 0]], atol=1e-6)
     assert found.candidate_logits[1:4].tolist() == [
@@ -48,18 +47,18 @@ def test_changes_decide_the_token_and_leave_log_probabilities_alone(backend):
     np.testing.assert_allclose(found.top_logprobs, [own[[2, 0, 3, 1]]] * 5, atol=1e-6)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("target", WITH_REFERENCE)
 @pytest.mark.parametrize(("temperature", "top_k", "share"), [(1, 0, 0.25), (1, 3, 0.25), (1e30, 0, 0.5)])
-def test_the_allowed_tokens_share_all_the_probability_however_unlikely_they_were(backend, temperature, top_k, share):
+def test_the_allowed_tokens_share_all_the_probability_however_unlikely_they_were(target, temperature, top_k, share):
     draws = [((i + 0.5) / 16, temperature, 1, top_k, -1) for i in range(16)]
     logits = [300, 0, 300, np.log(3)]
-    tokens = sample(backend, logits, draws, allowed={output: [1, 3] for output in range(16)}).tokens
+    tokens = sample(backend_for(target), logits, draws, allowed={output: [1, 3] for output in range(16)}).tokens
     assert (np.bincount(tokens, minlength=4) / 16).tolist() == [0, share, 0, 1 - share]
 
 
-@pytest.mark.parametrize("backend", FAST)
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("vocabulary", [33, 1001])
-def test_tokens_equal_the_reference(backend, vocabulary):
+def test_tokens_equal_the_reference(target, vocabulary):
     random = np.random.default_rng(vocabulary)
     logits = np.round(random.standard_normal(vocabulary) * 2, 1)
     draws = [(random.random(), t, p, k, -1) for t in (0, 0.7, 1) for p in (0.61, 1) for k in (0, 9)]
@@ -69,7 +68,7 @@ def test_tokens_equal_the_reference(backend, vocabulary):
         for token in random.choice(vocabulary, 20, replace=False)
     ]
     allowed = {output: np.flatnonzero(random.random(vocabulary) < 0.7) for output in range(0, len(draws), 3)}
-    found, expected = (sample(each, logits, draws, changes, allowed, 5) for each in (backend, REFERENCE))
+    found, expected = (sample(each, logits, draws, changes, allowed, 5) for each in (backend_for(target), REFERENCE))
     for exact in ("tokens", "candidate_ids", "top_ids"):
         np.testing.assert_array_equal(getattr(found, exact), getattr(expected, exact))
     for close in ("logprobs", "candidate_logits", "candidate_logprobs", "top_logprobs"):

@@ -1,4 +1,4 @@
-"""Causal attention on every instruction set, against the reference backend."""
+"""Causal attention on every instruction set and the GPU, against the reference backend."""
 
 from dataclasses import replace
 
@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 from support.graphs import (
-    INSTRUCTION_SETS,
     REFERENCE,
     SCORING_VARIANTS,
+    TARGETS,
+    assert_repeats,
+    backend_for,
     batch_of,
-    cpu,
     feed,
     feed_heads,
     load,
@@ -21,7 +22,7 @@ from support.graphs import (
 )
 from tokenmill.ops.graph import Scoring
 
-pytestmark = pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+pytestmark = pytest.mark.parametrize("target", TARGETS)
 
 TOKENS = 600  # past two borders between spans
 BLOCKS = np.random.default_rng(0).permutation(96)
@@ -41,29 +42,31 @@ def in_chunks(stage, borders):
 
 @pytest.mark.parametrize("kv_cache", ["F32", "F16", "Q8"])
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(3, 1, 64), (2, 2, 20), (7, 1, 100), (4, 2, 128)])
-def test_attention_equals_the_reference(isa, kv_cache, heads, kv_heads, head_dim):
+def test_attention_equals_the_reference(target, kv_cache, heads, kv_heads, head_dim):
     graph = attention_graph(heads, kv_heads, head_dim)
-    found, expected = (in_chunks(load(each, graph, kv_cache=kv_cache), [250]) for each in (cpu(isa), REFERENCE))
+    found, expected = (
+        in_chunks(load(each, graph, kv_cache=kv_cache), [250]) for each in (backend_for(target), REFERENCE)
+    )
     # Multiplying by a reciprocal and dividing can break a tie between two int8 codes differently.
     close = np.abs(found - expected) < 2e-5
     assert close.all() or (kv_cache == "Q8" and close.mean() > 0.98 and np.abs(found - expected).max() < 0.03)
 
 
 @pytest.mark.parametrize(("dimensions", "adjacent"), [(64, False), (64, True), (24, False)])
-def test_rotary_positions(isa, dimensions, adjacent):
+def test_rotary_positions(target, dimensions, adjacent):
     graph = attention_graph(2, 1, 64, rotary=rotary_of(dimensions, adjacent))
-    found, expected = (in_chunks(load(each, graph), [77]) for each in (cpu(isa), REFERENCE))
+    found, expected = (in_chunks(load(each, graph), [77]) for each in (backend_for(target), REFERENCE))
     np.testing.assert_allclose(found, expected, atol=2e-5)
 
 
 @pytest.mark.parametrize("variant", SCORING_VARIANTS)
-def test_each_rule_for_scores_equals_the_reference(isa, variant):
+def test_each_rule_for_scores_equals_the_reference(target, variant):
     graph = attention_graph(4, 2, 20, variant)
-    found, expected = (in_chunks(load(each, graph), [77, 530, 599]) for each in (cpu(isa), REFERENCE))
+    found, expected = (in_chunks(load(each, graph), [77, 530, 599]) for each in (backend_for(target), REFERENCE))
     np.testing.assert_allclose(found, expected, atol=2e-5)
 
 
-def test_a_window_reads_nothing_before_it(isa):
+def test_a_window_reads_nothing_before_it(target):
     rows = np.random.default_rng(2).standard_normal((TOKENS, 32))
     poisoned = np.where(np.arange(TOKENS)[:, None] < TOKENS - 70, np.nan, rows)
     last_rows = []
@@ -71,7 +74,7 @@ def test_a_window_reads_nothing_before_it(isa):
         graph = new_graph(1, 32)
         x = feed(graph, table)
         graph.attention(x, x, x, Scoring(0.2, window=70), layer=0)
-        last_rows.append(in_chunks(load(cpu(isa), graph), [TOKENS - 1])[-1])
+        last_rows.append(in_chunks(load(backend_for(target), graph), [TOKENS - 1])[-1])
     assert np.isfinite(last_rows[1]).all()
     np.testing.assert_array_equal(*last_rows)
 
@@ -79,23 +82,23 @@ def test_a_window_reads_nothing_before_it(isa):
 @pytest.mark.parametrize("variant", ["magnitude", "long window", "all"])
 @pytest.mark.parametrize("kv_cache", ["F32", "F16", "Q8"])
 @pytest.mark.parametrize(("heads", "kv_heads"), [(3, 1), (2, 2), (5, 1)])
-def test_attention_does_not_depend_on_chunks_neighbours_or_threads(isa, kv_cache, heads, kv_heads, variant):
+def test_attention_does_not_depend_on_chunks_neighbours_or_threads(target, kv_cache, heads, kv_heads, variant):
     graph = attention_graph(heads, kv_heads, 64, variant)
-    whole = in_chunks(load(cpu(isa, threads=1), graph, kv_cache=kv_cache), [])
-    stage = load(cpu(isa, threads=3), graph, kv_cache=kv_cache)
-    np.testing.assert_array_equal(in_chunks(stage, [1, 2, 17, 255, 256, 257, 300, 509, 515, 598, 599]), whole)
+    whole = in_chunks(load(backend_for(target, threads=1), graph, kv_cache=kv_cache), [])
+    stage = load(backend_for(target, threads=3), graph, kv_cache=kv_cache)
+    assert_repeats(target, in_chunks(stage, [1, 2, 17, 255, 256, 257, 300, 509, 515, 598, 599]), whole)
     beside_another = stage.run(batch_of([(np.arange(50, 90), 0, BLOCKS[40:]), ([599], 599, BLOCKS[:40])])).logits
-    np.testing.assert_array_equal(beside_another[-1], whole[-1])
+    assert_repeats(target, beside_another[-1], whole[-1])
 
 
 @pytest.mark.parametrize("kv_cache", ["F32", "F16", "Q8"])
-def test_what_a_block_held_before_has_no_effect(isa, kv_cache):
+def test_what_a_block_held_before_has_no_effect(target, kv_cache):
     rows = np.random.default_rng(2).standard_normal((6, 32))
     rows[5] = np.nan
     graph = new_graph(1, 32)
     x = feed(graph, rows)
     graph.attention(x, x, x, Scoring(0.2), layer=0)
-    stage = load(cpu(isa), graph, kv_cache=kv_cache)
+    stage = load(backend_for(target), graph, kv_cache=kv_cache)
     clean = outputs(stage, range(5))
     assert np.isnan(outputs(stage, [5] * 64)).all()
     np.testing.assert_array_equal(outputs(stage, range(5)), clean)
@@ -105,9 +108,9 @@ def test_what_a_block_held_before_has_no_effect(isa, kv_cache):
     ("chunk", "message"),
     [(([9], 0, [0]), "embedding table"), (([0], 0, [96]), "outside the cache"), (([0], 16, [0]), "block table")],
 )
-def test_an_index_out_of_range_is_refused_before_memory_is_touched(isa, chunk, message):
+def test_an_index_out_of_range_is_refused_before_memory_is_touched(target, chunk, message):
     graph = new_graph()
     x = feed(graph, np.ones((4, 16)))
     graph.attention(x, x, x, Scoring(1), layer=0)
     with pytest.raises(ValueError, match=message):
-        load(cpu(isa), graph).run(batch_of([chunk]))
+        load(backend_for(target), graph).run(batch_of([chunk]))

@@ -1,14 +1,15 @@
-"""Attention within whole sequences and across to a source, on every instruction set, against the reference backend."""
+"""Attention within whole sequences and across to a source, on every instruction set and the GPU."""
 
 import numpy as np
 import pytest
 
 from support.graphs import (
-    INSTRUCTION_SETS,
     REFERENCE,
     SCORING_VARIANTS,
+    TARGETS,
+    assert_repeats,
+    backend_for,
     batch_of,
-    cpu,
     encoder_batch,
     feed,
     feed_heads,
@@ -18,7 +19,7 @@ from support.graphs import (
 )
 from tokenmill.ops.graph import Scoring
 
-pytestmark = pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+pytestmark = pytest.mark.parametrize("target", TARGETS)
 
 TOKENS = 600
 SEQUENCES = [np.random.default_rng(n).integers(0, TOKENS, n) for n in (17, 1, 530, 16, 97)]
@@ -39,34 +40,36 @@ def encode(backend, graph, sequences, **arrays):
     ("heads", "kv_heads", "head_dim", "variant"),
     [(3, 3, 32, "plain"), (2, 2, 100, "plain"), *((4, 2, 20, variant) for variant in SCORING_VARIANTS)],
 )
-def test_an_encoder_equals_the_reference(isa, heads, kv_heads, head_dim, variant):
+def test_an_encoder_equals_the_reference(target, heads, kv_heads, head_dim, variant):
     graph = encoder_graph(heads, kv_heads, head_dim, variant)
-    np.testing.assert_allclose(*(encode(each, graph, SEQUENCES) for each in (cpu(isa), REFERENCE)), atol=2e-5)
+    np.testing.assert_allclose(
+        *(encode(each, graph, SEQUENCES) for each in (backend_for(target), REFERENCE)), atol=2e-5
+    )
 
 
 @pytest.mark.parametrize("variant", ["plain", "distance bias", "all"])
-def test_an_encoder_does_not_depend_on_neighbours_or_threads(isa, variant):
+def test_an_encoder_does_not_depend_on_neighbours_or_threads(target, variant):
     graph = encoder_graph(2, 2, 32, variant)
-    alone = np.concatenate([encode(cpu(isa, threads=3), graph, [sequence]) for sequence in SEQUENCES])
-    np.testing.assert_array_equal(encode(cpu(isa, threads=1), graph, SEQUENCES), alone)
+    alone = np.concatenate([encode(backend_for(target, threads=3), graph, [sequence]) for sequence in SEQUENCES])
+    assert_repeats(target, encode(backend_for(target, threads=1), graph, SEQUENCES), alone)
 
 
-def test_a_sequence_that_overflows_harms_no_other(isa):
+def test_a_sequence_that_overflows_harms_no_other(target):
     rows = np.random.default_rng(2).standard_normal((6, 32))
     rows[5] = np.nan
     graph = new_graph(1, 32, layers=0)
     x = feed(graph, rows)
     graph.attention(x, x, x, Scoring(0.2), layer=0, causal=False)
-    backend = cpu(isa, threads=1)
+    backend = backend_for(target, threads=1)
     np.testing.assert_array_equal(encode(backend, graph, [[5] * 70, range(5)])[70:], encode(backend, graph, [range(5)]))
 
 
 @pytest.mark.parametrize("rows", [[], [20, 0, 17]])
-def test_an_encoder_gives_only_the_selected_rows(isa, rows):
+def test_an_encoder_gives_only_the_selected_rows(target, rows):
     graph = encoder_graph(1, 1, 16, "plain")
-    every_row = encode(cpu(isa), graph, SEQUENCES)
+    every_row = encode(backend_for(target), graph, SEQUENCES)
     graph.select_outputs(graph.ops[-1].outputs[0])
-    stage = load(cpu(isa), graph, blocks=0)
+    stage = load(backend_for(target), graph, blocks=0)
     np.testing.assert_array_equal(stage.encode(encoder_batch(SEQUENCES, output_rows=rows)), every_row[rows])
     assert [trace.name for trace in stage.traces()] == ["embed"] * 3 + ["attention", "select"]
 
@@ -98,36 +101,36 @@ def translate(stage, sources, targets, first_position=0):
 
 @pytest.mark.parametrize("kv_cache", ["F32", "F16"])
 @pytest.mark.parametrize("head_dim", [20, 64])
-def test_cross_attention_equals_the_reference(isa, kv_cache, head_dim):
-    stages = (load(each, cross_graph(head_dim), kv_cache=kv_cache) for each in (cpu(isa), REFERENCE))
+def test_cross_attention_equals_the_reference(target, kv_cache, head_dim):
+    stages = (load(each, cross_graph(head_dim), kv_cache=kv_cache) for each in (backend_for(target), REFERENCE))
     np.testing.assert_allclose(*(translate(stage, SEQUENCES, TARGETS) for stage in stages), atol=2e-5)
 
 
 @pytest.mark.parametrize("kv_cache", ["F32", "F16", "Q8"])
-def test_cross_attention_does_not_depend_on_chunks_neighbours_or_threads(isa, kv_cache):
+def test_cross_attention_does_not_depend_on_chunks_neighbours_or_threads(target, kv_cache):
     graph = cross_graph(32)
-    together = translate(load(cpu(isa, threads=1), graph, kv_cache=kv_cache), SEQUENCES, TARGETS)
-    stage = load(cpu(isa, threads=3), graph, kv_cache=kv_cache)
+    together = translate(load(backend_for(target, threads=1), graph, kv_cache=kv_cache), SEQUENCES, TARGETS)
+    stage = load(backend_for(target, threads=3), graph, kv_cache=kv_cache)
     alone = [
         translate(stage, [source], [piece], first)
         for source, target in zip(SEQUENCES, TARGETS, strict=True)
         for first, piece in ((0, target[:1]), (1, target[1:]))
         if len(piece)
     ]
-    np.testing.assert_array_equal(np.concatenate(alone), together)
+    assert_repeats(target, np.concatenate(alone), together)
 
 
 @pytest.mark.parametrize("sources", [[], [[0, 0]], [[17, 0]], [[1, -1]], [[1, 1]]])
-def test_a_missing_or_misplaced_source_is_refused(isa, sources):
+def test_a_missing_or_misplaced_source_is_refused(target, sources):
     batch = batch_of([([0], 0, [0])])
     batch.sources = np.array(sources, np.int32)
     with pytest.raises(ValueError, match="source"):
-        load(cpu(isa), cross_graph(16)).run(batch)
+        load(backend_for(target), cross_graph(16)).run(batch)
 
 
-def test_attention_after_a_selection_is_refused(isa):
+def test_attention_after_a_selection_is_refused(target):
     graph = new_graph(layers=0)
     x = graph.select_outputs(feed(graph, np.ones((4, 16))))
     graph.attention(x, x, x, Scoring(1), layer=0, causal=False)
     with pytest.raises(ValueError, match="a row for every token"):
-        encode(cpu(isa), graph, [range(4)], output_rows=[0])
+        encode(backend_for(target), graph, [range(4)], output_rows=[0])

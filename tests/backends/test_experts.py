@@ -1,14 +1,25 @@
-"""Mixtures of experts on every instruction set, against the reference backend."""
+"""Mixtures of experts on every instruction set and the GPU, against the reference backend."""
 
 import numpy as np
 import pytest
 
-from support.graphs import INSTRUCTION_SETS, REFERENCE, cpu, encoder_batch, feed, load, new_graph, outputs, weight
-from tokenmill import _native
+from support.graphs import (
+    REFERENCE,
+    TARGETS,
+    assert_repeats,
+    backend_for,
+    encoder_batch,
+    feed,
+    load,
+    matrix_bytes,
+    new_graph,
+    outputs,
+    weight,
+)
 from tokenmill.ops.graph import Expert, Projection
 from tokenmill.ops.weights import Encoding
 
-pytestmark = pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+pytestmark = pytest.mark.parametrize("target", TARGETS)
 
 TOKENS, EXPERTS, WIDTH, INNER = 150, 7, 70, 97
 ROWS = np.random.default_rng(0).standard_normal((TOKENS, WIDTH))
@@ -39,17 +50,17 @@ def encodings(experts, dtypes, delta_ratio=0.0):
 
 
 @pytest.mark.parametrize(("top_k", "renormalize"), [(1, False), (2, True), (3, False), (EXPERTS, True)])
-def test_experts_equal_the_reference(isa, top_k, renormalize):
+def test_experts_equal_the_reference(target, top_k, renormalize):
     graph = mixture(random_experts(), top_k, renormalize, residual=renormalize)
-    found, expected = (outputs(load(each, graph), range(TOKENS)) for each in (cpu(isa), REFERENCE))
+    found, expected = (outputs(load(each, graph), range(TOKENS)) for each in (backend_for(target), REFERENCE))
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("dtypes", [("Q8", "Q8", "Q8"), ("Q4", "Q5", "Q3H")])
-def test_a_quantised_expert_is_exactly_its_two_products(isa, dtypes):
+def test_a_quantised_expert_is_exactly_its_two_products(target, dtypes):
     experts = random_experts()
     held = encodings(experts, dtypes, delta_ratio=0.01)
-    mixed = outputs(load(cpu(isa), mixture(experts, top_k=1, residual=False), held), range(TOKENS))
+    mixed = outputs(load(backend_for(target), mixture(experts, top_k=1, residual=False), held), range(TOKENS))
     for index, expert in enumerate(experts):
         graph = new_graph()
         (inner,) = graph.linear(
@@ -57,44 +68,46 @@ def test_a_quantised_expert_is_exactly_its_two_products(isa, dtypes):
         )
         graph.linear(inner, Projection(expert.down))
         tokens = np.flatnonzero(LOGITS.argmax(1) == index)
-        np.testing.assert_array_equal(mixed[tokens], outputs(load(cpu(isa), graph, held), tokens))
+        assert_repeats(target, mixed[tokens], outputs(load(backend_for(target), graph, held), tokens), has_halves=True)
 
 
 @pytest.mark.parametrize("dtypes", [("F32", "F32", "F32"), ("Q4", "F16", "Q8")])
-def test_experts_do_not_depend_on_the_batch_or_threads(isa, dtypes):
+def test_experts_do_not_depend_on_the_batch_or_threads(target, dtypes):
     experts = random_experts()
     graph, held = mixture(experts, top_k=4), encodings(experts, dtypes)
-    whole = outputs(load(cpu(isa, threads=1), graph, held), range(TOKENS))
-    stage = load(cpu(isa, threads=3), graph, held)
+    whole = outputs(load(backend_for(target, threads=1), graph, held), range(TOKENS))
+    stage = load(backend_for(target, threads=3), graph, held)
     pieces = np.split(np.arange(TOKENS), [1, 2, 5, 40])
-    np.testing.assert_array_equal(np.concatenate([outputs(stage, piece) for piece in pieces]), whole)
+    assert_repeats(target, np.concatenate([outputs(stage, piece) for piece in pieces]), whole, "F16" in dtypes)
 
 
-def test_a_step_reads_only_the_chosen_experts(isa):
+def test_a_step_reads_only_the_chosen_experts(target):
     tokens = [3, 4]
     chosen = set(np.argsort(-LOGITS[tokens], kind="stable")[:, :2].ravel())
-    clean = load(cpu(isa), mixture(random_experts()))
-    stage = load(cpu(isa), mixture(random_experts(poisoned=set(range(EXPERTS)) - chosen)))
+    clean = load(backend_for(target), mixture(random_experts()))
+    stage = load(backend_for(target), mixture(random_experts(poisoned=set(range(EXPERTS)) - chosen)))
     np.testing.assert_array_equal(outputs(stage, tokens), outputs(clean, tokens))
-    expert_bytes = sum(_native.packed_bytes("F32", *shape) for shape in SHAPES)
+    expert_bytes = sum(matrix_bytes(target, weight(np.ones(shape)), "F32") for shape in SHAPES)
     assert stage.weight_bytes_read == len(chosen) * expert_bytes
     assert np.isnan(outputs(stage, range(TOKENS))).any()
     assert stage.weight_bytes_read == EXPERTS * expert_bytes
 
 
 @pytest.mark.parametrize("column", [0, EXPERTS - 1])
-def test_a_router_that_overflows_spoils_only_its_own_row(isa, column):
+def test_a_router_that_overflows_spoils_only_its_own_row(target, column):
     logits = LOGITS.copy()
     logits[1, column] = np.nan
-    found, clean = (outputs(load(cpu(isa), mixture(random_experts(), logits=x)), range(3)) for x in (logits, LOGITS))
+    found, clean = (
+        outputs(load(backend_for(target), mixture(random_experts(), logits=x)), range(3)) for x in (logits, LOGITS)
+    )
     assert np.isnan(found[1]).all()
     np.testing.assert_array_equal(found[[0, 2]], clean[[0, 2]])
 
 
-def test_experts_with_no_rows_read_nothing(isa):
+def test_experts_with_no_rows_read_nothing(target):
     graph = new_graph()
     x, logits = (graph.select_outputs(feed(graph, rows)) for rows in (ROWS, LOGITS))
     graph.experts(x, logits, random_experts(), activation="silu", top_k=2, renormalize=True)
-    stage = load(cpu(isa), graph)
+    stage = load(backend_for(target), graph)
     assert stage.encode(encoder_batch([range(5)])).shape == (0, WIDTH)
     assert stage.weight_bytes_read == 0

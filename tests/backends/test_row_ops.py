@@ -1,48 +1,58 @@
-"""Embeddings, norms and sums on every instruction set, against the reference backend."""
+"""Embeddings, norms and sums on every instruction set and the GPU, against the reference backend."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from support.graphs import INSTRUCTION_SETS, REFERENCE, cpu, encoder_batch, feed, load, new_graph, outputs, weight
+from support.graphs import (
+    REFERENCE,
+    TARGETS,
+    backend_for,
+    encoder_batch,
+    feed,
+    load,
+    new_graph,
+    outputs,
+    weight,
+)
 
-pytestmark = pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+pytestmark = pytest.mark.parametrize("target", TARGETS)
 
 
 @pytest.mark.parametrize("width", [1, 33, 576, 960])
 @pytest.mark.parametrize("layer_norm", [False, True])
-def test_norm_equals_the_reference(isa, width, layer_norm):
+def test_norm_equals_the_reference(target, width, layer_norm):
     random = np.random.default_rng(3)
     graph = new_graph()
     x = feed(graph, (random.standard_normal((20, width)) + 2) * np.logspace(-4, 4, 20)[:, None])
     gain, bias = (weight(random.standard_normal(width)) for _ in range(2))
     graph.norm(x, gain, bias if layer_norm else None, subtract_mean=layer_norm, epsilon=1e-5)
-    found, expected = (outputs(load(each, graph), range(20)) for each in (cpu(isa), REFERENCE))
+    found, expected = (outputs(load(each, graph), range(20)) for each in (backend_for(target), REFERENCE))
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(("heads", "head_dim"), [(8, 20), (3, 64), (1, 33)])
 @pytest.mark.parametrize("gain_base", [None, 0.0, 1.0])
-def test_norm_per_head_without_a_gain_or_with_a_base(isa, heads, head_dim, gain_base):
+def test_norm_per_head_without_a_gain_or_with_a_base(target, heads, head_dim, gain_base):
     random = np.random.default_rng(4)
     rows, stored_gain = random.standard_normal((20, heads, head_dim)), random.standard_normal(head_dim)
     graph = new_graph()
     gain = None if gain_base is None else replace(weight(stored_gain), base=gain_base)
     graph.norm(feed(graph, rows.reshape(20, -1)), gain, None, subtract_mean=False, epsilon=0, group=head_dim)
     expected = rows / np.sqrt(np.square(rows).mean(-1, keepdims=True)) * (stored_gain + gain_base if gain else 1)
-    for backend in (cpu(isa), REFERENCE):
+    for backend in (backend_for(target), REFERENCE):
         np.testing.assert_allclose(outputs(load(backend, graph), range(20)), expected.reshape(20, -1), atol=1e-5)
 
 
 @pytest.mark.parametrize("token_types", [[], [0, 1, 1, 0, 1]])
-def test_embeddings_by_token_position_and_type_add_up(isa, token_types):
+def test_embeddings_by_token_position_and_type_add_up(target, token_types):
     words, places, kinds = (np.random.default_rng(n).standard_normal((n, 37), np.float32) for n in (9, 5, 2))
     graph = new_graph()
     x = graph.embed(weight(places), "position", graph.embed(weight(words), "token", scale=12.5), offset=2)
     graph.add(x, graph.embed(weight(kinds), "token_type"))
     expected = words[[8, 0, 3, 3, 1]] * 12.5 + places[[2, 3, 4, 2, 3]] + kinds[token_types or [0] * 5]
-    for backend in (cpu(isa), REFERENCE):
+    for backend in (backend_for(target), REFERENCE):
         found = load(backend, graph).encode(encoder_batch([[8, 0, 3], [3, 1]], token_types=token_types))
         np.testing.assert_array_equal(found, expected)
 
@@ -51,8 +61,8 @@ def test_embeddings_by_token_position_and_type_add_up(isa, token_types):
     ("length", "token_types", "message"),
     [(4, [], "embedding table"), (2, [0, 2], "embedding table"), (2, [-1, 0], "embedding table"), (2, [0], "types")],
 )
-def test_a_position_or_type_out_of_range_is_refused(isa, length, token_types, message):
+def test_a_position_or_type_out_of_range_is_refused(target, length, token_types, message):
     graph = new_graph()
     graph.embed(weight(np.ones((2, 8))), "token_type", graph.embed(weight(np.ones((5, 8))), "position", offset=2))
     with pytest.raises(ValueError, match=message):
-        load(cpu(isa), graph).encode(encoder_batch([[0] * length], token_types=token_types))
+        load(backend_for(target), graph).encode(encoder_batch([[0] * length], token_types=token_types))

@@ -1,11 +1,14 @@
 """Drawing tokens, against the reference backend, transformers' filters and worked values."""
 
+import math
+from fractions import Fraction
+
 import numpy as np
 import pytest
 
-from support.graphs import INSTRUCTION_SETS, REFERENCE, batch_of, cpu, feed, load, new_graph
+from support.graphs import REFERENCE, TARGETS, backend_for, batch_of, cpu, feed, load, new_graph
 
-BACKENDS = [pytest.param(REFERENCE, id="reference"), *(pytest.param(cpu(isa), id=isa) for isa in INSTRUCTION_SETS)]
+WITH_REFERENCE = ["reference", *TARGETS]
 
 
 def sample(backend, logits, draws, num_candidates=0):
@@ -16,7 +19,7 @@ def sample(backend, logits, draws, num_candidates=0):
     return load(backend, graph).run(batch_of([chunk], draws, num_candidates))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("target", WITH_REFERENCE)
 @pytest.mark.parametrize(
     ("temperature", "top_p", "top_k", "expected"),
     [
@@ -31,20 +34,21 @@ def sample(backend, logits, draws, num_candidates=0):
         (1e30, 1, 0, [0.25] * 4),
     ],
 )
-def test_even_draws_give_the_worked_distribution(backend, temperature, top_p, top_k, expected):
-    draws = [((i + 0.5) / 1260, temperature, top_p, top_k, -1) for i in range(1260)]
-    tokens = sample(backend, np.log([0.1, 0.4, 0.2, 0.3]), draws).tokens
-    np.testing.assert_allclose(np.bincount(tokens, minlength=4) / 1260, expected, atol=1e-9)
+def test_even_draws_give_the_worked_distribution(target, temperature, top_p, top_k, expected):
+    count = 1260 if target != "cuda" else math.lcm(*(Fraction(p).limit_denominator(30).denominator for p in expected))
+    draws = [((i + 0.5) / count, temperature, top_p, top_k, -1) for i in range(count)]
+    tokens = sample(backend_for(target), np.log([0.1, 0.4, 0.2, 0.3]), draws).tokens
+    np.testing.assert_allclose(np.bincount(tokens, minlength=4) / count, expected, atol=1e-9)
 
 
-@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(("vocabulary", "spread"), [(1, 1), (37, 0), (1001, 0.1), (50257, 4)])
-def test_tokens_equal_the_reference(isa, vocabulary, spread):
+def test_tokens_equal_the_reference(target, vocabulary, spread):
     random = np.random.default_rng(vocabulary)
     logits = np.round(random.standard_normal(vocabulary) * spread, 2)  # rounded, so that there are ties
     filters = [(t, p, k) for t in (0, 0.7, 1) for p in (0.31, 0.95, 1) for k in (0, 1, min(40, vocabulary))]
     draws = [(random.random(), *each, -1) for each in filters] + [(0, 0, 1, 0, vocabulary - 1)]
-    found, expected = (sample(each, logits, draws, min(50, vocabulary)) for each in (cpu(isa), REFERENCE))
+    found, expected = (sample(each, logits, draws, min(50, vocabulary)) for each in (backend_for(target), REFERENCE))
     np.testing.assert_array_equal(found.tokens, expected.tokens)
     np.testing.assert_array_equal(found.candidate_ids, expected.candidate_ids)
     np.testing.assert_array_equal(found.candidate_logits, expected.candidate_logits)
@@ -62,7 +66,7 @@ def test_the_tokens_that_can_be_drawn_are_those_that_transformers_keeps(top_p, t
     assert set(tokens) == set(np.flatnonzero(scores[0].isfinite()))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("target", WITH_REFERENCE)
 @pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
-def test_a_logit_that_is_not_finite_is_reported(backend, poison):
-    assert np.isnan(sample(backend, [0.5] * 40 + [poison], [(0.5, 1, 0.9, 5, -1)], 3).logprobs).all()
+def test_a_logit_that_is_not_finite_is_reported(target, poison):
+    assert np.isnan(sample(backend_for(target), [0.5] * 40 + [poison], [(0.5, 1, 0.9, 5, -1)], 3).logprobs).all()

@@ -14,14 +14,12 @@ from tokenmill.ops.graph import Attention
 from tokenmill.spec.files import known_architectures
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("target", ["reference", "cpu", "cuda"])
 @pytest.mark.parametrize("name", families.CASES)
-def test_logits_match_transformers(family_model, name, backend):
+def test_logits_match_transformers(family_model, name, target):
     folder, expected = family_model(name)
     checkpoint = open_checkpoint(str(folder))
-    ours = families.run(
-        families.spec_of(checkpoint), checkpoint, graphs.cpu() if backend == "cpu" else graphs.REFERENCE
-    )
+    ours = families.run(families.spec_of(checkpoint), checkpoint, graphs.backend_for(target))
     families.assert_same(ours, expected)
 
 

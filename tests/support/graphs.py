@@ -5,8 +5,12 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
+from support.interpreted import speed_up_interpreter
 from tokenmill import _native
 from tokenmill.backends.cpu import CpuBackend
+from tokenmill.backends.cpu import memory as cpu_memory
+from tokenmill.backends.cuda import CudaBackend
+from tokenmill.backends.cuda import memory as cuda_memory
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.ops.backend import BLOCK_TOKENS, KvPool
 from tokenmill.ops.batch import DRAW, Batch, EncoderBatch
@@ -14,6 +18,7 @@ from tokenmill.ops.graph import Graph, KvShape, Rotary, Scoring
 from tokenmill.ops.weights import Encoding, Weight
 
 INSTRUCTION_SETS = _native.instruction_sets()
+TARGETS = [*INSTRUCTION_SETS, "cuda"]
 NUMPY_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 REFERENCE = ReferenceBackend()
 SCORING_VARIANTS = [
@@ -31,6 +36,29 @@ SCORING_VARIANTS = [
 
 def cpu(instruction_set=None, threads=2):
     return CpuBackend(threads, instruction_set)
+
+
+def cuda():
+    """On the first GPU or, without one, in Triton's interpreter."""
+    speed_up_interpreter()
+    return CudaBackend(0)
+
+
+def backend_for(target, threads=2):
+    """One of TARGETS, "cpu" or "reference"."""
+    if target == "reference":
+        return REFERENCE
+    return cuda() if target == "cuda" else cpu(None if target == "cpu" else target, threads)
+
+
+def matrix_bytes(target, matrix, dtype):
+    return (cuda_memory if target == "cuda" else cpu_memory).matrix_bytes(matrix, dtype)
+
+
+def assert_repeats(target, found, expected, has_halves=False):
+    """Bit for bit on a CPU. On a GPU the order of a sum depends on the batch, which can tip a rounding to 16 bits."""
+    tolerance = (2.0**-10 if has_halves else 1e-5) * np.abs(expected).max() if target == "cuda" else 0
+    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance)
 
 
 @dataclass

@@ -1,5 +1,7 @@
 """All that only a real GPU can run, and its stand-in for Triton's interpreter, which works on the host's memory."""
 
+import math
+import mmap
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +16,7 @@ from tokenmill.backends.cuda.memory import CONTEXT_BYTES
 from tokenmill.config.gpus import INTERPRETER_BYTES
 
 Work = Callable[[], object]
-_PORTABLE = 1  # cudaHostRegisterPortable
+_PORTABLE_AND_MAPPED = 1 | 2  # flags of cudaHostRegister
 
 
 class Mark(Protocol):
@@ -44,6 +46,8 @@ class Queue(Protocol):
 
 
 class Card:
+    compiles = True
+
     def __init__(self, index: int, limit_bytes: int | None) -> None:
         self.memory, self._limit_bytes = torch.device("cuda", index), limit_bytes
         properties = torch.cuda.get_device_properties(index)
@@ -62,12 +66,14 @@ class Card:
 
     def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Host memory that kernels can reach. PyTorch's own would round the size up to a power of two."""
-        tensor, runtime = torch.empty(shape, dtype=dtype), torch.cuda.cudart()
-        if tensor.nbytes:
-            if int(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, _PORTABLE)):
-                raise MemoryError(f"the driver would not pin {tensor.nbytes >> 20:,} MiB of host memory")
-            # The finaliser holds the storage, so that it is freed only once it is unpinned.
-            weakref.finalize(tensor, lambda held: runtime.cudaHostUnregister(held.data_ptr()), tensor.untyped_storage())
+        if not (size := math.prod(shape) * dtype.itemsize):
+            return torch.empty(shape, dtype=dtype)
+        pages, runtime = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), torch.cuda.cudart()
+        tensor = torch.frombuffer(pages, dtype=dtype).view(shape)
+        if int(runtime.cudaHostRegister(tensor.data_ptr(), size, _PORTABLE_AND_MAPPED)):
+            raise MemoryError(f"the driver would not pin {size >> 20:,} MiB of host memory")
+        # The finaliser holds the storage, so that it is freed only once it is unpinned.
+        weakref.finalize(tensor, lambda held: runtime.cudaHostUnregister(held.data_ptr()), tensor.untyped_storage())
         return tensor
 
     def new_queue(self) -> Queue:
@@ -108,6 +114,7 @@ class _Stream:
 class Interpreter:
     """Is its own queue: work is done as it is given, and a replay runs it again on the same buffers."""
 
+    compiles = False
     memory = torch.device("cpu")
     processors = 1
     instruction_set = "interpreter"

@@ -90,7 +90,7 @@ class CudaStage:
 
     def warm_up(self, max_rows: int) -> None:
         """Compiles and captures the steps of up to so many rows, which their first users would otherwise wait for."""
-        if not self._main.is_capturable or self._device.memory.type == "cpu":
+        if not (self._main.is_capturable and self._device.compiles):
             return
         nothing = np.empty(0, np.int32)
         padding = Batch(nothing, nothing.reshape(0, 3), nothing, nothing, np.empty(0, DRAW))

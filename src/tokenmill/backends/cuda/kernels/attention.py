@@ -67,7 +67,7 @@ def _load_cached(elements, scales, rows, live, dims, head_dim: tl.constexpr, dty
 def _score(products, distances, head, slopes, distance_bias, rules: tl.constexpr):
     """In powers of two."""
     scores = products * (rules.scale * _LOG2_E)
-    if rules.soft_cap:
+    if rules.soft_cap is not None:
         scores = soft_cap(scores, rules.soft_cap * _LOG2_E)
     if slopes is not None:
         scores -= tl.load(slopes + head) * _LOG2_E * tl.abs(distances)

@@ -90,7 +90,7 @@ def _finish(
     if rule.gated:
         x *= _biased(sums, width + columns, mask, part_stride, parts, bias)
     x *= rule.scale
-    if rule.soft_cap:
+    if rule.soft_cap is not None:
         x = soft_cap(x, rule.soft_cap)
     if addend is not None:
         x += tl.load(addend + rows * addend_stride + columns, mask, other=0.0)

@@ -22,7 +22,7 @@ class Tuning:
     prefill_queries: int = 128  # for heads of up to 128 in 16 bits; fewer for larger ones
     prefill_stages: int = 5
 
-    sampling_tile: int = 8192
+    sampling_tile: int = 4096  # twice that spills registers
 
 
 TUNING = Tuning()

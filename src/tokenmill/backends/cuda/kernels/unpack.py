@@ -101,25 +101,32 @@ def _scale(twins, scales, bases, form: tl.constexpr):
 
 
 @triton.jit
-def _scaling(data, cells, cell, form: tl.constexpr):
-    """Each group's scale and base, in float32."""
-    dtype: tl.constexpr = tl.uint16 if form.compact else tl.int8 if form.has_factors else tl.float16
-    fields = _section(data, cells, cell, form.code_words, dtype, form.groups)
-    if form.compact:
-        bits = fields.to(tl.uint32)
-        scales = ((bits >> 7 << 19) + (103 << 23)).to(tl.float32, bitcast=True)
-        zeros = (bits & 127 | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
-        bases = scales * (zeros * (-form.max_code / 128))
+def _compact_scaling(fields, max_code: tl.constexpr, dtype: tl.constexpr):
+    """A field's top 9 bits are a float of 5 and 4 bits from 2^-24 up, which read as F16 is 512 times too large."""
+    if dtype == tl.float16:  # overflows for scales from 128 up, which makes the logits not finite
+        scales = (fields >> 1 & 0x7FC0).to(tl.float16, bitcast=True) * (1 / 512)
     else:
-        scales = fields.to(tl.float32)
-        bases = tl.full(scales.shape, 0, tl.float32)
+        scales = ((fields.to(tl.uint32) >> 7 << 19) + (127 - 24 << 23)).to(tl.float32, bitcast=True)
+    zeros = (fields & 127 | 0x6400).to(tl.float16, bitcast=True) - 1024.0
+    return scales, scales * (zeros.to(dtype) * (-max_code / 128))
+
+
+@triton.jit
+def _scaling(data, cells, cell, form: tl.constexpr, dtype: tl.constexpr):
+    """Each group's scale and base."""
+    stored: tl.constexpr = tl.uint16 if form.compact else tl.int8 if form.has_factors else tl.float16
+    fields = _section(data, cells, cell, form.code_words, stored, form.groups)
+    if form.compact:
+        scales, bases = _compact_scaling(fields, form.max_code, dtype)
+    else:
+        scales, bases = fields.to(dtype), tl.full(fields.shape, 0, dtype)
         if form.has_bases:
-            bases = _section(data, cells, cell, form.code_words + form.scale_words, dtype, form.groups).to(tl.float32)
+            bases = _section(data, cells, cell, form.code_words + form.scale_words, stored, form.groups).to(dtype)
         if form.has_factors:
             factors = _section(data, cells, cell, form.words - 1, tl.uint32, 1)
-            scales *= factors.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+            scales *= factors.to(tl.uint16).to(tl.float16, bitcast=True).to(dtype)
             if form.has_bases:
-                bases *= -(factors >> 16).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+                bases *= -(factors >> 16).to(tl.uint16).to(tl.float16, bitcast=True).to(dtype)
     return scales, bases
 
 
@@ -131,8 +138,8 @@ def load_span(data, height, width, rows, index, form: tl.constexpr, span: tl.con
         weights = tl.load(data + rows.to(tl.int64)[:, None] * width + columns, columns < width, other=0.0).to(dtype)
     else:
         cells, cell = tl.cast((width + span - 1) // span * height, tl.int32), index * height + rows
-        scales, bases = _scaling(data, cells, cell, form)
-        weights = _scale(_levels(data, cells, cell, form), scales.to(dtype), bases.to(dtype), form)
+        scales, bases = _scaling(data, cells, cell, form, dtype)
+        weights = _scale(_levels(data, cells, cell, form), scales, bases, form)
     return weights
 
 

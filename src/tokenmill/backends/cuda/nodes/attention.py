@@ -27,7 +27,7 @@ class Attention:
             causal=op.causal,
             cross=op.cross,
             scale=float(scoring.scale),
-            soft_cap=scoring.soft_cap,
+            soft_cap=scoring.soft_cap or None,
             window=scoring.window,
             reach=0 if bias is None else bias.shape[1] // 2,
         )

@@ -26,7 +26,7 @@ class Linear:
         self._matrices = [weights.matrix(*run) for _, run in runs]
         self.nbytes = sum(matrix.nbytes for matrix in self._matrices)
         self._bias = _joined_biases(op.projections, weights)
-        self._rule = Finish(op.activation, op.gated, op.scale, op.soft_cap)
+        self._rule = Finish(op.activation, op.gated, op.scale, op.soft_cap or None)
         self._ending = Ending(op.outputs[0], op.inputs[1:], norm, self._rule)
         self._is_bare = self._rule == PLAIN and self._bias is None and len(op.inputs) == 1 and norm is None
         self._feeds_attention = feeds_attention

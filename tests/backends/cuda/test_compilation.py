@@ -1,0 +1,52 @@
+"""The kernels compile for Ampere and Hopper at Llama-3-8B's sizes, fit a multiprocessor and keep to their registers."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tokenmill.backends import cuda
+from tokenmill.backends.cuda.weights.formats import FORMATS
+
+SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}  # for 80, the limit of the smaller Ampere and Ada chips
+EVERY_KERNEL = ["mixtral:Q4:F16:1", "sampling"]
+ONE_OF_EACH_LAYOUT = {form: name for name, form in FORMATS.items()}.values()
+VARIANTS = {
+    "formats": [f"{name}:F16:16" for name in ONE_OF_EACH_LAYOUT],
+    "sizes": ["BF16:F16:1", "BF16:Q8:256", "BF16:F16:2048", "Q4:F16:64", "Q4:Q8:2048", "Q4+:F16:4", "Q3H:F16:128"],
+    "families": [
+        "mixtral:BF16:F16:256",
+        "gemma2:BF16:F16:8",
+        "gemma2:BF16:Q8:2048",
+        "bloom:F16:F16:2048",
+        "t5:F32:F32:8",
+    ],
+}
+
+
+def compile_cases(capability, cases):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, Path(__file__).parents[2] / "support/compiling.py", str(capability), *cases]
+    kernels = [json.loads(line) for line in subprocess.check_output(command, env=environment, text=True).splitlines()]
+    assert kernels
+    assert [each for each in kernels if each["shared_bytes"] > SHARED_BYTES[capability] or each["spilled_bytes"]] == []
+    return kernels
+
+
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_every_kernel_compiles(capability):
+    sources = "".join(file.read_text() for file in (Path(cuda.__file__).parent / "kernels").glob("*.py"))
+    kernels = compile_cases(capability, EVERY_KERNEL)
+    assert {each["kernel"] for each in kernels} == set(re.findall(r"^ +(_\w+)\[", sources, re.MULTILINE))
+    assert all(each["tensor_cores"] for each in kernels if each["kernel"] in ("_product", "_attend"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variants", VARIANTS)
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_every_variant_compiles(capability, variants):
+    compile_cases(capability, VARIANTS[variants])

@@ -1,0 +1,124 @@
+"""Compiles the kernels for a GPU that is not there, and prints what each needs as a line of JSON.
+
+    python tests/support/compiling.py 90 Q4:F16:1 BF16:Q8:2048 mixtral:Q8:F16:16 sampling
+
+A case is [FAMILY:]WEIGHTS:KV_CACHE:TOKENS. The real program runs on tensors without memory, at Llama-3-8B's sizes, so
+each kernel is compiled just as a step would have it. This needs a process of its own, without TRITON_INTERPRET.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tokenmill.backends.cuda.cache import KvCache
+from tokenmill.backends.cuda.inputs import Inputs
+from tokenmill.backends.cuda.kernels.sampling import carry_tokens
+from tokenmill.backends.cuda.program import Program
+from tokenmill.backends.cuda.sampler import sample
+from tokenmill.backends.cuda.weights.formats import FORMATS
+from tokenmill.backends.cuda.weights.loading import Weights
+from tokenmill.backends.cuda.weights.matrix import Matrix
+from tokenmill.model.forward import record_forward
+from tokenmill.model.tensors import TensorFinder
+from tokenmill.ops.backend import KvPool
+from tokenmill.ops.batch import DRAW, Batch
+from tokenmill.ops.weights import Encoding
+from tokenmill.spec import resolve_spec
+
+META, PROCESSORS, VOCABULARY = torch.device("meta"), 132, 128256
+SIZES = {"vocab_size": VOCABULARY, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 2}
+SIZES |= {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
+FAMILIES = {
+    "llama": {},
+    "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2},
+    "gemma2": {"head_dim": 256, "num_attention_heads": 16, "sliding_window": 4096},
+    "bloom": {"n_head": 32, "n_layer": 2},
+    "t5": {"d_model": 4096, "d_ff": 10240, "d_kv": 64, "num_heads": 64, "num_layers": 2, "num_decoder_layers": 2},
+}
+
+
+class EmptyWeights(Weights):
+    def vector(self, weight):
+        return weight and torch.empty(weight.shape, device=META)
+
+    def matrix(self, *stacked):
+        encoding, rows = self.encodings[stacked[0]], sum(each.shape[0] for each in stacked)
+        matrix = Matrix.empty(rows, stacked[0].shape[1], FORMATS.get(encoding.dtype), encoding.dtype, META)
+        if encoding.delta_ratio:
+            matrix.delta_starts = matrix.deltas = torch.empty(rows + 1, dtype=torch.int32, device=META)
+        return matrix
+
+
+def compile_instead_of_launching(capability):
+    target, reported = GPUTarget("cuda", capability, 32), set()
+    driver = SimpleNamespace(get_current_device=int, get_current_stream=int, get_current_target=lambda: target)
+    triton.runtime.driver.set_active(driver)
+    run = triton.JITFunction.run
+
+    def compile_only(function, *arguments, grid, warmup, **options):
+        kernel = run(function, *arguments, grid=grid, warmup=True, **options)
+        if kernel.hash not in reported:
+            reported.add(kernel.hash)
+            print(json.dumps({"grid": grid} | needs(kernel)), flush=True)
+
+    triton.JITFunction.run = compile_only
+
+
+def needs(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
+        Path(binary.name).write_bytes(kernel.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", binary.name]
+        registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", subprocess.check_output(command, text=True)).groups()
+    return {
+        "kernel": kernel.name,
+        "registers": int(registers),
+        "spilled_bytes": int(stack),
+        "shared_bytes": kernel.metadata.shared,
+        "tensor_cores": "mma" in kernel.asm["ptx"],
+        "folder": str(Path(next(iter(kernel.metadata_group.values()))).parent),
+    }
+
+
+def batch_of(tokens):
+    """So many users decoding or, from 1,000 on, one prompt."""
+    chunks = np.array([[0, tokens, 0]] if tokens >= 1000 else [[100, 1, 0]] * tokens, np.int32)
+    outputs = np.arange(len(chunks), dtype=np.int32)
+    batch = Batch(np.zeros(tokens, np.int32), chunks, np.zeros(512, np.int32), outputs, np.zeros(len(outputs), DRAW))
+    batch.sources = np.array([[100, 0]] * len(chunks), np.int32)
+    return batch
+
+
+def run_step(family, weights, kv_cache, tokens):
+    """A + after the type of the weights gives them delta tensors."""
+    spec = resolve_spec("hf", family, {"model_type": family} | SIZES | FAMILIES[family], {}, None)
+    graph = record_forward(spec, TensorFinder(spec.tensors, {}))
+    encoding = Encoding(weights.rstrip("+"), delta_ratio=0.01 * weights.endswith("+"))
+    encodings = {w: Encoding("F32") if w.role == "router" else encoding for w in graph.weights() if len(w.shape) == 2}
+    program = Program(graph, EmptyWeights(encodings, META), kv_cache, PROCESSORS)
+    device = SimpleNamespace(memory=META, pinned=lambda shape, dtype: torch.empty(shape, dtype=dtype, device=META))
+    cache = KvCache(graph.kv_shape, KvPool(kv_cache, 512), device, None)
+    inputs = Inputs(batch_of(int(tokens)), program.demands, cache.blocks, least_rows=1)
+    sections = inputs.views(torch.empty(inputs.words, dtype=torch.int32, device=META))
+    program.run(sections, inputs.blocks, cache.layers, probed=True)
+
+
+def run_sampling():
+    batch, words = batch_of(4), torch.empty(32, dtype=torch.int32, device=META)
+    batch.num_top = 5
+    sections = SimpleNamespace(draws=words, adjustments=[], masked_outputs=[])
+    carry_tokens(words, sample(torch.empty((4, VOCABULARY), device=META), batch, sections))
+
+
+if __name__ == "__main__":
+    compile_instead_of_launching(int(sys.argv[1]))
+    for case in sys.argv[2:]:
+        run_sampling() if case == "sampling" else run_step(*["llama", *case.split(":")][-4:])

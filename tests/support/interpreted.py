@@ -1,0 +1,41 @@
+"""Running the GPU's kernels in Triton's interpreter, within CI's time."""
+
+from dataclasses import replace
+from functools import cache
+
+# How the names start of the shared suites' cases that always run there. Between them they reach every kernel.
+INTERPRETED_SAMPLE = (
+    "test_gguf_blocks_keep_their_values[",
+    "test_product_equals_the_reference[3-33-45-",
+    "test_outliers_are_kept_and_take_part_in_the_product[",
+    "test_bias_activation_gate_and_residual[True-",
+    "test_an_index_out_of_range_",
+    "test_a_position_or_type_out_of_range_",
+    "test_a_missing_or_misplaced_source_",
+    "test_a_step_reads_only_the_chosen_experts[",
+    "test_changes_decide_the_token_",
+    "test_even_draws_give_the_worked_distribution[1-0.75-",
+    "test_logits_match_transformers[gemma2-",
+    "test_logits_match_transformers[bloom-",
+    "test_logits_match_transformers[flan-t5-",
+    "test_logits_match_transformers[deepseek-moe-",
+    "test_logits_match_transformers[bert-classifier-",
+)
+
+
+@cache
+def speed_up_interpreter():
+    """Most of its time goes to overflow checks that it then ignores, and to patching its language at every call."""
+    from triton.runtime import interpreter
+
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
+    call, seen = interpreter.InterpretedFunction.__call__, set()
+
+    def call_without_patching_again(function, *arguments, **options):
+        if function.fn in seen:
+            return function.rewrite()(*arguments, **options)
+        seen.add(function.fn)
+        return call(function, *arguments, **options)
+
+    interpreter.InterpretedFunction.__call__ = call_without_patching_again
