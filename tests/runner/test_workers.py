@@ -57,12 +57,9 @@ def load(host, folder):
     return lambda devices, **settings: host.add(ModelSettings(source=str(folder), devices=devices, **settings))
 
 
-def answers_of(model, **options):
-    return run_together(model, [(prompt, {"max_tokens": 6, "ignore_eos": True, **options}) for prompt in PROMPTS])
-
-
 def assert_same_logits(*models):
-    ours, expected = (answers_of(model, temperature=0, return_logits=True) for model in models)
+    options = {"max_tokens": 6, "ignore_eos": True, "temperature": 0, "return_logits": True}
+    ours, expected = (run_together(model, [(prompt, options) for prompt in PROMPTS]) for model in models)
     for answer, alone in zip(ours, expected, strict=True):
         assert answer.token_ids == alone.token_ids
         logits, wanted = ([output.logits for output in each.outputs] for each in (answer, alone))
@@ -83,13 +80,15 @@ def test_experts_and_encoders(host, folder, family_model, tmp_path, name):
 
 @pytest.mark.parametrize("devices", [BY_LAYER, "cpu:0&cpu:1&cpu:2"])
 def test_an_answer_is_the_same_batched_cached_and_swapped(load, devices):
-    options = {"seed": 7, "temperature": 0.9, "logit_bias": {5: 3.0}, "repetition_penalty": 1.3, "max_tokens": 18}
-    roomy, cramped = load(devices, weights="Q4"), load(devices, weights="Q4", kv_cache_tokens=160, swap_tokens=512)
-    alone = [Answer(roomy, prompt, ignore_eos=True, **options).wait() for prompt in PROMPTS]
+    """Three requests start with two blocks each, and outgrow a pool of eight."""
+    options = {"seed": 7, "logit_bias": {5: 3.0}, "repetition_penalty": 1.3, "max_tokens": 12, "ignore_eos": True}
+    jobs = [(range(first, first + 30), options) for first in (3, 40, 80)]
+    roomy, cramped = load(devices, weights="Q4"), load(devices, weights="Q4", kv_cache_tokens=128, swap_tokens=128)
+    alone = [Answer(roomy, prompt, **options).wait() for prompt, _ in jobs]
     for model in (roomy, cramped):
-        together = answers_of(model, **options)
+        together = run_together(model, jobs)
         assert [(each.token_ids, each.logprobs) for each in together] == [(a.token_ids, a.logprobs) for a in alone]
-    assert roomy.snapshot().prefix_hits_total >= 16 + 32 + 32 + 32
+    assert roomy.snapshot().prefix_hits_total == 3 * 16
     assert cramped.snapshot().swap_outs_total > 0
 
 

@@ -179,7 +179,8 @@ _NAMES = {
 def op_name(op: Op) -> str:
     """For profiles: the same in every layer."""
     if isinstance(op, Linear):
-        return "+".join(projection.matrix.role for projection in op.projections)
+        roles = "+".join(projection.matrix.role for projection in op.projections)
+        return "head" if roles == "token_embedding" else roles  # tied
     return "cross_attention" if isinstance(op, Attention) and op.cross else _NAMES[type(op)]
 
 

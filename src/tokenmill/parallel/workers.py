@@ -23,6 +23,7 @@ from tokenmill.errors import EngineError, SettingsError
 _log = logging.getLogger("tokenmill.engine")
 
 _STANDARD_ERROR = 2
+_DEATH_NOTICE_S = 2.0  # a worker may report a lost peer before that death is seen, which is the better explanation
 
 Request = tuple[int | None, str, tuple[Any, ...]]  # a model's key, or None for the worker itself; a method; arguments
 
@@ -35,11 +36,12 @@ class WorkerPool:
         if find_spec("torch") is None:
             raise SettingsError(
                 "Several devices need PyTorch, which joins their workers. "
-                "Install the extra with pip install 'tokenmill[cluster]', or name one device."
+                'Install the `cluster` extra (pip install ".[cluster]"), or name one device.'
             )
         self.devices = devices
         self.fault: str | None = None
         self._ending: str | None = None  # the fault, or that it was closed
+        self._ended = threading.Event()
         self.turn = threading.Lock()  # held while calling several workers that will wait for each other
         self._lock = threading.Lock()
         descriptor, self._meeting_file = tempfile.mkstemp(prefix="tokenmill-workers-")
@@ -84,18 +86,13 @@ class WorkerPool:
                 if error is None:
                     future.set_result(result)
                     continue
-                if not may_fail:
-                    death = self._first_death()
-                    self._end(death or f"The worker on {worker.device} failed: {error}", None if death else error)
+                if not may_fail and not self._ended.wait(_DEATH_NOTICE_S):
+                    self._end(f"The worker on {worker.device} failed: {error}", error)
                 future.set_exception(error if may_fail else EngineError(self._ending))
         self._end(worker.obituary())
         worker.connection.close()
         while worker.pending:
             worker.pending.popleft()[0].set_exception(EngineError(self._ending))
-
-    def _first_death(self) -> str | None:
-        """A worker that loses its peer may say so before the peer's own socket closes."""
-        return next((worker.obituary() for worker in self.workers if worker.process.poll() is not None), None)
 
     def _end(self, reason: str, error: Exception | None = None, *, expected: bool = False) -> None:
         with self._lock:
@@ -104,6 +101,7 @@ class WorkerPool:
             self._ending, self.fault = reason, None if expected else reason
             for worker in self.workers:
                 worker.process.kill()
+        self._ended.set()
         if not expected:
             _log.error("%s The other workers have been stopped.", reason, exc_info=error)
         Path(self._meeting_file).unlink(missing_ok=True)
