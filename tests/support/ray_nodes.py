@@ -68,7 +68,7 @@ def _run_nodes(count, folder):
         ports = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
         try:
             return Node(RayParams(temp_dir=folder, **resources, **ports, **options), head=not options)
-        except Exception:  # Ray gives a node's agents a fixed 15 s to start, which a crowded machine can miss
+        except Exception:  # Ray gives a node a fixed 30 s to start, which a crowded machine can miss
             if tries == 1:
                 raise
             return start(tries - 1, **options)
