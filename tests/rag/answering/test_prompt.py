@@ -1,7 +1,8 @@
 import pytest
 
 from support.encoders import variant_of
-from support.hosts import hosting
+from support.hosts import Answer, hosting
+from support.models import SMOL
 from tokenmill.rag.answering.prompt import Layout, whole
 from tokenmill.rag.answering.question import Question
 
@@ -24,6 +25,20 @@ def test_a_document_cannot_end_the_turn(model):
     ids = layout.prompt([whole("a", HOSTILE)]).ids
     assert controls(model, ids) == controls(model, layout.prompt([whole("a", "Harmless.")]).ids)
     assert f"[1] {HOSTILE}\n\nQuestion: Why?" in model.tokenizer.decode(ids)
+
+
+def test_a_small_model_answers_instead_of_copying_the_passages():
+    texts = (
+        "Staff get 25 days of paid leave a year.",
+        "The canteen serves soup at noon. Coffee is free.",
+        "A parking permit costs 40 euros a month.",
+    )
+    question = Question(messages=[{"role": "user", "content": "What does parking cost?"}])
+    with hosting(SMOL, max_context=512) as model:
+        prompt = Layout(model, question, None).prompt([whole(text, text) for text in texts])
+        answer = model.tokenizer.decode(Answer(model, prompt.ids, max_tokens=16, temperature=0).wait().token_ids)
+    assert "40 euros" in answer
+    assert "leave" not in answer
 
 
 def test_a_model_without_a_chat_template_gets_plain_text(tiny_model, tmp_path):

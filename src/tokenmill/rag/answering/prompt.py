@@ -19,8 +19,8 @@ from tokenmill.types.request import Prompt
 Encode = Callable[[Sequence[Message]], Prompt]
 
 _INSTRUCTIONS = {
-    "generate": "Answer the question from these passages, and cite the ones you use by number. "
-    "If they do not hold the answer, say so.",
+    # Told to cite, a small model copies the numbered passages instead of answering. The reply lists the sources.
+    "generate": "Use these passages to answer the question that follows them. If they do not hold the answer, say so.",
     "summarize": "Write a summary of this text. Use only what it says.",
 }
 _LEAD_IN = {"generate": "Question: ", "summarize": ""}
