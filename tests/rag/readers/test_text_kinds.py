@@ -120,6 +120,7 @@ def test_json_lines_and_json_give_a_paragraph_for_each_record():
         ("a.html", b"<script>app()</script>", "holds no text"),
         ("a.txt", bytes(range(256)) * 8, "not text"),
         ("a.jsonl", b'{"a": 1}\n{"a": ', "not valid JSON at line 2"),
+        ("a.jsonl", b'{"a": "cut', r"column 7: Unterminated string\.$"),
         ("a.jsonl", b"[" * 100_000, "nests"),
     ],
     ids=lambda value: repr(value[:12]),

@@ -25,8 +25,8 @@ def parse_records(data: bytes) -> Iterator[Any]:
         try:
             value, end = decoder.raw_decode(text, gap.end())
         except json.JSONDecodeError as error:
-            place = f"line {error.lineno}, column {error.colno}"
-            raise UnreadableFileError(f"is not valid JSON at {place}: {error.msg}.") from None
+            place, cause = f"line {error.lineno}, column {error.colno}", error.msg.removesuffix(" starting at")
+            raise UnreadableFileError(f"is not valid JSON at {place}: {cause}.") from None
         except (ValueError, RecursionError):
             raise UnreadableFileError("nests its values too deeply, or holds too long a number.") from None
         yield from value if isinstance(value, list) else [value]
