@@ -153,7 +153,7 @@ def test_a_chat_becomes_a_question_with_its_history():
 
 
 def test_drafted_tokens_are_read_from_the_top_of_an_answer_from_documents():
-    last = b'data: {"content": "a", "finish_reason": "stop", "draft_n": 9, "draft_n_accepted": 4}\n\n'
+    last = b'data: {"content": "a", "timings": {}, "draft_n": 9, "draft_n_accepted": 4}\n\n'
     trace = read([last, DONE], "generate")
     assert (trace.drafted_tokens, trace.accepted_tokens) == (9, 4)
 
