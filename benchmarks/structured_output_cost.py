@@ -50,7 +50,7 @@ def measure(model, prompt, layout, params):
     """Seconds to compile the grammar, and seconds per token."""
     done = queue.SimpleQueue()  # woken only at the end, so that this thread takes no core from the engine
     start = time.perf_counter()
-    constraint = constraint_maker(model, layout, params)()
+    constraint = constraint_maker(model, prompt, layout, params)()
     compile_s = time.perf_counter() - start
     request = Request(
         prompt.ids, params, lambda output: output.finish_reason and done.put(output), constraint=constraint

@@ -13,6 +13,7 @@ import pytest
 
 import tokenmill
 from support.calling import WEATHER
+from support.encoders import FLAN
 from support.models import SMOL
 from tokenmill import LLM, InvalidRequestError, RequestError, SettingsError
 
@@ -153,3 +154,10 @@ def test_scoring_an_answer_gives_the_log_probabilities_that_it_was_made_with(llm
     scored = llm.generate(ids + made.token_ids, prompt_logprobs=True, max_tokens=0)
     assert (scored.prompt_logprobs[len(ids) - 1 :], scored.text) == (made.logprobs, "")
     assert llm.detokenize(made.token_ids) == made.text
+
+
+def test_a_form_lets_t5_begin_with_the_whole_word_that_it_would_write_anyway():
+    question = "Review: Awful, boring, I hated it. Is this review positive or negative?"
+    with LLM(FLAN, threads=1) as t5:
+        free, held = t5.generate(question, **GREEDY), t5.generate(question, choices=["positive", "negative"], **GREEDY)
+    assert (held.text, held.token_ids) == ("negative", free.token_ids)

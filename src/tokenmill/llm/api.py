@@ -175,9 +175,10 @@ class LLM:
     def _start(self, texts: Iterable[Prompt], options: GenerateOptions) -> Iterator[Call]:
         model, (sampling, form) = self._model, split_options(options, GenerateOptions)
         params, layout = sampling_params(sampling, model.settings.strategy), Layout(model.tokenizer, form)
-        new_constraint = constraint_maker(model, layout, params)
+        new_constraint = None
         for text in texts:
             timeline, prompt = Timeline(), prompts.from_text(model, _text_or_ids(text, "prompt"))
+            new_constraint = new_constraint or constraint_maker(model, prompt, layout, params)
             yield Call(model, prompt, params, timeline, layout=layout, constraint=new_constraint())
 
     def _start_chat(self, messages: Messages, options: ChatOptions) -> Call:
@@ -187,7 +188,7 @@ class LLM:
         tools = parse_tools(options.get("tools"), options.get("tool_choice"), parallel=parallel)
         conversation = Conversation(_checked(messages), tools, form, options.get("chat_template_kwargs") or {})
         prompt, layout = conversation.encode(model)
-        constraint = constraint_maker(model, layout, params)()
+        constraint = constraint_maker(model, prompt, layout, params)()
         return Call(model, prompt, params, timeline, layout=layout, constraint=constraint)
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.errors import InvalidRequestError
@@ -48,7 +48,9 @@ class Conversation:
         check_prompt_chars(model.info, sum(map(len, texts)) + len(tools), "messages")
 
 
-def constraint_maker(model: "ServedModel", layout: Layout, params: SamplingParams) -> Callable[[], Constraint | None]:
+def constraint_maker(
+    model: "ServedModel", prompt: Prompt, layout: Layout, params: SamplingParams
+) -> Callable[[], Constraint | None]:
     """Compiles the layout's grammar, if it needs one. Each sequence then takes a constraint of its own."""
     if not layout.is_constrained:
         return lambda: None
@@ -58,4 +60,8 @@ def constraint_maker(model: "ServedModel", layout: Layout, params: SamplingParam
             raise InvalidRequestError(message, param=name)
     from tokenmill.text.structure.constraint import compile_layout  # loads llguidance
 
+    tokenizer = model.tokenizer
+    begins_a_text = model.info.is_encoder_decoder and not any(tokenizer.pieces[token] for token in prompt.decoder_ids)
+    if begins_a_text and (word := tokenizer.encode("a", add_special=False)):
+        layout = replace(layout, opens_with_word_mark=tokenizer.pieces[word[0]] != tokenizer.pieces.opening(word[0]))
     return compile_layout(layout, model.info.vocab_size)

@@ -95,7 +95,7 @@ class CompletionDialect(OpenAIDialect):
             for _ in range(body.n)
         ]
         writer = CompletionWriter(call, choices, copies=body.n, include_usage=_wants_usage(body))
-        return Job(encoded[0], params, writer, constraint_maker(model, layout, params), body.n, encoded[1:])
+        return Job(encoded[0], params, writer, constraint_maker(model, encoded[0], layout, params), body.n, encoded[1:])
 
 
 class ChatDialect(OpenAIDialect):
@@ -110,7 +110,7 @@ class ChatDialect(OpenAIDialect):
         prompt, layout = self.encode(model, conversation_of(body, model, form_of(body)))
         choices = [ChatChoice(call, layout, logprobs=body.logprobs) for _ in range(body.n)]
         writer = ChatWriter(call, choices, copies=body.n, include_usage=_wants_usage(body))
-        return Job(prompt, params, writer, constraint_maker(model, layout, params), body.n)
+        return Job(prompt, params, writer, constraint_maker(model, prompt, layout, params), body.n)
 
     def encode(self, model: "ServedModel", conversation: Conversation) -> tuple[Prompt, Layout]:
         return conversation.encode(model)

@@ -26,6 +26,8 @@ class _Grammar:
         self._markers = any_of(layout.special_markers)
         self._rules: list[str] = []
         start = self._after_thought(layout.thought) if layout.thought else self._answer(())
+        if layout.opens_with_word_mark:
+            start = f'" " {start}'
         self.text = "\n".join([_OPTIONS, f"start: {start}", *self._rules])
 
     def _after_thought(self, thought: Thought) -> str:

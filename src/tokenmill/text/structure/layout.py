@@ -27,6 +27,7 @@ class Layout:
     tools: Toolset | None = None
     style: CallFormat = GENERIC
     thought: Thought | None = None
+    opens_with_word_mark: bool = False  # the first token has a space that is no part of the text
 
     @property
     def is_constrained(self) -> bool:

@@ -30,4 +30,4 @@ class ResponsesDialect(OpenAIDialect):
         body = ResponsesBody.parse(fields)
         params = sampling_params(body, model, body.max_output_tokens, top_logprobs=body.top_logprobs)
         prompt, layout = conversation_of(body.as_conversation(), model, body.form()).encode(model)
-        return Job(prompt, params, ResponseWriter(call, body, layout), constraint_maker(model, layout, params))
+        return Job(prompt, params, ResponseWriter(call, body, layout), constraint_maker(model, prompt, layout, params))
