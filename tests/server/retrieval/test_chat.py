@@ -38,7 +38,7 @@ def test_the_list_of_sources_is_not_shown_to_the_model_again(server):
 
 def chat(server, **fields):
     reply = server.post("/v1/chat/completions", {"messages": QUESTION, **OPTIONS, **fields})
-    assert reply.status_code == 200, reply.text
+    assert reply.status_code == 200, server.log()[-3000:]
     return reply.json()
 
 
