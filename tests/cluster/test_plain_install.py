@@ -27,4 +27,4 @@ def test_replicas_without_ray_name_the_extra(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['ray'] = None\n")
     result = run_tokenmill("serve", "any", "--replicas", 2, "--port", 0, env={"PYTHONPATH": str(tmp_path)})
     assert result.returncode != 0
-    assert "pip install 'tokenmill[cluster]'" in result.stderr
+    assert 'pip install ".[cluster]"' in result.stderr

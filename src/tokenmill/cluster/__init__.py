@@ -21,7 +21,7 @@ __all__ = ["run_cluster"]
 def run_cluster(settings: Settings, listener: socket.socket, on_ready: "OnReady") -> None:
     """Returns after a graceful shutdown. `on_ready` gets each of the first replicas' names and models."""
     if not find_spec("ray"):
-        raise SettingsError("--replicas needs Ray. Install it with: pip install 'tokenmill[cluster]'")
+        raise SettingsError('--replicas needs Ray. In the source folder, run: pip install ".[cluster]"')
     prepare_environment(local=not settings.ray_address)
     from tokenmill.cluster.launch import launch
 

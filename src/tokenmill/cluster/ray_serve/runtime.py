@@ -51,7 +51,8 @@ def leave_out_side_processes() -> None:
 
 def _stub(owner: object, name: str, result: object) -> None:
     if not hasattr(owner, name):
-        raise SettingsError(f"Ray {ray.__version__} is not supported. Install 'tokenmill[cluster]' again.")
+        remedy = 'In the source folder, run: pip install ".[cluster]"'
+        raise SettingsError(f"Ray {ray.__version__} is not supported. {remedy}")
     setattr(owner, name, lambda *_, **__: result)
 
 
