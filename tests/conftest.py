@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from support.interpreted import INTERPRETED_SAMPLE
+from support.interpreted import INTERPRETED_SAMPLE, is_interpreted
 from support.models import write_tiny_llama
 
 # Triton reads this once, as it is imported, which transformers may cause.
@@ -42,9 +42,13 @@ def family_model(tmp_path_factory):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """The interpreter needs minutes for the shared suites, so there all but a sample of their cases are slow."""
-    if os.environ.get("TRITON_INTERPRET") != "1":
-        return
     for item in items:
-        is_on_cuda = hasattr(item, "callspec") and item.callspec.params.get("target") == "cuda"
-        if is_on_cuda and not item.name.startswith(INTERPRETED_SAMPLE):
+        if is_interpreted(item) and not item.name.startswith(INTERPRETED_SAMPLE):
             item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(autouse=True)
+def _draw_only_where_it_is_tested(request, monkeypatch):
+    """The other shared suites read only logits, and drawing a token for every row would be most of their time."""
+    if is_interpreted(request.node) and "sampling" not in request.node.path.name:
+        monkeypatch.setattr("tokenmill.backends.cuda.sampler.draw", lambda *arguments: None)

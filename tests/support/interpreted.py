@@ -1,5 +1,6 @@
 """Running the GPU's kernels in Triton's interpreter, within CI's time."""
 
+import os
 from dataclasses import replace
 from functools import cache
 
@@ -21,6 +22,12 @@ INTERPRETED_SAMPLE = (
     "test_logits_match_transformers[deepseek-moe-",
     "test_logits_match_transformers[bert-classifier-",
 )
+
+
+def is_interpreted(test):
+    """Whether it is a shared suite's case for the GPU, without one."""
+    is_on_cuda = hasattr(test, "callspec") and test.callspec.params.get("target") == "cuda"
+    return is_on_cuda and os.environ.get("TRITON_INTERPRET") == "1"
 
 
 @cache

@@ -19,6 +19,8 @@ from tokenmill.backends.cuda.kernels.unpack import load_delta, load_span, read_r
 from tokenmill.backends.cuda.memory import EXPANDED_ELEMENTS
 from tokenmill.backends.cuda.weights.matrix import Matrix
 
+_MAX_INPUT_TILE = 64 * 128  # tokens times columns
+
 
 class Routes(NamedTuple):
     """Which rows go to which expert. A pair is one of a row's choices: rank · rows + row."""
@@ -104,13 +106,14 @@ def _launch(
 ) -> None:
     parts, _, outputs = sums.shape
     span = matrix.form.span if matrix.form else 128 // matrix.data.itemsize
-    tile_tokens = min(max(16, power_of_two(tokens)), 64 * 128 // max(128, span))
+    tile_tokens = min(max(16, power_of_two(tokens)), _MAX_INPUT_TILE // max(128, span))
+    stages = TUNING.product_stages - (tile_tokens * span == _MAX_INPUT_TILE)  # to fit 99 KiB of shared memory
     grid = ceil_div(outputs, TUNING.product_outputs), parts * ceil_div(tokens, tile_tokens), matrix.rows // outputs
     routing = (experts, routes.counts, routes.pairs, routes.pairs.shape[1]) if routes else (None, None, None, 0)
     _product[grid](
         x, x.stride(0), len(x), matrix.data, matrix.delta_starts, matrix.deltas, matrix.rows, matrix.columns, outputs,
         sums, sums.stride(0), sums.stride(1), parts, *routing, matrix.form, span, TUNING.product_outputs, tile_tokens,
-        num_warps=TUNING.product_warps, num_stages=TUNING.product_stages,
+        num_warps=TUNING.product_warps, num_stages=stages,
     )  # fmt: skip
 
 
