@@ -31,6 +31,13 @@ _ERROR: Schema = {
     },
 }
 _MODEL_FIELD: Schema = {"properties": {"model": {"type": "string", "description": "A name from /v1/models."}}}
+# By field name. A fuzzer that starts from these gets past the checks that a schema cannot state.
+_EXAMPLES = {
+    "messages": [{"role": "user", "content": "What is the capital of France?"}],
+    **dict.fromkeys(("prompt", "text"), "The capital of France is"),
+    **dict.fromkeys(("content", "query"), "Where is Paris?"),
+    "input": "Paris is the [MASK] of France.",
+}
 
 
 @cache
@@ -82,6 +89,9 @@ def _body_schemas() -> tuple[dict[object, Schema], Schema]:
     schemas, shared = TypeAdapter.json_schemas(
         [(body, "validation", TypeAdapter(body)) for body in bodies], ref_template="#/components/schemas/{model}"
     )
+    for model in shared["$defs"].values():
+        for name in _EXAMPLES.keys() & model.get("required", ()):
+            model["properties"][name]["examples"] = [_EXAMPLES[name]]
     return {body: schemas[body, "validation"] for body in bodies}, shared["$defs"]
 
 

@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from tokenmill.rag.library import MAX_PAGE
 from tokenmill.server import monitoring
 from tokenmill.server.encoders.schema import EmbeddingBody, FillMaskBody, RerankBody
 from tokenmill.server.inferflow.requests import DEFAULT_MAX_TOKENS
 from tokenmill.server.openai.responses.schema import ResponsesBody
 from tokenmill.server.openai.schema import ChatBody, CompletionBody, Message
 from tokenmill.server.openai.tokenizing import DetokenizeBody, TokenizeChatBody, TokenizeTextBody
-from tokenmill.server.retrieval.routes import MAX_PAGE
 from tokenmill.server.retrieval.schema import DocumentBody, GenerateBody, SearchBody
 from tokenmill.telemetry.lookup import ORDERS
 
@@ -62,7 +62,7 @@ class Operation:
     methods: str  # separated by spaces
     paths: str
     summary: str
-    body: object = None  # a pydantic model, or a union of them
+    body: Any = None  # a pydantic model, or a union of them
     access: Access = "key"
     gives: tuple[str, ...] = (JSON,)
     query: Mapping[str, Schema] = field(default_factory=dict)
@@ -70,7 +70,7 @@ class Operation:
     names_model: bool = False  # whether the body takes `model`, which is read before its other fields
 
 
-def _to_model(paths: str, summary: str, body: object, gives: tuple[str, ...] = (JSON,)) -> Operation:
+def _to_model(paths: str, summary: str, body: Any, gives: tuple[str, ...] = (JSON,)) -> Operation:
     return Operation("POST", paths, summary, body, gives=gives, names_model=True)
 
 
