@@ -79,6 +79,6 @@ class _Startup:
                 raise self._switchboard.load_error
             if now() - reminded > _REMINDER_S:
                 reminded = now()
-                message = "%d of %d replicas are ready. Each waits for a node with %d cores and %d GPUs, then loads."
+                message = "Replicas ready: %d of %d. Each loads once a node has room for it (cores: %d, GPUs: %d)."
                 logger.info(message, len(replicas), share.fewest, share.cores, share.gpus)
             await asyncio.sleep(_POLL_S)
