@@ -4,7 +4,7 @@ import re
 import threading
 import unicodedata
 
-import Stemmer
+import snowballstemmer
 
 from tokenmill.rag.chunking import sentences
 
@@ -40,7 +40,7 @@ def terms_of(text: str) -> list[str]:
         else:
             terms += [unspaced[i // 2 : (i + 3) // 2] for i in range(2 * len(unspaced) - 1)]
     if not hasattr(_stemmers, "english"):
-        _stemmers.english = Stemmer.Stemmer("english")
+        _stemmers.english = snowballstemmer.stemmer("english")  # PyStemmer, where that is installed
     stems: list[str] = _stemmers.english.stemWords(terms)
     return stems
 

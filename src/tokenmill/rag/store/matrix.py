@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tokenmill import _native
 from tokenmill.rag.store.records import ChunkIds
 
-_ROWS_PER_FETCH = 1024
+_BATCH_ROWS = 1024
 _MOST_REMOVED_SHARE = 0.25
 
 
@@ -27,8 +27,8 @@ class Matrix:
             ids, scores = self.ids, _products(self.codes, query) * self.scales
         else:
             rows = np.searchsorted(self.ids, scope)
-            is_small = len(rows) < len(self.ids) // 8  # worth a copy of its rows
-            products = _products(self.codes[rows], query) if is_small else _products(self.codes, query)[rows]
+            batches = np.split(rows, range(_BATCH_ROWS, len(rows), _BATCH_ROWS))  # each is copied, and stays in cache
+            products = np.concatenate([_products(self.codes.take(batch, axis=0), query) for batch in batches])
             ids, scores = scope, products * self.scales[rows]
         best = np.argpartition(-scores, count)[:count] if count < len(ids) else np.arange(len(ids))  # NaN sorts last
         nearest: list[int] = ids[best[~np.isnan(scores[best])]].tolist()
@@ -46,7 +46,7 @@ class Mirror:
         last = int(self._ids[self._rows - 1]) if self._rows else 0
         (num_chunks,) = connection.execute("SELECT chunks FROM state").fetchone()
         cursor = connection.execute("SELECT chunk, codes FROM vectors WHERE chunk > ? ORDER BY chunk", (last,))
-        while rows := cursor.fetchmany(_ROWS_PER_FETCH):
+        while rows := cursor.fetchmany(_BATCH_ROWS):
             ids, vectors = zip(*rows, strict=True)
             codes = np.frombuffer(b"".join(vectors), np.int8).reshape(len(ids), -1)
             self._reserve(num_chunks + self._removed, codes.shape[1])

@@ -14,5 +14,6 @@ def open_store(url: str | None, data_dir: Path | None) -> Store:
     try:
         from tokenmill.rag.store.postgres import PostgresStore
     except ImportError as error:
-        raise SettingsError(f"PostgreSQL needs psycopg ({error}). Run: pip install 'tokenmill[cluster]'") from None
+        remedy = 'In the checkout of Tokenmill, run: pip install ".[cluster]"'
+        raise SettingsError(f"PostgreSQL needs psycopg ({error}). {remedy}") from None
     return PostgresStore(url)
