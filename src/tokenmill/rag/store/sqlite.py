@@ -121,7 +121,7 @@ class SqliteStore:
             return self._idle.pop()
         except IndexError:
             connection = sqlite3.connect(
-                self._uri, _BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False, uri=True
+                self._uri, timeout=_BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False, uri=True
             )
         connection.execute("PRAGMA synchronous = FULL")  # what was acknowledged outlasts a power cut too
         connection.execute(f"PRAGMA journal_size_limit = {_MAX_IDLE_LOG_BYTES}")
