@@ -17,10 +17,8 @@ INTERPRETED_SAMPLE = (
     "test_changes_decide_the_token_",
     "test_even_draws_give_the_worked_distribution[1-0.75-",
     "test_logits_match_transformers[gemma2-",
-    "test_logits_match_transformers[bloom-",
     "test_logits_match_transformers[flan-t5-",
     "test_logits_match_transformers[deepseek-moe-",
-    "test_logits_match_transformers[bert-classifier-",
 )
 
 
