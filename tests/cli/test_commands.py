@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import select
+import signal
 import socket
 import subprocess
 import sys
@@ -103,6 +104,11 @@ def test_chat_says_when_it_drops_old_turns_and_refuses_what_cannot_fit(tiny_mode
     assert (result.returncode, result.stderr.count("Error: ")) == (1, 1)
 
 
+def heed_ctrl_c():
+    """A shell's background job ignores it, and so would its children."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def test_in_a_terminal_ctrl_c_stops_the_answer_and_ctrl_d_leaves(tmp_path):
     model = write_tiny_llama(tmp_path, max_position_embeddings=2**17)
     keyboard, line = pty.openpty()
@@ -118,7 +124,9 @@ def test_in_a_terminal_ctrl_c_stops_the_answer_and_ctrl_d_leaves(tmp_path):
         "--temperature",
         "0",
     ]
-    process = subprocess.Popen(command, env=environment({"TERM": "dumb"}), start_new_session=True)
+    process = subprocess.Popen(
+        command, env=environment({"TERM": "dumb"}), start_new_session=True, preexec_fn=heed_ctrl_c
+    )
 
     def type_and_wait(keys, done):
         os.write(keyboard, keys)

@@ -82,7 +82,9 @@ class Inputs:
         self._sections = Sections(
             np.array([tokens], np.int32),
             np.array([outputs], np.int32),
-            *(_padded(each, rows) for each in indices.values()),
+            _padded(indices["token"], rows),
+            _padded(indices["position"], rows),
+            _padded(indices["token_type"], rows),
             _padded(positions + np.repeat(starts * BLOCK_TOKENS, counts), rows, -1),
             _padded(batch.output_rows, rows),
             _padded(_tiles(sequences[is_short], sharing, SHORT_TILE), most_tiles * TILE_FIELDS),

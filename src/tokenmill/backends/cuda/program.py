@@ -37,7 +37,7 @@ class Program:
         mixtures = [op for op in graph.ops if isinstance(op, ops.Experts)]
         sizes = [len(op.experts) for op in mixtures]
         self.expert_counts = torch.zeros(sum(sizes), dtype=torch.int32, device=weights.device)
-        self._counts = dict(zip(map(id, mixtures), self.expert_counts.split(sizes), strict=False))
+        self._counts = dict(zip(map(id, mixtures), self.expert_counts.split_with_sizes(sizes), strict=False))
         # One before the first op, one after each, and one after sampling.
         self.probes = torch.zeros((len(graph.ops) + 2, PROBE_WORDS), dtype=torch.int64, device=weights.device)
         self.names = [*map(ops.op_name, graph.ops)]

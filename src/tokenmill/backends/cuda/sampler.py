@@ -49,16 +49,15 @@ def sample(logits: Tensor, batch: Batch, inputs: Sections[Tensor]) -> Tensor:
 
 def read_samples(words: NDArray[np.int32], logits: NDArray[np.float32], batch: Batch) -> Samples:
     outputs = len(batch.output_rows)
-    fields = [
+    fields: list[NDArray[Any]] = [
         words[start : start + size].view(np.float32 if index % 3 else np.int32).reshape(outputs, -1)
         for index, (start, size) in enumerate(zip(*_layout(batch), strict=False))
     ]
     tokens, own, log_totals = fields[:3]
     (candidates, values, candidates_own), (top, _, top_own) = _ranked(*fields[3:6]), _ranked(*fields[6:])
-    logprobs = (own - log_totals)[:, 0]
-    return Samples(
-        tokens[:, 0], logprobs, candidates, values, candidates_own - log_totals, top, top_own - log_totals, logits
-    )
+    with np.errstate(invalid="ignore"):  # logits that are not finite are reported as NaN
+        logprobs, candidate_logprobs, top_logprobs = (each - log_totals for each in (own, candidates_own, top_own))
+    return Samples(tokens[:, 0], logprobs[:, 0], candidates, values, candidate_logprobs, top, top_logprobs, logits)
 
 
 def _layout(batch: Batch) -> tuple[list[int], list[int]]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,7 +44,8 @@ class KeywordSearch:
         }
         unread = sorted(gains, key=gains.__getitem__, reverse=True)
         bounds = (0, np.iinfo(np.int64).max) if scope is None else (int(scope[0]), int(scope[-1]))
-        ids, scores = np.empty(0, np.int64), np.empty(0)
+        ids: ChunkIds = np.empty(0, np.int64)
+        scores: NDArray[Any] = np.empty(0)
         while unread and len(ids) < count:
             keys = self._take_within_budget(unread)
             lists = self._tables.postings(keys, *bounds)

@@ -43,7 +43,7 @@ class Linear:
                 return
             raw, sums = sums, sums.new_empty((1, *sums.shape[1:]), dtype=dtype)
             finish(raw, sums[0], self._rule, bias=self._bias)
-        frame.values.update(zip(outputs, sums.split([value.width for value in outputs], 2), strict=True))
+        frame.values.update(zip(outputs, sums.split_with_sizes([value.width for value in outputs], 2), strict=True))
 
 
 def _joined_biases(projections: Sequence[ops.Projection], weights: Weights) -> Tensor | None:

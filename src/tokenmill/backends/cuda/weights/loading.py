@@ -43,7 +43,7 @@ class Weights:
         return self._vectors[weight] if weight else None
 
     def constant(self, values: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(np.require(values, requirements="CW")).to(self.device)
+        return torch.from_numpy(np.require(values, requirements=["C", "W"])).to(self.device)
 
     def matrix(self, *stacked: Weight) -> Matrix:
         """They must have the same type and number of columns."""
