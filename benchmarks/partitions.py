@@ -37,6 +37,12 @@ def throughput(model, users, prompt_tokens, output_tokens, chance):
     return users * output_tokens / (time.perf_counter() - start)
 
 
+def exchange_share(model):
+    """Of the workers' time in decode steps."""
+    by_op = model.snapshot().op_seconds_total["decode"]
+    return by_op.get("exchange", 0) / sum(by_op.values())
+
+
 def print_speeds(model, arguments):
     with (
         closing(ModelHost(Settings(models=(model,), devices="cpu", threads=1))) as alone,
@@ -53,11 +59,11 @@ def print_speeds(model, arguments):
                     throughput(served[name], arguments.users, arguments.prompt, arguments.tokens, chance)
                 )
     print(f"{processor_name()}, {arguments.users} users, medians of {arguments.rounds} rounds\n")
-    print("| Devices | Output tokens/s | Times one core (range) |\n|---|---|---|")
+    print("| Devices | Output tokens/s | Times one core (range) | Waiting for or sending rows |\n|---|---|---|---|")
     for name, own in rates.items():
         ratios = [rate / base for rate, base in zip(own, rates["One core"], strict=True)]
         spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"| {name} | {statistics.median(own):.1f} | {spread} |")
+        print(f"| {name} | {statistics.median(own):.1f} | {spread} | {exchange_share(served[name]):.0%} |")
 
 
 def print_memory(model):
@@ -84,7 +90,7 @@ def main():
     parser.add_argument("--weights", default="auto")
     parser.add_argument("--users", type=int, default=16)
     parser.add_argument("--prompt", type=int, default=2, help="tokens for each user")
-    parser.add_argument("--tokens", type=int, default=16, help="output tokens for each user")
+    parser.add_argument("--tokens", type=int, default=24, help="output tokens for each user")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--memory", action="store_true", help="show what each worker holds, and time nothing")
     arguments = parser.parse_args()

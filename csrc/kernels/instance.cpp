@@ -8,6 +8,7 @@
 #include "kernels/matmul.h"
 #include "kernels/probes.h"
 #include "kernels/quantize.h"
+#include "kernels/scan.h"
 
 #define TOKENMILL_QUOTE(name) #name
 #define TOKENMILL_NAME(name) TOKENMILL_QUOTE(name)
@@ -28,6 +29,7 @@ constexpr Kernels make_kernels(std::integer_sequence<int, kFormat...>) {
       .merge_partial = merge_partial,
       .finite_max = finite_max,
       .exponentiate = exponentiate,
+      .dot_rows = dot_rows,
       .widen = widen,
       .narrow = narrow,
       .transpose_block = transpose_block,

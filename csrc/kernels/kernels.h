@@ -139,6 +139,8 @@ struct Kernels {
   // out = exp((values - shift) * factor); gives their sum.
   float (*exponentiate)(const float* values, int count, float shift, float factor, float* out);
 
+  void (*dot_rows)(const int8_t* codes, size_t rows, size_t width, const int16_t* query, float* products);
+
   // For loading; these read and write no padding. A tile is [kBlockColumns][kPanelRows].
   void (*widen)(Codes type, const uint8_t* stored, int count, float* out);
   void (*narrow)(Codes type, const float* values, int count, uint8_t* out);

@@ -187,3 +187,13 @@ def test_sources_survive_pressure_and_share_nothing(requests, blocks, swap_block
         simulation.step(MIN_PREFILL_TOKENS)
     simulation.drain()
     assert simulation.scheduler.pool.num_used == simulation.scheduler.pool.num_idle == 0
+
+
+def test_an_empty_pipeline_is_filled_with_parts_of_the_prompts():
+    scheduler, sizes = Scheduler(blocks=40, swap_blocks=0, max_running=8, micro_batches=2), []
+    for _ in range(4):
+        scheduler.add(Sequence(range(len(scheduler.waiting), len(scheduler.waiting) + 30)))
+    for is_first in (True, False):
+        scheduler.commit(step := scheduler.schedule(512, fills_pipeline=is_first))
+        sizes.append(step.prefill_tokens)
+    assert sizes == [60, 60]

@@ -2,10 +2,11 @@
 
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import chain, islice
 
 from tokenmill.ops.backend import BLOCK_TOKENS
 from tokenmill.scheduler.block_pool import BlockPool
-from tokenmill.scheduler.pacing import MAX_EXTRA_OUTPUTS
+from tokenmill.scheduler.pacing import MAX_EXTRA_OUTPUTS, MIN_PREFILL_TOKENS
 from tokenmill.scheduler.sequence import Sequence
 
 # A prompt may go ahead beside an earlier one that has this many times more left to do.
@@ -50,11 +51,16 @@ class Scheduler:
         self._release_blocks(sequence)
         self._release_swap_blocks(sequence)
 
-    def schedule(self, prefill_budget: int) -> Step:
-        """Every decoding sequence gets its token, and prompts and sources share the budget."""
+    def schedule(self, prefill_budget: int, fills_pipeline: bool = False) -> Step:
+        """Every decoding sequence gets its token, and prompts and sources share the budget.
+
+        `fills_pipeline`: no step is in flight, so this one leaves some of the prompts for those that will overlap it.
+        """
         step = Step()
         under_pressure = self._grow_running(step)
         step.chunks = [(sequence, 1) for sequence in self._next_decoding()]
+        if fills_pipeline and self._micro_batches > 1:
+            prefill_budget = min(prefill_budget, max(MIN_PREFILL_TOKENS, self._prompt_tokens() // self._micro_batches))
         prompts = [sequence for sequence in self.running if sequence.pending and not sequence.is_decoding]
         while self.waiting and not under_pressure and len(self.running) < self._max_running:
             newcomer = self.waiting[0]
@@ -93,6 +99,10 @@ class Scheduler:
         while not sequence.source and sequence.published < min(sequence.computed, sequence.known) // BLOCK_TOKENS:
             self.pool.publish(sequence.blocks[sequence.published], sequence.block_hash(sequence.published))
             sequence.published += 1
+
+    def _prompt_tokens(self) -> int:
+        newcomers = islice(self.waiting, self._max_running - len(self.running))
+        return sum(sequence.pending for sequence in chain(self.running, newcomers) if not sequence.is_decoding)
 
     def _next_decoding(self) -> list[Sequence]:
         ready = [sequence for sequence in self.running if sequence.is_decoding]

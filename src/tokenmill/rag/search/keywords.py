@@ -53,6 +53,9 @@ class KeywordSearch:
             added = np.repeat([gains[key] for key in keys], [len(each) for each in lists])
             ids, places = np.unique(np.concatenate([ids, *lists]), return_inverse=True)
             scores = np.bincount(places, np.concatenate([scores, added]))
+        if len(ids) > count:  # sorting them all would take as long as a tenth of the search
+            leading = scores >= np.partition(scores, -count)[-count]
+            ids, scores = ids[leading], scores[leading]
         best: list[int] = ids[np.argsort(-scores, kind="stable")[:count]].tolist()
         return best
 
@@ -68,15 +71,15 @@ class KeywordSearch:
     def _score(self, lines: str, name: list[str]) -> float:
         """BM25, and as much again for the terms that one sentence has together. A document's id is its title."""
         sentences = [line.split() for line in lines.split("\n")]
-        matches = [[term for term in sentence if term in self._weights] for sentence in sentences]
-        if not any(matches):
+        matches = [each for sentence in sentences if (each := [*filter(self._weights.__contains__, sentence)])]
+        if not matches:
             return 0.0
         found, length = [term for each in (*matches, name) for term in each], sum(map(len, sentences))
         bm25 = math.fsum(
             self._weights[term] * (K1 + 1) * saturation(found.count(term), length, self._mean_length)
             for term in self._weights.keys() & found
         )
-        return bm25 + max(self.coverage(each) for each in matches if each)
+        return bm25 + max(map(self.coverage, matches))
 
     def _take_within_budget(self, unread: list[str]) -> list[str]:
         lengths = np.cumsum([self._list_lengths[key] for key in unread])

@@ -1,6 +1,7 @@
 """From the candidates of both searches to one order."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -58,10 +59,13 @@ def _candidates(query: Query, vector: bytes | None, keywords: KeywordSearch, tab
         scope = tables.scope(query.document_ids, query.where)
         if len(scope) <= count:
             return list(scope.tolist())
-    ids = [] if query.mode == "vector" else keywords.candidates(scope, count)
-    if vector is not None and query.mode != "keyword" and tables.totals().chunks:
-        ids += tables.nearest(vector, scope, count)
-    return sorted(set(ids))
+    if vector is None or query.mode == "keyword" or not tables.totals().chunks:
+        return [] if query.mode == "vector" else sorted(keywords.candidates(scope, count))
+    if query.mode == "vector":
+        return sorted(tables.nearest(vector, scope, count))
+    with ThreadPoolExecutor(1) as beside:  # both searches let go of the GIL for most of their time
+        nearest = beside.submit(tables.nearest, vector, scope, count)
+        return sorted({*keywords.candidates(scope, count), *nearest.result()})
 
 
 def _fuse(mode: Mode, matched: NDArray[np.float64], similar: NDArray[np.float64]) -> NDArray[np.float64]:

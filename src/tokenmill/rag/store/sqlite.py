@@ -20,6 +20,7 @@ _APPLICATION_ID = int.from_bytes(b"TKMD")
 _BUSY_TIMEOUT_S = 60.0
 _KEPT_REMOVALS = 10_000  # a process that falls further behind reads all vectors again
 _MAX_IDLE_LOG_BYTES = 64 << 20
+_CACHE_KIB = 8192  # of each connection: room for the inner pages of the trees that every search descends
 # A quota or a limit on file size arrives as a failed write.
 _FULL = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
 
@@ -124,6 +125,7 @@ class SqliteStore:
                 self._uri, timeout=_BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False, uri=True
             )
         connection.execute("PRAGMA synchronous = FULL")  # what was acknowledged outlasts a power cut too
+        connection.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
         connection.execute(f"PRAGMA journal_size_limit = {_MAX_IDLE_LOG_BYTES}")
         return connection
 
