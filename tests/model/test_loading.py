@@ -96,5 +96,5 @@ def test_missing_misshapen_and_surplus_tensors_are_listed_in_one_message(tmp_pat
 
 def test_too_little_memory_is_refused_before_loading_with_the_remedy(tiny_model, monkeypatch):
     monkeypatch.setattr("tokenmill.runner.devices.available_memory", lambda: 3 << 20)
-    with pytest.raises(ModelError, match=r"Not enough memory: tiny needs .* only 3 MiB .* --weights"):
+    with pytest.raises(ModelError, match=r"Not enough memory: .*tiny has .* only 3 MiB .* --weights"):
         LLM(tiny_model)
