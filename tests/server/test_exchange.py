@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.scripted import say, scripted_server
-from support.server import events, wait_for
+from support.server import events, read_until, wait_for
 from tokenmill.errors import EngineError, OverloadedError, RequestTimeoutError
 from tokenmill.server import body
 from tokenmill.types.request import Output
@@ -27,15 +27,6 @@ def begin(server, **fields):
     reply = pool.submit(server.post, COMPLETIONS, {"prompt": "Hi", **fields})
     pool.shutdown(wait=False)
     return server.model.next_request(), reply
-
-
-def read_until(connection, marker):
-    received = b""
-    while marker not in received:
-        piece = connection.recv(65536)
-        assert piece, received
-        received += piece
-    return received
 
 
 @either_form

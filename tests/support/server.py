@@ -131,3 +131,12 @@ def running_server(*serve_args, env=None, cwd=None, command=(*TOKENMILL, "serve"
                 process.wait(PATIENCE_S)
             finally:
                 process.kill()
+
+
+def read_until(connection, marker):
+    received = b""
+    while marker not in received:
+        piece = connection.recv(65536)
+        assert piece, received
+        received += piece
+    return received

@@ -8,7 +8,7 @@ import pytest
 
 from support.gateway import scripted_cluster
 from support.scripted import say, scripted_server
-from support.server import PATIENCE_S, events, wait_for
+from support.server import PATIENCE_S, events, read_until, wait_for
 from tokenmill.cluster.gateway import forwarding, switchboard
 from tokenmill.cluster.replica.service import LogForwarder
 from tokenmill.server.body import MAX_BODY_BYTES
@@ -23,15 +23,6 @@ either_form = pytest.mark.parametrize("stream", [False, True], ids=["whole", "st
 def cluster():
     with scripted_cluster() as cluster:
         yield cluster
-
-
-def read_until(connection, marker):
-    received = b""
-    while marker not in received:
-        piece = connection.recv(65536)
-        assert piece, received
-        received += piece
-    return received
 
 
 def connect(server, head):

@@ -10,6 +10,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from tokenmill.errors import InvalidRequestError
+from tokenmill.ops.batch import mask_words
 from tokenmill.text.structure.grammar import write_grammar
 from tokenmill.text.structure.layout import Layout
 from tokenmill.text.structure.trial import MAX_COMPILE_SECONDS, survives_compiling
@@ -69,7 +70,7 @@ def compile_layout(layout: Layout, vocab_size: int) -> Callable[[], GrammarConst
     vocabulary, limits = _vocabulary(layout.tokenizer, vocab_size), LLParserLimits(verbose_errors=False)
     matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
     # The first mask finds most faults while the request can still be refused.
-    GrammarConstraint(matcher, param).fill_mask(np.empty(-(-vocab_size // 32), np.uint32))
+    GrammarConstraint(matcher, param).fill_mask(np.empty(mask_words(vocab_size), np.uint32))
     return lambda: GrammarConstraint(matcher.deep_copy(), param)
 
 
