@@ -50,7 +50,7 @@ def test_put_get_list_and_delete(library):
     assert hit.text == odd.text[hit.start : hit.end] == odd.text.strip()
 
     library.delete("cats")
-    for call in (library.get, library.delete, lambda id_: library.replace(Document(id_, "Text."))):
+    for call in (library.get, library.delete):
         with pytest.raises(DocumentNotFoundError, match="'cats'"):
             call("cats")
     assert library.totals().documents == 4

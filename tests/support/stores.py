@@ -1,12 +1,16 @@
 """Document stores of either kind, and documents for them."""
 
+import sqlite3
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+import psycopg
+
 from tokenmill.rag.search.query import Query
 from tokenmill.rag.store.documents import Document
 from tokenmill.rag.store.opening import open_store
+from tokenmill.rag.store.sqlite import FILE_NAME
 
 NOTES = [
     Document("cats", "Cats sleep for most of the day. They hunt at dusk.", {"kind": "animal", "legs": 4}),
@@ -14,6 +18,9 @@ NOTES = [
     Document("invoices", "Invoice QX-4471 is due thirty days after delivery.", {"kind": "office", "paid": True}),
     Document("长城", "长城是中国古代的军事防御工程。它全长两万多公里。"),
 ]
+
+_POSTGRES_TABLES = "SELECT tablename FROM pg_tables WHERE schemaname = 'tokenmill'"
+_SQLITE_TABLES = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'keywords%'"
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,21 @@ class Place:
         """Everything that it holds."""
         with self.open() as store, store.reading() as tables:
             return [tables.record(info) for info in tables.everything()]
+
+    def execute(self, sql):
+        """Behind the store's back."""
+        if self.url:
+            connection = psycopg.connect(self.url, autocommit=True, options="-c search_path=tokenmill,public")
+        else:
+            connection = sqlite3.connect(self.data_dir / FILE_NAME, isolation_level=None)
+        with closing(connection):
+            cursor = connection.execute(sql)
+            return cursor.fetchall() if cursor.description else []
+
+    def contents(self):
+        """The rows of every table. FTS5's are left out, since their bytes are SQLite's business."""
+        sql = _POSTGRES_TABLES if self.url else _SQLITE_TABLES
+        return {name: sorted(self.execute(f"SELECT * FROM {name}")) for (name,) in self.execute(sql)}
 
 
 def hits(library, text, **options):

@@ -9,9 +9,9 @@ from typer import Argument, Option
 from typer.core import TyperGroup
 
 from tokenmill import __version__
+from tokenmill.cli.generate import EXIT_INTERRUPTED
 
 EXIT_OBJECTIVE_MISSED = 3
-EXIT_INTERRUPTED = 130
 
 SERVER, LOAD, WORKLOAD, OUTPUT = "Server", "Load", "Workload", "Output"
 

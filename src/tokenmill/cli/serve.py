@@ -92,6 +92,16 @@ def _refuse_unusable(server: ServerSettings) -> None:
         Cluster(server.opensearch)
 
 
+def _try_store(settings: Settings) -> None:
+    """Refuses a bad store before the models load, unless it is the machines of a Ray cluster that must reach it."""
+    url, data_dir = settings.retrieval.store, settings.server.data_dir
+    if (url or data_dir) and not settings.ray_address:
+        from tokenmill.rag.store.opening import open_store
+
+        with closing(open_store(url, data_dir)) as store, store.reading() as tables:
+            tables.totals()
+
+
 def _warn_if_open(server: ServerSettings, url: str) -> None:
     from tokenmill.server.access import is_loopback
 
@@ -103,6 +113,7 @@ def _run(settings: Settings, also_announce: _Announcer) -> None:
     with listen(settings.server.host, settings.server.port) as listener:
         begin_startup(settings)
         _refuse_unusable(settings.server)
+        _try_store(settings)
         from tokenmill.telemetry.logs import configure_logging
 
         configure_logging(settings.server)

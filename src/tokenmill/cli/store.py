@@ -1,6 +1,7 @@
 """`tokenmill store`: works on the store itself, whether a server is using it or not."""
 
 import json
+import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -127,16 +128,14 @@ def _place(argument: str) -> tuple[str | None, Path | None]:
 
 def _opened(url: str | None, data_dir: Path | None, *, may_be_new: bool = False) -> "closing[Store]":
     from tokenmill.rag.store.opening import open_store
-    from tokenmill.rag.store.sqlite import FILE_NAME
 
     RetrievalSettings(store=url)  # refuses a URL of another kind
     if url is None and data_dir is None:
         raise SettingsError("Name the store, with --data-dir FOLDER or --store URL as the server has it.")
-    if url is None and data_dir and not may_be_new and not (data_dir / FILE_NAME).is_file():
-        raise SettingsError(
-            f"There is no {FILE_NAME} in {data_dir}. Name the folder that the server has as --data-dir."
-        )
-    return closing(open_store(url, data_dir))
+    is_folder_typed = data_dir and data_dir != Path(os.environ.get("TOKENMILL_DATA_DIR", os.devnull))
+    if is_folder_typed and url and url == os.environ.get("TOKENMILL_STORE"):  # a restore could replace the wrong one
+        raise SettingsError("--data-dir names one store and TOKENMILL_STORE another. Drop the flag or the variable.")
+    return closing(open_store(url, data_dir, create=may_be_new))
 
 
 @contextmanager

@@ -57,15 +57,29 @@ class Library:
 
     def put(self, documents: Sequence[Document], progress: Progress | None = None) -> _Receipts:
         """Creates or replaces all of them, or none."""
-        return self._put(documents, progress, must_exist=False)
+        ids = [document.id for document in documents]
+        if repeated := [id_ for id_, count in Counter(ids).items() if count > 1]:
+            raise InvalidRequestError(f"Two of the documents have the id {repeated[0]!r}. Rename one.", param="id")
+        with self._store.reading() as tables:
+            stored = tables.describe(ids)
+        receipts = {
+            document.id: Receipt(info=info, status="unchanged", embedded_chunks=0)
+            for document in documents
+            if (info := stored.get(document.id)) and _is_same(document, info)
+        }
+        if changed := [document for document in documents if document.id not in receipts]:
+            receipts |= self._write(self._indexer.get().records(changed, progress))
+        return [receipts[id_] for id_ in ids]
 
-    def replace(self, document: Document, progress: Progress | None = None) -> Receipt:
-        return self._put([document], progress, must_exist=True)[0]
-
-    def get(self, document_id: str) -> Document:
+    def read(self, document_id: str) -> tuple[DocumentInfo, str]:
+        """With its text."""
         with self._store.reading() as tables:
             (info,) = _require(tables, [document_id])
-            return Document(document_id, tables.text(document_id), info.metadata)
+            return info, tables.text(document_id)
+
+    def get(self, document_id: str) -> Document:
+        info, text = self.read(document_id)
+        return Document(document_id, text, info.metadata)
 
     def describe(self, ids: Sequence[str]) -> _Infos:
         with self._store.reading() as tables:
@@ -127,26 +141,11 @@ class Library:
     def _embedder(self) -> Embedder:
         return self._indexer.get().embedder
 
-    def _put(self, documents: Sequence[Document], progress: Progress | None, must_exist: bool) -> _Receipts:
-        ids = [document.id for document in documents]
-        if repeated := [id_ for id_, count in Counter(ids).items() if count > 1]:
-            raise InvalidRequestError(f"Two of the documents have the id {repeated[0]!r}. Rename one.", param="id")
-        with self._store.reading() as tables:
-            stored = {info.id: info for info in _require(tables, ids)} if must_exist else tables.describe(ids)
-        receipts = {
-            document.id: Receipt(info=info, status="unchanged", embedded_chunks=0)
-            for document in documents
-            if (info := stored.get(document.id)) and _is_same(document, info)
-        }
-        if changed := [document for document in documents if document.id not in receipts]:
-            receipts |= self._write(self._indexer.get().records(changed, progress), must_exist)
-        return [receipts[id_] for id_ in ids]
-
-    def _write(self, records: Sequence[tuple[Record, int]], must_exist: bool) -> dict[str, Receipt]:
+    def _write(self, records: Sequence[tuple[Record, int]]) -> dict[str, Receipt]:
         """Embedding took a while, so what was read of the store before it is read again."""
         ids = [record.info.id for record, _ in records]
         with self._store.writing() as tables:
-            existing = {info.id for info in _require(tables, ids)} if must_exist else set(tables.describe(ids))
+            existing = tables.describe(ids)
             stored = tables.totals().embedder
             self._embedder.require_match(stored, self._store)
             if stored is None:

@@ -11,11 +11,12 @@ from support.server import run_tokenmill
 from support.stores import NOTES, found_ids, hits
 from tokenmill.cli.store import store_app
 from tokenmill.config.settings import ModelSettings
-from tokenmill.errors import SettingsError
+from tokenmill.errors import SettingsError, TokenmillError
 from tokenmill.rag.search.encoders import Embedder
 from tokenmill.rag.search.reembedding import reembed
 from tokenmill.rag.store.documents import Document
 from tokenmill.rag.store.errors import StoreError, WrongEmbedderError
+from tokenmill.rag.store.sqlite import FILE_NAME
 
 
 def store(*arguments):
@@ -44,7 +45,17 @@ def test_a_backup_taken_during_a_write_restores_under_a_running_server(library, 
     assert (list(tmp_path.iterdir()), backup.read_bytes()) == ([backup], saved)
 
 
-@pytest.mark.parametrize("damage", ["cut short", "UPDATE documents SET text = x'ff'", "DELETE FROM vectors"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "cut short",
+        "UPDATE documents SET text = x'ff'",
+        "UPDATE documents SET metadata = '{'",
+        "UPDATE vectors SET codes = x'01' WHERE chunk = 2",
+        "DELETE FROM vectors",
+        "DELETE FROM state",
+    ],
+)
 def test_a_damaged_backup_changes_nothing(damage, new_place, open_library, tmp_path):
     place, backup = new_place("sqlite"), tmp_path / "backup.db"
     open_library(place).put(NOTES)
@@ -97,6 +108,27 @@ def test_reembed_keeps_what_is_written_meanwhile(library, place, load_encoder, o
     assert widths == dict.fromkeys(["cats", "invoices", "late", "长城"], 768)
 
 
+def test_a_place_without_a_store_is_no_source(new_place, open_library, place):
+    """It would pass for an empty store, and replace a full one."""
+    target = new_place("sqlite")
+    open_library(target).put(NOTES)
+    if place.data_dir:
+        (place.data_dir / FILE_NAME).touch()
+    with pytest.raises(StoreError, match="no document store"):
+        store("copy", place.flags[1], target.data_dir, "--replace")
+    assert (len(target.records()), place.contents()) == (len(NOTES), {})
+
+
+def test_a_variable_does_not_take_the_place_of_a_named_folder(new_place, monkeypatch):
+    place, shared = new_place("sqlite"), new_place("postgres")
+    place.records()
+    monkeypatch.setenv("TOKENMILL_STORE", shared.url)
+    with pytest.raises(SettingsError, match="TOKENMILL_STORE"):
+        store("restore", place.data_dir / FILE_NAME, "--replace", *place.flags)
+    monkeypatch.setenv("TOKENMILL_DATA_DIR", str(place.data_dir))  # as in the server's own environment
+    assert "PostgreSQL" in store("restore", place.data_dir / FILE_NAME)
+
+
 def test_a_wrong_place_is_named_and_not_created(tmp_path):
     for arguments, message in (
         (["info"], "--data-dir"),
@@ -104,6 +136,6 @@ def test_a_wrong_place_is_named_and_not_created(tmp_path):
         (["restore", tmp_path / "absent.db", "--data-dir", tmp_path], "absent.db"),
         (["copy", "mysql://localhost/x", tmp_path], "postgresql://"),
     ):
-        with pytest.raises(SettingsError, match=message):
+        with pytest.raises(TokenmillError, match=message):
             store(*arguments)
     assert not list(tmp_path.iterdir())

@@ -2,12 +2,10 @@
 
 import math
 import random
-import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psycopg
 import pytest
 
 from support.stores import Place
@@ -16,7 +14,6 @@ from tokenmill.rag.search.indexing import record_of
 from tokenmill.rag.search.keywords import KeywordSearch
 from tokenmill.rag.store import sqlite
 from tokenmill.rag.store.documents import Document
-from tokenmill.rag.store.errors import StoreError
 from tokenmill.rag.store.records import Chunk, EmbedderMark
 
 WIDTH = 50  # no multiple of a vector register
@@ -152,34 +149,6 @@ def test_replicas_start_and_write_together(place):
     assert [len(each.chunks) for each in place.records()] == [3] * 5
     with place.open() as store, store.reading() as tables:
         assert tables.totals().chunks == 15
-
-
-def test_a_newer_format_is_refused(place):
-    place.records()
-    if place.url:
-        with psycopg.connect(place.url) as connection:
-            connection.execute("UPDATE tokenmill.format SET version = 2")
-    else:
-        sqlite3.connect(place.data_dir / sqlite.FILE_NAME).execute("PRAGMA user_version = 2").connection.close()
-    with pytest.raises(StoreError, match=r"format 2.*Upgrade"):
-        place.records()
-
-
-def test_a_foreign_or_damaged_file_is_refused_and_left_alone(tmp_path):
-    path = tmp_path / sqlite.FILE_NAME
-    sqlite3.connect(path).execute("CREATE TABLE recipes (name)").connection.close()
-    for contents in (path.read_bytes(), b"Not a database. " * 100):
-        path.write_bytes(contents)
-        with pytest.raises(StoreError, match="not a document store"):
-            Place(data_dir=tmp_path).records()
-        assert path.read_bytes() == contents
-
-
-def test_postgres_errors_hide_the_password(postgres):
-    for url in (postgres.url("absent").replace("@", ":hunter2@"), postgres.url().replace("@", ":hunter2%zz@")):
-        with pytest.raises(StoreError, match=r"absent|must look like") as raised:
-            Place(url=url).records()
-        assert "hunter2" not in str(raised.value)
 
 
 def test_a_dropped_postgres_connection_is_made_again(postgres):

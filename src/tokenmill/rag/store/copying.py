@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
-from tokenmill.rag.store.documents import DocumentInfo, sha256
-from tokenmill.rag.store.errors import StoreError
-from tokenmill.rag.store.records import Progress, Record, Totals
+from tokenmill.rag.store.documents import DocumentInfo
+from tokenmill.rag.store.errors import StoreDamagedError, StoreError
+from tokenmill.rag.store.records import EmbedderMark, Progress, Record, Totals
 from tokenmill.rag.store.sqlite import SqliteStore
 from tokenmill.rag.store.tables import Store, Tables
 
@@ -25,10 +25,10 @@ def copy(source: Store, target: Store, *, replace: bool, progress: Progress) -> 
         if embedder := old.totals().embedder:
             new.set_embedder(embedder)
         for batch in batches(old):
-            new.put([_whole_record(old, info, source) for info in batch])
+            new.put([_checked(old.record(info), embedder, source) for info in batch])
             progress(new.totals().chunks, old.totals().chunks)
         if new.totals() != old.totals():
-            raise StoreError(f"{source.location} is damaged: some of its documents are missing. Nothing was changed.")
+            raise StoreDamagedError(source.location, "some of its documents are missing")
         return new.totals()
 
 
@@ -69,15 +69,13 @@ def batches(tables: Tables) -> Iterator[list[DocumentInfo]]:
         yield batch
 
 
-def _whole_record(tables: Tables, info: DocumentInfo, store: Store) -> Record:
-    try:
-        record = tables.record(info)
-        is_whole = sha256(record.text) == info.sha256 and len(record.chunks) == info.chunks
-        if is_whole and all(chunk.text == record.text[chunk.start : chunk.end] for chunk in record.chunks):
-            return record
-    except UnicodeError:
-        pass
-    raise StoreError(f"The document {info.id!r} in {store.location} is damaged. Nothing was changed.")
+def _checked(record: Record, embedder: EmbedderMark | None, store: Store) -> Record:
+    width = embedder and len(embedder.probe)
+    if len(record.chunks) != record.info.chunks or not all(
+        chunk.text == record.text[chunk.start : chunk.end] and len(chunk.vector) == width for chunk in record.chunks
+    ):
+        raise StoreDamagedError(store.location, f"the chunks of {record.info.id!r} do not match its text")
+    return record
 
 
 def _flush(path: Path) -> None:

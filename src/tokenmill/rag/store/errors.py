@@ -16,12 +16,32 @@ class StoreFullError(StoreError):
         )
 
 
+class StoreBusyError(StoreError):
+    def __init__(self, location: str) -> None:
+        super().__init__(f"Another process has been writing to {location} for a long time. Try again later.")
+
+
+class StoreDamagedError(StoreError):
+    def __init__(self, location: str, cause: object) -> None:
+        super().__init__(
+            f"{location} is damaged, or not a document store ({cause}). Bring back a good backup with "
+            "`tokenmill store restore`, into a new folder or database."
+        )
+
+
+class NoStoreError(StoreError):
+    def __init__(self, location: str) -> None:
+        super().__init__(f"There is no document store in {location}. Name the server's own --data-dir or --store.")
+
+
 class WrongEmbedderError(StoreError):
     """Its vectors come from another model."""
 
 
 def check_format(location: str, version: int) -> None:
-    if version != FORMAT_VERSION:
+    if version < 1:
+        raise StoreDamagedError(location, "it states no format version")
+    if version > FORMAT_VERSION:
         raise StoreError(
             f"The documents in {location} are in format {version}, and this Tokenmill reads format {FORMAT_VERSION}. "
             "Upgrade Tokenmill."

@@ -7,13 +7,13 @@ from tokenmill.rag.store.sqlite import FILE_NAME, SqliteStore
 from tokenmill.rag.store.tables import Store
 
 
-def open_store(url: str | None, data_dir: Path | None) -> Store:
-    """PostgreSQL at `url`, else SQLite in `data_dir`, else SQLite in memory."""
+def open_store(url: str | None, data_dir: Path | None, *, create: bool = True) -> Store:
+    """PostgreSQL at `url`, else SQLite in `data_dir`, else SQLite in memory. Without `create`, it must exist."""
     if url is None:
-        return SqliteStore(data_dir / FILE_NAME if data_dir else None)
+        return SqliteStore(data_dir / FILE_NAME if data_dir else None, create=create)
     try:
         from tokenmill.rag.store.postgres import PostgresStore
     except ImportError as error:
         remedy = 'In the checkout of Tokenmill, run: pip install ".[cluster]"'
         raise SettingsError(f"PostgreSQL needs psycopg ({error}). {remedy}") from None
-    return PostgresStore(url)
+    return PostgresStore(url, create=create)

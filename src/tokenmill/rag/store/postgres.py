@@ -9,9 +9,9 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 from psycopg_pool import ConnectionPool
 
-from tokenmill.rag.store.errors import StoreError, StoreFullError, check_format
+from tokenmill.rag.store.errors import NoStoreError, StoreBusyError, StoreError, StoreFullError, check_format
 from tokenmill.rag.store.records import FORMAT_VERSION, ChunkIds, EmbedderMark
-from tokenmill.rag.store.tables import SCHEMA, Row, Tables
+from tokenmill.rag.store.tables import SCHEMA, WRITE_WAIT_S, Row, Tables
 
 Connection = psycopg.Connection[Row]
 
@@ -39,7 +39,6 @@ SELECT set_config('search_path', 'tokenmill, ' || extnamespace::regnamespace, fa
     FROM pg_extension WHERE extname = 'vector';
 SET enable_seqscan = off;
 SET jit = off;
-SET lock_timeout = '60s';
 SET hnsw.ef_search = {_SEARCH_BREADTH};
 SET hnsw.iterative_scan = relaxed_order;
 """
@@ -48,8 +47,8 @@ SET hnsw.iterative_scan = relaxed_order;
 class PostgresStore:
     flag = "--store URL"
 
-    def __init__(self, url: str) -> None:
-        """Makes the schema `tokenmill` if it is missing."""
+    def __init__(self, url: str, *, create: bool = True) -> None:
+        """The store is the schema `tokenmill`. One in any other format is refused and left as it is."""
         try:
             given = conninfo_to_dict(url)
         except psycopg.Error:  # its message quotes the URL, password and all
@@ -58,7 +57,7 @@ class PostgresStore:
         options: dict[str, Any] = {"autocommit": True, "client_encoding": "utf8"}
         options["connect_timeout"] = given.get("connect_timeout", _TIMEOUT_S)
         with self._explaining(), psycopg.connect(url, **options) as connection:
-            self._prepare(connection)
+            self._prepare(connection, create)
         self._pool: ConnectionPool[Connection] = ConnectionPool(
             url,
             kwargs=options,
@@ -84,14 +83,20 @@ class PostgresStore:
     def close(self) -> None:
         self._pool.close()
 
-    def _prepare(self, connection: Connection) -> None:
+    def _prepare(self, connection: Connection, create: bool) -> None:
         with connection.transaction():
             connection.execute("SELECT pg_advisory_xact_lock(%s)", (_CREATION_LOCK,))  # replicas start together
+            tables = connection.execute("SELECT tablename FROM pg_tables WHERE schemaname = 'tokenmill'").fetchall()
+            if tables:
+                sql = "SELECT version FROM tokenmill.format"
+                stated = connection.execute(sql).fetchall() if ("format",) in tables else []
+                check_format(self.location, stated[0][0] if stated else 0)
+            elif not create:
+                raise NoStoreError(self.location)
             self._require_pgvector(connection)
-            _configure(connection)
-            if not connection.execute("SELECT 1 FROM pg_tables WHERE schemaname = 'tokenmill'").fetchall():
+            if not tables:
+                _configure(connection)
                 connection.execute(_SCHEMA)
-            check_format(self.location, connection.execute("SELECT version FROM format").fetchall()[0][0])
 
     def _require_pgvector(self, connection: Connection) -> None:
         remedy = "Install pgvector 0.8 or later there, and have a superuser run CREATE EXTENSION vector."
@@ -107,7 +112,7 @@ class PostgresStore:
     def _transaction(self, opening: str) -> Iterator[Tables]:
         with self._explaining(), self._pool.connection() as connection, connection.transaction():
             connection.execute(opening, prepare=False)
-            yield _PostgresTables(connection)
+            yield _PostgresTables(self.location, connection)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -115,13 +120,15 @@ class PostgresStore:
             yield
         except psycopg.errors.DiskFull as error:
             raise StoreFullError(f"{self.location} ({_first_line(error)})") from error
+        except psycopg.errors.LockNotAvailable as error:
+            raise StoreBusyError(self.location) from error
         except psycopg.Error as error:
             remedy = "Check that it is running, and that --store has the right address, user and password."
             raise StoreError(f"{self.location} failed: {_first_line(error)}. {remedy}") from error
 
 
 def _configure(connection: Connection) -> None:
-    connection.execute(_SESSION)
+    connection.execute(f"{_SESSION} SET lock_timeout = '{WRITE_WAIT_S}s'")
 
 
 def _first_line(error: psycopg.Error) -> str:
@@ -131,7 +138,8 @@ def _first_line(error: psycopg.Error) -> str:
 class _PostgresTables(Tables):
     _JSON_EACH = "json_each_text"
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, location: str, connection: Connection) -> None:
+        super().__init__(location)
         self._connection = connection
 
     def nearest(self, vector: bytes, scope: ChunkIds | None, count: int) -> list[int]:

@@ -1,6 +1,7 @@
 """The store in one SQLite file, or in memory."""
 
 import json
+import os
 import shlex
 import sqlite3
 import threading
@@ -9,15 +10,21 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from tokenmill.rag.store.errors import StoreError, StoreFullError, check_format
+from tokenmill.rag.store.errors import (
+    NoStoreError,
+    StoreBusyError,
+    StoreDamagedError,
+    StoreError,
+    StoreFullError,
+    check_format,
+)
 from tokenmill.rag.store.matrix import Matrix, Mirror
 from tokenmill.rag.store.records import FORMAT_VERSION, ChunkIds
-from tokenmill.rag.store.tables import SCHEMA, Row, Tables
+from tokenmill.rag.store.tables import SCHEMA, WRITE_WAIT_S, Row, Tables
 
 FILE_NAME = "documents.db"
 
 _APPLICATION_ID = int.from_bytes(b"TKMD")
-_BUSY_TIMEOUT_S = 60.0
 _KEPT_REMOVALS = 10_000  # a process that falls further behind reads all vectors again
 _MAX_IDLE_LOG_BYTES = 64 << 20
 _CACHE_KIB = 8192  # of each connection: room for the inner pages of the trees that every search descends
@@ -35,8 +42,8 @@ PRAGMA user_version = {FORMAT_VERSION}
 
 
 class SqliteStore:
-    def __init__(self, path: Path | None, *, read_only: bool = False) -> None:
-        """Makes the file if it is missing. One in any other format is refused and left as it is."""
+    def __init__(self, path: Path | None, *, create: bool = True, read_only: bool = False) -> None:
+        """A file in any other format is refused and left as it is."""
         self.path = path
         self.location = str(path or "memory")
         self.flag = f"--data-dir {shlex.quote(str(path.parent))}" if path else ""
@@ -48,7 +55,7 @@ class SqliteStore:
         self._write_lock, self._mirror_lock = threading.Lock(), threading.Lock()
         self._mirror = Mirror()
         try:
-            self._prepare(read_only)
+            self._prepare(create and not read_only, read_only)
         except BaseException:
             self.close()
             raise
@@ -60,13 +67,13 @@ class SqliteStore:
             # The first read fixes the transaction's moment. Under the lock, the mirror sees those moments in order.
             with self._mirror_lock if nearest else nullcontext():
                 matrix = self._mirror.catch_up(connection) if nearest else None
-            yield _SqliteTables(connection, matrix)
+            yield _SqliteTables(self.location, connection, matrix)
 
     @contextmanager
     def writing(self) -> Iterator[Tables]:
         with self._write_lock, self._connection() as connection:
             connection.execute("BEGIN IMMEDIATE")
-            yield _SqliteTables(connection, None)
+            yield _SqliteTables(self.location, connection, None)
             connection.commit()
 
     def save_as(self, path: Path) -> None:
@@ -83,15 +90,15 @@ class SqliteStore:
             while self._idle:
                 self._idle.pop().close()
 
-    def _prepare(self, read_only: bool) -> None:
-        if self.path and not read_only:
-            try:
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-                self.path.touch(0o600)
-            except OSError as error:
-                raise StoreError(f"Cannot keep documents in {self.path}: {error.strerror}.") from None
+    def _prepare(self, create: bool, read_only: bool) -> None:
+        if self.path and not os.path.isfile(self.path):  # noqa: PTH113 - never raises
+            if not create:
+                raise NoStoreError(self.location)
+            _make_file(self.path)
         with self._connection() as connection:
-            if not read_only and _is_blank(connection):
+            if _is_blank(connection):
+                if not create:
+                    raise NoStoreError(self.location)
                 _create(connection)
             if connection.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
                 raise StoreError(f"{self.location} is not a document store of Tokenmill's. Name another place.")
@@ -122,7 +129,7 @@ class SqliteStore:
             return self._idle.pop()
         except IndexError:
             connection = sqlite3.connect(
-                self._uri, timeout=_BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False, uri=True
+                self._uri, timeout=WRITE_WAIT_S, isolation_level=None, check_same_thread=False, uri=True
             )
         connection.execute("PRAGMA synchronous = FULL")  # what was acknowledged outlasts a power cut too
         connection.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
@@ -135,11 +142,19 @@ def _explain(error: sqlite3.Error, location: str) -> StoreError:
     if code in _FULL:
         return StoreFullError(f"{location} ({error})")
     if code & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-        remedy = "Move it away, and bring back a good backup with `tokenmill store restore`."
-        return StoreError(f"{location} is damaged, or not a document store ({error}). {remedy}")
+        return StoreDamagedError(location, error)
     if code & 0xFF == sqlite3.SQLITE_BUSY:
-        return StoreError(f"Another process has been writing to {location} for a long time. Try again later.")
+        return StoreBusyError(location)
     return StoreError(f"The document store in {location} failed: {error}.")
+
+
+def _make_file(path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch(0o600)
+    except OSError as error:
+        cause = "that is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise StoreError(f"Cannot keep documents in {path.parent}: {cause}. Choose another --data-dir.") from None
 
 
 def _is_blank(connection: sqlite3.Connection) -> bool:
@@ -157,7 +172,8 @@ def _create(connection: sqlite3.Connection) -> None:
 class _SqliteTables(Tables):
     _JSON_EACH = "json_each"
 
-    def __init__(self, connection: sqlite3.Connection, matrix: Matrix | None) -> None:
+    def __init__(self, location: str, connection: sqlite3.Connection, matrix: Matrix | None) -> None:
+        super().__init__(location)
         self._connection, self._matrix = connection, matrix
 
     def nearest(self, vector: bytes, scope: ChunkIds | None, count: int) -> list[int]:

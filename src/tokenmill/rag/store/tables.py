@@ -15,10 +15,13 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 
 from tokenmill.rag.store.documents import DocumentInfo
+from tokenmill.rag.store.errors import StoreDamagedError
 from tokenmill.rag.store.postings import keys_of_chunk
 from tokenmill.rag.store.records import Chunk, ChunkIds, EmbedderMark, Record, Totals
 
 Row = tuple[Any, ...]
+
+WRITE_WAIT_S = 60.0  # for another process to finish its write
 
 # `name` is the type of a string that sorts by code point; `packed` ends a table that is only its primary key's tree.
 SCHEMA = """
@@ -68,19 +71,22 @@ class Store(Protocol):
 class Tables(ABC):
     _JSON_EACH: ClassVar[str]  # the function that makes rows of key and value from a JSON object
 
+    def __init__(self, location: str) -> None:
+        self._location = location
+
     def totals(self) -> Totals:
-        ((documents, chunks, terms, name, probe),) = self._run(
-            "SELECT documents, chunks, terms, embedder, probe FROM state"
-        )
+        if len(rows := self._run("SELECT documents, chunks, terms, embedder, probe FROM state")) != 1:
+            raise StoreDamagedError(self._location, "its totals are missing")
+        documents, chunks, terms, name, probe = rows[0]
         embedder = EmbedderMark(name, probe) if documents else None
         return Totals(documents=documents, chunks=chunks, terms=terms, embedder=embedder)
 
     def describe(self, ids: Iterable[str]) -> dict[str, DocumentInfo]:
         """Those that exist."""
-        return {row[0]: _info(row) for row in self._run_among(f"{_INFO} WHERE id", list(ids))}
+        return {row[0]: self._info(row) for row in self._run_among(f"{_INFO} WHERE id", list(ids))}
 
     def page(self, after: str, limit: int) -> list[DocumentInfo]:
-        return [_info(row) for row in self._run(f"{_INFO} WHERE id > ? ORDER BY id LIMIT ?", after, limit)]
+        return [self._info(row) for row in self._run(f"{_INFO} WHERE id > ? ORDER BY id LIMIT ?", after, limit)]
 
     def everything(self) -> Iterator[DocumentInfo]:
         after = ""
@@ -89,7 +95,9 @@ class Tables(ABC):
             after = page[-1].id
 
     def text(self, document_id: str) -> str:
-        ((text,),) = self._run("SELECT text FROM documents WHERE id = ?", document_id)
+        ((text, digest),) = self._run("SELECT text, sha256 FROM documents WHERE id = ?", document_id)
+        if hashlib.sha256(text).hexdigest() != digest:
+            raise StoreDamagedError(self._location, f"the text of {document_id!r} does not match its SHA-256")
         return str(text, "utf-8")
 
     def record(self, info: DocumentInfo) -> Record:
@@ -98,7 +106,10 @@ class Tables(ABC):
 
     def chunks(self, ids: list[int]) -> list[Chunk]:
         rows = self._run_among(f"{_CHUNK} WHERE id", ids)
-        return [Chunk(row[0], row[1], row[2], row[3], str(row[4], "utf-8"), row[5], row[6]) for row in rows]
+        try:
+            return [Chunk(row[0], row[1], row[2], row[3], str(row[4], "utf-8"), row[5], row[6]) for row in rows]
+        except UnicodeError:
+            raise StoreDamagedError(self._location, "a chunk is not text") from None
 
     def vectors(self, texts: Iterable[str]) -> dict[str, bytes]:
         """For those that are the text of some chunk."""
@@ -161,7 +172,7 @@ class Tables(ABC):
             self._count(-1, 1, list(terms.values()), keys.values())
             self._run("DELETE FROM vectors WHERE chunk BETWEEN ? AND ?", first, last)
             self._run(f"DELETE FROM chunks {_BETWEEN}", first, last)
-            labels = [(label, document_id) for label in _labels(json.loads(metadata))]
+            labels = [(label, document_id) for label in _labels(self._metadata(metadata, document_id))]
             self._run_many("DELETE FROM labels WHERE label = ? AND document = ?", labels)
             self._run("DELETE FROM documents WHERE id = ?", document_id)
 
@@ -189,6 +200,18 @@ class Tables(ABC):
         )
         if sign < 0:
             self._run_among("DELETE FROM list_lengths WHERE chunks = 0 AND key", list(lengths))
+
+    def _info(self, row: Row) -> DocumentInfo:
+        id_, metadata = row[0], self._metadata(row[1], row[0])
+        return DocumentInfo(
+            id=id_, metadata=metadata, characters=row[2], chunks=row[3], sha256=row[4], updated_unix=row[5]
+        )
+
+    def _metadata(self, stored: str, document_id: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads(stored))
+        except (ValueError, TypeError):
+            raise StoreDamagedError(self._location, f"the metadata of {document_id!r} is not JSON") from None
 
     def _run_among(self, sql: str, values: list[Any]) -> list[Row]:
         """`sql` ends in the column whose value must be among `values`."""
@@ -218,12 +241,6 @@ class Tables(ABC):
 
     @abstractmethod
     def _unindex(self, keys: Mapping[int, list[str]], first: int, last: int) -> None: ...
-
-
-def _info(row: Row) -> DocumentInfo:
-    return DocumentInfo(
-        id=row[0], metadata=json.loads(row[1]), characters=row[2], chunks=row[3], sha256=row[4], updated_unix=row[5]
-    )
 
 
 def _digest(text: str) -> str:

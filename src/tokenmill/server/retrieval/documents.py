@@ -81,10 +81,8 @@ class Write:
 
 
 def get(library: Library, document_id: str) -> Reply:
-    while True:
-        (info,), document = library.describe([document_id]), library.get(document_id)
-        if info.sha256 == sha256(document.text):  # or it was replaced in between
-            return _described(info) | {"text": document.text}
+    info, text = library.read(document_id)
+    return _described(info) | {"text": text}
 
 
 def list_page(library: Library, after: str, limit: int) -> Reply:
