@@ -66,6 +66,10 @@ class Give:
     message: Message
 
 
+def hang_up(ticket: int) -> Give:
+    return Give(ticket, {"type": "http.disconnect"})
+
+
 @dataclass(slots=True)
 class Send:
     ticket: int

@@ -1,5 +1,6 @@
 """Through the gateway, a client gets what a single server would give, and is never left waiting on a lost replica."""
 
+import asyncio
 import json
 import logging
 import socket
@@ -90,6 +91,7 @@ def test_keys_guard_the_replicas_and_the_figures_before_a_body_is_read():
         for path in ("/v1/models", "/stats", "/metrics"):
             assert cluster.get(path).status_code == 401
             assert cluster.get(path, headers={"authorization": "Bearer k"}).status_code == 200
+        assert cluster.post("/v1/documents", {"text": "The limit is 5."}).status_code == 401
         head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: x\r\nExpect: 100-continue\r\nContent-Length: 9\r\n\r\n"
         with connect(cluster, head) as connection:
             assert read_until(connection, b"\r\n").startswith(b"HTTP/1.1 401")
@@ -182,6 +184,59 @@ def test_the_wait_for_a_replica_ends_and_a_late_claim_is_turned_down(monkeypatch
         ticket = cluster.waiting_tickets.pop()
         cluster.run(cluster.add_replica().service.answer(ticket))
         assert [record["error_code"] for record in cluster.records(2)] == ["no_replica"] * 2
+
+
+def test_a_client_that_leaves_while_no_replica_is_ready_is_not_waited_for(monkeypatch):
+    monkeypatch.setattr(forwarding, "OFFER_AGAIN_S", 0.01)
+    with scripted_cluster(replicas=0) as cluster:
+        with cluster.send(COMPLETIONS, STREAM):
+            wait_for(lambda: cluster.waiting_tickets)
+        (record,) = cluster.records(1)
+        assert (record["status"], record["outcome"], record["error_code"]) == (499, "client_left", None)
+
+
+def test_a_claim_that_crosses_the_end_of_its_attempt_is_turned_down(cluster):
+    """Or Serve would count that request against the replica for ever, and never let it go."""
+
+    async def cross():
+        with cluster.gateway.switchboard.attempt() as attempt:
+            answer = asyncio.create_task(cluster.replicas[0].service.answer(attempt.ticket))
+            await attempt.events.get()
+        await answer
+
+    cluster.run(cross())
+
+
+def test_a_dismissed_replica_holds_on_to_no_ticket(cluster):
+    """Serve would wait for them before it lets the command exit."""
+    service = cluster.replicas[0].service
+
+    async def dismiss():
+        with cluster.gateway.switchboard.attempt() as attempt:
+            answer = asyncio.create_task(service.answer(attempt.ticket))
+            await attempt.events.get()
+            await cluster.gateway.switchboard.close()
+            await answer
+            await service.answer(attempt.ticket + 1)
+
+    cluster.run(dismiss())
+
+
+def test_shutdown_without_a_replica_refuses_newcomers_at_once():
+    with scripted_cluster(replicas=0) as cluster:
+        cluster.gateway.traffic.draining = True
+        refusal = cluster.post(COMPLETIONS, STREAM)
+        assert refusal.json()["error"]["code"] == "shutting_down"
+        assert refusal.headers["x-request-id"] == cluster.records(1)[0]["id"]
+
+
+def test_a_stalled_upload_leaves_no_traceback_at_shutdown(cluster, caplog, monkeypatch):
+    monkeypatch.setattr(forwarding, "_BODY_PATIENCE_S", 0)
+    with cluster.send(COMPLETIONS, STREAM, missing_bytes=1):
+        wait_for(lambda: cluster.replicas[0].service._traffic.in_flight)
+        cluster.stopping = True
+        cluster.thread.join(PATIENCE_S)
+    assert "Traceback" not in caplog.text
 
 
 @either_form

@@ -2,6 +2,7 @@
 
 import socket
 
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
@@ -9,6 +10,7 @@ from tokenmill.cluster.gateway.forwarding import Forwarding, Offer
 from tokenmill.cluster.gateway.switchboard import Switchboard
 from tokenmill.cluster.sizing import shares_documents
 from tokenmill.config.settings import Settings
+from tokenmill.server.access import require_admin
 from tokenmill.server.app import create_monitor
 from tokenmill.server.failures import HttpError, error_response, shutting_down
 from tokenmill.server.monitoring import is_monitoring
@@ -30,7 +32,7 @@ class Gateway:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if is_monitoring(scope["path"]):
             await self._monitor(scope, receive, send)
-        elif response := self._own_answer(scope["method"].upper(), scope["path"]):
+        elif response := await self._own_answer(scope):
             await response(scope, receive, send)
         else:
             await self._forward(Forwarding(scope, receive, send, self.traffic, self.switchboard))
@@ -38,16 +40,24 @@ class Gateway:
     def close(self) -> None:
         self._telemetry.close()
 
-    def _own_answer(self, method: str, path: str) -> Response | None:
-        if path == "/health" and method in _READING_METHODS:
+    async def _own_answer(self, scope: Scope) -> Response | None:
+        path, only_reads = scope["path"], scope["method"].upper() in _READING_METHODS
+        if path == "/health" and only_reads:
             return self._health()
-        if path.startswith("/v1/documents") and method not in _READING_METHODS and not self._shares_documents:
-            message = (
-                "These replicas have no store in common. Start the server with --store postgresql://HOST/DATABASE; "
-                "`tokenmill store copy` moves documents there."
-            )
-            return error_response(HttpError(501, "store_not_shared", message))
+        if f"{path}/".startswith("/v1/documents/") and not only_reads and not self._shares_documents:
+            return error_response(await self._refuse_documents(scope))
         return None
+
+    async def _refuse_documents(self, scope: Scope) -> HttpError:
+        try:
+            await require_admin(Request({**scope, "app": self._monitor}))
+        except HttpError as error:
+            return error
+        message = (
+            "These replicas have no store in common. Start the server with --store postgresql://HOST/DATABASE; "
+            "`tokenmill store copy` moves documents there."
+        )
+        return HttpError(501, "store_not_shared", message)
 
     def _health(self) -> Response:
         if self.traffic.draining:

@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
 from tokenmill.cluster import messages
 from tokenmill.cluster.gateway.switchboard import Attempt, Peer, Switchboard
 from tokenmill.cluster.prefixes import MAX_BODY_BYTES, prefix_hashes
+from tokenmill.server.exchange import CLIENT_LEFT_STATUS
 from tokenmill.server.failures import HttpError, error_response, shutting_down
 from tokenmill.server.inferflow.replies import native_refusal
 from tokenmill.server.traffic import Traffic
@@ -48,25 +50,36 @@ class Forwarding:
         self._reading: asyncio.Task[None] | None = None
 
     async def run(self, offer: Offer) -> RequestRecord | None:
-        """Returns a record if the request failed here, where no replica knows of it."""
-        hashes = prefix_hashes(await self._read_ahead())
+        """Returns a record if the request ended here, where no replica knows of it."""
         try:
-            for _ in range(MAX_ATTEMPTS):
-                with self._switchboard.attempt() as self._attempt:
-                    if await self._try(self._attempt, offer, hashes):
-                        return None
-                if self._has_sent:
-                    break
-            raise messages.replica_lost()
+            await self._forward(offer)
         except HttpError as error:
-            await self._fail(error)
-            return self._record(error)
+            record = self._record(error)
+            await self._fail(error, record.id)
+            return record
+        except ClientDisconnect:
+            return self._record(None)
+        except asyncio.CancelledError:  # by the server, whose time for shutting down has run out
+            pass
+        return None
 
     def abort(self) -> None:
         if self._attempt and self._attempt.peer:
             self._attempt.peer.link.send(messages.Abort())
         elif self._attempt:
             self._attempt.end_if_unclaimed(shutting_down())
+
+    async def _forward(self, offer: Offer) -> None:
+        hashes = prefix_hashes(await self._read_ahead())
+        for _ in range(MAX_ATTEMPTS):
+            if self._traffic.draining and not self._switchboard.replicas:
+                raise shutting_down()
+            with self._switchboard.attempt() as self._attempt:
+                if await self._try(self._attempt, offer, hashes):
+                    return
+            if self._has_sent:
+                break
+        raise messages.replica_lost()
 
     async def _read_ahead(self) -> bytes:
         """The start of the body. The rest is read only if the replica asks, so its limits and key checks hold."""
@@ -86,7 +99,7 @@ class Forwarding:
         offering = asyncio.create_task(self._offer_until_claimed(attempt, offer, hashes))
         try:
             while event := await attempt.events.get():
-                if isinstance(event, HttpError):
+                if isinstance(event, Exception):
                     raise event
                 if isinstance(event, messages.Done):
                     return True
@@ -107,10 +120,20 @@ class Forwarding:
             async with asyncio.timeout(CLAIM_TIMEOUT_S):
                 while not attempt.peer:
                     await asyncio.sleep(OFFER_AGAIN_S)
-                    if not attempt.peer and self._switchboard.replicas:
+                    if not attempt.peer and await self._has_client_left():
+                        attempt.end_if_unclaimed(ClientDisconnect())
+                    elif not attempt.peer and self._switchboard.replicas:
                         offer(attempt.ticket, hashes, attempt.end_if_unclaimed)
         message = f"No replica took the request within {CLAIM_TIMEOUT_S} s. The server's log says why."
         attempt.end_if_unclaimed(HttpError(503, "no_replica", message, "overload"))
+
+    async def _has_client_left(self) -> bool:
+        """It shows only behind the body, of which no more may be read unasked."""
+        if self._received and not self._received[-1].get("more_body"):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(0):
+                    return bool((await self._receive())["type"] == "http.disconnect")
+        return False
 
     async def _handle(self, event: messages.AboutTicket, peer: Peer) -> None:
         match event:
@@ -136,19 +159,22 @@ class Forwarding:
             return
         if self._head and not self._has_sent:
             self._has_sent = True
+            self._received.clear()  # a slow reader must not keep a large body in memory
             await self._send(self._head)
         await self._send(message)
 
-    async def _fail(self, error: HttpError) -> None:
+    async def _fail(self, error: HttpError, request_id: str) -> None:
         """A reply of known length that is cut short stays unfinished, which closes its connection."""
         if not self._has_sent:
             is_native = self._scope["path"] in _INFERFLOW_PATHS
             response = native_refusal(error, stream=bool(self._stream)) if is_native else error_response(error)
+            response.headers["x-request-id"] = request_id
             await response(self._scope, self._receive, self._send)
         elif self._stream:
             await self._send({"type": "http.response.body", "body": self._stream.last_words})
 
-    def _record(self, error: HttpError) -> RequestRecord:
+    def _record(self, error: HttpError | None) -> RequestRecord:
+        """Without an error, it is the client who left."""
         stream, peer = self._stream, self._attempt and self._attempt.peer
         self._timeline.sent = now()
         return RequestRecord(
@@ -156,9 +182,9 @@ class Forwarding:
             model_name=stream.model_name if stream else None,
             route=self._scope["path"] if stream else "gateway",  # a path that no route has matched is the client's text
             stream=bool(stream),
-            status=error.status,
-            outcome=error.error_class,
-            error_code=error.code,
+            status=error.status if error else CLIENT_LEFT_STATUS,
+            outcome=error.error_class if error else "client_left",
+            error_code=error.code if error else None,
             timeline=self._timeline,
             replica=peer.name if peer else None,
         )

@@ -13,16 +13,15 @@ from tokenmill.cluster.messages import (
     AboutTicket,
     Claim,
     Dismiss,
-    Give,
     Leaving,
     Loaded,
     LoadFailed,
     ToGateway,
     ToReplica,
     Want,
+    hang_up,
 )
 from tokenmill.errors import TokenmillError
-from tokenmill.server.failures import HttpError
 from tokenmill.telemetry import Telemetry
 from tokenmill.telemetry.uplink import Dispatch
 from tokenmill.types.observation import ModelInfo
@@ -46,9 +45,9 @@ class Attempt:
     ticket: int
     peer: Peer | None = None  # None until a replica claims the ticket
     # An error ends the attempt for good, and None says that its replica is lost.
-    events: asyncio.Queue[AboutTicket | HttpError | None] = field(default_factory=asyncio.Queue)
+    events: asyncio.Queue[AboutTicket | Exception | None] = field(default_factory=asyncio.Queue)
 
-    def end_if_unclaimed(self, error: HttpError | None = None) -> None:
+    def end_if_unclaimed(self, error: Exception | None = None) -> None:
         """After the claim, only the link says how the attempt ends: it may still hold the rest of the reply."""
         if not self.peer:
             self.events.put_nowait(error)
@@ -84,6 +83,8 @@ class Switchboard:
             yield attempt
         finally:
             del self._attempts[attempt.ticket]
+            if attempt.peer:  # which may be waiting for the answer to a claim or a want
+                attempt.peer.link.send(hang_up(attempt.ticket))
 
     def _connect(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         peer = Peer(Link(reader, writer))
@@ -127,7 +128,7 @@ class Switchboard:
             attempt.peer = peer
             attempt.events.put_nowait(message)
         elif isinstance(message, Claim | Want):
-            peer.link.send(Give(message.ticket, {"type": "http.disconnect"}))
+            peer.link.send(hang_up(message.ticket))
 
     def _drop(self, peer: Peer) -> None:
         peer.link.abort()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tokenmill.cluster.link import Link
-from tokenmill.cluster.messages import Abort, Claim, Dismiss, Give, Leaving, Loaded, Open, ToGateway, ToReplica
+from tokenmill.cluster.messages import Abort, Claim, Dismiss, Give, Leaving, Loaded, Open, ToGateway, ToReplica, hang_up
 from tokenmill.cluster.replica.tunnel import Tunnel
 from tokenmill.config.settings import Settings
 from tokenmill.errors import EngineError
@@ -41,6 +41,8 @@ class ReplicaService:
         """Lasts as long as the request, which is how Ray knows the replica's load."""
         if ticket in self._claims or ticket in self._tunnels:
             return  # it was offered again while this replica was slow to claim it
+        if self._has_left:
+            return
         claim = self._claims[ticket] = asyncio.get_running_loop().create_future()
         self._link.send(Claim(ticket))
         try:
@@ -59,6 +61,8 @@ class ReplicaService:
     async def _leave(self) -> None:
         if not self._has_left:
             self._has_left = True
+            for ticket in [*self._claims, *self._tunnels]:  # Serve would wait for them, and no more news will come
+                self._obey(hang_up(ticket))
             await asyncio.to_thread(close_app, self._app)  # which sends the last figures
             self._link.send(Leaving())
             await self._link.close()
