@@ -76,7 +76,7 @@ def answer_from_documents(seconds, running=None, **sizes):
 def dispatch(replica, *events, **state):
     """What a replica that serves "mill" in this state would send."""
     models = ((still_model(replica=replica).info, EngineSnapshot(**state)),)
-    return Dispatch(str(next(_numbers)), replica, models, tuple(replace(event, replica=replica) for event in events))
+    return Dispatch(replica, models, tuple(replace(event, replica=replica) for event in events))
 
 
 @contextmanager

@@ -95,22 +95,29 @@ def test_a_request_that_no_replica_took_counts_too(monitor):
     assert monitor.reports.stats(Scope())["errors"]["overload"]["count"] == 1
 
 
-def test_an_uplink_delivers_each_record_once_over_a_line_that_fails(monitor, monkeypatch, caplog):
-    monkeypatch.setattr(uplink, "RETRY_S", 0.01)
-    monkeypatch.setattr(uplink, "MAX_DISPATCH_EVENTS", 4)
-    faults = ["the answer is lost", "the call is lost"] * 2
+def test_a_second_that_only_some_replicas_have_reported_is_no_dip(monitor):
+    second = time.time() // 1 + 1
+    monitor.receive(dispatch("a", sample(second + 0.1, 20), sample(second + 1.1, 20)))
+    monitor.receive(dispatch("b", sample(second + 0.1, 20)))
+    (found,) = monitor.reports.series(Scope(window_s=60, until_unix=second + 1.15))["series"]
+    assert found["points"]["generation_tokens_per_s"] == [40]
 
-    def send(news):
-        fault = faults.pop() if faults and news.events else None
-        if fault != "the call is lost":
-            monitor.receive(pickle.loads(pickle.dumps(news)))
-        if fault:
-            raise TimeoutError(fault)
 
-    with closing(uplink.Uplink("far", [still_model()], send)) as link:
+@pytest.mark.parametrize("busy", ["a", "b"])
+def test_one_replicas_growing_queue_is_diagnosed_whichever_reported_last(monitor, busy):
+    for name, end_unix in [("a", time.time() - 0.2), ("b", time.time() - 0.1)]:
+        monitor.receive(dispatch(name, sample(end_unix, waiting=9 * (name == busy))))
+    (finding,) = monitor.reports.stats(Scope())["diagnosis"]
+    assert finding["evidence"] == "Pending requests rose from 0 to 9."
+
+
+def test_an_uplink_delivers_samples_and_every_record_and_its_last_counts(monitor):
+    model = still_model()
+    with closing(uplink.Uplink("far", [model], lambda news: monitor.receive(pickle.loads(pickle.dumps(news))))) as link:
+        wait_for(lambda: monitor.reports.series(Scope())["series"], "a sample")
         for _ in range(10):
             link.record(finished_request())
-        wait_for(lambda: not faults and monitor.reports.series(Scope())["series"], "the faults to pass, and a sample")
-        link.record(finished_request())
-    assert monitor.reports.stats(Scope(replica="far"))["requests"]["total"] == 11
-    assert caplog.text.count("Cannot report") == 1
+        wait_for(lambda: monitor.reports.stats(Scope(replica="far"))["requests"]["total"] == 10, "the records")
+        model.state = EngineSnapshot(generation_tokens_total=7)
+    assert scrape(monitor)("vllm:generation_tokens_total") == 7
+    assert monitor.reports.stats(Scope())["requests"]["total"] == 10

@@ -1,9 +1,8 @@
 """The models that telemetry watches: those of this process, or those that replicas report."""
 
 import threading
-from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from tokenmill.telemetry.uplink import Dispatch
 from tokenmill.types.observation import EngineSnapshot, ModelInfo, ObservedModel
@@ -11,8 +10,6 @@ from tokenmill.types.timeline import now
 
 SILENCE_S = 10.0  # a replica reports every second; after this long it is taken for gone
 KEPT_S = 900.0  # how long the last counts of a replica that is gone stay on /metrics, for a slow scraper to see
-
-_REMEMBERED_DISPATCHES = 64
 
 
 @dataclass(frozen=True)
@@ -32,10 +29,9 @@ class _ReportedModel:
 
 @dataclass
 class _Replica:
-    models: Sequence[_ReportedModel] = ()
-    heard_s: float = 0.0
+    models: Sequence[_ReportedModel]
+    heard_s: float
     has_left: bool = False
-    dispatch_ids: deque[str] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_DISPATCHES))
 
     @property
     def is_live(self) -> bool:
@@ -50,16 +46,9 @@ class Roster:
         self._replicas: dict[str, _Replica] = {}
         self._lock = threading.Lock()
 
-    def hear(self, dispatch: Dispatch) -> bool:
-        """False if this dispatch has come before."""
+    def hear(self, dispatch: Dispatch) -> None:
         with self._lock:
-            replica = self._replicas.setdefault(dispatch.replica, _Replica())
-            replica.heard_s = now()
-            if dispatch.id in replica.dispatch_ids:
-                return False
-            replica.dispatch_ids.append(dispatch.id)
-            replica.models = [_ReportedModel(*model) for model in dispatch.models]
-            return True
+            self._replicas[dispatch.replica] = _Replica([_ReportedModel(*model) for model in dispatch.models], now())
 
     def mark_left(self, name: str) -> None:
         with self._lock:

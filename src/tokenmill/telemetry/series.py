@@ -44,7 +44,8 @@ def series(selection: Selection) -> Document:
 def _cluster_samples(selection: Selection) -> str:
     """The replicas' samples of each second as one, so that a peak is the cluster's and not a sum of unrelated peaks."""
     span = "min(start_unix) AS start_unix, max(end_unix) AS end_unix"
-    return f"(SELECT {span}, {_CLUSTER_COLUMNS} FROM {selection.samples} GROUP BY CAST(end_unix AS INTEGER))"
+    whole_seconds = f"{selection.samples} AND end_unix < CAST(:end AS INTEGER)"  # in the last, some have yet to report
+    return f"(SELECT {span}, {_CLUSTER_COLUMNS} FROM {whole_seconds} GROUP BY CAST(end_unix AS INTEGER))"
 
 
 def point_seconds(selection: Selection) -> float:

@@ -55,8 +55,7 @@ class Telemetry:
         """Takes in a replica's news. Never waits for I/O."""
         infos = [info for info, _ in dispatch.models]
         self._tally.watch(infos)
-        if not self._roster.hear(dispatch):
-            return
+        self._roster.hear(dispatch)
         self._history.note_served(infos)
         for event in dispatch.events:
             if isinstance(event, Sample):

@@ -1,7 +1,5 @@
 """A replica's telemetry. It keeps nothing: all goes to the cluster's one `Telemetry`, which can then merge samples."""
 
-import logging
-import secrets
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -12,31 +10,24 @@ from tokenmill.telemetry.sampler import Sampler
 from tokenmill.telemetry.timings import RunningTimings
 from tokenmill.types.observation import EngineSnapshot, ModelInfo, ObservedModel, RequestRecord, Sample
 
-MAX_WAITING_EVENTS = 20_000
-MAX_DISPATCH_EVENTS = 1000
 PAUSE_S = 0.1  # after each dispatch, so that a busy replica sends batches
-RETRY_S = 1.0
-CLOSE_TIMEOUT_S = 5.0
-
-_logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Dispatch:
-    id: str  # the same when it is sent again, since a call that failed may still have arrived
     replica: str
     models: tuple[tuple[ModelInfo, EngineSnapshot], ...]
     events: tuple[RequestRecord | Sample, ...]
 
 
 class Uplink:
-    """`send` is called from a thread of its own. It may block, and it may raise."""
+    """`send` is called from other threads, one call at a time. It must not wait."""
 
     def __init__(self, replica: str, models: Sequence[ObservedModel], send: Callable[[Dispatch], object]) -> None:
         self.timings = RunningTimings()
         self._replica, self._models, self._send = replica, models, send
         self._samplers = [Sampler(model, replica) for model in models]
-        self._waiting: deque[RequestRecord | Sample] = deque(maxlen=MAX_WAITING_EVENTS)
+        self._waiting: deque[RequestRecord | Sample] = deque()
         self._has_news, self._closing = threading.Event(), threading.Event()
         self._has_news.set()  # the first news is that the replica exists
         self._sampling = every_second("sampler", self._sample, self._closing)
@@ -48,11 +39,12 @@ class Uplink:
         self._post(replace(record, replica=self._replica))
 
     def close(self) -> None:
-        """Makes one last attempt, and leaves the thread behind if nobody answers."""
+        """Sends what is left, with the final counts."""
         self._closing.set()
         self._sampling.join()
         self._has_news.set()
-        self._sending.join(CLOSE_TIMEOUT_S)
+        self._sending.join()
+        self._send(self._pack())
 
     def _sample(self) -> None:
         for sampler in self._samplers:
@@ -63,32 +55,14 @@ class Uplink:
         self._has_news.set()
 
     def _run(self) -> None:
-        while self._waiting or not self._closing.is_set():
-            if not self._waiting:
-                self._has_news.wait()
+        while not self._closing.is_set():
+            self._has_news.wait()
             self._has_news.clear()
-            if not self._deliver(self._pack()):
-                return
+            self._send(self._pack())
             self._closing.wait(PAUSE_S)
 
     def _pack(self) -> Dispatch:
         # Events first, so that the snapshots already reflect the end of every request among them.
-        events = tuple(self._waiting.popleft() for _ in range(min(len(self._waiting), MAX_DISPATCH_EVENTS)))
+        events = tuple(self._waiting.popleft() for _ in range(len(self._waiting)))
         models = tuple((replace(model.info, replica=self._replica), model.snapshot()) for model in self._models)
-        return Dispatch(secrets.token_hex(8), self._replica, models, events)
-
-    def _deliver(self, dispatch: Dispatch) -> bool:
-        """Tries until it succeeds or the uplink closes."""
-        has_warned = False
-        while True:
-            try:
-                self._send(dispatch)
-            except Exception as error:
-                if not has_warned:
-                    message = "Cannot report to the cluster's monitor: %s. The newest %d records wait for it."
-                    _logger.warning(message, error, MAX_WAITING_EVENTS)
-                has_warned = True
-                if self._closing.wait(RETRY_S):
-                    return False
-            else:
-                return True
+        return Dispatch(self._replica, models, events)

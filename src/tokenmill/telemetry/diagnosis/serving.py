@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tokenmill.telemetry.diagnosis.words import MIN_EVIDENCE_S, Severity, Words, counted, times
 from tokenmill.telemetry.documents import Document
+from tokenmill.telemetry.sampler import SAMPLE_INTERVAL_S
 from tokenmill.telemetry.selection import Selection
 
 FULL_CACHE_PERCENT = 90
@@ -56,8 +57,15 @@ class Case:
 def case_of(selection: Selection, info: Document) -> Case:
     facts = selection.rows(f"SELECT {_ENGINE_FACTS} FROM {selection.samples}")[0]
     facts |= selection.rows(f"SELECT {_REQUEST_FACTS} FROM {selection.requests}")[0]
-    last = selection.execute(f"SELECT pending FROM {selection.samples} ORDER BY end_unix DESC LIMIT 1").fetchone()
-    return Case(info, facts | {"last_pending": last[0] if last else 0})
+    return Case(info, facts | {"last_pending": _last_pending(selection)})
+
+
+def _last_pending(selection: Selection) -> int:
+    """The longest queue among the replicas that still served at the end."""
+    # SQLite takes `pending` from the row that has the maximum.
+    last = selection.execute(f"SELECT max(end_unix), pending FROM {selection.samples} GROUP BY replica").fetchall()
+    newest_unix = max((end_unix for end_unix, _ in last), default=0)
+    return max((pending for end_unix, pending in last if newest_unix - end_unix < 2 * SAMPLE_INTERVAL_S), default=0)
 
 
 def _requests_failing(case: Case) -> Words:
