@@ -1,0 +1,71 @@
+"""Stores that the first release wrote. Never write them again: every later release must open them."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support.stores import NOTES, filler, found_ids
+from tokenmill.rag.search.terms import term_lines
+from tokenmill.rag.store.documents import Document
+from tokenmill.rag.store.sqlite import FILE_NAME
+
+FORMATS = Path(__file__).with_name("formats")
+DOCUMENTS = [
+    *NOTES,
+    Document(
+        "policy",
+        "Dr. Zoë's organizations were generously running Straße cafés; universities emerged later.\n"
+        f"- Москва, हिन्दी, 한국어, ภาษาไทย and ＧＰＵ ﬁles\n\n{filler(30)}",
+        {"year": 2030.0, "owner": None, "nested": {"é": [1.5]}},
+    ),
+]
+_POSTGRES_LAYOUT = """
+SELECT concat_ws(' ', table_name, ordinal_position, column_name, udt_name, collation_name)
+    FROM information_schema.columns WHERE table_schema = 'tokenmill'
+UNION SELECT indexdef FROM pg_indexes WHERE schemaname = 'tokenmill'
+"""
+_SQLITE_LAYOUT = "SELECT sql FROM sqlite_master WHERE sql NOT NULL AND name NOT GLOB 'keywords_*'"
+
+
+@pytest.fixture
+def first_version(place):
+    if place.url:
+        place.execute((FORMATS / "version-1.sql").read_text(encoding="utf-8"))
+    else:
+        shutil.copy(FORMATS / "version-1.db", place.data_dir / FILE_NAME)
+    return place
+
+
+def layout(place):
+    return sorted("".join(line.split()) for (line,) in place.execute(_POSTGRES_LAYOUT if place.url else _SQLITE_LAYOUT))
+
+
+def test_a_first_version_store_is_read_searched_and_changed(first_version, open_library):
+    library = open_library(first_version)
+    assert [library.get(each.id) for each in DOCUMENTS] == DOCUMENTS
+    assert found_ids(library, "hunting", mode="keyword") == ["cats"]
+    assert found_ids(library, "军事", mode="keyword") == ["长城"]
+    assert found_ids(library, "drowsy felines", mode="vector")[0] == "cats"
+    assert found_ids(library, "anything", where={"legs": 2.0, "tags": "b"}) == ["owls"]
+    (receipt,) = library.put([Document("copy", NOTES[0].text)])
+    assert receipt.embedded_chunks == 0
+    for info in library.list():
+        library.delete(info.id)
+    assert {name for name, rows in first_version.contents().items() if rows} <= {"state", "format", "removals"}
+
+
+def test_today_writes_what_the_first_version_wrote(first_version, new_place):
+    """If this fails, the format has changed: raise FORMAT_VERSION, and convert older stores as they are opened."""
+    expected = layout(first_version), first_version.contents()
+    with first_version.open() as store, store.reading() as tables:
+        embedder, records = (
+            tables.totals().embedder,
+            [tables.record(*tables.describe([each.id]).values()) for each in DOCUMENTS],
+        )
+    assert all(chunk.terms == term_lines(chunk.text) for record in records for chunk in record.chunks)
+    fresh = new_place("postgres" if first_version.url else "sqlite")
+    with fresh.open() as store, store.writing() as tables:
+        tables.set_embedder(embedder)
+        tables.put(records)
+    assert (layout(fresh), fresh.contents()) == expected
