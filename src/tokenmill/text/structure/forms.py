@@ -17,6 +17,7 @@ _WHITESPACE = r"\x20|\x0A[\x20\x09]{0,32}"
 class Form:
     rule: str
     param: str  # the field to blame if the rule cannot be compiled
+    pattern: str | None = None  # the rule's regular expression, if the user wrote it
 
 
 def json_form(schema: Mapping[str, Any], param: str) -> Form:
@@ -32,7 +33,8 @@ def regex_form(pattern: str, param: str) -> Form:
     if not isinstance(pattern, str) or not pattern:
         raise InvalidRequestError(f"{param} must be a regular expression, as a string that is not empty.", param=param)
     check_size(pattern, param)
-    return Form(f"/{regex_to_lark(pattern, 'dw')}/", param)
+    spelt = regex_to_lark(pattern, "dw")
+    return Form(f"/{spelt}/", param, spelt)
 
 
 def choice_form(choices: Sequence[str], param: str) -> Form:

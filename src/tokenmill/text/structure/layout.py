@@ -34,6 +34,12 @@ class Layout:
         return bool(self.form or self.tools)
 
     @property
+    def sole_pattern(self) -> str | None:
+        """The regular expression that is the whole grammar, if there is one."""
+        has_more = self.tools or self.thought or self.opens_with_word_mark
+        return self.form.pattern if self.form and not has_more else None
+
+    @property
     def call_openings(self) -> list[str]:
         """Beside a form, not those that an answer in JSON could begin with too."""
         return [opening for opening in self.style.openings if not (self.form and opening.startswith("{"))]
