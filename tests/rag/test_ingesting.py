@@ -38,11 +38,12 @@ def test_what_cannot_be_stored_is_named_and_the_rest_goes_in(tmp_path):
         file.truncate(MAX_FILE_BYTES + 1)
     os.mkfifo(tmp_path / "pipe.txt")
     (tmp_path / "loop").symlink_to(tmp_path)
+    (tmp_path / "link.txt").symlink_to("x" * 300)
     stored, skipped = run(tmp_path, tmp_path / "a" / ".." / "a", tmp_path / "LICENSE")
     assert {name: each.text for name, each in stored.items()} == {str(tmp_path / n): t for n, t in good.items()}
     causes = {
         "x.png": "known kind", "no.txt": "was refused: No.", "nil.txt": "empty", "huge.txt": "larger than",
-        "pipe.txt": "not a regular file", "loop": "link to a folder",
+        "pipe.txt": "not a regular file", "loop": "link to a folder", "link.txt": "not a regular file",
     }  # fmt: skip
     assert skipped.keys() == {str(tmp_path / name) for name in causes}
     assert all(cause in skipped[str(tmp_path / name)] for name, cause in causes.items())
@@ -72,6 +73,10 @@ def test_a_wrong_path_or_a_failing_store_ends_the_run(tmp_path):
     write(tmp_path, {"a.txt": "One."})
     with pytest.raises(SettingsError, match=r"no file or folder at .*typo"):
         ingest([tmp_path, tmp_path / "typo"], put, print)
+    (tmp_path / "loop").symlink_to("loop")
+    for path in ("x" * 300, tmp_path / "loop"):
+        with pytest.raises(SettingsError, match="no file or folder at"):
+            ingest([path], put, print)
     with pytest.raises(StoreFullError):
         ingest([tmp_path], put, print)
 

@@ -43,21 +43,23 @@ def _find(paths: Iterable[str | os.PathLike[str]]) -> tuple[dict[Path, int], lis
         skipped.append(_skipped(Path(error.filename), f"cannot be read: {error.strerror}."))
 
     for given in paths:
-        if not (root := Path(given).resolve()).exists():
-            raise SettingsError(f"There is no file or folder at {os.fspath(given)}.")
+        try:
+            root = Path(os.path.realpath(given, strict=True))
+        except OSError as error:
+            raise SettingsError(f"There is no file or folder at {os.fspath(given)}: {error.strerror}.") from None
         if not root.is_dir():
             found.append(root)
         for folder, subfolders, names in os.walk(root, onerror=unlistable) if root.is_dir() else ():
             subfolders[:] = sorted(name for name in subfolders if not name.startswith(_UNLISTED))
-            links = (Path(folder, name) for name in subfolders if Path(folder, name).is_symlink())
+            links = filter(os.path.islink, (Path(folder, name) for name in subfolders))
             skipped += (_skipped(link, "is a link to a folder. Name it too, to follow it.") for link in links)
             for path in (Path(folder, name) for name in sorted(names) if not name.startswith(_UNLISTED)):
                 if path.suffix.lower() in SUFFIXES:
                     found.append(path)
                 else:
                     skipped.append(_skipped(path, "is not of a known kind. If it is text, name it on its own."))
-    skipped += (_skipped(path, "is not a regular file.") for path in found if not path.is_file())
-    files = {path: min(path.stat().st_size, MAX_FILE_BYTES) for path in found if path.is_file()}
+    files = {path: min(path.stat().st_size, MAX_FILE_BYTES) for path in filter(os.path.isfile, found)}
+    skipped += (_skipped(path, "is not a regular file, or is out of reach.") for path in found if path not in files)
     named = set(map(_id, files))
     return files, [each for each in skipped if each.id not in named]
 

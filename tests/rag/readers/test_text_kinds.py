@@ -62,6 +62,13 @@ def test_html_gives_what_a_browser_shows():
     ]  # fmt: skip
 
 
+@pytest.mark.parametrize(
+    "menu", ["<nav><svg><path></nav>", "<header><nav>Home</header>", "<form><select><option>One</form>", "</nav>"]
+)
+def test_a_menu_that_is_not_closed_does_not_hide_the_page(menu):
+    assert text_of("a.html", f"<title>Leave</title>{menu}<p>Ask first.") == "Leave\n\nAsk first."
+
+
 @pytest.mark.parametrize(("declared", "real"), [("iso-8859-2", "iso-8859-2"), ("latin1", "utf-8"), ("hex", "utf-8")])
 def test_html_may_name_its_encoding_rightly_or_not(declared, real):
     assert text_of("a.html", f'<meta charset="{declared}"><p>śląski</p>'.encode(real)) == "śląski"

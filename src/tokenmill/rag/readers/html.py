@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections import Counter
 from html.parser import HTMLParser
 
 from tokenmill.rag.readers.contents import Contents, join_paragraphs
@@ -40,12 +41,16 @@ class _Page(HTMLParser):
     def __init__(self) -> None:
         super().__init__()
         self.paragraphs: list[list[str]] = [[]]
-        self._unseen: list[str] = []  # the open elements whose text is left out
+        self._open: list[str] = []
+        self._times_open: Counter[str] = Counter()
+        self._unseen = 0  # of the open elements, those whose text is left out
         self._in_pre = self._in_cell = False
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        self._open.append(tag)
+        self._times_open[tag] += 1
         if tag in _UNSEEN:
-            self._unseen.append(tag)
+            self._unseen += 1
         elif tag in ("td", "th"):
             self._in_cell = True
             if self.paragraphs[-1]:
@@ -56,8 +61,12 @@ class _Page(HTMLParser):
         self._end_block(tag)
 
     def handle_endtag(self, tag: str) -> None:
-        if self._unseen[-1:] == [tag]:
-            self._unseen.pop()
+        """It also ends what was left open inside, or one such menu would hide the rest of the page."""
+        closed = None
+        while closed != tag and self._times_open[tag]:
+            closed = self._open.pop()
+            self._times_open[closed] -= 1
+            self._unseen -= closed in _UNSEEN
         self._in_pre &= tag != "pre"
         self._end_block(tag)
 
