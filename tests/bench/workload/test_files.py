@@ -56,6 +56,17 @@ def test_conversations_end_with_the_question(read):
     assert read("sharegpt.json", json.dumps(chats)) == [[QUESTION], [{"role": "user", "content": "Oh"}]]
 
 
+@pytest.mark.parametrize("field", [None, "prompt"])
+def test_a_null_is_an_empty_prompt(read, field):
+    assert read("a.jsonl", '{"prompt": null}\n{"messages": null, "prompt": "a"}', field) == ["a"]
+
+
+def test_an_instruction_comes_with_its_input(read):
+    alpaca = '{"instruction": "Translate.", "input": "Bonjour", "output": "Hello"}'
+    assert read("a.jsonl", alpaca) == ["Translate.\n\nBonjour"]
+    assert read("a.jsonl", alpaca, "instruction") == ["Translate."]
+
+
 def test_a_named_field_wins(read):
     assert read("a.csv", "prompt,Frage\na,b\n", "frage") == ["b"]
     assert read("a.jsonl", '{"prompt": "a", "q": "b"}', "q") == ["b"]

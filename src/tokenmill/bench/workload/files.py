@@ -124,17 +124,24 @@ def _is_conversation(items: list[Any]) -> bool:
 
 def _from_record(record: Any, field: str | None, place: str) -> str | Messages:
     if isinstance(record, dict):
-        record = record["body"] if isinstance(record.get("body"), dict) else record  # OpenAI's batch files
-        names = [key for key in record if field or record[key] is not None]
-        index = _find_field(names, field)
-        if index is None:
-            raise _MalformedError(f"has no {_wanted(field)} at {place}, only {_some(list(record))}. Set --prompt-field")
-        record = record[names[index]]
+        record = _prompt_in(record, field, place)
     if isinstance(record, str):
         return record if record.strip() else ""
     if not isinstance(record, list) or not all(isinstance(turn, dict) and _role(turn) for turn in record):
         raise _MalformedError(f"has neither text nor a list of messages with roles at {place}")
     return _from_conversation(record, place)
+
+
+def _prompt_in(record: dict[str, Any], field: str | None, place: str) -> Any:
+    record = record["body"] if isinstance(record.get("body"), dict) else record  # OpenAI's batch files
+    if _find_field(list(record), field) is None:
+        raise _MalformedError(f"has no {_wanted(field)} at {place}, only {_some(list(record))}. Set --prompt-field")
+    filled = [key for key in record if record[key] is not None]
+    if (index := _find_field(filled, field)) is None:
+        return ""
+    if filled[index] == "instruction" and not field and record.get("input"):  # as in Alpaca's files
+        return f"{record['instruction']}\n\n{record['input']}"
+    return record[filled[index]]
 
 
 def _from_conversation(turns: list[dict[str, Any]], place: str) -> Messages:
