@@ -38,7 +38,8 @@ _OBJECT = '{"name": "{{ c.function.name }}", "KEY": {{ c.function.arguments | to
 _HERMES = "{{ '\n' if not loop.first }}<tool_call>\n" + _OBJECT.replace("KEY", "arguments") + "\n</tool_call>"
 _LLAMA = "{{ raise_exception('one call, then ipython') if not loop.first }}" + _OBJECT.replace("KEY", "parameters")
 _NINE = "{{ raise_exception('an id has 9 characters') if c.id | length != 9 }}"
-_MISTRAL = _NINE + "{{ '[TOOL_CALLS][' if loop.first else ', ' }}" + _OBJECT.replace("KEY", "arguments")
+_WITH_ID = _OBJECT.replace("KEY", "arguments").removesuffix("}") + ', "id": "{{ c.id }}"}'
+_MISTRAL = _NINE + "{{ '[TOOL_CALLS][' if loop.first else ', ' }}" + _WITH_ID
 _THINKING = "{# <think></think> #}{{ '<think>\n\n</think>\n\n' if enable_thinking is false }}"
 _TAGS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
 # How the template writes a call, how it opens the answer, the special tokens, and the other added tokens.
@@ -54,12 +55,22 @@ FAMILIES = {
         ["[TOOL_CALLS]", "[ARGS]"],
         [],
     ),
+    "mistral with ids": (
+        _NINE + "[TOOL_CALLS]{{ c.function.name }}[CALL_ID]{{ c.id }}[ARGS]{{ c.function.arguments | tojson }}",
+        "",
+        ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"],
+        [],
+    ),
     "generic": ("", "", [], []),
 }
 
 
 def calling_tokenizer(family):
     call, opening, special, added = FAMILIES[family]
+    return small_tokenizer(_FRAME.replace("CALL", call).replace("OPENING", opening), ["<|turn|>", *special], added)
+
+
+def small_tokenizer(template, special, added=(), end=END):
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)  # tokens span markers
     backend.decoder = decoders.ByteLevel()
@@ -68,10 +79,9 @@ def calling_tokenizer(family):
     backend.train_from_iterator(
         corpus, trainers.BpeTrainer(vocab_size=330, initial_alphabet=alphabet, show_progress=False)
     )
-    backend.add_special_tokens(["<|turn|>", END, *special])
+    backend.add_special_tokens([end, *special])
     backend.add_tokens([AddedToken(tag, special=False) for tag in added])
-    template = _FRAME.replace("CALL", call).replace("OPENING", opening)
-    return OurTokenizer(backend, {"eos_token": END}, chat_template=template)
+    return OurTokenizer(backend, {"bos_token": "", "eos_token": end}, chat_template=template)
 
 
 def model_with(tokenizer):

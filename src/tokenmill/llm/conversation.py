@@ -10,7 +10,7 @@ from tokenmill.llm import prompts
 from tokenmill.llm.checks import check_prompt_chars
 from tokenmill.text.structure.call_formats import GENERIC, call_format_of
 from tokenmill.text.structure.forms import Form
-from tokenmill.text.structure.history import for_template
+from tokenmill.text.structure.history import for_template, tools_for_template
 from tokenmill.text.structure.layout import Layout, thought_after
 from tokenmill.text.structure.tools import Toolset
 from tokenmill.types.request import Constraint, Prompt
@@ -34,7 +34,7 @@ class Conversation:
         self._check(model)
         template = prompts.chat_template(model)
         style = call_format_of(template)
-        offered = {"tools": self.tools.offered} if self.tools and style is not GENERIC else {}
+        offered = {"tools": tools_for_template(self.tools, template)} if self.tools and style is not GENERIC else {}
         messages = for_template(self.messages, self.tools, style)
         prompt = prompts.from_messages(model, messages, {**self.variables, **offered})
         thought = thought_after(prompt.ids, model.tokenizer, template)

@@ -19,6 +19,7 @@ from support.calling import (
     model_with,
     outputs_of,
     random_answer,
+    small_tokenizer,
 )
 from tokenmill.errors import InvalidRequestError
 from tokenmill.llm.conversation import Conversation
@@ -231,3 +232,20 @@ def test_a_draft_can_be_rolled_back_across_any_marker(family):
         constraint.rollback(len(draft))
         assert allowed_tokens(constraint, size).tolist() == before
         constraint.advance(token)
+
+
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [("mistral", '[TOOL_CALLS][{"name": "get", "arguments": {}}]'), ("mistral with ids", "[TOOL_CALLS]get[ARGS]{}")],
+)
+def test_mistral_may_leave_the_id_out(family, text):
+    layout, ids = encode(family)[1], ids_of(family, text + END)
+    assert is_allowed(layout, ids)
+    assert read(layout, ids)[1:] == ("", [("get", "{}")], "tool_calls")
+
+
+def test_a_template_that_reads_optional_fields_takes_a_function_without_them():
+    fields = "{{ t.function.name + t.function.description }}{{ t.function.parameters.properties }}"
+    tokenizer = small_tokenizer("{% for t in tools %}" + fields + '{% endfor %}{# <tool_call> "arguments": #}', [])
+    prompt, _ = Conversation([QUESTION], parse_tools([CLOCK])).encode(model_with(tokenizer))
+    assert tokenizer.decode(prompt.ids) == "get{}"

@@ -7,6 +7,7 @@ includes the marker, unless that is a special token, which ends any terminal by 
 import json
 
 from tokenmill.text.controls import any_of
+from tokenmill.text.structure.call_formats import MISTRAL_ID
 from tokenmill.text.structure.forms import escaped
 from tokenmill.text.structure.layout import Layout, Thought
 from tokenmill.text.structure.tools import Toolset
@@ -54,11 +55,19 @@ class _Grammar:
 
     def _calls(self, tools: Toolset) -> str:
         style = self._layout.style
-        each = [f"{self._literal(name + style.after_name)} {self._rule(rule)}" for name, rule in tools.rules.items()]
-        call = self._rule(f"({' | '.join(each)}) {self._literal(style.after_arguments)}")
+        each = [f"{self._call_head(name)} {self._rule(rule)}" for name, rule in tools.rules.items()]
+        id_field = f'/, "id": "{MISTRAL_ID}"/?' if style.has_id_field else ""
+        call = self._rule(f"({' | '.join(each)}) {id_field} {self._literal(style.after_arguments)}")
         more = f"({self._literal(style.between)} {call})*" if tools.parallel else ""
         # A last newline is allowed, or a model that likes to write one would be committed to another call.
         return self._rule(f"{self._literal(style.lead)} {call} {more} {self._literal(style.closing)} /\\n/?")
+
+    def _call_head(self, name: str) -> str:
+        style = self._layout.style
+        if not style.id_marker:
+            return self._literal(name + style.after_name)
+        call_id = f"({self._literal(style.id_marker)} /{MISTRAL_ID}/)?"
+        return f"{self._literal(name)} {call_id} {self._literal(style.after_name)}"
 
     def _free_text(self, barred_starts: tuple[str, ...]) -> str:
         spelt = [escaped(start) for start in barred_starts if not self._markers.search(start)]

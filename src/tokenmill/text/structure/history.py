@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from tokenmill.errors import InvalidRequestError
-from tokenmill.text.structure.call_formats import GENERIC, LLAMA3, MISTRAL, CallFormat
+from tokenmill.text.structure.call_formats import GENERIC, LLAMA3, MISTRAL, MISTRAL_ID_LENGTH, CallFormat
 from tokenmill.text.structure.tools import Toolset
 
 Message = Mapping[str, Any]
@@ -19,7 +19,7 @@ _INSTRUCTIONS = """You can call these functions:
 To call one, write exactly this, and then wait for its result:
 {example}
 If no function is needed, answer in plain words."""
-_MISTRAL_ID_LENGTH = 9  # its templates refuse any other
+_OPTIONAL_FIELDS = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
 def for_template(messages: Sequence[Message], tools: Toolset | None, style: CallFormat) -> list[Message]:
@@ -30,6 +30,13 @@ def for_template(messages: Sequence[Message], tools: Toolset | None, style: Call
     if style is LLAMA3:
         return list(_one_call_a_turn(history))
     return list(map(_with_short_ids, history)) if style.name == MISTRAL.name else history
+
+
+def tools_for_template(tools: Toolset, template: str) -> list[Mapping[str, Any]]:
+    """A template that reads an optional field by name, as Hermes's does, fails on a function without it."""
+    needed = {name: value for name, value in _OPTIONAL_FIELDS.items() if f".{name}" in template}
+    functions = (tool["function"] for tool in tools.offered)
+    return [{"type": "function", "function": {**function, **needed, **function}} for function in functions]
 
 
 def _with_parsed_calls(message: Message, index: int) -> Message:
@@ -114,6 +121,6 @@ def _with_short_ids(message: Message) -> Message:
 
 
 def _short_id(call_id: str) -> str:
-    if len(call_id) == _MISTRAL_ID_LENGTH and call_id.isalnum():
+    if len(call_id) == MISTRAL_ID_LENGTH and call_id.isalnum():
         return call_id
-    return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:_MISTRAL_ID_LENGTH]
+    return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:MISTRAL_ID_LENGTH]

@@ -39,6 +39,7 @@ class AnswerReader:
         self._thought_closing = self._as_read(layout.thought.closing if layout.thought else "")
         self._call_opening = self._as_read(layout.style.openings[0])
         self._after_name = self._as_read(layout.style.after_name)
+        self._id_marker = self._as_read(layout.style.id_marker)
         self._held = ""
         self._parts: list[Part] = []
         self._depth, self._in_string = 0, False
@@ -69,9 +70,8 @@ class AnswerReader:
         if last.finish_reason != "stop":
             return "length"
         in_call = self._state in (self._head, self._arguments)
-        if (self._layout.form or in_call or self._must_call) and last.token_ids[
-            -1
-        ] not in self._layout.tokenizer.end_ids:
+        is_structured = self._layout.form or in_call or self._must_call
+        if is_structured and last.token_ids[-1] not in self._layout.tokenizer.end_ids:
             return "length"
         return "tool_calls" if self.num_calls else "stop"
 
@@ -118,6 +118,8 @@ class AnswerReader:
     def _head(self) -> "_State | None":
         """Everything from the end of one call's arguments to the start of the next one's."""
         before, found, after = self._held.partition(self._after_name)
+        if self._id_marker:
+            before = before.partition(self._id_marker)[0]
         if not (found and (name := _NAME_AT_END.search(before))):
             return None
         self._parts.append(Part("call", name[0]))

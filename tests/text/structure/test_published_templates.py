@@ -1,0 +1,79 @@
+"""Tool calls under the models' own chat templates, from llama.cpp's source tree, which LLAMA_CPP_SOURCE points to."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from support.calling import CLOCK, WEATHER, is_allowed, model_with, outputs_of, small_tokenizer
+from tokenmill.llm.conversation import Conversation
+from tokenmill.text.structure.call_formats import GENERIC, call_format_of
+from tokenmill.text.structure.reader import AnswerReader, calls_in
+from tokenmill.text.structure.tools import parse_tools
+
+TEMPLATES = Path(os.environ.get("LLAMA_CPP_SOURCE", "")) / "models" / "templates"
+pytestmark = pytest.mark.skipif(not os.environ.get("LLAMA_CPP_SOURCE"), reason="LLAMA_CPP_SOURCE is not set")
+
+CALLS = [("get_weather", {"city": 'Brno "ž"'}), ("get", {})]
+FUNCTIONS = [{"name": name, "arguments": json.dumps(arguments)} for name, arguments in CALLS]
+HISTORY = [
+    {"role": "user", "content": "Rain?"},
+    {"role": "assistant", "tool_calls": [{"id": f"call_{i}", "function": each} for i, each in enumerate(FUNCTIONS)]},
+    *({"role": "tool", "tool_call_id": f"call_{i}", "content": text} for i, text in enumerate(["Wet", "Noon"])),
+]
+CONTROL = re.compile(r"<\|\w+\|>|\[/?[A-Z_]{4,}\]")
+TURN_ENDS = ["<|im_end|>", "<|eot_id|>", "<|end_of_text|>"]
+SOURCES = {path.stem: path.read_text(encoding="utf-8") for path in sorted(TEMPLATES.glob("*.jinja"))}
+NEED_OWN_VARIABLES = {"CohereForAI-c4ai-command-r-plus-tool_use", "fireworks-ai-llama-3-firefunction-v2"}
+# Reka's writes no newline between two calls, and the grammar makes the model write one.
+IN_KNOWN_FORMATS = {name for name, source in SOURCES.items() if call_format_of(source) is not GENERIC} - {"Reka-Edge"}
+
+
+def encode(source, messages):
+    for end in TURN_ENDS:
+        source = source.replace(end, "</s>")
+    tokenizer = small_tokenizer(source, sorted(set(CONTROL.findall(source))), end="</s>")
+    return Conversation(messages, parse_tools([WEATHER, CLOCK])).encode(model_with(tokenizer))
+
+
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [
+        ("Qwen-Qwen2.5-7B-Instruct", "hermes"),
+        ("Qwen-Qwen3-0.6B", "hermes"),
+        ("NousResearch-Hermes-3-Llama-3.1-8B-tool_use", "hermes"),
+        ("meta-llama-Llama-3.1-8B-Instruct", "llama3"),
+        ("meta-llama-Llama-3.3-70B-Instruct", "llama3"),
+        ("mistralai-Mistral-Nemo-Instruct-2407", "mistral"),
+        ("Mistral-Small-3.2-24B-Instruct-2506", "mistral"),
+        ("Qwen3-Coder", "generic"),
+        ("MiniMax-M3", "generic"),
+    ],
+)
+def test_the_format_is_recognised(name, family):
+    assert call_format_of(SOURCES[name]).name == family
+
+
+@pytest.mark.parametrize("name", sorted(SOURCES.keys() - NEED_OWN_VARIABLES))
+def test_the_prompt_shows_the_tools_the_calls_and_their_results(name):
+    prompt, layout = encode(SOURCES[name], HISTORY)
+    text = layout.tokenizer.decode(prompt.ids)
+    assert "The weather in a city" in text
+    assert text.index("Rain?") < text.index("Brno") < text.index("Wet") < text.index("Noon")
+
+
+@pytest.mark.parametrize("name", sorted(IN_KNOWN_FORMATS))
+def test_calls_as_the_template_writes_them_are_allowed_and_read_back(name):
+    prompt, layout = encode(SOURCES[name], HISTORY)
+    tokenizer, style = layout.tokenizer, layout.style
+    text = tokenizer.decode(prompt.ids, keep_special=True)
+    start = text.rindex(style.openings[0], 0, text.index("Brno"))
+    turn = text[start : text.index("</s>", start)] + "</s>"
+    ids = tokenizer.encode(("Hm.</think>" if layout.thought and layout.thought.is_open else "") + turn)
+    assert is_allowed(layout, ids), turn
+    reader = AnswerReader(layout)
+    calls = calls_in(part for output in outputs_of(tokenizer, ids) for part in reader.read(output))
+    assert [(call.name, json.loads(call.arguments)) for call in calls] == CALLS[: 1 if style.name == "llama3" else 2]
+    assert reader.finish_reason == "tool_calls"
