@@ -8,13 +8,14 @@ import signal
 import socket
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 
 from support.models import SMOL, write_tiny_llama
 from support.server import PATIENCE_S, TOKENMILL, environment, run_tokenmill
-from tokenmill import __version__
-from tokenmill.cli import main, terminal
+from tokenmill.cli import main, output, terminal
 
 
 def only_message(result):
@@ -24,8 +25,9 @@ def only_message(result):
     return result.stderr
 
 
-def test_version():
-    assert run_tokenmill("--version").stdout == f"tokenmill {__version__}\n"
+def test_the_version_is_the_packages(pytestconfig):
+    project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]
+    assert run_tokenmill("--version").stdout == f"tokenmill {project['version']}\n"
 
 
 def test_help_lists_every_command_without_importing_anything_heavy():
@@ -69,10 +71,55 @@ def test_running_out_of_memory_ends_in_one_message(monkeypatch):
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
-    [([], "Give a prompt"), (["Hi", "--temperature", "-1"], "temperature"), ([os.fsdecode(b"\xff")], "UTF-8")],
+    [
+        ([], "Give a prompt"),
+        (["Hi", "--temperature", "-1"], "Error: --temperature must"),
+        (["Hi", "--top-p", "2"], "Error: --top-p must"),
+        ([os.fsdecode(b"\xff")], "UTF-8"),
+    ],
 )
 def test_generate_checks_its_arguments_before_loading(arguments, words):
     assert words in only_message(run_tokenmill("generate", "./no-such-model", *arguments))
+
+
+@pytest.mark.parametrize("typed", [["--chat"], ["--max-tokens", "256"], ["--stop", "."]], ids=lambda typed: typed[0])
+def test_generate_refuses_the_flags_that_an_ini_file_would_ignore(typed):
+    assert only_message(run_tokenmill("generate", "queries.ini", *typed)).endswith(f"takes no {typed[0]}.\n")
+
+
+def test_ctrl_c_during_the_imports_ends_quietly():
+    program = """
+import sys
+class Interrupter:
+    def find_spec(self, name, *_):
+        if name == "typer":
+            raise KeyboardInterrupt
+sys.meta_path.insert(0, Interrupter())
+from tokenmill.cli import main
+main()
+"""
+    result = subprocess.run([sys.executable, "-c", program], env=environment({}), capture_output=True)
+    assert (result.returncode, result.stderr) == (130, b"")
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_ends_in_one_message():
+    buffered = environment({"PYTHONUNBUFFERED": ""})
+    with Path("/dev/full").open("w") as full:
+        result = subprocess.run([*TOKENMILL, "--version"], env=buffered, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (result.returncode, result.stderr) == (1, "Error: [Errno 28] No space left on device\n")
+
+
+def test_a_character_that_the_output_cannot_encode_is_spelt_out(tiny_model):
+    result = run_tokenmill("plan", f"čaj={tiny_model}", env={"PYTHONIOENCODING": "ascii"})
+    assert result.stdout.startswith("\\u010daj: ")
+
+
+@pytest.mark.parametrize(("is_terminal", "shown"), [(True, "\ufffd[2J\ta\n"), (False, "\x1b[2J\ta\n")])
+def test_an_answer_cannot_give_a_terminal_orders(is_terminal, shown, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
+    output.write("\x1b[2J\ta\n")
+    assert capsys.readouterr().out == shown
 
 
 def test_generate_prints_only_the_completion():

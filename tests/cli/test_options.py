@@ -104,6 +104,7 @@ def test_a_name_comes_before_an_equals_sign_unless_the_whole_is_a_path(tmp_path)
         ("--replicas", "1:"),
         ("--routing", "random"),
         ("--tls-key", "key.pem"),
+        ("--tensor-dump", "dump.txt"),
     ],
 )
 def test_a_bad_value_is_refused_under_its_flags_name(flag, value):

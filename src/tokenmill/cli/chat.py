@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tokenmill.cli import terminal
+from tokenmill.cli import output, terminal
 from tokenmill.cli.options import MODEL_FLAGS, MODEL_HELP, Flags, with_flags
 from tokenmill.errors import ModelError, RequestError
 from tokenmill.llm.params import SamplingOptions
@@ -56,7 +56,7 @@ def chat(
                 try:
                     conversation.reply_to(line)
                 except RequestError as error:
-                    terminal.note(f"Error: {error}")
+                    output.note(f"Error: {error}")
             elif line and not conversation.reply_to(line).finish_reason:
                 raise KeyboardInterrupt
 
@@ -72,18 +72,18 @@ class _Conversation:
 
     def clear(self) -> None:
         self._history = []
-        terminal.note("The conversation is forgotten.")
+        output.note("The conversation is forgotten.")
 
     def reply_to(self, text: str) -> "Call":
         """A message that fails leaves the history as it was."""
         messages, prompt = self._fit([*self._history, {"role": "user", "content": text}])
-        answer = terminal.answer(self._model, prompt, self._options, terminal.write)
+        answer = terminal.answer(self._model, prompt, self._options, output.write)
         print(flush=True)
         if dropped := len(self._history) + 1 - len(messages):
-            terminal.note(f"To fit the context of {self._context} tokens, the {dropped} oldest messages were dropped.")
+            output.note(f"To fit the context of {self._context} tokens, the {dropped} oldest messages were dropped.")
         if answer.finish_reason == "length":
             limit = "--max-tokens" if len(answer.token_ids) == self._max_tokens else "the end of the context"
-            terminal.note(f"The answer was cut off at {limit}.")
+            output.note(f"The answer was cut off at {limit}.")
         self._history = [*messages, {"role": "assistant", "content": answer.text}]
         return answer
 
@@ -106,13 +106,13 @@ def _piped_lines() -> Iterator[str]:
 def _typed_lines() -> Iterator[str]:
     with suppress(ImportError):
         import readline  # noqa: F401 - gives input() line editing and history
-    terminal.note(_KEYS)
+    output.note(_KEYS)
     while True:
         try:
             print()
             yield input("> ").strip()
         except KeyboardInterrupt:
-            terminal.note(f"\n{_KEYS}")
+            output.note(f"\n{_KEYS}")
         except EOFError:
             print()
             return

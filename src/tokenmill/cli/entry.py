@@ -1,26 +1,15 @@
-"""The two programs. A command's module is imported only if that command runs, or for the list in --help."""
+"""Where the two programs start, and how they end: with one message and an exit status, never a traceback."""
 
+import io
+import os
 import sys
-from importlib import import_module
-from typing import Annotated
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-import typer
-
-from tokenmill import __version__
 from tokenmill.errors import TokenmillError
 
-# Each command's function, or Typer app, in cli/COMMAND.py.
-_COMMANDS = {
-    "serve": "serve",
-    "chat": "chat",
-    "generate": "generate",
-    "ingest": "ingest",
-    "ask": "ask",
-    "store": "store_app",
-    "plan": "plan",
-    "perplexity": "perplexity",
-    "bench": "bench_app",
-}
+EXIT_INTERRUPTED = 130
+
 _OUT_OF_MEMORY = (
     "Out of memory. Try narrower --weights, or lower --kv-cache-tokens, --max-context or --max-concurrent; "
     "`tokenmill plan MODEL` shows what fits."
@@ -28,55 +17,32 @@ _OUT_OF_MEMORY = (
 
 
 def main() -> None:
-    app = _new_app(completion=True)
-    app.callback()(_tokenmill)
-    for name in [name for name in sys.argv[1:2] if name in _COMMANDS] or _COMMANDS:
-        command = getattr(import_module(f"tokenmill.cli.{name}"), _COMMANDS[name])
-        if isinstance(command, typer.Typer):
-            app.add_typer(command, name=name)
-        else:
-            app.command(name)(command)
-    _run(app, "tokenmill")
+    with _ending_cleanly():  # also around the imports, which take long enough for a Ctrl-C
+        from tokenmill.cli.programs import run_tokenmill
+
+        run_tokenmill()
 
 
 def inferflow_service() -> None:
-    from tokenmill.cli.serve import inferflow_service as command
+    with _ending_cleanly():
+        from tokenmill.cli.programs import run_inferflow_service
 
-    app = _new_app(completion=False)
-    app.command()(command)
-    _run(app, "inferflow_service")
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"tokenmill {__version__}")
-        raise typer.Exit
+        run_inferflow_service()
 
 
-def _tokenmill(
-    version: Annotated[
-        bool, typer.Option("--version", help="Show the version and exit.", callback=_print_version, is_eager=True)
-    ] = False,
-) -> None:
-    """Serves language models and shows where every millisecond and every byte went.
-
-    Start with: tokenmill chat HuggingFaceTB/SmolLM2-135M-Instruct
-    """
-
-
-def _new_app(*, completion: bool) -> typer.Typer:
-    return typer.Typer(
-        add_completion=completion,
-        no_args_is_help=True,
-        pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"]},
-    )
-
-
-def _run(app: typer.Typer, program: str) -> None:
+@contextmanager
+def _ending_cleanly() -> Iterator[None]:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A character that the encoding lacks is spelt out, and a write that fails does so here rather than at exit.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
-        app(prog_name=program)
+        yield
+    except KeyboardInterrupt:
+        sys.exit(EXIT_INTERRUPTED)
     except TokenmillError as error:
         sys.exit(f"Error: {error}")
     except MemoryError:
         sys.exit(f"Error: {_OUT_OF_MEMORY}")
+    except OSError as error:  # such as a full disk
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try again, at exit, what could not be written
+        sys.exit(f"Error: {error}")

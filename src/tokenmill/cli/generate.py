@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tokenmill.cli import terminal
+from tokenmill.cli import output, terminal
+from tokenmill.cli.entry import EXIT_INTERRUPTED
 from tokenmill.cli.options import MODEL_FLAGS, MODEL_HELP, Flags, is_ini, with_flags
-from tokenmill.errors import InvalidRequestError
+from tokenmill.errors import InvalidRequestError, SettingsError
 
 if TYPE_CHECKING:
     from tokenmill.llm.served import ServedModel
 
-EXIT_INTERRUPTED = 130
-
 
 @with_flags(MODEL_FLAGS)
 def generate(
+    command_line: typer.Context,
     model: Annotated[str, typer.Argument(metavar="MODEL", help=f"{MODEL_HELP}. Or Inferflow's llm_inference.ini.")],
     flags: Flags,
     prompt: Annotated[
@@ -44,13 +44,6 @@ def generate(
 
     Example: tokenmill generate HuggingFaceTB/SmolLM2-135M-Instruct "The capital of France is"
     """
-    if is_ini(model):
-        from tokenmill.cli.inferflow import run_queries
-
-        if prompt is not None:
-            raise InvalidRequestError(f"{model} lists its own queries, so it takes no prompt.")
-        run_queries(model, flags, as_json=as_json)
-        return
     options = terminal.checked(
         max_tokens=max_tokens,
         temperature=temperature,
@@ -60,6 +53,14 @@ def generate(
         stop=stop,
         ignore_eos=ignore_eos,
     )
+    if is_ini(model):
+        from tokenmill.cli.inferflow import run_queries
+
+        refused = ["prompt"] * (prompt is not None) + _typed_flags(command_line, ["chat", *options])
+        if refused:
+            raise SettingsError(f"{model} has its own queries and sampling, so it takes no {' or '.join(refused)}.")
+        run_queries(model, flags, as_json=as_json)
+        return
     text = _read_prompt(prompt)
     with terminal.loaded_model(flags.settings([model])) as served:
         from tokenmill.llm import prompts
@@ -72,10 +73,15 @@ def generate(
             if chat
             else prompts.from_text(served, text)
         )
-        answer = terminal.answer(served, encoded, options, (lambda _: None) if as_json else terminal.write)
+        answer = terminal.answer(served, encoded, options, (lambda _: None) if as_json else output.write)
         print(json.dumps({"model": served.info.name} | terminal.answer_document(answer)) if as_json else "")
     if not answer.finish_reason:
         raise typer.Exit(EXIT_INTERRUPTED)
+
+
+def _typed_flags(command_line: typer.Context, options: list[str]) -> list[str]:
+    sources = {option: command_line.get_parameter_source(option) for option in options}
+    return [terminal.flag_of(option) for option, source in sources.items() if source and source.name == "COMMANDLINE"]
 
 
 def _fill_masks(model: "ServedModel", text: str, top_k: int | None, *, as_json: bool) -> None:

@@ -9,13 +9,11 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import typer
-
-from tokenmill.cli import terminal
+from tokenmill.cli import output, terminal
 from tokenmill.cli.options import Flags
 from tokenmill.config.inferflow import EngineIni, InferenceIni, load_inference_ini, load_service_ini
 from tokenmill.config.inferflow.placement import Placement
@@ -31,7 +29,6 @@ if TYPE_CHECKING:
 
 
 _EVERY_INTERFACE = "0.0.0.0"
-_SECRETS = {"server": ("api_key", "admin_key", "opensearch"), "retrieval": ("store",)}
 
 
 def load_service(
@@ -47,17 +44,18 @@ def load_service(
 
 def resolve(settings: Settings, warnings: Iterable[str], flags: Flags) -> Settings:
     """Prints a file's warnings, and gives its settings with the flags on top."""
-    _warn(warnings)
+    output.warn(*warnings)
     return flags.over(replace(settings, models=tuple(map(_with_role_tokens, settings.models))))
 
 
 def print_check(settings: Settings, placements: Mapping[str, Placement] | None = None) -> None:
     """`--check`, with or without an ini file: the settings as JSON. Local model files are looked at, never loaded."""
     document = asdict(settings)
-    for part, names in _SECRETS.items():
-        document[part] |= {name: "(set)" for name in names if document[part][name]}
+    for part in ("server", "retrieval"):
+        secrets = [field.name for field in fields(getattr(settings, part)) if not field.repr]
+        document[part] |= {name: "(set)" for name in secrets if document[part][name]}
     for model, shown in zip(settings.models, document["models"], strict=True):
-        _warn(_model_problems(model))
+        output.warn(*_model_problems(model))
         if placements and model.name:
             shown["placement"] = asdict(placements[model.name])
     print(json.dumps(document, indent=2, default=str))
@@ -67,12 +65,12 @@ def announce_service(ini: EngineIni, models: Iterable["ServedModel"], url: str) 
     """Call once the server is ready."""
     server = ini.settings.server
     for model in models:
-        _warn(_template_problems(model.settings, model.tokenizer))
+        output.warn(*_template_problems(model.settings, model.tokenizer))
     if server.host == _EVERY_INTERFACE:
         who = "clients with the API key" if server.api_key else "anyone who can reach this machine"
-        terminal.note(f"Listening on all interfaces, for {who}. --host 127.0.0.1 keeps it local.")
+        output.note(f"Listening on all interfaces, for {who}. --host 127.0.0.1 keeps it local.")
     if server.log_file:
-        terminal.note(f"Logging to {server.log_file}")
+        output.note(f"Logging to {server.log_file}")
     if ini.status_file:
         names = [model.name for model in ini.settings.models]
         _keep_status_file(ini.status_file, {"pid": os.getpid(), "url": url, "models": names})
@@ -83,7 +81,7 @@ def run_queries(path: str | Path, flags: Flags, *, as_json: bool = False) -> Non
     ini = load_inference_ini(path, devices=flags.given.get("devices"))
     room_for_all = replace(ini.settings.models[0], max_queue=len(ini.queries))
     with terminal.loaded_model(resolve(replace(ini.settings, models=(room_for_all,)), ini.warnings, flags)) as model:
-        _warn(_template_problems(model.settings, model.tokenizer))
+        output.warn(*_template_problems(model.settings, model.tokenizer))
         if model.info.task == "fill-mask":
             _fill_masks(model, ini, as_json=as_json)
             return
@@ -91,10 +89,10 @@ def run_queries(path: str | Path, flags: Flags, *, as_json: bool = False) -> Non
         answers: list[dict[str, Any]] = []
         for query, call in zip(ini.queries, list(_submit(model, ini)), strict=True):
             if not as_json:
-                terminal.note(f"Query {len(answers) + 1}: {query.text}{query.res_prefix}")
+                output.note(f"Query {len(answers) + 1}: {query.text}{query.res_prefix}")
                 for piece in call.pieces():
-                    terminal.write(piece)
-                terminal.write("\n")
+                    output.write(piece)
+                output.write("\n")
             call.complete()
             answers.append(terminal.answer_document(call))
         _report(answers, now() - started, as_json=as_json)
@@ -109,7 +107,7 @@ def _fill_masks(model: "ServedModel", ini: InferenceIni, *, as_json: bool) -> No
             (masks,) = model.run(prompts.masks_of_query(model, query))
         answers.append(terminal.masks_document(masks))
         if not as_json:
-            terminal.note(f"Query {number}: {query.text}")
+            output.note(f"Query {number}: {query.text}")
             terminal.write_masks(masks)
     if as_json:
         print(json.dumps({"answers": answers}))
@@ -142,7 +140,7 @@ def _report(answers: list[dict[str, Any]], seconds: float, *, as_json: bool) -> 
         print(json.dumps({"answers": answers, "seconds": seconds, "tokens_per_s": tokens / seconds}))
     elif tokens:
         speed = f"{1000 * seconds / tokens:.2f} ms per token, {tokens / seconds:.1f} tokens/s"
-        terminal.note(f"{tokens} tokens in {seconds:.2f} s: {speed}")
+        output.note(f"{tokens} tokens in {seconds:.2f} s: {speed}")
 
 
 def _with_role_tokens(model: ModelSettings) -> ModelSettings:
@@ -188,11 +186,6 @@ def _keep_status_file(path: Path, status: dict[str, Any]) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps({"version": 1, **status}))
     except OSError as error:
-        _warn([f"Cannot write the status file {path}: {error.strerror}."])
+        output.warn(f"Cannot write the status file {path}: {error.strerror}.")
     else:
         atexit.register(path.unlink, missing_ok=True)
-
-
-def _warn(warnings: Iterable[str]) -> None:
-    for warning in warnings:
-        typer.secho(f"Warning: {warning}", err=True, fg="yellow")

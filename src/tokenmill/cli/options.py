@@ -31,7 +31,7 @@ from tokenmill.types.strategy import Strategy
 MODEL_HELP = "A Hugging Face name, a folder of safetensors or a GGUF file"
 ModelArguments = Annotated[
     list[str],
-    typer.Argument(metavar="[NAME=]MODEL...", help=f"{MODEL_HELP}. NAME= sets the served name.", show_default=False),
+    typer.Argument(metavar="[NAME=]MODEL", help=f"{MODEL_HELP}. NAME= sets the served name.", show_default=False),
 ]
 
 _NAMED_MODEL = re.compile(r"([^=]+)=(.+)", re.DOTALL)
@@ -165,6 +165,8 @@ class Flags:
     def over(self, base: Settings) -> Settings:
         """`base` with these flags taking precedence. Model flags apply to every model."""
         models = tuple(dataclasses.replace(model, **self._for(ModelSettings)) for model in base.models)
+        if "tensor_dump" in self.given and not any(model.study_mode for model in models):
+            raise SettingsError("--tensor-dump needs --study.")
         server = dataclasses.replace(base.server, **self._for(ServerSettings))
         retrieval = dataclasses.replace(base.retrieval, **self._for(RetrievalSettings))
         return dataclasses.replace(base, models=models, server=server, retrieval=retrieval, **self._for(Settings))

@@ -1,8 +1,7 @@
 """`tokenmill perplexity`."""
 
 import json
-import sys
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tokenmill.cli.options import MODEL_FLAGS, MODEL_HELP, Flags, is_ini, with_flags
+from tokenmill.cli.output import AsJson, counted, progress_bar
 from tokenmill.cli.startup import begin_startup, end_startup
 from tokenmill.config.encodings import detect_encoding
 from tokenmill.config.settings import WEIGHT_TYPES
@@ -40,9 +40,9 @@ def perplexity(
     ] = False,
     against: Annotated[
         str | None,
-        typer.Option(metavar="TYPE", help="Add KL divergence from, and agreement with, these weights (F16)."),
+        typer.Option(metavar="TYPE", help="Add KL divergence from, and agreement with, these weights, such as F16."),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Measure what a data type costs in quality. Lower is better.
 
@@ -88,18 +88,18 @@ def _read_text(file: Path | None) -> str:
         raise SettingsError(f"{file} is not UTF-8 or UTF-16 text (see byte {error.start}). Save it as UTF-8.") from None
 
 
-def _with_progress_bar(windows: list[list[int]]) -> Iterable[list[int]]:
-    from rich.console import Console
-    from rich.progress import track
-
-    return track(windows, "Scoring", console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+def _with_progress_bar(windows: list[list[int]]) -> Iterator[list[int]]:
+    with progress_bar("Scoring") as show:
+        for done, window in enumerate(windows):
+            show(done, len(windows))
+            yield window
 
 
 def _describe(report: "Report") -> str:
     error = "" if report.standard_error is None else f" +/- {report.standard_error:.5f}"
     lines = [
         f"{report.model}: weights {report.weights} ({report.bits_per_weight:.2f} bits), KV cache {report.kv_cache}",
-        f"Scored {report.scored_tokens:,} tokens of {report.windows:,} windows in {report.seconds:.1f} s",
+        f"Scored {report.scored_tokens:,} tokens of {counted(report.windows, 'window')} in {report.seconds:.1f} s",
     ]
     if against := report.against:
         lines.append(

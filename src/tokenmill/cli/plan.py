@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tokenmill.cli.options import MODEL_FLAGS, SERVER_FLAGS, Flags, ModelArguments, sole_ini, with_flags
+from tokenmill.cli.output import AsJson, counted
 from tokenmill.config.settings import Settings
 from tokenmill.errors import SettingsError
 
@@ -43,7 +44,6 @@ _HostMemory = Annotated[
         "--host-memory", metavar="SIZE", help="With GPUs, the host's memory.", show_default="what is free now"
     ),
 ]
-_Json = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")]
 
 
 @with_flags(MODEL_FLAGS, SERVER_FLAGS)
@@ -52,7 +52,7 @@ def plan(
     flags: Flags,
     memory: _Memory = None,
     host_memory: _HostMemory = None,
-    as_json: _Json = False,
+    as_json: AsJson = False,
 ) -> None:
     """Say whether models fit in memory, and for how many users, without loading them.
 
@@ -169,7 +169,7 @@ def _users(model: "ModelPlan") -> str:
             f"{model.name} fits, but its KV cache cannot hold one context of {context:,} tokens. "
             "Lower --max-context, or make room for more --kv-cache-tokens."
         )
-    lines = [f"{model.name} fits, for {users:,} user{'s' * (users > 1)} of {context:,} tokens."]
+    lines = [f"{model.name} fits, for {counted(users, 'user')} of {context:,} tokens."]
     # By default `serve` takes less than all the memory, and runs fewer requests at once than might fit.
     limits = {
         "--kv-cache-tokens": model.kv_cache_tokens // model.request_tokens,

@@ -1,8 +1,6 @@
 """What `ingest` and `ask` share: a running server, and its errors in plain words."""
 
 import json
-import re
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,6 +9,7 @@ from urllib.parse import quote
 import typer
 
 from tokenmill.bench.client.target import ServerError, Target
+from tokenmill.cli.output import printable
 from tokenmill.errors import InvalidRequestError
 
 if TYPE_CHECKING:
@@ -21,7 +20,6 @@ Url = Annotated[str, typer.Option("--url", metavar="URL", envvar="TOKENMILL_URL"
 
 _CONNECT_TIMEOUT_S = 10
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
-_TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Remote:
@@ -99,9 +97,3 @@ class Remote:
         except ValueError:
             raise ServerError(f"{self._target.root} did not answer with JSON. Is it a Tokenmill server?") from None
         return reply
-
-
-def printable(text: str) -> str:
-    """A file's name or a model's answer must not be able to give the terminal orders, or fail in its encoding."""
-    encoding = sys.stdout.encoding
-    return _TERMINAL_CONTROLS.sub("\ufffd", text).encode(encoding, errors="backslashreplace").decode(encoding)

@@ -5,6 +5,7 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
+from tokenmill.cli.output import counted
 from tokenmill.config.settings import Settings
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ def _processor(info: "ModelInfo") -> str:
     if info.device.startswith("cuda"):
         return f"on {info.device} ({info.hardware})"
     workers = f" of {info.device}" if ":" in info.device else ""
-    return f"{info.instruction_set} on {info.threads} thread{'s' * (info.threads > 1)}{workers}"
+    return f"{info.instruction_set} on {counted(info.threads, 'thread')}{workers}"
 
 
 def _size(num_bytes: int) -> str:

@@ -1,6 +1,5 @@
 """What `chat` and `generate` share: the sampling flags, one loaded model, and an answer as it comes."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
@@ -8,8 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Unpack
 
 import typer
 
+from tokenmill.cli.output import note, write
 from tokenmill.cli.startup import begin_startup, describe, end_startup
 from tokenmill.config.settings import Settings
+from tokenmill.errors import InvalidRequestError, SettingsError
 from tokenmill.llm.params import SamplingOptions, sampling_params
 from tokenmill.types.predictions import MaskCandidate
 
@@ -30,9 +31,18 @@ TopP = Annotated[float | None, _sampling("--top-p", "P", "Choose among the likel
 Seed = Annotated[int | None, _sampling("--seed", "N", "Makes the answer repeatable.")]
 
 
+def flag_of(option: str) -> str:
+    return f"--{option.replace('_', '-')}"
+
+
 def checked(**options: Unpack[SamplingOptions]) -> SamplingOptions:
-    """Refuses a bad flag before the model is loaded."""
-    sampling_params(options, None)
+    """Refuses a bad flag, under its own name, before the model is loaded."""
+    try:
+        sampling_params(options, None)
+    except InvalidRequestError as error:
+        raise SettingsError(
+            str(error).replace(error.param, flag_of(error.param), 1) if error.param else error
+        ) from None
     return options
 
 
@@ -85,12 +95,3 @@ def write_masks(masks: list[list[MaskCandidate]]) -> None:
 
 def masks_document(masks: list[list[MaskCandidate]]) -> dict[str, Any]:
     return {"masks": [list(map(asdict, mask)) for mask in masks]}
-
-
-def write(text: str) -> None:
-    print(text, end="", flush=True)
-
-
-def note(text: str) -> None:
-    """For the person, not the pipe: standard output holds only what the model says."""
-    typer.secho(text, file=sys.stderr, dim=True)

@@ -1,0 +1,48 @@
+"""How every command prints. Standard output holds only the result; what is for the person goes to standard error."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")]
+
+_TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """A file's name or a model's answer must not be able to give the terminal orders."""
+    return _TERMINAL_CONTROLS.sub("\ufffd", text)
+
+
+def write(text: str) -> None:
+    """A piece of an answer. A file or a pipe gets it unchanged."""
+    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def note(text: str) -> None:
+    typer.secho(printable(text), err=True, dim=True)
+
+
+def warn(*warnings: str) -> None:
+    for warning in warnings:
+        typer.secho(f"Warning: {printable(warning)}", err=True, fg="yellow")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+@contextmanager
+def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function that takes how many are done, and of how many. Only a terminal shows the bar."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(title, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

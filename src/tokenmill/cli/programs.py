@@ -1,0 +1,68 @@
+"""The two programs' command lines. A command's module is imported only if it runs, or for the list in --help."""
+
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from tokenmill import __version__
+
+# Each command's function, or Typer app, in cli/COMMAND.py.
+_COMMANDS = {
+    "serve": "serve",
+    "chat": "chat",
+    "generate": "generate",
+    "ingest": "ingest",
+    "ask": "ask",
+    "store": "store_app",
+    "plan": "plan",
+    "perplexity": "perplexity",
+    "bench": "bench_app",
+}
+
+
+def run_tokenmill() -> None:
+    app = _new_app(completion=True)
+    app.callback()(_tokenmill)
+    for name in [name for name in sys.argv[1:2] if name in _COMMANDS] or _COMMANDS:
+        command = getattr(import_module(f"tokenmill.cli.{name}"), _COMMANDS[name])
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
+    app(prog_name="tokenmill")
+
+
+def run_inferflow_service() -> None:
+    from tokenmill.cli.serve import inferflow_service
+
+    app = _new_app(completion=False)
+    app.command()(inferflow_service)
+    app(prog_name="inferflow_service")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tokenmill {__version__}")
+        raise typer.Exit
+
+
+def _tokenmill(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version and exit.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Serves language models and shows where every millisecond and every byte went.
+
+    Start with: tokenmill chat HuggingFaceTB/SmolLM2-135M-Instruct
+    """
+
+
+def _new_app(*, completion: bool) -> typer.Typer:
+    return typer.Typer(
+        add_completion=completion,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
