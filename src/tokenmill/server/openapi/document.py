@@ -1,4 +1,4 @@
-"""The OpenAPI 3.1 document. Bodies are described by the models that validate them."""
+"""The OpenAPI 3.1 document. Requests are described by the models that validate them."""
 
 import json
 import re
@@ -47,7 +47,9 @@ def document_json() -> str:
     for tag, operations in OPERATIONS.items():
         for operation in operations:
             for path, method in product(operation.paths.split(), operation.methods.lower().split()):
-                described = paths.setdefault(path, {})[method] = _describe(operation, path, tag)
+                described = paths.setdefault(path, {})[method] = _describe(
+                    operation, path, tag, bodies.get(operation.reply)
+                )
                 if operation.body and method != "get":
                     described["requestBody"] = _request_body(operation, bodies[operation.body])
     document = {
@@ -62,7 +64,7 @@ def document_json() -> str:
     return json.dumps(document)
 
 
-def _describe(operation: Operation, path: str, tag: str) -> Schema:
+def _describe(operation: Operation, path: str, tag: str, reply: Schema | None) -> Schema:
     in_path = [
         {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
         for name in re.findall(r"{(\w+)}", path)
@@ -70,6 +72,7 @@ def _describe(operation: Operation, path: str, tag: str) -> Schema:
     in_query = [{"name": name, "in": "query", "schema": schema} for name, schema in operation.query.items()]
     # Inferflow's routes fail in shapes of their own.
     failure = {} if tag == "Inferflow" else {"content": {JSON: {"schema": {"$ref": "#/components/schemas/Error"}}}}
+    content = {kind: {"schema": reply} if reply and kind == JSON else {} for kind in operation.gives}
     return {
         "tags": [tag],
         "summary": operation.summary,
@@ -77,7 +80,7 @@ def _describe(operation: Operation, path: str, tag: str) -> Schema:
         "security": [] if operation.access == "open" else [{"key": []}, {}],
         "parameters": in_path + in_query,
         "responses": {
-            "200": {"description": "Success", "content": {media_type: {} for media_type in operation.gives}},
+            "200": {"description": "Success", "content": content},
             "default": {"description": "Failure", **failure},
         },
     }
@@ -85,11 +88,13 @@ def _describe(operation: Operation, path: str, tag: str) -> Schema:
 
 def _body_schemas() -> tuple[dict[object, Schema], Schema]:
     """Each body's schema, and the models that they refer to. Made together, so that equal names are told apart."""
-    bodies = dict.fromkeys(each.body for group in OPERATIONS.values() for each in group if each.body)
+    operations = [each for group in OPERATIONS.values() for each in group]
+    bodies = dict.fromkeys(body for each in operations for body in (each.body, each.reply) if body)
     schemas, shared = TypeAdapter.json_schemas(
         [(body, "validation", TypeAdapter(body)) for body in bodies], ref_template="#/components/schemas/{model}"
     )
-    for model in shared["$defs"].values():
+    requests = [model for title, model in shared["$defs"].items() if title.endswith("Body")]
+    for model in requests:
         for name in _EXAMPLES.keys() & model.get("required", ()):
             model["properties"][name]["examples"] = [_EXAMPLES[name]]
     return {body: schemas[body, "validation"] for body in bodies}, shared["$defs"]

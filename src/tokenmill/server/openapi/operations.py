@@ -13,6 +13,7 @@ from tokenmill.server.inferflow.requests import DEFAULT_MAX_TOKENS
 from tokenmill.server.openai.responses.schema import ResponsesBody
 from tokenmill.server.openai.schema import ChatBody, CompletionBody, Message
 from tokenmill.server.openai.tokenizing import DetokenizeBody, TokenizeChatBody, TokenizeTextBody
+from tokenmill.server.openapi import replies
 from tokenmill.server.retrieval.schema import DocumentBody, GenerateBody, SearchBody
 from tokenmill.telemetry.lookup import ORDERS
 
@@ -39,6 +40,7 @@ _UPLOAD: Schema = {
     "properties": {"file": {"type": "string", "format": "binary"}, "id": _TEXT, "metadata": _TEXT},
     "required": ["file"],
 }
+_STORED = replies.StoredDocument | replies.StoredFiles
 
 
 class InferflowQuery(BaseModel):
@@ -63,6 +65,7 @@ class Operation:
     paths: str
     summary: str
     body: Any = None  # a pydantic model, or a union of them
+    reply: Any = None  # likewise, for the JSON that it gives
     access: Access = "key"
     gives: tuple[str, ...] = (JSON,)
     query: Mapping[str, Schema] = field(default_factory=dict)
@@ -70,51 +73,80 @@ class Operation:
     names_model: bool = False  # whether the body takes `model`, which is read before its other fields
 
 
-def _to_model(paths: str, summary: str, body: Any, gives: tuple[str, ...] = (JSON,)) -> Operation:
-    return Operation("POST", paths, summary, body, gives=gives, names_model=True)
+def _to_model(paths: str, summary: str, body: Any, reply: Any, gives: tuple[str, ...] = (JSON,)) -> Operation:
+    return Operation("POST", paths, summary, body, reply, gives=gives, names_model=True)
 
 
 OPERATIONS: Mapping[str, tuple[Operation, ...]] = {
     "OpenAI": (
-        _to_model("/v1/chat/completions", "Answer a conversation", ChatBody, _JSON_OR_STREAM),
-        _to_model("/v1/completions", "Continue a prompt", CompletionBody, _JSON_OR_STREAM),
-        _to_model("/v1/responses", "Answer in the form of the Responses API", ResponsesBody, _JSON_OR_STREAM),
-        _to_model("/tokenize", "Turn a prompt or a conversation into token ids", TokenizeTextBody | TokenizeChatBody),
-        _to_model("/detokenize", "Turn token ids into text", DetokenizeBody),
-        Operation("GET", "/tokenizer_info", "Get a model's special tokens and chat template", query={"model": _TEXT}),
-        Operation("GET", "/v1/models", "List the served models"),
-        Operation("GET", "/v1/models/{name}", "Describe one model"),
+        _to_model("/v1/chat/completions", "Answer a conversation", ChatBody, replies.ChatReply, _JSON_OR_STREAM),
+        _to_model("/v1/completions", "Continue a prompt", CompletionBody, replies.CompletionReply, _JSON_OR_STREAM),
+        _to_model(
+            "/v1/responses",
+            "Answer in the form of the Responses API",
+            ResponsesBody,
+            replies.ResponsesReply,
+            _JSON_OR_STREAM,
+        ),
+        _to_model(
+            "/tokenize",
+            "Turn a prompt or a conversation into token ids",
+            TokenizeTextBody | TokenizeChatBody,
+            replies.Tokens,
+        ),
+        _to_model("/detokenize", "Turn token ids into text", DetokenizeBody, replies.Detokenized),
+        Operation(
+            "GET",
+            "/tokenizer_info",
+            "Get a model's special tokens and chat template",
+            reply=replies.TokenizerInfo,
+            query={"model": _TEXT},
+        ),
+        Operation("GET", "/v1/models", "List the served models", reply=replies.ModelList),
+        Operation("GET", "/v1/models/{name}", "Describe one model", reply=replies.ModelCard),
     ),
     "Encoders": (
-        _to_model("/v1/embeddings", "Embed texts", EmbeddingBody),
-        _to_model("/v1/rerank /v2/rerank", "Order texts by their relevance to a query", RerankBody),
-        _to_model("/v1/fill-mask", "Fill in masked tokens", FillMaskBody),
+        _to_model("/v1/embeddings", "Embed texts", EmbeddingBody, replies.EmbeddingReply),
+        _to_model(
+            "/v1/rerank /v2/rerank", "Order texts by their relevance to a query", RerankBody, replies.RerankReply
+        ),
+        _to_model("/v1/fill-mask", "Fill in masked tokens", FillMaskBody, replies.FillMaskReply),
     ),
     "Documents": (
-        Operation("GET", "/v1/documents", "List documents", access="reader", query=_PAGE),
-        Operation("POST", "/v1/documents", "Store a document", DocumentBody, "admin", form=_UPLOAD),
-        Operation("GET", "/v1/documents/{id}", "Get a document", access="reader"),
-        Operation("PUT", "/v1/documents/{id}", "Store or replace a document", DocumentBody, "admin", form=_UPLOAD),
-        Operation("DELETE", "/v1/documents/{id}", "Delete a document", access="admin"),
-        Operation("POST", "/v1/search", "Search the documents", SearchBody, "reader"),
+        Operation("GET", "/v1/documents", "List documents", reply=replies.DocumentPage, access="reader", query=_PAGE),
+        Operation("POST", "/v1/documents", "Store a document", DocumentBody, _STORED, "admin", form=_UPLOAD),
+        Operation("GET", "/v1/documents/{id}", "Get a document", reply=replies.WholeDocument, access="reader"),
         Operation(
-            "POST", "/generate /layar/gpt/generate", "Answer from documents", GenerateBody, "reader", _JSON_OR_STREAM
+            "PUT", "/v1/documents/{id}", "Store or replace a document", DocumentBody, _STORED, "admin", form=_UPLOAD
+        ),
+        Operation("DELETE", "/v1/documents/{id}", "Delete a document", reply=replies.DeletedDocument, access="admin"),
+        Operation("POST", "/v1/search", "Search the documents", SearchBody, replies.SearchReply, "reader"),
+        Operation(
+            "POST",
+            "/generate /layar/gpt/generate",
+            "Answer from documents",
+            GenerateBody,
+            replies.GenerateReply,
+            "reader",
+            _JSON_OR_STREAM,
         ),
     ),
     "Inferflow": (
+        # No reply is described: by default it is a series of JSON objects, under the same content type.
         Operation("GET POST PUT", "/ /process_query", "Answer a query", InferflowQuery, names_model=True),
         Operation(
             "GET POST PUT",
             "/chat/completions",
             "Answer a query, in OpenAI's style",
             InferflowQuery,
+            replies.ChatReply,
             gives=_JSON_OR_STREAM,
             names_model=True,
         ),
-        Operation("GET POST PUT", "/get_stat", "Get each model's counters"),
+        Operation("GET POST PUT", "/get_stat", "Get each model's counters", reply=replies.InferflowStat),
     ),
     "Monitoring": (
-        Operation("GET", "/health", "Check that the server can take work", access="open"),
+        Operation("GET", "/health", "Check that the server can take work", reply=replies.Health, access="open"),
         Operation("GET", "/metrics", "Get Prometheus metrics", gives=("text/plain",), query={"replica": _TEXT}),
         Operation("GET", "/stats", "Get the figures of a time window", query=_SCOPE),
         Operation("GET", "/stats/series", "Get the figures over time", query=_SCOPE),
