@@ -57,8 +57,7 @@ def send_traffic(client, model_name, pool):
 
 
 def photograph(page, folder):
-    page.screenshot(path=folder / "dashboard.png")
-    page.set_viewport_size(LAPTOP)
+    page.screenshot(path=folder / "dashboard.png", full_page=True, clip=LAPTOP | {"x": 0, "y": 0, "height": 1900})
     with page.expect_response("**/stats/series?*"):  # the charts take their colours from the next answer
         page.click("#theme")
     page.wait_for_timeout(1000)
@@ -78,7 +77,7 @@ def main():
         httpx.Client(base_url=server.url, timeout=None) as client,
         ThreadPoolExecutor(max(users for _, users in PHASES)) as pool,
     ):
-        page = browser.new_page(viewport=LAPTOP | {"height": 1440}, color_scheme="light")
+        page = browser.new_page(viewport=LAPTOP, color_scheme="light")
         page.set_default_timeout(PATIENCE_S * 1000)
         page.goto(f"{server.url}/dashboard#window=60")
         send_traffic(client, name, pool)

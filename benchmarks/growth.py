@@ -11,21 +11,8 @@ import sys
 from functools import partial
 from statistics import median
 
-from race import (
-    OURS,
-    PEER,
-    Record,
-    commands,
-    crowd,
-    decode_rate,
-    first_token_s,
-    new_parser,
-    print_row,
-    run,
-    serving,
-    show,
-    take_turns,
-)
+from race_rounds import Record, new_parser, print_row, run, show, take_turns
+from race_servers import OURS, PEER, commands, crowd, decode_rate, first_token_s, serving
 
 OUTPUT_TOKENS = 64
 CACHE_GRAIN = 256  # llama.cpp rounds its cache up to this

@@ -1,0 +1,136 @@
+"""The two servers of race.py and growth.py: how they are started, asked and timed."""
+
+import asyncio
+import os
+import random
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, closing, suppress
+from pathlib import Path
+from time import perf_counter
+
+import psutil
+
+from tokenmill.bench.client.protocols import Completions
+from tokenmill.bench.client.session import Session
+from tokenmill.bench.client.target import Target
+from tokenmill.bench.results import Trace
+from tokenmill.bench.workload.prompt import Prompt, TokenIds
+from tokenmill.checkpoint import open_checkpoint
+
+OURS, PEER = "Tokenmill", "llama.cpp"
+PATIENCE_S = 1800
+PROMPT_IDS = range(1000, 30_000)
+SAMPLING = {"temperature": 1.0, "top_k": 40, "top_p": 0.95, "ignore_eos": True}
+
+
+class RaceError(Exception):
+    """A server did something that would make its figures meaningless."""
+
+
+class _Stamped(Completions):
+    """A token may have no text of its own yet, so an answer's last chunk always counts. A stream can be watched."""
+
+    def __init__(self) -> None:
+        self.on_token: Callable[[Trace], None] = lambda _: None
+
+    def body(self, model, prompt):
+        return super().body(model, prompt) | SAMPLING | {"seed": prompt.content.ids[0]}
+
+    def read(self, line, arrived_s, trace):
+        closed = super().read(line, arrived_s, trace)
+        if trace.chunks_s:
+            self.on_token(trace)
+        return closed
+
+    def _count_chars(self, choice):
+        return super()._count_chars(choice) or bool(choice.get("finish_reason"))
+
+
+class Server:
+    def __init__(self, process: psutil.Popen, port: int, seed: int) -> None:
+        self.session = Session(Target(f"127.0.0.1:{port}"), _Stamped(), PATIENCE_S)
+        self.start_s = 0.0
+        self._process, self._random = process, random.Random(seed)
+
+    async def answer_first(self, launched: float) -> None:
+        root = self.session.target.root
+        while (await self.session.get(f"{root}/health"))[0] != 200:
+            if self._process.poll() is not None or perf_counter() > launched + PATIENCE_S:
+                raise RaceError("it did not start")
+            await asyncio.sleep(0.02)
+        self.session.model = (await self.session.get(f"{root}/v1/models"))[1]["data"][0]["id"]
+        await self.ask(8, 2)
+        self.start_s = perf_counter() - launched
+
+    async def ask(self, tokens_in: int, tokens_out: int) -> Trace:
+        trace = await self.session.send(Prompt(TokenIds(self._random.choices(PROMPT_IDS, k=tokens_in)), tokens_out))
+        if trace.error:
+            raise RaceError(trace.error_message)
+        if (counted := (trace.input_tokens, trace.output_tokens)) != (tokens_in, tokens_out):
+            raise RaceError(f"it was asked for {tokens_in} tokens in and {tokens_out} out, and counted {counted}")
+        return trace
+
+    def peak_mib(self) -> float:
+        family = [self._process, *self._process.children(recursive=True)]
+        reports = [Path(f"/proc/{each.pid}/status").read_text() for each in family]
+        return sum(int(found) for report in reports for found in re.findall(r"VmHWM:\s*(\d+)", report)) / 1024
+
+
+def commands(peer: Path, model: Path, threads: int, users: int = 16, cache_tokens: int = 8192) -> dict[str, list[str]]:
+    """llama.cpp gets the settings that served it best all round."""
+    ours = f"--threads {threads} --max-concurrent {users} --kv-cache-tokens {cache_tokens} --devices cpu --draft none"
+    stored = open_checkpoint(str(model)).tensors["blk.0.attn_output.weight"].dtype
+    if stored in ("F32", "F16", "BF16"):  # left to itself, Tokenmill would quantise them
+        ours += f" --weights {stored}"
+    theirs = f"-t {threads} -np {users} -c {cache_tokens} -kvu -fa on -cram 0 -ngl 0"
+    return {
+        OURS: [sys.executable, "-m", "tokenmill", "serve", str(model), *ours.split()],
+        PEER: [str(peer), "-m", str(model), *theirs.split()],
+    }
+
+
+@asynccontextmanager
+async def serving(command: list[str], seed: int) -> AsyncIterator[Server]:
+    """A warm server on a free loopback port. If it fails, the error ends with its log."""
+    with socket.create_server(("127.0.0.1", 0)) as finder:
+        port = finder.getsockname()[1]
+    with tempfile.TemporaryFile() as log:
+        launched, address = perf_counter(), ["--host", "127.0.0.1", "--port", str(port)]
+        process = psutil.Popen([*command, *address], stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0)
+        try:
+            server = Server(process, port, seed)
+            with closing(server.session):
+                await server.answer_first(launched)
+                await server.ask(64, 8)
+                yield server
+        except RaceError as error:
+            log.seek(0)
+            ending = log.read()[-800:].decode(errors="replace")
+            raise RaceError(f"{' '.join(command)}\nfailed: {error}. Its log ends:\n{ending}") from None
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def first_token_s(trace: Trace) -> float:
+    return trace.chunks_s[0] - trace.sent_s
+
+
+def decode_rate(trace: Trace) -> float:
+    if (writing_s := trace.chunks_s[-1] - trace.chunks_s[0]) == 0:
+        raise RaceError("it sent a whole answer at once, so decoding cannot be timed")
+    return (trace.output_tokens - 1) / writing_s
+
+
+async def crowd(server: Server, users: int) -> tuple[float, list[Trace]]:
+    """Output tokens a second, from the first request to the end of the last answer."""
+    start = perf_counter()
+    traces = await asyncio.gather(*(server.ask(128, 64) for _ in range(users)))
+    return users * 64 / (perf_counter() - start), traces
