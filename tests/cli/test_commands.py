@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import select
 import signal
 import socket
@@ -120,6 +121,15 @@ def test_an_answer_cannot_give_a_terminal_orders(is_terminal, shown, capsys, mon
     monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
     output.write("\x1b[2J\ta\n")
     assert capsys.readouterr().out == shown
+
+
+def test_the_plans_in_the_manual_are_what_the_command_prints(pytestconfig, monkeypatch):
+    monkeypatch.chdir(pytestconfig.rootpath)
+    examples = re.findall(r"^\$ tokenmill (.+)\n([^$`]+)", Path("docs/capacity.md").read_text(), re.MULTILINE)
+    assert examples
+    machine = {"TOKENMILL_DEVICES": "cpu", "TOKENMILL_THREADS": "2"}
+    for command, shown in examples:
+        assert shown.removeprefix("...").strip() in run_tokenmill(*command.split(), env=machine).stdout
 
 
 def test_generate_prints_only_the_completion():
