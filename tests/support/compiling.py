@@ -30,7 +30,7 @@ from tokenmill.backends.cuda.weights.matrix import Matrix
 from tokenmill.model.forward import record_forward
 from tokenmill.model.tensors import TensorFinder
 from tokenmill.ops.backend import KvPool
-from tokenmill.ops.batch import DRAW, Batch
+from tokenmill.ops.batch import DRAW, Batch, EncoderBatch
 from tokenmill.ops.weights import Encoding
 from tokenmill.spec import resolve_spec
 
@@ -41,6 +41,7 @@ FAMILIES = {
     "llama": {},
     "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2},
     "gemma2": {"head_dim": 256, "num_attention_heads": 16, "sliding_window": 4096},
+    "bert": {"type_vocab_size": 2},
     "bloom": {"n_head": 32, "n_layer": 2},
     "t5": {"d_model": 4096, "d_ff": 10240, "d_kv": 64, "num_heads": 64, "num_layers": 2, "num_decoder_layers": 2},
 }
@@ -106,7 +107,10 @@ def run_step(family, weights, kv_cache, tokens):
     program = Program(graph, EmptyWeights(encodings, META), kv_cache, PROCESSORS)
     device = SimpleNamespace(memory=META, pinned=lambda shape, dtype: torch.empty(shape, dtype=dtype, device=META))
     cache = KvCache(graph.kv_shape, KvPool(kv_cache, 512), device, None)
-    inputs = Inputs(batch_of(int(tokens)), program.demands, cache.blocks, least_rows=1)
+    batch = batch_of(int(tokens))
+    if spec.blocks.network == "encoder":
+        batch = EncoderBatch(batch.token_ids, batch.chunks[:, 1])
+    inputs = Inputs(batch, program.demands, cache.blocks, least_rows=int(program.is_capturable))
     sections = inputs.views(torch.empty(inputs.words, dtype=torch.int32, device=META))
     program.run(sections, inputs.blocks, cache.layers, probed=True)
 

@@ -22,18 +22,20 @@ VARIANTS = {
         "mixtral:BF16:F16:256",
         "gemma2:BF16:F16:8",
         "gemma2:BF16:Q8:2048",
+        "gemma2:BF16:F16:2048",
         "bloom:F16:F16:2048",
         "t5:F32:F32:8",
     ],
 }
 
 
-def compile_cases(capability, cases):
+def compile_cases(capability, cases, may_spill=False):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, Path(__file__).parents[2] / "support/compiling.py", str(capability), *cases]
     kernels = [json.loads(line) for line in subprocess.check_output(command, env=environment, text=True).splitlines()]
     assert kernels
-    assert [each for each in kernels if each["shared_bytes"] > SHARED_BYTES[capability] or each["spilled_bytes"]] == []
+    assert [each for each in kernels if each["shared_bytes"] > SHARED_BYTES[capability]] == []
+    assert may_spill or [each for each in kernels if each["spilled_bytes"]] == []
     return kernels
 
 
@@ -50,3 +52,10 @@ def test_every_kernel_compiles(capability):
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_every_variant_compiles(capability, variants):
     compile_cases(capability, VARIANTS[variants])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_prompts_without_a_block_table_or_with_a_distance_bias_fit_shared_memory(capability):
+    """Attention that is not causal spills a few registers on Ampere. That costs time, but the kernel still starts."""
+    compile_cases(capability, ["bert:BF16:F16:2048", "t5:BF16:F16:2048"], may_spill=True)

@@ -151,6 +151,14 @@ def _bulk(head_dim: int, dtype: torch.dtype) -> int:
     return max(1, power_of_two(head_dim) // 128) * (4 if dtype == torch.float32 else 1)
 
 
+def _prefill_stages(head_bytes: int, has_table: bool, rules: Rules) -> int:
+    """So few that their buffers fit the 99 KiB of shared memory that the smaller chips have."""
+    if rules.reach:  # each stage would hold a whole tile of the distance bias
+        return 1
+    stages = min(TUNING.prefill_stages, 3) if head_bytes > 256 else TUNING.prefill_stages
+    return stages if has_table else ceil_div(stages, 2)  # looking up blocks takes every other stage
+
+
 def attend(
     queries: Tensor,
     cache: LayerCache,
@@ -174,7 +182,9 @@ def attend(
 
     if len(tall_tiles):
         height = tall_tile(rules.head_dim, queries.dtype)
-        launch(tall_tiles, height, out, None, 8 if height * tile_dims >= 128 * 128 else 4, TUNING.prefill_stages)
+        warps = 8 if height * tile_dims >= 128 * 128 or rules.reach else 4
+        stages = _prefill_stages(tile_dims * cache.elements.itemsize, table is not None, rules)
+        launch(tall_tiles, height, out, None, warps, stages)
     if not len(short_tiles):
         return
     wanted = power_of_two(ceil_div(TUNING.decode_programs * processors, len(short_tiles) * rules.kv_heads))

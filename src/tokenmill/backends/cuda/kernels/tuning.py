@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass
 class Tuning:
-    """`benchmarks/gpu.py --tune NAME=VALUE` tries others. Programs are counted per multiprocessor."""
+    """`benchmarks/gpu/run.py --tune NAME=VALUE` tries others. Programs are counted per multiprocessor."""
 
     product_outputs: int = 64  # rows of the matrix in a program's tile
     product_warps: int = 4
