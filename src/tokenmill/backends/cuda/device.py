@@ -1,7 +1,9 @@
 """All that only a real GPU can run, and its stand-in for Triton's interpreter, which works on the host's memory."""
 
+import gc
 import math
 import mmap
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +19,7 @@ from tokenmill.config.gpus import INTERPRETER_BYTES
 
 Work = Callable[[], object]
 _PORTABLE_AND_MAPPED = 1 | 2  # flags of cudaHostRegister
+_CAPTURING = threading.Lock()  # PyTorch allows a process one capture at a time
 
 
 class Mark(Protocol):
@@ -100,15 +103,29 @@ class _Stream:
     def capture(self, work: Work) -> Work:
         # Not `torch.cuda.graph`, which waits for the whole device: that would break another thread's capture.
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(self._pool, capture_error_mode="thread_local")
-        try:
-            work()
-        finally:
-            graph.capture_end()
+        with _CAPTURING, _no_collection():
+            torch.cuda.empty_cache()  # a graph has its own pool, and while capturing nothing cached can make room
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
         return graph.replay
 
     def forget_captures(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()  # one whose graphs are all gone cannot be used again
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Collecting a closed model destroys its graphs and unpins its memory, either of which would spoil a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Interpreter:
