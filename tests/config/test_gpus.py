@@ -32,7 +32,7 @@ def driver(generations=(9,), version=13000, init_status=0):
 
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
-    def set_up(library, torch_cuda="'13.0'", installed=("torch", "triton")):
+    def set_up(library, torch_cuda="'13.0'", installed=("torch", "triton"), tools=("gcc", "Python.h")):
         def open_library(name):
             if library is None or name != "libcuda.so.1":
                 raise OSError(name)
@@ -40,7 +40,12 @@ def machine(monkeypatch, tmp_path):
 
         (tmp_path / "version.py").write_text(f"debug = False\ncuda: Optional[str] = {torch_cuda}\nhip = '6.1'\n")
         package = SimpleNamespace(origin=str(tmp_path / "__init__.py"))
-        monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+        for name in tools:
+            (tmp_path / name).touch(0o755)
+        for name in ("TRITON_INTERPRET", "CC"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("PATH", str(tmp_path))
+        monkeypatch.setattr(gpus, "sysconfig", SimpleNamespace(get_path=lambda *_: tmp_path))
         monkeypatch.setattr(gpus, "find_spec", lambda name: package if name in installed else None)
         monkeypatch.setattr(gpus.ctypes, "CDLL", open_library)
 
@@ -62,6 +67,8 @@ def test_cards_that_are_too_old_are_left_out(machine):
         (driver(init_status=803), {}, "cuInit gave error 803"),
         (driver(version=12040), {}, "needs CUDA 13, and the NVIDIA driver offers 12"),
         (driver(generations=(7,)), {}, "compute capability 8.0"),
+        (driver(), {"tools": ["Python.h"]}, "C compiler"),
+        (driver(), {"tools": ["clang"]}, "Python's headers"),
     ],
 )
 def test_each_cause_is_named_with_a_remedy(machine, library, options, message):

@@ -3,6 +3,8 @@
 import ctypes
 import os
 import re
+import shutil
+import sysconfig
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -43,8 +45,19 @@ def find_gpus() -> list[Gpu]:
         )
     indices = range(driver.integer("cuDeviceGetCount"))
     if usable := [driver.describe(index) for index in indices if driver.generation(index) >= _OLDEST_GENERATION]:
+        _require_compiler()
         return usable
     raise SettingsError("No GPU here has compute capability 8.0 (Ampere) or later. Use --devices cpu.")
+
+
+def _require_compiler() -> None:
+    """Without one, Triton would fail at its first launch, after all weights are loaded."""
+    has_headers = Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists()
+    if not (os.environ.get("CC") or (has_headers and any(map(shutil.which, ("gcc", "clang"))))):
+        raise SettingsError(
+            "Triton builds its launchers with a C compiler and Python's headers. "
+            "Install them (on Debian, gcc and python3-dev), name a compiler in CC, or use --devices cpu."
+        )
 
 
 def _torch_cuda_version() -> int | None:
