@@ -99,7 +99,7 @@ def test_ways_to_name_a_folder(folder, monkeypatch, source):
     assert (checkpoint.name, len(checkpoint.tensors)) == ("my-model", len(TENSORS))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 def test_a_config_saved_on_windows(folder, encoding):
     (folder / "config.json").write_bytes(CONFIG.replace(", ", ",\r\n").encode(encoding))
     assert open_checkpoint(str(folder)).config == {"model_type": "llama", "note": "é"}
@@ -113,6 +113,7 @@ def test_weights_are_needed_only_when_asked_for(folder):
 
 
 BAD_FILES = {
+    "no tensors": ("model.safetensors", with_header({}), "holds no tensors"),
     "empty": ("model.safetensors", b"", "has 0 bytes"),
     "truncated": ("model.safetensors", save(TENSORS)[:-1], "would end at byte"),
     "pointer": ("model.safetensors", b"version https://git-lfs.github.com/spec/v1\noid sha256:0", "git lfs pull"),

@@ -115,7 +115,8 @@ def test_pickles_that_would_exhaust_an_unpickler(tmp_path):
     far_memo = pickle.EMPTY_DICT + pickle.LONG_BINPUT + b"\xff\xff\xff\x7f" + pickle.STOP
     deep_key = pickle.EMPTY_DICT + pickle.NONE + pickle.TUPLE1 * 100_000 + pickle.NONE + pickle.SETITEM + pickle.STOP
     for pickled in (far_memo, deep_key):
-        assert opened(tmp_path, archive(pickled)).tensors == {}
+        with pytest.raises(ModelError, match="holds no tensors"):
+            opened(tmp_path, archive(pickled))
 
 
 @both_containers

@@ -1,6 +1,5 @@
 """Reading files that may be missing, damaged or not what their name says."""
 
-import codecs
 import json
 import math
 import os
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.config.encodings import detect_encoding
 from tokenmill.errors import ModelError
 
 MAX_HEADER_BYTES = 256 << 20  # for anything that is read whole; the largest tokenizer.json files have about 35 MB
@@ -117,11 +117,9 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or what a byte order mark announces: Windows editors add one."""
     data = read_bytes(path)
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return data.decode(encoding)
+        return data.decode(detect_encoding(data))
     except UnicodeDecodeError as error:
         raise ModelError(f"{path} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from None
 

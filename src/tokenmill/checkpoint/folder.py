@@ -81,7 +81,11 @@ def read_weights(path: Path) -> Mapping[str, StoredTensor]:
 def _read_shard(path: Path) -> Mapping[str, StoredTensor]:
     file = ModelFile(path)
     if path.suffix == ".safetensors" or file.read(8, 1) == b"{":
-        return read_safetensors(file)
-    from tokenmill.checkpoint.pytorch import read_pytorch  # zipfile is slow to import
+        tensors = read_safetensors(file)
+    else:
+        from tokenmill.checkpoint.pytorch import read_pytorch  # zipfile is slow to import
 
-    return read_pytorch(file)
+        tensors = read_pytorch(file)
+    if not tensors:
+        raise ModelError(f"{path} holds no tensors at its top level. Save the model's own state dict in it.")
+    return tensors
