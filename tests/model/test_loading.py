@@ -6,7 +6,7 @@ import pytest
 from support.gguf_files import write_gguf
 from support.models import SMOL, edit_tensors, logits_of, write_tiny_llama
 from tokenmill import LLM, ModelError
-from tokenmill.config.settings import ModelSettings
+from tokenmill.config.settings import ModelSettings, RetrievalSettings
 from tokenmill.runner.blueprint import draw_blueprint
 
 IDS = np.random.default_rng(0).integers(0, 300, 1200).tolist()
@@ -66,6 +66,13 @@ def test_each_type_uses_its_budget_of_bits_and_no_more(weights, budget):
     assert tables == ["Q8"], "the tied embedding and head are held once, as Q8"
 
 
+@pytest.mark.parametrize(("weights", "label", "types"), [("auto", "Q8+F16", {"Q8", "F16"}), ("Q8", "Q8", {"Q8"})])
+def test_an_embedders_label_names_every_type_that_auto_chose(weights, label, types):
+    precision = draw_blueprint(ModelSettings(source=RetrievalSettings.embedder, weights=weights)).precision
+    assert precision.label == label
+    assert {each.dtype for matrix, each in precision.encodings.items() if matrix.layer is not None} == types
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [
@@ -82,15 +89,21 @@ def test_a_config_that_we_cannot_honour_is_refused_by_name(tmp_path, config, mes
         LLM(write_tiny_llama(tmp_path, vocab_size=300, **config))
 
 
-def test_missing_misshapen_and_surplus_tensors_are_listed_in_one_message(tmp_path):
+def test_missing_misshapen_integer_and_surplus_tensors_are_listed_in_one_message(tmp_path):
     def damage(tensors):
         del tensors["model.layers.0.mlp.up_proj.weight"]
         tensors["model.norm.weight"] = np.ones(5, np.float32)
         tensors["model.layers.1.self_attn.q_norm.weight"] = np.ones(16, np.float32)
+        tensors["model.layers.1.mlp.up_proj.weight"] = np.ones((160, 96), np.int8)
 
     with pytest.raises(ModelError) as caught:
         LLM(edit_tensors(write_tiny_llama(tmp_path, vocab_size=300), damage))
-    for expected in ("layers.0.mlp.up_proj.weight is missing", "norm.weight has the shape [5], not [96]", "q_norm"):
+    for expected in (
+        "layers.0.mlp.up_proj.weight is missing",
+        "norm.weight has the shape [5], not [96]",
+        "q_norm",
+        "layers.1.mlp.up_proj.weight is stored as I8",
+    ):
         assert expected in str(caught.value)
 
 

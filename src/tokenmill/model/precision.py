@@ -45,7 +45,13 @@ def choose_precision(graph: Graph, settings: ModelSettings, default: str) -> Pre
         else Encoding(dtype)
         for matrix, dtype in dtypes.items()
     }
-    return Precision("F16" if small and len(small) == len(quantised) else main, encodings, len(small))
+    return Precision("F16" if small and len(small) == len(quantised) else _label(main, settings), encodings, len(small))
+
+
+def _label(main: str, settings: ModelSettings) -> str:
+    """`auto` may mix types, as in Q8+F16. A type that was asked for by name keeps its name."""
+    others = settings.weight_overrides.values() if settings.weights == "auto" else ()
+    return "+".join([main, *sorted({*others} - {main, "auto"})])
 
 
 def _as_stored(matrices: list[Weight]) -> Precision:

@@ -14,7 +14,7 @@ from tokenmill.errors import ModelError
 from tokenmill.model.views import Part, Picked, Reshaped, Transposed
 from tokenmill.ops.graph import Projection
 from tokenmill.ops.weights import Weight
-from tokenmill.quant import dequantize
+from tokenmill.quant import STORED_TYPES, dequantize
 from tokenmill.spec.schema import TensorNames
 from tokenmill.types.tensor import StoredTensor
 
@@ -116,6 +116,9 @@ class TensorFinder:
             return None
         self._unused.difference_update(spellings)  # a tied tensor may be stored under each of its names
         tensor = self._tensors[name]
+        if tensor.dtype not in STORED_TYPES:
+            self._problems[f"{name} is stored as {tensor.dtype}, not as floats"] = None
+            return None
         if (found := tuple(tensor.shape)) == shape:
             return tensor
         if found == (1, *shape) or shape == (1, *found):  # one row, stored as a matrix or as a vector

@@ -37,6 +37,7 @@ _FORMATS = {
     "Q2_K": _Format(256, 84, superblocks.q2_k),
     "IQ4_XS": _Format(256, 136, superblocks.iq4_xs),
 }
+STORED_TYPES = tuple(_FORMATS)
 
 
 def _format(dtype: str) -> _Format:
