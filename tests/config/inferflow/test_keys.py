@@ -161,7 +161,7 @@ def test_a_listed_model_needs_its_section_and_a_folder(load):
         load({"model_dir": ""}, {"models": "a, lama"}, model__llama={"model_dir": "."})
 
 
-def test_where_a_models_files_are_looked_for(load, tmp_path):
+def test_where_a_models_files_are_looked_for(load, tmp_path, monkeypatch):
     def model(**keys):
         ini = load({"model_dir": "models\\a\\", **keys})
         return ini.settings.models[0].source, ini.settings.models[0].model_dir, " ".join(ini.warnings)
@@ -174,6 +174,8 @@ def test_where_a_models_files_are_looked_for(load, tmp_path):
     (folder / "spec.json").touch()
     assert model(model_specification_file="spec.json") == (str(folder / "spec.json"), folder, "")
     assert model(model_dir="../models/a")[0] == str(folder)  # as seen from release/, where Inferflow's program was
+    monkeypatch.setenv("HOME", str(folder.parent))
+    assert model(model_dir="~/a")[0] == str(folder)
 
 
 def test_a_second_file_supplies_the_environment(tmp_path):

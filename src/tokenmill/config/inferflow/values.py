@@ -105,7 +105,7 @@ class Values:
 
         `..` is collapsed as text: Inferflow's files lead through a folder that need not exist.
         """
-        text = self.text(key).replace("\\", "/")
+        text = os.path.expanduser(self.text(key).replace("\\", "/"))  # noqa: PTH111 - Path's raises for an unknown user
         if not text:
             return None
         candidates = [Path(os.path.normpath(base / text)) for base in bases]
