@@ -25,7 +25,7 @@ from queue import SimpleQueue
 
 import torch
 from peer import Transformers, measure_limits
-from random_llama import LLAMA_3_8B, TINY, layer_shapes, write_model
+from random_llama import TINY, layer_shapes, read_shape, write_model
 
 from tokenmill.backends.cuda.kernels.tuning import TUNING
 from tokenmill.config.gpus import find_gpus
@@ -177,9 +177,10 @@ def main():
     if gpu is None or (gpu.is_interpreted and not arguments.tiny):
         raise SystemExit(f"There is no GPU {arguments.device}. In Triton's interpreter, only --tiny can run.")
     device = torch.device("cpu") if gpu.is_interpreted else torch.device("cuda", gpu.index)
-    shape, cases = LLAMA_3_8B, [case for case in CASES if any(text in case.name for text in arguments.only or [""])]
+    shape = read_shape("llama-3-8b") | (TINY if arguments.tiny else {})
+    cases = [case for case in CASES if any(text in case.name for text in arguments.only or [""])]
     if arguments.tiny:
-        shape, cases = TINY, [replace(c, users=min(c.users, 2), prompt=3, output=min(c.output, 3)) for c in cases]
+        cases = [replace(c, users=min(c.users, 2), prompt=3, output=min(c.output, 3)) for c in cases]
     shape = shape | {"num_hidden_layers": arguments.layers or shape["num_hidden_layers"]}
 
     folder, limits = write_model(arguments.folder, shape, device), measure_limits(device, 2 * shape["hidden_size"])

@@ -18,15 +18,9 @@ from support.server import run_tokenmill, running_server, wait_for
 from tokenmill.cli.plan import parse_size, plan
 from tokenmill.errors import SettingsError
 
-LLAMA_3_8B = {
-    "model_type": "llama", "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336,
-    "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192,
-    "rms_norm_eps": 1e-5, "rope_theta": 500000.0, "tie_word_embeddings": False,
-}  # fmt: skip
-YI_34B = LLAMA_3_8B | {
-    "vocab_size": 64000, "hidden_size": 7168, "intermediate_size": 20480, "num_hidden_layers": 60,
-    "num_attention_heads": 56, "max_position_embeddings": 4096,
-}  # fmt: skip
+SHAPES = Path(__file__).parents[2] / "benchmarks/gpu/shapes"  # each is a config and nothing else
+LARGE = SHAPES / "llama-3-8b"
+ON_24_GB = [f"yi={SHAPES / 'yi-34b'}", "--devices", "0", "--memory", "24GB", "--host-memory", "64GB"]
 
 
 def run_plan(*arguments):
@@ -41,39 +35,23 @@ def figures(*arguments):
     return json.loads(run_plan(*arguments, "--json"))
 
 
-@pytest.fixture(scope="module")
-def large(tmp_path_factory):
-    """A config and nothing else."""
-    folder = tmp_path_factory.mktemp("large")
-    (folder / "config.json").write_text(json.dumps(LLAMA_3_8B))
-    return folder
-
-
-@pytest.fixture(scope="module")
-def on_24_gb(tmp_path_factory):
-    """The arguments for a 34B model."""
-    folder = tmp_path_factory.mktemp("34b")
-    (folder / "config.json").write_text(json.dumps(YI_34B))
-    return [f"yi={folder}", "--devices", "0", "--memory", "24GB", "--host-memory", "64GB"]
-
-
-def test_a_34b_model_fits_24_gb_with_q3h_and_with_whatever_else_is_advised(on_24_gb):
-    refused = figures(*on_24_gb)
+def test_a_34b_model_fits_24_gb_with_q3h_and_with_whatever_else_is_advised():
+    refused = figures(*ON_24_GB)
     assert (refused["fits"], refused["models"][0]["weights"]) == (False, "BF16")
     assert refused["models"][0]["parameters"] == 34_388_917_248
     dtype, layers = re.fullmatch(
         r"It would fit with --weights (\w+), or with --cpu-layers (\d+)\.", refused["advice"]
     ).groups()
     assert dtype == "Q3H"
-    assert [figures(*on_24_gb, "--cpu-layers", int(layers) - fewer)["fits"] for fewer in (0, 1)] == [True, False]
-    found = figures(*on_24_gb, "--weights", "Q3H", "--kv-cache", "Q8")
+    assert [figures(*ON_24_GB, "--cpu-layers", int(layers) - fewer)["fits"] for fewer in (0, 1)] == [True, False]
+    found = figures(*ON_24_GB, "--weights", "Q3H", "--kv-cache", "Q8")
     assert found["max_users"] >= 4
     assert found["weight_bytes"] < found["memories"][1]["total_bytes"] <= found["memory_bytes"] == 24 * 10**9
 
 
-def test_placement_moves_bytes_from_the_gpus_table_to_the_hosts(on_24_gb):
+def test_placement_moves_bytes_from_the_gpus_table_to_the_hosts():
     def totals(*flags):
-        arguments = [*on_24_gb, "--weights", "Q3H", "--kv-cache-tokens", 4096, *flags]
+        arguments = [*ON_24_GB, "--weights", "Q3H", "--kv-cache-tokens", 4096, *flags]
         memories, text = figures(*arguments)["memories"], run_plan(*arguments)
         for memory, table in zip(memories, re.findall(r"Memory of .*?Available", text, re.DOTALL), strict=True):
             *parts, total = (float(size.replace(",", "")) for size in re.findall(r" ([\d,]+\.\d)\n", table))
@@ -88,15 +66,15 @@ def test_placement_moves_bytes_from_the_gpus_table_to_the_hosts(on_24_gb):
 
 
 @pytest.mark.parametrize("devices", ["0;1", "0&1", "cpu:0;cpu:1", "cpu:0&cpu:1"])
-def test_each_of_two_devices_holds_about_half(large, devices):
-    (model,) = figures(large, "--devices", devices, "--memory", "80GB")["models"]
-    (whole,) = figures(large, "--devices", devices[: len(devices) // 2], "--memory", "80GB")["models"]
+def test_each_of_two_devices_holds_about_half(devices):
+    (model,) = figures(LARGE, "--devices", devices, "--memory", "80GB")["models"]
+    (whole,) = figures(LARGE, "--devices", devices[: len(devices) // 2], "--memory", "80GB")["models"]
     for key in ("weight_bytes", "kv_bytes_per_token"):
         assert all(0.4 < share[key] / whole[key] < 0.6 for share in model["shares"])
 
 
-def test_a_draft_model_is_planned_too(large):
-    found = figures(f"big={large}", "--draft", SMOL, "--memory", "24GiB", "--max-context", 1024)
+def test_a_draft_model_is_planned_too():
+    found = figures(f"big={LARGE}", "--draft", SMOL, "--memory", "24GiB", "--max-context", 1024)
     assert [(model["name"], model["max_context"]) for model in found["models"]] == [
         ("big", 1024),
         ("big's draft", 1024),
@@ -134,14 +112,14 @@ def test_the_json_for_one_model():
         (["--kv-cache-tokens", 20000], 2),
     ],
 )
-def test_users_follow_the_flags_of_serve(large, flags, users):
-    found = figures(large, "--memory", "24GiB", "--weights", "F16", "--port", 9000, *flags)
+def test_users_follow_the_flags_of_serve(flags, users):
+    found = figures(LARGE, "--memory", "24GiB", "--weights", "F16", "--port", 9000, *flags)
     assert found["models"][0]["parameters"] == 8_030_261_248
     assert found["max_users"] == users
 
 
-def test_several_models_share_the_memory(large):
-    found = figures(f"a={large}", f"b={large}", "--memory", "48GiB", "--weights", "F16")
+def test_several_models_share_the_memory():
+    found = figures(f"a={LARGE}", f"b={LARGE}", "--memory", "48GiB", "--weights", "F16")
     assert [(model["name"], model["max_users"]) for model in found["models"]] == [("a", 8), ("b", 8)]
     assert "max_users" not in found
 
@@ -156,8 +134,8 @@ def test_an_ini_file_is_planned_as_it_would_be_served(tiny_model, tmp_path):
     assert [model[key] for key in ("name", "weights", "max_context", "kv_cache")] == ["small", "F32", 512, "Q8"]
 
 
-def test_the_table_shows_the_figures_of_the_json_and_its_assumptions(large):
-    arguments = (f"big={large}", "--memory", "24GiB")
+def test_the_table_shows_the_figures_of_the_json_and_its_assumptions():
+    arguments = (f"big={LARGE}", "--memory", "24GiB")
     text, (model,) = run_plan(*arguments), figures(*arguments)["models"]
     for dtype, size in [*model["weight_bytes_by_type"].items(), *model["kv_bytes_per_token_by_type"].items()]:
         assert re.search(rf"^  {dtype}( \(chosen\))? +{size:,} ", text, re.MULTILINE)
@@ -171,10 +149,10 @@ def test_the_table_shows_the_figures_of_the_json_and_its_assumptions(large):
     ("memory", "fits", "verdict"),
     [("8GiB", False, "This does not fit. It would fit with --weights Q6."), ("9GiB", True, "cannot hold one context")],
 )
-def test_too_little_memory_is_an_answer_with_a_remedy(large, memory, fits, verdict):
-    found = figures(large, "--memory", memory)
+def test_too_little_memory_is_an_answer_with_a_remedy(memory, fits, verdict):
+    found = figures(LARGE, "--memory", memory)
     assert (found["fits"], found["max_users"]) == (fits, 0)
-    assert verdict in run_plan(large, "--memory", memory)
+    assert verdict in run_plan(LARGE, "--memory", memory)
 
 
 @pytest.mark.parametrize(

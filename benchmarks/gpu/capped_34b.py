@@ -1,14 +1,12 @@
 """Holds `tokenmill plan` to a real run: Yi-34B's shape in Q3H, on a GPU that is capped at 24 GB.
 
-python benchmarks/capped_34b.py
+python benchmarks/gpu/capped_34b.py
 
 The weights are random, and all tensors are read from the same 1 GB of a temporary file. As many users as the plan
 promises fill their whole contexts at once. The exit status is 1 if the run does not bear the plan out.
 """
 
 import argparse
-import json
-import math
 import sys
 import tempfile
 from contextlib import closing
@@ -16,7 +14,7 @@ from pathlib import Path
 from queue import SimpleQueue
 
 import numpy as np
-import tokenizers
+from random_llama import TINY, read_shape, write_overlapping_model
 
 from tokenmill.cli.plan import parse_size
 from tokenmill.config.gpus import find_gpus
@@ -25,48 +23,6 @@ from tokenmill.llm.host import ModelHost
 from tokenmill.llm.plan import plan
 from tokenmill.types.request import Request
 from tokenmill.types.sampling import SamplingParams
-
-YI_34B = {
-    "model_type": "llama", "vocab_size": 64000, "hidden_size": 7168, "intermediate_size": 20480,
-    "num_hidden_layers": 60, "num_attention_heads": 56, "num_key_value_heads": 8, "max_position_embeddings": 4096,
-    "rms_norm_eps": 1e-5, "rope_theta": 5e6, "tie_word_embeddings": False,
-}  # fmt: skip
-TINY = YI_34B | {
-    "vocab_size": 256, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2,
-    "num_key_value_heads": 1, "max_position_embeddings": 16,
-}  # fmt: skip
-
-
-def tensor_shapes(config):
-    width, inner, vocabulary = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
-    kv_width = width // config["num_attention_heads"] * config["num_key_value_heads"]
-    layer = {"input_layernorm": [width], "post_attention_layernorm": [width], "mlp.down_proj": [width, inner]}
-    layer |= {f"self_attn.{kind}_proj": [kv_width if kind in "kv" else width, width] for kind in "qkvo"}
-    layer |= {f"mlp.{kind}_proj": [inner, width] for kind in ("gate", "up")}
-    shapes = {"model.embed_tokens": [vocabulary, width], "lm_head": [vocabulary, width], "model.norm": [width]}
-    layers = range(config["num_hidden_layers"])
-    return shapes | {f"model.layers.{index}.{name}": shape for index in layers for name, shape in layer.items()}
-
-
-def write_model(folder, config):
-    """Every tensor starts at the same byte."""
-    sizes = {name: (shape, 2 * math.prod(shape)) for name, shape in tensor_shapes(config).items()}
-    table = {
-        f"{name}.weight": {"dtype": "F16", "shape": shape, "data_offsets": [0, size]}
-        for name, (shape, size) in sizes.items()
-    }
-    header, largest = json.dumps(table).encode(), max(size for _, size in sizes.values())
-    values = np.random.default_rng(0).standard_normal(largest // 2, np.float32) * config["hidden_size"] ** -0.5
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        file.write(values.astype(np.float16).data)
-    (folder / "config.json").write_text(json.dumps(config))
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = tokenizers.Tokenizer(
-        tokenizers.models.BPE({letter: index for index, letter in enumerate(alphabet)}, [])
-    )
-    tokenizer.pre_tokenizer, tokenizer.decoder = tokenizers.pre_tokenizers.ByteLevel(), tokenizers.decoders.ByteLevel()
-    tokenizer.save(str(folder / "tokenizer.json"))
 
 
 def fill_contexts(model, users):
@@ -89,7 +45,8 @@ def main():
     arguments = parser.parse_args()
     gpu = find_gpus()[0]
     with tempfile.TemporaryDirectory() as folder:
-        write_model(Path(folder), TINY if arguments.tiny else YI_34B)
+        toy = TINY | {"max_position_embeddings": 16} if arguments.tiny else {}
+        write_overlapping_model(Path(folder), read_shape("yi-34b") | toy)
         model = ModelSettings(
             source=folder,
             weights="Q3H",
