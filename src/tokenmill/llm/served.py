@@ -13,7 +13,7 @@ from tokenmill.errors import EngineError, InvalidRequestError
 from tokenmill.llm.checks import check_token_ids, require_task
 from tokenmill.llm.encoder_tasks import EncoderTasks
 from tokenmill.ops.backend import BLOCK_TOKENS
-from tokenmill.scheduler import Sequence
+from tokenmill.scheduler.sequence import Sequence, blocks_for
 from tokenmill.text import Tokenizer
 from tokenmill.types.observation import EngineSnapshot, ModelInfo, Task
 from tokenmill.types.request import AnyRequest, EncoderRequest, EncoderTask, Output, Request
@@ -46,7 +46,18 @@ class ServedModel:
 
     def check(self, request: Request) -> None:
         """Refuses what `submit` would refuse, but for a full queue."""
-        self._admissible(request)
+        info, params = self.info, request.params
+        require_task(info, "generate")
+        if not request.prompt_ids:
+            raise InvalidRequestError("The prompt is empty; it needs at least one token.", param="prompt")
+        check_token_ids(info, [*request.prompt_ids, *request.decoder_ids], "prompt")
+        check_token_ids(info, [*params.logit_bias], "logit_bias")
+        check_token_ids(info, params.stop_token_ids, "stop_token_ids")
+        if params.top_logprobs > info.vocab_size:
+            raise InvalidRequestError(f"The model has only {info.vocab_size} tokens.", param="top_logprobs")
+        if info.is_encoder_decoder:
+            self._check_source(request)
+        self._check_length(request)
 
     def run(self, task: EncoderTask[T]) -> list[T]:
         """Submits, and waits for the results."""
@@ -70,41 +81,40 @@ class ServedModel:
         return self._batcher.snapshot()
 
     def _generation(self, request: Request) -> Generation:
-        sequence, max_length = self._admissible(request)
+        self.check(request)
+        if self.info.is_encoder_decoder:
+            sequence = Sequence(self._decoder_start(request), request.prompt_ids)
+        else:
+            sequence = Sequence(request.prompt_ids, is_scored=request.params.prompt_logprobs)
+        max_length = min(self.info.max_context, self._cache_room(request))
         return Generation(request, sequence, self.tokenizer, self.info.vocab_size, max_length)
 
-    def _admissible(self, request: Request) -> tuple[Sequence, int]:
-        """Its sequence, and the length that it may grow to."""
-        info, ids, params = self.info, request.prompt_ids, request.params
-        require_task(info, "generate")
-        if not ids:
-            raise InvalidRequestError("The prompt is empty; it needs at least one token.", param="prompt")
-        check_token_ids(info, [*ids, *request.decoder_ids], "prompt")
-        for name, listed in (("logit_bias", params.logit_bias), ("stop_token_ids", params.stop_token_ids)):
-            if listed:
-                check_token_ids(info, [*listed], name)
-        if params.top_logprobs > info.vocab_size:
-            raise InvalidRequestError(f"The model has only {info.vocab_size} tokens.", param="top_logprobs")
-        is_scored = params.prompt_logprobs
-        sequence = self._source_sequence(request) if info.is_encoder_decoder else Sequence(ids, is_scored=is_scored)
-        cache_tokens = info.kv_cache_tokens - sequence.source_blocks * BLOCK_TOKENS
-        if len(sequence.tokens) >= info.max_context:
-            limit = f"the model's maximum context length is {info.max_context} tokens, the answer included"
-            raise _too_long(len(sequence.tokens), f"{limit} (--max-context)")
-        if len(sequence.tokens) >= cache_tokens:
-            limit = f"the KV cache holds {info.kv_cache_tokens} tokens, the answer included"
-            raise _too_long(len(ids), f"{limit} (--kv-cache-tokens)")
-        return sequence, min(info.max_context, cache_tokens)
-
-    def _source_sequence(self, request: Request) -> Sequence:
+    def _check_source(self, request: Request) -> None:
         """The prompt and the answer each have a context of their own."""
         if request.params.prompt_logprobs:
             message = "An encoder-decoder model does not predict its prompt, so the prompt has no log-probabilities."
             raise InvalidRequestError(message, param="echo")
         if len(request.prompt_ids) > self.info.max_context:
             raise _too_long(len(request.prompt_ids), f"the model's encoder reads at most {self.info.max_context}")
+
+    def _check_length(self, request: Request) -> None:
+        info = self.info
+        length = len(self._decoder_start(request) if info.is_encoder_decoder else request.prompt_ids)
+        if length >= info.max_context:
+            limit = f"the model's maximum context length is {info.max_context} tokens, the answer included"
+            raise _too_long(length, f"{limit} (--max-context)")
+        if length >= self._cache_room(request):
+            limit = f"the KV cache holds {info.kv_cache_tokens} tokens, the answer included"
+            raise _too_long(len(request.prompt_ids), f"{limit} (--kv-cache-tokens)")
+
+    def _cache_room(self, request: Request) -> int:
+        """In tokens, after the blocks that an encoder's input takes."""
+        source_blocks = blocks_for(len(request.prompt_ids)) if self.info.is_encoder_decoder else 0
+        return self.info.kv_cache_tokens - source_blocks * BLOCK_TOKENS
+
+    def _decoder_start(self, request: Request) -> tuple[int, ...]:
         given, opening = tuple(request.decoder_ids), self._decoder_opening
-        return Sequence(given if given[:1] == opening[:1] else opening + given, request.prompt_ids)
+        return given if given[:1] == opening[:1] else opening + given
 
 
 def _too_long(num_tokens: int, limit: str) -> InvalidRequestError:
