@@ -144,7 +144,7 @@ class LLM:
 
     def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> list[RankedDocument]:
         """Score each document against the query with a cross-encoder. The best comes first."""
-        if isinstance(documents, str) or not all(isinstance(text, str) for text in (query, *documents)):
+        if not _is_list(documents) or not all(isinstance(text, str) for text in (query, *documents)):
             raise InvalidRequestError("rerank takes a string and a list of strings.", param="documents")
         model = self._model
         return rank(
@@ -197,26 +197,25 @@ def served_model(llm: LLM) -> ServedModel:
     return llm._model
 
 
+def _is_list(value: object) -> bool:
+    return isinstance(value, Sequence | np.ndarray) and not isinstance(value, str | bytes)
+
+
 def _is_single(prompts: Prompt | Sequence[Prompt]) -> bool:
-    return isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
+    return not _is_list(prompts) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
 
 
 def _text_or_ids(prompt: Prompt, param: str) -> str | list[int]:
     if isinstance(prompt, str):
         return prompt
-    if (
-        isinstance(prompt, bytes)
-        or not isinstance(prompt, Iterable)
-        or not all(isinstance(token, Integral) for token in prompt)
-    ):
-        raise InvalidRequestError(
-            f"The {param} is a string or a list of token ids; messages go to chat().", param=param
-        )
+    if not _is_list(prompt) or not all(isinstance(token, Integral) for token in prompt):
+        message = f"The {param} is a string or a list of token ids; messages go to chat()."
+        raise InvalidRequestError(message, param=param)
     return [int(token) for token in prompt]
 
 
 def _checked(messages: Messages) -> Messages:
-    for message in messages or [{}]:
+    for message in messages if _is_list(messages) and len(messages) else [{}]:
         match message:
             case {"role": str(), "content": str()} | {"role": "assistant", "tool_calls": [_, *_]}:
                 continue

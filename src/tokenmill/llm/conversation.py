@@ -41,6 +41,8 @@ class Conversation:
         return prompt, Layout(model.tokenizer, self.form, self.tools, style, thought)
 
     def _check(self, model: "ServedModel") -> None:
+        if not isinstance(self.variables, Mapping):
+            raise InvalidRequestError("chat_template_kwargs must be a dict.", param="chat_template_kwargs")
         if self.variables and (taken := self.variables.keys() & {*_RESERVED_VARIABLES, *model.tokenizer.named_tokens}):
             raise InvalidRequestError(f"chat_template_kwargs cannot set {min(taken)}.", param="chat_template_kwargs")
         texts = [str(value) for each in (*self.messages, self.variables) for value in each.values()]

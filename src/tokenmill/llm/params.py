@@ -3,8 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
+from tokenmill.errors import InvalidRequestError
 from tokenmill.types.sampling import SamplingParams
 from tokenmill.types.strategy import Strategy
+
+_COLLECTIONS = (
+    ("stop", tuple, "a string or a list of them"),
+    ("stop_token_ids", tuple, "a list of token ids"),
+    ("logit_bias", dict, "a dict from token id to bias"),
+)
 
 
 class SamplingOptions(TypedDict, total=False):
@@ -33,9 +40,12 @@ def sampling_params(options: SamplingOptions, default_strategy: Strategy | None)
     refuse_unknown(options, SamplingOptions)
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     stop = given.get("stop", ())
-    given["stop"] = (stop,) if isinstance(stop, str) else tuple(stop)
-    given["stop_token_ids"] = tuple(given.get("stop_token_ids", ()))
-    given["logit_bias"] = dict(given.get("logit_bias", {}))
+    given["stop"] = (stop,) if isinstance(stop, str) else stop
+    for name, kind, expected in _COLLECTIONS:
+        try:
+            given[name] = kind(given.get(name, ()))
+        except (TypeError, ValueError):
+            raise InvalidRequestError(f"{name} must be {expected}.", param=name) from None
     if "strategy" in given:
         given["strategy"] = Strategy.parse(given["strategy"]).inheriting(default_strategy)
     elif not given.keys() & {"top_k", "top_p"}:  # a model's own strategy serves only those who choose nothing

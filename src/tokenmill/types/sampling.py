@@ -55,11 +55,7 @@ class SamplingParams:
     prompt_logprobs: bool = False  # score the prompt too; max_tokens may then be 0
 
     def __post_init__(self) -> None:
-        # Found here, a wrong type is the caller's error; found in a step, it would be every request's.
-        for name, kind in _NUMBER_TYPES.items():
-            if not isinstance(value := getattr(self, name), kind):
-                expected = "a number" if kind is Real else "a whole number"
-                raise InvalidRequestError(f"{name} must be {expected}, not {value!r}.", param=name)
+        self._check_types()
         for name, (low, high) in _RANGES.items():
             if not low <= (value := getattr(self, name)) <= high:
                 raise InvalidRequestError(f"{name} must lie between {low} and {high}, not {value}.", param=name)
@@ -69,6 +65,16 @@ class SamplingParams:
             raise InvalidRequestError(f"top_k must be positive, or 0 for no limit, not {self.top_k}.", param="top_k")
         self._check_lengths()
         self._check_lists()
+
+    def _check_types(self) -> None:
+        """Found here, a wrong type is the caller's error; found in a step, it would be every request's."""
+        for name, kind in _NUMBER_TYPES.items():
+            if not isinstance(value := getattr(self, name), kind) or isinstance(value, bool):
+                expected = "a number" if kind is Real else "a whole number"
+                raise InvalidRequestError(f"{name} must be {expected}, not {value!r}.", param=name)
+        for name in ("ignore_eos", "return_logits", "prompt_logprobs"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise InvalidRequestError(f"{name} must be True or False, not {value!r}.", param=name)
 
     def _check_lengths(self) -> None:
         if self.max_tokens is not None and self.max_tokens < (0 if self.prompt_logprobs else 1):
@@ -83,7 +89,8 @@ class SamplingParams:
                 raise InvalidRequestError(f"{name} takes up to {MAX_LISTED_TOKENS} token ids.", param=name)
         if not all(isinstance(bias, Real) and abs(bias) <= 100 for bias in self.logit_bias.values()):
             raise InvalidRequestError("Each value of logit_bias must lie between -100 and 100.", param="logit_bias")
-        if len(self.stop) > MAX_STOP_STRINGS or not all(0 < len(text) <= MAX_STOP_LENGTH for text in self.stop):
+        are_texts = all(isinstance(text, str) and 0 < len(text) <= MAX_STOP_LENGTH for text in self.stop)
+        if len(self.stop) > MAX_STOP_STRINGS or not are_texts:
             raise InvalidRequestError(
                 f"stop takes up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters.", param="stop"
             )

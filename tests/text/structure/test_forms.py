@@ -120,6 +120,7 @@ _CHAIN = {str(number): {"$ref": f"#/$defs/{number + 1}"} for number in range(700
         (json_form, {"const": float("nan")}, "cannot be written as JSON"),
         (json_form, [], "as an object"),
         (regex_form, "(a", "unclosed group"),
+        (regex_form, "a\\", "backslash"),
         (regex_form, "a(?=b)", "look-around"),
         (choice_form, [], "one or more"),
         (choice_form, ["\ud800"], "cannot be written as JSON"),

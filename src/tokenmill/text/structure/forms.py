@@ -33,6 +33,8 @@ def regex_form(pattern: str, param: str) -> Form:
     if not isinstance(pattern, str) or not pattern:
         raise InvalidRequestError(f"{param} must be a regular expression, as a string that is not empty.", param=param)
     check_size(pattern, param)
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it
+        raise InvalidRequestError(f"{param} ends with a backslash that escapes nothing.", param=param)
     spelt = regex_to_lark(pattern, "dw")
     return Form(f"/{spelt}/", param, spelt)
 
