@@ -155,3 +155,11 @@ def test_the_limit_on_open_files_is_raised_or_else_respected(monkeypatch, limits
     monkeypatch.setattr(resource, "getrlimit", lambda _: limits)
     monkeypatch.setattr(resource, "setrlimit", lambda _, pair: calls.append(pair[0]))
     assert (make_room_for(4096), calls) == (fit, raised)
+
+
+def test_a_short_stated_length_does_not_lift_the_limit_on_a_chunked_body(server):
+    head = b"POST / HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\nTransfer-Encoding: chunked\r\n\r\n"
+    size = body.MAX_BODY_BYTES + 1
+    with connect(server, head + b"%x\r\n" % size + b" " * size) as client, http.client.HTTPResponse(client) as response:
+        response.begin()
+        assert json.load(response)["ret_code"] == "error.too_long_request"

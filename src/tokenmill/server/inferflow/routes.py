@@ -21,9 +21,10 @@ _MAX_STAT_BODY_BYTES = 4096
 
 async def process_query(request: Request) -> Response:
     length = int(request.headers.get("content-length", 0))
-    if request.method == "GET" and not length and "transfer-encoding" not in request.headers:
+    is_chunked = "transfer-encoding" in request.headers  # then the stated length bounds nothing
+    if request.method == "GET" and not length and not is_chunked:
         return RedirectResponse("dashboard")  # a browser, which has come to look rather than to ask
-    if 0 < length <= _MAX_STAT_BODY_BYTES and await _asks_for_stat(request):
+    if 0 < length <= _MAX_STAT_BODY_BYTES and not is_chunked and await _asks_for_stat(request):
         return await get_stat(request)
     return Exchange(NativeDialect(), request)
 
