@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -14,6 +14,7 @@ from tokenmill.config.settings import Settings
 from tokenmill.errors import RequestError
 from tokenmill.server import encoders, health, inferflow, monitoring, openai, openapi, retrieval
 from tokenmill.server.body import BodyBudget
+from tokenmill.server.exchange import CLIENT_LEFT_STATUS
 from tokenmill.server.failures import HttpError, as_http_error, error_response
 from tokenmill.server.traffic import Traffic
 from tokenmill.telemetry import Telemetry
@@ -53,7 +54,7 @@ def _new_app(routes: Sequence[BaseRoute], settings: Settings) -> Starlette:
     app.router.redirect_slashes = False
     app.add_middleware(BodyBudget)
     app.add_middleware(_Arrival)
-    for kind in (HttpError, RequestError, HTTPException, Exception):
+    for kind in (HttpError, RequestError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _answer_error)
     app.state.settings = settings
     return app
@@ -74,6 +75,8 @@ class _Arrival:
 
 async def _answer_error(request: Request, error: Exception) -> Response:
     """Every error gets OpenAI's shape, the framework's own included."""
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=CLIENT_LEFT_STATUS)
     if isinstance(error, HTTPException):
         code = {404: "route_not_found", 405: "method_not_allowed"}.get(error.status_code, "invalid_request")
         message = f"{error.detail}: {request.method} {request.scope['path']}"

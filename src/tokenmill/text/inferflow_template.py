@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
@@ -128,7 +127,7 @@ def _parse(tokenizer: Tokenizer, template: str) -> list[_Part]:
 
 
 def _split_at_special_tokens(tokenizer: Tokenizer, text: str) -> Iterator[_Part]:
-    for index, piece in enumerate(_special_token_pattern(tokenizer).split(text)):
+    for index, piece in enumerate(tokenizer.special_pattern.split(text)):
         if piece:
             yield _Token(tokenizer.special_tokens[piece]) if index % 2 else piece
 
@@ -139,12 +138,6 @@ def _split_at_masks(tokenizer: Tokenizer, part: str | _Token) -> Iterator[str | 
         for text in texts:  # a mask stands for a word with the space before it
             yield from (text.rstrip(), _Token(tokenizer.special_tokens[mask]))
     yield part
-
-
-@lru_cache(maxsize=16)
-def _special_token_pattern(tokenizer: Tokenizer) -> re.Pattern[str]:
-    longest_first = sorted(filter(None, tokenizer.special_tokens), key=len, reverse=True)
-    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
 def _token_id(tokenizer: Tokenizer, name: str) -> int | None:

@@ -1,5 +1,6 @@
 """One interface to every vocabulary, whichever file it came from."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import tokenizers
 
 from tokenmill.errors import InvalidRequestError
-from tokenmill.text.controls import LiteralEncoder, is_control
+from tokenmill.text.controls import LiteralEncoder, any_of, is_control
 from tokenmill.text.pieces import Pieces
 from tokenmill.text.unicode import require_unicode
 
@@ -106,6 +107,11 @@ class Tokenizer:
     def spelling(self, token_id: int) -> bytes:
         """A token's piece or, since a special token has none, its name."""
         return self.pieces[token_id] or self._special_names.get(token_id, b"")
+
+    @cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        """Finds the spellings of special tokens."""
+        return any_of(filter(None, self.special_tokens))
 
     @cached_property
     def _special_names(self) -> dict[int, bytes]:

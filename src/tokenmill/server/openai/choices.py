@@ -67,9 +67,8 @@ class ChatChoice:
                 function = {"name": text, "arguments": ""}
                 calls[index] = {"index": index, "id": new_call_id(), "type": "function", "function": function}
             elif kind == "arguments":
-                calls.setdefault(index, {"index": index, "function": {"arguments": ""}})["function"]["arguments"] += (
-                    text
-                )
+                call = calls.setdefault(index, {"index": index, "function": {"arguments": ""}})
+                call["function"]["arguments"] += text
             else:
                 key = "content" if kind == "content" else "reasoning_content"
                 delta[key] = delta.get(key, "") + text

@@ -5,14 +5,13 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.llm.checks import check_token_ids
 from tokenmill.server.access import require_key
 from tokenmill.server.body import parse_object, read_body
-from tokenmill.server.exchange import CLIENT_LEFT_STATUS
 from tokenmill.server.openai.dialects import find_model
 from tokenmill.server.openai.logprobs import token_text
 from tokenmill.server.openai.params import conversation_of
@@ -68,10 +67,7 @@ async def tokenizer_info(request: Request) -> Response:
 
 async def _answer(request: Request, work: Callable[["ServedModel", Mapping[str, Any]], dict[str, Any]]) -> Response:
     await require_key(request)
-    try:
-        body = await read_body(request)
-    except ClientDisconnect:
-        return Response(status_code=CLIENT_LEFT_STATUS)
+    body = await read_body(request)
 
     def reply() -> Response:
         fields = parse_object(body)
