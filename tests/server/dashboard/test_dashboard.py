@@ -1,5 +1,6 @@
 """The page in a real browser, over hand-made records."""
 
+import json
 import time
 from contextlib import ExitStack, contextmanager
 
@@ -73,7 +74,7 @@ def test_every_panel_shows_its_figures_and_what_they_rest_on(browser, busy_app):
 
         widths = [part.bounding_box()["width"] for part in page.locator("#requests tbody .bar > span").all()]
         assert [width / sum(widths) for width in widths] == pytest.approx([0, 0, 0.75, 0.125, 0.125, 0, 0], abs=0.01)
-        for width in (1440, 1280, 700):
+        for width in (1440, 700, 375):
             page.set_viewport_size({"width": width, "height": 720})
             page.wait_for_function("() => document.documentElement.scrollWidth <= innerWidth")
 
@@ -222,5 +223,30 @@ def test_the_playground_streams_an_answer_and_shows_its_timeline(browser, tiny_m
         expect(ask("Hello", "chat").locator(".bar > span")).to_have_count(6)
         expect(ask("Hello", "documents").locator(".legend")).to_contain_text("hybrid_query_search")
         expect(ask("Word " * 9000, "completion").locator(".failure")).to_contain_text("tokens")
+        expect(page.locator("#ask textarea")).to_have_value("Word " * 9000)
         page.click("#clear")
         expect(page.locator(".turn")).to_have_count(0)
+
+
+def test_the_playground_shows_reasoning_and_keeps_it_and_completions_out_of_the_conversation(browser):
+    def reply(route):
+        asked.append(route.request.post_data_json)
+        usage = {"prompt_tokens": 1, "completion_tokens": 128, "prompt_tokens_details": {"cached_tokens": 0}}
+        events = [{"choices": [{"text": "a", "delta": {key: key}}]} for key in ("reasoning_content", "content")]
+        events.append({"choices": [], "usage": usage, "timings": {}})
+        route.fulfill(body="".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n")
+
+    asked = []
+    with app_without_engine(still_model("an-owner/a-model-with-a-long-name")) as app, dashboard(browser, app) as page:
+        page.route("**/completions", reply)
+        page.click("#open-playground")
+        expect(page.locator("#ask [name=model] option")).to_have_count(1)
+        for number, mode in enumerate(["chat", "completion", "chat"], 1):
+            page.select_option("#ask [name=mode]", mode)
+            page.fill("#ask textarea", f"Question {number}")
+            page.keyboard.press("Enter")
+            expect(page.locator(".turn .summary")).to_have_count(number)
+        assert page.locator(".turn").first.locator("p").all_inner_texts()[1:] == ["reasoning_content", "content"]
+        expect(page.locator(".summary").first).to_contain_text("128 out (the limit)")
+        assert [message["content"] for message in asked[-1]["messages"]] == ["Question 1", "content", "Question 3"]
+        assert page.locator("#send").bounding_box()["y"] == page.locator("#clear").bounding_box()["y"]

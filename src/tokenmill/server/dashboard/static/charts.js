@@ -1,7 +1,7 @@
 // The panels over time. A colour stands for a quantity, and a kind of line for a model.
 
 import { showCaption } from "./caption.js";
-import { fill, find, h } from "./dom.js";
+import { fill, find, h, shortName } from "./dom.js";
 import { bytes, counted, number, percent } from "./format.js";
 import { asLabel, colour, plot } from "./plot.js";
 
@@ -139,7 +139,7 @@ function legend({ lines, format = number }, { model_name, points }, index, serie
   const style = { borderTopStyle: DASHES[index % DASHES.length][1] };
   return h(
     "div.legend",
-    series.length > 1 && h("span.name", { title: model_name }, model_name),
+    series.length > 1 && shortName(model_name),
     lines.map(({ key, label, tone }) =>
       h("span", h("i.stroke", { tone, style }), label, h("b", format(points[key].at(-1)))),
     ),

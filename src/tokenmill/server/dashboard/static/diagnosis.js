@@ -1,7 +1,7 @@
 // The server's findings, and where an average request spends its time.
 
 import { showCaption } from "./caption.js";
-import { fill, h } from "./dom.js";
+import { fill, h, shortName } from "./dom.js";
 import { counted, duration, percent } from "./format.js";
 import { stageBar, stageLegend } from "./stages.js";
 
@@ -18,7 +18,7 @@ function findingCard({ title, model_name, severity, evidence, advice }) {
   return h(
     "article.finding",
     { tone: severity === "problem" ? "bad" : "amber" },
-    h("header", h("h3", title), h("span.note.name", { title: model_name }, model_name)),
+    h("header", h("h3", title), shortName(model_name, "span.note.name")),
     h("p.evidence", evidence),
     h(
       "p",

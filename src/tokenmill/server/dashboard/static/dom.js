@@ -28,6 +28,7 @@ export function fill(selector, ...children) {
 }
 
 export const emptyState = (...children) => h("div.empty", ...children);
+export const shortName = (name, spec = "span.name") => h(spec, { title: name }, h("bdi", name));
 export const swatch = (tone) => h("i.swatch", { tone });
 export const track = (share, tone) => h("div.track", h("span", { tone, style: { width: `${share * 100}%` } }));
 

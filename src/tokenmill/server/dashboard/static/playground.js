@@ -10,12 +10,15 @@ import { STAGES, gapBars, stageBar, stageLegend } from "./stages.js";
 const USAGE = { stream_options: { include_usage: true } };
 const SENT_STAGES = STAGES.filter(({ key }) => key !== "transmit"); // a reply cannot know how long it takes to send
 
+const FOLLOW_PX = 60; // a reader who has scrolled further up than this is left there
+
 // `turns` are the earlier questions and answers.
 const MODES = {
   chat: {
     path: "v1/chat/completions",
     body: (question, turns) => ({ ...USAGE, messages: [...turns, { role: "user", content: question }] }),
     textOf: (event) => event.choices[0]?.delta.content,
+    reasoningOf: (event) => event.choices[0]?.delta.reasoning_content,
   },
   completion: {
     path: "v1/completions",
@@ -69,33 +72,51 @@ async function open() {
 }
 
 async function ask({ question, mode, model, max_tokens, temperature }) {
-  const { path, body, textOf } = MODES[mode];
+  const { path, body } = MODES[mode];
   const sampling = { model, max_tokens: Number(max_tokens), temperature: Number(temperature), stream: true };
-  const earlier = turns;
+  const earlier = mode === "completion" ? [] : turns; // a completion is no part of the conversation
   const answer = h("p.answer");
   const card = h("article.turn", h("p.question", question), answer);
+  const box = find("#ask").question;
   find("#transcript").append(card);
-  find("#ask").question.value = "";
+  card.scrollIntoView({ block: "end" });
+  box.value = "";
+  box.focus();
   setAnswering(new AbortController());
   try {
     const { id, events } = await stream(path, { ...sampling, ...body(question, earlier) }, answering.signal);
-    const arrivals = [];
-    const ending = {};
-    for await (const event of events) {
-      Object.assign(ending, event);
-      if (!textOf(event)) continue;
-      arrivals.push(performance.now());
-      answer.append(textOf(event));
-      card.scrollIntoView({ block: "end" });
-    }
+    const { ending, arrivals } = await write(events, MODES[mode], answer);
     earlier.push({ role: "user", content: question }, { role: "assistant", content: answer.textContent });
-    card.append(...sources(ending), timeline(id, ending, arrivals));
+    extend(card, ...sources(ending), timeline(id, ending, arrivals, sampling.max_tokens));
   } catch (error) {
-    card.append(h("p.failure", describe(error)));
+    extend(card, h("p.failure", describe(error)));
+    if (error.name !== "AbortError") box.value ||= question; // to be mended and sent again
   } finally {
     setAnswering(null);
-    card.scrollIntoView({ block: "end" });
   }
+}
+
+/** Shows the pieces as they come. Gives their times, and the last value of each of the events' keys. */
+async function write(events, { textOf, reasoningOf }, answer) {
+  const reasoning = h("p.reasoning");
+  const arrivals = [];
+  const ending = {};
+  for await (const event of events) {
+    Object.assign(ending, event);
+    const [thought, text] = [reasoningOf?.(event), textOf(event)];
+    if (thought && !reasoning.isConnected) answer.before(reasoning);
+    if (thought) extend(reasoning, thought);
+    if (text) extend(answer, text);
+    if (thought || text) arrivals.push(performance.now());
+  }
+  return { ending, arrivals };
+}
+
+function extend(element, ...children) {
+  const transcript = find("#transcript");
+  const isFollowing = transcript.scrollHeight - transcript.scrollTop - transcript.clientHeight < FOLLOW_PX;
+  element.append(...children);
+  if (isFollowing) transcript.scrollTop = transcript.scrollHeight;
 }
 
 function setAnswering(controller) {
@@ -118,7 +139,7 @@ function sources({ chunksUsed = [], warnings = [] }) {
   ];
 }
 
-function timeline(id, { timings, usage }, arrivals) {
+function timeline(id, { timings, usage }, arrivals, maxTokens) {
   const { overall } = timings; // only an answer from documents has it
   const stages = overall ? RETRIEVAL_STAGES : SENT_STAGES;
   const msOf = (stage) => (overall ? 1000 * timings[stage].current : timings[`${stage}_ms`]);
@@ -127,7 +148,7 @@ function timeline(id, { timings, usage }, arrivals) {
     `${duration(overall ? msOf("overall") : timings.total_ms)} in all`,
     timings.ttft_ms && `first token after ${duration(timings.ttft_ms)}`,
     `${counted(usage.prompt_tokens, "token")} in (${number(usage.prompt_tokens_details.cached_tokens)} cached)`,
-    `${number(usage.completion_tokens)} out`,
+    `${number(usage.completion_tokens)} out${usage.completion_tokens >= maxTokens ? " (the limit)" : ""}`,
     msOf("decode") > 0 && `${number((1000 * (usage.completion_tokens - 1)) / msOf("decode"))} tokens/s`,
     timings.draft_n && `${timings.draft_n_accepted} of ${timings.draft_n} drafted tokens accepted`,
   ];

@@ -4,7 +4,7 @@ import { Refusal } from "./api.js";
 import { showCaption } from "./caption.js";
 import { askForKey } from "./controls.js";
 import { openRequest } from "./detail.js";
-import { emptyState, fill, h } from "./dom.js";
+import { emptyState, fill, h, shortName } from "./dom.js";
 import { counted, duration, instant, number } from "./format.js";
 import { gapBars, outcomePill, stageBar, stageLegend } from "./stages.js";
 
@@ -72,7 +72,7 @@ function timeAxis(requests, order) {
 
 function row(request, axis, longestGap, inCluster) {
   const along = (ms) => `${(100 * ms) / axis.spanMs}%`;
-  const name = (text) => h("td.left", h("div.name", { title: text ?? "" }, text ?? "–"));
+  const name = (text) => h("td.left", shortName(text ?? "–", "div.name"));
   const place = { marginLeft: along(axis.offsetMs(request)), width: along(request.end_to_end_ms) };
   return h(
     "tr",
