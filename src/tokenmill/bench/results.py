@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
 from tokenmill.errors import ErrorClass, SettingsError
 from tokenmill.stats import Distribution
@@ -145,6 +145,10 @@ class Level:
     server_view: ServerView | None = None
     raw_requests: list[Trace]
 
+    def __post_init__(self) -> None:
+        if self.load <= 0:
+            raise ValueError("a level needs users or a rate")
+
     @property
     def load(self) -> float:
         return self.users or self.rate_per_s or 0
@@ -205,6 +209,7 @@ class Answer:
     limited_by: str
 
 
+@with_config(ConfigDict(allow_inf_nan=False))
 @dataclass(kw_only=True)
 class Results:
     format: str = FORMAT
@@ -239,13 +244,14 @@ def load_results(path: Path) -> Results:
     except OSError as error:
         raise SettingsError(f"Cannot read {file}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
-        raise SettingsError(f"{file} is not the results.json of a load test: {error}.") from None
+        raise SettingsError(f"{file} is damaged, or not the results.json of a load test: {error}.") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise SettingsError(f"{file} is not the results.json of a load test: `format` is not {FORMAT!r}.")
-    if document.get("version") not in range(1, VERSION + 1):
+    if type(version := document.get("version")) is not int or version < 1:
+        raise SettingsError(f"{file} is damaged at version: it must be a whole number from 1.")
+    if version > VERSION:
         raise SettingsError(
-            f"{file} has format version {document.get('version')!r}, and this release reads up to {VERSION}. "
-            "Upgrade Tokenmill."
+            f"{file} has format version {version}, and this release reads up to {VERSION}. Upgrade Tokenmill."
         )
     try:
         return _ADAPTER.validate_python(document)

@@ -177,7 +177,7 @@ def _throughput(levels: Sequence[Level]) -> str:
     text = f"The server delivers the most at {best.label}: {show(rate, 'tokens/s', with_unit=True)}"
     if best is not levels[0] and base:
         text += f", {rate / base:.1f} times its rate at {levels[0].label}"
-    knee = next(level for level in levels if (level.output_tokens_per_s or 0.0) >= NEAR_PEAK * rate)
+    knee = next((level for level in levels if (level.output_tokens_per_s or 0.0) >= NEAR_PEAK * rate), best)
     if knee is not best:
         text += f", though {knee.label} already got {(knee.output_tokens_per_s or 0.0) / rate:.0%} of that"
     if best.system_tokens_per_s:
