@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from tokenmill.cli import terminal
-from tokenmill.cli.remote import DEFAULT_URL, Remote, Url, printable
+from tokenmill.cli import output, terminal
+from tokenmill.cli.output import printable
+from tokenmill.cli.remote import DEFAULT_URL, Remote, Url
 from tokenmill.rag.answering.citations import list_sources
 
 _SOURCES = "Sources"
@@ -68,7 +69,7 @@ def ask(
         return
     reply: dict[str, Any] = {}
     for reply in server.events("/generate", body | {"stream": True}):
-        terminal.write(printable(reply["content"]))
+        output.write(reply["content"])
     print()
     _show_sources(reply, numbered=not summarize)
     if timings:
@@ -86,8 +87,7 @@ def _show_sources(reply: dict[str, Any], *, numbered: bool) -> None:
     if lines := cited if numbered else reply["sourcesUsed"]:
         print("\nSources:", *map(printable, lines), sep="\n")
     cut_off = ["The answer was cut off at its limit; see --max-tokens."] if reply["finish_reason"] == "length" else []
-    for warning in [*reply["warnings"], *cut_off]:
-        typer.secho(f"Warning: {printable(warning)}", err=True, fg="yellow")
+    output.warn(*reply["warnings"], *cut_off)
 
 
 def _show_timings(reply: dict[str, Any]) -> None:

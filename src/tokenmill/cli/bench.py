@@ -9,7 +9,7 @@ from typer import Argument, Option
 from typer.core import TyperGroup
 
 from tokenmill import __version__
-from tokenmill.cli.generate import EXIT_INTERRUPTED
+from tokenmill.cli.entry import EXIT_INTERRUPTED
 
 EXIT_OBJECTIVE_MISSED = 3
 

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tokenmill.cli.generate import EXIT_INTERRUPTED
-from tokenmill.cli.remote import DEFAULT_URL, Remote, Url, printable
+from tokenmill.cli.entry import EXIT_INTERRUPTED
+from tokenmill.cli.output import counted, printable, warn
+from tokenmill.cli.remote import DEFAULT_URL, Remote, Url
 from tokenmill.errors import TokenmillError
 from tokenmill.rag.results import Ingested
 
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 
 def ingest(
-    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Files and folders.", show_default=False)],
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH", help="Files and folders.", show_default=False)],
     url: Url = DEFAULT_URL,
     key: Annotated[
         str | None,
@@ -58,8 +59,7 @@ def ingest(
         os._exit(EXIT_INTERRUPTED)  # a plain exit would wait for the requests in flight, which may take minutes
     report = {"documents": [asdict(result) for result in results], "warnings": sorted(warnings)}
     print(json.dumps(report) if as_json else _summary(results))
-    for warning in sorted(warnings):
-        typer.secho(f"Warning: {printable(warning)}", err=True, fg="yellow")
+    warn(*sorted(warnings))
     if all(result.status == "skipped" for result in results):
         raise TokenmillError("Nothing was stored." if results else "There are no files there.")
 
@@ -80,7 +80,7 @@ def _progress() -> Iterator["Progress"]:
             if result.status == "skipped":
                 console.print(printable(f"Skipped: {result.id} {result.note}"), style="yellow")
                 return
-            line = f"[{share:4.0%}] {result.status:9} {result.id} ({_counted(result.chunks, 'chunk')})"
+            line = f"[{share:4.0%}] {result.status:9} {result.id} ({counted(result.chunks, 'chunk')})"
             if result.note or not console.is_terminal:
                 console.print(printable(f"{line} {result.note or ''}".rstrip()))
 
@@ -89,11 +89,7 @@ def _progress() -> Iterator["Progress"]:
 
 def _summary(results: list[Ingested]) -> str:
     counts = Counter(result.status for result in results)
-    stored = _counted(len(results) - counts["skipped"], "document")
-    chunks = _counted(sum(result.chunks for result in results), "chunk")
+    stored = counted(len(results) - counts["skipped"], "document")
+    chunks = counted(sum(result.chunks for result in results), "chunk")
     statuses = ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))
     return f"{stored} in {chunks}" + (f": {statuses}." if results else ".")
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

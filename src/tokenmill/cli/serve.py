@@ -30,7 +30,7 @@ def serve(
     models: Annotated[
         list[str],
         typer.Argument(
-            metavar="[NAME=]MODEL...",
+            metavar="[NAME=]MODEL",
             help=f"{MODEL_HELP}; NAME= sets the served name. Or one Inferflow service file, FILE.ini.",
             show_default=False,
         ),

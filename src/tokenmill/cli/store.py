@@ -2,13 +2,13 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tokenmill.cli.output import AsJson, counted, progress_bar
 from tokenmill.config.settings import ModelSettings, RetrievalSettings, Settings
 from tokenmill.errors import SettingsError
 
@@ -32,7 +32,7 @@ _PLACE_HELP = "A --data-dir, or a postgresql:// URL."
 def info(
     data_dir: DataDir = None,
     store: StoreUrl = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show what the store holds, and which model embedded it."""
     from tokenmill.rag.store.records import FORMAT_VERSION
@@ -59,7 +59,7 @@ def backup(
     """Write the store as it is now to one file. The server may keep running."""
     from tokenmill.rag.store.copying import back_up
 
-    with _opened(store, data_dir) as source, _progress_bar("Backing up") as progress:
+    with _opened(store, data_dir) as source, progress_bar("Backing up") as progress:
         totals = back_up(source, file, progress)
     print(f"Backed up {_amount(totals)} to {file}.")
 
@@ -80,7 +80,7 @@ def restore(
     with (
         closing(SqliteStore(file, read_only=True)) as source,
         _opened(store, data_dir, may_be_new=True) as target,
-        _progress_bar("Restoring") as progress,
+        progress_bar("Restoring") as progress,
     ):
         totals = copy(source, target, replace=replace, progress=progress)
     print(f"Restored {_amount(totals)} to {target.location}.")
@@ -98,7 +98,7 @@ def copy_between(
     with (
         _opened(*_place(origin)) as source,
         _opened(*_place(destination), may_be_new=True) as target,
-        _progress_bar("Copying") as progress,
+        progress_bar("Copying") as progress,
     ):
         totals = copy(source, target, replace=replace, progress=progress)
     print(f"Copied {_amount(totals)} to {target.location}.")
@@ -109,7 +109,9 @@ def reembed(
     embedder: Annotated[str, typer.Option(metavar="MODEL", help="The new embedder.")],
     data_dir: DataDir = None,
     store: StoreUrl = None,
-    threads: Annotated[int | None, typer.Option(metavar="N", help="Threads that compute.")] = None,
+    threads: Annotated[
+        int | None, typer.Option(envvar="TOKENMILL_THREADS", metavar="N", help="Threads that compute.")
+    ] = None,
 ) -> None:
     """Cut and embed every document again, with another model. The store changes only when all are done."""
     from tokenmill.llm.host import ModelHost
@@ -117,7 +119,7 @@ def reembed(
 
     with _opened(store, data_dir) as opened, closing(ModelHost(Settings(models=(), threads=threads))) as host:
         model = encoders.Embedder(host.add(ModelSettings(source=embedder)))
-        with _progress_bar("Embedding") as progress:
+        with progress_bar("Embedding") as progress:
             totals = reembedding.reembed(opened, model, None if store else data_dir, progress)
     print(f"Embedded {_amount(totals)}. Serve them with --embedder {embedder}.")
 
@@ -138,16 +140,5 @@ def _opened(url: str | None, data_dir: Path | None, *, may_be_new: bool = False)
     return closing(open_store(url, data_dir, create=may_be_new))
 
 
-@contextmanager
-def _progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
-    from rich.console import Console
-    from rich.progress import Progress
-
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task(title, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
-
-
 def _amount(totals: "Totals") -> str:
-    return f"{totals.documents:,} document{'s' * (totals.documents != 1)} ({totals.chunks:,} chunks)"
+    return f"{counted(totals.documents, 'document')} ({counted(totals.chunks, 'chunk')})"
