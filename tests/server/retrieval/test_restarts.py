@@ -47,9 +47,10 @@ def assert_whole(server, acknowledged):
             assert texts[-1].endswith(f"It ends with {name}.")
 
 
-@pytest.mark.parametrize("rounds", [2, pytest.param(10, marks=pytest.mark.slow)])
-def test_a_killed_server_keeps_every_acknowledged_document_whole(tiny_model, tmp_path, rounds):
-    acknowledged = []
+@pytest.mark.slow
+def test_a_killed_server_keeps_every_acknowledged_document_whole(tiny_model, tmp_path):
+    """Killed while it embeds. test_durability.py kills it while it writes."""
+    rounds, acknowledged = 10, []
     for round_ in range(rounds + 1):
         with running_server(tiny_model, "--data-dir", tmp_path, "--threads", 1) as server:
             if round_ == rounds:
