@@ -2,6 +2,7 @@ import pytest
 
 from support.retrieval import LIBRARY, filler
 from tokenmill import LLM, DocumentStore, InvalidRequestError
+from tokenmill.rag.answering.sources import every_document
 
 
 @pytest.fixture(scope="module")
@@ -48,3 +49,15 @@ def test_summaries_are_summarised_until_they_fit(documents, llm):
     answer = documents.summarize(llm, texts=[text], max_tokens=1)
     assert " ".join(each.text for each in answer.passages).split() == text.split()
     assert answer.prompt_tokens < 512
+
+
+def test_a_summary_of_the_whole_store_outlives_a_deletion(documents, llm, monkeypatch):
+    def listed_and_then_deleted(library):
+        infos = list(every_document(library))
+        library.delete("brief")
+        return infos
+
+    documents.add("brief", "Gone soon.")
+    monkeypatch.setattr("tokenmill.rag.answering.sources.every_document", listed_and_then_deleted)
+    answer = documents.summarize(llm, max_tokens=1)
+    assert {each.document_id for each in answer.passages} == set(documents.ids())

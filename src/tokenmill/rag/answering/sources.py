@@ -39,7 +39,7 @@ class Sources:
             if (num_chars := num_chars + info.characters) > max_chars:
                 break
         self._stopwatch.lap("index_and_retrieve", "check_indexed_documents")
-        passages = [whole(each, library.get(each).text) for each in ids] if num_chars <= max_chars else None
+        passages = list(self._whole(ids)) if num_chars <= max_chars else None
         self._stopwatch.lap("index_and_retrieve")
         return passages
 
@@ -73,6 +73,11 @@ class Sources:
                 text = raw_texts.get(document_id) or self._library.get(document_id).text
                 grown |= zip(own, widen(own, text, max_tokens, count_tokens), strict=True)
         return [grown.get(hit, hit) for hit in hits]
+
+    def _whole(self, ids: Sequence[str]) -> Iterator[Passage]:
+        for document_id in ids:
+            with suppress(DocumentNotFoundError):  # deleted since it was listed
+                yield whole(document_id, self._library.get(document_id).text)
 
     def _find(self, text: str, passing: Sequence[Document], *, in_store: bool) -> list[Hit]:
         query = self._question.query(text, passing)

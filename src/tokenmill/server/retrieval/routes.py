@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
@@ -16,7 +16,7 @@ from tokenmill.rag.library import MAX_PAGE
 from tokenmill.rag.readers import MAX_FILE_BYTES
 from tokenmill.server.access import require_admin, require_reader
 from tokenmill.server.body import read_body
-from tokenmill.server.exchange import CLIENT_LEFT_STATUS, Exchange
+from tokenmill.server.exchange import Exchange
 from tokenmill.server.failures import shutting_down
 from tokenmill.server.openai.replies import to_json
 from tokenmill.server.retrieval import documents
@@ -53,10 +53,7 @@ async def document(request: Request) -> Response:
 async def search(request: Request) -> Response:
     require_reader(request)
     retrieval = _retrieval(request)
-    try:
-        body = await read_body(request)
-    except ClientDisconnect:
-        return Response(status_code=CLIENT_LEFT_STATUS)
+    body = await read_body(request)
     return await _answer(request, retrieval.searchers, partial(documents.search, retrieval.library, body))
 
 
@@ -68,10 +65,7 @@ async def generate(request: Request) -> Response:
 async def _write(request: Request, document_id: str | None) -> Response:
     await require_admin(request)
     retrieval = _retrieval(request)
-    try:
-        body = await read_body(request, MAX_UPLOAD_BYTES)
-    except ClientDisconnect:
-        return Response(status_code=CLIENT_LEFT_STATUS)
+    body = await read_body(request, MAX_UPLOAD_BYTES)
     write = documents.Write(retrieval.library, document_id, threading.Event())
     job = partial(write.run, request.headers.get("content-type", ""), body)
     return await _answer(request, retrieval.writers, job, write.cancelled.set)
