@@ -66,10 +66,11 @@ def token_index(tokenizer: Tokenizer, vocab_size: int, stand_ins: bytes | None) 
                 _whole[tokenizer] = WholeIndex(tokenizer, vocab_size)
             return _whole[tokenizer]
         known = _merged.setdefault(tokenizer, {})
-        known[stand_ins] = known.pop(stand_ins, None) or MergedIndex(tokenizer, vocab_size, stand_ins)
+        index = known.pop(stand_ins) if stand_ins in known else MergedIndex(tokenizer, vocab_size, stand_ins)
+        known[stand_ins] = index
         if len(known) > _MAX_MERGED:
             del known[next(iter(known))]
-        return known[stand_ins]
+        return index
 
 
 @dataclass
