@@ -12,7 +12,7 @@ def start_telemetry():
     """Starts a Telemetry that is closed with the test. Without models it watches one called "mill"."""
     with ExitStack() as stack:
 
-        def start(*models, sinks=(), **settings):
-            return stack.enter_context(closing(Telemetry(models or [still_model()], ServerSettings(**settings), sinks)))
+        def start(*models, **settings):
+            return stack.enter_context(closing(Telemetry(models or [still_model()], ServerSettings(**settings))))
 
         yield start

@@ -14,14 +14,15 @@ from tokenmill.telemetry.sampler import Sampler
 from tokenmill.types.observation import EngineSnapshot
 
 
-def test_a_failing_sink_harms_neither_the_caller_nor_other_sinks(start_telemetry, caplog):
+def test_a_failing_sink_harms_neither_the_caller_nor_other_sinks(start_telemetry, caplog, monkeypatch):
     def fail(*_):
         raise OSError("the sink is broken")
 
     records, samples, closed = [], [], []
     broken = SimpleNamespace(on_request=fail, on_sample=fail, close=fail)
     sound = SimpleNamespace(on_request=records.append, on_sample=samples.append, close=lambda: closed.append(True))
-    telemetry = start_telemetry(sinks=[broken, sound])
+    telemetry = start_telemetry()
+    monkeypatch.setattr(telemetry, "_sinks", [broken, sound])
     record = finished_request()
     telemetry.record(record)
     wait_for(lambda: samples, "a sample")

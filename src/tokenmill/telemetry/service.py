@@ -22,13 +22,11 @@ from tokenmill.types.observation import ObservedModel, RequestRecord, Sample, Te
 class Telemetry:
     """A cluster has one, without models of its own, which receives what each replica's `Uplink` sends."""
 
-    def __init__(
-        self, models: Sequence[ObservedModel], settings: ServerSettings, sinks: Sequence[TelemetrySink] = ()
-    ) -> None:
+    def __init__(self, models: Sequence[ObservedModel], settings: ServerSettings) -> None:
         self._shipper = Shipper(settings.opensearch, settings.port) if settings.opensearch else None
         self._infos = [model.info for model in models]
         self._tally = Tally(self._infos)
-        self._sinks: list[TelemetrySink] = [self._tally, *([self._shipper] if self._shipper else []), *sinks]
+        self._sinks: list[TelemetrySink] = [self._tally, self._shipper] if self._shipper else [self._tally]
         self._roster = Roster(models)
         self._history = History(settings.data_dir, settings.retention_days)
         self._history.note_served(self._infos)

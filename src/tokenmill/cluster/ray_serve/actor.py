@@ -1,6 +1,7 @@
 """What Serve runs in each replica's process."""
 
 import asyncio
+import gc
 import logging
 import os
 import sys
@@ -42,6 +43,7 @@ class Replica:
             await link.close()
             raise
         self._link = link
+        gc.freeze()  # or every full collection would pause all streams to look at Ray's modules again
 
     async def __call__(self, ticket: int, *, hashes: Sequence[int]) -> None:
         """The hashes are for the router."""

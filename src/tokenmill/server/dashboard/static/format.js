@@ -16,6 +16,7 @@ export function percent(share) {
 
 export function duration(ms) {
   if (ms == null) return NOTHING;
+  if (ms > 0 && ms < 0.0995) return `${number(Math.round(ms * 10_000) / 10)} µs`; // as many ops take
   return ms < 999.5 ? `${number(Math.round(ms * 100) / 100)} ms` : `${number(ms / 1000)} s`;
 }
 
