@@ -21,6 +21,7 @@ _TIMEOUT_S = 10
 _LEAST_PGVECTOR = (0, 8)  # whose scans go on past deleted rows
 _MAX_INDEXED_DIMENSIONS = 4000  # pgvector's limit; wider vectors are scanned
 _SEARCH_BREADTH = 200
+_MAX_WALKED_CHUNKS = 2000  # so a search in one document does not read the whole store's lists of common words
 
 # Half floats hold the int8 codes exactly, so both stores see the same cosines.
 _SCHEMA = f"""
@@ -173,9 +174,10 @@ class _PostgresTables(Tables):
         return "= ANY(?)", values
 
     def _postings(self, keys: list[str], lowest: int, highest: int) -> list[Row]:
-        # `+ 0` keeps the planner from walking the primary key through the whole range, for every key.
+        # `+ 0` keeps the planner from walking the primary key through a wide range, for every key.
+        chunk = "chunk" if highest - lowest < _MAX_WALKED_CHUNKS else "chunk + 0"
         listed = (
-            "SELECT string_agg(chunk::text, ',') FROM keywords WHERE keys @> ARRAY[key] AND chunk + 0 BETWEEN ? AND ?"
+            f"SELECT string_agg(chunk::text, ',') FROM keywords WHERE keys @> ARRAY[key] AND {chunk} BETWEEN ? AND ?"
         )
         wanted = "unnest(?::text[]) WITH ORDINALITY AS wanted (key, place)"
         return self._run(f"SELECT ({listed}) FROM {wanted} ORDER BY place", lowest, highest, keys)
