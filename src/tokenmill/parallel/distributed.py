@@ -3,6 +3,8 @@
 import os
 from collections import Counter, deque
 from collections.abc import Sequence
+from functools import cache
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,32 @@ from tokenmill.parallel.links import Link
 _SENDS_KEPT = 8  # a send is waited for only when this many have followed it, by when it is long over
 
 
+class _Inbox:
+    """For the messages of one size class from one peer. It always has a receive posted.
+
+    Gloo holds rows back until the receiver has asked for them. Asking late costs a round trip through both workers'
+    network threads, and those share their cores with the kernels.
+    """
+
+    def __init__(self, peer: int, size_class: int) -> None:
+        self._peer, self._size_class = peer, size_class
+        self._room = torch.empty(1 << size_class)  # gloo lets a message be shorter than the room for it
+        self._arrival = self._post()
+
+    def take(self, shape: tuple[int, ...]) -> torch.Tensor:
+        self._arrival.wait()
+        rows = self._room[: prod(shape)].clone().view(shape)
+        self._arrival = self._post()
+        return rows
+
+    def _post(self) -> Any:
+        return dist.irecv(self._room, self._peer, tag=self._size_class)
+
+
+def _size_class(shape: tuple[int, ...]) -> int:
+    return (prod(shape) - 1).bit_length()
+
+
 class World:
     """All the workers of a pool. Gloo joins any two through the host's memory, and NCCL joins different cards."""
 
@@ -26,6 +54,7 @@ class World:
         store = dist.FileStore(meeting_file)  # type: ignore[attr-defined]
         dist.init_process_group("gloo", store=store, rank=rank, world_size=len(devices))
         self._devices, self._direct = devices, dict[tuple[int, ...], Any]()
+        self.inbox = cache(_Inbox)  # by the peer and the size class
         self._cards = tuple(rank for rank, device in enumerate(devices) if device.is_gpu)
         if rank in self._cards and torch.cuda.is_available():
             torch.cuda.set_device(devices[rank].index)
@@ -66,15 +95,17 @@ class DistributedLink(Link):
             if isinstance(rows, np.ndarray)
             else rows.to("cpu" if route is None else rows.device, copy=True)
         )
-        self._sends.append(dist.isend(tensor, self._world_ranks[peer], route))
+        self._sends.append(dist.isend(tensor, self._world_ranks[peer], route, tag=_size_class(rows.shape)))
         if len(self._sends) > _SENDS_KEPT:
             self._sends.popleft().wait()
 
     def receive(self, like: Rows, peer: int) -> Rows:
-        route = self._route(peer)
-        tensor = torch.empty(like.shape, device="cpu" if route is None else like.device)
-        if len(like):
-            dist.recv(tensor, self._world_ranks[peer], route)
+        if not len(like):
+            return like
+        if (route := self._route(peer)) is None:
+            tensor = self._world.inbox(self._world_ranks[peer], _size_class(like.shape)).take(like.shape)
+        else:
+            dist.recv(tensor := like.new_empty(like.shape), self._world_ranks[peer], route)
         return tensor.numpy() if isinstance(like, np.ndarray) else tensor.to(like.device)
 
     def add_up(self, rows: Rows, total: Rows, ranks: Sequence[int]) -> None:
