@@ -189,6 +189,24 @@ def test_sources_survive_pressure_and_share_nothing(requests, blocks, swap_block
     assert simulation.scheduler.pool.num_used == simulation.scheduler.pool.num_idle == 0
 
 
+def test_a_burst_of_prompts_gets_longer_steps_up_to_a_bound():
+    pacer = PrefillPacer()
+    pacer.observe(prefill_tokens=64, decode_tokens=0, seconds=64 / 256)
+    assert [pacer.budget(True, prompts) for prompts in (0, 1, 2, 4, 100)] == [38, 38, 76, 153, 153]
+    assert pacer.budget(False, 100) == pacer.budget(False, 1) == 512
+
+
+def test_the_backlog_is_the_prompts_that_have_a_place_or_can_get_one():
+    scheduler = Scheduler(blocks=40, swap_blocks=0, max_running=3)
+    sequences = [Sequence(range(start, start + 20)) for start in range(5)]
+    for sequence in sequences:
+        scheduler.add(sequence)
+    scheduler.commit(scheduler.schedule(30))
+    assert scheduler.backlog() == sequences[1:3]
+    sequences[0].append(7)
+    assert scheduler.backlog() == sequences[1:3]
+
+
 def test_an_empty_pipeline_is_filled_with_parts_of_the_prompts():
     scheduler, sizes = Scheduler(blocks=40, swap_blocks=0, max_running=8, micro_batches=2), []
     for _ in range(4):

@@ -115,7 +115,8 @@ class Batcher(BaseBatcher[Generation]):
     def _launch(self, anyone_streaming: bool) -> bool:
         with self._lock:
             self._drop_unwanted()
-            step = self._scheduler.schedule(self._pacer.budget(anyone_streaming), fills_pipeline=not self._flights)
+            budget = self._pacer.budget(anyone_streaming, len(self._scheduler.backlog()))
+            step = self._scheduler.schedule(budget, fills_pipeline=not self._flights)
             self._stamp(step)
         self._deliver()
         begun = now()

@@ -7,6 +7,7 @@ MAX_EXTRA_OUTPUTS = 64  # rows of logits that drafts may add to a step, and like
 
 _STREAMING_S = 0.15  # a pause that a reader barely notices
 _DECODE_STEPS = 4  # a slow model's readers are used to longer pauses, and its prompts must advance too
+_MAX_SHARES = 4  # in a burst each prompt earns a share, up to this many: larger steps get everyone started sooner
 _QUIET_S = 2.0  # with nobody streaming, only cancellations and newcomers wait for the step
 
 
@@ -16,10 +17,13 @@ class PrefillPacer:
         self._token_s: float | None = None
         self._decode_step_s = 0.0
 
-    def budget(self, anyone_streaming: bool) -> int:
+    def budget(self, anyone_streaming: bool, prompts: int = 1) -> int:
+        """`prompts`: how many have a place, or could have one, and are not computed yet."""
         if self._token_s is None:
             return 4 * MIN_PREFILL_TOKENS
-        share_s = max(_STREAMING_S if anyone_streaming else _QUIET_S, _DECODE_STEPS * self._decode_step_s)
+        pause_s = max(_STREAMING_S, _DECODE_STEPS * self._decode_step_s)
+        share_s = pause_s * min(max(prompts, 1), _MAX_SHARES) if anyone_streaming else _QUIET_S
+        share_s = max(pause_s, min(share_s, _QUIET_S))
         return max(MIN_PREFILL_TOKENS, min(self._max_tokens, int(share_s / self._token_s)))
 
     def observe(self, prefill_tokens: int, decode_tokens: int, seconds: float) -> None:

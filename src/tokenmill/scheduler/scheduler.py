@@ -51,6 +51,13 @@ class Scheduler:
         self._release_blocks(sequence)
         self._release_swap_blocks(sequence)
 
+    def backlog(self) -> list[Sequence]:
+        """Those with a prompt to compute, and a place or the prospect of one."""
+        newcomers = islice(self.waiting, self._max_running - len(self.running))
+        return [
+            sequence for sequence in chain(self.running, newcomers) if sequence.pending and not sequence.is_decoding
+        ]
+
     def schedule(self, prefill_budget: int, fills_pipeline: bool = False) -> Step:
         """Every decoding sequence gets its token, and prompts and sources share the budget.
 
@@ -60,7 +67,8 @@ class Scheduler:
         under_pressure = self._grow_running(step)
         step.chunks = [(sequence, 1) for sequence in self._next_decoding()]
         if fills_pipeline and self._micro_batches > 1:
-            prefill_budget = min(prefill_budget, max(MIN_PREFILL_TOKENS, self._prompt_tokens() // self._micro_batches))
+            backlog = sum(sequence.pending for sequence in self.backlog())
+            prefill_budget = min(prefill_budget, max(MIN_PREFILL_TOKENS, backlog // self._micro_batches))
         prompts = [sequence for sequence in self.running if sequence.pending and not sequence.is_decoding]
         while self.waiting and not under_pressure and len(self.running) < self._max_running:
             newcomer = self.waiting[0]
@@ -99,10 +107,6 @@ class Scheduler:
         while not sequence.source and sequence.published < min(sequence.computed, sequence.known) // BLOCK_TOKENS:
             self.pool.publish(sequence.blocks[sequence.published], sequence.block_hash(sequence.published))
             sequence.published += 1
-
-    def _prompt_tokens(self) -> int:
-        newcomers = islice(self.waiting, self._max_running - len(self.running))
-        return sum(sequence.pending for sequence in chain(self.running, newcomers) if not sequence.is_decoding)
 
     def _next_decoding(self) -> list[Sequence]:
         ready = [sequence for sequence in self.running if sequence.is_decoding]
