@@ -95,11 +95,13 @@ def test_a_real_model_that_quotes_its_prompt_needs_few_steps_and_stops_at_the_sa
     assert found["ngram"].request.accepted_tokens > 10
 
 
-@given(st.lists(st.sampled_from([0, 1, 2, 0xD800, 250_000]), min_size=1, max_size=60), st.integers(1, 60))
-def test_the_first_guess_follows_the_longest_earlier_match(tokens, prompt_length):
+TEXTS = st.lists(st.sampled_from([0, 1, 2, 0xD800, 250_000]), min_size=1, max_size=60)
+
+
+@given(TEXTS)
+def test_the_first_guess_follows_the_longest_earlier_match(tokens):
     lookup = Lookup()
-    for known in range(min(prompt_length, len(tokens)), len(tokens) + 1):
-        lookup.follow(tokens, known)
+    lookup.follow(tokens, len(tokens))
     matches = [
         (length, tokens[end])
         for end in range(1, len(tokens))
@@ -108,6 +110,28 @@ def test_the_first_guess_follows_the_longest_earlier_match(tokens, prompt_length
     ]
     best = {(token,) for length, token in matches if length == max(matches)[0]}
     assert tuple(lookup.draft(1, 0)) in (best or {()})
+
+
+@given(TEXTS, st.integers(1, 60))
+def test_a_draft_is_always_a_piece_of_the_text_that_it_continues(tokens, prompt_length):
+    lookup = Lookup()
+    for known in range(min(prompt_length, len(tokens)), len(tokens) + 1):
+        lookup.follow(tokens, known)
+        draft = lookup.draft(3, 0)
+        assert any((tokens[:known] + draft)[start : start + len(draft)] == draft for start in range(known))
+
+
+@pytest.mark.parametrize(
+    ("edit", "expected"),
+    [("X", "hi"), ("XYg", "hi"), ("i", "jk")],
+    ids=["replaced", "inserted", "deleted"],
+)
+def test_a_copy_goes_on_after_an_edit(edit, expected):
+    prompt = "abcdefghijk gz iz:"  # the latest g and i would mislead
+    lookup, tokens = Lookup(), [*map(ord, f"{prompt}abcdef{edit}")]
+    for known in range(len(prompt), len(tokens) + 1):
+        lookup.follow(tokens, known)
+    assert "".join(map(chr, lookup.draft(2, 0.2))) == expected
 
 
 def test_a_loop_is_continued_past_the_end_of_the_text():

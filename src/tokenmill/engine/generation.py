@@ -26,7 +26,7 @@ class Generation:
     ) -> None:
         params, prompt_ids = request.params, sequence.tokens.tolist()
         self.request, self.sequence = request, sequence
-        self._vocab_size, self._answered = vocab_size, 0
+        self._vocab_size = vocab_size
         self._max_tokens = min(
             max_length - len(prompt_ids), max_length if params.max_tokens is None else params.max_tokens
         )
@@ -99,12 +99,12 @@ class Generation:
         if not self._max_tokens:
             return Output(finish_reason="length", prompt_logprobs=prompt_scores)
         token, logprob = self._chosen(samples, row)
-        self._answered += 1
+        answered = self.sequence.known - self.sequence.prompt_length + 1
 
         is_end = token in self._end_ids
-        text = "" if is_end else self._text.push(token, may_stop=self._answered > params.min_tokens)
+        text = "" if is_end else self._text.push(token, may_stop=answered > params.min_tokens)
         reason: FinishReason | None = None
-        if is_end or self._text.stopped or self._answered >= self._max_tokens:
+        if is_end or self._text.stopped or answered >= self._max_tokens:
             text += self._text.finish()
             reason = "stop" if is_end or self._text.stopped else "length"
         else:

@@ -5,7 +5,11 @@ from collections.abc import Sequence
 from tokenmill.engine.speculation.odds import Odds
 
 _LONGEST = 16  # a longer match is no better
-_PRIORS = (0.0, 0.1, 0.3, 0.55, 0.75, 0.9)  # by the match's bit_length: 0, 1, 2 to 3, 4 to 7, 8 to 15, 16
+_PRIORS = (0.0, 0.15, 0.4, 0.65, 0.8, 0.9)  # by the match's bit_length: 0, 1, 2 to 3, 4 to 7, 8 to 15, 16
+# An edit interrupts a copy for a few tokens, and then the copy goes on from about where it stopped.
+_PRIORS_AFTER_EDIT = (0.4, 0.7, 0.8, 0.85, 0.85, 0.9)
+_LEAST_COPY = 4
+_LONGEST_EDIT = 4
 
 
 class Lookup:
@@ -13,9 +17,11 @@ class Lookup:
 
     def __init__(self) -> None:
         self._text = ""  # a character per token, because str.rfind is the fastest search that Python has
-        self._source = 0  # where the token after the match stands
+        self._source: int | None = None  # where the token after the match stands
         self._matched = 0
-        self._odds = Odds(_PRIORS)
+        self._usual_odds, self._odds_after_edit = Odds(_PRIORS), Odds(_PRIORS_AFTER_EDIT)
+        self._odds = self._usual_odds  # those of the present match
+        self._copied_to, self._edited = 0, _LONGEST_EDIT  # where the latest copy stopped, and how many tokens ago
 
     @property
     def chance(self) -> float:
@@ -26,22 +32,16 @@ class Lookup:
         """Catches up with the first `known` tokens."""
         news = "".join(map(chr, tokens[len(self._text) : known]))
         if not self._text or len(news) > 2 * _LONGEST:
-            self._text += news
+            self._text, self._edited = self._text + news, _LONGEST_EDIT
             self._search()
             return
         for character in news:
-            hit = self._matched > 0 and self._text[self._source] == character
-            self._odds.record(self._matched.bit_length(), hit)
-            self._text += character
-            if hit and self._matched + 1 >= _LONGEST:
-                self._source, self._matched = self._source + 1, _LONGEST
-            else:
-                self._search()
+            self._add(character)
 
     def draft(self, room: int, least_chance: float) -> list[int]:
         """As many guesses as are all right with at least that chance."""
         text, guesses, chance = self._text, list[int](), 1.0
-        while self._matched and len(guesses) < room:
+        while self._source is not None and len(guesses) < room:
             chance *= self._odds.chance(min(self._matched + len(guesses), _LONGEST).bit_length())
             if chance < least_chance:
                 break
@@ -49,9 +49,33 @@ class Lookup:
             guesses.append(ord(text[place]) if place < len(text) else guesses[place - len(text)])
         return guesses
 
+    def _add(self, character: str) -> None:
+        source = self._source
+        hit = source is not None and self._text[source] == character
+        self._odds.record(self._matched.bit_length(), hit)
+        self._text += character
+        self._edited += 1
+        if source is not None and hit:
+            self._source, self._matched = source + 1, min(self._matched + 1, _LONGEST)
+            if self._matched >= _LEAST_COPY or self._odds is self._odds_after_edit:
+                self._copied_to, self._edited = source + 1, 0
+        else:
+            self._search()
+            if self._matched < _LEAST_COPY and self._edited <= _LONGEST_EDIT:
+                self._resume(character)
+
+    def _resume(self, character: str) -> None:
+        """Goes on after this token if it stands just past the copy's end, or else takes it for a replacement."""
+        end = min(self._copied_to + _LONGEST_EDIT, len(self._text) - 1)
+        if (place := self._text.find(character, self._copied_to, end)) >= 0:
+            self._source, self._matched, self._odds = place + 1, 1, self._odds_after_edit
+        elif self._edited == 1 and not self._matched:
+            self._source, self._odds = self._copied_to + 1, self._odds_after_edit
+
     def _search(self) -> None:
         """Finds the longest ending that stood in the text before, and the latest among equals."""
-        text, end, self._matched = self._text, len(self._text) - 1, 0
+        text, end = self._text, len(self._text) - 1
+        self._source, self._matched, self._odds = None, 0, self._usual_odds
         while self._matched < min(_LONGEST, end):
             start = text.rfind(text[-self._matched - 1 :], 0, end)
             if start < 0:
