@@ -4,6 +4,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <atomic>
 #include <chrono>
 
 #include "bindings/arrays.h"
@@ -19,17 +20,16 @@ using Indices = Array<const int32_t>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 double int8_peak(std::string_view isa, ThreadPool& pool) {
-  constexpr int kColumns = 8192, kRounds = 1000;
+  constexpr int kRounds = 50'000;
   const Kernels& kernels = find_kernels(isa);
-  const std::vector<int8_t> inputs(kColumns, 1);
+  const std::vector<int8_t> inputs(kBlockColumns, 1);
   const auto reservation = pool.reserve();
-  const int pieces = 16 * pool.size();
+  std::atomic<int64_t> products = 0;
   const auto start = std::chrono::steady_clock::now();
-  pool.for_each(pieces, [&](int, int) {
-    for (int round = 0; round < kRounds; round++) kernels.multiply_bytes(inputs.data(), kColumns);
-  });
+  pool.for_each(16 * pool.size(),
+                [&](int, int) { products += kernels.multiply_bytes(inputs.data(), kRounds).products; });
   const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
-  return double(pieces) * kRounds * kColumns * kPanelRows / seconds.count();
+  return products / seconds.count();
 }
 
 void bind_machine(nb::module_& module) {

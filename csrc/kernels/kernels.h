@@ -118,6 +118,11 @@ struct QueryTile {
 // sum.
 constexpr int partial_floats(const KvLayout& layout) { return layout.padded_dim() + 16; }
 
+struct Multiplied {
+  int64_t products;
+  int32_t checksum;  // gives the work a result
+};
+
 // Float rows are padded to a multiple of 32, and kernels may read and write the padding.
 struct Kernels {
   const char* name;
@@ -149,8 +154,8 @@ struct Kernels {
 
   // Reads memory as fast as one thread can, to measure that limit.
   uint32_t (*checksum)(const uint8_t* bytes, size_t count);
-  // Likewise for int8 multiply-adds: kPanelRows for each input, with nothing else to do.
-  int32_t (*multiply_bytes)(const int8_t* inputs, int count);
+  // Likewise for int8 multiply-adds, on kBlockColumns inputs.
+  Multiplied (*multiply_bytes)(const int8_t* inputs, int rounds);
 };
 
 // Those this processor can run, the fastest first.

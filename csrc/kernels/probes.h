@@ -19,19 +19,22 @@ inline uint32_t checksum(const uint8_t* bytes, size_t count) {
   return reduce_max(Ints(sum));
 }
 
-// The widest codes that need no care for overflow, so each product is widened to 32 bits at once.
-inline int32_t multiply_bytes(const int8_t* inputs, int count) {
-  constexpr int kVectors = kRegisters / 2 / kQuads;
-  Ints sum{};
-  for (int row = 0; row < kPanelRows; row += kVectors * kLanes) {
-    Words codes[kVectors * kQuads];
-    for (int i = 0; i < kVectors * kQuads; i++) codes[i] = load<Words>(inputs + (row + i) * sizeof(Words));
-    for (int column = 0; column < count; column += kBlockColumns) {
-      TOKENMILL_UNROLL
-      for (int v = 0; v < kVectors; v++) sum += dot<127, kQuads>(codes + v * kQuads, inputs + column);
+// Nothing is loaded: each sum serves as its own codes, so that the compiler cannot skip a product. The codes count as
+// the widest that need no care for overflow, so each product is widened to 32 bits at once.
+inline Multiplied multiply_bytes(const int8_t* inputs, int rounds) {
+  constexpr int kSums = kRegisters / 2 - 2, kCount = kRegisters / 4;
+  Words sums[kSums], total{};
+  for (int s = 0; s < kSums; s++) sums[s] = splat_quad(inputs + s);
+  for (int round = 0; round < rounds; round++) {
+    TOKENMILL_UNROLL
+    for (Words& sum : sums) {
+      Words codes[kCount];
+      for (Words& quad : codes) quad = sum;
+      sum += Words(dot<127, kCount>(codes, inputs));
     }
   }
-  return reduce_max(sum);
+  for (const Words& sum : sums) total += sum;
+  return {int64_t{rounds} * kSums * kCount * int{sizeof(Words)}, reduce_max(Ints(total))};
 }
 
 }  // namespace tokenmill::TOKENMILL_ISA
