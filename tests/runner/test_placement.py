@@ -17,6 +17,7 @@ from tokenmill.config.settings import ModelSettings, Settings
 from tokenmill.errors import ModelError, SettingsError
 from tokenmill.llm.host import ModelHost
 from tokenmill.runner.blueprint import draw_blueprint
+from tokenmill.runner.devices import choose_devices
 from tokenmill.runner.hardware import Hardware
 
 EXACT = {"weights": "F32", "kv_cache": "F32", "host_weights": "F32", "host_kv_cache": "F32"}
@@ -202,3 +203,14 @@ def test_several_ranks_on_one_gpu_meet_in_host_memory(llama, devices, placement)
         assert [facts.weight_bytes for facts in model.facts()] == [
             each.weight_bytes for each in model.blueprint.footprints
         ]
+
+
+@pytest.mark.parametrize("has_card", [True, False])
+def test_auto_says_once_why_it_passes_over_a_card(tmp_path, monkeypatch, caplog, has_card):
+    def find_gpus():
+        raise SettingsError("The driver is too old.")
+
+    monkeypatch.setattr("tokenmill.runner.devices.find_gpus", find_gpus)
+    monkeypatch.setattr("tokenmill.runner.devices._NVIDIA_DEVICE", tmp_path if has_card else tmp_path / "absent")
+    assert choose_devices("auto") == choose_devices("auto") == choose_devices("cpu")
+    assert caplog.text.count("the CPU will be used. The driver is too old.") == has_card
