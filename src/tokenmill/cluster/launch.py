@@ -1,6 +1,7 @@
 """Runs the gateway and its replicas until a signal comes."""
 
 import asyncio
+import gc
 import logging
 import socket
 from collections.abc import Callable, Mapping, Sequence
@@ -59,6 +60,7 @@ class _Startup:
         self._on_ready = on_ready
 
     def begin(self) -> None:
+        gc.enable()  # off for a quick start, but the wait for a node with room may last for hours
         self._task = asyncio.create_task(self._run())
 
     def has_failed(self) -> bool:
