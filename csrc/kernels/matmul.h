@@ -1,7 +1,7 @@
 // Matrix products, for one token or many.
 //
-// Quantised weights stand still and the tokens pass by: a tile of one block is unpacked into registers once, and then
-// meets every token, whose inputs are broadcast four columns at a time. The running sums live in L1, not in registers,
+// Quantised weights stand still and the tokens pass by: a tile of one block is unpacked once, and then meets the tokens
+// a few at a time, their inputs broadcast four columns at once. The running sums live in L1, not in registers,
 // so the token count is an ordinary loop bound. Float weights keep their sums in registers instead. Either way, decode,
 // small batches and prefill do the same arithmetic in the same order.
 #pragma once
@@ -11,8 +11,8 @@
 
 namespace tokenmill::TOKENMILL_ISA {
 
-// A tile takes half of the registers; each broadcast input then serves this many vectors of rows.
-constexpr int kTileVectors = kRegisters / 2 / kQuads;
+// Each broadcast input serves this many vectors of rows, and each vector of codes this many tokens.
+constexpr int kTileVectors = 2, kTileTokens = 4;
 constexpr int kTileRows = kTileVectors * kLanes;
 // On Skylake-SP, fetching this far ahead into L1 decodes 1.1 times as fast as into L2, and 1.4 times as fast as not at
 // all.
@@ -61,37 +61,56 @@ inline void convert_input(const InputFormat& format, const float* row, int colum
 }
 
 template <int kFormat>
-TOKENMILL_INLINE void multiply_quantized_tile(const uint8_t* panel, int block, int row, const uint8_t* input,
-                                              int tokens, float* sums) {
+TOKENMILL_INLINE Floats add_scaled(Floats sum, Ints dot, const Unpacked<kFormat>& rows, int group, Floats input_scale,
+                                   Floats input_sum) {
+  if constexpr (kFormats[kFormat].has_base())
+    return fma(to_floats(dot) * input_scale, rows.scales[group], fma(input_sum, rows.bases[group], sum));
+  return fma(fma(to_floats(dot), input_scale, input_sum), rows.scales[group], sum);
+}
+
+template <int kTokens, int kFormat>
+TOKENMILL_INLINE void meet_tokens(const Unpacked<kFormat>* tile, const InputBlock* tokens, float* sums) {
   constexpr Format kIs = kFormats[kFormat];
   constexpr int kGroups = kIs.groups(), kGroupQuads = kIs.group / 4;
   static_assert(!kIs.has_base() || code_offset(kIs.max_code()) == 0);
+  TOKENMILL_UNROLL
+  for (int g = 0; g < kGroups; g++) {
+    Dot<kIs.max_code(), kGroupQuads> dots[kTokens][kTileVectors];
+    TOKENMILL_UNROLL
+    for (int quad = 0; quad < kGroupQuads; quad += kDotStep) {
+      TOKENMILL_UNROLL
+      for (int t = 0; t < kTokens; t++) {
+        TOKENMILL_UNROLL
+        for (int v = 0; v < kTileVectors; v++)
+          dots[t][v].add(tile[v].quads + g * kGroupQuads, tokens[t].codes + g * kIs.group, quad);
+      }
+    }
+    TOKENMILL_UNROLL
+    for (int t = 0; t < kTokens; t++) {
+      const Floats input_scale = splat(tokens[t].scale), input_sum = splat(tokens[t].sums[g]);
+      TOKENMILL_UNROLL
+      for (int v = 0; v < kTileVectors; v++) {
+        float* sum = sums + t * kStripRows + v * kLanes;
+        store(sum, add_scaled(load(sum), dots[t][v].sum, tile[v], g, input_scale, input_sum));
+      }
+    }
+  }
+}
+
+template <int kFormat>
+TOKENMILL_INLINE void multiply_quantized_tile(const uint8_t* panel, int block, int row, const uint8_t* input,
+                                              int tokens, float* sums) {
   Unpacked<kFormat> tile[kTileVectors];
   TOKENMILL_UNROLL
   for (int v = 0; v < kTileVectors; v++) tile[v].read(panel, block, row + v * kLanes);
 
-  const InputBlock* token = reinterpret_cast<const InputBlock*>(input);
-  for (const InputBlock* end = token + tokens; token < end; token++, sums += kStripRows) {
-    Floats sum[kTileVectors];
-    TOKENMILL_UNROLL
-    for (int v = 0; v < kTileVectors; v++) {
-      sum[v] = load(sums + v * kLanes);
-      TOKENMILL_UNROLL
-      for (int g = 0; g < kGroups; g++) {
-        const Floats product =
-            to_floats(dot<kIs.max_code(), kGroupQuads>(tile[v].quads + g * kGroupQuads, token->codes + g * kIs.group));
-        const Floats input_scale = splat(token->scale), input_sum = splat(token->sums[g]);
-        if constexpr (kIs.has_base()) {
-          sum[v] = fma(product * input_scale, tile[v].scales[g], fma(input_sum, tile[v].bases[g], sum[v]));
-        } else {
-          sum[v] = fma(fma(product, input_scale, input_sum), tile[v].scales[g], sum[v]);
-        }
-      }
-    }
-    // Stored only now, or the compiler would have to assume that the inputs changed, and broadcast them again.
-    TOKENMILL_UNROLL
-    for (int v = 0; v < kTileVectors; v++) store(sums + v * kLanes, sum[v]);
+  const InputBlock *token = reinterpret_cast<const InputBlock*>(input), *end = token + tokens;
+  for (; end - token >= kTileTokens; token += kTileTokens, sums += kTileTokens * kStripRows) {
+    // Where the tile would fill every register, it is read from L1, and the registers are left to the sums.
+    if constexpr (kRegisters <= kTileVectors * kQuads) asm("" : "+m"(tile));
+    meet_tokens<kTileTokens>(tile, token, sums);
   }
+  for (; token < end; token++, sums += kStripRows) meet_tokens<1>(tile, token, sums);
 }
 
 // Floats need no unpacking, so here it is the sums that stay in registers, for one block. Summing each block apart

@@ -30,7 +30,10 @@ inline Multiplied multiply_bytes(const int8_t* inputs, int rounds) {
     for (Words& sum : sums) {
       Words codes[kCount];
       for (Words& quad : codes) quad = sum;
-      sum += Words(dot<127, kCount>(codes, inputs));
+      Dot<127, kCount> dot;
+      TOKENMILL_UNROLL
+      for (int quad = 0; quad < kCount; quad += kDotStep) dot.add(codes, inputs, quad);
+      sum += Words(dot.sum);
     }
   }
   for (const Words& sum : sums) total += sum;

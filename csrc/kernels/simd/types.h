@@ -44,6 +44,16 @@ TOKENMILL_INLINE void store(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// Has x computed here and now. Otherwise GCC regroups a chain of integer sums, and its terms no longer fit in
+// registers.
+template <class Vector>
+TOKENMILL_INLINE Vector settled(Vector x) {
+#ifdef __x86_64__
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 // x - 0 is x for every x, the sign of zero included, so the subtraction compiles to nothing.
 TOKENMILL_INLINE Floats splat(float value) { return value - Floats{}; }
 TOKENMILL_INLINE Words splat_quad(const int8_t* codes) { return load<uint32_t>(codes) - Words{}; }

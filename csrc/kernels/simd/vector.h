@@ -76,31 +76,40 @@ constexpr int code_offset(int max_code) { return max_code > INT8_MAX ? 128 : 0; 
 constexpr int code_offset(int) { return 0; }
 #endif
 
-// Per lane: the exact dot product of kCount quads of codes with the same columns of one token's input.
-template <int kMaxCode, int kCount>
-TOKENMILL_INLINE Ints dot(const Words* codes, const int8_t* inputs) {
-  Ints sum{};
+// Per lane: the exact dot product of kCount quads of codes with the same columns of one token's input. It is built up
+// kDotStep quads at a time, so that several of them can advance together and share what they load.
 #ifdef TOKENMILL_HAS_BYTE_DOT
-  constexpr uint32_t kFlip = 0x01010101u * code_offset(kMaxCode);
-  TOKENMILL_UNROLL
-  for (int i = 0; i < kCount; i += 4) {
-    const Words offset[] = {codes[i] ^ kFlip, codes[i + 1] ^ kFlip, codes[i + 2] ^ kFlip, codes[i + 3] ^ kFlip};
-    sum = add_byte_dots(sum, offset, inputs + 4 * i);
+constexpr int kDotStep = 4;
+
+template <int kMaxCode, int kCount>
+struct Dot {
+  Ints sum{};
+
+  TOKENMILL_INLINE void add(const Words* codes, const int8_t* inputs, int quad) {
+    constexpr uint32_t kFlip = 0x01010101u * code_offset(kMaxCode);
+    const Words offset[] = {codes[quad] ^ kFlip, codes[quad + 1] ^ kFlip, codes[quad + 2] ^ kFlip,
+                            codes[quad + 3] ^ kFlip};
+    sum = add_byte_dots(sum, offset, inputs + 4 * quad);
   }
+};
 #else
+constexpr int kDotStep = 1;
+
+template <int kMaxCode, int kCount>
+struct Dot {
   // Stay in 16 bits for as long as no overflow is possible: a whole block, with codes of up to 4 bits.
-  constexpr int kRun = needs_limited_pairs(kMaxCode) ? 1 : INT16_MAX / (kMaxCode * 2 * 127);
+  static constexpr int kRun = needs_limited_pairs(kMaxCode) ? 1 : INT16_MAX / (kMaxCode * 2 * 127);
+  Ints sum{};
   HalfWords pairs{};
-  TOKENMILL_UNROLL
-  for (int i = 0; i < kCount; i++) {
-    pairs += pair_products(codes[i], splat_quad(inputs + 4 * i));
-    if ((i + 1) % kRun == 0 || i + 1 == kCount) {
-      sum += add_pairs(pairs);
+
+  TOKENMILL_INLINE void add(const Words* codes, const int8_t* inputs, int quad) {
+    pairs = settled(pairs + pair_products(codes[quad], splat_quad(inputs + 4 * quad)));
+    if ((quad + 1) % kRun == 0 || quad + 1 == kCount) {
+      sum = settled(sum + add_pairs(pairs));
       pairs = HalfWords{};
     }
   }
+};
 #endif
-  return sum;
-}
 
 }  // namespace tokenmill::TOKENMILL_ISA
