@@ -49,7 +49,8 @@ def print_speeds(model, arguments):
         closing(ModelHost(Settings(models=(), devices="cpu", threads=2))) as pair,
     ):
         served = {"One core": next(iter(alone.models.values()))}
-        served |= {name: pair.add(replace(model, devices=devices)) for name, devices in PARTITIONS.items()}
+        layouts = {"Two threads, undivided": "cpu", **PARTITIONS}  # the first shows what a second core can give
+        served |= {name: pair.add(replace(model, devices=devices)) for name, devices in layouts.items()}
         rates, chance = {name: [] for name in served}, random.Random(0)
         for each in served.values():
             throughput(each, arguments.users, 1, 1, chance)

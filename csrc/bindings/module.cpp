@@ -11,6 +11,7 @@
 #include "bindings/ops.h"
 #include "bindings/search.h"
 #include "runtime/program.h"
+#include "runtime/rendezvous.h"
 #include "weights/matrix.h"
 
 namespace tokenmill {
@@ -38,6 +39,13 @@ void bind_machine(nb::module_& module) {
     for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
     return names;
   });
+  module.def(
+      "meet",
+      [](Array<uint64_t> arrivals, int members) {
+        require(arrivals.size() == 1 && members > 0, "a meeting needs one counter and some members");
+        meet(arrivals.data(), members);
+      },
+      WithoutGil());
   nb::class_<ThreadPool>(module, "ThreadPool", nb::is_weak_referenceable()).def(nb::init<int>());
   module.def(
       "read_memory",

@@ -16,6 +16,9 @@ def instruction_sets() -> list[str]:
 class ThreadPool:
     def __init__(self, threads: int, /) -> None: ...
 
+def meet(arrivals: NDArray[np.uint64], members: int, /) -> None:
+    """A barrier between processes that share this counter."""
+
 def int8_peak(isa: str, pool: ThreadPool, /) -> float:
     """Multiply-adds per second, measured for some tens of milliseconds."""
 

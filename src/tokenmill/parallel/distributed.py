@@ -3,8 +3,7 @@
 import os
 from collections import Counter, deque
 from collections.abc import Sequence
-from functools import cache
-from math import prod
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,34 +13,9 @@ import torch.distributed as dist
 from tokenmill.config.devices import Device
 from tokenmill.ops.graph import Rows
 from tokenmill.parallel.links import Link
+from tokenmill.parallel.shared_sums import SharedSums, meeting_place
 
 _SENDS_KEPT = 8  # a send is waited for only when this many have followed it, by when it is long over
-
-
-class _Inbox:
-    """For the messages of one size class from one peer. It always has a receive posted.
-
-    Gloo holds rows back until the receiver has asked for them. Asking late costs a round trip through both workers'
-    network threads, and those share their cores with the kernels.
-    """
-
-    def __init__(self, peer: int, size_class: int) -> None:
-        self._peer, self._size_class = peer, size_class
-        self._room = torch.empty(1 << size_class)  # gloo lets a message be shorter than the room for it
-        self._arrival = self._post()
-
-    def take(self, shape: tuple[int, ...]) -> torch.Tensor:
-        self._arrival.wait()
-        rows = self._room[: prod(shape)].clone().view(shape)
-        self._arrival = self._post()
-        return rows
-
-    def _post(self) -> Any:
-        return dist.irecv(self._room, self._peer, tag=self._size_class)
-
-
-def _size_class(shape: tuple[int, ...]) -> int:
-    return (prod(shape) - 1).bit_length()
 
 
 class World:
@@ -54,7 +28,7 @@ class World:
         store = dist.FileStore(meeting_file)  # type: ignore[attr-defined]
         dist.init_process_group("gloo", store=store, rank=rank, world_size=len(devices))
         self._devices, self._direct = devices, dict[tuple[int, ...], Any]()
-        self.inbox = cache(_Inbox)  # by the peer and the size class
+        self._rank, self._shared = rank, dict[tuple[int, ...], SharedSums | None]()
         self._cards = tuple(rank for rank, device in enumerate(devices) if device.is_gpu)
         if rank in self._cards and torch.cuda.is_available():
             torch.cuda.set_device(devices[rank].index)
@@ -65,6 +39,12 @@ class World:
         for ranks in groups:
             if ranks not in self._direct and self._allows_nccl(ranks):
                 self._direct[ranks] = dist.new_group(list(ranks), backend="nccl")
+            if ranks not in self._shared and len(ranks) > 1 and set(ranks).isdisjoint(self._cards):
+                self._shared[ranks] = self._share_memory(ranks)
+
+    def shared_sums(self, ranks: Sequence[int]) -> SharedSums | None:
+        """None unless these are CPU workers."""
+        return self._shared.get(tuple(ranks))
 
     def direct_group(self, ranks: Sequence[int]) -> Any:
         """None if these must go through the host's memory."""
@@ -72,6 +52,14 @@ class World:
 
     def direct_route(self, rank: int, peer: int) -> Any:
         return self.direct_group(self._cards) if {rank, peer} <= set(self._cards) else None
+
+    def _share_memory(self, ranks: tuple[int, ...]) -> SharedSums | None:
+        """Every worker takes part, and the members get their ends."""
+        with meeting_place(len(ranks)) if self._rank == 0 else nullcontext("") as path:
+            dist.broadcast_object_list(paths := [path], src=0)
+            sums = SharedSums(paths[0], ranks.index(self._rank), len(ranks)) if self._rank in ranks else None
+            dist.barrier()
+        return sums
 
     def _allows_nccl(self, ranks: Sequence[int]) -> bool:
         """It refuses two ranks on one card."""
@@ -95,22 +83,22 @@ class DistributedLink(Link):
             if isinstance(rows, np.ndarray)
             else rows.to("cpu" if route is None else rows.device, copy=True)
         )
-        self._sends.append(dist.isend(tensor, self._world_ranks[peer], route, tag=_size_class(rows.shape)))
+        self._sends.append(dist.isend(tensor, self._world_ranks[peer], route))
         if len(self._sends) > _SENDS_KEPT:
             self._sends.popleft().wait()
 
     def receive(self, like: Rows, peer: int) -> Rows:
-        if not len(like):
-            return like
-        if (route := self._route(peer)) is None:
-            tensor = self._world.inbox(self._world_ranks[peer], _size_class(like.shape)).take(like.shape)
-        else:
-            dist.recv(tensor := like.new_empty(like.shape), self._world_ranks[peer], route)
+        route = self._route(peer)
+        tensor = torch.empty(like.shape, device="cpu" if route is None else like.device)
+        if len(like):
+            dist.recv(tensor, self._world_ranks[peer], route)
         return tensor.numpy() if isinstance(like, np.ndarray) else tensor.to(like.device)
 
     def add_up(self, rows: Rows, total: Rows, ranks: Sequence[int]) -> None:
-        group = self._world.direct_group([self._world_ranks[rank] for rank in ranks])
-        if group is None:
+        workers = [self._world_ranks[rank] for rank in ranks]
+        if shared := self._world.shared_sums(workers):
+            shared.add_up(rows, total)
+        elif (group := self._world.direct_group(workers)) is None:
             super().add_up(rows, total, ranks)
         elif len(rows):
             dist.all_reduce(total.copy_(rows), group=group)
