@@ -60,6 +60,12 @@ def test_a_truncated_model_ends_in_one_message(tmp_path):
     assert "model.safetensors" in only_message(run_tokenmill("generate", tmp_path, "Hi"))
 
 
+@pytest.mark.parametrize("variable", ["TOKENMILL_API_KEY", "TOKENMILL_ADMIN_KEY"])
+def test_an_empty_key_variable_does_not_open_the_server(variable):
+    result = run_tokenmill("serve", "no-such-model", "--port", 0, env={variable: ""})
+    assert (result.returncode, f"{variable} is empty" in result.stderr) == (1, True)
+
+
 def test_running_out_of_memory_ends_in_one_message(monkeypatch):
     def exhaust(settings):
         raise MemoryError

@@ -32,6 +32,7 @@ def inferflow_service() -> None:
 
 @contextmanager
 def _ending_cleanly() -> Iterator[None]:
+    sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())  # a closed input is an empty one
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A character that the encoding lacks is spelt out, and a write that fails does so here rather than at exit.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)

@@ -1,6 +1,7 @@
 """`tokenmill serve` and `inferflow_service`."""
 
 import logging
+import os
 import socket
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -14,6 +15,7 @@ import typer
 from tokenmill.cli.options import MODEL_FLAGS, MODEL_HELP, SERVER_FLAGS, Flags, sole_ini, with_flags
 from tokenmill.cli.startup import begin_startup, describe, end_startup
 from tokenmill.config.settings import ServerSettings, Settings
+from tokenmill.errors import SettingsError
 from tokenmill.server.listener import listen, tls_context, url_of
 
 if TYPE_CHECKING:
@@ -84,7 +86,10 @@ def _check(settings: Settings, placements: "Mapping[str, Placement] | None" = No
 
 
 def _refuse_unusable(server: ServerSettings) -> None:
-    """These are first used once the models have loaded, which may be minutes later."""
+    """What would otherwise show only once the models have loaded, which may be minutes later, or never."""
+    for variable, key in (("TOKENMILL_API_KEY", server.api_key), ("TOKENMILL_ADMIN_KEY", server.admin_key)):
+        if key is None and os.environ.get(variable) == "":
+            raise SettingsError(f"{variable} is empty. Give it a key, or unset it to serve without one.")
     tls_context(server)
     if server.opensearch:
         from tokenmill.telemetry.exporters.opensearch.cluster import Cluster

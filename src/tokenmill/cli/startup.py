@@ -6,19 +6,18 @@ import sys
 from typing import TYPE_CHECKING
 
 from tokenmill.cli.output import counted
+from tokenmill.config.machine import GIL_SWITCH_S
 from tokenmill.config.settings import Settings
 
 if TYPE_CHECKING:
     from tokenmill.types.observation import ModelInfo
-
-_GIL_SWITCH_S = 0.001  # how long the engine may wait for a busy Python thread; the default is 5 ms
 
 
 def begin_startup(settings: Settings) -> None:
     """Call before NumPy is imported."""
     if settings.devices != "reference":
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads would spin on the kernels' cores
-    sys.setswitchinterval(_GIL_SWITCH_S)
+    sys.setswitchinterval(GIL_SWITCH_S)
     gc.disable()  # importing makes many objects and little garbage
 
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+GIL_SWITCH_S = 0.001  # how long a serving process's engine may wait for a busy Python thread; the default is 5 ms
+
 
 def usable_cores(root: Path = Path("/")) -> int:
     """Physical cores within the affinity mask and the CPU quota. One thread too many makes all the others wait."""

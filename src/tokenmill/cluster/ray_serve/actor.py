@@ -16,12 +16,10 @@ from tokenmill.cluster.link import Invitation, Link
 from tokenmill.cluster.messages import LoadFailed
 from tokenmill.cluster.ray_serve.runtime import node_address
 from tokenmill.cluster.replica.service import GatewayLink, LogForwarder, ReplicaService
-from tokenmill.config.machine import usable_cores
+from tokenmill.config.machine import GIL_SWITCH_S, usable_cores
 from tokenmill.config.settings import Settings
 from tokenmill.errors import EngineError, TokenmillError
 from tokenmill.llm.host import ModelHost
-
-_GIL_SWITCH_S = 0.001  # as in a single server, where the engine and the I/O loop share the GIL too
 
 
 class Replica:
@@ -29,7 +27,7 @@ class Replica:
 
     async def __init__(self, settings: Settings, cores: int, invitation: Invitation) -> None:  # type: ignore[misc]
         _listen_only_on_the_node()
-        sys.setswitchinterval(_GIL_SWITCH_S)
+        sys.setswitchinterval(GIL_SWITCH_S)
         name = serve.get_replica_context().replica_id.unique_id
         # First the link, so that a replica whose gateway is gone loads nothing.
         link: GatewayLink = Link(*await invitation.accept())
