@@ -1,5 +1,5 @@
-import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ SHAPES = [(1, 7), (0, 96), (16, 2048), (150, 3000), (3, 32)] * 4  # the fourth g
 def test_every_member_gets_the_sum_in_the_members_order(members):
     with meeting_place(members) as path:
         ends = [SharedSums(path, member, members) for member in range(members)]
-    assert not os.path.exists(path)
+    assert not Path(path).exists()
 
     chance = np.random.default_rng(members)
     terms = [chance.standard_normal((members, rows, width + 5), np.float32)[..., :width] for rows, width in SHAPES]
