@@ -39,6 +39,12 @@ def family_model(tmp_path_factory):
     return built
 
 
+@pytest.fixture
+def steady_pace(monkeypatch):
+    """Who runs beside whom, and so who is preempted, otherwise depends on how fast the machine is."""
+    monkeypatch.setattr("tokenmill.scheduler.PrefillPacer.budget", lambda *_: 128)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """The interpreter needs minutes for the shared suites, so there all but a sample of their cases are slow."""

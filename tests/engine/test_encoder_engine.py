@@ -119,6 +119,7 @@ def answered_alone():
 
 
 @pytest.mark.parametrize("settings", [{}, {"kv_cache_tokens": 176}, {"kv_cache_tokens": 176, "swap_tokens": 512}])
+@pytest.mark.usefixtures("steady_pace")
 def test_an_answer_has_the_same_bits_batched_recomputed_or_swapped(answered_alone, settings):
     with hosting(FLAN, threads=2, **settings) as model:
         together = run_together(model, JOBS)

@@ -55,6 +55,7 @@ def always_drafting(monkeypatch):
 @pytest.mark.parametrize("settings", [{}, TIGHT, {**TIGHT, "swap_tokens": 256}], ids=["roomy", "tight", "swapping"])
 @pytest.mark.parametrize("draft", ["none", "ngram"])
 @pytest.mark.parametrize(("depth", "carries"), [(1, False), (2, True), (3, False)], ids=["cpu", "gpu", "pipeline"])
+@pytest.mark.usefixtures("steady_pace")
 def test_the_outputs_are_those_of_plain_steps(tiny_model, expected, monkeypatch, settings, draft, depth, carries):
     stages = defer_steps(monkeypatch, depth, carries)
     with hosting(tiny_model, draft=draft, **settings) as model:

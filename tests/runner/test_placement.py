@@ -95,6 +95,7 @@ def test_a_table_that_is_also_the_head_stays_on_the_gpu(small_llama):
     assert len(draw_blueprint(ModelSettings(source=str(small_llama), host_embeddings=True), "0").shares) == 1
 
 
+@pytest.mark.usefixtures("steady_pace")
 def test_requests_swap_to_the_host_and_come_back_the_same(small_llama, gpu_stages):
     """Two requests outgrow a pool of three blocks, on both sides of the cut."""
     jobs = [(range(first, first + 15), {"max_tokens": 4, "temperature": 0, "ignore_eos": True}) for first in (3, 30)]

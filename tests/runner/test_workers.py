@@ -79,6 +79,7 @@ def test_experts_and_encoders(host, folder, family_model, tmp_path, name):
 
 
 @pytest.mark.parametrize("devices", [BY_LAYER, "cpu:0&cpu:1&cpu:2"])
+@pytest.mark.usefixtures("steady_pace")
 def test_an_answer_is_the_same_batched_cached_and_swapped(load, devices):
     """Three requests start with two blocks each, and outgrow a pool of eight."""
     options = {"seed": 7, "logit_bias": {5: 3.0}, "repetition_penalty": 1.3, "max_tokens": 12, "ignore_eos": True}
