@@ -13,7 +13,7 @@ namespace tokenmill::TOKENMILL_ISA {
 
 // Each broadcast input serves this many vectors of rows, and each vector of codes this many tokens.
 constexpr int kTileVectors = 2, kTileTokens = 4;
-constexpr int kTileRows = kTileVectors * kLanes;
+constexpr bool kTileFillsRegisters = kTileVectors * kQuads >= kRegisters;
 // On Skylake-SP, fetching this far ahead into L1 decodes 1.1 times as fast as into L2, and 1.4 times as fast as not at
 // all.
 constexpr int kPrefetchBytes = 2048;
@@ -68,20 +68,20 @@ TOKENMILL_INLINE Floats add_scaled(Floats sum, Ints dot, const Unpacked<kFormat>
   return fma(fma(to_floats(dot), input_scale, input_sum), rows.scales[group], sum);
 }
 
-template <int kTokens, int kFormat>
-TOKENMILL_INLINE void meet_tokens(const Unpacked<kFormat>* tile, const InputBlock* tokens, float* sums) {
+template <int kTokens, int kFormat, int kVectors>
+TOKENMILL_INLINE void meet_tokens(const Unpacked<kFormat> (&tile)[kVectors], const InputBlock* tokens, float* sums) {
   constexpr Format kIs = kFormats[kFormat];
   constexpr int kGroups = kIs.groups(), kGroupQuads = kIs.group / 4;
   static_assert(!kIs.has_base() || code_offset(kIs.max_code()) == 0);
   TOKENMILL_UNROLL
   for (int g = 0; g < kGroups; g++) {
-    Dot<kIs.max_code(), kGroupQuads> dots[kTokens][kTileVectors];
+    Dot<kIs.max_code(), kGroupQuads> dots[kTokens][kVectors];
     TOKENMILL_UNROLL
     for (int quad = 0; quad < kGroupQuads; quad += kDotStep) {
       TOKENMILL_UNROLL
       for (int t = 0; t < kTokens; t++) {
         TOKENMILL_UNROLL
-        for (int v = 0; v < kTileVectors; v++)
+        for (int v = 0; v < kVectors; v++)
           dots[t][v].add(tile[v].quads + g * kGroupQuads, tokens[t].codes + g * kIs.group, quad);
       }
     }
@@ -89,7 +89,7 @@ TOKENMILL_INLINE void meet_tokens(const Unpacked<kFormat>* tile, const InputBloc
     for (int t = 0; t < kTokens; t++) {
       const Floats input_scale = splat(tokens[t].scale), input_sum = splat(tokens[t].sums[g]);
       TOKENMILL_UNROLL
-      for (int v = 0; v < kTileVectors; v++) {
+      for (int v = 0; v < kVectors; v++) {
         float* sum = sums + t * kStripRows + v * kLanes;
         store(sum, add_scaled(load(sum), dots[t][v].sum, tile[v], g, input_scale, input_sum));
       }
@@ -97,20 +97,50 @@ TOKENMILL_INLINE void meet_tokens(const Unpacked<kFormat>* tile, const InputBloc
   }
 }
 
-template <int kFormat>
-TOKENMILL_INLINE void multiply_quantized_tile(const uint8_t* panel, int block, int row, const uint8_t* input,
-                                              int tokens, float* sums) {
-  Unpacked<kFormat> tile[kTileVectors];
-  TOKENMILL_UNROLL
-  for (int v = 0; v < kTileVectors; v++) tile[v].read(panel, block, row + v * kLanes);
+// Has the tile read from L1 where it would fill every register, which leaves the registers to the sums.
+template <class Tile>
+TOKENMILL_INLINE void set_aside(Tile& tile) {
+  if constexpr (kTileFillsRegisters) asm("" : "+m"(tile));
+}
 
-  const InputBlock *token = reinterpret_cast<const InputBlock*>(input), *end = token + tokens;
-  for (; end - token >= kTileTokens; token += kTileTokens, sums += kTileTokens * kStripRows) {
-    // Where the tile would fill every register, it is read from L1, and the registers are left to the sums.
-    if constexpr (kRegisters <= kTileVectors * kQuads) asm("" : "+m"(tile));
-    meet_tokens<kTileTokens>(tile, token, sums);
+template <int kFormat>
+TOKENMILL_INLINE void multiply_by_tiles(const uint8_t* panel, int block, const InputBlock* inputs, int tokens,
+                                        float* sums) {
+  TOKENMILL_NO_UNROLL
+  for (int row = 0; row < kPanelRows; row += kTileVectors * kLanes) {
+    Unpacked<kFormat> tile[kTileVectors];
+    TOKENMILL_UNROLL
+    for (int v = 0; v < kTileVectors; v++) tile[v].read(panel, block, row + v * kLanes);
+
+    const InputBlock *token = inputs, *end = inputs + tokens;
+    float* sum = sums + row;
+    for (; end - token >= kTileTokens; token += kTileTokens, sum += kTileTokens * kStripRows) {
+      set_aside(tile);
+      meet_tokens<kTileTokens>(tile, token, sum);
+    }
+    for (; token < end; token++, sum += kStripRows) {
+      set_aside(tile);
+      meet_tokens<1>(tile, token, sum);
+    }
   }
-  for (; token < end; token++, sums += kStripRows) meet_tokens<1>(tile, token, sums);
+}
+
+// Setting a tile aside does not pay for kFew tokens or fewer. They meet one vector of rows at a time, in registers.
+template <int kFormat, int kFew = kTileFillsRegisters ? kTileTokens - 1 : 0>
+TOKENMILL_INLINE void multiply_quantized_block(const uint8_t* panel, int block, const InputBlock* inputs, int tokens,
+                                               float* sums) {
+  if constexpr (kFew == 0) {
+    multiply_by_tiles<kFormat>(panel, block, inputs, tokens, sums);
+  } else if (tokens != kFew) {
+    multiply_quantized_block<kFormat, kFew - 1>(panel, block, inputs, tokens, sums);
+  } else {
+    TOKENMILL_NO_UNROLL
+    for (int row = 0; row < kPanelRows; row += kLanes) {
+      Unpacked<kFormat> tile[1];
+      tile[0].read(panel, block, row);
+      meet_tokens<kFew>(tile, inputs, sums + row);
+    }
+  }
 }
 
 // Floats need no unpacking, so here it is the sums that stay in registers, for one block. Summing each block apart
@@ -175,9 +205,7 @@ void multiply_strip(const Strip& arguments) {
                                       reinterpret_cast<const float*>(input), strip.tokens, sums);
       } else {
         for (int line = 0; line < kIs.block_bytes(); line += 64) __builtin_prefetch(panel + ahead + line);
-        TOKENMILL_NO_UNROLL
-        for (int row = 0; row < kPanelRows; row += kTileRows)
-          multiply_quantized_tile<kFormat>(panel, block, row, input, strip.tokens, sums + row);
+        multiply_quantized_block<kFormat>(panel, block, reinterpret_cast<const InputBlock*>(input), strip.tokens, sums);
       }
     }
   }

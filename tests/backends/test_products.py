@@ -104,7 +104,7 @@ def test_a_row_does_not_depend_on_its_batch_or_the_threads(target, dtype):
     encoding = Encoding(dtype, delta_ratio=0.01)
     together = outputs(product_stage(backend_for(target, threads=3), inputs, matrix, encoding), range(70))
     alone = product_stage(backend_for(target, threads=1), inputs, matrix, encoding)
-    for tokens in ([0], [69], [40, 3], range(17, 34)):
+    for tokens in ([0], [69], [40, 3], [8, 1, 55], range(4), range(9, 16), range(17, 34)):
         assert_repeats(target, outputs(alone, tokens), together[list(tokens)])
 
 

@@ -14,6 +14,9 @@ TOKENMILL_INLINE Ints round_to_ints(Floats x) { return Ints(_mm256_cvtps_epi32(x
 
 TOKENMILL_INLINE Floats load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 TOKENMILL_INLINE Floats splat_half(const void* from) { return _mm256_cvtph_ps(_mm_set1_epi16(load<int16_t>(from))); }
+// As a float, a broadcast is only a load. As an integer it also takes an arithmetic unit on Zen 3, which slows products
+// by a sixth.
+TOKENMILL_INLINE Words splat_quad(const int8_t* codes) { return Words(_mm256_set1_ps(load<float>(codes))); }
 TOKENMILL_INLINE Words load_uint16(const void* from) { return Words(_mm256_cvtepu16_epi32(load<__m128i>(from))); }
 TOKENMILL_INLINE Ints load_int8(const void* from) {
   return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));

@@ -21,6 +21,7 @@ TOKENMILL_INLINE Ints round_to_ints(Floats x) { return Ints(_mm512_cvtps_epi32(x
 
 TOKENMILL_INLINE Floats load_halves(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 TOKENMILL_INLINE Floats splat_half(const void* from) { return _mm512_cvtph_ps(_mm256_set1_epi16(load<int16_t>(from))); }
+TOKENMILL_INLINE Words splat_quad(const int8_t* codes) { return load<uint32_t>(codes) - Words{}; }
 TOKENMILL_INLINE Words load_uint16(const void* from) { return Words(_mm512_cvtepu16_epi32(load<__m256i>(from))); }
 TOKENMILL_INLINE Ints load_int8(const void* from) { return Ints(_mm512_cvtepi8_epi32(load<__m128i>(from))); }
 TOKENMILL_INLINE void store_halves(void* to, Floats x) { store(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }

@@ -16,6 +16,7 @@ TOKENMILL_INLINE Ints round_to_ints(Floats x) { return vcvtnq_s32_f32(x); }
 TOKENMILL_INLINE Floats widen_halves(uint16x4_t halves) { return vcvt_f32_f16(vreinterpret_f16_u16(halves)); }
 TOKENMILL_INLINE Floats load_halves(const void* from) { return widen_halves(load<uint16x4_t>(from)); }
 TOKENMILL_INLINE Floats splat_half(const void* from) { return widen_halves(vdup_n_u16(load<uint16_t>(from))); }
+TOKENMILL_INLINE Words splat_quad(const int8_t* codes) { return load<uint32_t>(codes) - Words{}; }
 TOKENMILL_INLINE Words load_uint16(const void* from) { return vmovl_u16(load<uint16x4_t>(from)); }
 TOKENMILL_INLINE Ints load_int8(const void* from) {
   return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u32(vdup_n_u32(load<uint32_t>(from))))));

@@ -20,6 +20,7 @@ TOKENMILL_INLINE Vector load_widened(const void* from) {
   for (int i = 0; i < kLanes; i++) x[i] = load<Element>(static_cast<const Element*>(from) + i);
   return x;
 }
+TOKENMILL_INLINE Words splat_quad(const int8_t* codes) { return load<uint32_t>(codes) - Words{}; }
 TOKENMILL_INLINE Words load_uint16(const void* from) { return load_widened<Words, uint16_t>(from); }
 TOKENMILL_INLINE Ints load_int8(const void* from) { return load_widened<Ints, int8_t>(from); }
 

@@ -56,6 +56,5 @@ TOKENMILL_INLINE Vector settled(Vector x) {
 
 // x - 0 is x for every x, the sign of zero included, so the subtraction compiles to nothing.
 TOKENMILL_INLINE Floats splat(float value) { return value - Floats{}; }
-TOKENMILL_INLINE Words splat_quad(const int8_t* codes) { return load<uint32_t>(codes) - Words{}; }
 
 }  // namespace tokenmill::TOKENMILL_ISA
