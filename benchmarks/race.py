@@ -15,7 +15,6 @@ from itertools import pairwise
 from math import prod
 from pathlib import Path
 from statistics import median
-from time import perf_counter
 
 import numpy as np
 from race_rounds import Record, instruction_set, new_parser, print_row, run, show, take_turns
@@ -105,14 +104,8 @@ async def measure(command: list[str], seed: int, wanted: list[str]) -> dict[str,
 def read_limits(threads: int) -> dict[str, float]:
     """Bytes read and int8 multiply-adds a second. Other load only ever lowers them, so the best reading counts."""
     isa, pool, memory = instruction_set(), _native.ThreadPool(threads), np.ones(PROBE_BYTES, np.uint8)
-
-    def bandwidth() -> float:
-        start = perf_counter()
-        _native.read_memory(isa, pool, memory)
-        return PROBE_BYTES / (perf_counter() - start)
-
     return {
-        "bandwidth": max(bandwidth() for _ in range(5)),
+        "bandwidth": max(_native.read_bandwidth(isa, pool, memory) for _ in range(5)),
         "int8": max(_native.int8_peak(isa, pool) for _ in range(5)),
     }
 

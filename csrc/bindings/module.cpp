@@ -4,6 +4,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 
@@ -20,17 +21,33 @@ namespace {
 using Indices = Array<const int32_t>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
+template <class Task>
+double seconds_for(ThreadPool& pool, int count, const Task& task) {
+  const auto reservation = pool.reserve();
+  const auto start = std::chrono::steady_clock::now();
+  pool.for_each(count, task);
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+double read_bandwidth(std::string_view isa, ThreadPool& pool, const Array<const uint8_t>& memory) {
+  const Kernels& kernels = find_kernels(isa);
+  const int pieces = 8 * pool.size();
+  const size_t piece = memory.size() / pieces / 64 * 64;
+  const auto seconds = [&](bool prefetch) {
+    return seconds_for(pool, pieces,
+                       [&](int index, int) { kernels.checksum(memory.data() + index * piece, piece, prefetch); });
+  };
+  return memory.size() / std::min(seconds(true), seconds(false));
+}
+
 double int8_peak(std::string_view isa, ThreadPool& pool) {
   constexpr int kRounds = 50'000;
   const Kernels& kernels = find_kernels(isa);
   const std::vector<int8_t> inputs(kBlockColumns, 1);
-  const auto reservation = pool.reserve();
   std::atomic<int64_t> products = 0;
-  const auto start = std::chrono::steady_clock::now();
-  pool.for_each(16 * pool.size(),
-                [&](int, int) { products += kernels.multiply_bytes(inputs.data(), kRounds).products; });
-  const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
-  return products / seconds.count();
+  const double seconds = seconds_for(
+      pool, 16 * pool.size(), [&](int, int) { products += kernels.multiply_bytes(inputs.data(), kRounds).products; });
+  return products / seconds;
 }
 
 void bind_machine(nb::module_& module) {
@@ -47,16 +64,7 @@ void bind_machine(nb::module_& module) {
       },
       WithoutGil());
   nb::class_<ThreadPool>(module, "ThreadPool", nb::is_weak_referenceable()).def(nb::init<int>());
-  module.def(
-      "read_memory",
-      [](std::string_view isa, ThreadPool& pool, const Array<const uint8_t>& memory) {
-        const Kernels& kernels = find_kernels(isa);
-        const auto reservation = pool.reserve();
-        const int pieces = 8 * pool.size();
-        const size_t piece = memory.size() / pieces / 64 * 64;
-        pool.for_each(pieces, [&](int index, int) { kernels.checksum(memory.data() + index * piece, piece); });
-      },
-      WithoutGil());
+  module.def("read_bandwidth", read_bandwidth, WithoutGil());
   module.def("int8_peak", int8_peak, WithoutGil());
 }
 

@@ -152,8 +152,9 @@ struct Kernels {
   void (*transpose_block)(const float* rows, int stride, float* tile);
   void (*quantize_block)(const Format& format, const float* tile, const float* importance, LooseBlock& out);
 
-  // Reads memory as fast as one thread can, to measure that limit.
-  uint32_t (*checksum)(const uint8_t* bytes, size_t count);
+  // Reads memory as fast as one thread can, to measure that limit. Prefetching helps on some processors and hinders on
+  // others.
+  uint32_t (*checksum)(const uint8_t* bytes, size_t count, bool prefetch);
   // Likewise for int8 multiply-adds, on kBlockColumns inputs.
   Multiplied (*multiply_bytes)(const int8_t* inputs, int rounds);
 };

@@ -6,14 +6,14 @@
 
 namespace tokenmill::TOKENMILL_ISA {
 
-inline uint32_t checksum(const uint8_t* bytes, size_t count) {
+inline uint32_t checksum(const uint8_t* bytes, size_t count, bool prefetch) {
   constexpr int kStreams = 4;
   const size_t length = count / kStreams / 64 * 64;
   Words sum{};
   for (size_t line = 0; line < length; line += 64)
     for (int stream = 0; stream < kStreams; stream++) {
       const uint8_t* from = bytes + stream * length + line;
-      __builtin_prefetch(from + 2048, 0, 2);
+      if (prefetch) __builtin_prefetch(from + 2048, 0, 2);
       for (size_t i = 0; i < 64; i += sizeof sum) sum += load<Words>(from + i);
     }
   return reduce_max(Ints(sum));

@@ -25,8 +25,8 @@ def int8_peak(isa: str, pool: ThreadPool, /) -> float:
 def dot_rows(codes: NDArray[np.int8], query: NDArray[np.int16], products: NDArray[np.float32], /) -> None:
     """Write each row's product with the query, exactly, to `products`."""
 
-def read_memory(isa: str, pool: ThreadPool, memory: NDArray[np.uint8], /) -> None:
-    """Read it once with all threads, to be timed."""
+def read_bandwidth(isa: str, pool: ThreadPool, memory: NDArray[np.uint8], /) -> float:
+    """Bytes per second for all threads: the better of one pass with prefetching and one without."""
 
 def packed_bytes(dtype: str, rows: int, columns: int, /) -> int: ...
 

@@ -1,6 +1,5 @@
 """A model on the native kernels: its weights, its KV cache, and the programs that use them."""
 
-import time
 from collections.abc import Mapping
 
 import numpy as np
@@ -91,9 +90,4 @@ class CpuStage:
 
     def measure_read_bandwidth(self) -> float:
         probe = self._weights[:_BANDWIDTH_PROBE_BYTES]
-        seconds = []
-        for _ in range(3):
-            start = time.perf_counter()
-            _native.read_memory(self._instruction_set, self._thread_pool, probe)
-            seconds.append(time.perf_counter() - start)
-        return probe.nbytes / min(seconds)
+        return max(_native.read_bandwidth(self._instruction_set, self._thread_pool, probe) for _ in range(2))
