@@ -14,9 +14,27 @@ namespace tokenmill::TOKENMILL_ISA {
 // Each broadcast input serves this many vectors of rows, and each vector of codes this many tokens.
 constexpr int kTileVectors = 2, kTileTokens = 4;
 constexpr bool kTileFillsRegisters = kTileVectors * kQuads >= kRegisters;
-// On Skylake-SP, fetching this far ahead into L1 decodes 1.1 times as fast as into L2, and 1.4 times as fast as not at
-// all.
-constexpr int kPrefetchBytes = 2048;
+
+// How far ahead weights are fetched into L1 (near) and into L2 (far).
+#ifdef __AVX512VNNI__
+// Tuned on Zen 4, which decodes 1.4 times as fast for asking L2 first.
+constexpr int kNearBytes = 512, kFarBytes = 8192;
+#else
+// Tuned on Skylake-SP, which decodes 1.1 times as fast from L1 alone as from L2 alone.
+constexpr int kNearBytes = 2048, kFarBytes = 0;
+#endif
+
+// Where a stream of weights will soon be. It is at least a block further on.
+struct Upcoming {
+  const uint8_t *near, *far;
+
+  TOKENMILL_INLINE void fetch(int first, int bytes) const {
+    for (int line = first; line < first + bytes; line += 64) {
+      if constexpr (kFarBytes > 0) __builtin_prefetch(far + line, 0, 2);
+      __builtin_prefetch(near + line);
+    }
+  }
+};
 
 constexpr InputFormat input_format(const Format& format) {
   if (format.is_float()) return {true, false, kBlockColumns, 0};
@@ -104,8 +122,12 @@ TOKENMILL_INLINE void set_aside(Tile& tile) {
 }
 
 template <int kFormat>
-TOKENMILL_INLINE void multiply_by_tiles(const uint8_t* panel, int block, const InputBlock* inputs, int tokens,
-                                        float* sums) {
+TOKENMILL_INLINE void multiply_by_tiles(const uint8_t* panel, int block, Upcoming upcoming, const InputBlock* inputs,
+                                        int tokens, float* sums) {
+  // A share of the fetching goes with each of the first few groups of tokens, where a burst would hold up the
+  // arithmetic.
+  constexpr int kBytes = kFormats[kFormat].block_bytes(), kShare = (kBytes + 255) / 256 * 64;
+  int fetched = 0;
   TOKENMILL_NO_UNROLL
   for (int row = 0; row < kPanelRows; row += kTileVectors * kLanes) {
     Unpacked<kFormat> tile[kTileVectors];
@@ -115,6 +137,10 @@ TOKENMILL_INLINE void multiply_by_tiles(const uint8_t* panel, int block, const I
     const InputBlock *token = inputs, *end = inputs + tokens;
     float* sum = sums + row;
     for (; end - token >= kTileTokens; token += kTileTokens, sum += kTileTokens * kStripRows) {
+      if (fetched < kBytes) {
+        upcoming.fetch(fetched, kShare);
+        fetched += kShare;
+      }
       set_aside(tile);
       meet_tokens<kTileTokens>(tile, token, sum);
     }
@@ -123,17 +149,19 @@ TOKENMILL_INLINE void multiply_by_tiles(const uint8_t* panel, int block, const I
       meet_tokens<1>(tile, token, sum);
     }
   }
+  upcoming.fetch(fetched, kBytes - fetched);
 }
 
 // Setting a tile aside does not pay for kFew tokens or fewer. They meet one vector of rows at a time, in registers.
 template <int kFormat, int kFew = kTileFillsRegisters ? kTileTokens - 1 : 0>
-TOKENMILL_INLINE void multiply_quantized_block(const uint8_t* panel, int block, const InputBlock* inputs, int tokens,
-                                               float* sums) {
+TOKENMILL_INLINE void multiply_quantized_block(const uint8_t* panel, int block, Upcoming upcoming,
+                                               const InputBlock* inputs, int tokens, float* sums) {
   if constexpr (kFew == 0) {
-    multiply_by_tiles<kFormat>(panel, block, inputs, tokens, sums);
+    multiply_by_tiles<kFormat>(panel, block, upcoming, inputs, tokens, sums);
   } else if (tokens != kFew) {
-    multiply_quantized_block<kFormat, kFew - 1>(panel, block, inputs, tokens, sums);
+    multiply_quantized_block<kFormat, kFew - 1>(panel, block, upcoming, inputs, tokens, sums);
   } else {
+    upcoming.fetch(0, kFormats[kFormat].block_bytes());
     TOKENMILL_NO_UNROLL
     for (int row = 0; row < kPanelRows; row += kLanes) {
       Unpacked<kFormat> tile[1];
@@ -146,8 +174,8 @@ TOKENMILL_INLINE void multiply_quantized_block(const uint8_t* panel, int block, 
 // Floats need no unpacking, so here it is the sums that stay in registers, for one block. Summing each block apart
 // keeps the rounding error small. Takes kTokens tokens at a time, and the rest in ever smaller groups.
 template <int kFormat, int kTokens = kRegisters == 32 ? 12 : 6>
-TOKENMILL_INLINE void multiply_float_block(const uint8_t* weights, const uint8_t* upcoming, const float* inputs,
-                                           int tokens, float* sums) {
+TOKENMILL_INLINE void multiply_float_block(const uint8_t* weights, Upcoming upcoming, const float* inputs, int tokens,
+                                           float* sums) {
   constexpr int kColumnBytes = kFormats[kFormat].block_bytes() / kBlockColumns;
   // Few tokens take the whole panel at once, to have enough independent sums.
   constexpr int kVectors = kTokens * kPanelRows / kLanes <= kRegisters - 4 ? kPanelRows / kLanes : 2;
@@ -158,7 +186,7 @@ TOKENMILL_INLINE void multiply_float_block(const uint8_t* weights, const uint8_t
 #pragma GCC unroll 4
       for (int c = 0; c < kBlockColumns; c++) {
         // A column at a time: a whole block of floats at once would stall until memory had answered.
-        for (int line = 0; line < kColumnBytes; line += 64) __builtin_prefetch(upcoming + c * kColumnBytes + line);
+        upcoming.fetch(c * kColumnBytes, kColumnBytes);
         Floats column[kVectors];
         TOKENMILL_UNROLL
         for (int v = 0; v < kVectors; v++)
@@ -194,18 +222,24 @@ void multiply_strip(const Strip& arguments) {
   for (int block = 0; block < strip.blocks; block++) {
     const uint8_t* input = strip.input + size_t(block) * strip.tokens * input_format(kIs).block_bytes();
     // Near its end, a stream looks ahead into the next strip, which this thread will most likely take too.
-    size_t ahead = kIs.block_offset(block) + (kIs.block_bytes() > kPrefetchBytes ? kIs.block_bytes() : kPrefetchBytes);
-    if (ahead >= panel_bytes) ahead += (kStripPanels - 1) * panel_bytes;
+    const auto ahead = [&](int bytes) {
+      const size_t offset = kIs.block_offset(block) + (kIs.block_bytes() > bytes ? kIs.block_bytes() : bytes);
+      return offset < panel_bytes ? offset : offset + (kStripPanels - 1) * panel_bytes;
+    };
+    const size_t near = ahead(kNearBytes), far = ahead(kFarBytes);
 
     for (int p = 0; p < strip.panels; p++) {
       const uint8_t* panel = strip.weights + p * panel_bytes;
+      const Upcoming upcoming{panel + near, panel + far};
+      // A header lies just before its first block.
+      if (block % kBlocksPerHeader == 0) upcoming.fetch(-kIs.header_bytes(), kIs.header_bytes());
       float* sums = strip.sums + p * kPanelRows;
       if constexpr (kIs.is_float()) {
-        multiply_float_block<kFormat>(panel + kIs.block_offset(block), panel + ahead,
-                                      reinterpret_cast<const float*>(input), strip.tokens, sums);
+        multiply_float_block<kFormat>(panel + kIs.block_offset(block), upcoming, reinterpret_cast<const float*>(input),
+                                      strip.tokens, sums);
       } else {
-        for (int line = 0; line < kIs.block_bytes(); line += 64) __builtin_prefetch(panel + ahead + line);
-        multiply_quantized_block<kFormat>(panel, block, reinterpret_cast<const InputBlock*>(input), strip.tokens, sums);
+        multiply_quantized_block<kFormat>(panel, block, upcoming, reinterpret_cast<const InputBlock*>(input),
+                                          strip.tokens, sums);
       }
     }
   }
