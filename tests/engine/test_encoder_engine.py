@@ -118,7 +118,10 @@ def answered_alone():
         return [Answer(model, prompt, **options).wait() for prompt, options in JOBS]
 
 
-@pytest.mark.parametrize("settings", [{}, {"kv_cache_tokens": 176}, {"kv_cache_tokens": 176, "swap_tokens": 512}])
+TIGHT = {"kv_cache_tokens": 176, "draft": "none"}  # accepted drafts would end requests before the pool fills
+
+
+@pytest.mark.parametrize("settings", [{}, TIGHT, {**TIGHT, "swap_tokens": 512}])
 @pytest.mark.usefixtures("steady_pace")
 def test_an_answer_has_the_same_bits_batched_recomputed_or_swapped(answered_alone, settings):
     with hosting(FLAN, threads=2, **settings) as model:

@@ -33,9 +33,10 @@ def check_every_circumstance(source, monkeypatch, **types):
         assert results(cached) == expected
         assert [answer.request.cached_tokens for answer in cached] == [240, 32, 48, 0]
 
+    # The clock sets prefill budgets and drafts, and either could end a request before the pool fills.
     monkeypatch.setattr("tokenmill.scheduler.PrefillPacer.budget", lambda *_: 37)
     for swap_tokens in (0, 512):
-        with hosting(source, threads=2, kv_cache_tokens=384, swap_tokens=swap_tokens, **types) as model:
+        with hosting(source, threads=2, kv_cache_tokens=384, swap_tokens=swap_tokens, draft="none", **types) as model:
             assert results(run_together(model, JOBS)) == expected
             snapshot = model.snapshot()
             assert snapshot.preemptions_total > 0

@@ -84,7 +84,8 @@ def test_an_answer_is_the_same_batched_cached_and_swapped(load, devices):
     """Three requests start with two blocks each, and outgrow a pool of eight."""
     options = {"seed": 7, "logit_bias": {5: 3.0}, "repetition_penalty": 1.3, "max_tokens": 12, "ignore_eos": True}
     jobs = [(range(first, first + 30), options) for first in (3, 40, 80)]
-    roomy, cramped = load(devices, weights="Q4"), load(devices, weights="Q4", kv_cache_tokens=128, swap_tokens=128)
+    roomy = load(devices, weights="Q4")
+    cramped = load(devices, weights="Q4", kv_cache_tokens=128, swap_tokens=128, draft="none")
     alone = [Answer(roomy, prompt, **options).wait() for prompt, _ in jobs]
     for model in (roomy, cramped):
         together = run_together(model, jobs)
