@@ -17,10 +17,10 @@ from pathlib import Path
 
 import ml_dtypes  # noqa: F401 - teaches NumPy bfloat16
 import numpy as np
-from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file, save_file
 
 from tokenmill import LLM
+from tokenmill.checkpoint.hub import HubModel
 from tokenmill.config.settings import ModelSettings, Settings
 from tokenmill.llm.perplexity import Method, measure_perplexity
 
@@ -54,7 +54,7 @@ def min_max(matrix: np.ndarray, dtype: str) -> np.ndarray:
 
 def write_min_max_model(model: str, dtype: str, folder: Path) -> None:
     """An F16 checkpoint whose attention and feed-forward matrices have been through the rounding."""
-    source = Path(snapshot_download(model, allow_patterns=["*.json", "model.safetensors"]))
+    source = HubModel(model, quantisation=None, weights=True).download()
     for file in source.glob("*.json"):
         shutil.copyfile(file, folder / file.name)
     tensors = load_file(source / "model.safetensors")

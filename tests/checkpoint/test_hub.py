@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 import gguf
 import numpy as np
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import HfApi, constants, scan_cache_dir
 from safetensors.numpy import save
 
 from support.gguf_files import finish
@@ -21,7 +21,7 @@ from support.models import SMOL
 from tokenmill.checkpoint import open_checkpoint
 from tokenmill.errors import ModelError
 
-COMMIT = "a" * 40
+COMMIT, NEXT_COMMIT = "a" * 40, "b" * 40
 WEIGHTS = save({"w": np.ones((2, 2), np.float32)})
 SMALL_FILES = {
     "config.json": b'{"model_type": "llama"}',
@@ -36,21 +36,25 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests.append(path)
-        name = path.partition("/resolve/")[2].partition("/")[2]
+        revision, _, name = path.partition("/resolve/")[2].partition("/")
         if "/owner/model" not in path:
             self.answer(b"", 404, {"X-Error-Code": "RepoNotFound"})
+        elif "/tree/" in path and not hub.lists_trees:
+            self.answer(b"", 404)
         elif "/tree/" in path:
             listing = [{"type": "file", "path": name, "size": len(data)} for name, data in hub.files.items()]
             self.answer(json.dumps([file | {"oid": self.etag(file["path"])} for file in listing]).encode())
         elif path.startswith("/api/"):
             siblings = [{"rfilename": name} for name in hub.files]
-            self.answer(json.dumps({"id": "owner/model", "sha": COMMIT, "siblings": siblings}).encode())
+            self.answer(json.dumps({"id": "owner/model", "sha": hub.main, "siblings": siblings}).encode())
         elif name in hub.gated:
             self.answer(b"", 403, {"X-Error-Code": "GatedRepo"})
         else:
+            commit = hub.main if revision == "main" else revision
             if self.command == "GET":
                 hub.downloads.append(name)
-            self.answer(hub.files[name], 200, {"ETag": f'"{self.etag(name)}"', "X-Repo-Commit": COMMIT})
+                hub.main = hub.pushes_after.get(name, hub.main)
+            self.answer(hub.files[name], 200, {"ETag": f'"{self.etag(name)}"', "X-Repo-Commit": commit})
 
     do_HEAD = do_GET  # noqa: N815
 
@@ -74,6 +78,7 @@ def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.files = SMALL_FILES | {"model.safetensors": WEIGHTS} | dict.fromkeys(UNNEEDED, b"unneeded")
     server.requests, server.downloads, server.gated = [], [], set()
+    server.main, server.pushes_after, server.lists_trees = COMMIT, {}, True
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
@@ -86,13 +91,20 @@ def hub(tmp_path, monkeypatch):
     server.server_close()
 
 
+@pytest.fixture
+def other_program(hub, tmp_path):
+    """Calls a download method of the client, on the same hub and cache."""
+    client = HfApi(endpoint=f"http://127.0.0.1:{hub.server_port}")
+    return lambda method, **options: getattr(client, method)("owner/model", cache_dir=tmp_path / "cache", **options)
+
+
 @pytest.fixture(params=["with a listing", "without a listing"])
 def forget_listing(request, tmp_path):
-    """Older clients leave no list of a repository's files in the cache."""
+    """Other programs may leave no list of a repository's files in the cache."""
 
     def forget():
         if request.param == "without a listing":
-            shutil.rmtree(tmp_path / "cache" / "models--owner--model" / "trees", ignore_errors=True)
+            shutil.rmtree(tmp_path / "cache" / "models--owner--model" / "tokenmill")
 
     return forget
 
@@ -116,6 +128,61 @@ def test_sentence_transformers_files_are_fetched_even_beside_another_programs_do
         path.unlink()  # which leaves what transformers fetches
     forget_listing()
     assert sorted(open_checkpoint("owner/model").sentence_files) == names
+
+
+def test_a_push_during_a_download_does_not_split_the_model(hub):
+    hub.pushes_after = {"config.json": NEXT_COMMIT}
+    checkpoint = open_checkpoint("owner/model")
+    assert (list(checkpoint.tensors), checkpoint.tokenizer_files["tokenizer.json"].parent.name) == (["w"], COMMIT)
+
+
+def test_a_mirror_need_not_list_trees(hub):
+    hub.lists_trees = False
+    assert list(open_checkpoint("owner/model").tensors) == ["w"]
+
+
+@pytest.mark.parametrize("commit", [None, "", "main", "../../elsewhere"])
+def test_a_commit_that_is_no_hash_is_refused(hub, tmp_path, commit):
+    hub.main = commit
+    with pytest.raises(ModelError, match="no valid commit for owner/model"):
+        open_checkpoint("owner/model")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_other_programs_find_a_download(hub, other_program, tmp_path):
+    open_checkpoint("owner/model")
+    assert COMMIT in other_program("hf_hub_download", filename="model.safetensors", local_files_only=True)
+    cache = scan_cache_dir(tmp_path / "cache")
+    assert (cache.warnings, [set(repository.refs) for repository in cache.repos]) == ([], [{"main"}])
+
+
+def test_the_clients_own_listing_shows_what_its_download_lacks(hub, other_program):
+    other_program("snapshot_download", allow_patterns=["config.json", "tokenizer.json", "model.safetensors"])
+    assert "chat_template.jinja" in open_checkpoint("owner/model").tokenizer_files
+
+
+@pytest.mark.parametrize("fetched", [["config.json"], ["config.json", "tokenizer.json", "model.safetensors"]])
+def test_half_an_update_is_completed_or_else_passed_over(hub, other_program, monkeypatch, caplog, fetched):
+    def commit_of_the_template():
+        return open_checkpoint("owner/model").tokenizer_files["chat_template.jinja"].parent.name
+
+    assert commit_of_the_template() == COMMIT
+    hub.main = NEXT_COMMIT
+    for name in fetched:
+        other_program("hf_hub_download", filename=name)
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert commit_of_the_template() == COMMIT
+    assert f"Using the cached revision {COMMIT}" in caplog.text
+    assert commit_of_the_template() == NEXT_COMMIT
+
+
+@pytest.mark.parametrize("damage", ["", "[]", '{"format_version": 1, "files": 7}', '{"files": ["other"]}'])
+def test_a_damaged_listing_counts_as_none(hub, tmp_path, damage):
+    open_checkpoint("owner/model")
+    (tmp_path / "cache" / "models--owner--model" / "tokenmill" / f"{COMMIT}.json").write_text(damage)
+    hub.requests.clear()
+    assert (list(open_checkpoint("owner/model").tensors), hub.requests) == (["w"], [])
 
 
 def test_a_download_shows_its_progress(hub, capsys):
@@ -227,11 +294,16 @@ def test_offline_mode(hub, monkeypatch):
         open_checkpoint("owner/model")
 
 
-def test_a_cached_model_opens_without_the_slow_imports():
+def test_a_real_model_opens_by_name():
     assert len(open_checkpoint(SMOL).tensors) == 272
+
+
+def test_a_cached_model_opens_without_the_slow_imports(hub, tiny_model):
+    hub.files = {path.name: path.read_bytes() for path in tiny_model.iterdir()}
+    open_checkpoint("owner/model")
     program = (
         "import sys; from tokenmill.checkpoint import open_checkpoint; from tokenmill.text import load_tokenizer;"
-        f"load_tokenizer(open_checkpoint({SMOL!r})).encode('a');"
+        "load_tokenizer(open_checkpoint('owner/model')).encode('a');"
         "print({'huggingface_hub', 'jinja2', 'torch', 'gguf'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"

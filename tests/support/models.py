@@ -2,12 +2,11 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
-from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file, save_file
 
+from tokenmill.checkpoint import open_checkpoint
 from tokenmill.config.settings import ModelSettings
 from tokenmill.ops.backend import KvPool
 from tokenmill.runner.blueprint import draw_blueprint
@@ -64,10 +63,9 @@ def write_tiny_llama(folder, *, seed=0, **overrides):
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))
-    tokenizer_files = ["tokenizer.json", "tokenizer_config.json"]
-    source = Path(snapshot_download(SMOL, allow_patterns=tokenizer_files))
-    for name in tokenizer_files:
-        shutil.copyfile(source / name, folder / name)
+    tokenizer_files = open_checkpoint(SMOL, weights=False).tokenizer_files
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(tokenizer_files[name], folder / name)
     return folder
 
 

@@ -1,6 +1,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import sentencepiece
@@ -28,11 +29,9 @@ REAL = {
 def test_both_forms_of_a_real_vocabulary_agree_with_transformers(repository, older_files):
     checkpoint = open_checkpoint(repository, weights=False)
     files = {name: path for name, path in checkpoint.tokenizer_files.items() if name != "tokenizer.json"}
-    files |= {name: checkpoint.tokenizer_files["tokenizer.json"].with_name(name) for name in older_files}
-    for name in older_files:
-        if not files[name].exists():
-            hf_hub_download(repository, name)
-    reference = AutoTokenizer.from_pretrained(files[older_files[0]].parent)
+    snapshot = checkpoint.tokenizer_files["tokenizer.json"].parent
+    files |= {name: Path(hf_hub_download(repository, name, revision=snapshot.name)) for name in older_files}
+    reference = AutoTokenizer.from_pretrained(snapshot)
     for tokenizer in (load_tokenizer(checkpoint), load_tokenizer(replace(checkpoint, tokenizer_files=files))):
         assert (tokenizer.vocab_size, tokenizer.unk_id) == (len(reference), reference.unk_token_id)
         assert tokenizer.eos_id == reference.eos_token_id

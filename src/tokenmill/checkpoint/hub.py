@@ -1,6 +1,5 @@
 """Models by their Hugging Face name. A model that the cache holds in full opens without the network or its client."""
 
-import glob
 import logging
 import os
 import re
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING
 from tokenmill.checkpoint import layout
 from tokenmill.checkpoint.files import read_json
 from tokenmill.checkpoint.folder import refuse_foreign_quantisation
+from tokenmill.checkpoint.hub_cache import RepositoryCache, cache_folder
 from tokenmill.errors import ModelError
 
 if TYPE_CHECKING:
@@ -27,18 +27,45 @@ class HubModel:
     quantisation: str | None  # picks a GGUF file
     weights: bool
 
-    def cached(self, *, essentials_only: bool = False) -> Path | None:
+    def cached(self) -> Path | None:
         """The model's folder or GGUF file, if nothing of it is left to download."""
-        root = _cache_folder() / ("models--" + self.repository.replace("/", "--"))
+        cache = RepositoryCache(self.repository)
+        if (commit := cache.main_commit()) is None:
+            return None
+        # If another program moved to a commit without listing it, our last download shows what it should hold.
+        listing = next(filter(None, map(cache.listing, [commit, *cache.listed_commits()])), ())
+        return self._found_in(cache.snapshot(commit), listing)
+
+    def download(self) -> Path:
         try:
-            commit = (root / "refs" / "main").read_text().strip()
-            snapshot = root / "snapshots" / commit
+            return self._download()
+        except ModelError as error:
+            if error.__cause__ is None:  # the fault lies in the model, not in the way to it
+                raise
+            for found, what in self._substitutes():
+                if found:
+                    _log.warning("%s Using %s.", error, what)
+                    return found
+            raise
+
+    def _substitutes(self) -> Iterator[tuple[Path | None, str]]:
+        """What may serve when the hub is out of reach, the best first."""
+        cache = RepositoryCache(self.repository)
+        for commit in cache.listed_commits():
+            if listing := cache.listing(commit):
+                yield self._found_in(cache.snapshot(commit), listing), f"the cached revision {commit}"
+        if main := cache.main_commit():
+            # Another program may have cached all that it needed, but not every optional file.
+            found = self._found_in(cache.snapshot(main), (), essentials_only=True)
+            yield found, "the cached files, which lack some that the repository has"
+
+    def _found_in(self, snapshot: Path, listing: Collection[str], *, essentials_only: bool = False) -> Path | None:
+        try:
             present = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
-            listed = () if essentials_only else _cached_listing(root / "trees" / f"{commit}.json")
-            wanted = self._wanted(listed or present)
-            if not wanted[0].endswith(".gguf") and not listed and not layout.vocabulary_files(present):
+            wanted = self._wanted(listing or present)
+            if not wanted[0].endswith(".gguf") and not listing and not layout.vocabulary_files(present):
                 return None  # another program fetched only the weights
-            if not (listed or essentials_only) and _may_lack_pooling(snapshot, wanted):
+            if not (listing or essentials_only) and _may_lack_pooling(snapshot, wanted):
                 return None
             if present.issuperset(wanted) and present.issuperset(_shards(snapshot, wanted)):
                 return _entry(snapshot, wanted)
@@ -46,38 +73,40 @@ class HubModel:
             pass  # the download mends the cache, or says what is wrong
         return None
 
-    def download(self) -> Path:
-        try:
-            return self._download()
-        except ModelError as error:
-            # Another program may have cached all that it needed, but not every optional file.
-            if (found := self.cached(essentials_only=True)) is None or error.__cause__ is None:
-                raise
-            _log.warning("%s Using the cached files, which lack some that the repository has.", error)
-            return found
-
     def _download(self) -> Path:
-        from huggingface_hub.constants import HF_HUB_ETAG_TIMEOUT
-
+        cache = RepositoryCache(self.repository)
         with _explained(self.repository):
-            # Unlike list_repo_files, this does not retry for half a minute when there is no network.
-            info = _client().model_info(self.repository, timeout=HF_HUB_ETAG_TIMEOUT)
-            wanted = self._wanted([file.rfilename for file in info.siblings or ()])
-            # The weights come last: a download that was interrupted must not look complete.
+            commit, listing = self._newest_revision()
+            wanted, snapshot = self._wanted(listing), cache.snapshot(commit)
+            cache.note_listing(commit, listing)
+            # The weights come last, so that a model which cannot be read is refused before the long wait.
             small = [name for name in wanted if not name.endswith((".gguf", ".safetensors", ".bin"))]
-            rest = [name for name in wanted if name not in small]
-            if small:
-                snapshot = self._fetch(small)
-                if self.weights:
-                    refuse_foreign_quantisation(read_json(snapshot / layout.CONFIG), self.repository)
-                rest += _shards(snapshot, wanted)
-            if rest:
-                snapshot = self._fetch(rest)
+            self._fetch(small, snapshot)
+            if small and self.weights:
+                refuse_foreign_quantisation(read_json(snapshot / layout.CONFIG), self.repository)
+            self._fetch([name for name in wanted if name not in small] + _shards(snapshot, wanted), snapshot)
+            cache.move_main(commit)
         return _entry(snapshot, wanted)
 
-    def _fetch(self, names: list[str]) -> Path:
-        patterns = [glob.escape(name) for name in names]
-        return Path(_client().snapshot_download(self.repository, allow_patterns=patterns, cache_dir=_cache_folder()))
+    def _newest_revision(self) -> tuple[str, list[str]]:
+        """Its commit and files. Asked once for a download, since a push or a mirror can change the answer."""
+        from huggingface_hub.constants import HF_HUB_ETAG_TIMEOUT
+
+        # Unlike list_repo_files, this does not retry for half a minute when there is no network.
+        info = _client().model_info(self.repository, timeout=HF_HUB_ETAG_TIMEOUT)
+        if not (info.sha and re.fullmatch("[0-9a-f]{40}", info.sha)):  # it becomes part of paths
+            raise ModelError(f"The hub named no valid commit for {self.repository}. Check HF_ENDPOINT.")
+        return info.sha, [file.rfilename for file in info.siblings or ()]
+
+    def _fetch(self, names: list[str], snapshot: Path) -> None:
+        """File by file, because snapshot_download needs the commit's tree too, which some mirrors do not serve."""
+        from huggingface_hub.utils.tqdm import tqdm
+
+        missing = [name for name in names if not (snapshot / name).is_file()]
+        # A file's own bar shows only on a terminal. This one reaches a service's log too.
+        with tqdm(missing, desc=f"Fetching {self.repository}", unit="file", disable=not missing) as progress:
+            for name in progress:
+                _client().hf_hub_download(self.repository, name, revision=snapshot.name, cache_dir=cache_folder())
 
     def _wanted(self, names: Collection[str]) -> list[str]:
         """What to fetch, shards apart. It begins with config.json or with a GGUF file."""
@@ -111,19 +140,6 @@ def _client() -> "HfApi":
     from huggingface_hub import HfApi
 
     return HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
-
-
-def _cache_folder() -> Path:
-    """Where huggingface_hub keeps its cache; importing it to ask would slow every start."""
-    home = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-    cache = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
-    return Path(os.path.expandvars(cache)).expanduser()
-
-
-def _cached_listing(path: Path) -> Collection[str]:
-    """The repository's files, which recent versions of the client note in the cache."""
-    files = read_json(path).get("files") if path.is_file() else None
-    return files if isinstance(files, dict) else ()
 
 
 def _may_lack_pooling(snapshot: Path, wanted: list[str]) -> bool:
@@ -174,7 +190,7 @@ def _explanation(repository: str, error: Exception) -> str:
         remedy = "Try again later." if status == 429 or status >= 500 else f"Check the name, or {log_in}."
         return f"Hugging Face answered the request for {repository} with status {status}. {remedy}"
     if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
-        return f"Cannot store {repository} in {_cache_folder()}: {error}. Make room, or set HF_HOME to another folder."
+        return f"Cannot store {repository} in {cache_folder()}: {error}. Make room, or set HF_HOME to another folder."
     return (
         f"Cannot download {repository}: {str(error).strip().partition(chr(10))[0] or type(error).__name__}. "
         "Check the network connection, or name a local folder or GGUF file."
