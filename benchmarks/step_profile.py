@@ -20,7 +20,7 @@ from tokenmill.runner.loading import Allowance, load_share
 from tokenmill.runner.steps import run_step
 from tokenmill.scheduler import Scheduler, Sequence
 
-DRAW = (0.5, 1.0, 0.95, 40, -1)
+DRAW = (0.5, 1.0, 0.95, 40, 0.0, -1)
 
 
 def profile(stage, pool: KvPool, sequences: int, tokens: int, context: int, seconds: float) -> tuple[float, Counter]:

@@ -98,6 +98,11 @@ int32_t Sampler::choose(const float* logits, float highest, const Draw& draw, bo
     keep_mass(draw.top_p * total);
     total = kept_mass();
   }
+  if (draw.min_p > 0) {
+    const float least = draw.min_p * weights_[std::min_element(kept_.begin(), kept_.end(), is_better)->id];
+    std::erase_if(kept_, [&](Candidate candidate) { return weights_[candidate.id] < least; });
+    total = kept_mass();
+  }
 
   double remaining = draw.uniform * total;
   for (Candidate candidate : kept_)

@@ -15,6 +15,7 @@ struct Draw {
   float temperature;
   float top_p;
   int32_t top_k;
+  float min_p;
   int32_t given_token;
 };
 

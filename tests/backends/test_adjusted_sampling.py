@@ -9,7 +9,7 @@ from support.graphs import REFERENCE, TARGETS, backend_for, batch_of, feed, load
 from tokenmill.ops.batch import ADJUSTMENT, NO_TOKEN, mask_words
 
 WITH_REFERENCE = ["reference", *TARGETS]
-GREEDY = (0, 0, 1, 0, -1)
+GREEDY = (0, 0, 1, 0, 0, -1)
 
 
 def sample(backend, logits, draws, adjustments=(), allowed=None, count=0):
@@ -50,7 +50,7 @@ def test_changes_decide_the_token_and_leave_log_probabilities_alone(target):
 @pytest.mark.parametrize("target", WITH_REFERENCE)
 @pytest.mark.parametrize(("temperature", "top_k", "share"), [(1, 0, 0.25), (1, 3, 0.25), (1e30, 0, 0.5)])
 def test_the_allowed_tokens_share_all_the_probability_however_unlikely_they_were(target, temperature, top_k, share):
-    draws = [((i + 0.5) / 16, temperature, 1, top_k, -1) for i in range(16)]
+    draws = [((i + 0.5) / 16, temperature, 1, top_k, 0, -1) for i in range(16)]
     logits = [300, 0, 300, np.log(3)]
     tokens = sample(backend_for(target), logits, draws, allowed={output: [1, 3] for output in range(16)}).tokens
     assert (np.bincount(tokens, minlength=4) / 16).tolist() == [0, share, 0, 1 - share]
@@ -61,7 +61,7 @@ def test_the_allowed_tokens_share_all_the_probability_however_unlikely_they_were
 def test_tokens_equal_the_reference(target, vocabulary):
     random = np.random.default_rng(vocabulary)
     logits = np.round(random.standard_normal(vocabulary) * 2, 1)
-    draws = [(random.random(), t, p, k, -1) for t in (0, 0.7, 1) for p in (0.61, 1) for k in (0, 9)]
+    draws = [(random.random(), t, p, k, 0, -1) for t in (0, 0.7, 1) for p in (0.61, 1) for k in (0, 9)]
     changes = [
         (output, token, random.choice([1, 1.3]), random.choice([0, -0.5, 4, -np.inf]))
         for output in range(0, len(draws), 2)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tokenmill.types.request import Prompt
 
 _KEYS = "Ctrl-C stops an answer, /clear forgets the conversation, Ctrl-D or /exit leaves."
+_TEMPERATURE = 0.7  # for a model that recommends no sampling settings
 _ROOM_FOR_ANSWER = 512  # tokens that old turns must leave free, in a context that is large enough
 
 
@@ -27,7 +28,7 @@ def chat(
     flags: Flags,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system prompt.")] = None,
     max_tokens: terminal.MaxTokens = None,
-    temperature: terminal.Temperature = 0.7,
+    temperature: terminal.Temperature = None,
     top_k: terminal.TopK = None,
     top_p: terminal.TopP = None,
     seed: terminal.Seed = None,
@@ -46,6 +47,9 @@ def chat(
         require_task(served.info, "generate")
         if not (served.tokenizer.has_chat_template or served.info.is_encoder_decoder):
             raise ModelError(f"{model} has no chat template. Choose an instruct model, or use `tokenmill generate`.")
+        takes_model_defaults = served.info.sampling_defaults and top_k is None and top_p is None
+        if temperature is None and not takes_model_defaults:
+            options["temperature"] = _TEMPERATURE
         conversation = _Conversation(served, options, system)
         for line in _typed_lines() if interactive else _piped_lines():
             if line == "/exit":
@@ -68,7 +72,7 @@ class _Conversation:
         self._max_tokens = options.get("max_tokens")
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._history: list[dict[str, str]] = []  # user and assistant in turn
-        self._context = min(model.info.max_context, model.info.kv_cache_tokens)
+        self._context = model.info.usable_context
 
     def clear(self) -> None:
         self._history = []

@@ -28,7 +28,7 @@ def generate(
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the text with its token counts and timings.")] = False,
     max_tokens: terminal.MaxTokens = 256,
-    temperature: terminal.Temperature = 1.0,
+    temperature: terminal.Temperature = None,
     top_k: terminal.TopK = None,
     top_p: terminal.TopP = None,
     seed: terminal.Seed = None,

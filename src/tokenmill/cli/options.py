@@ -93,6 +93,7 @@ MODEL_FLAGS: FlagGroup = {
         Flag("max_context", int, "N", "Most tokens in a prompt and its answer together.", "the model's own"),
         Flag("max_concurrent", int, "N", "Requests that run at once, per model."),
         Flag("strategy", str, "NAME", "Decoding strategy for requests that choose none: a name or a JSON object."),
+        Flag("ignore_generation_config", bool, None, "Do not apply the sampling settings in the model's own files."),
         Flag("draft", str, "SOURCE", "What proposes tokens for speculative decoding: none, ngram or a small model."),
         Flag("study_mode", bool, None, "Log every step with its time by op."),
         Flag("tensor_dump", Path, "FILE", "With --study, write an excerpt of every op's output here."),

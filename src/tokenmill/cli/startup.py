@@ -30,10 +30,14 @@ def describe(info: "ModelInfo") -> str:
     cache_bytes = info.kv_cache_tokens * info.kv_bytes_per_token
     swap = f", swap {info.swap_tokens:,} tokens" if info.swap_tokens else ""
     cache = f"KV cache {info.kv_cache} for {info.kv_cache_tokens:,} tokens (up to {_size(cache_bytes)}){swap}"
+    context = f"context {info.usable_context:,}"
+    if info.usable_context < info.max_context:
+        context += f" (the KV cache limits the model's {info.max_context:,})"
+    defaults = ", ".join(f"{name} {value:g}" for name, value in info.sampling_defaults.items())
     return (
-        f"{info.name}: weights {info.weights} ({_size(info.weight_bytes)}), context {info.max_context:,}, "
+        f"{info.name}: weights {info.weights} ({_size(info.weight_bytes)}), {context}, "
         f"{cache if info.task == 'generate' else f'task {info.task}'}, "
-        f"{_processor(info)}"
+        f"{_processor(info)}{f'; sampling defaults: {defaults}' if defaults else ''}"
     )
 
 

@@ -25,7 +25,10 @@ def _sampling(name: str, metavar: str, text: str) -> Any:
 
 
 MaxTokens = Annotated[int | None, _sampling("--max-tokens", "N", "Most tokens in an answer.")]
-Temperature = Annotated[float, _sampling("--temperature", "T", "0 always takes the most likely token.")]
+Temperature = Annotated[
+    float | None,
+    _sampling("--temperature", "T", "0 always takes the most likely token. By default, what the model recommends."),
+]
 TopK = Annotated[int | None, _sampling("--top-k", "N", "Choose among this many likeliest tokens; 0 for all.")]
 TopP = Annotated[float | None, _sampling("--top-p", "P", "Choose among the likeliest tokens that add up to this.")]
 Seed = Annotated[int | None, _sampling("--seed", "N", "Makes the answer repeatable.")]
@@ -64,7 +67,7 @@ def answer(model: "ServedModel", prompt: "Prompt", options: SamplingOptions, sho
     """Shows the text piece by piece. Ctrl-C ends the answer early, and leaves it without a finish reason."""
     from tokenmill.llm.call import Call
 
-    call = Call(model, prompt, sampling_params(options, model.settings.strategy))
+    call = Call(model, prompt, sampling_params(options, model))
     with suppress(KeyboardInterrupt):
         for piece in call.pieces():
             show(piece)

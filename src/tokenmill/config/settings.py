@@ -46,6 +46,8 @@ class ModelSettings:
     queue_timeout_s: float | None = None
     request_timeout_s: float | None = None
     strategy: Strategy | None = None  # for requests that choose no sampling of their own
+    sampling: Mapping[str, float] = field(default_factory=dict)  # the operator's value for what a request leaves out
+    ignore_generation_config: bool = False  # whether the sampling settings in the model's own files are left out
     encoder_template: str | None = None  # Inferflow's template syntax
     decoder_template: str | None = None
     allow_logits: bool = False  # whether HTTP requests may ask for logits

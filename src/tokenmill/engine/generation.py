@@ -35,7 +35,7 @@ class Generation:
         self._text = TextStream(tokenizer, prompt_ids, params.stop)
         self._seed = secrets.randbits(64) if params.seed is None else params.seed
         top_k = max(0, min(params.top_k, vocab_size))
-        self._filters = (min(params.temperature, _MAX_TEMPERATURE), params.top_p, top_k, -1)
+        self._filters = (min(params.temperature, _MAX_TEMPERATURE), params.top_p, top_k, params.min_p, -1)
         self._strategy = params.strategy and StrategySampler(
             params.strategy,
             temperature=params.temperature,

@@ -53,6 +53,7 @@ class LLM:
         max_context: int | None = None,
         max_concurrent: int = ModelSettings.max_concurrent,
         strategy: str | Mapping[str, Any] | None = None,
+        ignore_generation_config: bool = False,
         draft: str | os.PathLike[str] = ModelSettings.draft,
         cpu_layers: int = ModelSettings.cpu_layers,
         host_weights: str = ModelSettings.host_weights,
@@ -82,6 +83,7 @@ class LLM:
             host_embeddings=host_embeddings,
             device_memory_gib=device_memory_gib,
             strategy=None if strategy is None else Strategy.parse(strategy),
+            ignore_generation_config=ignore_generation_config,
         )
         host = ModelHost(Settings(models=(settings,), threads=threads, devices=devices))
         self._loaded = list(host.models.values())  # emptied by close(), which frees the weights
@@ -174,7 +176,7 @@ class LLM:
 
     def _start(self, texts: Iterable[Prompt], options: GenerateOptions) -> Iterator[Call]:
         model, (sampling, form) = self._model, split_options(options, GenerateOptions)
-        params, layout = sampling_params(sampling, model.settings.strategy), Layout(model.tokenizer, form)
+        params, layout = sampling_params(sampling, model), Layout(model.tokenizer, form)
         new_constraint = None
         for text in texts:
             timeline, prompt = Timeline(), prompts.from_text(model, _text_or_ids(text, "prompt"))
@@ -183,7 +185,7 @@ class LLM:
 
     def _start_chat(self, messages: Messages, options: ChatOptions) -> Call:
         timeline, model, (sampling, form) = Timeline(), self._model, split_options(options, ChatOptions)
-        params = sampling_params(sampling, model.settings.strategy)
+        params = sampling_params(sampling, model)
         parallel = options.get("parallel_tool_calls") is not False
         tools = parse_tools(options.get("tools"), options.get("tool_choice"), parallel=parallel)
         conversation = Conversation(_checked(messages), tools, form, options.get("chat_template_kwargs") or {})

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from tokenmill.checkpoint.sampling_defaults import read_sampling_defaults
 from tokenmill.config.devices import REFERENCE, format_groups
 from tokenmill.config.settings import ModelSettings, Settings
 from tokenmill.engine.base import BaseBatcher
@@ -124,6 +125,7 @@ def _batcher(model: LoadedModel, draft: LoadedModel | None) -> BaseBatcher[Any]:
 def _describe(model: LoadedModel) -> ModelInfo:
     blueprint, settings, pool, facts = model.blueprint, model.blueprint.settings, model.pool, model.facts()
     host_kv_bytes = sum(each.host_kv_bytes_per_token for each in blueprint.footprints)
+    is_overruled = settings.ignore_generation_config or settings.strategy or settings.sampling
     return ModelInfo(
         name=blueprint.name,
         family=blueprint.spec.family,
@@ -150,6 +152,7 @@ def _describe(model: LoadedModel) -> ModelInfo:
         warm_up_s=model.warm_up_s,
         gpu_uuids=tuple(gpu.uuid for gpu in gpus_among(blueprint.groups)),
         host_kv_bytes_per_token=host_kv_bytes if blueprint.on_gpu else 0,
+        sampling_defaults={} if is_overruled else read_sampling_defaults(blueprint.checkpoint),
     )
 
 

@@ -1,11 +1,14 @@
 """From the options that a caller gave to sampling parameters."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from tokenmill.errors import InvalidRequestError
-from tokenmill.types.sampling import SamplingParams
+from tokenmill.types.sampling import SAMPLING_FIELDS, SamplingParams
 from tokenmill.types.strategy import Strategy
+
+if TYPE_CHECKING:
+    from tokenmill.llm.served import ServedModel
 
 _COLLECTIONS = (
     ("stop", tuple, "a string or a list of them"),
@@ -22,6 +25,7 @@ class SamplingOptions(TypedDict, total=False):
     temperature: float | None  # 1; 0 always takes the most likely token
     top_k: int | None  # no limit
     top_p: float | None  # 1
+    min_p: float | None  # 0
     seed: int | None
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
@@ -36,9 +40,15 @@ class SamplingOptions(TypedDict, total=False):
     return_logits: bool | None
 
 
-def sampling_params(options: SamplingOptions, default_strategy: Strategy | None) -> SamplingParams:
+def sampling_params(options: SamplingOptions, model: "ServedModel | None") -> SamplingParams:
+    """What the request leaves out comes from the operator or, if neither chooses anything, from the model's files."""
     refuse_unknown(options, SamplingOptions)
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    default_strategy = model.settings.strategy if model else None
+    chooses_filter = given.keys() & {"top_k", "top_p"} or given.get("min_p")
+    if model:
+        published = {} if given.keys() & SAMPLING_FIELDS else model.info.sampling_defaults
+        given = {**published, **model.settings.sampling, **given}
     stop = given.get("stop", ())
     given["stop"] = (stop,) if isinstance(stop, str) else stop
     for name, kind, expected in _COLLECTIONS:
@@ -48,7 +58,7 @@ def sampling_params(options: SamplingOptions, default_strategy: Strategy | None)
             raise InvalidRequestError(f"{name} must be {expected}.", param=name) from None
     if "strategy" in given:
         given["strategy"] = Strategy.parse(given["strategy"]).inheriting(default_strategy)
-    elif not given.keys() & {"top_k", "top_p"}:  # a model's own strategy serves only those who choose nothing
+    elif not chooses_filter:
         given["strategy"] = default_strategy
     return SamplingParams(**given)
 

@@ -6,15 +6,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 # How to choose the token of one output row. Tokens rank by logit, and by id among equals. Top-k comes first; top-p then
-# keeps the fewest that hold that share of what is left; the draw walks the survivors in the order of their ids.
+# keeps the fewest that hold that share of what is left; min-p drops those that are less than that share as likely as
+# the best. The draw walks the survivors in the order of their ids.
 DRAW = np.dtype(
     [
         ("uniform", "f8"),  # in [0, 1)
         ("temperature", "f4"),  # 0: the best token
         ("top_p", "f4"),
         ("top_k", "i4"),  # 0: no limit
+        ("min_p", "f4"),
         ("given_token", "i4"),  # -1, or the token to score instead of drawing one
-    ]
+    ],
+    align=True,
 )
 
 # Changes one logit before a token is chosen: a positive logit is divided by `repetition` and a negative one multiplied,

@@ -25,9 +25,8 @@ from tokenmill.rag.results import Answer, Ingested
 from tokenmill.rag.search.query import Hit, Mode, Query
 from tokenmill.rag.store.documents import Document
 from tokenmill.types.observation import RETRIEVAL_TIMINGS
+from tokenmill.types.sampling import RANDOMNESS_FIELDS
 from tokenmill.types.timeline import now
-
-_RANDOMNESS = ("temperature", "top_k", "top_p", "strategy")
 
 
 class SearchOptions(TypedDict, total=False):
@@ -146,9 +145,9 @@ class DocumentStore:
             searching["document_ids"] = []
         raw_texts = [texts] if isinstance(texts, str) else texts
         question = Question(messages=_conversation(asked), task=task, raw_texts=raw_texts, **searching)
-        if all(options.get(name) is None for name in _RANDOMNESS):
+        if all(options.get(name) is None for name in RANDOMNESS_FIELDS):
             options["temperature"] = 0
-        params = sampling_params(cast(SamplingOptions, options), model.settings.strategy)
+        params = sampling_params(cast(SamplingOptions, options), model)
         grounding = Grounding(self._library, model, question, params.max_tokens, stopwatch)
         params = replace(params, max_tokens=params.max_tokens or DEFAULT_ANSWER_TOKENS)
         call = Call(model, grounding.layout.prompt(grounding.shown), params)

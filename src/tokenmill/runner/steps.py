@@ -12,12 +12,12 @@ from tokenmill.ops.batch import DRAW, Batch, EncoderBatch, Samples
 from tokenmill.scheduler import Step
 from tokenmill.types.request import EncoderInput
 
-Draw = tuple[float, float, float, int, int]  # the fields of DRAW
-GREEDY: Draw = (0.0, 0.0, 1.0, 0, -1)
+Draw = tuple[float, float, float, int, float, int]  # the fields of DRAW
+GREEDY: Draw = (0.0, 0.0, 1.0, 0, 0.0, -1)
 
 
 def scoring(token: int) -> Draw:
-    return (0.0, 0.0, 1.0, 0, token)
+    return (0.0, 0.0, 1.0, 0, 0.0, token)
 
 
 @dataclass(slots=True)

@@ -107,4 +107,6 @@ def _describe_sampler(params: SamplingParams) -> str:
         parts.append(f"top_k={min(params.top_k, _LARGEST_COUNT)}")
     if params.top_p < 1:
         parts.append(f"top_p={params.top_p:g}")
+    if params.min_p:
+        parts.append(f"min_p={params.min_p:g}")
     return ",".join(parts)

@@ -54,6 +54,16 @@ class ModelInfo:
     gpu_uuids: tuple[str, ...] = ()  # "GPU-...", as the driver names the cards that the model uses
     host_kv_bytes_per_token: int = 0  # with a GPU: the part of `kv_bytes_per_token` that lies in host memory
     replica: str | None = None  # in a cluster, the replica that serves it
+    # These are the publisher's settings for requests that choose none, unless the operator has overruled them.
+    sampling_defaults: Mapping[str, float] = field(default_factory=dict, hash=False)
+
+    @property
+    def usable_context(self) -> int:
+        """The most tokens that one request can hold: the model's context, unless the KV cache is smaller."""
+        if self.task != "generate":
+            return self.max_context
+        # An encoder's input must leave the answer a block.
+        return min(self.max_context, self.kv_cache_tokens - (self.block_tokens if self.is_encoder_decoder else 0))
 
 
 @dataclass(frozen=True, kw_only=True)

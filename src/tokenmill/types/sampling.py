@@ -13,12 +13,17 @@ MAX_STOP_LENGTH = 1024
 MAX_TOP_LOGPROBS = 20
 MAX_LISTED_TOKENS = 4096  # in logit_bias, and in stop_token_ids
 
+# These shape the distribution that a token is drawn from. Whoever sets one has chosen how to sample.
+RANDOMNESS_FIELDS = ("temperature", "top_k", "top_p", "min_p", "strategy")
+SAMPLING_FIELDS = (*RANDOMNESS_FIELDS, "presence_penalty", "frequency_penalty", "repetition_penalty")
+
 _NUMBER_TYPES: dict[str, type | tuple[type, ...]] = {
     "max_tokens": (Integral, type(None)),
     "seed": (Integral, type(None)),
     "top_k": Integral,
     "temperature": Real,
     "top_p": Real,
+    "min_p": Real,
     "min_tokens": Integral,
     "top_logprobs": Integral,
     "presence_penalty": Real,
@@ -27,6 +32,7 @@ _NUMBER_TYPES: dict[str, type | tuple[type, ...]] = {
 }
 _RANGES = {
     "top_p": (0, 1),
+    "min_p": (0, 1),
     "top_logprobs": (0, MAX_TOP_LOGPROBS),
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
@@ -40,10 +46,11 @@ class SamplingParams:
     temperature: float = 1.0  # 0: always the most likely token
     top_k: int = 0  # 0 or -1: no limit
     top_p: float = 1.0
+    min_p: float = 0.0  # Tokens that are less than this share as likely as the best are never drawn.
     seed: int | None = None
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
-    strategy: Strategy | None = None  # takes the place of top_k and top_p
+    strategy: Strategy | None = None  # takes the place of top_k, top_p and min_p
     return_logits: bool = False
     min_tokens: int = 0  # nothing but a length limit ends the answer before it has this many
     stop_token_ids: tuple[int, ...] = ()  # end tokens besides the model's own

@@ -98,6 +98,7 @@ def draw_token(logits: Floats, draw: np.void) -> int:
     weights = np.exp((logits.astype(np.float64) - logits.max()) / draw["temperature"])
     mass = np.cumsum(weights[kept])
     kept = np.sort(kept[: np.searchsorted(mass, draw["top_p"] * mass[-1]) + 1])
+    kept = kept[weights[kept] >= draw["min_p"]]
     mass = np.cumsum(weights[kept])
     return int(kept[np.searchsorted(mass, draw["uniform"] * mass[-1], side="right")])
 

@@ -36,7 +36,7 @@ class Layout:
         require_task(info, "generate")
         check_prompt_chars(info, sum(len(each.get("content") or "") for each in question.messages), "content")
         self.model, self._question, self._encode = model, question, encode or self._encode_messages
-        self.context = min(info.max_context, info.kv_cache_tokens)
+        self.context = info.usable_context
         self.usual_answer_tokens = min(DEFAULT_ANSWER_TOKENS, self.context // 4)
         self.answer_tokens = max_tokens or self.usual_answer_tokens
 

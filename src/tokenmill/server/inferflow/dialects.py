@@ -1,6 +1,6 @@
 """Inferflow's two forms of request, and its two forms of reply."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -89,7 +89,7 @@ def _open(call: Call, body: bytes, *, stream: bool) -> tuple["ServedModel", dict
 
 
 def _job(
-    call: Call, model: "ServedModel", fields: Mapping[str, Any], supported: Container[str] = ()
+    call: Call, model: "ServedModel", fields: Mapping[str, Any], supported: Collection[str] = ()
 ) -> tuple[Job, str | None]:
     """The job as OpenAI's routes would answer it, and a warning for the client.
 

@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +34,7 @@ def wants_stream(fields: Mapping[str, Any], default: bool) -> bool:
 
 
 def translate(
-    fields: Mapping[str, Any], supported: Container[str], *, stream: bool, context: int, has_own_strategy: bool
+    fields: Mapping[str, Any], supported: Collection[str], *, stream: bool, context: int, has_own_strategy: bool
 ) -> Translation:
     if (function := function_name(fields)) != "process_query":
         message = f"header.fn must be process_query or get_stat, not {reprlib.repr(function)}."
@@ -42,10 +42,11 @@ def translate(
     max_tokens = int(_number(fields, _MAX_TOKENS, DEFAULT_MAX_TOKENS))
     if max_tokens == 0:
         raise InvalidRequestError("The output limit must be 1 or more, or negative for none.", param="max_output_len")
+    supported = set(supported) - {"min_p"}  # Inferflow's requests sample by a strategy, which takes its place.
     kept = without_unsupported(fields, supported)
     translated = {name: value for name, value in kept.items() if name not in (*_MAX_TOKENS, "model")} | {
         "max_tokens": context if max_tokens < 0 else min(max_tokens, context),
-        "temperature": max(_number(fields, ("temperature",), 1.0), 0.0),
+        "temperature": max(_number(fields, ("temperature",), 1.0), 0.0) if "temperature" in fields else None,
         "seed": int(_number(fields, _SEED, 0)) % 2**64 or None,
         "stream": stream,
     }

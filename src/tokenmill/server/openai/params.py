@@ -41,9 +41,9 @@ def sampling_params(
     max_tokens = next((limit for limit in limits if limit is not None), None)
     if body.return_logits:
         _check_logits_allowed(model, max_tokens, num_choices)
-    if body.decoding_strategy and (body.top_k not in (None, 0, -1) or body.top_p not in (None, 1)):
+    if body.decoding_strategy and (body.top_k not in (None, 0, -1) or body.top_p not in (None, 1) or body.min_p):
         raise InvalidRequestError(
-            "decoding_strategy takes the place of top_k and top_p. Give them as its parameters, "
+            "decoding_strategy takes the place of top_k, top_p and min_p. Give them as its parameters, "
             'as in {"name": "top_p", "top_p": 0.8, "max_k": 40}.',
             param="decoding_strategy",
         )
@@ -55,6 +55,7 @@ def sampling_params(
         temperature=body.temperature,
         top_k=body.top_k,
         top_p=body.top_p,
+        min_p=body.min_p,
         seed=None if body.seed == _RANDOM_SEED else body.seed,
         stop=body.stop,
         stop_token_ids=body.stop_token_ids,
@@ -63,12 +64,12 @@ def sampling_params(
         logit_bias={int(token): bias for token, bias in body.logit_bias.items()},
         presence_penalty=body.presence_penalty,
         frequency_penalty=body.frequency_penalty,
-        repetition_penalty=body.repetition_penalty,
+        repetition_penalty=_repetition_penalty(body),
         top_logprobs=top_logprobs,
         prompt_logprobs=prompt_logprobs,
         return_logits=body.return_logits,
     )
-    return params.sampling_params(options, model.settings.strategy)
+    return params.sampling_params(options, model)
 
 
 def form_of(body: FormedBody) -> Form | None:
@@ -85,6 +86,15 @@ def conversation_of(body: ConversationBody, model: "ServedModel", form: Form | N
         form,
         variables,
     )
+
+
+def _repetition_penalty(body: GenerationBody) -> float | None:
+    """Some clients send both names, and leave at 1 the one that their user did not set."""
+    given = {value for value in (body.repetition_penalty, body.repeat_penalty) if value is not None}
+    if len(given - {1}) > 1:
+        message = "repeat_penalty is another name for repetition_penalty, so give only one of them."
+        raise InvalidRequestError(message, param="repeat_penalty")
+    return max(given - {1} or given, default=None)
 
 
 def _template_input(message: Message, index: int) -> dict[str, Any]:

@@ -54,7 +54,7 @@ def _card(name: str, model: "ServedModel") -> dict[str, Any]:
         "object": "model",
         "created": _STARTED_UNIX,
         "owned_by": "tokenmill",
-        "max_model_len": model.info.max_context,  # vLLM's name, which clients read
+        "max_model_len": model.info.usable_context,  # vLLM's name, which clients read
         "task": model.info.task,
         "info": {"meta": _open_webui_hints(model)},
     }

@@ -113,9 +113,10 @@ class GenerationBody(Body):
     max_tokens: TokenCount | None = None
     max_completion_tokens: TokenCount | None = None
     min_tokens: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    temperature: float = 1.0
+    temperature: float | None = None
     top_k: Annotated[int, Field(lt=2**31)] | None = None
     top_p: float | None = None
+    min_p: float | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     stop: Annotated[
         list[str], Field(fail_fast=True), BeforeValidator(_stop_list, json_schema_input_type=str | list[str])
@@ -123,9 +124,10 @@ class GenerationBody(Body):
     stop_token_ids: Annotated[list[int], Field(max_length=MAX_LISTED_TOKENS, fail_fast=True)] = []
     ignore_eos: bool = False
     logit_bias: Annotated[dict[str, float], Field(max_length=MAX_LISTED_TOKENS)] = {}
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    repeat_penalty: float | None = None  # llama.cpp's name for the same
     decoding_strategy: Annotated[
         Strategy | None, PlainValidator(Strategy.parse, json_schema_input_type=str | JsonObject)
     ] = None

@@ -60,7 +60,7 @@ async def tokenizer_info(request: Request) -> Response:
             **model.tokenizer.named_tokens,
             "chat_template": model.tokenizer.chat_source or None,
             "vocab_size": model.tokenizer.vocab_size,
-            "model_max_length": model.info.max_context,
+            "model_max_length": model.info.usable_context,
         }
     )
 
@@ -88,7 +88,7 @@ def _tokenize(model: "ServedModel", fields: Mapping[str, Any]) -> dict[str, Any]
         body = TokenizeChatBody.parse(fields)
         ids = conversation_of(body, model).encode(model)[0].ids
     texts = [token_text(model.tokenizer.spelling(token)) for token in ids] if body.return_token_strs else None
-    return {"count": len(ids), "max_model_len": model.info.max_context, "tokens": ids, "token_strs": texts}
+    return {"count": len(ids), "max_model_len": model.info.usable_context, "tokens": ids, "token_strs": texts}
 
 
 def _detokenize(model: "ServedModel", fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -76,7 +76,6 @@ _ALTERNATIVES = {
     "json_schema": "response_format",
     "prompt_logprobs": '"echo": true and "logprobs" on /v1/completions',
     "repeat_penalty": "repetition_penalty",
-    "min_p": '"decoding_strategy": {"name": "min_p", "min_p": 0.05}',
     "mirostat": '"decoding_strategy": "mirostat"',
     "n_predict": "max_tokens",
     "tfs_z": '"decoding_strategy": {"name": "tfs", "z": 0.95}',

@@ -27,7 +27,7 @@ from tokenmill.types.request import AnyRequest, Output
 
 T = TypeVar("T")
 
-_RANDOMNESS = ("temperature", "top_k", "top_p", "decoding_strategy")
+_RANDOMNESS = ("temperature", "top_k", "top_p", "min_p", "decoding_strategy")
 _SAMPLING = GenerationBody.model_fields.keys() - {"model", "stream", "return_logits"}
 _MAX_IGNORED_NAMED = 20
 
@@ -42,7 +42,7 @@ class GenerateDialect:
         fields = parse_object(body)
         call.stream = fields.get("stream") is True
         call.model = model = find_model(call.models, without_suffix(call, fields.get("model")))
-        refuse_unsupported(fields, GenerateBody.model_fields)
+        refuse_unsupported(fields, _SAMPLING | GenerateBody.model_fields.keys())
         sampling = {name: fields.pop(name) for name in _SAMPLING if name in fields}
         # An answer should repeat what its sources say, so it takes no chances unless it is asked to.
         options = GenerationBody.parse(sampling if sampling.keys() & _RANDOMNESS else sampling | {"temperature": 0})

@@ -120,6 +120,14 @@ def _list_top(row, count, peaks, highest, wanted, values, ids, tile: tl.constexp
 
 
 @triton.jit
+def _bar_below(values, count, floor, tile: tl.constexpr):
+    for start in loop(0, count, tile):
+        places, x = _tile(values, start, count, tile)
+        tl.store(values + places, tl.where(x < floor, -_INFINITY, x), places < count)
+    tl.debug_barrier()
+
+
+@triton.jit
 def _walk(values, count, highest, inverse, uniform, tile: tl.constexpr):
     """The place at which the running mass passes `uniform` of the whole."""
     total, best = _mass(values, count, highest, inverse, tile)
@@ -140,21 +148,25 @@ def _draw_token(row, count, peaks, highest, draw, values, ids, tile: tl.constexp
     uniform, top_k = tl.load(draw.to(tl.pointer_type(tl.float64))), tl.load(draw + 4)
     inverse = 1 / tl.maximum(tl.load(draw + 2).to(tl.float32, bitcast=True), 1e-30)
     top_p = tl.load(draw + 3).to(tl.float32, bitcast=True)
+    min_p = tl.load(draw + 5).to(tl.float32, bitcast=True)
     has_top_k = (top_k > 0) & (top_k < count)
-    if has_top_k | (top_p < 1):
+    if has_top_k | (top_p < 1) | (min_p > 0):
         if has_top_k:
             kept, floor = _list_top(row, count, peaks, highest, top_k, values, ids, tile, short)
             total = _mass(values, kept, highest, inverse, short)[0]
         else:
             total = _mass(row, count, highest, inverse, tile)[0]
             # Even all tokens this light together weigh less than what top-p cuts off.
-            floor = highest + tl.minimum(tl.log((1 - top_p) * total / count / 2) / inverse, 0.0)
+            least = tl.where(top_p < 1, (1 - top_p) * total / count / 2, min_p)
+            floor = highest + tl.minimum(tl.log(least) / inverse, 0.0)
             kept = _list_from(row, count, floor, values, ids, tile)
         if top_p < 1:
             if kept <= short:
                 kept = _keep_best(values, ids, kept, floor, highest, inverse, top_p * total, short)
             else:
                 kept = _keep_best(values, ids, kept, floor, highest, inverse, top_p * total, tile)
+        if min_p > 0:
+            _bar_below(values, kept, highest + tl.log(min_p) / inverse, short)
         token = tl.load(ids + _walk(values, kept, highest, inverse, uniform, short))
     else:
         token = _walk(row, count, highest, inverse, uniform, tile)
@@ -176,7 +188,7 @@ def _draw(
         peaks = _peaks(row, count, tile, short)[0]
         highest = tl.max(peaks)
         token = _mass(row, count, highest, 1.0, tile)[1]
-    given = tl.load(draw + 5)
+    given = tl.load(draw + 6)
     if finite & (given < 0) & (highest > -_INFINITY) & (tl.load(draw + 2).to(tl.float32, bitcast=True) > 0):
         token = _draw_token(row, count, peaks, highest, draw, values + output * room, ids + output * room, tile, short)
     token = tl.where(finite, tl.where(given >= 0, given, tl.where(highest > -_INFINITY, token, _NO_TOKEN)), 0)

@@ -30,4 +30,5 @@ class ResponsesDialect(OpenAIDialect):
         body = ResponsesBody.parse(fields)
         params = sampling_params(body, model, body.max_output_tokens, top_logprobs=body.top_logprobs)
         prompt, layout = conversation_of(body.as_conversation(), model, body.form()).encode(model)
-        return Job(prompt, params, ResponseWriter(call, body, layout), constraint_maker(model, prompt, layout, params))
+        writer = ResponseWriter(call, body, params, layout)
+        return Job(prompt, params, writer, constraint_maker(model, prompt, layout, params))

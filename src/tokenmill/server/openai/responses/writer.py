@@ -15,13 +15,13 @@ from tokenmill.server.timings import timings
 from tokenmill.text.structure.layout import Layout
 from tokenmill.text.structure.reader import AnswerReader, Part
 from tokenmill.types.request import AnyRequest, Output
+from tokenmill.types.sampling import SamplingParams
 
 _ECHOED_FIELDS = {
     "instructions",
     "max_output_tokens",
     "metadata",
     "parallel_tool_calls",
-    "temperature",
     "tool_choice",
     "tools",
     "top_logprobs",
@@ -29,9 +29,10 @@ _ECHOED_FIELDS = {
 
 
 class ResponseWriter:
-    def __init__(self, call: Call, body: ResponsesBody, layout: Layout) -> None:
+    def __init__(self, call: Call, body: ResponsesBody, params: SamplingParams, layout: Layout) -> None:
         self.headers = reply_headers(call)
         self._call, self._body, self._tokenizer = call, body, layout.tokenizer
+        self._params = params
         self._reader = AnswerReader(layout)
         self._items: list[CallItem | TextItem] = []
         self._unsent_logprobs: list[dict[str, Any]] = []  # of tokens whose text is still held back
@@ -110,7 +111,8 @@ class ResponseWriter:
             "store": False,
             "previous_response_id": None,
             "text": {"format": {"type": "text"}, **text},
-            "top_p": 1.0 if body.top_p is None else body.top_p,
+            "temperature": float(self._params.temperature),
+            "top_p": float(self._params.top_p),
             **body.model_dump(include=_ECHOED_FIELDS),
         }
 
