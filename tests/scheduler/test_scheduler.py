@@ -16,8 +16,8 @@ class Simulation:
         self.max_running = max_running
         self.cache, self.swap, self.limits = {}, {}, {}
 
-    def add(self, prompt, new_tokens, source=()):
-        sequence = Sequence(prompt, source)
+    def add(self, prompt, new_tokens, source=(), group=None):
+        sequence = Sequence(prompt, source, group=group)
         room = (self.scheduler.pool.size - sequence.source_blocks) * BLOCK_TOKENS
         self.limits[sequence] = min(len(prompt) + new_tokens, room)
         self.scheduler.add(sequence)
@@ -78,7 +78,9 @@ class Simulation:
         raise AssertionError("the sequences never finish")
 
 
-arrival = st.tuples(st.just("add"), st.integers(0, 2), st.integers(1, 95), st.integers(1, 70))
+arrival = st.tuples(
+    st.just("add"), st.integers(0, 2), st.integers(1, 95), st.integers(1, 70), st.none() | st.integers(0, 1)
+)
 events = st.one_of(
     arrival, st.tuples(st.just("step"), st.integers(1, 80)), st.tuples(st.just("cancel"), st.integers(0, 9))
 )
@@ -92,8 +94,8 @@ def test_any_traffic_reads_the_right_keys_finishes_and_gives_every_block_back(
     simulation = Simulation(blocks, swap_blocks, max_running)
     for kind, *arguments in traffic:
         if kind == "add":
-            family, length, new_tokens = arguments
-            simulation.add([family if position > 20 else 0 for position in range(length)], new_tokens)
+            family, length, new_tokens, group = arguments
+            simulation.add([family if position > 20 else 0 for position in range(length)], new_tokens, group=group)
         elif kind == "step":
             for _ in range(6):
                 simulation.step(*arguments)
@@ -215,3 +217,36 @@ def test_an_empty_pipeline_is_filled_with_parts_of_the_prompts():
         scheduler.commit(step := scheduler.schedule(512, fills_pipeline=is_first))
         sizes.append(step.prefill_tokens)
     assert sizes == [60, 60]
+
+
+def test_further_choices_give_their_place_to_another_request_and_resume_from_the_cache():
+    simulation = Simulation(blocks=200, max_running=4)
+    choices = [simulation.add(range(40), 500, group="many") for _ in range(6)]
+    for _ in range(40):
+        simulation.step()
+    chat = simulation.add(range(100, 110), 4)
+    assert dict(simulation.step().chunks) == {**dict.fromkeys(choices[:3], 1), chat: 10}
+    steps = [dict(simulation.step().chunks) for _ in range(4)]
+    assert chat not in simulation.limits
+    assert steps[-1][choices[3]] <= BLOCK_TOKENS
+    assert simulation.scheduler.preemptions == 0
+
+
+def test_further_prompts_give_their_blocks_and_their_budget_to_another_request():
+    simulation = Simulation(blocks=30)
+    prompts = [simulation.add(range(first, first + 120), 100, group="list") for first in range(3)]
+    for _ in range(4):
+        simulation.step()
+    chat = simulation.add(range(1000, 1100), 4)
+    assert dict(simulation.step().chunks)[chat] == 64
+    assert [sequence.preemptions for sequence in prompts] == [0, 0, 1]
+
+
+def test_a_list_goes_on_while_other_requests_keep_coming():
+    simulation = Simulation(blocks=200, max_running=2)
+    prompts = [simulation.add([first], 5, group="list") for first in range(4)]
+    for _ in range(100):
+        if len(simulation.scheduler.waiting) < 6:
+            simulation.add([7], 3)
+        simulation.step()
+    assert not simulation.limits.keys() & prompts

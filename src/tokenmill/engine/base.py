@@ -83,12 +83,16 @@ class BaseBatcher(ABC, Generic[W]):
     def _release(self, work: W, poisoned: bool) -> None:
         """`poisoned`: what was computed for it may not be finite."""
 
+    def _places_taken(self, work: W) -> int:
+        """Counts the places, running or waiting, that are not to be had for this work."""
+        return len(self._by_request)
+
     def add(self, work: W) -> None:
         with self._lock:
             if self._refusal:
                 raise EngineError(self._refusal)
             running, queue = self._settings.max_concurrent, self._settings.max_queue
-            if len(self._by_request) >= running + queue:
+            if self._places_taken(work) >= running + queue:
                 raise OverloadedError(
                     f"The server is full: it runs {running} requests at once and lets {queue} wait. Try again shortly."
                 )

@@ -101,6 +101,11 @@ class Batcher(BaseBatcher[Generation]):
                 swap_outs_total=scheduler.swap_outs,
             )
 
+    def _places_taken(self, work: Generation) -> int:
+        """The further choices of other requests never keep a new request out."""
+        queue = self._scheduler.waiting
+        return len(self._by_request) if queue.has_group(work.sequence.group) else queue.num_groups
+
     def _enqueue(self, work: Generation) -> None:
         self._by_sequence[work.sequence] = work
         self._scheduler.add(work.sequence)

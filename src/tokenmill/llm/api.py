@@ -177,11 +177,11 @@ class LLM:
     def _start(self, texts: Iterable[Prompt], options: GenerateOptions) -> Iterator[Call]:
         model, (sampling, form) = self._model, split_options(options, GenerateOptions)
         params, layout = sampling_params(sampling, model), Layout(model.tokenizer, form)
-        new_constraint = None
+        new_constraint, group = None, object()
         for text in texts:
             timeline, prompt = Timeline(), prompts.from_text(model, _text_or_ids(text, "prompt"))
             new_constraint = new_constraint or constraint_maker(model, prompt, layout, params)
-            yield Call(model, prompt, params, timeline, layout=layout, constraint=new_constraint())
+            yield Call(model, prompt, params, timeline, layout=layout, constraint=new_constraint(), group=group)
 
     def _start_chat(self, messages: Messages, options: ChatOptions) -> Call:
         timeline, model, (sampling, form) = Timeline(), self._model, split_options(options, ChatOptions)

@@ -29,6 +29,7 @@ class Call:
         *,
         layout: Layout | None = None,
         constraint: Constraint | None = None,
+        group: object = None,
     ) -> None:
         """Pass a `timeline` that was started before the prompt was tokenised, to have that time counted.
 
@@ -41,7 +42,7 @@ class Call:
         self._outputs: list[Output] = []
         self._reader = AnswerReader(layout or Layout(model.tokenizer))
         self._parts: list[Part] = []
-        self.request = Request(prompt.ids, params, self._arrivals.put, timeline, prompt.decoder_ids, constraint)
+        self.request = Request(prompt.ids, params, self._arrivals.put, timeline, prompt.decoder_ids, constraint, group)
         model.submit(self.request)
 
     @property

@@ -1,6 +1,6 @@
 """What an encoder-only model can be asked: each task checks and tokenises its input, and reads the output rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
@@ -44,7 +44,7 @@ class EncoderTasks:
             raise InvalidRequestError(message, param="dimensions")
         texts = [(self.pipeline.prompt + each).strip() for each in inputs if isinstance(each, str)]
         texts = [text.lower() for text in texts] if self.pipeline.lowercase else texts
-        encoded = iter(self._encode(texts, truncate_to, "input"))
+        encoded = self._encode(texts, truncate_to, "input")
         before, after = self.tokenizer.frame
         room = self._room(truncate_to, len(before) + len(after))
         prepared = []
@@ -57,13 +57,16 @@ class EncoderTasks:
             prepared.append(EncoderInput(ids, range(len(ids))))
         return EncoderTask(prepared, partial(pool, self.pipeline, dimensions))
 
-    def ranking(self, query: str, documents: Sequence[str], truncate_to: int | None = None) -> EncoderTask[float]:
-        """Gives each document's logit, for `rank`."""
+    def ranking(
+        self, query: str, documents: Sequence[str], truncate_to: int | None = None, document_tokens: int | None = None
+    ) -> EncoderTask[float]:
+        """Gives each document's logit, for `rank`. With `document_tokens`, only that many of each are read."""
         (query_ids,) = self._encode([query.strip()], truncate_to, "query")
         room = self._room(truncate_to, len(self.tokenizer.join_pair([], [])[0]))
+        encoded = self._encode([text.strip() for text in documents], truncate_to or document_tokens, "documents")
         prepared = []
-        for index, document in enumerate(self._encode([text.strip() for text in documents], truncate_to, "documents")):
-            ids, types = self.tokenizer.join_pair(*_shorten_pair(query_ids, document, room))
+        for index, document in enumerate(encoded):
+            ids, types = self.tokenizer.join_pair(*_shorten_pair(query_ids, document[:document_tokens], room))
             self._check(ids, f"The query with documents[{index}]", "documents")
             prepared.append(EncoderInput(ids, (0,), types if self.has_token_types else None))
         return EncoderTask(prepared, lambda rows: rows.item())
@@ -75,7 +78,7 @@ class EncoderTasks:
         if not (isinstance(top_k, Integral) and 1 <= top_k <= MAX_CANDIDATES):
             raise InvalidRequestError(f"top_k must lie between 1 and {MAX_CANDIDATES}, not {top_k!r}.", param="top_k")
         before, after = self.tokenizer.frame
-        ids = [*before, *self._encode([text], None, "input")[0], *after] if isinstance(text, str) else text
+        ids = [*before, *next(self._encode([text], None, "input")), *after] if isinstance(text, str) else text
         self._check(ids, "The text", "input", remedy="Shorten it.")
         mask = self.tokenizer.mask_token
         masks = [
@@ -97,7 +100,7 @@ class EncoderTasks:
             for token in best
         ]
 
-    def _encode(self, texts: list[str], truncate_to: int | None, param: str) -> list[list[int]]:
+    def _encode(self, texts: list[str], truncate_to: int | None, param: str) -> Iterator[list[int]]:
         if truncate_to is None:
             check_prompt_chars(self.info, max(map(len, texts), default=0), param)
         return self.tokenizer.encode_unframed([text[: max_prompt_chars(self.info)] for text in texts], param)

@@ -83,9 +83,9 @@ class ServedModel:
     def _generation(self, request: Request) -> Generation:
         self.check(request)
         if self.info.is_encoder_decoder:
-            sequence = Sequence(self._decoder_start(request), request.prompt_ids)
+            sequence = Sequence(self._decoder_start(request), request.prompt_ids, group=request.group)
         else:
-            sequence = Sequence(request.prompt_ids, is_scored=request.params.prompt_logprobs)
+            sequence = Sequence(request.prompt_ids, is_scored=request.params.prompt_logprobs, group=request.group)
         max_length = min(self.info.max_context, self._cache_room(request))
         return Generation(request, sequence, self.tokenizer, self.info.vocab_size, max_length)
 

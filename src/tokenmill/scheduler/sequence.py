@@ -21,6 +21,7 @@ class Sequence:
         "cached_tokens",
         "computed",
         "draft",
+        "group",
         "last_step",
         "placeholders",
         "preemptions",
@@ -31,9 +32,19 @@ class Sequence:
         "source_blocks",
         "swap_blocks",
         "tokens",
+        "was_admitted",
     )
 
-    def __init__(self, prompt_ids: Iterable[int], source_ids: Iterable[int] = (), *, is_scored: bool = False) -> None:
+    def __init__(
+        self,
+        prompt_ids: Iterable[int],
+        source_ids: Iterable[int] = (),
+        *,
+        is_scored: bool = False,
+        group: object = None,
+    ) -> None:
+        self.group = object() if group is None else group
+        self.was_admitted = False
         self.source = array("i", source_ids)
         self.source_blocks = blocks_for(len(self.source))
         self.tokens = array("i", prompt_ids)

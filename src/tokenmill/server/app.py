@@ -44,7 +44,7 @@ def create_monitor(settings: Settings) -> Starlette:
 
 
 def close_app(app: Starlette) -> None:
-    app.state.traffic.workers.shutdown(wait=False, cancel_futures=True)
+    app.state.traffic.close()
     app.state.retrieval.close()
     app.state.telemetry.close()
 

@@ -80,6 +80,7 @@ class Job:
     def requests(self, on_output: Callable[[Output], None], timeline: Timeline) -> list[Request]:
         """One for each choice. Only a sole choice writes to `timeline` itself."""
         prompts = [prompt for prompt in (self.prompt, *self.more_prompts) for _ in range(self.copies)]
+        group = object()
         return [
             Request(
                 prompt.ids,
@@ -88,6 +89,7 @@ class Job:
                 timeline if len(prompts) == 1 else replace(timeline, tokens=[]),
                 prompt.decoder_ids,
                 self.new_constraint(),
+                group,
             )
             for index, prompt in enumerate(prompts)
         ]

@@ -121,7 +121,7 @@ class Exchange(Response):
 
     async def _prepare(self, body: bytes, inbox: Inbox) -> tuple[Job | EncoderJob, Sequence[AnyRequest]]:
         call, run = self._call, inbox.loop.run_in_executor
-        job = await run(self._traffic.workers, self._dialect.prepare, call, body)
+        job = await run(self._traffic.workers_for(body), self._dialect.prepare, call, body)
         if isinstance(job, SlowJob):
             job = await run(job.workers, job.prepare)
         if isinstance(job, Job) and (job.more_prompts or job.copies > 1):

@@ -8,6 +8,8 @@ from itertools import groupby
 import tokenizers
 from tokenizers import AddedToken, Regex, pre_tokenizers
 
+from tokenmill.text.windows import encode_all
+
 # Some vocabularies, such as DeepSeek's, do not mark the tokens that open a turn as special.
 _CONTROL_SHAPE = re.compile(r"<[|｜].+[|｜]>")
 
@@ -57,7 +59,7 @@ class LiteralEncoder:
     def encode(self, parts: Sequence[str]) -> list[int]:
         """`parts` alternates between text and the spelling of a control token, and begins with text."""
         text = "".join(self._aliases[part] if index % 2 else part for index, part in enumerate(parts))
-        ids = self._twin.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        (ids,) = encode_all(self._twin, [text])
         return [self._real_ids.get(token_id, token_id) for token_id in ids]
 
     def _split_reachable(self, controls: Mapping[str, int]) -> None:

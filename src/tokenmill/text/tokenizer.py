@@ -1,7 +1,7 @@
 """One interface to every vocabulary, whichever file it came from."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ from tokenmill.errors import InvalidRequestError
 from tokenmill.text.controls import LiteralEncoder, any_of, is_control
 from tokenmill.text.pieces import Pieces
 from tokenmill.text.unicode import require_unicode
+from tokenmill.text.windows import encode_all
 
 if TYPE_CHECKING:
     from tokenmill.text.chat import ChatTemplate
@@ -60,17 +61,21 @@ class Tokenizer:
         Without `parse_special`, the spelling of a control token is text like any other.
         """
         require_unicode(text, "prompt")
-        if parse_special:
-            # Only the batch methods release the GIL.
-            return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special)[0].ids)
-        before, after = self.frame if add_special else ([], [])
-        return before + self._literal.encode([text]) + after
+        ids = next(encode_all(self._backend, [text])) if parse_special else self._literal.encode([text])
+        if add_special:
+            before, after = self.frame
+            ids[:0] = before
+            ids += after
+        return ids
 
-    def encode_unframed(self, texts: Sequence[str], param: str) -> list[list[int]]:
-        """Without what the model expects around a text. `param` names the request's field in an error."""
+    def encode_unframed(self, texts: Sequence[str], param: str) -> Iterator[list[int]]:
+        """Leaves out what the model expects around a text. `param` names the request's field in an error.
+
+        The texts are encoded as they are asked for, so refusing the first costs nothing for the others.
+        """
         for text in texts:
             require_unicode(text, param)
-        return [each.ids for each in self._backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+        return encode_all(self._backend, texts)
 
     def join_pair(self, first: list[int], second: list[int]) -> tuple[list[int], list[int]]:
         """Two unframed texts as one input: its token ids, and the token type of each."""
@@ -97,12 +102,13 @@ class Tokenizer:
     def decode(self, ids: Iterable[int], *, keep_special: bool = False) -> str:
         """Ids beyond the vocabulary give no text, nor do special tokens unless they are kept."""
         spell = self.spelling if keep_special else self.pieces.__getitem__
-        spoken = [token_id for token_id in ids if spell(token_id)]
-        pieces = [
-            *(self.pieces.opening(first) or spell(first).lstrip(b" ") for first in spoken[:1]),
-            *map(spell, spoken[1:]),
-        ]
-        return b"".join(pieces).decode(errors="replace")
+        text = bytearray()  # Joining a list would take 80 bytes more for each token.
+        spoken = filter(spell, ids)
+        if (first := next(spoken, None)) is not None:
+            text += self.pieces.opening(first) or spell(first).lstrip(b" ")
+        for token_id in spoken:
+            text += spell(token_id)
+        return text.decode(errors="replace")
 
     def spelling(self, token_id: int) -> bytes:
         """A token's piece or, since a special token has none, its name."""

@@ -82,6 +82,7 @@ class Request(_Progress):
     timeline: Timeline = field(default_factory=Timeline)  # the engine stamps queued, scheduled and tokens
     decoder_ids: Sequence[int] = ()  # what such a model's decoder continues; its own opening is added if absent
     constraint: Constraint | None = None
+    group: object = None  # The choices and prompts of one call share it, and give way to other calls' first.
 
     @property
     def prompt_tokens(self) -> int:

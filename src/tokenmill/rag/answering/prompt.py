@@ -24,7 +24,6 @@ _INSTRUCTIONS = {
     "summarize": "Write a summary of this text. Use only what it says.",
 }
 _LEAD_IN = {"generate": "Question: ", "summarize": ""}
-_COUNTED_CHARS = 2**16  # at a time, since the tokenizer needs far more memory than the text
 
 
 class Layout:
@@ -77,13 +76,7 @@ class Layout:
 
     def count_tokens(self, texts: Sequence[str]) -> list[int]:
         encode = self.model.tokenizer.encode
-        return [
-            sum(
-                len(encode(text[start : start + _COUNTED_CHARS], add_special=False, parse_special=False))
-                for start in range(0, len(text), _COUNTED_CHARS)
-            )
-            for text in texts
-        ]
+        return [len(encode(text, add_special=False, parse_special=False)) for text in texts]
 
     def no_room(self) -> InvalidRequestError:
         message = (

@@ -67,7 +67,8 @@ class RerankDialect(_EncoderDialect):
                 for each in rank(logits)[: asked.top_n or None]
             ]
 
-        task = encoder.ranking(asked.query, asked.documents, asked.truncate_to(encoder.info.max_context))
+        truncate_to = asked.truncate_to(encoder.info.max_context)
+        task = encoder.ranking(asked.query, asked.documents, truncate_to, asked.max_tokens_per_doc or None)
         return EncoderJob(task, ListWriter(call, "results", items))
 
 

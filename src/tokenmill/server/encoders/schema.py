@@ -50,6 +50,7 @@ class RerankBody(_Truncating):
         Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True),
     ]
     top_n: Annotated[int, Field(ge=0)] = 0  # 0: all
+    max_tokens_per_doc: Annotated[int, Field(ge=0)] = 0  # Cohere's field; 0: all
     return_documents: bool = True
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
@@ -21,7 +22,7 @@ from tokenmill.server.openai.unsupported import refuse_unsupported
 if TYPE_CHECKING:
     from tokenmill.llm.served import ServedModel
 
-MAX_TOKENIZED_CHARS = 2**21  # tokenising takes about a hundred bytes of memory for each
+MAX_TOKENIZED_CHARS = 2**21
 
 
 class _TokenizeOptions(Body):
@@ -73,7 +74,7 @@ async def _answer(request: Request, work: Callable[["ServedModel", Mapping[str, 
         fields = parse_object(body)
         return JSONResponse(work(find_model(request.app.state.host.models, fields.get("model")), fields))
 
-    return await asyncio.get_running_loop().run_in_executor(request.app.state.traffic.workers, reply)
+    return await asyncio.get_running_loop().run_in_executor(request.app.state.traffic.workers_for(body), reply)
 
 
 def _tokenize(model: "ServedModel", fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -87,7 +88,8 @@ def _tokenize(model: "ServedModel", fields: Mapping[str, Any]) -> dict[str, Any]
         refuse_unsupported(fields, TokenizeChatBody.model_fields)
         body = TokenizeChatBody.parse(fields)
         ids = conversation_of(body, model).encode(model)[0].ids
-    texts = [token_text(model.tokenizer.spelling(token)) for token in ids] if body.return_token_strs else None
+    text_of = cache(lambda token: token_text(model.tokenizer.spelling(token)))
+    texts = [*map(text_of, ids)] if body.return_token_strs else None
     return {"count": len(ids), "max_model_len": model.info.usable_context, "tokens": ids, "token_strs": texts}
 
 
