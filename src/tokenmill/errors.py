@@ -1,9 +1,18 @@
 """Every failure that a user can cause. A message names the cause and, where there is one, the remedy."""
 
+import reprlib
 from typing import ClassVar, Literal
 
 ErrorClass = Literal["validation", "overload", "timeout", "internal"]
 ERROR_CLASSES: tuple[ErrorClass, ...] = ("validation", "overload", "timeout", "internal")
+
+_QUOTING = reprlib.Repr()
+_QUOTING.maxstring = 260  # A Hugging Face name has up to 193 characters, and a GGUF type may follow it.
+
+
+def quoted(value: object) -> str:
+    """Shows a user's value in a message: a name stays whole, but a text of megabytes does not."""
+    return _QUOTING.repr(value)
 
 
 class TokenmillError(Exception):

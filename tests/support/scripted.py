@@ -25,7 +25,7 @@ class ScriptedModel:
         self.settings = settings
         self.tokenizer = SimpleNamespace(
             encode=lambda text, **_: list(text.encode()),
-            encode_chat=lambda *_: [1, 2],
+            encode_chat=lambda *_, **__: [1, 2],
             has_chat_template=True,
             chat_source="",
             named_tokens={},

@@ -188,7 +188,8 @@ class LLM:
         params = sampling_params(sampling, model)
         parallel = options.get("parallel_tool_calls") is not False
         tools = parse_tools(options.get("tools"), options.get("tool_choice"), parallel=parallel)
-        conversation = Conversation(_checked(messages), tools, form, options.get("chat_template_kwargs") or {})
+        variables, continues = options.get("chat_template_kwargs") or {}, bool(options.get("continue_final_message"))
+        conversation = Conversation(_checked(messages), tools, form, variables, continues)
         prompt, layout = conversation.encode(model)
         constraint = constraint_maker(model, prompt, layout, params)()
         return Call(model, prompt, params, timeline, layout=layout, constraint=constraint)

@@ -11,7 +11,7 @@ from tokenmill.llm.checks import check_prompt_chars
 from tokenmill.text.structure.call_formats import GENERIC, call_format_of
 from tokenmill.text.structure.forms import Form
 from tokenmill.text.structure.history import for_template, tools_for_template
-from tokenmill.text.structure.layout import Layout, thought_after
+from tokenmill.text.structure.layout import Layout, thought_after, thought_within
 from tokenmill.text.structure.tools import Toolset
 from tokenmill.types.request import Constraint, Prompt
 from tokenmill.types.sampling import SamplingParams
@@ -29,6 +29,7 @@ class Conversation:
     tools: Toolset | None = None
     form: Form | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template, such as enable_thinking
+    continues: bool = False  # whether the answer goes on from the end of the last message
 
     def encode(self, model: "ServedModel") -> tuple[Prompt, Layout]:
         self._check(model)
@@ -36,8 +37,9 @@ class Conversation:
         style = call_format_of(template)
         offered = {"tools": tools_for_template(self.tools, template)} if self.tools and style is not GENERIC else {}
         messages = for_template(self.messages, self.tools, style)
-        prompt = prompts.from_messages(model, messages, {**self.variables, **offered})
-        thought = thought_after(prompt.ids, model.tokenizer, template)
+        prompt = prompts.from_messages(model, messages, {**self.variables, **offered}, continues=self.continues)
+        begun = self.messages[-1].get("content") if self.continues else None
+        thought = thought_within(begun, template) if begun else thought_after(prompt.ids, model.tokenizer, template)
         return prompt, Layout(model.tokenizer, self.form, self.tools, style, thought)
 
     def _check(self, model: "ServedModel") -> None:
@@ -45,6 +47,10 @@ class Conversation:
             raise InvalidRequestError("chat_template_kwargs must be a dict.", param="chat_template_kwargs")
         if self.variables and (taken := self.variables.keys() & {*_RESERVED_VARIABLES, *model.tokenizer.named_tokens}):
             raise InvalidRequestError(f"chat_template_kwargs cannot set {min(taken)}.", param="chat_template_kwargs")
+        is_constrained = self.form or (self.tools and self.tools.required)
+        if self.continues and (is_constrained or self.messages[-1].get("tool_calls")):
+            message = "continue_final_message continues plain text only, not a format or a tool call."
+            raise InvalidRequestError(message, param="continue_final_message")
         texts = [str(value) for each in (*self.messages, self.variables) for value in each.values()]
         tools = json.dumps(self.tools.offered, ensure_ascii=False) if self.tools else ""
         check_prompt_chars(model.info, sum(map(len, texts)) + len(tools), "messages")

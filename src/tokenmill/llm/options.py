@@ -24,6 +24,7 @@ class ChatOptions(GenerateOptions, total=False):
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool | None
 
 
 def split_options(options: Mapping[str, Any], accepted: type) -> tuple[SamplingOptions, Form | None]:

@@ -39,14 +39,18 @@ def chat_template(model: "ServedModel") -> str:
 
 
 def from_messages(
-    model: "ServedModel", messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None
+    model: "ServedModel",
+    messages: Sequence[Mapping[str, Any]],
+    variables: Mapping[str, Any] | None = None,
+    *,
+    continues: bool = False,
 ) -> Prompt:
     """Few encoder-decoder models have a chat template. The others read the messages as paragraphs."""
     require_task(model.info, "generate")
     if not model.info.is_encoder_decoder and (template := model.settings.decoder_template):
         return Prompt(inferflow_template.encode_chat(model.tokenizer, template, messages))
     if chat_template(model) or not model.info.is_encoder_decoder:
-        return from_text(model, model.tokenizer.encode_chat(messages, variables))
+        return from_text(model, model.tokenizer.encode_chat(messages, variables, continues=continues))
     texts = [message.get("content") or "" for message in messages]
     answer_start = texts.pop() if messages[-1]["role"] == "assistant" else ""
     return from_query(model, Query(text="\n\n".join(filter(None, texts)), res_prefix=answer_start))

@@ -20,7 +20,7 @@ _OPENAI_TYPES: dict[ErrorClass, str] = {
     "internal": "server_error",
 }
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-_MAX_MESSAGE_CHARS = 1000  # a message may quote the request, which may be megabytes long
+_MAX_MESSAGE_CHARS = 4000  # a message may quote the request, which may be megabytes long
 
 
 @dataclass(eq=False)

@@ -7,6 +7,7 @@ time with those characters masked. The control strings in that rendering are the
 
 import json
 import re
+import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -60,6 +61,24 @@ class ChatTemplate:
         if parts[1::2] == self._controls.findall(prompt):
             return prompt, None
         return prompt, self._unmask(parts, prompt)
+
+    def render_open(
+        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None
+    ) -> tuple[str, list[str] | None]:
+        """Like `render`, but the prompt ends inside the last message, so that the model continues it."""
+        *earlier, last = messages
+        mark = secrets.token_hex(16)
+        # The space after the mark tells whether the template trims its messages, as it then must this one.
+        marked = {**last, "content": f"{last.get('content') or ''}{mark} "}
+        prompt, parts = self.render([*earlier, marked], {**(variables or {}), "add_generation_prompt": False})
+        pieces = parts or [prompt]
+        index = next((index for index, piece in enumerate(pieces) if mark in piece), None)
+        if index is None:
+            message = "The model's chat template leaves out the last message's text, so it cannot be continued."
+            raise InvalidRequestError(message, param="continue_final_message")
+        before, _, after = pieces[index].partition(mark)
+        kept = [*pieces[:index], before if after.startswith(" ") else before.rstrip()]
+        return "".join(kept), parts and kept
 
     def _render(self, variables: Mapping[str, Any]) -> str:
         try:

@@ -88,15 +88,20 @@ class Tokenizer:
         return ids, types
 
     def encode_chat(
-        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any] | None = None,
+        *,
+        continues: bool = False,
     ) -> list[int]:
         """The prompt for the assistant's next turn. The template writes BOS itself if the model wants one.
 
-        `variables` are what else it may read, such as `tools`.
+        `variables` are what else it may read, such as `tools`. With `continues`, the last message is left open.
         """
         if not messages:
             raise InvalidRequestError("`messages` is empty. Send at least one message.", param="messages")
-        prompt, parts = self._chat_template.render(messages, variables)
+        render = self._chat_template.render_open if continues else self._chat_template.render
+        prompt, parts = render(messages, variables)
         return self.encode(prompt, add_special=False) if parts is None else self._literal.encode(parts)
 
     def decode(self, ids: Iterable[int], *, keep_special: bool = False) -> str:

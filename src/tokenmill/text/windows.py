@@ -82,11 +82,11 @@ class _Window:
             indices = range(len(self.ids))
 
             def token(index: int) -> _Token:
-                first, stop = encoding.token_to_chars(index)
+                first, stop = encoding.token_to_chars(index) or (0, 0)
                 return start + first, start + stop, self.ids[index]
 
-            head_stop = bisect_left(indices, (start + 2 * _OVERLAP_CHARS,), key=token)
-            self._tail_start = bisect_left(indices, (self.end - _OVERLAP_CHARS,), key=token)
+            head_stop = bisect_left(indices, start + 2 * _OVERLAP_CHARS, key=lambda index: token(index)[0])
+            self._tail_start = bisect_left(indices, self.end - _OVERLAP_CHARS, key=lambda index: token(index)[0])
             self._head = [*map(token, indices[:head_stop])]
             self._tail = [*map(token, indices[self._tail_start :])]
             self.restart = self._choose_restart(encoding)

@@ -58,6 +58,17 @@ def test_rerank(server):
     assert (len(bare), bare[0]) == (3, {key: best[key] for key in ("index", "relevance_score", "logit")})
 
 
+def test_max_tokens_per_doc_cuts_only_the_documents(server):
+    long = server.post("/v2/rerank", {"query": "a b c d", "documents": ["seal " * 900], "max_tokens_per_doc": 3}).json()
+    short = server.post("/v2/rerank", {"query": "a b c d", "documents": ["seal " * 3]}).json()
+    assert (long["usage"], long["results"][0]["logit"]) == (short["usage"], short["results"][0]["logit"])
+
+
+def test_an_error_shows_a_models_name_whole(server):
+    name = "unsloth/Qwen3-Coder-30B-A3B-Instruct-GGUF:UD-Q4_K_XL"
+    assert name in server.post("/v1/embeddings", {"model": name, "input": "a"}).json()["error"]["message"]
+
+
 def test_fill_mask_on_its_route_and_on_inferflows(server):
     text = "Paris is the [MASK] of France, und Berlin liegt in [MASK]."
     first, second = server.post("/v1/fill-mask", {"input": text}).json()["data"]

@@ -69,7 +69,7 @@ class OpenAIStyleDialect:
 class _Messages(ChatDialect):
     def encode(self, model: "ServedModel", conversation: Conversation) -> tuple[Prompt, Layout]:
         """As in Inferflow, a last message from the assistant is the start of the answer."""
-        messages = conversation.messages
+        messages, conversation = conversation.messages, replace(conversation, continues=False)
         if model.info.is_encoder_decoder or model.settings.decoder_template or messages[-1]["role"] != "assistant":
             return super().encode(model, conversation)
         text = messages[-1]["content"] or ""

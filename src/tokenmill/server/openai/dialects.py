@@ -1,13 +1,12 @@
 """Turns completion and chat requests into jobs for the engine."""
 
-import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from starlette.responses import Response
 
-from tokenmill.errors import InvalidRequestError
+from tokenmill.errors import InvalidRequestError, quoted
 from tokenmill.llm import prompts
 from tokenmill.llm.checks import check_prompt_chars, check_token_ids
 from tokenmill.llm.conversation import Conversation, constraint_maker
@@ -42,7 +41,7 @@ def find_model(models: Mapping[str, "ServedModel"], name: object, task: Task = "
 
 def named_model(models: Mapping[str, "ServedModel"], name: str) -> "ServedModel":
     if name not in models:
-        message = f"The model {reprlib.repr(name)} is not served here. Choose from: {', '.join(models)}."
+        message = f"The model {quoted(name)} is not served here. Choose from: {', '.join(models)}."
         raise HttpError(404, "model_not_found", message, param="model")
     return models[name]
 

@@ -80,11 +80,15 @@ def conversation_of(body: ConversationBody, model: "ServedModel", form: Form | N
     variables = {**_effort_variables(body.reasoning_effort, model), **body.chat_template_kwargs}
     if not body.add_generation_prompt:
         variables["add_generation_prompt"] = False
+    elif body.continue_final_message and "add_generation_prompt" in body.model_fields_set:
+        message = "add_generation_prompt opens a new message, so set it to false beside continue_final_message."
+        raise InvalidRequestError(message, param="continue_final_message")
     return Conversation(
         [_template_input(message, index) for index, message in enumerate(body.messages)],
         parse_tools(body.tools, body.tool_choice, parallel=body.parallel_tool_calls),
         form,
         variables,
+        body.continue_final_message,
     )
 
 

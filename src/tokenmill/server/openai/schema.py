@@ -170,6 +170,7 @@ class ConversationBody(Body):
     reasoning_effort: str | None = None
     chat_template_kwargs: JsonObject = {}
     add_generation_prompt: bool = True
+    continue_final_message: bool = False
 
 
 class ChatBody(ChoicesBody, ConversationBody):

@@ -2,21 +2,30 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.ops.batch import mask_words
 from tokenmill.text.structure.alphabet import stand_ins
+from tokenmill.text.structure.forms import ANY_OBJECT, json_rule
 from tokenmill.text.structure.grammar import write_grammar
 from tokenmill.text.structure.layout import Layout
 from tokenmill.text.structure.token_index import TokenIndex, token_index
-from tokenmill.text.structure.trial import MAX_COMPILE_SECONDS, survives_compiling
+from tokenmill.text.structure.tools import Toolset
+from tokenmill.text.structure.trial import LIMITS, MAX_COMPILE_SECONDS, byte_matcher, survives_compiling
 
 _MAX_REASON_CHARS = 400
 _POSITION = re.compile(r"^at \d+\(\d+\): ")
+_MAX_CRASHED_TRIALS = 2  # Each costs seconds, so after these the remaining tools go untried.
+_TOO_COMPLEX = (
+    f"it is too complex: it chains too many references, or takes over {MAX_COMPILE_SECONDS} s to compile. Simplify it."
+)
+_ANY_ARGUMENTS = json_rule(ANY_OBJECT, "tools", strict=False)
 
 
 class GrammarConstraint:
@@ -37,35 +46,77 @@ class GrammarConstraint:
     def _check(self) -> None:
         """A matcher that has given up allows an end token, which would pass half an answer off as a whole one."""
         if self._matcher.is_error():
-            raise InvalidRequestError(f"{self._param} cannot be enforced: {self._reason()}", param=self._param)
-
-    def _reason(self) -> str:
-        error = self._matcher.get_error()
-        if "NoExtension" in error:
-            return "no text that the model's vocabulary can spell satisfies it."
-        # The other lines quote our grammar, which the user has never seen.
-        first, *rest = _POSITION.sub("", error).split("\n")
-        causes = [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]
-        return " ".join([first[:_MAX_REASON_CHARS], *causes]).rstrip(".") + "."
+            raise _unenforceable(self._param, _reason(self._matcher))
 
 
 def compile_layout(layout: Layout, vocab_size: int) -> Callable[[], GrammarConstraint]:
-    """Gives what makes a fresh constraint. Slow, so not for the I/O loop or the engine's thread."""
+    """Gives what makes a fresh constraint. Slow, so not for the I/O loop or the engine's thread.
+
+    A tool that is not strict never fails a request: if its schema cannot be enforced, its arguments are any object.
+    """
+    if not (tools := layout.tools):
+        return _compile(layout, vocab_size)
+    with suppress(InvalidRequestError):
+        return _compile(layout, vocab_size)
+    tools = _loosened(tools, _faulty_tools(tools))
+    with suppress(InvalidRequestError):
+        return _compile(replace(layout, tools=tools), vocab_size)
+    # Each can be enforced alone, but not all of them together.
+    return _compile(replace(layout, tools=_loosened(tools, tools.rules.keys() - tools.strict.keys())), vocab_size)
+
+
+def _compile(layout: Layout, vocab_size: int) -> Callable[[], GrammarConstraint]:
     param = layout.form.param if layout.form else "tools"
-    if layout.form and layout.tools:
-        param += " or tools"
     if not any(token < vocab_size for token in layout.tokenizer.end_ids):
         raise InvalidRequestError(f"The model has no end token, so it cannot follow {param}.", param=param)
     grammar = write_grammar(layout)
     if not survives_compiling(grammar):
-        raise InvalidRequestError(
-            f"{param} is too complex: it chains too many references, or takes over {MAX_COMPILE_SECONDS} s to compile. "
-            "Simplify it.",
-            param=param,
-        )
+        raise _unenforceable(param, _TOO_COMPLEX)
     pattern = layout.sole_pattern
     index = token_index(layout.tokenizer, vocab_size, stand_ins(pattern) if pattern else None)
-    matcher = LLMatcher(index.vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher = LLMatcher(index.vocabulary, grammar, log_level=0, limits=LIMITS)
     # The first mask finds most faults while the request can still be refused.
     GrammarConstraint(matcher, index, param).fill_mask(np.empty(mask_words(vocab_size), np.uint32))
     return lambda: GrammarConstraint(matcher.deep_copy(), index, param)
+
+
+def _faulty_tools(tools: Toolset) -> set[str]:
+    """Tries each schema alone. If a strict one is at fault, the error names its tool."""
+    faulty, crashes = set(), 0
+    for name in sorted(tools.rules, key=lambda name: name not in tools.strict):
+        reason = _TOO_COMPLEX if crashes >= _MAX_CRASHED_TRIALS else _fault_of(tools.rules[name])
+        if reason and name in tools.strict:
+            message = f"The tool {name} is strict, and its parameters cannot be enforced: {reason}"
+            raise InvalidRequestError(message, param=tools.strict[name])
+        if reason:
+            faulty.add(name)
+            crashes += reason == _TOO_COMPLEX
+    return faulty
+
+
+def _fault_of(rule: str) -> str | None:
+    if not survives_compiling(grammar := f"start: {rule}"):
+        return _TOO_COMPLEX
+    matcher = byte_matcher(grammar)
+    matcher.compute_bitmask()
+    return _reason(matcher) if matcher.is_error() else None
+
+
+def _loosened(tools: Toolset, names: set[str]) -> Toolset:
+    return replace(tools, rules={**tools.rules, **dict.fromkeys(sorted(names), _ANY_ARGUMENTS)})
+
+
+def _unenforceable(param: str, reason: str) -> InvalidRequestError:
+    return InvalidRequestError(f"{param} cannot be enforced: {reason}", param=param)
+
+
+def _reason(matcher: LLMatcher) -> str:
+    error = matcher.get_error()
+    if "NoExtension" in error:
+        return "no text that the model's vocabulary can spell satisfies it."
+    if "items; max is" in error or "Too many items" in error:
+        return "it leaves too many alternatives open at one place. Simplify it."
+    # The other lines quote our grammar, which the user has never seen.
+    first, *rest = _POSITION.sub("", error).split("\n")
+    causes = [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]
+    return " ".join([first[:_MAX_REASON_CHARS], *causes]).rstrip(".") + "."

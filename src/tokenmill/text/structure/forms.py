@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.errors import InvalidRequestError
+from tokenmill.text.structure.schemas import enforceable
 
 MAX_SCHEMA_BYTES = 2**18  # of one schema, pattern or list of choices, and of all tools together
 ANY_OBJECT = {"type": "object"}
@@ -24,7 +25,7 @@ def json_form(schema: Mapping[str, Any], param: str) -> Form:
     if not isinstance(schema, Mapping):
         raise InvalidRequestError(f"{param} must be a JSON schema, as an object.", param=param)
     check_size(schema, param)
-    return Form(json_rule(schema, strict=True), param)
+    return Form(json_rule(schema, param, strict=True), param)
 
 
 def regex_form(pattern: str, param: str) -> Form:
@@ -54,10 +55,13 @@ def only_form(forms: Sequence[Form]) -> Form | None:
     return forms[0] if forms else None
 
 
-def json_rule(schema: Mapping[str, Any], *, strict: bool) -> str:
+def json_rule(schema: Mapping[str, Any], param: str, *, strict: bool) -> str:
     """Unless `strict`, keywords that no grammar can enforce are passed over rather than refused."""
     options = {"whitespace_pattern": _WHITESPACE, "lenient": not strict}
-    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
+    try:
+        return f"%json {json.dumps({**enforceable(schema, param, strict=strict), 'x-guidance': options})}"
+    except RecursionError:
+        raise InvalidRequestError(f"{param} is nested too deeply.", param=param) from None
 
 
 def escaped(text: str) -> str:

@@ -24,6 +24,7 @@ _OPTIONAL_FIELDS = {"description": "", "parameters": {"type": "object", "propert
 
 def for_template(messages: Sequence[Message], tools: Toolset | None, style: CallFormat) -> list[Message]:
     history = [_with_parsed_calls(message, index) for index, message in enumerate(messages)]
+    history = list(_results_in_call_order(history))
     if style is GENERIC:
         history = list(_as_plain_turns(history))
         return _with_instructions(history, tools) if tools else history
@@ -60,6 +61,19 @@ def _parsed(arguments: Any) -> Any:
         return json.loads(arguments) if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):  # a call that was cut off
         return arguments
+
+
+def _results_in_call_order(history: Sequence[Message]) -> Iterator[Message]:
+    """Most templates show no ids, so a model takes the first result for that of the first call."""
+    places: dict[object, int] = {}
+    for are_results, group in groupby(history, key=lambda message: message["role"] == "tool"):
+        messages = list(group)
+        if not are_results:
+            ids = [call["id"] for call in messages[-1].get("tool_calls", ())]
+            places = {call_id: place for place, call_id in enumerate(ids)} if len(set(ids)) == len(ids) else {}
+        elif all(str(result.get("tool_call_id")) in places for result in messages):
+            messages.sort(key=lambda result: places[str(result["tool_call_id"])])
+        yield from messages
 
 
 def _as_plain_turns(history: Sequence[Message]) -> Iterator[Message]:

@@ -60,3 +60,11 @@ def thought_after(prompt_ids: Sequence[int], tokenizer: Tokenizer, template: str
             tail = tokenizer.decode(prompt_ids[-_PROMPT_TAIL_TOKENS:], keep_special=True).rstrip()
             return None if tail.endswith(closing) else Thought(opening, closing, is_open=tail.endswith(opening))
     return None
+
+
+def thought_within(begun: str, template: str) -> Thought | None:
+    """For an answer that goes on from the text `begun`: it is reasoning only if that text has left some open."""
+    for opening, closing in _THOUGHT_TAGS:
+        if closing in template and begun.rfind(opening) > begun.rfind(closing):
+            return Thought(opening, closing, is_open=True)
+    return None

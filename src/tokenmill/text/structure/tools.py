@@ -1,12 +1,11 @@
 """The functions that a request offers, and which of them the answer may or must call."""
 
 import re
-import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tokenmill.errors import InvalidRequestError
+from tokenmill.errors import InvalidRequestError, quoted
 from tokenmill.text.structure.forms import check_size, json_rule
 
 MAX_TOOLS = 512
@@ -20,6 +19,7 @@ class Toolset:
     rules: Mapping[str, str]  # for each function that may be called, the grammar of its arguments
     required: bool
     parallel: bool
+    strict: Mapping[str, str]  # for each function whose schema must be enforced, its place in the request
 
 
 def parse_tools(tools: Sequence[Any] | None, choice: Any = None, *, parallel: bool = True) -> Toolset | None:
@@ -27,19 +27,21 @@ def parse_tools(tools: Sequence[Any] | None, choice: Any = None, *, parallel: bo
     functions = _functions(tools or [])
     mode, names = _choice(choice or "auto")
     if unknown := [name for name in names or () if not isinstance(name, str) or name not in functions]:
-        message = f"tool_choice names {reprlib.repr(unknown[0])}, which is not among the tools."
+        message = f"tool_choice names {quoted(unknown[0])}, which is not among the tools."
         raise InvalidRequestError(message, param="tool_choice")
     allowed = {name: function for name, function in functions.items() if names is None or name in names}
     if not allowed and mode == "required":
         raise InvalidRequestError("tool_choice requires a call, but no tools are given.", param="tool_choice")
     if not allowed or mode == "none":
         return None
+    places = {name: f"tools[{index}]" for index, name in enumerate(functions)}
     is_one_call = isinstance(choice, Mapping) and choice.get("type") == "function"
     return Toolset(
         offered=[{"type": "function", "function": function} for function in functions.values()],
-        rules={name: _arguments_rule(function) for name, function in allowed.items()},
+        rules={name: _arguments_rule(function, places[name]) for name, function in allowed.items()},
         required=mode == "required",
         parallel=parallel and not is_one_call,
+        strict={name: places[name] for name, function in allowed.items() if _is_strict(function)},
     )
 
 
@@ -89,11 +91,18 @@ def _name_in(reference: object) -> object:
     return None
 
 
-def _arguments_rule(function: Mapping[str, Any]) -> str:
+def _arguments_rule(function: Mapping[str, Any], param: str) -> str:
     schema = {**(function.get("parameters") or {"properties": {}}), "type": "object"}
     match schema.get("properties"), schema.get("required", []):
         # A schema allows undeclared properties unless it says otherwise, but a function has no use for them.
         case dict(declared), list(required) if not schema.keys() & _COMBINING_KEYWORDS:
             if all(isinstance(name, str) and name in declared for name in required):
                 schema.setdefault("additionalProperties", False)
-    return json_rule(schema, strict=function.get("strict") is True)
+    try:
+        return json_rule(schema, param, strict=_is_strict(function))
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"The tool {function['name']} cannot be enforced: {error}", param=param) from None
+
+
+def _is_strict(function: Mapping[str, Any]) -> bool:
+    return function.get("strict") is True

@@ -11,8 +11,10 @@ import sys
 import threading
 from functools import lru_cache
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+# The parser holds four items for each property that may come next. This leaves room for MAX_OPTIONAL_PROPERTIES.
+LIMITS = LLParserLimits(max_items_in_row=10_000, step_max_items=200_000, verbose_errors=False)
 MAX_COMPILE_SECONDS = 3  # of processor time, so that a busy machine refuses no more than an idle one
 # Short grammars are harmless, but for keywords whose patterns must be intersected with each other.
 _HARMLESS_CHARS = 4096
@@ -25,12 +27,16 @@ def survives_compiling(grammar: str) -> bool:
     return is_harmless or _survives_trial(grammar)
 
 
-@lru_cache(maxsize=32)  # an agent sends the same tools with every turn
+@lru_cache(maxsize=128)  # an agent sends the same tools with every turn
 def _survives_trial(grammar: str) -> bool:
     trial = subprocess.run([sys.executable, "-P", __file__], input=grammar.encode(), capture_output=True)
     if trial.returncode > 0:
         raise RuntimeError(f"A grammar's trial could not run: {trial.stderr.decode(errors='replace')}")
     return trial.returncode == 0
+
+
+def byte_matcher(grammar: str) -> LLMatcher:
+    return LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=LIMITS)
 
 
 def _compile_standard_input() -> None:
@@ -39,7 +45,7 @@ def _compile_standard_input() -> None:
     # A vocabulary of bytes lacks the model's special tokens, and their ids would end the trial early.
     grammar = re.sub(r"<\[\d+\]>", "<[256]>", sys.stdin.buffer.read().decode())
     threading.stack_size(_STACK_BYTES)
-    thread = threading.Thread(target=lambda: LLMatcher(LLTokenizer("byte"), grammar, log_level=0).compute_bitmask())
+    thread = threading.Thread(target=lambda: byte_matcher(grammar).compute_bitmask())
     thread.start()
     thread.join()
 
