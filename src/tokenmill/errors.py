@@ -27,6 +27,14 @@ class ModelError(TokenmillError):
     """A model is missing, damaged, unsupported or too large for the memory at hand."""
 
 
+class MissingFileError(ModelError):
+    """A file of a model has not been downloaded, as opposed to being damaged."""
+
+
+class TensorsNeededError(ModelError):
+    """A spec takes part of the network from the tensors, and only the config is at hand."""
+
+
 class RequestError(TokenmillError):
     """One request failed; the others carry on."""
 

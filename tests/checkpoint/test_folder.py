@@ -129,17 +129,10 @@ BAD_FILES = {
         with_header({"w": {"dtype": "F32", "shape": [-1, -1], "data_offsets": [0, 4]}}, bytes(4)),
         "malformed",
     ),
-    "eight-bit floats": (
-        "model.safetensors",
-        with_header({"w": {"dtype": "F8_E4M3", "shape": [1], "data_offsets": [0, 1]}}, bytes(1)),
-        "'w' as 'F8_E4M3'",
-    ),
     "invalid config": ("config.json", b'{\n"model_type": "llama",,}', "line 2"),
     "nested config": ("config.json", b"[" * 100_000, "valid JSON"),
     "list as config": ("config.json", b"[]", "JSON object"),
     "config in Latin-1": ("config.json", CONFIG.encode("latin-1"), "Save it as UTF-8"),
-    "no model type": ("config.json", b"{}", "names no model_type"),
-    "AWQ": ("config.json", b'{"model_type": "llama", "quantization_config": {"quant_method": "awq"}}', "with awq"),
     "invalid generation config": ("generation_config.json", b"{", "valid JSON"),
 }
 

@@ -11,6 +11,7 @@ from support.damage import damaged_copies, read_every_tensor
 from support.gguf_files import finish, write_gguf
 from support.models import write_tiny_llama
 from tokenmill.checkpoint import open_checkpoint
+from tokenmill.checkpoint.support import refuse_unsupported_storage
 from tokenmill.errors import ModelError
 from tokenmill.quant import dequantize, row_bytes
 
@@ -91,13 +92,15 @@ def test_a_type_is_either_read_and_decodable_or_refused_by_name(tmp_path, kind):
     writer = gguf.GGUFWriter(tmp_path / "one.gguf", "llama")
     writer.add_tensor("experts", raw, raw_dtype=kind)
     finish(writer)
+    checkpoint = open_checkpoint(str(tmp_path / "one.gguf"))
     try:
         row_bytes(kind.name, block_values)
     except ModelError:
-        with pytest.raises(ModelError, match=f"'experts' as {kind.name},"):
-            open_checkpoint(str(tmp_path / "one.gguf"))
+        with pytest.raises(ModelError, match=f"'experts' as '{kind.name}',"):
+            refuse_unsupported_storage(checkpoint)
     else:
-        tensor = open_checkpoint(str(tmp_path / "one.gguf")).tensors["experts"]
+        refuse_unsupported_storage(checkpoint)
+        tensor = checkpoint.tensors["experts"]
         assert (tensor.dtype, tensor.shape) == (kind.name, (2, 3, 2 * block_values))
         np.testing.assert_array_equal(tensor.read_rows(1, 5), raw.reshape(6, -1)[1:5])
 

@@ -1,14 +1,10 @@
 """The real client, against a stand-in for the hub on a loopback port."""
 
-import hashlib
 import json
 import shutil
 import socket
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
 
 import gguf
 import numpy as np
@@ -17,11 +13,12 @@ from huggingface_hub import HfApi, constants, scan_cache_dir
 from safetensors.numpy import save
 
 from support.gguf_files import finish
+from support.hub import COMMIT, files_of, running_hub
 from support.models import SMOL
 from tokenmill.checkpoint import open_checkpoint
 from tokenmill.errors import ModelError
 
-COMMIT, NEXT_COMMIT = "a" * 40, "b" * 40
+NEXT_COMMIT = "b" * 40
 WEIGHTS = save({"w": np.ones((2, 2), np.float32)})
 SMALL_FILES = {
     "config.json": b'{"model_type": "llama"}',
@@ -32,63 +29,11 @@ SMALL_FILES = {
 UNNEEDED = ["README.md", "pytorch_model.bin", "onnx/model.onnx", "vocab.json", "merges.txt", "consolidated.safetensors"]
 
 
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, path = self.server, unquote(urlsplit(self.path).path)
-        hub.requests.append(path)
-        revision, _, name = path.partition("/resolve/")[2].partition("/")
-        if "/owner/model" not in path:
-            self.answer(b"", 404, {"X-Error-Code": "RepoNotFound"})
-        elif "/tree/" in path and not hub.lists_trees:
-            self.answer(b"", 404)
-        elif "/tree/" in path:
-            listing = [{"type": "file", "path": name, "size": len(data)} for name, data in hub.files.items()]
-            self.answer(json.dumps([file | {"oid": self.etag(file["path"])} for file in listing]).encode())
-        elif path.startswith("/api/"):
-            siblings = [{"rfilename": name} for name in hub.files]
-            self.answer(json.dumps({"id": "owner/model", "sha": hub.main, "siblings": siblings}).encode())
-        elif name in hub.gated:
-            self.answer(b"", 403, {"X-Error-Code": "GatedRepo"})
-        else:
-            commit = hub.main if revision == "main" else revision
-            if self.command == "GET":
-                hub.downloads.append(name)
-                hub.main = hub.pushes_after.get(name, hub.main)
-            self.answer(hub.files[name], 200, {"ETag": f'"{self.etag(name)}"', "X-Repo-Commit": commit})
-
-    do_HEAD = do_GET  # noqa: N815
-
-    def etag(self, name):
-        return hashlib.sha1(name.encode() + self.server.files[name]).hexdigest()
-
-    def answer(self, body, status=200, headers=None):
-        self.send_response(status)
-        for key, value in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(key, str(value))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.files = SMALL_FILES | {"model.safetensors": WEIGHTS} | dict.fromkeys(UNNEEDED, b"unneeded")
-    server.requests, server.downloads, server.gated = [], [], set()
-    server.main, server.pushes_after, server.lists_trees = COMMIT, {}, True
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.chdir(tmp_path)
-    yield server
-    server.shutdown()
-    server.server_close()
+    files = SMALL_FILES | {"model.safetensors": WEIGHTS} | dict.fromkeys(UNNEEDED, b"unneeded")
+    with running_hub(files, tmp_path, monkeypatch) as server:
+        yield server
 
 
 @pytest.fixture
@@ -191,7 +136,8 @@ def test_a_download_shows_its_progress(hub, capsys):
 
 
 def test_weights_wait_until_they_are_asked_for(hub, forget_listing):
-    assert open_checkpoint("owner/model", weights=False).tensors == {}
+    checkpoint = open_checkpoint("owner/model", weights=False)
+    assert (checkpoint.tensors["w"].shape, checkpoint.has_weights) == ((2, 2), False)
     assert sorted(hub.downloads) == sorted(SMALL_FILES)
     forget_listing()
     assert list(open_checkpoint("owner/model").tensors) == ["w"]
@@ -211,11 +157,28 @@ def test_an_interrupted_download_of_shards_is_completed(hub, forget_listing):
     assert "pytorch_model.bin" not in hub.downloads
 
 
-def test_an_unsupported_quantisation_is_refused_before_its_weights_are_fetched(hub):
-    hub.files["config.json"] = b'{"model_type": "llama", "quantization_config": {"quant_method": "gptq"}}'
-    with pytest.raises(ModelError, match="gptq"):
-        open_checkpoint("owner/model")
-    assert "model.safetensors" not in hub.downloads
+def test_without_the_hub_a_cached_config_stands_in_for_the_headers(hub, monkeypatch):
+    open_checkpoint("owner/model", weights=False)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    checkpoint = open_checkpoint("owner/model", weights=False)
+    assert (checkpoint.architecture, checkpoint.tensors) == ("llama", {})
+    assert "HF_HUB_OFFLINE" in checkpoint.missing_weights
+
+
+@pytest.mark.parametrize("serves_ranges", [True, False])
+def test_a_long_gguf_header_and_a_late_tensor_are_read_in_place(hub, tmp_path, serves_ranges):
+    words, late = [f"word {number}" for number in range(150_000)], np.arange(8, dtype=np.float32)
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "llama")
+    writer.add_token_list(words)
+    writer.add_tensor("large", np.ones(4 << 20, np.float32))
+    writer.add_tensor("late", late)
+    finish(writer)
+    hub.files, hub.serves_ranges = {"m.gguf": (tmp_path / "m.gguf").read_bytes()}, serves_ranges
+    checkpoint = open_checkpoint("owner/model", weights=False)
+    assert list(checkpoint.config["tokenizer.ggml.tokens"]) == words
+    assert checkpoint.tensors["late"].read_rows(0, 1).tobytes() == late.tobytes()
+    header_bytes = len(hub.files["m.gguf"]) - (16 << 20)
+    assert (hub.downloads, sum(length for _, length in hub.ranges) < 2 * header_bytes) == ([], True)
 
 
 @pytest.fixture
@@ -229,8 +192,7 @@ def gguf_hub(hub, tmp_path):
         for name in "ab":
             writer.add_tensor(name, np.ones(2, np.float32))
         finish(writer)
-    root = tmp_path / "repository"
-    hub.files = {path.relative_to(root).as_posix(): path.read_bytes() for path in root.rglob("*.gguf")}
+    hub.files = files_of(tmp_path / "repository")
     return hub
 
 

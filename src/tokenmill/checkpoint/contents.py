@@ -20,3 +20,10 @@ class Checkpoint:
     sentence_files: Mapping[str, Path] = field(default_factory=dict)  # sentence-transformers', likewise
     specification: Path | None = None  # Inferflow's file, if it named the model's files and describes the network too
     named_tokens: Mapping[str, str] = field(default_factory=dict)  # such as eos_token; they overrule every file
+    # A checkpoint that was opened without its weights may have one of these two.
+    weights_on_hub: bool = False  # they are yet to be downloaded
+    missing_weights: str | None = None  # why they can be had neither here nor from the hub
+
+    @property
+    def has_weights(self) -> bool:
+        return not self.weights_on_hub and self.missing_weights is None

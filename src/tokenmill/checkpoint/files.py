@@ -2,9 +2,13 @@
 
 import json
 import math
+import mmap
 import os
 import stat
 import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -13,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.config.encodings import detect_encoding
-from tokenmill.errors import ModelError
+from tokenmill.errors import MissingFileError, ModelError
 
 MAX_HEADER_BYTES = 256 << 20  # for anything that is read whole; the largest tokenizer.json files have about 35 MB
 MAX_AXES = 8
@@ -24,27 +28,11 @@ def damaged(path: Path, fault: str) -> ModelError:
     return ModelError(f"{path} is damaged or incomplete: {fault}. Delete it, then download or convert it again.")
 
 
-class ModelFile:
-    """A file that stays open for as long as a tensor refers to it.
+class ReadableFile(ABC):
+    """What the readers of headers need of a file, whether it lies here or on the hub."""
 
-    It is read by position: threads need no lock, and unlike mapped pages nothing counts as resident memory.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        try:
-            self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe must not block the start
-        except FileNotFoundError:
-            raise ModelError(f"{path} is missing. Download or copy it to that place.") from None
-        except (OSError, ValueError) as error:
-            raise ModelError(f"Cannot read {path}: {error}. Check its name and permissions.") from None
-        weakref.finalize(self, os.close, self.descriptor)
-        status = os.fstat(self.descriptor)
-        if not stat.S_ISREG(status.st_mode):
-            raise ModelError(f"{path} is not a regular file. Put the model's file in its place.")
-        self.size = status.st_size
-        if self.starts_with(_LFS_POINTER):
-            raise ModelError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+    path: Path
+    size: int
 
     def starts_with(self, magic: bytes) -> bool:
         return self.size >= len(magic) and self.read(0, len(magic)) == magic
@@ -59,6 +47,44 @@ class ModelFile:
         if count > MAX_HEADER_BYTES:
             raise damaged(self.path, f"it has {count:,} bytes of metadata, and the limit is {MAX_HEADER_BYTES:,}")
         return self.read_array(offset, count).tobytes()
+
+    def mapped(self) -> AbstractContextManager[mmap.mmap | bytes]:
+        """As much of the file's start as can be looked at without reading it."""
+        return nullcontext(b"")
+
+    @abstractmethod
+    def read_array(self, offset: int, count: int) -> NDArray[np.uint8]: ...
+
+
+FileOpener = Callable[[Path], ReadableFile]
+
+
+class ModelFile(ReadableFile):
+    """A file that stays open for as long as a tensor refers to it.
+
+    It is read by position: threads need no lock, and unlike mapped pages nothing counts as resident memory.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe must not block the start
+        except FileNotFoundError:
+            raise MissingFileError(f"{path} is missing. Download or copy it to that place.") from None
+        except (OSError, ValueError) as error:
+            raise ModelError(f"Cannot read {path}: {error}. Check its name and permissions.") from None
+        weakref.finalize(self, os.close, self.descriptor)
+        status = os.fstat(self.descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise ModelError(f"{path} is not a regular file. Put the model's file in its place.")
+        self.size = status.st_size
+        if self.starts_with(_LFS_POINTER):
+            raise MissingFileError(
+                f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
+            )
+
+    def mapped(self) -> mmap.mmap:
+        return mmap.mmap(self.descriptor, min(self.size, MAX_HEADER_BYTES), access=mmap.ACCESS_READ)
 
     def read_array(self, offset: int, count: int) -> NDArray[np.uint8]:
         data = np.empty(count, np.uint8)
@@ -78,7 +104,7 @@ class ModelFile:
 class FileTensor:
     """A StoredTensor whose rows follow each other in a file."""
 
-    file: ModelFile
+    file: ReadableFile
     offset: int
     shape: tuple[int, ...]
     dtype: str

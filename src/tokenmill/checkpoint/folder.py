@@ -1,14 +1,14 @@
 """A folder in the Hugging Face layout: config.json, weights in one file or in shards, and a tokenizer."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from tokenmill.checkpoint import layout
 from tokenmill.checkpoint.contents import Checkpoint
-from tokenmill.checkpoint.files import ModelFile, damaged, read_json
+from tokenmill.checkpoint.files import FileOpener, ModelFile, ReadableFile, damaged, read_json
 from tokenmill.checkpoint.safetensors import read_safetensors
-from tokenmill.errors import ModelError
+from tokenmill.errors import MissingFileError, ModelError
 from tokenmill.types.tensor import StoredTensor
 
 
@@ -26,61 +26,72 @@ def sentence_files(folder: Path) -> dict[str, Path]:
     return {name: folder / name for name in layout.sentence_files(names)}
 
 
-def open_folder(folder: Path, *, weights: bool, weights_file: str | None = None) -> Checkpoint:
+def open_folder(
+    folder: Path, *, weights: bool, weights_file: str | None = None, open_file: FileOpener = ModelFile
+) -> Checkpoint:
     names = file_names(folder)
     if layout.CONFIG not in names:
         raise ModelError(f"{folder} has no {layout.CONFIG}. Name the folder that holds the model, or a GGUF file.")
     config = read_json(folder / layout.CONFIG)
-    architecture = config.get("model_type")
-    if not isinstance(architecture, str):
-        raise ModelError(f'{folder / layout.CONFIG} names no model_type. Add one, such as "model_type": "llama".')
-    tensors: Mapping[str, StoredTensor] = {}
-    if weights:
-        refuse_foreign_quantisation(config, folder)
-        weights_file = weights_file or layout.weights_file(names)
-        if weights_file is None:
-            raise ModelError(
-                f"{folder} has no weights. It needs model.safetensors or pytorch_model.bin, "
-                "or their shards with the index file that lists them."
-            )
-        tensors = read_weights(folder / weights_file)
-    return Checkpoint(
+    checkpoint = Checkpoint(
         name=folder.absolute().name if folder.name not in ("", "..") else folder.resolve().name,
         convention="hf",
-        architecture=architecture,
+        architecture=architecture_of(config),
         config=config,
-        tensors=tensors,
+        tensors={},
         generation_config=read_json(folder / layout.GENERATION_CONFIG) if layout.GENERATION_CONFIG in names else {},
         tokenizer_files={name: folder / name for name in layout.tokenizer_files(names)},
         sentence_files=sentence_files(folder),
     )
 
-
-def refuse_foreign_quantisation(config: Mapping[str, Any], place: object) -> None:
-    """GPTQ, AWQ and their like keep packed integers in tensors that look ordinary."""
-    if settings := config.get("quantization_config"):
-        method = settings.get("quant_method") if isinstance(settings, dict) else None
-        raise ModelError(
-            f"{place} is quantised with {method or 'an unnamed method'}, which is not supported. "
-            "Use the original model with --weights, or a GGUF file."
+    def read_tensors() -> Mapping[str, StoredTensor]:
+        if name := weights_file or layout.weights_file(names):
+            return read_weights(folder / name, open_file)
+        raise MissingFileError(
+            f"{folder} has no weights. It needs model.safetensors or pytorch_model.bin, "
+            "or their shards with the index file that lists them."
         )
 
+    return with_tensors(checkpoint, read_tensors, required=weights)
 
-def read_weights(path: Path) -> Mapping[str, StoredTensor]:
+
+def architecture_of(config: Mapping[str, object]) -> str:
+    """A few publishers, such as MiniCPM's, name only their model's class. Empty if the config names neither."""
+    match config:
+        case {"model_type": str(name)} if name:
+            return name
+        case {"architectures": [str(name), *_]}:
+            return name
+    return ""
+
+
+def with_tensors(
+    checkpoint: Checkpoint, read: Callable[[], Mapping[str, StoredTensor]], *, required: bool
+) -> Checkpoint:
+    """Unless they are `required`, weights may be missing. Those that are there must be sound in any case."""
+    try:
+        return replace(checkpoint, tensors=read())
+    except MissingFileError as error:
+        if required:
+            raise
+        return replace(checkpoint, missing_weights=str(error))
+
+
+def read_weights(path: Path, open_file: FileOpener = ModelFile) -> Mapping[str, StoredTensor]:
     """The tensors of one file, or of all the shards that an index lists."""
     if not path.name.endswith(layout.INDEX_SUFFIX):
-        return _read_shard(path)
+        return _read_shard(open_file(path))
     weight_map = layout.read_weight_map(path)
-    shards = {shard: _read_shard(shard) for shard in sorted(set(weight_map.values()))}
+    shards = {shard: _read_shard(open_file(shard)) for shard in sorted(set(weight_map.values()))}
     for name, shard in weight_map.items():
         if name not in shards[shard]:
             raise damaged(shard, f"it lacks tensor {name!r}, which {path.name} places there")
     return {name: shards[shard][name] for name, shard in weight_map.items()}
 
 
-def _read_shard(path: Path) -> Mapping[str, StoredTensor]:
-    file = ModelFile(path)
-    if path.suffix == ".safetensors" or file.read(8, 1) == b"{":
+def _read_shard(file: ReadableFile) -> Mapping[str, StoredTensor]:
+    path = file.path
+    if not isinstance(file, ModelFile) or path.suffix == ".safetensors" or file.read(8, 1) == b"{":
         tensors = read_safetensors(file)
     else:
         from tokenmill.checkpoint.pytorch import read_pytorch  # zipfile is slow to import

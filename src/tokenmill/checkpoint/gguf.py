@@ -1,13 +1,12 @@
 """GGUF, versions 2 and 3: metadata, a table of tensors, then their aligned data. A model may be split over files."""
 
-import mmap
 import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tokenmill.checkpoint.contents import Checkpoint
-from tokenmill.checkpoint.files import MAX_AXES, FileTensor, ModelFile, are_sizes, damaged
+from tokenmill.checkpoint.files import MAX_AXES, FileOpener, FileTensor, ModelFile, ReadableFile, are_sizes, damaged
 from tokenmill.checkpoint.gguf_metadata import HeaderReader
 from tokenmill.errors import ModelError
 
@@ -32,6 +31,7 @@ _TYPES = {
     10: ("Q2_K", 256, 84),
     23: ("IQ4_XS", 256, 136),
 }
+READABLE_TYPES = tuple(name for name, _, _ in _TYPES.values())
 _REFUSED_TYPES = {
     **{9: "Q8_1", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 21: "IQ3_S", 22: "IQ2_S"},
     **{24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 29: "IQ1_M", 31: "Q4_0_4_4", 32: "Q4_0_4_8"},
@@ -39,17 +39,17 @@ _REFUSED_TYPES = {
 }
 
 
-def open_gguf(path: Path) -> Checkpoint:
+def open_gguf(path: Path, open_file: FileOpener = ModelFile) -> Checkpoint:
     """Any file of a split model opens the whole of it."""
     paths = split_files(path)
-    metadata, tensors = _read(paths[0])
+    metadata, tensors = _read(open_file(paths[0]))
     if (metadata.get("split.count") or 1) != len(paths):
         raise ModelError(
             f"{path} belongs to a model in {metadata.get('split.count') or 1} files, but its name says {len(paths)}. "
             "Give the files their original names, such as NAME-00001-of-00003.gguf."
         )
     for part in paths[1:]:
-        tensors |= _read(part)[1]
+        tensors |= _read(open_file(part))[1]
     if (expected := metadata.get("split.tensors.count", len(tensors))) != len(tensors):
         raise ModelError(
             f"The files of {path} hold {len(tensors)} tensors instead of {expected}. Download all of them again."
@@ -73,12 +73,12 @@ def split_files(path: Path) -> list[Path]:
     return [path.with_name(f"{stem}-{number:05}-of-{count:05}.gguf") for number in range(1, count + 1)]
 
 
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, FileTensor]]:
-    file = ModelFile(path)
+def _read(file: ReadableFile) -> tuple[dict[str, Any], dict[str, FileTensor]]:
+    path = file.path
     if not file.starts_with(MAGIC):
         raise damaged(path, "it does not begin as a GGUF file does")
-    with mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ) as view:  # the header's length is not known ahead
-        header = HeaderReader(file, view)
+    with file.mapped() as start:
+        header = HeaderReader(file, start)
         header.take(len(MAGIC))
         _check_version(path, header.integer(4))
         num_tensors, num_values = header.count("tensors"), header.count("metadata values")
@@ -103,19 +103,15 @@ def _check_version(path: Path, version: int) -> None:
         raise ModelError(f"{path} is {kind}. Use a little-endian file of version 2 or 3.")
 
 
-def _tensor(file: ModelFile, header: HeaderReader) -> tuple[str, FileTensor]:
+def _tensor(file: ReadableFile, header: HeaderReader) -> tuple[str, FileTensor]:
     """The offset of the result still counts from the start of the data."""
     name, num_axes = header.string(), header.integer(4)
     if not 1 <= num_axes <= MAX_AXES:
         raise damaged(file.path, f"tensor {name!r} has {num_axes} axes")
     shape = tuple(reversed([header.integer(8) for _ in range(num_axes)]))
     kind, offset = header.integer(4), header.integer(8)
-    if kind not in _TYPES:
-        raise ModelError(
-            f"{file.path} stores {name!r} as {_REFUSED_TYPES.get(kind, f'type {kind}')}, which is not supported. "
-            f"Use a file with these types only: {', '.join(dtype for dtype, _, _ in _TYPES.values())}."
-        )
-    dtype, block_values, block_bytes = _TYPES[kind]
+    # A type that cannot be read gets no size here, and support.py refuses it.
+    dtype, block_values, block_bytes = _TYPES.get(kind) or (_REFUSED_TYPES.get(kind, f"type {kind}"), 1, 0)
     if not are_sizes(shape) or shape[-1] % block_values:
         raise damaged(file.path, f"tensor {name!r} has the shape {shape}, which {dtype} cannot store")
     return name, FileTensor(file, offset, shape, dtype, shape[-1] // block_values * block_bytes)

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.checkpoint.files import MAX_HEADER_BYTES, ModelFile, damaged
+from tokenmill.checkpoint.files import MAX_HEADER_BYTES, ReadableFile, damaged
 
 _STRING, _ARRAY = 8, 9
 _NUMBER_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _MAX_NESTING = 8
 _MAX_ITEMS = 1 << 22  # the largest vocabularies have about half a million merges
 _WINDOW_BYTES = 1 << 16
+_LEAST_READ_BYTES = 1 << 20
 _SINGLE_STEPS = 128  # between two windows, so that a file of strings that are not short is not slow either
 _length_at = struct.Struct("<Q").unpack_from
 
@@ -54,15 +55,16 @@ def _short_strings(window: bytes, most: int) -> tuple[int, int]:
 class HeaderReader:
     """Reads values one after the other, and trusts no count or length that it finds."""
 
-    def __init__(self, file: ModelFile, view: mmap.mmap) -> None:
+    def __init__(self, file: ReadableFile, start: mmap.mmap | bytes) -> None:
         self._file = file
-        self._view = view
+        self._data = start  # grows as needed, since nothing says how long a header is
         self.position = 0
 
     def take(self, count: int) -> bytes:
-        self._require(count)
         self.position += count
-        return self._view[self.position - count : self.position]
+        if self.position > len(self._data):
+            self._read_to(self.position)
+        return self._data[self.position - count : self.position]
 
     def integer(self, size: int) -> int:
         return int.from_bytes(self.take(size), "little")
@@ -97,22 +99,24 @@ class HeaderReader:
         return np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist()
 
     def _strings(self, count: int) -> StringArray:
-        view, end = self._view, self.position
-        try:
-            left = count
-            while left:
-                steps = min(left, _SINGLE_STEPS)
-                for _ in range(steps):
-                    end += 8 + _length_at(view, end)[0]
-                left -= steps
-                if left:
-                    skipped, size = _short_strings(view[end : end + _WINDOW_BYTES], left)
-                    left, end = left - skipped, end + size
-        except (struct.error, OverflowError):
-            end += 8  # beyond the file, which take() reports
+        end, left = self.position, count
+        while left:
+            steps = min(left, _SINGLE_STEPS)
+            for _ in range(steps):
+                if end + 8 > len(self._data):
+                    self._read_to(end + 8)
+                end += 8 + _length_at(self._data, end)[0]
+            left -= steps
+            if left:
+                skipped, size = _short_strings(self._data[end : end + _WINDOW_BYTES], left)
+                left, end = left - skipped, end + size
         return StringArray(count, self.take(end - self.position))
 
-    def _require(self, count: int) -> None:
-        self._file.require(self.position + count, "its header")
-        if self.position + count > MAX_HEADER_BYTES:
+    def _read_to(self, stop: int) -> None:
+        """Reads ahead by as much as it has, so that a long header takes few reads, or few requests to the hub."""
+        self._file.require(stop, "its header")
+        if stop > MAX_HEADER_BYTES:
             raise damaged(self._file.path, f"its header is longer than the limit of {MAX_HEADER_BYTES:,} bytes")
+        have = len(self._data)
+        stop = min(max(stop, 2 * have, _LEAST_READ_BYTES), self._file.size, MAX_HEADER_BYTES)
+        self._data = self._data[:] + self._file.read(have, stop - have)

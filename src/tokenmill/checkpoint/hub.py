@@ -1,22 +1,24 @@
 """Models by their Hugging Face name. A model that the cache holds in full opens without the network or its client."""
 
 import logging
-import os
 import re
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from tokenmill.checkpoint import layout
-from tokenmill.checkpoint.files import read_json
-from tokenmill.checkpoint.folder import refuse_foreign_quantisation
+from tokenmill.checkpoint.contents import Checkpoint
+from tokenmill.checkpoint.files import ModelFile, ReadableFile, read_json
+from tokenmill.checkpoint.folder import open_folder
+from tokenmill.checkpoint.gguf import open_gguf
 from tokenmill.checkpoint.hub_cache import RepositoryCache, cache_folder
+from tokenmill.checkpoint.hub_client import client, explained
 from tokenmill.errors import ModelError
 
-if TYPE_CHECKING:
-    from huggingface_hub import HfApi
+_WEIGHT_SUFFIXES = (".gguf", ".safetensors", ".bin")
+_PARALLEL_HEADERS = 8  # a large model has over a hundred shards
 
 _log = logging.getLogger(__name__)
 
@@ -25,44 +27,51 @@ _log = logging.getLogger(__name__)
 class HubModel:
     repository: str  # OWNER/NAME
     quantisation: str | None  # picks a GGUF file
-    weights: bool
 
-    def cached(self) -> Path | None:
-        """The model's folder or GGUF file, if nothing of it is left to download."""
+    def cached(self) -> Checkpoint | None:
+        """The model, if nothing of it is left to download."""
         cache = RepositoryCache(self.repository)
         if (commit := cache.main_commit()) is None:
             return None
         # If another program moved to a commit without listing it, our last download shows what it should hold.
         listing = next(filter(None, map(cache.listing, [commit, *cache.listed_commits()])), ())
-        return self._found_in(cache.snapshot(commit), listing)
+        found = self._found_in(cache.snapshot(commit), listing)
+        return _open(found) if found else None
 
-    def download(self) -> Path:
+    def fetch(self, *, weights: bool) -> Checkpoint:
+        """Without `weights` only the small files are downloaded, and the weights' headers are read where they lie."""
         try:
-            return self._download()
+            return self._download() if weights else self._preview()
         except ModelError as error:
             if error.__cause__ is None:  # the fault lies in the model, not in the way to it
                 raise
-            for found, what in self._substitutes():
+            for found, what in self._substitutes(weights=True):
                 if found:
                     _log.warning("%s Using %s.", error, what)
-                    return found
+                    return _open(found)
+            for found, _ in () if weights else self._substitutes(weights=False):
+                if found:
+                    return replace(open_folder(found, weights=False), missing_weights=str(error))
             raise
 
-    def _substitutes(self) -> Iterator[tuple[Path | None, str]]:
+    def _substitutes(self, *, weights: bool) -> Iterator[tuple[Path | None, str]]:
         """What may serve when the hub is out of reach, the best first."""
         cache = RepositoryCache(self.repository)
         for commit in cache.listed_commits():
             if listing := cache.listing(commit):
-                yield self._found_in(cache.snapshot(commit), listing), f"the cached revision {commit}"
+                yield self._found_in(cache.snapshot(commit), listing, weights=weights), f"the cached revision {commit}"
         if main := cache.main_commit():
             # Another program may have cached all that it needed, but not every optional file.
-            found = self._found_in(cache.snapshot(main), (), essentials_only=True)
+            found = self._found_in(cache.snapshot(main), (), essentials_only=True, weights=weights)
             yield found, "the cached files, which lack some that the repository has"
 
-    def _found_in(self, snapshot: Path, listing: Collection[str], *, essentials_only: bool = False) -> Path | None:
+    def _found_in(
+        self, snapshot: Path, listing: Collection[str], *, essentials_only: bool = False, weights: bool = True
+    ) -> Path | None:
+        """The model's folder or GGUF file, if the snapshot holds all of it."""
         try:
             present = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
-            wanted = self._wanted(listing or present)
+            wanted = self._wanted(listing or present, weights=weights)
             if not wanted[0].endswith(".gguf") and not listing and not layout.vocabulary_files(present):
                 return None  # another program fetched only the weights
             if not (listing or essentials_only) and _may_lack_pooling(snapshot, wanted):
@@ -73,27 +82,50 @@ class HubModel:
             pass  # the download mends the cache, or says what is wrong
         return None
 
-    def _download(self) -> Path:
+    def _download(self) -> Checkpoint:
+        with explained(self.repository):
+            snapshot, wanted, large = self._fetch_small_files()
+            self._fetch(large, snapshot)
+            RepositoryCache(self.repository).move_main(snapshot.name)
+        return _open(_entry(snapshot, wanted))
+
+    def _preview(self) -> Checkpoint:
+        with explained(self.repository):
+            snapshot, wanted, large = self._fetch_small_files()
+        if large[0].endswith(".bin"):  # PyTorch scatters what describes the tensors all over its files
+            checkpoint = open_folder(snapshot, weights=False, weights_file=wanted[-1])
+            return replace(checkpoint, weights_on_hub=True, missing_weights=None)
+        with ThreadPoolExecutor(_PARALLEL_HEADERS) as pool:
+            opened = pool.map(partial(self._open_in_place, snapshot), large)
+            open_file = {snapshot / name: file for name, file in zip(large, opened, strict=True)}.__getitem__
+        if wanted[0] == layout.CONFIG:
+            checkpoint = open_folder(snapshot, weights=True, weights_file=wanted[-1], open_file=open_file)
+        else:
+            checkpoint = open_gguf(snapshot / wanted[0], open_file)
+        return replace(checkpoint, weights_on_hub=True)
+
+    def _open_in_place(self, snapshot: Path, name: str) -> ReadableFile:
+        from tokenmill.checkpoint.hub_files import HubFile  # imports the client
+
+        path = snapshot / name
+        return ModelFile(path) if path.is_file() else HubFile(self.repository, snapshot.name, name)
+
+    def _fetch_small_files(self) -> tuple[Path, list[str], list[str]]:
+        """Gives the newest revision's snapshot, the files that are wanted of it, and those that hold the weights."""
         cache = RepositoryCache(self.repository)
-        with _explained(self.repository):
-            commit, listing = self._newest_revision()
-            wanted, snapshot = self._wanted(listing), cache.snapshot(commit)
-            cache.note_listing(commit, listing)
-            # The weights come last, so that a model which cannot be read is refused before the long wait.
-            small = [name for name in wanted if not name.endswith((".gguf", ".safetensors", ".bin"))]
-            self._fetch(small, snapshot)
-            if small and self.weights:
-                refuse_foreign_quantisation(read_json(snapshot / layout.CONFIG), self.repository)
-            self._fetch([name for name in wanted if name not in small] + _shards(snapshot, wanted), snapshot)
-            cache.move_main(commit)
-        return _entry(snapshot, wanted)
+        commit, listing = self._newest_revision()
+        wanted, snapshot = self._wanted(listing), cache.snapshot(commit)
+        cache.note_listing(commit, listing)
+        large = [name for name in wanted if name.lower().endswith(_WEIGHT_SUFFIXES)]
+        self._fetch([name for name in wanted if name not in large], snapshot)
+        return snapshot, wanted, large + _shards(snapshot, wanted)
 
     def _newest_revision(self) -> tuple[str, list[str]]:
         """Its commit and files. Asked once for a download, since a push or a mirror can change the answer."""
         from huggingface_hub.constants import HF_HUB_ETAG_TIMEOUT
 
         # Unlike list_repo_files, this does not retry for half a minute when there is no network.
-        info = _client().model_info(self.repository, timeout=HF_HUB_ETAG_TIMEOUT)
+        info = client().model_info(self.repository, timeout=HF_HUB_ETAG_TIMEOUT)
         if not (info.sha and re.fullmatch("[0-9a-f]{40}", info.sha)):  # it becomes part of paths
             raise ModelError(f"The hub named no valid commit for {self.repository}. Check HF_ENDPOINT.")
         return info.sha, [file.rfilename for file in info.siblings or ()]
@@ -106,21 +138,21 @@ class HubModel:
         # A file's own bar shows only on a terminal. This one reaches a service's log too.
         with tqdm(missing, desc=f"Fetching {self.repository}", unit="file", disable=not missing) as progress:
             for name in progress:
-                _client().hf_hub_download(self.repository, name, revision=snapshot.name, cache_dir=cache_folder())
+                client().hf_hub_download(self.repository, name, revision=snapshot.name, cache_dir=cache_folder())
 
-    def _wanted(self, names: Collection[str]) -> list[str]:
+    def _wanted(self, names: Collection[str], *, weights: bool = True) -> list[str]:
         """What to fetch, shards apart. It begins with config.json or with a GGUF file."""
         weights_file = layout.weights_file(names)
         if self.quantisation or (weights_file is None and layout.gguf_models(names)):
             return self._gguf_files(names)
-        if layout.CONFIG not in names or (self.weights and weights_file is None):
+        if layout.CONFIG not in names or (weights and weights_file is None):
             raise ModelError(
                 f"{self.repository} holds no model that can be read. It needs a GGUF file, "
                 f"or {layout.CONFIG} with safetensors or PyTorch weights."
             )
         wanted = [name for name in (layout.CONFIG, layout.GENERATION_CONFIG) if name in names]
         wanted += layout.tokenizer_files(names) + layout.sentence_files(names)
-        return wanted + ([weights_file] if self.weights and weights_file else [])
+        return wanted + ([weights_file] if weights and weights_file else [])
 
     def _gguf_files(self, names: Collection[str]) -> list[str]:
         models = layout.gguf_models(names, self.quantisation)
@@ -134,12 +166,6 @@ class HubModel:
             f"{self.repository} has {fault}. Choose one as {self.repository}:NAME, "
             f"where NAME is the type in one of these names, or the whole of it: {', '.join(choices)}."
         )
-
-
-def _client() -> "HfApi":
-    from huggingface_hub import HfApi
-
-    return HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
 
 
 def _may_lack_pooling(snapshot: Path, wanted: list[str]) -> bool:
@@ -156,42 +182,9 @@ def _shards(snapshot: Path, wanted: list[str]) -> list[str]:
     return sorted(shard.relative_to(snapshot).as_posix() for shard in shards)
 
 
+def _open(entry: Path) -> Checkpoint:
+    return open_folder(entry, weights=True) if entry.is_dir() else open_gguf(entry)
+
+
 def _entry(snapshot: Path, wanted: list[str]) -> Path:
     return snapshot if wanted[0] == layout.CONFIG else snapshot / wanted[0]
-
-
-@contextmanager
-def _explained(repository: str) -> Iterator[None]:
-    try:
-        yield
-    except ModelError:
-        raise
-    except Exception as error:  # the client lets through the errors of whichever HTTP library it has
-        raise ModelError(_explanation(repository, error)) from error
-
-
-def _explanation(repository: str, error: Exception) -> str:
-    from huggingface_hub import errors
-
-    log_in = "run `hf auth login` or set HF_TOKEN"
-    if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(error.__cause__, Exception):
-        error = error.__cause__  # the client reports many failures as a file that is not cached
-    if isinstance(error, errors.GatedRepoError):
-        return f"{repository} is gated. Accept its terms at https://huggingface.co/{repository}, then {log_in}."
-    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
-        return (
-            f"{repository} is neither a path on this machine nor a model on Hugging Face. "
-            f"Check the spelling; for a private model, {log_in}."
-        )
-    if isinstance(error, errors.OfflineModeIsEnabled):
-        return f"{repository} is not fully in the cache, and HF_HUB_OFFLINE forbids a download. Unset that variable."
-    if isinstance(error, errors.HfHubHTTPError):
-        status = error.response.status_code
-        remedy = "Try again later." if status == 429 or status >= 500 else f"Check the name, or {log_in}."
-        return f"Hugging Face answered the request for {repository} with status {status}. {remedy}"
-    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
-        return f"Cannot store {repository} in {cache_folder()}: {error}. Make room, or set HF_HOME to another folder."
-    return (
-        f"Cannot download {repository}: {str(error).strip().partition(chr(10))[0] or type(error).__name__}. "
-        "Check the network connection, or name a local folder or GGUF file."
-    )

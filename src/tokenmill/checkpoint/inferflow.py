@@ -8,7 +8,7 @@ from typing import Any
 from tokenmill.checkpoint import layout
 from tokenmill.checkpoint.contents import Checkpoint
 from tokenmill.checkpoint.files import parse_json, read_json, read_text
-from tokenmill.checkpoint.folder import file_names, read_weights, refuse_foreign_quantisation, sentence_files
+from tokenmill.checkpoint.folder import architecture_of, file_names, read_weights, sentence_files, with_tensors
 from tokenmill.checkpoint.gguf import open_gguf
 from tokenmill.checkpoint.llama2c import open_llama2c
 from tokenmill.errors import ModelError
@@ -57,10 +57,8 @@ def open_specification(path: Path, *, weights: bool, model_dir: Path | None) -> 
             checkpoint = open_llama2c(model_files[0], *tokenizer_files[:1])
         case _:
             config = read_json(*located(specification["config_file"]))
-            if weights:
-                refuse_foreign_quantisation(config, folder)
-            tensors = _tensors(model_files) if weights else {}
-            checkpoint = Checkpoint(folder.name, "hf", str(config.get("model_type", "")), config, tensors)
+            checkpoint = Checkpoint(folder.name, "hf", architecture_of(config), config, {})
+            checkpoint = with_tensors(checkpoint, lambda: _tensors(model_files), required=weights)
             checkpoint = replace(
                 checkpoint,
                 tokenizer_files=_by_usual_names(folder, tokenizer_files),

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from tokenmill.checkpoint.files import FileTensor, ModelFile, are_sizes, damaged, parse_json
-from tokenmill.errors import ModelError
+from tokenmill.checkpoint.files import FileTensor, ReadableFile, are_sizes, damaged, parse_json
 
 # Beside their weights, checkpoints hold masks and position ids, which nobody reads but which must not be refused.
 ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "I64": 8, "I32": 4, "I16": 2, "I8": 1, "U8": 1, "BOOL": 1}
 
 
-def read_safetensors(file: ModelFile) -> dict[str, FileTensor]:
+def read_safetensors(file: ReadableFile) -> dict[str, FileTensor]:
     header_bytes = int.from_bytes(file.read(0, 8), "little")
     if file.read(8, 1) != b"{":
         raise damaged(file.path, "it does not begin as a safetensors file does")
@@ -18,7 +17,7 @@ def read_safetensors(file: ModelFile) -> dict[str, FileTensor]:
     return {name: _tensor(file, 8 + header_bytes, name, entry) for name, entry in table.items()}
 
 
-def _tensor(file: ModelFile, data_start: int, name: str, entry: Any) -> FileTensor:
+def _tensor(file: ReadableFile, data_start: int, name: str, entry: Any) -> FileTensor:
     match entry:
         case {"dtype": str(dtype), "shape": shape, "data_offsets": [begin, end]} if are_sizes(shape) and are_sizes(
             [begin, end]
@@ -27,10 +26,7 @@ def _tensor(file: ModelFile, data_start: int, name: str, entry: Any) -> FileTens
         case _:
             raise damaged(file.path, f"the entry of tensor {name!r} is malformed")
     if dtype not in ITEM_BYTES:
-        raise ModelError(
-            f"{file.path} stores {name!r} as {dtype!r}, which is not supported. "
-            "Use the model's F32, F16 or BF16 weights, or a GGUF file."
-        )
+        return FileTensor(file, data_start + begin, tuple(shape), dtype, row_bytes=0)  # see support.py
     tensor = FileTensor(file, data_start + begin, tuple(shape), dtype, (shape[-1] if shape else 1) * ITEM_BYTES[dtype])
     if tensor.end != data_start + end:
         raise damaged(file.path, f"tensor {name!r} has {end - begin:,} bytes, which does not fit {dtype} {shape}")

@@ -21,17 +21,18 @@ _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", layout.INDEX_SUFFIX)
 def open_checkpoint(source: str, *, weights: bool = True, model_dir: Path | None = None) -> Checkpoint:
     """Opens a folder, a file, OWNER/NAME on Hugging Face, or OWNER/NAME:TYPE for one of its GGUF files.
 
-    With `weights=False` there may be no tensors, and only a GGUF file's weights are downloaded. `model_dir` is where
-    the files named by an Inferflow specification lie, if not beside it.
+    With `weights=False` no weights are downloaded, and a folder need not hold any. The tensors are still described
+    wherever their headers can be read. `model_dir` is where the files named by an Inferflow specification lie, if not
+    beside it.
     """
     path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path.expanduser raises for an unknown user
     if source and os.path.exists(path):  # noqa: PTH110 - Path.exists raises for overlong and unreadable names
         return _open_path(path, weights, model_dir)
     if name := _HUB_NAME.fullmatch(source):
-        model = HubModel(repository=name[1], quantisation=name[2], weights=weights)
-        found = model.cached() or (None if _is_meant_as_path(source) else model.download())
+        model = HubModel(repository=name[1], quantisation=name[2])
+        found = model.cached() or (None if _is_meant_as_path(source) else model.fetch(weights=weights))
         if found:
-            return replace(_open_path(found, weights, None), name=source)
+            return replace(found, name=source)
     raise ModelError(
         f"There is no file or folder {source!r}. Check the path, or name a model on Hugging Face as OWNER/NAME, "
         "such as HuggingFaceTB/SmolLM2-135M-Instruct."

@@ -159,11 +159,11 @@ def _with_role_tokens(model: ModelSettings) -> ModelSettings:
 def _model_problems(model: ModelSettings) -> list[str]:
     if not os.path.exists(model.source):  # noqa: PTH110 - Path.exists raises for overlong and unreadable names
         return []  # a hub name, or a folder that the ini's reader has already missed
-    from tokenmill.checkpoint import open_checkpoint
+    from tokenmill.runner.blueprint import draw_blueprint
     from tokenmill.text import load_tokenizer
 
     try:
-        tokenizer = load_tokenizer(open_checkpoint(model.source, model_dir=model.model_dir))
+        tokenizer = load_tokenizer(draw_blueprint(replace(model, devices=None)).checkpoint)
     except TokenmillError as error:
         return [f"{model.name or model.source} cannot be loaded yet: {error}"]
     return _template_problems(model, tokenizer)

@@ -19,11 +19,12 @@ from tokenmill.errors import ModelError, SettingsError
 from tokenmill.llm.encoder_tasks import EncoderTasks
 from tokenmill.llm.served import ServedModel
 from tokenmill.ops.backend import BLOCK_TOKENS
-from tokenmill.runner.blueprint import Blueprint, draw_blueprint
+from tokenmill.runner.blueprint import Blueprint
 from tokenmill.runner.devices import choose_devices, gpus_among
 from tokenmill.runner.drafts import draw_draft
 from tokenmill.runner.hardware import Hardware, LoadedModel
-from tokenmill.text import Tokenizer, load_tokenizer
+from tokenmill.runner.preflight import fetch_weights, load_shared_tokenizer, preview
+from tokenmill.text import Tokenizer
 from tokenmill.types.observation import ModelInfo
 
 
@@ -32,7 +33,7 @@ class ModelHost:
         """`wait_for_quiet` returns once the caller's own start-up work, which would spoil a measurement, is done."""
         for model in settings.models:  # a missing GPU is refused before any download
             gpus_among(choose_devices(model.devices or settings.devices))
-        blueprints = [draw_blueprint(model, settings.devices) for model in settings.models]
+        blueprints = [preview(model, settings.devices) for model in settings.models]
         for name, count in Counter(blueprint.name for blueprint in blueprints).items():
             if count > 1:
                 raise SettingsError(f"{count} models would be served as {name!r}. Tell them apart with NAME=MODEL.")
@@ -53,8 +54,8 @@ class ModelHost:
         if self._first_device.is_gpu and not settings.devices:
             capped = replace(settings, device_memory_gib=self._gpu_cap_gib)
             with suppress(ModelError):
-                return self._serve([draw_blueprint(capped, str(self._first_device))])[0]
-        return self._serve([draw_blueprint(settings, "reference" if self._first_device == REFERENCE else "cpu")])[0]
+                return self._serve([preview(capped, str(self._first_device))])[0]
+        return self._serve([preview(settings, "reference" if self._first_device == REFERENCE else "cpu")])[0]
 
     def health(self) -> str | None:
         """None when well, else the reason."""
@@ -73,9 +74,10 @@ class ModelHost:
     def _serve(
         self, blueprints: Sequence[Blueprint], wait_for_quiet: Callable[[], None] = lambda: None
     ) -> list[ServedModel]:
+        blueprints = fetch_weights(blueprints)
         drafts = [draw_draft(blueprint) for blueprint in blueprints]
         with ThreadPoolExecutor(1) as background:
-            tokenizers = background.map(_load_tokenizer, blueprints, drafts)
+            tokenizers = background.map(load_shared_tokenizer, blueprints, drafts)
             loaded = self._hardware.load([*blueprints, *filter(None, drafts)])
         loaded_drafts = iter(loaded[len(blueprints) :])
         wait_for_quiet()
@@ -92,21 +94,6 @@ class ModelHost:
         return ServedModel(
             info, blueprint.settings, tokenizer, batcher, self._engine.wake, encoder, blueprint.decoder_opening
         )
-
-
-def _load_tokenizer(blueprint: Blueprint, draft: Blueprint | None) -> Tokenizer:
-    tokenizer = load_tokenizer(blueprint.checkpoint)
-    if draft and not _have_same_tokens(tokenizer, load_tokenizer(draft.checkpoint)):
-        raise SettingsError(
-            f"{draft.settings.source} cannot draft for {blueprint.name}, because their vocabularies differ. "
-            "Give --draft a smaller model of the same family."
-        )
-    return tokenizer
-
-
-def _have_same_tokens(first: Tokenizer, second: Tokenizer) -> bool:
-    """Either may have further tokens after those that they share."""
-    return all(first.pieces[token] == second.pieces[token] for token in range(min(first.vocab_size, second.vocab_size)))
 
 
 def _batcher(model: LoadedModel, draft: LoadedModel | None) -> BaseBatcher[Any]:

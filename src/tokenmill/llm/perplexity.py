@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from tokenmill.config.settings import ModelSettings, Settings
 from tokenmill.errors import EngineError, SettingsError
 from tokenmill.ops.backend import BLOCK_TOKENS, Stage
-from tokenmill.runner.blueprint import Blueprint, draw_blueprint
+from tokenmill.runner.blueprint import Blueprint
 from tokenmill.runner.hardware import Hardware
+from tokenmill.runner.preflight import fetch_weights, preview
 from tokenmill.runner.scoring import score
 from tokenmill.text import Tokenizer, load_tokenizer
 from tokenmill.types.timeline import now
@@ -60,7 +61,7 @@ def measure_perplexity(
 ) -> Report:
     """Of the first model. `against` is the baseline's weight type; `track` wraps the windows to show progress."""
     model = replace(settings.models[0], kv_cache_tokens=max(method.context, BLOCK_TOKENS), swap_tokens=0)
-    blueprints = [draw_blueprint(each, settings.devices) for each in (model, *_baseline(model, against))]
+    blueprints = [preview(each, settings.devices) for each in (model, *_baseline(model, against))]
     tested = blueprints[0]
     if tested.is_encoder_only or tested.is_encoder_decoder:
         raise SettingsError(f"{tested.name} has an encoder. Perplexity is measured on decoder-only models.")
@@ -68,7 +69,8 @@ def measure_perplexity(
         raise SettingsError(f"--context is {method.context}, but the model's context is {tested.max_context} tokens.")
     if against and blueprints[1].precision.label != against:
         raise SettingsError(f"{tested.name} is stored quantised, so it has no {against} weights to compare with.")
-    windows = _windows(load_tokenizer(tested.checkpoint), text, method)
+    blueprints = fetch_weights(blueprints)
+    windows = _windows(load_tokenizer(blueprints[0].checkpoint), text, method)
     with closing(Hardware(settings.threads)) as hardware:
         stages = [loaded.stage for loaded in hardware.load(blueprints)]
         return _measure(blueprints, stages, track(windows), method)

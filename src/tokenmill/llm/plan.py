@@ -10,7 +10,7 @@ from tokenmill.ops.backend import BLOCK_TOKENS
 from tokenmill.runner import budget
 from tokenmill.runner.blueprint import Blueprint, draw_blueprint
 from tokenmill.runner.devices import available_bytes
-from tokenmill.runner.drafts import draw_draft
+from tokenmill.runner.preflight import check_models
 from tokenmill.runner.remedies import advise
 
 PROCESS_BYTES = 128 << 20  # Python, the server and a tokenizer
@@ -79,8 +79,7 @@ def plan(settings: Settings, memory_bytes: int | None = None, host_memory_bytes:
 
     Pools of no given size share what is left evenly.
     """
-    blueprints = [draw_blueprint(model, settings.devices, weights=False) for model in settings.models]
-    blueprints += filter(None, [draw_draft(each, weights=False) for each in blueprints])
+    blueprints = check_models([draw_blueprint(model, settings.devices, weights=False) for model in settings.models])
     sizes = _memory_sizes(blueprints, memory_bytes, host_memory_bytes)
     available = sizes | {HOST: sizes[HOST] - PROCESS_BYTES}
     fits = not budget.overfull(blueprints, available)

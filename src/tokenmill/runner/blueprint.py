@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenmill.checkpoint import Checkpoint, open_checkpoint
 from tokenmill.checkpoint.sentence_transformers import Pipeline, read_pipeline
+from tokenmill.checkpoint.support import refuse_unsupported_storage
 from tokenmill.config.devices import HOST, REFERENCE, Device, DeviceGroups, format_groups
 from tokenmill.config.settings import MATRIX_ROLES, ModelSettings
 from tokenmill.errors import ModelError, SettingsError
@@ -121,6 +122,10 @@ class Blueprint:
         """Only for those that leave the graph as it is."""
         return replace(self, settings=replace(self.settings, **changes))
 
+    def with_weights(self) -> "Blueprint":
+        """Downloads them if need be."""
+        return self if self.checkpoint.has_weights else _draw(self.settings, self.groups, weights=True)
+
     @property
     def _largest_step(self) -> StepSize:
         blocks, users = self.spec.blocks, self.settings.max_concurrent
@@ -150,13 +155,20 @@ class Blueprint:
 
 
 def draw_blueprint(settings: ModelSettings, devices: str = "cpu", *, weights: bool = True) -> Blueprint:
-    """Reads headers only. With `weights=False` the config alone is enough, and no weights are downloaded."""
-    groups = choose_devices(settings.devices or devices)
+    """Refuses a network, or a way of storing it, that cannot be run.
+
+    With `weights=False` no weights are downloaded, and where their headers cannot be read the config is enough.
+    """
+    return _draw(settings, choose_devices(settings.devices or devices), weights=weights)
+
+
+def _draw(settings: ModelSettings, groups: DeviceGroups, *, weights: bool) -> Blueprint:
     checkpoint = open_checkpoint(settings.source, weights=weights, model_dir=settings.model_dir)
     spec_file = settings.spec or checkpoint.specification
     spec = resolve_spec(
         checkpoint.convention, checkpoint.architecture, checkpoint.config, checkpoint.tensors, spec_file
     )
+    refuse_unsupported_storage(checkpoint)
     task = _task(checkpoint, spec)
     pipeline = read_pipeline(checkpoint) if task == "embed" else Pipeline()
     graph = record_forward(spec, TensorFinder(spec.tensors, checkpoint.tensors), settings.max_context)

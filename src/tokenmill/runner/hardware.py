@@ -59,9 +59,7 @@ class Hardware:
 
     def load(self, blueprints: Sequence[Blueprint]) -> list[LoadedModel]:
         """Refuses before any weight is read if they cannot all fit."""
-        cap = budget.gpu_cap(blueprints)
-        available = {memory: available_bytes(memory, cap) for memory in budget.memories(blueprints)}
-        require_fit(blueprints, available)
+        available = require_room(blueprints)
         pools = budget.size_pools(blueprints, available)
         models = [self._load(blueprint, pool, blueprints) for blueprint, pool in zip(blueprints, pools, strict=True)]
         return _fill_gpus(models, available) if any(each.on_gpu for each in blueprints) else models
@@ -93,6 +91,14 @@ class Hardware:
         members = [ThreadMember(each, mailboxes.abandon) for each in shares]
         self._thread_members += members
         return members, PartitionedStage(blueprint.shares, members, threading.Lock())
+
+
+def require_room(blueprints: Sequence[Blueprint]) -> budget.Bytes:
+    """What each memory has free now. Refuses if the models cannot all fit in that."""
+    cap = budget.gpu_cap(blueprints)
+    available = {memory: available_bytes(memory, cap) for memory in budget.memories(blueprints)}
+    require_fit(blueprints, available)
+    return available
 
 
 def _fill_gpus(models: Sequence[LoadedModel], estimated: budget.Bytes) -> list[LoadedModel]:

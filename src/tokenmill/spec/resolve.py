@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenmill.errors import ModelError
+from tokenmill.errors import ModelError, TensorsNeededError
 from tokenmill.spec.files import Rules, known_architectures, read_rules, read_spec_text
 from tokenmill.spec.kinds import MAX_SIZE
 from tokenmill.spec.schema import Blocks, ModelSpec, TensorNames
@@ -37,7 +37,9 @@ def resolve_spec(
             if file == spec_file
             else "Check that its files are the publisher's own, or choose another model."
         )
-        raise ModelError(f"This {architecture} model cannot be run as configured: {'; '.join(problems)}. {remedy}")
+        # A user's spec may take a size from a tensor, which the families' own files do only as a second choice.
+        kind = TensorsNeededError if file == spec_file and values.missed_tensors else ModelError
+        raise kind(f"This {architecture} model cannot be run as configured: {'; '.join(problems)}. {remedy}")
     roles = {role: (names,) if isinstance(names, str) else tuple(names) for role, names in rules.roles.items()}
     lists = {key: tuple(value) for key, value in rules.name_lists.items()}
     return ModelSpec(file.stem, Blocks(**found), TensorNames(roles=roles, **lists))
@@ -51,8 +53,10 @@ def _find_rules(
     spec_file: Path | None,
 ) -> tuple[Path, Rules]:
     known = known_architectures(convention)
-    classes = config.get("architectures")  # a few publishers name only their model's class
-    family = known.get(architecture or (str(classes[0]) if isinstance(classes, list) and classes else ""))
+    # Where a family goes by its class, that counts first: MiniCPM with "model_type": "llama" would load, and be wrong.
+    classes = config.get("architectures")
+    class_name = str(classes[0]) if isinstance(classes, list) and classes else ""
+    family = known.get(class_name) or known.get(architecture)
     if spec_file:
         from tokenmill.spec import inferflow
 
@@ -63,6 +67,12 @@ def _find_rules(
         # A family's own file knows what Inferflow's form cannot say, and what some of its predefined specs get wrong.
         if not family:
             return spec_file, inferflow.translate(spec_file, structure, convention, tensors.keys())
+    if not family and convention == "hf" and architecture in ("", class_name):
+        found = f", and the class {architecture!r:.80} is not that of a known family" if architecture else ""
+        raise ModelError(
+            f"The model's config names no model_type{found}. "
+            "Use the publisher's own config.json, or describe the network in a file for --spec."
+        )
     if not family:
         raise ModelError(
             f"The architecture {architecture!r:.80} is not supported. "

@@ -1,6 +1,6 @@
 """Works out the value of each block from its rule, a checkpoint's config and its tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import MISSING
 from typing import Any
 
@@ -27,16 +27,17 @@ class BlockValues:
         config: Mapping[str, Any],
         tensors: Mapping[str, StoredTensor],
     ) -> None:
-        self._rules, self._architecture = rules, architecture
-        self._functions = {
+        self._rules, self._architecture, self._tensors = rules, architecture, tensors
+        self._functions: dict[str, Callable[..., Any]] = {
             "config": self.setting,
             "has": lambda name: name in tensors,
             "lacks": lambda name: bool(tensors) and name not in tensors,  # a config alone says nothing of tensors
-            "rows": lambda name: tensors[name].shape[0] if name in tensors else None,
+            "rows": self._rows,
         }
         self._values: dict[str, Any] = {}
         self._begun: set[str] = set()
         self.problems: list[str] = []
+        self.missed_tensors = False  # whether a formula asked for a size that a config alone cannot give
         self._config = self._flattened(config)
 
     def all(self) -> dict[str, Any]:
@@ -64,6 +65,10 @@ class BlockValues:
 
     def spelled(self, key: str) -> str:
         return str(key).replace("{arch}", self._architecture)
+
+    def _rows(self, name: str) -> int | None:
+        self.missed_tensors |= not self._tensors
+        return self._tensors[name].shape[0] if name in self._tensors else None
 
     def _flattened(self, config: Mapping[str, Any]) -> Mapping[str, Any]:
         """Evens out where versions of transformers keep a text model's settings, and those of its rotary positions."""

@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenmill.spec.files import Rules, family_rules, unusable
+from tokenmill.errors import TensorsNeededError
+from tokenmill.spec.files import Rules, family_rules
 from tokenmill.spec.inferflow.names import find_roles
 from tokenmill.spec.inferflow.structure import ACTIVATIONS, NORM_BASES, NORMS, POSITIONS, TYPES
 
@@ -48,7 +49,10 @@ _DERIVED_TENSORS = ["*.inv_freq", "*.position_ids", "*.embed_positions.weights"]
 
 def translate(path: Path, structure: Structure, convention: str, tensors: Collection[str]) -> Rules:
     if not tensors:
-        raise unusable(path, ["it leaves the structure to the model's tensors, so a config alone is not enough"])
+        raise TensorsNeededError(
+            f"The spec {path} leaves the structure to the model's tensors, so a config alone is not enough. "
+            "Download the weights first."
+        )
     network, family = TYPES[structure["type"]]
     base, built_in = family_rules("base", convention), family_rules(family, convention)
     roles = find_roles(structure, built_in, tensors)

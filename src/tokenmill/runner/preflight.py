@@ -1,0 +1,65 @@
+"""Everything that can be refused from configs, headers and tokenizers is refused before any weights download.
+
+`plan` and loading both come through here, which is why they refuse the same models with the same words.
+"""
+
+from collections.abc import Sequence
+
+from tokenmill.config.settings import ModelSettings
+from tokenmill.errors import ModelError, SettingsError, TensorsNeededError
+from tokenmill.runner.blueprint import Blueprint, draw_blueprint
+from tokenmill.runner.drafts import draw_draft
+from tokenmill.runner.hardware import require_room
+from tokenmill.text import Tokenizer, load_tokenizer
+
+
+def preview(settings: ModelSettings, devices: str) -> Blueprint:
+    """The blueprint of a model that is to be loaded. `fetch_weights` completes it."""
+    try:
+        return draw_blueprint(settings, devices, weights=False)
+    except TensorsNeededError:  # only PyTorch's files have no header that could be read ahead
+        return draw_blueprint(settings, devices)
+
+
+def check_models(previews: Sequence[Blueprint]) -> list[Blueprint]:
+    """Raises what loading them would, but for a lack of memory or of files. Gives them with their drafts."""
+    drafts = [draw_draft(each, weights=False) for each in previews]
+    _check_tokenizers(previews, drafts)
+    return [*previews, *filter(None, drafts)]
+
+
+def fetch_weights(previews: Sequence[Blueprint]) -> list[Blueprint]:
+    """Downloads nothing unless all of the models, with their drafts, can be loaded together."""
+    drafts = [draw_draft(each, weights=False) for each in previews]
+    everyone = [*previews, *filter(None, drafts)]
+    if all(each.checkpoint.has_weights for each in everyone):
+        return list(previews)  # loading makes the same checks, and reads the tokenizers and the weights side by side
+    _check_tokenizers(previews, drafts)
+    for each in everyone:
+        if each.checkpoint.missing_weights:
+            raise ModelError(each.checkpoint.missing_weights)
+    require_room(everyone)
+    return [each.with_weights() for each in previews]
+
+
+def load_shared_tokenizer(model: Blueprint, draft: Blueprint | None) -> Tokenizer:
+    """The model's tokenizer, which must suit its draft too."""
+    tokenizer = load_tokenizer(model.checkpoint)
+    if draft and not _have_same_tokens(tokenizer, load_tokenizer(draft.checkpoint)):
+        raise SettingsError(
+            f"{draft.settings.source} cannot draft for {model.name}, because their vocabularies differ. "
+            "Give --draft a smaller model of the same family."
+        )
+    return tokenizer
+
+
+def _check_tokenizers(models: Sequence[Blueprint], drafts: Sequence[Blueprint | None]) -> None:
+    """A folder without weights can be planned from its config, whether or not its other files have arrived."""
+    for model, draft in zip(models, drafts, strict=True):
+        if not model.checkpoint.missing_weights:
+            load_shared_tokenizer(model, None if draft and draft.checkpoint.missing_weights else draft)
+
+
+def _have_same_tokens(first: Tokenizer, second: Tokenizer) -> bool:
+    """Either may have further tokens after those that they share."""
+    return all(first.pieces[token] == second.pieces[token] for token in range(min(first.vocab_size, second.vocab_size)))
