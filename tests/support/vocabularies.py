@@ -45,7 +45,7 @@ def write_files(folder, files, model_type="llama"):
 
 
 @cache
-def sentencepiece_model(algorithm, **options):
+def sentencepiece_model(algorithm, vocab_size=340, **options):
     """A small model that the sentencepiece library trained: `bpe` with Llama's settings, or `unigram` with T5's."""
     llama = {"byte_fallback": True, "normalization_rule_name": "identity", "remove_extra_whitespaces": False}
     model = io.BytesIO()
@@ -53,7 +53,7 @@ def sentencepiece_model(algorithm, **options):
         sentence_iterator=iter([*_CORPUS, "<s/>"]),
         model_writer=model,
         model_type=algorithm,
-        vocab_size=340,
+        vocab_size=vocab_size,
         hard_vocab_limit=False,
         character_coverage=1.0,
         num_threads=1,

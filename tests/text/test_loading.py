@@ -68,7 +68,8 @@ def test_a_vocab_json_renumbers_sentencepiece(tmp_path):
     pieces = sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_model("bpe"))
     ids = {pieces.id_to_piece(index): len(pieces) - 1 - index for index in range(len(pieces))}
     files = {"sentencepiece.bpe.model": sentencepiece_model("bpe"), "vocab.json": ids}
-    expected = [ids[piece] for piece in [*pieces.encode(TEXTS[2], out_type=str), "</s>"]]
+    english = len(ids) + 18  # the languages follow the vocabulary
+    expected = [english, *(ids[piece] for piece in [*pieces.encode(TEXTS[2], out_type=str), "</s>"])]
     assert tokenizer_of(write_files(tmp_path, files, "m2m_100")).encode(TEXTS[2]) == expected
 
 

@@ -45,7 +45,8 @@ def chat(
         from tokenmill.llm.checks import require_task
 
         require_task(served.info, "generate")
-        if not (served.tokenizer.has_chat_template or served.info.is_encoder_decoder):
+        has_template = served.tokenizer.has_chat_template or served.settings.decoder_template
+        if not (has_template or served.info.is_encoder_decoder):
             raise ModelError(f"{model} has no chat template. Choose an instruct model, or use `tokenmill generate`.")
         takes_model_defaults = served.info.sampling_defaults and top_k is None and top_p is None
         if temperature is None and not takes_model_defaults:

@@ -95,6 +95,8 @@ MODEL_FLAGS: FlagGroup = {
         Flag("strategy", str, "NAME", "Decoding strategy for requests that choose none: a name or a JSON object."),
         Flag("ignore_generation_config", bool, None, "Do not apply the sampling settings in the model's own files."),
         Flag("draft", str, "SOURCE", "What proposes tokens for speculative decoding: none, ngram or a small model."),
+        Flag("encoder_template", str, "TEXT", "Shapes an encoder's input, as '{__zh__}{query}{</s>}' does for M2M100."),
+        Flag("decoder_template", str, "TEXT", "Shapes the decoder's prompt, in place of the model's chat template."),
         Flag("study_mode", bool, None, "Log every step with its time by op."),
         Flag("tensor_dump", Path, "FILE", "With --study, write an excerpt of every op's output here."),
     ),

@@ -46,6 +46,7 @@ _FIXED: dict[str, tuple[_Part, ...]] = {
     r"\n": ("\n",),
 }
 _ROLE_TOKENS = ("user_token", "assistant_token")
+_LANGUAGE = re.compile(r"__[a-z]{2,3}__|[a-z]{3}_[A-Z][a-z]{3}")  # as M2M100 and NLLB spell their tokens
 
 
 def encode_query(tokenizer: Tokenizer, decoder_template: str | None, query: Query) -> list[int]:
@@ -101,7 +102,8 @@ def with_role_tokens(template: str, generation_config: Mapping[str, Any]) -> str
 
 def unknown_tokens(tokenizer: Tokenizer, template: str) -> list[str]:
     """The placeholders that this vocabulary cannot fill, and that are therefore dropped."""
-    return [f"{{{p.spelling}}}" for p in _parse(tokenizer, template) if isinstance(p, _Token) and p.id is None]
+    parts = _parse(tokenizer, template)
+    return [f"{{{p.spelling}}}" for p in parts if isinstance(p, _Token) and p.id is None and p is not _BREAK]
 
 
 def _decoder_parts(tokenizer: Tokenizer, template: str) -> list[_Part]:
@@ -123,7 +125,25 @@ def _parse(tokenizer: Tokenizer, template: str) -> list[_Part]:
             parts += _FIXED.get(piece) or [_Token(_token_id(tokenizer, piece), piece)]
     if sum(isinstance(part, _Slot) for part in parts) > MAX_SLOTS:
         raise InvalidRequestError(f"A template may have {MAX_SLOTS} placeholders for the request's text.")
-    return parts
+    for part in parts:  # dropped like other unknown tokens, it would give a fluent answer in the wrong language
+        if isinstance(part, _Token) and part.id is None and _LANGUAGE.fullmatch(part.spelling):
+            raise InvalidRequestError(f"The model has no language {part.spelling}. Check the code in the template.")
+    return _without_second_spaces(tokenizer, parts)
+
+
+def _without_second_spaces(tokenizer: Tokenizer, parts: list[_Part]) -> list[_Part]:
+    """Inferflow puts no space before a text, so its templates write the one that SentencePiece adds by itself."""
+    if not b"".join(tokenizer.pieces[token] for token in _encode(tokenizer, ["a"])).startswith(b" "):
+        return parts
+    kept: list[_Part] = []
+    for before, part, after in zip([_BREAK, *parts], parts, [*parts[1:], _BREAK], strict=False):
+        text_follows = not isinstance(after, _Token)
+        if isinstance(part, _Token) and part.spelling == " " and text_follows:
+            part = _BREAK
+        elif isinstance(part, str) and isinstance(before, _Token) and before.spelling != " ":
+            part = part.removeprefix(" ") if part != " " or text_follows else part
+        kept.append(part)
+    return kept
 
 
 def _split_at_special_tokens(tokenizer: Tokenizer, text: str) -> Iterator[_Part]:

@@ -10,6 +10,7 @@ from tokenmill.errors import ModelError
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.vocabulary.folder import read_folder_vocabulary
 from tokenmill.text.vocabulary.gguf import read_gguf_vocabulary
+from tokenmill.text.vocabulary.publishers import follow_publisher
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
@@ -29,7 +30,8 @@ def _load(checkpoint: Checkpoint) -> Tokenizer:
     if checkpoint.convention == "gguf" and not checkpoint.tokenizer_files:
         vocabulary = read_gguf_vocabulary(checkpoint.config)
     else:
-        vocabulary = read_folder_vocabulary(checkpoint.tokenizer_files, checkpoint.architecture)
+        vocabulary = read_folder_vocabulary(checkpoint)
+    follow_publisher(vocabulary, checkpoint)
     backend, named = vocabulary.backend, vocabulary.named_tokens
     backend.encode("ꙮ")  # a vocabulary without its unknown token should fail now, and not in some request
 

@@ -1,6 +1,8 @@
 """Turns each stored form of a vocabulary into a tokenizer of the `tokenizers` library. Internal."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import tokenizers
 
@@ -11,3 +13,4 @@ class Vocabulary:
     named_tokens: dict[str, str] = field(default_factory=dict)  # the spelling of bos_token, eos_token and the like
     end_ids: set[int] = field(default_factory=set)  # beside that of eos_token
     chat_template: str | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)  # tokenizer_config.json, if there is one

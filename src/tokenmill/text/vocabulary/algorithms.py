@@ -1,10 +1,13 @@
 """The tokenising algorithms, set up from a bare list of tokens."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from tokenmill.text.controls import is_control
 
 SPACE = "▁"  # how SentencePiece spells a space
 
@@ -16,6 +19,7 @@ class TokenType(IntEnum):
     UNKNOWN = 2
     CONTROL = 3
     USER_DEFINED = 4
+    BYTE = 6
 
 
 @dataclass(frozen=True)
@@ -93,9 +97,20 @@ def word_piece(tokens: Sequence[str], unknown: str, *, lowercase: bool, strip_ac
     return tokenizer
 
 
-def add_typed_tokens(tokenizer: Tokenizer, tokens: Sequence[str], types: Sequence[int]) -> None:
-    """Control and user-defined tokens are found in a text before it is split."""
+def add_typed_tokens(
+    tokenizer: Tokenizer, tokens: Sequence[str], types: Sequence[int], inline: Collection[str] = ()
+) -> None:
+    """Control and user-defined tokens are found in a text before it is split.
+
+    The text after such a token starts anew, with the prefix space if there is one. That is how transformers treats
+    added tokens. SentencePiece finds its own user-defined pieces within a text, and these are given as `inline`.
+    """
     whole = (TokenType.UNKNOWN.value, TokenType.CONTROL.value, TokenType.USER_DEFINED.value)
+    inline = {piece for piece in inline if not is_control(AddedToken(piece))}
+    if inline and tokenizer.normalizer.normalize_str("a") == f"{SPACE}a":
+        tokens = _keep_inline(tokenizer, tokens, inline)
+    else:
+        inline = ()
 
     def stands_for_spaces(token: str) -> bool:
         """Such a token, as in Gemma's vocabulary, appears only once the text's spaces are respelled."""
@@ -106,19 +121,33 @@ def add_typed_tokens(tokenizer: Tokenizer, tokens: Sequence[str], types: Sequenc
         [
             AddedToken(token, special=True, normalized=False)
             if kind != TokenType.USER_DEFINED
-            else AddedToken(token, normalized=stands_for_spaces(token))
+            else AddedToken(token, normalized=token in inline or stands_for_spaces(token))
             for token, kind in zip(tokens, types, strict=True)
             if kind in whole and token
         ]
     )
 
 
-def frame(tokenizer: Tokenizer, named_tokens: Mapping[str, str], before: str | None, after: str | None) -> None:
-    """Has every text begin and end with the tokens of these names, where the model has them."""
-    ids = {name: tokenizer.token_to_id(named_tokens[name]) for name in (before, after) if name and name in named_tokens}
-    known = [(name, token_id) for name, token_id in ids.items() if token_id is not None]
-    template = [name for name in (before, "$A", after) if name == "$A" or name in dict(known)]
-    closing = template[template.index("$A") + 1 :]
+def _keep_inline(tokenizer: Tokenizer, tokens: Sequence[str], inline: Collection[str]) -> list[str]:
+    """Prepares for pieces that are found after the prefix was added. Blanks out those that need not be looked for.
+
+    A single character comes out whole anyway, since no merge holds it. The library normalises a longer piece before it
+    looks for it, so the prefix must spare it. The price is that a text of just that one piece gets no prefix either.
+    """
+    if longer := "|".join(re.escape(piece) for piece in inline if len(piece) > 1):
+        *steps, respell = tokenizer.normalizer
+        spare = normalizers.Replace(Regex(rf"\A{SPACE}(?=(?:{longer})\z)"), "")
+        tokenizer.normalizer = normalizers.Sequence([*steps, spare, respell])
+    return ["" if len(token) == 1 and token in inline else token for token in tokens]
+
+
+def frame(tokenizer: Tokenizer, before: Sequence[str | None], after: Sequence[str | None]) -> None:
+    """Has every text begin and end with the tokens of these spellings, where the model has them."""
+    ids = [[tokenizer.token_to_id(spelling) for spelling in side if spelling] for side in (before, after)]
+    # A template refers to a token by a name in which some characters have a meaning, so ids serve as the names.
+    opening, closing = ([f"#{token_id}" for token_id in side if token_id is not None] for side in ids)
+    known = [(name, int(name[1:])) for name in {*opening, *closing}]
+    template = [*opening, "$A", *closing]
     # BERT tells the second text of a pair by its token type, and the others by a doubled separator.
     is_bert = isinstance(tokenizer.model, models.WordPiece)
     second = [f"{name}:1" for name in ("$B", *closing)] if is_bert else [*closing, "$B", *closing]

@@ -7,10 +7,12 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
+from tokenmill.checkpoint import Checkpoint
 from tokenmill.checkpoint.files import read_json, read_text
 from tokenmill.checkpoint.layout import SENTENCEPIECE_FILES
 from tokenmill.errors import ModelError
 from tokenmill.text.vocabulary import Vocabulary, algorithms
+from tokenmill.text.vocabulary.publishers import CHATGLM_SPELLINGS, appended_tokens
 from tokenmill.text.vocabulary.sentencepiece import read_sentencepiece
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -24,9 +26,13 @@ _FRAMES = {
 }
 # These were trained on text without spaces at its ends, which their older tokenizer.json files fail to drop.
 _TRIMMING = ("t5", "mt5", "xlm-roberta")
+# These number their tokens as fairseq does, which is not the order of their SentencePiece file.
+_RENUMBERED = ("xlm-roberta", "camembert", "m2m_100")
 
 
-def read_folder_vocabulary(files: Mapping[str, Path], architecture: str) -> Vocabulary:
+def read_folder_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
+    files, architecture = checkpoint.tokenizer_files, checkpoint.architecture
+
     def optional_json(name: str) -> dict[str, Any]:
         return read_json(files[name]) if name in files else {}
 
@@ -37,17 +43,20 @@ def read_folder_vocabulary(files: Mapping[str, Path], architecture: str) -> Voca
         settings["added_tokens_decoder"] = {token_id: {"content": token} for token, token_id in added.items()}
 
     backend, defaults = _read_backend(files, settings)
+    if any(name in files for name in SENTENCEPIECE_FILES):
+        _append_tokens(backend, settings, checkpoint)
     named = {name: token for name, token in defaults.items() if backend.token_to_id(token) is not None}
     named |= {
         name: _spelling(token) for name, token in settings.items() if name.endswith("_token") and _spelling(token)
     }
     named = {name: token for name, token in named.items() if settings.get(name, token) is not None}
     _add_tokens(backend, settings, named)
-    if "tokenizer.json" not in files:
-        algorithms.frame(backend, named, *_frame(files, settings, architecture))
+    if "tokenizer.json" not in files or _overrules_frame(settings):
+        before, after = _frame(files, settings, architecture)
+        algorithms.frame(backend, [named.get(before or "")], [named.get(after or "")])
     elif architecture in _TRIMMING and isinstance(backend.pre_tokenizer, pre_tokenizers.Metaspace):
         backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), backend.pre_tokenizer])
-    return Vocabulary(backend, named, chat_template=_chat_template(files, settings))
+    return Vocabulary(backend, named, chat_template=_chat_template(files, settings), settings=settings)
 
 
 def _read_backend(files: Mapping[str, Path], settings: Mapping[str, Any]) -> tuple[Tokenizer, Mapping[str, str]]:
@@ -77,7 +86,7 @@ def _read_backend(files: Mapping[str, Path], settings: Mapping[str, Any]) -> tup
     for name in SENTENCEPIECE_FILES:
         if name in files:
             ids = read_json(files["vocab.json"]) if "vocab.json" in files else {}
-            return read_sentencepiece(files[name], settings, ids), _ROBERTA_TOKENS
+            return read_sentencepiece(files[name], settings, ids, _declared(settings)), _ROBERTA_TOKENS
     raise ModelError(
         "The model has no tokenizer. Put its tokenizer.json beside its config.json; "
         "tokenizer.model, vocab.json with merges.txt, and vocab.txt are read too."
@@ -95,6 +104,37 @@ def _spelling(token: object) -> str:
     return content if isinstance(content, str) else ""
 
 
+def _listed(settings: Mapping[str, Any]) -> list[str]:
+    listed = settings.get("additional_special_tokens") or settings.get("extra_special_tokens") or []
+    return list(map(_spelling, listed.values() if isinstance(listed, dict) else listed))
+
+
+def _declared(settings: Mapping[str, Any]) -> set[str]:
+    named = (token for name, token in settings.items() if name.endswith("_token"))
+    return {*map(_spelling, (*named, *settings["added_tokens_decoder"].values())), *_listed(settings)}
+
+
+def _append_tokens(backend: Tokenizer, settings: dict[str, Any], checkpoint: Checkpoint) -> None:
+    """What the publisher's class adds to a SentencePiece file. It comes before what the settings add."""
+    if checkpoint.architecture in _RENUMBERED and "vocab.json" not in checkpoint.tokenizer_files:
+        raise ModelError(
+            f"The SentencePiece file of {checkpoint.name} does not give the ids that the model uses. "
+            "Use the model's tokenizer.json or, for M2M100, put its vocab.json beside that file."
+        )
+    spellings = appended_tokens(checkpoint, settings)
+    backend.add_tokens([AddedToken(spelling, special=True, normalized=False) for spelling in spellings])
+    if checkpoint.architecture == "chatglm":  # later revisions list some of these tokens, in the older spelling
+        described = settings["added_tokens_decoder"].items()
+        settings["added_tokens_decoder"] = {
+            i: each for i, each in described if each["content"] not in CHATGLM_SPELLINGS
+        }
+
+
+def _overrules_frame(settings: Mapping[str, Any]) -> bool:
+    """Llama's class adds BOS as its settings say. Some publishers rely on that, against their tokenizer.json."""
+    return "add_bos_token" in settings and settings.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
+
+
 def _add_tokens(backend: Tokenizer, settings: Mapping[str, Any], named: Mapping[str, str]) -> None:
     present = {token.content: token for token in backend.get_added_tokens_decoder().values()}
     described = sorted((int(token_id), token) for token_id, token in settings["added_tokens_decoder"].items())
@@ -103,8 +143,7 @@ def _add_tokens(backend: Tokenizer, settings: Mapping[str, Any], named: Mapping[
         for _, token in described
         if token["content"] not in present
     }
-    listed = settings.get("additional_special_tokens") or settings.get("extra_special_tokens") or []
-    for spelling in [*named.values(), *map(_spelling, listed.values() if isinstance(listed, dict) else listed)]:
+    for spelling in [*named.values(), *_listed(settings)]:
         token = tokens.get(spelling) or present.get(spelling)
         if token is None:
             tokens[spelling] = AddedToken(spelling, special=True, normalized=False)

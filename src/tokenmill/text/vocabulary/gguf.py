@@ -1,6 +1,6 @@
 """A vocabulary in GGUF metadata."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
@@ -8,6 +8,7 @@ from tokenizers import AddedToken, Tokenizer
 from tokenmill.errors import ModelError
 from tokenmill.text.vocabulary import Vocabulary, algorithms
 from tokenmill.text.vocabulary.algorithms import SPACE, SpaceRules, TokenType
+from tokenmill.text.vocabulary.publishers import CHATGLM_SPELLINGS
 from tokenmill.text.vocabulary.splitters import splitter_named
 
 _PREFIX = "tokenizer.ggml."
@@ -44,6 +45,15 @@ def read_gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     types = list(fields.get("token_type") or [TokenType.NORMAL] * len(tokens))
     if kind == "bert":
         tokens = [_word_piece(token, token_type) for token, token_type in zip(tokens, types, strict=True)]
+    architecture, inline = metadata.get("general.architecture"), set()
+    if kind == "llama":
+        if architecture == "chatglm":
+            typed = zip(tokens, types, strict=True)
+            tokens = [CHATGLM_SPELLINGS.get(token, token) if of == TokenType.CONTROL else token for token, of in typed]
+        for token_id in _user_defined_ids(types, fields.get("scores") or ()):
+            types[token_id] = TokenType.USER_DEFINED
+            inline.add(tokens[token_id])
+        fields = {"add_space_prefix": not _is_trained_without_prefix(architecture, tokens)} | fields
     named_ids = {name: fields[key] for name, key in _ID_KEYS.items() if 0 <= fields.get(key, -1) < len(tokens)}
     named = {name: tokens[token_id] for name, token_id in named_ids.items()}
 
@@ -51,11 +61,12 @@ def read_gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     for name in ("bos_token", "eos_token"):
         if name in named_ids:
             types[named_ids[name]] = TokenType.CONTROL
-    algorithms.add_typed_tokens(backend, tokens, types)
-    if kind == "llama" and metadata.get("general.architecture") == "phi3":
+    algorithms.add_typed_tokens(backend, tokens, types, inline)
+    if kind == "llama" and architecture == "phi3":
         _absorb_following_space(backend)
     last = "sep_token" if kind == "bert" else "eos_token" if fields.get("add_eos_token", kind == "t5") else None
-    algorithms.frame(backend, named, "bos_token" if fields.get("add_bos_token", adds_bos) else None, last)
+    first = "bos_token" if fields.get("add_bos_token", adds_bos) else None
+    algorithms.frame(backend, [named.get(first or "")], [named.get(last or "")])
 
     end_ids = {fields[key] for key in ("eot_token_id", "eom_token_id") if 0 <= fields.get(key, -1) < len(tokens)}
     added = backend.get_added_tokens_decoder()
@@ -89,6 +100,21 @@ def _backend(
     )
     build = algorithms.unigram if kind == "t5" else algorithms.scored_bpe
     return build(tokens, fields.get("scores") or [0.0] * len(tokens), types, rules), kind == "llama"
+
+
+def _user_defined_ids(types: list[int], scores: Sequence[float]) -> list[int]:
+    """The converter files SentencePiece's user-defined pieces as normal ones, although no merge leads to them.
+
+    Their place gives them away: they have no score, and SentencePiece numbers them before the bytes.
+    """
+    first_byte = types.index(TokenType.BYTE) if TokenType.BYTE in types else 0
+    return [i for i, score in enumerate(scores[:first_byte]) if types[i] == TokenType.NORMAL and score == 0]
+
+
+def _is_trained_without_prefix(architecture: object, tokens: list[str]) -> bool:
+    """Baichuan 2 and Yi say so only in their SentencePiece files, where the converter does not look."""
+    is_yi = len(tokens) == 64000 and tokens[1:3] == ["<|startoftext|>", "<|endoftext|>"]
+    return is_yi or (architecture == "baichuan" and len(tokens) == 125696)
 
 
 def _absorb_following_space(backend: Tokenizer) -> None:

@@ -1,7 +1,7 @@
 """A SentencePiece model: a protocol buffer with the pieces, the trainer's settings and the normaliser's."""
 
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +21,20 @@ _CHARACTER_MAP, _ADD_PREFIX, _COLLAPSE = 2, 3, 4
 _UNIGRAM, _BPE = 1, 2
 _VARINT, _LENGTH_PREFIXED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}  # by wire type
+_TIKTOKEN_START = b"IQ== 0"  # GLM-4 keeps such a list under SentencePiece's file name
 
 
-def read_sentencepiece(path: Path, settings: Mapping[str, Any], ids: dict[str, int]) -> Tokenizer:
-    """`ids`, if not empty, numbers the pieces instead of their order in the file, as M2M100's vocab.json does."""
-    model = list(_fields(read_bytes(path)))
+def read_sentencepiece(
+    path: Path, settings: Mapping[str, Any], ids: dict[str, int], declared: Collection[str]
+) -> Tokenizer:
+    """`ids`, if not empty, numbers the pieces instead of their order in the file, as M2M100's vocab.json does.
+
+    `declared` are the spellings that the settings make added tokens of.
+    """
+    data = read_bytes(path)
+    if data.startswith(_TIKTOKEN_START):
+        raise ModelError(f"{path} is a tiktoken vocabulary, which is not supported. Use a GGUF file of the model.")
+    model = list(_fields(data))
     pieces = [dict(_fields(value)) for number, value in model if number == _PIECES]
     trainer, normaliser = (dict(_fields(dict(model).get(number, b""))) for number in (_TRAINER, _NORMALISER))
     algorithm = trainer.get(_ALGORITHM, _UNIGRAM)
@@ -47,7 +56,8 @@ def read_sentencepiece(path: Path, settings: Mapping[str, Any], ids: dict[str, i
         tokenizer = algorithms.scored_bpe(tokens, scores, types, rules, ids)
     else:
         tokenizer = algorithms.unigram(tokens, scores, types, rules)
-    algorithms.add_typed_tokens(tokenizer, tokens, types)
+    own = {token for token, kind in zip(tokens, types, strict=True) if kind == TokenType.USER_DEFINED}
+    algorithms.add_typed_tokens(tokenizer, tokens, types, inline=own.difference(declared))
     return tokenizer
 
 
