@@ -1,5 +1,8 @@
 """Every family against transformers."""
 
+import json
+import shutil
+
 import numpy as np
 import pytest
 
@@ -62,3 +65,14 @@ def test_experts_are_quantised_but_routers_and_small_tables_are_not(family_model
     assert {pair for pair in types("deepseek-moe") if pair[1] != "Q8"} == {("router", "F32")}
     tables = {("position_embedding", "F16"), ("token_type_embedding", "F16"), ("pooler", "F16"), ("classifier", "F32")}
     assert {pair for pair in types("bert-classifier") if pair[1] != "Q8"} == tables
+
+
+@pytest.mark.parametrize("model_type", [{}, {"model_type": "llama"}], ids=["as published", "with Llama's type added"])
+def test_minicpm_is_known_by_its_class(family_model, tmp_path, model_type):
+    original, expected = family_model("minicpm")
+    folder = shutil.copytree(original, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text()) | {"architectures": ["MiniCPMForCausalLM"]}
+    del config["model_type"]
+    (folder / "config.json").write_text(json.dumps(config | model_type))
+    checkpoint = open_checkpoint(str(folder))
+    families.assert_same(families.run(families.spec_of(checkpoint), checkpoint), expected)
