@@ -75,6 +75,14 @@ def test_role_tokens_are_resolved_and_unknown_tokens_reported(tmp_path):
     assert "the vocabulary lacks '{<nothing>}'" in result.stderr
 
 
+def test_a_type_that_leaves_most_matrices_in_f16_gets_a_warning(tiny_model, tmp_path, caplog):
+    path = write_ini(tmp_path / "a.ini", engine_sections(tiny_model, {"devices": "cpu"}, host_weight_data_type="Q8"))
+    warning = "a: 14 of 14 matrices stay in F16, because they have fewer than 4,000,000 elements. To quantise them"
+    assert warning in run_tokenmill("serve", path, "--check").stderr
+    with closing(ModelHost(load_service_ini(path).settings)):
+        assert [record.levelname for record in caplog.records if warning in record.getMessage()] == ["WARNING"]
+
+
 def test_inferflow_service_on_the_file_in_the_working_directory(tiny_model, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

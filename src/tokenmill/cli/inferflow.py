@@ -163,10 +163,11 @@ def _model_problems(model: ModelSettings) -> list[str]:
     from tokenmill.text import load_tokenizer
 
     try:
-        tokenizer = load_tokenizer(draw_blueprint(replace(model, devices=None)).checkpoint)
+        blueprint = draw_blueprint(replace(model, devices=None))
+        tokenizer = load_tokenizer(blueprint.checkpoint)
     except TokenmillError as error:
         return [f"{model.name or model.source} cannot be loaded yet: {error}"]
-    return _template_problems(model, tokenizer)
+    return [*filter(None, [blueprint.threshold_warning]), *_template_problems(model, tokenizer)]
 
 
 def _template_problems(model: ModelSettings, tokenizer: "Tokenizer") -> list[str]:

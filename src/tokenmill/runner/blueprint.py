@@ -84,11 +84,23 @@ class Blueprint:
         return self._precision(self.settings, self.groups[0][0])
 
     @cached_property
+    def threshold_warning(self) -> str | None:
+        """If `tensor_quant_threshold` keeps most matrices from the type that was asked for."""
+        for precision in filter(None, (self.precision, self._host_precision)):
+            total = sum(matrix.role in MATRIX_ROLES for matrix in precision.encodings)
+            if 2 * precision.below_threshold > total:
+                return (
+                    f"{self.name}: {precision.below_threshold} of {total} matrices stay in F16, because they have "
+                    f"fewer than {self.settings.quant_threshold:,} elements. "
+                    "To quantise them, set tensor_quant_threshold = 0."
+                )
+        return None
+
+    @cached_property
     def shares(self) -> tuple[Share, ...]:
         """Raises a SettingsError if the model cannot be divided among its devices."""
         host_encodings: dict[Weight, Encoding] = {}
-        if any(host_layer_counts(self.graph, self.settings)):
-            precision = self._precision(_with_host_types(self.settings), HOST)
+        if precision := self._host_precision:
             host_encodings = {weight: each for weight, each in precision.encodings.items() if weight.layer is not None}
         try:
             return divide(self.graph, self.groups, self.settings, self.precision.encodings, host_encodings)
@@ -135,6 +147,13 @@ class Blueprint:
             row_floats=8 * blocks.width + 2 * self.spec.inner_width,
             logits=users * blocks.vocab_size if self.task in ("generate", "fill-mask") else 0,
         )
+
+    @cached_property
+    def _host_precision(self) -> Precision | None:
+        """Of the layers that run on the CPU beside a GPU, if there are any."""
+        if any(host_layer_counts(self.graph, self.settings)):
+            return self._precision(_with_host_types(self.settings), HOST)
+        return None
 
     def _precision(self, settings: ModelSettings, device: Device) -> Precision:
         if device == REFERENCE:

@@ -127,7 +127,9 @@ def _with_pool(model: LoadedModel, pool: KvPool) -> LoadedModel:
 def _report_departures(blueprint: Blueprint) -> None:
     """Wherever the model will not be quite what the settings say."""
     settings, precision, name = blueprint.settings, blueprint.precision, blueprint.name
-    if precision.below_threshold:
+    if blueprint.threshold_warning:
+        _log.warning("%s", blueprint.threshold_warning)
+    elif precision.below_threshold:
         message = "%s: %d tensors have fewer than %d elements (tensor_quant_threshold) and stay unquantised."
         _log.info(message, name, precision.below_threshold, settings.quant_threshold)
     elif settings.weights not in ("auto", precision.label):
