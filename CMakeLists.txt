@@ -5,8 +5,29 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
-if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
-  message(FATAL_ERROR "Tokenmill's kernels need GCC 11+ or Clang 14+. On Windows, use WSL.")
+
+# An older compiler, or a new one with an old standard library, would fail minutes later with pages of template errors.
+set(oldest_GNU 11)
+set(oldest_Clang 13)
+set(needed "Tokenmill needs GCC ${oldest_GNU} or newer, or Clang ${oldest_Clang} or newer")
+set(found "${CMAKE_CXX_COMPILER} (${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION})")
+set(remedy "Install one, and name it in the variable CXX, as in `CXX=g++-12 pip install .`")
+set(oldest "${oldest_${CMAKE_CXX_COMPILER_ID}}")
+if(WIN32)
+  message(FATAL_ERROR "Tokenmill does not build on Windows. Use WSL.")
+elseif(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" OR (oldest AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS oldest))
+  message(FATAL_ERROR "${needed}, and the compiler here is ${found}. ${remedy}")
+endif()
+include(CheckCXXSourceCompiles)
+check_cxx_source_compiles([[
+  #include <algorithm>
+  #include <bit>
+  #include <span>
+  int main() { int v[1] = {}; return std::ranges::is_sorted(std::span(v)) + std::bit_cast<int>(0.0f); }
+]] HAS_CXX20_LIBRARY)
+if(NOT HAS_CXX20_LIBRARY)
+  message(FATAL_ERROR "The C++ standard library of ${found} lacks parts of C++20 that Tokenmill needs. "
+    "On Linux, install GCC ${oldest_GNU} or newer, whose library Clang uses too. On macOS, update Xcode's command-line tools.")
 endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)

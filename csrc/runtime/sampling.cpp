@@ -22,12 +22,13 @@ void check(const Choices& choices, const Results& results, size_t rows, int voca
 }
 
 RowChoice choice_of(const Choices& choices, int row, int vocabulary) {
-  const auto adjustments = std::ranges::equal_range(choices.adjustments, row, {}, &Adjustment::output);
-  const auto masked = std::ranges::equal_range(choices.masked_outputs, row);
-  const size_t mask_start = (masked.begin() - choices.masked_outputs.begin()) * ceil_div(vocabulary, kMaskBits);
-  return {choices.draws[row],
-          {adjustments.begin(), adjustments.end()},
-          masked.empty() ? nullptr : &choices.masks[mask_start]};
+  // Not equal_range, whose result type Clang cannot compile with libstdc++ before version 16.
+  const auto first = std::ranges::lower_bound(choices.adjustments, row, {}, &Adjustment::output);
+  const auto last = std::ranges::upper_bound(choices.adjustments, row, {}, &Adjustment::output);
+  const auto masked = std::ranges::lower_bound(choices.masked_outputs, row);
+  const bool has_mask = masked != choices.masked_outputs.end() && *masked == row;
+  const size_t mask_start = (masked - choices.masked_outputs.begin()) * ceil_div(vocabulary, kMaskBits);
+  return {choices.draws[row], {first, last}, has_mask ? &choices.masks[mask_start] : nullptr};
 }
 
 }  // namespace
