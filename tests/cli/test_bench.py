@@ -39,7 +39,7 @@ def test_a_run_writes_its_report_keeps_the_key_out_and_overwrites_nothing(tmp_pa
 
 def test_a_missed_objective_is_a_failing_exit(tmp_path):
     with scripted_server(ttft_s=0.01) as server:
-        flags = ["--slo", "ttft.p95<5ms", "--output-tokens", "5", "--json"]
+        flags = ["--slo", "ttft.p95<5ms", "--slo", "itl.p95<60s", "--output-tokens", "5", "--json"]
         done = run_tokenmill("bench", *flags, server.url, cwd=tmp_path)
     document = json.loads(done.stdout)
     assert (done.returncode, document["answer"]["met"]) == (3, False)

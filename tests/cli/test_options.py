@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import re
 
 import pytest
@@ -108,6 +109,22 @@ def test_a_name_comes_before_an_equals_sign_unless_the_whole_is_a_path(tmp_path)
 def test_a_bad_value_is_refused_under_its_flags_name(flag, value):
     with pytest.raises(SettingsError, match=f"^{flag}"):
         parse(flag, value).settings(["m"])
+
+
+def test_every_key_on_the_command_line_counts_and_a_variable_is_one_key():
+    variables = {"TOKENMILL_API_KEY": "unused", "TOKENMILL_ADMIN_KEY": "admin"}
+    server = parse("--api-key", "old", "--api-key=new", env=variables).settings(["m"]).server
+    assert (server.api_keys, server.admin_keys) == (("old", "new"), ("admin",))
+    for passphrase in ("my secret words", " "):
+        with pytest.raises(SettingsError, match="without spaces"):
+            parse(env={"TOKENMILL_API_KEY": passphrase}).settings(["m"])
+
+
+def test_another_repeated_flag_keeps_its_last_value_and_says_so():
+    keys = ["--api-key", "old-secret", "--api-key", "new-secret"]
+    done = run_tokenmill("serve", "owner/model", "--check", "--port", 1, "--port=2", "--study", "--study", *keys)
+    assert done.stderr == "Warning: --port was given 2 times, and only its last value counts.\n"
+    assert (json.loads(done.stdout)["server"]["port"], "secret" in done.stdout) == (2, False)
 
 
 def test_the_manual_names_every_flag(pytestconfig):

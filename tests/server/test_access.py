@@ -91,6 +91,15 @@ def test_only_the_admin_key_changes_documents_and_sees_single_requests():
         assert refusals(server, GUARDED, "admin") == {None}
 
 
+def test_every_one_of_several_keys_counts():
+    with serve(api_key=("old", "new"), admin_key=("first", "second")) as server:
+        for key in ("old", "new"):
+            assert (refusals(server, KEYED[:1], key), refusals(server, ADMIN[:1], key)) == ({None}, {403})
+        for key in ("first", "second"):
+            assert refusals(server, KEYED[:1] + ADMIN[:1], key) == {None}
+        assert refusals(server, KEYED[:1], "o") == {401}
+
+
 def test_an_admin_key_alone_leaves_the_models_open_and_reading_local():
     with serve(admin_key="admin") as server:
         assert refusals(server, OPEN + KEYED) == {None}

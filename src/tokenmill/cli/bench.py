@@ -70,7 +70,8 @@ def run(
     duration: Annotated[str | None, _option(LOAD, "Time per level, instead of --requests.", metavar="TIME")] = None,
     think_time: Annotated[str, _option(LOAD, "A user's pause between requests.", metavar="TIME")] = "0s",
     slo: Annotated[
-        str | None, _option(LOAD, "Find the most users who meet, say, 'ttft.p95<2s,itl.p95<100ms'.", metavar="LIMITS")
+        list[str] | None,
+        _option(LOAD, "Find the most users who meet, say, 'ttft.p95<2s,itl.p95<100ms'.", metavar="LIMITS"),
     ] = None,
     max_users: Annotated[int, _option(LOAD, "Where a sweep or a search stops at the latest.", min=1)] = 1024,
     warm_up: Annotated[int, _option(LOAD, "Requests sent first and left out of every figure.", min=0)] = 1,
@@ -105,7 +106,7 @@ def run(
         requests=requests,
         duration_s=None if duration is None else parse_seconds(duration, "--duration"),
         think_time_s=parse_seconds(think_time, "--think-time"),
-        slo=slo,
+        slo=",".join(slo) if slo else None,
         max_users=max_users,
         warm_up=warm_up,
         input_tokens=input_tokens,

@@ -49,24 +49,36 @@ class Flag:
     metavar: str | None
     help: str
     unset_means: str | None = None  # shown as the default where the field's is None
+    repeatable: bool = False  # whether every value counts; the field then gets a tuple
 
     @property
     def name(self) -> str:
         return self.field.removesuffix("_s").removesuffix("_mode").replace("_", "-")
+
+    @property
+    def variable(self) -> str:
+        return f"TOKENMILL_{self.name.upper().replace('-', '_')}"
 
     def parameter(self, panel: str) -> inspect.Parameter:
         """Defaults to None, so that a value from an ini file stands unless the user gives another."""
         default = _DEFAULTS[self.field]
         option = typer.Option(
             f"--{self.name}",
-            envvar=f"TOKENMILL_{self.name.upper().replace('-', '_')}",
+            envvar=self.variable,
+            callback=self._unsplit if self.repeatable else None,
             metavar=self.metavar,
             help=self.help,
             show_default=self.unset_means or (default not in (None, False) and str(default)),
             rich_help_panel=panel,
         )
-        annotation = Annotated[self.type | None, option]  # type: ignore[name-defined]
+        kind = list[self.type] if self.repeatable else self.type  # type: ignore[name-defined]
+        annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
         return inspect.Parameter(self.field, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+    def _unsplit(self, context: typer.Context, values: list[str] | None) -> list[str] | None:
+        """Typer cuts a variable at its spaces, which would make a key of each word of a passphrase."""
+        source = context.get_parameter_source(self.field)
+        return [os.environ[self.variable]] if source and source.name == "ENVIRONMENT" else values
 
 
 FlagGroup = Mapping[str, Sequence[Flag]]  # by the title of their panel in --help
@@ -122,8 +134,20 @@ SERVER_FLAGS: FlagGroup = {
     "Server": (
         Flag("host", str, "ADDRESS", "Address to listen on; 0.0.0.0 for every interface."),
         Flag("port", int, "N", "Port to listen on; 0 for any free one."),
-        Flag("api_key", str, "KEY", "Require this bearer token on every route but /health."),
-        Flag("admin_key", str, "KEY", "Require this bearer token to change documents or see single requests."),
+        Flag(
+            "api_key",
+            str,
+            "KEY",
+            "Require this bearer token on every route but /health. May be repeated.",
+            repeatable=True,
+        ),
+        Flag(
+            "admin_key",
+            str,
+            "KEY",
+            "Require this bearer token to change documents or see single requests. May be repeated.",
+            repeatable=True,
+        ),
         Flag("tls_cert", Path, "FILE", "Serve HTTPS with this PEM certificate chain."),
         Flag("tls_key", Path, "FILE", "Its private key.", "in the --tls-cert file"),
         Flag("max_connections", int, "N", "Connections that may be open. Further ones get 503."),
@@ -191,6 +215,7 @@ def with_flags(*groups: FlagGroup) -> Callable[[Callable[..., None]], Callable[.
         @functools.wraps(command)
         def run(**arguments: Any) -> None:
             values = {parameter.name: arguments.pop(parameter.name) for parameter in shared}
+            values |= {name: tuple(value) or None for name, value in values.items() if isinstance(value, list)}
             command(**arguments, flags=Flags({name: value for name, value in values.items() if value is not None}))
 
         own = inspect.signature(command, eval_str=True).parameters.values()

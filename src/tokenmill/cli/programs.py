@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from tokenmill import __version__
+from tokenmill.cli.repeats import WarnsOfRepeats
 
 # Each command's function, or Typer app, in cli/COMMAND.py.
 _COMMANDS = {
@@ -28,9 +29,11 @@ def run_tokenmill() -> None:
     for name in [name for name in sys.argv[1:2] if name in _COMMANDS] or _COMMANDS:
         command = getattr(import_module(f"tokenmill.cli.{name}"), _COMMANDS[name])
         if isinstance(command, typer.Typer):
+            for subcommand in command.registered_commands:
+                subcommand.cls = WarnsOfRepeats
             app.add_typer(command, name=name)
         else:
-            app.command(name)(command)
+            app.command(name, cls=WarnsOfRepeats)(command)
     app(prog_name="tokenmill")
 
 
@@ -38,7 +41,7 @@ def run_inferflow_service() -> None:
     from tokenmill.cli.serve import inferflow_service
 
     app = _new_app(completion=False)
-    app.command()(inferflow_service)
+    app.command(cls=WarnsOfRepeats)(inferflow_service)
     app(prog_name="inferflow_service")
 
 

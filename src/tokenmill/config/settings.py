@@ -86,8 +86,8 @@ class ModelSettings:
 class ServerSettings:
     host: str = "127.0.0.1"
     port: int = 8080
-    api_key: str | None = field(default=None, repr=False)
-    admin_key: str | None = field(default=None, repr=False)
+    api_key: str | tuple[str, ...] | None = field(default=None, repr=False)  # of several, any one is enough
+    admin_key: str | tuple[str, ...] | None = field(default=None, repr=False)
     tls_cert: Path | None = None
     tls_key: Path | None = None  # None: the certificate's file holds the key too
     max_connections: int = 4096
@@ -108,14 +108,22 @@ class ServerSettings:
             _between("--max-connections", self.max_connections, 1, 1_000_000),
             _between("--worker-threads", self.worker_threads, 1, 1024),
             _between("--shutdown-timeout", self.shutdown_timeout_s, 0, 10**6),
-            _usable_key("--api-key", self.api_key),
-            _usable_key("--admin-key", self.admin_key),
+            _usable_keys("--api-key", self.api_keys),
+            _usable_keys("--admin-key", self.admin_keys),
             _between("--retention-days", self.retention_days, 0.001, 3650),
             _one_of("--log-format", self.log_format, ("text", "json")),
             _between("--log-max-mib", self.log_max_mib, 0.001, 10**6),
             _between("--log-backups", self.log_backups, 1, 1000),
         ]
         _refuse(problems)
+
+    @property
+    def api_keys(self) -> tuple[str, ...]:
+        return _as_tuple(self.api_key)
+
+    @property
+    def admin_keys(self) -> tuple[str, ...]:
+        return _as_tuple(self.admin_key)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,9 +180,13 @@ def _between(name: str, value: float | None, low: float, high: float) -> str | N
     return None if value is None or low <= value <= high else f"{name} must lie between {low} and {high}, not {value}."
 
 
-def _usable_key(name: str, key: str | None) -> str | None:
+def _as_tuple(keys: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    return (keys,) if isinstance(keys, str) else keys or ()
+
+
+def _usable_keys(name: str, keys: tuple[str, ...]) -> str | None:
     """An empty key, as from an unset shell variable, would leave the server open."""
-    if key is None or (key and all("!" <= character <= "~" for character in key)):
+    if all(re.fullmatch("[!-~]+", key) for key in keys):
         return None
     return f"{name} must be one or more printable ASCII characters, without spaces."
 

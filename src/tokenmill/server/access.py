@@ -13,7 +13,7 @@ from tokenmill.server.failures import HttpError
 async def require_key(request: Request) -> None:
     """For every route but /health and the dashboard's static files. The admin key counts as an API key."""
     settings = _settings(request)
-    if settings.api_key and not _presents(request, settings.api_key, settings.admin_key):
+    if settings.api_key and not _presents(request, *settings.api_keys, *settings.admin_keys):
         raise _unauthorised("API key")
 
 
@@ -22,8 +22,8 @@ async def require_admin(request: Request) -> None:
     settings = _settings(request)
     if not settings.admin_key:
         require_reader(request)
-    elif not _presents(request, settings.admin_key):
-        if _presents(request, settings.api_key):
+    elif not _presents(request, *settings.admin_keys):
+        if _presents(request, *settings.api_keys):
             raise HttpError(403, "admin_key_required", "This needs the admin key, not the API key.")
         raise _unauthorised("admin key")
 
@@ -31,7 +31,7 @@ async def require_admin(request: Request) -> None:
 def require_reader(request: Request) -> None:
     """For reading documents: either key, or a local client if there is no API key. Any thread may call it."""
     settings = _settings(request)
-    if _presents(request, settings.api_key, settings.admin_key):
+    if _presents(request, *settings.api_keys, *settings.admin_keys):
         return
     if settings.api_key:
         raise _unauthorised("API key")
@@ -58,10 +58,10 @@ def _unauthorised(key_name: str) -> HttpError:
     return HttpError(401, "invalid_api_key", message)
 
 
-def _presents(request: Request, *keys: str | None) -> bool:
+def _presents(request: Request, *keys: str) -> bool:
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
     offered = token.strip().encode("latin-1")
-    return scheme.lower() == "bearer" and any(compare_digest(offered, key.encode()) for key in keys if key)
+    return scheme.lower() == "bearer" and any(compare_digest(offered, key.encode()) for key in keys)
 
 
 def _is_local(request: Request) -> bool:
