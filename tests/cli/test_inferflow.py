@@ -15,7 +15,7 @@ from support.models import write_tiny_llama
 from support.server import PATIENCE_S, run_tokenmill, running_server, wait_for
 from tokenmill.cli.inferflow import load_service
 from tokenmill.cli.options import Flags
-from tokenmill.config.inferflow import load_service_ini
+from tokenmill.config.inferflow import load_inference_ini, load_service_ini
 from tokenmill.llm.host import ModelHost
 from tokenmill.server.app import create_app
 
@@ -119,6 +119,34 @@ def test_inferflow_service_on_the_file_in_the_working_directory(tiny_model, tmp_
     assert (tmp_path / "tensor_dump.txt").stat().st_size
     assert any(path.is_file() for path in (tmp_path / "data").iterdir())  # the history
     assert not status.exists()
+
+
+def test_a_models_temperature_applies_to_requests_that_give_none(tiny_model, tmp_path):
+    path = write_ini(tmp_path / "a.ini", engine_sections(tiny_model, {"devices": "cpu"}, temperature=0))
+    with running_server(path) as server, httpx.Client(base_url=server.url, timeout=PATIENCE_S) as client:
+        for route, body, text_of in (
+            ("/", {"text": "Hi", "stream": False}, lambda reply: reply["text"]),
+            ("/v1/completions", {"prompt": "Hi"}, lambda reply: reply["choices"][0]["text"]),
+        ):
+            default, null, greedy, warm = (
+                text_of(client.post(route, json={**body, "max_tokens": 16, "seed": 1, **own}).json())
+                for own in ({}, {"temperature": None}, {"temperature": 0}, {"temperature": 1})
+            )
+            assert default == null == greedy != warm
+        assert "temperature:" not in server.log()
+
+
+def test_the_temperature_in_main_is_only_for_a_query_list(tmp_path):
+    sections = {**engine_sections(".", {"devices": "cpu"}, temperature=0.2), "list": {"query_count": 1, "query1": "Hi"}}
+
+    def file(**main):
+        return write_ini(tmp_path / "a.ini", {"main": main, **sections})
+
+    (warning,) = load_service_ini(file(temperature=0.5)).warnings
+    assert "[main] temperature: has no effect on a server. Put it in [model.NAME]" in warning
+    assert load_service_ini(file(temperature=0.5, query_list="list")).warnings == []
+    assert load_inference_ini(file(temperature=0.5, query_list="list")).temperature == 0.5
+    assert load_inference_ini(file(query_list="list")).temperature == 0.2
 
 
 def test_generate_answers_a_query_list_as_one_batch(tiny_model, tmp_path):

@@ -63,6 +63,7 @@ def test_every_setting_has_a_flag_unless_it_is_an_argument_or_only_for_ini_files
         "weight_overrides",
         "host_weight_overrides",
         "quant_threshold",
+        "sampling",
     }
     assert fields - flags == {"models", "server", "retrieval", "source", "name"} | ini_only
 

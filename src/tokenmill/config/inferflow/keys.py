@@ -1,4 +1,4 @@
-"""Every key that Inferflow knows, so that a misspelt one is noticed in any section, used or not."""
+"""Every key that is known, so that a misspelt one is noticed in any section, used or not."""
 
 import re
 from itertools import islice
@@ -28,6 +28,7 @@ KNOWN_KEYS: dict[str, tuple[str, ...]] = {
         *("device_kv_cache_data_type", "host_kv_cache_data_type", "tensor_quant_threshold", "delta_tensor_ratio"),
         *("host_kv_cache_percent", "be_host_embeddings", "devices", "multi_gpu_strategy", "max_context_len"),
         *("decoding_strategy", "encoder_input_template", "decoder_input_template", "prompt_template"),
+        "temperature",  # Inferflow has it only in [main], for llm_inference
     ),
     "prompt_templates": ("prompt_template_count", "prompt_template1"),
     "prompt_template.": ("line_count", "line1"),

@@ -16,6 +16,7 @@ from tokenmill.types.strategy import Strategy
 _DOCUMENTED_DELTA_RATIO = 0.01
 _TOO_SHORT_CONTEXT = 16  # Inferflow takes a length up to this for a mistake
 _FALLBACK_CONTEXT = 1024
+MAX_TEMPERATURE = 1000
 
 
 def read_model(model: Values, name: str, bases: Sequence[Path], named_templates: dict[str, str]) -> ModelSettings:
@@ -31,6 +32,9 @@ def read_model(model: Values, name: str, bases: Sequence[Path], named_templates:
         delta_ratio=_delta_ratio(model),
         max_context=_max_context(model),
         strategy=model.parsed("decoding_strategy", lambda text: _strategy(model, text), Strategy("top_p")),
+        sampling={"temperature": model.number("temperature", 1.0, 0, MAX_TEMPERATURE)}
+        if model.text("temperature")
+        else {},
         encoder_template=model.text("encoder_input_template") or None,
         decoder_template=read_decoder_template(model, named_templates),
     )

@@ -11,6 +11,7 @@ from tokenmill.config.inferflow.dialect import IniFile, read_ini
 from tokenmill.config.inferflow.engine import EngineIni, read_engine
 from tokenmill.config.inferflow.environment import Environment, read_environment
 from tokenmill.config.inferflow.keys import warn_of_unknown_keys
+from tokenmill.config.inferflow.model import MAX_TEMPERATURE
 from tokenmill.config.inferflow.problems import Problems
 from tokenmill.config.inferflow.queries import read_queries
 from tokenmill.config.inferflow.values import Document
@@ -46,6 +47,8 @@ def load_service_ini(
     document, environment = _open(path, "inferflow_service", environment_path)
     engine = read_engine(document, environment, devices)
     main = document.values("main")
+    if "temperature" in main and "query_list" not in main:  # with a query list, the file is llm_inference's too
+        main.warn("temperature", "has no effect on a server. Put it in [model.NAME], for requests that give none.")
     server = replace(
         engine.settings.server,
         port=main.integer("http_port", 8080, 0, 65535),
@@ -61,7 +64,8 @@ def load_inference_ini(path: str | Path, *, devices: str | None = None) -> Infer
     main = document.values("main")
     queries = read_queries(document)
     seed = main.integer("query_random_seed", 0, -(2**53), 2**53)
-    temperature = main.number("temperature", 1.0, 0, 1000)
+    models_own = settings.models[0].sampling if settings.models else {}
+    temperature = main.number("temperature", models_own.get("temperature", 1.0), 0, MAX_TEMPERATURE)
     max_tokens = _LONG_TEST_TOKENS if main.boolean("long_context_test") else _MAX_TOKENS
     warnings = document.problems.conclude()
     return InferenceIni(
