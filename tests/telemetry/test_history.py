@@ -84,6 +84,26 @@ def test_huge_numbers_from_a_client_do_not_break_the_store(start_telemetry):
     assert telemetry.reports.request("huge")["max_tokens"] == 2**31 - 1
 
 
+@pytest.mark.parametrize(
+    ("param", "kept"),
+    [("messages[0].größe", "messages[0].größe"), ("x" * 10**6, "x" * 79 + "…"), ("a\ud800\0\nb", "a���b")],
+    ids=["plain", "long", "not printable"],
+)
+def test_a_field_that_a_client_named_is_kept_as_short_text(start_telemetry, param, kept):
+    telemetry = start_telemetry()
+    telemetry.record(finished_request(id="refused", outcome="validation", error_param=param))
+    assert telemetry.reports.request("refused")["error_param"] == kept
+
+
+def test_a_request_is_found_by_the_end_of_its_id_unless_another_has_that_id(start_telemetry):
+    telemetry = start_telemetry()
+    for request_id in ("cmpl-0123456789", "gen-0123456789", "3456789a", "gen-3456789a"):
+        telemetry.record(finished_request(id=request_id))
+    asked = ["23456789", "l-0123456789", "3456789a", "3456789", "01234567", "%_______"]
+    found = [request and request["id"] for request in map(telemetry.reports.request, asked)]
+    assert found == ["gen-0123456789", "cmpl-0123456789", "3456789a", None, None, None]
+
+
 def run_sql(path, sql):
     with closing(sqlite3.connect(path)) as connection:
         connection.executescript(sql)
@@ -97,7 +117,7 @@ def overwrite_after_first_page(path):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda path: run_sql(path, "PRAGMA user_version = 3"), "a newer Tokenmill wrote it in format 3"),
+        (lambda path: run_sql(path, "PRAGMA user_version = 99"), "a newer Tokenmill wrote it in format 99"),
         (lambda path: run_sql(path, "PRAGMA application_id = 7"), "another program's database"),
         (lambda path: path.write_bytes(b"not a database " * 100), "not a database"),
         (lambda path: path.write_bytes(path.read_bytes()[:6000]), "malformed"),
@@ -158,14 +178,16 @@ def test_a_listed_request_keeps_its_longest_gap_in_the_short_profile(start_telem
     assert listed["gap_profile_ms"] == [1] * 39 + [500]
 
 
-def test_a_history_in_format_1_keeps_its_records_and_takes_new_ones(start_telemetry, tmp_path):
-    run_sql(tmp_path / history.FILE_NAME, (Path(__file__).parent / "history-version-1.sql").read_text())
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_history_in_an_older_format_keeps_its_records_and_takes_new_ones(start_telemetry, tmp_path, version):
+    run_sql(tmp_path / history.FILE_NAME, (Path(__file__).parent / f"history-version-{version}.sql").read_text())
     for run in ("first", "second"):
         telemetry = start_telemetry(data_dir=tmp_path, retention_days=3650)
-        telemetry.record(finished_request(id=run, retrieval=answer_from_documents({"decode": 2})))
+        telemetry.record(finished_request(id=run, retrieval=answer_from_documents({"decode": 2}), error_param="n"))
         old = telemetry.reports.request("old")
         assert (old["queue_ms"], old["gaps_ms"], old["timings"], old["drafted_tokens"]) == (2000, [10], None, 0)
         assert old.keys() == telemetry.reports.request(run).keys()
+        assert (old["error_param"], telemetry.reports.request(run)["error_param"]) == (None, "n")
         then = Scope(window_s=5, until_unix=old["ended_unix"] + 1)
         assert telemetry.reports.stats(then)["workload"]["setups"][0]["weights"] == "Q8"
         assert 3 in telemetry.reports.series(then)["series"][0]["points"]["running"]

@@ -87,7 +87,7 @@ class ModelHost:
         ]
 
     def _start(self, model: LoadedModel, tokenizer: Tokenizer, draft: LoadedModel | None) -> ServedModel:
-        blueprint, info = model.blueprint, _describe(model)
+        blueprint, info = model.blueprint, _describe(model, tokenizer)
         batcher = _batcher(model, draft)
         self._engine.add(batcher)
         encoder = _encoder_tasks(blueprint, info, tokenizer) if blueprint.is_encoder_only else None
@@ -109,15 +109,17 @@ def _batcher(model: LoadedModel, draft: LoadedModel | None) -> BaseBatcher[Any]:
     )
 
 
-def _describe(model: LoadedModel) -> ModelInfo:
+def _describe(model: LoadedModel, tokenizer: Tokenizer) -> ModelInfo:
     blueprint, settings, pool, facts = model.blueprint, model.blueprint.settings, model.pool, model.facts()
     host_kv_bytes = sum(each.host_kv_bytes_per_token for each in blueprint.footprints)
     is_overruled = settings.ignore_generation_config or settings.strategy or settings.sampling
+    has_set_template = bool(settings.decoder_template) and not blueprint.is_encoder_decoder
     return ModelInfo(
         name=blueprint.name,
         family=blueprint.spec.family,
         task=blueprint.task,
         is_encoder_decoder=blueprint.is_encoder_decoder,
+        has_chat_template=tokenizer.has_chat_template or has_set_template,
         parameters=blueprint.parameters,
         weights=blueprint.precision.label,
         kv_cache=pool.dtype,

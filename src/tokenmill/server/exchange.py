@@ -212,6 +212,7 @@ class Exchange(Response):
             timeline=call.timeline,
             finish_reason=self._submission.finish_reason if self._submission else None,
             error_code=self._error.code if self._error else None,
+            error_param=self._error.param if self._error else None,
             params=first.params if isinstance(first, Request) else None,
             prompt_tokens=sum(request.prompt_tokens for request in requests),
             cached_tokens=sum(request.cached_tokens for request in requests),

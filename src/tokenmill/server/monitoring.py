@@ -18,7 +18,7 @@ from tokenmill.server import dashboard
 from tokenmill.server.access import require_admin, require_key
 from tokenmill.server.failures import HttpError
 from tokenmill.telemetry.documents import Document
-from tokenmill.telemetry.lookup import ORDERS
+from tokenmill.telemetry.lookup import ORDERS, SHORT_ID_CHARS
 from tokenmill.telemetry.reports import DEFAULT_WINDOW_S, Reports, Scope
 
 MAX_WINDOW_S = 3650 * 86_400
@@ -72,7 +72,10 @@ async def one_request(request: Request) -> Response:
     def find(reports: Reports) -> Document:
         if found := reports.request(request.path_params["request_id"]):
             return found
-        message = "No request has this id. It may still be running, or be older than the history."
+        message = (
+            f"No request has this id. Give all of it, or its last {SHORT_ID_CHARS} characters or more. "
+            "The request may also still be running, or be older than the history."
+        )
         raise HttpError(404, "request_not_found", message)
 
     return await _answer(request, find)

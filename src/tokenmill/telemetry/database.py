@@ -11,7 +11,7 @@ from tokenmill.telemetry.documents import Document, sample_document
 from tokenmill.types.observation import Sample
 from tokenmill.types.timeline import Timeline
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 GAP_DTYPE = "<f4"  # of the `gaps_ms` blob
 
 _APPLICATION_ID = int.from_bytes(b"TKMH")
@@ -31,7 +31,11 @@ _SINCE_FORMAT_2 = {
     ),
     "loads": ("replica TEXT",),
 }  # fmt: skip
-_ADDED = {table: ", ".join(columns) for table, columns in _SINCE_FORMAT_2.items()}
+_NEW_COLUMNS = {2: _SINCE_FORMAT_2, 3: {"requests": ("error_param TEXT",)}}  # by the format that brought them
+_ADDED = {
+    table: ", ".join(column for tables in _NEW_COLUMNS.values() for column in tables.get(table, ()))
+    for table in _END_COLUMNS
+}
 
 _SCHEMA = f"""
 BEGIN;
@@ -145,7 +149,13 @@ def _readable_version(connection: sqlite3.Connection) -> int:
 
 def _upgrade(connection: sqlite3.Connection) -> None:
     """All or nothing, and quick at any size: a new column rewrites no row."""
-    steps = [f"ALTER TABLE {table} ADD {column};" for table, columns in _SINCE_FORMAT_2.items() for column in columns]
+    later_formats = range(_scalar(connection, "PRAGMA user_version") + 1, FORMAT_VERSION + 1)
+    steps = [
+        f"ALTER TABLE {table} ADD {column};"
+        for version in later_formats
+        for table, columns in _NEW_COLUMNS[version].items()
+        for column in columns
+    ]
     connection.executescript(f"BEGIN IMMEDIATE; {' '.join(steps)} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;")
 
 

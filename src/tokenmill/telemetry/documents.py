@@ -14,6 +14,7 @@ Document = dict[str, Any]
 
 MEMORY_USES = ("weights", "kv_live", "kv_cached", "swap", "scratch")
 RETRIEVAL_SIZES = ("num_hits", "chunk_size", "chunks_used", "raw_text_tokens")
+MAX_FIELD_CHARS = 80
 
 # Clients may send integers of any size, but databases hold fixed widths.
 _LARGEST_COUNT = 2**31 - 1
@@ -32,6 +33,7 @@ def request_document(record: RequestRecord) -> Document:
         "outcome": record.outcome,
         "finish_reason": record.finish_reason,
         "error_code": record.error_code,
+        "error_param": _field_name(record.error_param) if record.error_param else None,
         "started_unix": timeline.started_unix,
         "ended_unix": timeline.started_unix + timeline.end_to_end_s,
         "end_to_end_ms": _milliseconds(timeline.end_to_end_s),
@@ -91,6 +93,12 @@ def _gpu_fields(gpus: Sequence[GpuReading]) -> Document:
         "gpu_memory_used_bytes": sum(gpu.used_bytes for gpu in gpus) if gpus else None,
         "gpu_memory_total_bytes": sum(gpu.total_bytes for gpu in gpus) if gpus else None,
     }
+
+
+def _field_name(param: str) -> str:
+    """A client can name a field as it likes, even with half a surrogate pair, which SQLite would refuse to store."""
+    cut = param if len(param) <= MAX_FIELD_CHARS else param[: MAX_FIELD_CHARS - 1] + "…"
+    return "".join(character if character.isprintable() else "\N{REPLACEMENT CHARACTER}" for character in cut)
 
 
 def _milliseconds(seconds: float | None) -> float | None:

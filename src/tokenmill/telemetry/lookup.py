@@ -13,6 +13,7 @@ Order = Literal["recent", "slowest"]
 ORDERS: tuple[Order, ...] = ("recent", "slowest")
 
 GAP_PROFILE_POINTS = 40
+SHORT_ID_CHARS = 8  # the waterfall shows this many; fewer would often match another request
 
 _ORDER_COLUMNS = {"recent": "ended_unix", "slowest": "end_to_end_ms"}
 
@@ -28,8 +29,12 @@ def list_requests(selection: Selection, order: Order, outcome: str | None, limit
 
 
 def find_request(selection: Selection, request_id: str) -> Document | None:
-    """Looks beyond the window. A client can choose an id twice; the newest request then answers to it."""
+    """Takes an id or the end of one, and looks beyond the window. If several requests match, the newest answers."""
     rows = selection.rows("SELECT * FROM requests WHERE id = :id ORDER BY rowid DESC LIMIT 1", id=request_id)
+    if not rows and len(request_id) >= SHORT_ID_CHARS:
+        # No index can find an ending, but that of the ids is far less to read through than the table.
+        newest = "SELECT max(rowid) FROM requests INDEXED BY requests_by_id WHERE substr(id, -length(:id)) = :id"
+        rows = selection.rows(f"SELECT * FROM requests WHERE rowid = ({newest})", id=request_id)
     return _document(rows[0], every_gap=True) if rows else None
 
 

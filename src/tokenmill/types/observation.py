@@ -32,6 +32,7 @@ class ModelInfo:
     family: str
     task: Task = "generate"
     is_encoder_decoder: bool = False
+    has_chat_template: bool = False  # its own, or one that the settings give it
     parameters: int
     weights: str  # the data type of most weights
     kv_cache: str
@@ -138,6 +139,7 @@ class RequestRecord:
     timeline: Timeline
     finish_reason: FinishReason | None = None
     error_code: str | None = None  # a short fixed word; messages may quote the user's text
+    error_param: str | None = None  # the field at fault; the client may have chosen its name, of any length
     params: SamplingParams | None = None
     prompt_tokens: int = 0
     cached_tokens: int = 0

@@ -44,7 +44,7 @@ def cluster():
             for second, load in [(-1, 0), (1, 1), (2, 3)]:
                 sink.on_sample(sample(name, second, load * scale))
         params = SamplingParams(max_tokens=10**30)
-        sink.on_request(finished_request(start_unix=MIDNIGHT_UNIX, params=params, error_code="some_code"))
+        sink.on_request(finished_request(start_unix=MIDNIGHT_UNIX, params=params, error_code="code", error_param="n"))
         for scale, name in enumerate(NAMES, 1):
             for second, load in [(-1, 0), (1, 1), (2, 3)]:
                 retrieval = answer_from_documents({"hybrid_query_search": 0.25 * load * scale, "decode": load * scale})
