@@ -46,7 +46,26 @@ def findings(samples=({},), requests=()):
             [],
             {"queue_growing": ["is growing", "from 1 to 6", "--max-concurrent above 4"]},
         ),
-        ([{"running": 4}], [{"outcome": "overload"}], {"queue_growing": ["1 request", "--max-queue above 8"]}),
+        (
+            [{"running": 4}],
+            [{"outcome": "overload", "error_code": "queue_full"}],
+            {"queue_growing": ["1 request", "--max-queue above 8"]},
+        ),
+        (
+            [{}],
+            [{"outcome": "overload", "error_code": "shutting_down"}],
+            {"requests_failing": ["1 with shutting_down", "try again"]},
+        ),
+        (
+            [{}],
+            [{}] * 27 + [{"outcome": "validation", "error_code": "invalid_request", "error_param": "tools[2].x"}] * 3,
+            {"requests_invalid": ["3 of 30 requests", "3 with invalid_request in the field tools. "]},
+        ),
+        (
+            [{}],
+            [{"outcome": "validation", "error_code": code} for code in ("a", "b", "c", "d", "e", "e")],
+            {"requests_invalid": ["2 with e, 1 with a, 1 with b, 2 with other errors."]},
+        ),
         (
             [{"prefill_seconds": 3, "decode_seconds": 1}],
             [{"prompt_tokens": 1000, "cached_tokens": 100}],
@@ -83,6 +102,7 @@ def test_a_condition_comes_with_its_evidence_and_its_setting(samples, requests, 
         pytest.param([{"prefill_seconds": 1}], [{"prompt_tokens": 1000, "cached_tokens": 992}], id="cached prompts"),
         pytest.param([{"decode_seconds": 1, "decode_bytes": 4 * 10**9}], [{}], id="decode bound by arithmetic"),
         pytest.param([{}], [{"outcome": "validation", "receive_s": 3}], id="a client's mistake"),
+        pytest.param([{}], [{}] * 28 + [{"outcome": "validation"}] * 3, id="a few mistakes among many requests"),
     ],
 )
 def test_a_healthy_model_gets_no_finding(samples, requests):
@@ -102,7 +122,7 @@ def test_a_healthy_model_gets_no_finding(samples, requests):
         ({"reranking": 2}, {}, "slow_reranking", "Lower num_hits from 5"),
         ({"prefill": 3}, {}, "long_context", "Lower num_hits from 5, or chunk_size from 256"),
         ({"prefill": 3}, {"raw_text_tokens": 90}, "long_context", "Upload it once"),
-        ({"decode": 3}, {}, "long_writing", "Ask for shorter answers"),
+        ({"decode": 6}, {}, "long_writing", "Ask for shorter answers"),
     ],
 )
 def test_a_slow_answer_from_documents_is_blamed_on_its_slow_stage(seconds, sizes, condition, advice):
@@ -112,5 +132,29 @@ def test_a_slow_answer_from_documents_is_blamed_on_its_slow_stage(seconds, sizes
     assert advice in found[condition]
 
 
-def test_a_quick_answer_from_documents_needs_no_advice():
-    assert findings(requests=[{"retrieval": answer_from_documents({"prefill": 0.02, "decode": 0.02})}]) == {}
+@pytest.mark.parametrize("seconds", [{"decode": 0.84}, {"decode": 4}, {"prefill": 0.3}, {"reranking": 0.3}])
+def test_a_quick_answer_from_documents_needs_no_advice(seconds):
+    assert findings(requests=[{"retrieval": answer_from_documents(seconds)}]) == {}
+
+
+@pytest.mark.parametrize(
+    ("outcome", "code", "condition"),
+    [
+        ("validation", "invalid_api_key", "requests_invalid"),
+        ("overload", "no_replica", "requests_failing"),
+        ("timeout", "body_timeout", "requests_failing"),
+    ],
+)
+def test_requests_that_named_no_model_are_diagnosed_once_and_not_under_a_model(
+    start_telemetry, outcome, code, condition
+):
+    telemetry = start_telemetry(still_model(), still_model("other"))
+    telemetry.record(finished_request())
+    for _ in range(20):
+        telemetry.record(finished_request(model_name=None, outcome=outcome, error_code=code))
+    (finding,) = telemetry.reports.stats(Scope())["diagnosis"]
+    assert (finding["model_name"], finding["condition"]) == (None, condition)
+    assert "21 requests" in finding["evidence"]
+    assert f"20 with {code}" in finding["evidence"]
+    assert "--queue-timeout" not in finding["advice"]
+    assert telemetry.reports.stats(Scope("mill"))["diagnosis"] == []

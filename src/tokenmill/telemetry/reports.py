@@ -7,7 +7,8 @@ from dataclasses import asdict, dataclass, replace
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.telemetry import lookup
-from tokenmill.telemetry.diagnosis import diagnose
+from tokenmill.telemetry.breakdowns import failure_causes, time_spent
+from tokenmill.telemetry.diagnosis import diagnose, diagnose_failures
 from tokenmill.telemetry.documents import MEMORY_USES, Document
 from tokenmill.telemetry.figures import figures
 from tokenmill.telemetry.history import History
@@ -20,10 +21,12 @@ from tokenmill.telemetry.steps import steps
 from tokenmill.types.observation import ModelInfo, ObservedModel
 
 DEFAULT_WINDOW_S = 900.0
+MAX_ERROR_CAUSES = 8
 
 _MODEL_KEYS = (
     "family", "task", "parameters", "weights", "kv_cache", "device", "hardware", "instruction_set", "threads",
     "max_context", "max_concurrent", "max_queue", "kv_cache_tokens", "swap_tokens", "read_bytes_per_s",
+    "has_chat_template",
 )  # fmt: skip
 
 
@@ -48,12 +51,17 @@ class Reports:
             latest = {info["name"]: info for info in selection.loads()}
             by_model = {name: replace(selection, model_name=name) for name in latest}
             answers = {name: found for name, of_model in by_model.items() if (found := retrieval(of_model))}
-            findings = [diagnose(by_model[name], info, answers.get(name)) for name, info in latest.items()]
+            spent = {name: found for name, of_model in by_model.items() if (found := time_spent(of_model))}
+            findings = [] if scope.model_name else diagnose_failures(selection)
+            for name, info in latest.items():
+                findings += diagnose(by_model[name], info, spent.get(name), answers.get(name))
             return {
                 **figures(selection),
+                "error_causes": failure_causes(selection)[:MAX_ERROR_CAUSES],
+                "time_spent": list(spent.values()),
                 "retrieval": list(answers.values()),
                 "steps": [profile for of_model in by_model.values() for profile in steps(of_model)],
-                "diagnosis": [asdict(finding) for of_model in findings for finding in of_model],
+                "diagnosis": [asdict(finding) for finding in findings],
                 "model_names": self._model_names(selection.connection),
                 "replicas": replace(selection, model_name=None, replica=None).replicas(),
             }

@@ -1,10 +1,10 @@
-"""Says in plain words why a model is slow: each condition with its evidence and the setting to change. Internal."""
+"""Says in plain words why a model is slow or fails: each condition with its evidence and the setting to change. Internal."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from tokenmill.telemetry.diagnosis import documents, serving
+from tokenmill.telemetry.diagnosis import documents, failures, serving
 from tokenmill.telemetry.diagnosis.words import Severity, Words
 from tokenmill.telemetry.documents import Document
 from tokenmill.telemetry.selection import Selection
@@ -14,7 +14,7 @@ _Case = TypeVar("_Case")
 
 @dataclass(frozen=True)
 class Finding:
-    model_name: str
+    model_name: str | None  # None: it is about requests that named no served model
     condition: str
     severity: Severity
     title: str
@@ -22,14 +22,23 @@ class Finding:
     advice: str
 
 
-def diagnose(selection: Selection, info: Document, retrieval: Document | None) -> list[Finding]:
-    """The findings for the selection's model, problems first."""
-    findings = _judge(info["name"], serving.CONDITIONS, serving.case_of(selection, info))
-    return findings + (_judge(info["name"], documents.CONDITIONS, documents.Case(retrieval)) if retrieval else [])
+def diagnose(selection: Selection, info: Document, spent: Document | None, retrieval: Document | None) -> list[Finding]:
+    """The findings for the selection's model, problems first. `spent` and `retrieval` are its entries in /stats."""
+    name = info["name"]
+    return [
+        *diagnose_failures(selection),
+        *_judge(name, serving.CONDITIONS, serving.case_of(selection, info, spent)),
+        *(_judge(name, documents.CONDITIONS, documents.Case(retrieval)) if retrieval else []),
+    ]
+
+
+def diagnose_failures(selection: Selection) -> list[Finding]:
+    """For a selection of all models, these are about the requests that named none, such as those with a wrong key."""
+    return _judge(selection.model_name, failures.CONDITIONS, failures.case_of(selection))
 
 
 def _judge(
-    model_name: str, conditions: Iterable[tuple[str, Severity, Callable[[_Case], Words]]], case: _Case
+    model_name: str | None, conditions: Iterable[tuple[str, Severity, Callable[[_Case], Words]]], case: _Case
 ) -> list[Finding]:
     return [
         Finding(model_name, condition, severity, *words)

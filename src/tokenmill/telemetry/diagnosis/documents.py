@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tokenmill.telemetry.diagnosis.words import MIN_EVIDENCE_S, Severity, Words
+from tokenmill.telemetry.diagnosis.words import Severity, Words
 from tokenmill.telemetry.documents import Document
 
 LARGE_SHARE = 0.3  # of `overall`
+# Even in a quick answer some stage takes the largest share, so a stage must also be long enough for a user to mind.
+LONG_WAIT_S = 0.5  # before the first token, while the user sees nothing
+LONG_WRITING_S = 5.0  # after it, while the user can already read
 
 
 @dataclass(frozen=True)
@@ -16,13 +19,13 @@ class Case:
     def mean(self, size: str) -> float:
         return float(self.figures["workload"][size]["mean"])
 
-    def blame(self, what: str, *steps: str) -> str | None:
-        """A sentence on the steps' time, if it is much of the whole."""
+    def blame(self, what: str, *steps: str, at_least_s: float = LONG_WAIT_S) -> str | None:
+        """A sentence on the steps' time, if it is long and much of the whole."""
         timings = self.figures["timings"]
         seconds, overall = sum(timings[step]["mean"] for step in steps), timings["overall"]["mean"]
-        if seconds < max(MIN_EVIDENCE_S, LARGE_SHARE * overall):
+        if seconds < max(at_least_s, LARGE_SHARE * overall):
             return None
-        return f"{what} took {seconds:.2f} s of a mean answer's {overall:.2f} s ({seconds / overall:.0%})."
+        return f"A mean answer from documents took {overall:.2f} s. {what} took {seconds:.2f} s of that."
 
 
 def _embedding_on_the_way(case: Case) -> Words:
@@ -65,18 +68,18 @@ def _long_context(case: Case) -> Words:
         advice = f"Lower num_hits from {case.mean('num_hits'):.0f}, or chunk_size from {case.mean('chunk_size'):,.0f}."
     return (
         "Retrieved text makes the prompts long",
-        f"{blame} It had {prompt_tokens:,.0f} tokens, {case.mean('cached_tokens'):,.0f} of them cached, "
+        f"{blame} The prompt had {prompt_tokens:,.0f} tokens, {case.mean('cached_tokens'):,.0f} of them cached, "
         f"and {case.mean('chunks_used'):.1f} chunks.",
         advice,
     )
 
 
 def _long_writing(case: Case) -> Words:
-    if not (blame := case.blame("Writing", "decode")):
+    if not (blame := case.blame("Writing", "decode", at_least_s=LONG_WRITING_S)):
         return None
     return (
         "Answers from documents take long to write",
-        f"{blame} It had {case.mean('output_tokens'):,.0f} tokens.",
+        f"{blame} The answer had {case.mean('output_tokens'):,.0f} tokens.",
         "Ask for shorter answers, or lower max_tokens. With stream, users read from the first token.",
     )
 

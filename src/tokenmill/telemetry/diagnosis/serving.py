@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tokenmill.telemetry.breakdowns import ACCEPTED
 from tokenmill.telemetry.diagnosis.words import MIN_EVIDENCE_S, Severity, Words, counted, times
 from tokenmill.telemetry.documents import Document
 from tokenmill.telemetry.sampler import SAMPLE_INTERVAL_S
@@ -26,13 +27,13 @@ _ENGINE_FACTS = f"""
     ifnull(max(pending), 0) AS peak_pending,
     ifnull(max(iif(end_unix < (:start + :end) / 2, pending, 0)), 0) AS earlier_pending"""
 
-_REQUEST_FACTS = """
-    count(*) AS requests, total(outcome = 'overload') AS refused, total(outcome = 'timeout') AS timed_out,
-    total(outcome = 'internal') AS crashed, total(ttft_ms IS NOT NULL) AS answered,
+_REQUEST_FACTS = f"""
+    total(error_code = 'queue_full') AS refused, total(ttft_ms IS NOT NULL) AS answered,
     total(finish_reason = 'length') AS cut_off, ifnull(max(concurrency), 0) AS peak_concurrency,
-    total(end_to_end_ms) / 1000 AS request_s, total(queue_ms) / 1000 AS queue_s,
-    ifnull(max(queue_ms), 0) / 1000 AS longest_queue_s, total(decode_ms) / 1000 AS request_decode_s,
-    total(prefill_ms) / 1000 AS request_prefill_s,
+    total(iif({ACCEPTED}, end_to_end_ms, 0)) / 1000 AS request_s,
+    ifnull(max(iif({ACCEPTED}, queue_ms, 0)), 0) / 1000 AS longest_queue_s,
+    total(outcome IN ('timeout', 'client_left') AND queue_ms > 0 AND prefill_ms = 0) AS ended_in_queue,
+    total(decode_ms) / 1000 AS request_decode_s, total(prefill_ms) / 1000 AS request_prefill_s,
     total(iif(outcome = 'ok' AND timings IS NULL, receive_ms + validation_ms + post_processing_ms + transmit_ms, 0))
         / 1000 AS outside_s,
     total(iif(ttft_ms IS NULL, 0, prompt_tokens)) AS prompt_tokens,
@@ -45,6 +46,7 @@ class Case:
 
     info: Document  # its `ModelInfo`
     facts: dict[str, float]
+    spent: Document | None  # its entry under `time_spent` in /stats
 
     def __getitem__(self, name: str) -> float:
         return self.facts[name]
@@ -53,11 +55,16 @@ class Case:
         total = sum(self[name] for name in whole)
         return self[part] / total if total else 0.0
 
+    def time_share(self, *stages: str) -> float:
+        """The stages' share of the requests' time, exactly as the bar under the findings shows it."""
+        mean_ms = self.spent["mean_ms"] if self.spent else {}
+        return sum(mean_ms[stage] for stage in stages) / mean_ms["end_to_end"] if mean_ms.get("end_to_end") else 0.0
 
-def case_of(selection: Selection, info: Document) -> Case:
+
+def case_of(selection: Selection, info: Document, spent: Document | None) -> Case:
     facts = selection.rows(f"SELECT {_ENGINE_FACTS} FROM {selection.samples}")[0]
     facts |= selection.rows(f"SELECT {_REQUEST_FACTS} FROM {selection.requests}")[0]
-    return Case(info, facts | {"last_pending": _last_pending(selection)})
+    return Case(info, facts | {"last_pending": _last_pending(selection)}, spent)
 
 
 def _last_pending(selection: Selection) -> int:
@@ -66,20 +73,6 @@ def _last_pending(selection: Selection) -> int:
     last = selection.execute(f"SELECT max(end_unix), pending FROM {selection.samples} GROUP BY replica").fetchall()
     newest_unix = max((end_unix for end_unix, _ in last), default=0)
     return max((pending for end_unix, pending in last if newest_unix - end_unix < 2 * SAMPLE_INTERVAL_S), default=0)
-
-
-def _requests_failing(case: Case) -> Words:
-    if not case["crashed"] and not case["timed_out"]:
-        return None
-    evidence = (
-        f"Of {counted(case['requests'], 'request')}, {case['timed_out']:,.0f} timed out "
-        f"and {case['crashed']:,.0f} failed inside the server."
-    )
-    remedies = {
-        "timed_out": "Remove the cause of the delay, or raise --queue-timeout or --request-timeout.",
-        "crashed": "The log has the cause of each internal error.",
-    }
-    return "Requests are failing", evidence, " ".join(remedy for name, remedy in remedies.items() if case[name])
 
 
 def _cache_full(case: Case) -> Words:
@@ -101,7 +94,7 @@ def _cache_full(case: Case) -> Words:
 
 def _cache_holds_back(case: Case) -> bool:
     """Requests waited although there were free places, so it was room that they lacked."""
-    waited = case["peak_pending"] and case.share("queue_s", "request_s") >= QUEUE_SHARE
+    waited = case["peak_pending"] and case.time_share("queue") >= QUEUE_SHARE
     # A long prompt waits well before the cache is full, since all of it must fit.
     crowded = case["blocked_samples"] or (waited and case["peak_cache_percent"] >= HALF_CACHE_PERCENT)
     return bool(crowded) and _had_free_places(case)
@@ -124,11 +117,12 @@ def _swapping(case: Case) -> Words:
 
 def _queue_growing(case: Case) -> Words:
     growing = case["last_pending"] >= case["earlier_pending"] + QUEUE_GROWTH
-    share = case.share("queue_s", "request_s")
+    share = case.time_share("queue")
     waited = share >= QUEUE_SHARE and case["longest_queue_s"] >= MIN_EVIDENCE_S
     evidence = [
         growing and f"Pending requests rose from {case['earlier_pending']:,} to {case['last_pending']:,}.",
         waited and f"Requests spent {share:.0%} of their time in the queue, at worst {case['longest_queue_s']:.1f} s.",
+        waited and case["ended_in_queue"] and f"{case['ended_in_queue']:,.0f} timed out or lost their client there.",
         case["refused"] and f"A full queue turned away {counted(case['refused'], 'request')}.",
     ]
     if not any(evidence):
@@ -159,7 +153,8 @@ def _long_prompts(case: Case) -> Words:
         return None
     return (
         "Long prompts dominate",
-        f"Reading prompts took {share:.0%} of the engine's time. A prompt had {computed:,.0f} new tokens on average, "
+        f"Reading prompts took {share:.0%} of the engine's time, and {case.time_share('prefill'):.0%} of the "
+        f"requests' time. A prompt had {computed:,.0f} new tokens on average, "
         f"and {case.share('cached_tokens', 'prompt_tokens'):.0%} of prompt tokens came from the prefix cache.",
         "Shorten the prompts, and put the part they share first so that it is cached. "
         f"A --max-context below {case.info['max_context']:,} refuses the longest ones.",
@@ -172,8 +167,9 @@ def _long_answers(case: Case) -> Words:
     if length < LONG_TOKENS or share < DOMINANT_SHARE:
         return None
     return (
-        "Answers are too long",
-        f"An answer had {length:,.0f} tokens on average, and writing it took {share:.0%} of its time in the engine. "
+        "Long answers dominate",
+        f"An answer had {length:,.0f} tokens on average, and writing took {case.time_share('decode'):.0%} of the "
+        "requests' time. "
         f"{case['cut_off']:,.0f} of {case['answered']:,.0f} ran until their length limit.",
         "Lower max_tokens in the requests, or ask for brief answers. Streaming lets users read from the first token.",
     )
@@ -199,16 +195,17 @@ def _outside_the_engine(case: Case) -> Words:
     share = case.share("outside_s", "request_s")
     if share < DOMINANT_SHARE or case.share("outside_s", "answered") < MIN_EVIDENCE_S:
         return None
+    # Retrieval has its own findings and does not count towards this one, but the bar shows it as validation.
+    shown = case.time_share("receive", "validation", "post_processing", "transmit")
     return (
         "Most time is spent outside the engine",
-        f"Receiving, validating and sending took {share:.0%} of the requests' time.",
+        f"Receiving, validating and sending took {shown:.0%} of the requests' time.",
         "See which stage is long. Receive and transmit wait for the client or the network; "
         "validation grows with the prompt, which --max-context bounds.",
     )
 
 
 CONDITIONS: tuple[tuple[str, Severity, Callable[[Case], Words]], ...] = (
-    ("requests_failing", "problem", _requests_failing),
     ("cache_full", "problem", _cache_full),
     ("swapping", "problem", _swapping),
     ("queue_growing", "problem", _queue_growing),

@@ -1,0 +1,86 @@
+"""The conditions of requests that failed. These also apply to requests that failed before they named a model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tokenmill.telemetry.breakdowns import failure_causes
+from tokenmill.telemetry.diagnosis.words import Severity, Words, counted
+from tokenmill.telemetry.documents import Document
+from tokenmill.telemetry.selection import Selection
+
+# Every server sees a client's mistake now and then. It takes both of these to make a problem.
+INVALID_SHARE = 0.1
+INVALID_REQUESTS = 3
+MAX_CAUSES_NAMED = 3
+
+_FATES = {"timeout": "timed out", "internal": "failed inside the server", "overload": "could not be taken on"}
+
+# An error code has its own remedy or, failing that, its class's.
+_REMEDIES = {
+    "validation": "Correct the requests. Each one's reply says what is wrong with it.",
+    "timeout": "Remove the cause of the delay, or raise --queue-timeout or --request-timeout.",
+    "internal": "The log has the cause of each internal error.",
+    "overload": "Have clients try again after a pause.",
+    "invalid_api_key": "Give the clients the key that --api-key sets.",
+    "model_not_found": "Have the clients name a model that /v1/models lists.",
+    "context_length_exceeded": "Shorten the prompts, or raise --max-context and --kv-cache-tokens.",
+    "body_timeout": "Look at the client or the network: a request's body stopped arriving.",
+    "no_replica": "The log says why no replica was ready.",
+    "replica_lost": "The log says which replica was lost.",
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    requests: int  # all that ended in the window, failed or not
+    causes: Sequence[Document]  # as `failure_causes` gives them
+
+
+def case_of(selection: Selection) -> Case:
+    """A selection of all models gives the failures that belong to no model, as a part of all requests."""
+    (requests,) = selection.execute(f"SELECT count(*) FROM {selection.requests}").fetchone()
+    return Case(requests, failure_causes(selection, only_without_model=selection.model_name is None))
+
+
+def _requests_failing(case: Case) -> Words:
+    # A full queue has its own finding, which knows the queue's settings.
+    causes = [cause for cause in case.causes if cause["outcome"] in _FATES and cause["error_code"] != "queue_full"]
+    if not causes:
+        return None
+    counts = {fate: _count([cause for cause in causes if cause["outcome"] == name]) for name, fate in _FATES.items()}
+    fates = " and ".join(f"{count:,} {fate}" for fate, count in counts.items() if count)
+    evidence = f"Of {counted(case.requests, 'request')}, {fates}: {_listed(causes)}."
+    return "Requests are failing", evidence, _advice(causes)
+
+
+def _requests_invalid(case: Case) -> Words:
+    causes = [cause for cause in case.causes if cause["outcome"] == "validation"]
+    if (count := _count(causes)) < max(INVALID_REQUESTS, INVALID_SHARE * case.requests):
+        return None
+    evidence = f"{count:,} of {counted(case.requests, 'request')} were refused: {_listed(causes)}."
+    return "Requests are refused as invalid", evidence, _advice(causes)
+
+
+def _count(causes: Sequence[Document]) -> int:
+    return sum(cause["count"] for cause in causes)
+
+
+def _listed(causes: Sequence[Document]) -> str:
+    parts = []
+    for cause in causes[:MAX_CAUSES_NAMED]:
+        field = f" in the field {cause['error_param']}" if cause["error_param"] else ""
+        parts.append(f"{cause['count']:,} with {cause['error_code'] or cause['outcome']}{field}")
+    if others := _count(causes[MAX_CAUSES_NAMED:]):
+        parts.append(f"{others:,} with other errors")
+    return ", ".join(parts)
+
+
+def _advice(causes: Sequence[Document]) -> str:
+    remedies = (_REMEDIES.get(cause["error_code"], _REMEDIES[cause["outcome"]]) for cause in causes[:MAX_CAUSES_NAMED])
+    return " ".join(dict.fromkeys(remedies))
+
+
+CONDITIONS: tuple[tuple[str, Severity, Callable[[Case], Words]], ...] = (
+    ("requests_failing", "problem", _requests_failing),
+    ("requests_invalid", "problem", _requests_invalid),
+)
