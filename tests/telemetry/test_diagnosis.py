@@ -58,8 +58,8 @@ def findings(samples=({},), requests=()):
         ),
         (
             [{}],
-            [{}] * 27 + [{"outcome": "validation", "error_code": "invalid_request", "error_param": "tools[2].x"}] * 3,
-            {"requests_invalid": ["3 of 30 requests", "3 with invalid_request in the field tools. "]},
+            [{}] * 57 + [{"outcome": "validation", "error_code": "invalid_request", "error_param": "tools[2].x"}] * 3,
+            {"requests_invalid": ["3 of 60 requests", "3 with invalid_request in the field tools. "]},
         ),
         (
             [{}],
@@ -102,7 +102,7 @@ def test_a_condition_comes_with_its_evidence_and_its_setting(samples, requests, 
         pytest.param([{"prefill_seconds": 1}], [{"prompt_tokens": 1000, "cached_tokens": 992}], id="cached prompts"),
         pytest.param([{"decode_seconds": 1, "decode_bytes": 4 * 10**9}], [{}], id="decode bound by arithmetic"),
         pytest.param([{}], [{"outcome": "validation", "receive_s": 3}], id="a client's mistake"),
-        pytest.param([{}], [{}] * 28 + [{"outcome": "validation"}] * 3, id="a few mistakes among many requests"),
+        pytest.param([{}], [{}] * 58 + [{"outcome": "validation"}] * 3, id="a few mistakes among many requests"),
     ],
 )
 def test_a_healthy_model_gets_no_finding(samples, requests):

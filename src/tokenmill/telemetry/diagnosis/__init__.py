@@ -1,4 +1,4 @@
-"""Says in plain words why a model is slow or fails: each condition with its evidence and the setting to change. Internal."""
+"""Says in plain words why requests are slow or fail: each condition with its evidence and its remedy. Internal."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass

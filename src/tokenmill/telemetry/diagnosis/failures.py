@@ -9,7 +9,7 @@ from tokenmill.telemetry.documents import Document
 from tokenmill.telemetry.selection import Selection
 
 # Every server sees a client's mistake now and then. It takes both of these to make a problem.
-INVALID_SHARE = 0.1
+INVALID_SHARE = 0.05
 INVALID_REQUESTS = 3
 MAX_CAUSES_NAMED = 3
 
