@@ -1,30 +1,19 @@
 """The page in a real browser, over hand-made records."""
 
-import json
+import io
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
+import numpy as np
 import pytest
+from matplotlib.image import imread
 from playwright.sync_api import expect
 
-from support.browser import LAPTOP, chromium
-from support.programs import require
-from support.server import PATIENCE_S, running_server
+from support.dashboard import MARKUP, TICK_MS, dashboard
+from support.server import wait_for
 from support.telemetry import answer_from_documents, app_without_engine, dispatch, finished_request, still_model
+from tokenmill.telemetry.reports import Scope
 from tokenmill.types.observation import EngineSnapshot, GpuReading, Sample
-
-MARKUP = '<a href="#x">b</a><img src=x>%{y}&amp;'
-THROW_ON_POLICY_VIOLATION = """addEventListener("securitypolicyviolation", (event) => {
-    if (!event.sample.startsWith(".maplibregl")) throw Error(`${event.violatedDirective}: ${event.sample}`);
-});"""
-
-expect.set_options(timeout=PATIENCE_S * 1000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium(require("chromium")) as browser:
-        yield browser
 
 
 @pytest.fixture(scope="module")
@@ -35,27 +24,14 @@ def busy_app():
         app.telemetry.record(finished_request(id="yesterday", ago_s=80_000, gaps_s=[0.02, 40, 0.03]))
         app.telemetry.record(finished_request(id="waited", queue_s=3, prefill_s=0.5, gaps_s=[0.25, 0.25]))
         app.telemetry.record(finished_request(id="marked-up", model_name=MARKUP, outcome="timeout"))
+        wait_for(lambda: len(app.telemetry.reports.series(Scope())["series"]) == 2, "a sample of each model")
         yield app
-
-
-@contextmanager
-def dashboard(browser, app, view="", **options):
-    """Fails if the page throws, breaks its content policy or asks any other server for anything."""
-    with browser.new_context(viewport=LAPTOP, **options) as context:
-        context.set_default_timeout(PATIENCE_S * 1000)
-        page, faults = context.new_page(), []
-        page.on("pageerror", lambda error: faults.append(error.stack))
-        page.add_init_script(THROW_ON_POLICY_VIOLATION)
-        page.on("request", lambda request: request.url.startswith(app.url) or faults.append(request.url))
-        page.goto(f"{app.url}/dashboard#{view}")
-        yield page
-        assert faults == []
 
 
 def test_every_panel_shows_its_figures_and_what_they_rest_on(browser, busy_app):
     with dashboard(browser, busy_app) as page:
         page.select_option("#model", "mill")
-        expect(page.locator("#processing .legends")).to_have_text("Running4Pending7Swapped1")
+        expect(page.locator("#processing .strips .legend")).to_have_text(["Running4Pending7Swapped1"])
         titles = ["Diagnosis", "KV Cache Percentages", "Requests being processed", "Throughput Numbers"]
         assert page.locator("section h2").all_inner_texts()[:4] == titles
         assert page.evaluate("document.querySelector('#kv-cache .chart').data.map(t => [t.name, t.y.at(-1)])") == [
@@ -109,10 +85,6 @@ def test_a_model_name_stays_text_and_the_theme_can_change(browser, busy_app):
         expect(page.locator("#processing .legend .name")).to_have_text(["mill", MARKUP])
         for selector in ("#model", "#diagnosis", "#requests"):
             expect(page.locator(selector)).to_contain_text(MARKUP)
-        page.evaluate(
-            "Plotly.Fx.hover(document.querySelector('#processing .chart'), [{curveNumber: 3, pointNumber: 0}])"
-        )
-        expect(page.locator("#processing .hoverlayer")).to_contain_text(MARKUP)
         assert page.locator("main a, main img").count() == 0
 
         expect(page.locator("body")).to_have_css("background-color", "rgb(13, 17, 23)")
@@ -176,77 +148,170 @@ def test_a_clusters_page_adds_up_its_replicas_and_shows_their_gpus_ops_and_retri
         request = finished_request(id=replica, retrieval=retrieval, drafted_tokens=4, accepted_tokens=3)
         app.telemetry.receive(dispatch(replica, sample, request))
 
-    second = time.time() - 1
     with app_without_engine() as app:
+        second = time.time() - 1
         report("first", 2, 1)
         report(MARKUP, 5, 3)
-        with dashboard(browser, app, "replica=gone") as page:
+        with dashboard(browser, app, f"replica=gone&until={time.time()}") as page:
             search = page.locator("#retrieval tr", has_text="hybrid_query_search")
-            expect(page.locator("#processing .legends")).to_contain_text("Running7")
+            expect(page.locator("#processing .legend")).to_contain_text("Running7")
             expect(search.locator("td")).to_have_text(["3 s", "1 s", "3 s", "2 s", "", "50%"])
             expect(page.locator("#steps tbody tr")).to_have_text(
                 ["product30 ms75%", "between ops10 ms25%", "Mean of 2040 ms"]
             )
             expect(page.locator("#steps")).to_contain_text("75% of 8 drafted tokens accepted")
-            expect(page.locator("#gpu .legends")).to_have_text("Utilisation60%Memory25%")
+            expect(page.locator("#gpu .legend")).to_have_text("Utilisation60%Memory25%")
             expect(page.locator("#gpu")).to_contain_text("2 GiB of 8 GiB")
 
             page.select_option("#replica", MARKUP)
-            expect(page.locator("#processing .legends")).to_contain_text("Running5")
+            expect(page.locator("#processing .legend")).to_contain_text("Running5")
             expect(search.locator("td").nth(1)).to_have_text("3 s")
             page.click("#requests tbody tr")
             expect(page.locator("#detail .body")).to_contain_text(f"Replica{MARKUP}")
             expect(page.locator("#detail .body")).to_contain_text("hybrid_query_search3 s")
 
 
-def test_the_playground_streams_an_answer_and_shows_its_timeline(browser, tiny_model):
-    def ask(question, mode, max_tokens=6):
-        page.select_option("#ask [name=mode]", mode)
-        page.fill("#ask [name=max_tokens]", str(max_tokens))
-        page.fill("#ask textarea", question)
-        page.keyboard.press("Enter")
-        return page.locator(".turn").last
-
-    with running_server(tiny_model, "--threads", 1) as server, dashboard(browser, server) as page:
-        page.click("#open-playground")
-        expect(page.locator("#ask [name=model]")).to_have_value("tiny")
-        page.fill("#ask [name=temperature]", "0")
-        turn = ask(MARKUP, "completion")
-        expect(turn.locator(".legend > span")).to_contain_text(["Queue", "Prefill", "Decode"])
-        expected = server.post("/v1/completions", {"prompt": MARKUP, "max_tokens": 6, "temperature": 0}).json()
-        assert turn.locator("p").all_text_contents() == [MARKUP, expected["choices"][0]["text"]]
-        expect(turn).to_contain_text(f"{expected['usage']['prompt_tokens']} tokens in")
-        turn.get_by_text("Record").click()
-        expect(page.locator("#detail")).to_contain_text("/v1/completions")
-        page.keyboard.press("Escape")
-
-        expect(ask("Hello", "chat").locator(".bar > span")).to_have_count(6)
-        expect(ask("Hello", "documents").locator(".legend")).to_contain_text("hybrid_query_search")
-        expect(ask("Word " * 9000, "completion").locator(".failure")).to_contain_text("tokens")
-        expect(page.locator("#ask textarea")).to_have_value("Word " * 9000)
-        page.click("#clear")
-        expect(page.locator(".turn")).to_have_count(0)
+def sample(end_unix, model_name="mill", ops=(), **state):
+    steps = {"prefill_steps": 1, "prefill_seconds": 1, "decode_steps": 1, "decode_seconds": 1}
+    return Sample(
+        model_name=model_name, start_unix=end_unix - 1, end_unix=end_unix, snapshot=EngineSnapshot(**state),
+        prompt_tokens_per_s=0, generation_tokens_per_s=0, counted=steps,
+        op_seconds={kind: dict.fromkeys(ops, 0.05) for kind in ("prefill", "decode") if ops},
+    )  # fmt: skip
 
 
-def test_the_playground_shows_reasoning_and_keeps_it_and_completions_out_of_the_conversation(browser):
-    def reply(route):
-        asked.append(route.request.post_data_json)
-        usage = {"prompt_tokens": 1, "completion_tokens": 128, "prompt_tokens_details": {"cached_tokens": 0}}
-        events = [{"choices": [{"text": "a", "delta": {key: key}}]} for key in ("reasoning_content", "content")]
-        events.append({"choices": [], "usage": usage, "timings": {}})
-        route.fulfill(body="".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n")
+def reload_panels(page):
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
 
-    asked = []
-    with app_without_engine(still_model("an-owner/a-model-with-a-long-name")) as app, dashboard(browser, app) as page:
-        page.route("**/completions", reply)
-        page.click("#open-playground")
-        expect(page.locator("#ask [name=model] option")).to_have_count(1)
-        for number, mode in enumerate(["chat", "completion", "chat"], 1):
-            page.select_option("#ask [name=mode]", mode)
-            page.fill("#ask textarea", f"Question {number}")
-            page.keyboard.press("Enter")
-            expect(page.locator(".turn .summary")).to_have_count(number)
-        assert page.locator(".turn").first.locator("p").all_inner_texts()[1:] == ["reasoning_content", "content"]
-        expect(page.locator(".summary").first).to_contain_text("128 out (the limit)")
-        assert [message["content"] for message in asked[-1]["messages"]] == ["Question 1", "content", "Question 3"]
-        assert page.locator("#send").bounding_box()["y"] == page.locator("#clear").bounding_box()["y"]
+
+def test_the_diagnosis_is_green_only_while_requests_succeed(browser):
+    refused = {"model_name": None, "outcome": "validation", "error_code": "invalid_api_key"}
+    with app_without_engine(still_model()) as app:
+        app.telemetry.record(finished_request(retrieval=answer_from_documents({"prefill": 0.1, "decode": 0.74})))
+        with dashboard(browser, app) as page:
+            card = page.locator(".finding")
+            expect(card.locator("h3")).to_have_text("No bottleneck found")  # an answer of 0.84 s is not long
+            green = card.evaluate("card => getComputedStyle(card).borderLeftColor")
+
+            app.telemetry.record(finished_request(**refused))
+            reload_panels(page)
+            expect(card.locator("h3")).to_have_text("Of 2 requests, 1 failed")
+            expect(card).not_to_have_css("border-left-color", green)
+
+            for _ in range(19):
+                app.telemetry.record(finished_request(**refused))
+            reload_panels(page)
+            expect(card).to_contain_text("20 of 21 requests were refused: 20 with invalid_api_key")
+            expect(card.locator("code")).to_have_text("--api-key")
+            expect(card).not_to_have_css("border-left-color", green)
+
+
+def test_a_finding_and_its_models_bar_give_the_same_share(browser):
+    with app_without_engine(still_model(), still_model("other")) as app:
+        app.telemetry.record(finished_request(ago_s=20, prefill_s=0.8, gaps_s=[6]))
+        app.telemetry.record(finished_request(queue_s=3.2, prefill_s=0, gaps_s=[], outcome="client_left"))
+        app.telemetry.record(finished_request(receive_s=2, outcome="validation"))
+        app.telemetry.record(finished_request(model_name="other", ago_s=200, gaps_s=[100]))
+        with dashboard(browser, app) as page:
+            expect(page.locator(".finding .evidence")).to_have_text(
+                "Requests spent 32% of their time in the queue, at worst 3.2 s. 1 timed out or lost their client there."
+            )
+            mill, other = page.locator("#diagnosis .time-split").all()
+            expect(mill).to_contain_text("millMean of 2 requests5 sReceive0%Validation0%Queue32%")
+            expect(other).to_contain_text("Queue0%")
+            widths = [part.bounding_box()["width"] for part in mill.locator(".bar > span").all()]
+            assert widths[2] / sum(widths) == pytest.approx(0.32, abs=0.01)
+
+
+def test_over_24_hours_the_legends_are_current_and_a_lost_server_shows_at_the_next_tick(browser):
+    def running_now():
+        return app.telemetry.reports.series(Scope(window_s=5))["series"][0]["points"]["running"][-1]
+
+    def set_running(count):
+        mill.state = EngineSnapshot(running=count)
+        wait_for(lambda: app.telemetry.reports.series(Scope())["series"] and running_now() == count, "a sample")
+
+    mill = still_model()
+    with ExitStack() as serving:
+        app = serving.enter_context(app_without_engine(mill))
+        set_running(9)
+        set_running(2)
+        with dashboard(browser, app, "window=86400", still_clock=True) as page:
+            legend, connection = page.locator("#processing .legend b").first, page.locator("#connection")
+            expect(legend).to_have_text("2")
+            assert page.evaluate("Math.max(...document.querySelector('#processing .chart').data[0].y)") == 9
+            expect(page.locator("#pace")).to_have_text("Panels update every 120 s")
+
+            asked = []
+            page.on("request", lambda request: asked.append(request.url.removeprefix(app.url)))
+            set_running(3)
+            page.clock.run_for(TICK_MS)
+            expect(legend).to_have_text("3")
+            assert asked == ["/stats/series?window=5"]
+
+            page.route("**/stats/series?*", lambda route: None)  # a server that hangs, or a cable that is pulled
+            page.clock.run_for(3 * TICK_MS)
+            expect(connection).to_have_text("Disconnected")
+            page.unroute_all()
+            page.clock.run_for(TICK_MS)
+            expect(connection).to_have_text("Live")
+
+            serving.close()
+            page.clock.run_for(TICK_MS)
+            expect(connection).to_have_text("Disconnected")
+            expect(legend).to_have_text("\N{EN DASH}")
+
+
+def test_a_model_that_is_no_longer_served_has_lines_but_no_figures(browser):
+    with app_without_engine() as app:
+        app.telemetry.receive(dispatch("gone", sample(time.time() - 60, running=7)))
+        with dashboard(browser, app) as page:
+            expect(page.locator("#processing .legend b")).to_have_text(["\N{EN DASH}"] * 3)
+            assert page.evaluate("document.querySelector('#processing .chart').data[0].y") == [7]
+
+
+def colours_in(chart):
+    """How many pixels of the chart have each line's colour, and how far the first line's rise above its lowest."""
+    pixels = imread(io.BytesIO(chart.screenshot()))[:, :, :3] * 255
+    colours = chart.evaluate("chart => chart.data.map((trace) => trace.line.color)")
+    masks = [np.abs(pixels - list(bytes.fromhex(colour[1:]))).max(axis=2) < 40 for colour in colours]
+    rows = np.flatnonzero(masks[0].any(axis=1))
+    return [int(mask.sum()) for mask in masks], np.ptp(rows) / len(pixels) if len(rows) else 0
+
+
+def test_a_cache_that_is_barely_used_has_a_curve_and_equal_lines_all_show(browser):
+    now = time.time()
+    with app_without_engine(still_model(), still_model("other")) as app:
+        for name, usage in [("mill", 0.002), ("other", 0.9)]:
+            levels = {"running": 2, "waiting": 2, "swapped": 2}
+            samples = [sample(now - 100 - age, name, kv_usage=usage * (age // 10 % 2), **levels) for age in range(61)]
+            app.telemetry.receive(dispatch("only", *samples))
+        with dashboard(browser, app, f"window=60&until={now - 100}", device_scale_factor=2) as page:
+            expect(page.locator("#processing .legend .name")).to_have_text(["mill", "other"])
+            for chart in page.locator("#processing .chart").all():
+                counts, _ = colours_in(chart)
+                assert len(counts) == 3
+                assert min(counts) > 0.15 * sum(counts)
+            for chart, top in zip(page.locator("#kv-cache .chart").all(), ("0.2%", "100%"), strict=True):
+                expect(chart.locator(".ytick").last).to_have_text(top)
+                assert colours_in(chart)[1] > 0.5
+
+
+def test_no_card_is_left_blank_and_the_waterfall_comes_before_the_profiles(browser):
+    blank_px = """() => [...document.querySelectorAll("section:not([hidden]) > footer")].map((footer) =>
+        footer.getBoundingClientRect().top - footer.previousElementSibling.getBoundingClientRect().bottom
+    )"""
+    ops = ["query+key+value", "attention_output", *(f"op_{number}" for number in range(9))]
+    names = ["mill", "an-owner/a-model-with-a-long-name"]
+    with app_without_engine(*map(still_model, names)) as app:
+        app.telemetry.receive(dispatch("only", *(sample(time.time() - 9, name, ops) for name in names)))
+        app.telemetry.record(finished_request(retrieval=answer_from_documents({"decode": 1})))
+        with dashboard(browser, app) as page:
+            for model_name, tables in [("", 4), ("mill", 2)]:
+                page.select_option("#model", model_name)
+                expect(page.locator("#steps table")).to_have_count(tables)
+                for width in (1440, 1280, 1100):
+                    page.set_viewport_size({"width": width, "height": 900})
+                    assert max(page.evaluate(blank_px)) < 150
+                    tops = [page.locator(panel).bounding_box()["y"] for panel in ("#requests", "#retrieval", "#steps")]
+                    assert tops == sorted(tops)

@@ -1,11 +1,12 @@
 """Serves the dashboard's files. They hold no data and need no key: the page asks `/stats`. Internal."""
 
+import re
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 from starlette.requests import Request
-from starlette.responses import FileResponse, RedirectResponse, Response
+from starlette.responses import FileResponse, HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 from tokenmill.server.failures import HttpError
@@ -13,11 +14,11 @@ from tokenmill.server.failures import HttpError
 _STATIC = Path(__file__).parent / "static"
 
 # Stated here, since some systems' tables give `.js` a type that browsers refuse for modules.
-_MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 
 # Plotly adds an empty style element and fills it through the CSS object model. This is the hash of nothing.
-# It also tries to add styles for maps, which stay blocked: the page draws none.
 _EMPTY_STYLE = "'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='"
+_BUNDLED_STYLE_ID = re.compile(rb'document\.getElementById\("([0-9a-f]{64})"\)')
 _HEADERS = {
     "Content-Security-Policy": (
         f"default-src 'none'; script-src 'self'; style-src 'self' {_EMPTY_STYLE} 'report-sample'; "
@@ -29,8 +30,8 @@ _HEADERS = {
 }
 
 
-def page(request: Request) -> Response:
-    return _file(request, "index.html")
+def page(_: Request) -> Response:
+    return HTMLResponse(_page(), headers=_HEADERS)
 
 
 def page_with_slash(_: Request) -> Response:
@@ -38,16 +39,24 @@ def page_with_slash(_: Request) -> Response:
 
 
 def asset(request: Request) -> Response:
-    return _file(request, request.path_params["name"])
-
-
-def _file(request: Request, name: str) -> Response:
-    if not (path := _files().get(name)):
+    if not (path := _files().get(request.path_params["name"])):
         raise HttpError(404, "not_found", "The dashboard has no such file.")
     response = FileResponse(path, headers=_HEADERS, media_type=_MEDIA_TYPES[path.suffix], stat_result=path.stat())
     if request.headers.get("if-none-match") == response.headers["etag"]:
         return Response(status_code=304, headers=_HEADERS)
     return response
+
+
+@cache
+def _page() -> str:
+    """Plotly adds a style sheet for maps unless an element has the sheet's id, which changes with Plotly's version.
+
+    The content policy would block that sheet and log an error. The page draws no map, so it claims the id instead.
+    """
+    script = _files().get("plotly.min.js")
+    ids = _BUNDLED_STYLE_ID.findall(script.read_bytes()) if script else []
+    claims = "".join(f'<template id="{each.decode()}"></template>' for each in ids)
+    return (_STATIC / "index.html").read_text(encoding="utf-8").replace("</head>", f"{claims}</head>")
 
 
 @cache

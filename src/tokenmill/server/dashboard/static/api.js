@@ -16,9 +16,9 @@ export const hasKey = () => sessionStorage.getItem(KEY_ITEM) !== null;
 export const setKey = (key) => sessionStorage.setItem(KEY_ITEM, key);
 
 /** Throws a Refusal if the server says no, and another error if it cannot be reached. */
-export async function get(path, parameters = {}) {
+export async function get(path, parameters = {}, timeoutMs = TIMEOUT_MS) {
   const query = new URLSearchParams(Object.entries(parameters).filter(([, value]) => value));
-  return (await call(`${path}?${query}`, { signal: AbortSignal.timeout(TIMEOUT_MS) })).json();
+  return (await call(`${path}?${query}`, { signal: AbortSignal.timeout(timeoutMs) })).json();
 }
 
 /** Posts a request for a stream. Gives its id and its events, which throw as `get` does. */

@@ -1,21 +1,21 @@
-// The panels over time. A colour stands for a quantity, and a kind of line for a model.
+// The panels over time. Each model has a strip of its own, with its own scale, so that none hides or flattens another.
 
 import { showCaption } from "./caption.js";
-import { fill, find, h, shortName } from "./dom.js";
-import { bytes, counted, number, percent } from "./format.js";
-import { asLabel, colour, plot } from "./plot.js";
+import { emptyState, fill, find, h, shortName } from "./dom.js";
+import { bytes, counted, instant, number, percent } from "./format.js";
+import { colour, plot } from "./plot.js";
 
-const DASHES = [
-  ["solid", "solid"],
-  ["dot", "dotted"],
-  ["dash", "dashed"],
-]; // in plotly's words, and in CSS's
+// A strip's lines, in the order of drawing. Where two are equal, the earlier shows through the gaps of the later.
+// A line of one point is a dot, and there the earlier shows around the later.
+const STROKES = [
+  { dash: "solid", css: "solid", dotPx: 12 },
+  { dash: "7px,5px", css: "dashed", dotPx: 8 },
+  { dash: "2px,5px", css: "dotted", dotPx: 4 },
+];
+const PERCENT_AXIS_ENDS = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100];
 const DAY_S = 86_400;
 
-const PERCENTAGES = {
-  format: (value) => percent(value === null ? null : value / 100),
-  axes: () => ({ yaxis: { range: [0, 104], dtick: 25, ticksuffix: "%" } }),
-};
+const formatPercent = (value) => percent(value == null ? null : value / 100);
 
 const CHARTS = [
   {
@@ -25,11 +25,13 @@ const CHARTS = [
       { key: "cpu_kv_cache_percent", label: "CPU", tone: "pink" },
     ],
     merged: "peak",
-    ...PERCENTAGES,
+    format: formatPercent,
+    // Ordinary traffic fills a percent or so of a large pool, which an axis up to 100% would show as nothing.
+    axes: ([peak]) => ({ yaxis: percentAxis(PERCENT_AXIS_ENDS.find((end) => peak > 0 && end >= peak) ?? 100) }),
     note: ({ workload }) =>
-      workload.setups.some((setup) => setup.gpus > 0)
+      (workload.setups.some((setup) => setup.gpus > 0)
         ? "GPU: the pool on the card. CPU: the cache in host memory, and the swap pool."
-        : "No GPU: “GPU” is the primary pool, in RAM; “CPU” the swap pool.",
+        : "No GPU: “GPU” is the primary pool, in RAM; “CPU” the swap pool.") + " The axis follows the peak.",
   },
   {
     panel: "#processing",
@@ -40,7 +42,7 @@ const CHARTS = [
     ],
     merged: "peak",
     shape: "vh",
-    axes: ([left]) => ({ yaxis: { range: [0, Math.max(4, left) * 1.08], dtick: left <= 5 ? 1 : undefined } }),
+    axes: ([left]) => ({ yaxis: { range: upTo(Math.max(2, left)), dtick: left <= 4 ? 1 : undefined } }),
     note: () => "Pending: waiting for a place. Swapped: in the swap pool.",
   },
   {
@@ -51,7 +53,7 @@ const CHARTS = [
     ],
     merged: "mean",
     axes: ([left, right]) => ({ yaxis: rateAxis(left, "blue"), yaxis2: rateAxis(right, "teal") }),
-    note: () => "Left axis: generation. Right axis: prompt tokens not cached.",
+    note: () => "Tokens per second. Left axis: generation. Right axis: prompt tokens not cached.",
   },
   {
     panel: "#gpu",
@@ -61,7 +63,8 @@ const CHARTS = [
     ],
     isFor: ({ points }) => points.gpu_memory_total_bytes.some(Boolean),
     merged: "mean utilisation and peak memory",
-    ...PERCENTAGES,
+    format: formatPercent,
+    axes: () => ({ yaxis: percentAxis(100) }),
     note: (_, series) => `Memory of all processes on the cards: ${series.map(lastGpuMemory).join(", ")}.`,
   },
 ];
@@ -83,19 +86,52 @@ export function showCharts(stats, history) {
     const series = history.series.filter(chart.isFor ?? Boolean).map(withGpuMemoryPercent);
     find(chart.panel).hidden = Boolean(chart.isFor) && !series.length;
     if (find(chart.panel).hidden) continue;
-    const traces = series.flatMap((model, index) =>
-      chart.lines.map((line) => trace(chart, line, model, index, series)),
-    );
-    const peaks = [undefined, "y2"].map((axis) => Math.max(0, ...traces.flatMap((t) => (t.yaxis === axis ? t.y : []))));
-    const message = series.length ? null : "No samples in this range";
-    fill(
-      `${chart.panel} .legends`,
-      series.map((model, index) => legend(chart, model, index, series)),
-    );
-    plot(find(`${chart.panel} .chart`), traces, { xaxis, message, ...chart.axes(peaks) });
+    const strips = stripsFor(chart, series);
+    series.forEach((model, index) => {
+      const traces = chart.lines.map((line, order) => trace(chart, line, STROKES[order], model.points));
+      const peakOn = (axis) => Math.max(0, ...traces.flatMap(({ yaxis, y }) => (yaxis === axis ? y : [])));
+      plot(strips[index].querySelector(".chart"), traces, { xaxis, ...chart.axes([peakOn(undefined), peakOn("y2")]) });
+    });
     const merging = point_seconds > 1 ? `, ${chart.merged} per ${number(point_seconds)} s` : "";
     showCaption(chart.panel, stats, samples + merging, chart.note(stats, series));
   }
+}
+
+/**
+ * Fills the legends from the newest of the samples in `latest`. The last point of a long range will not do, since it
+ * holds the peak of many minutes. Without a sample, as when the server or the model is gone, a legend has no figure.
+ */
+export function showLatest(latest) {
+  const series = latest?.series.map(withGpuMemoryPercent) ?? [];
+  for (const { panel, lines, format = number } of CHARTS) {
+    fill(`${panel} .moment`, series.length > 0 && `at ${instant(latest.window.end_unix)}`);
+    for (const strip of find(panel).querySelectorAll(".strip")) {
+      const points = series.find(({ model_name }) => model_name === strip.modelName)?.points;
+      strip.querySelectorAll(".legend b").forEach((figure, line) => {
+        figure.textContent = format(points?.[lines[line].key].at(-1));
+      });
+    }
+  }
+}
+
+/** Keeps the strips while the models stay the same, so that Plotly need only redraw them. */
+function stripsFor({ panel, lines }, series) {
+  const holder = find(`${panel} .strips`);
+  const [shown, names] = [[...holder.querySelectorAll(".strip")], series.map(({ model_name }) => model_name)];
+  if (names.length && JSON.stringify(names) === JSON.stringify(shown.map((strip) => strip.modelName))) return shown;
+  for (const strip of shown) Plotly.purge(strip.querySelector(".chart"));
+  const strips = names.map((modelName) =>
+    h("div.strip", { modelName }, legend(lines, names.length > 1 && modelName), h("div.chart")),
+  );
+  holder.replaceChildren(...(strips.length ? strips : [emptyState("No samples in this range.")]));
+  return strips;
+}
+
+function legend(lines, modelName) {
+  const entries = lines.map(({ label, tone }, order) =>
+    h("span", h("i.stroke", { tone, style: { borderTopStyle: STROKES[order].css } }), label, h("b")),
+  );
+  return h("div.legend", modelName && shortName(modelName), entries);
 }
 
 function withGpuMemoryPercent(model) {
@@ -109,7 +145,7 @@ function lastGpuMemory({ points }) {
   return `${last("gpu_memory_used_bytes")} of ${last("gpu_memory_total_bytes")}`;
 }
 
-function trace(chart, { key, label, tone, area, yaxis }, { model_name, points }, index, series) {
+function trace(chart, { key, label, tone, area, yaxis }, { dash, dotPx }, points) {
   const x = [];
   const y = [];
   points.end_unix.forEach((end, point) => {
@@ -120,35 +156,28 @@ function trace(chart, { key, label, tone, area, yaxis }, { model_name, points },
     x.push(toDate(end));
     y.push(points[key][point]);
   });
-  const isAlone = series.length === 1;
   return {
     x,
     y,
     yaxis,
-    name: isAlone ? label : `${label}, ${asLabel(model_name)}`,
+    name: label,
     mode: x.length > 1 ? "lines" : "markers",
-    line: { color: colour(tone), width: 1.6, dash: DASHES[index % DASHES.length][0], shape: chart.shape },
-    fill: area && isAlone && !y.includes(null) ? "tozeroy" : "none",
+    line: { color: colour(tone), width: 1.8, dash, shape: chart.shape },
+    marker: { size: dotPx },
+    cliponaxis: false,
+    fill: area && !y.includes(null) ? "tozeroy" : "none",
     fillcolor: `${colour(tone)}1f`,
-    hoverlabel: { namelength: -1 },
   };
 }
 
-/** Each line's name, with its last value. */
-function legend({ lines, format = number }, { model_name, points }, index, series) {
-  const style = { borderTopStyle: DASHES[index % DASHES.length][1] };
-  return h(
-    "div.legend",
-    series.length > 1 && shortName(model_name),
-    lines.map(({ key, label, tone }) =>
-      h("span", h("i.stroke", { tone, style }), label, h("b", format(points[key].at(-1)))),
-    ),
-  );
-}
+/** With room below zero, so that a line at zero is drawn whole and apart from the time axis. */
+const upTo = (peak) => [-0.04 * peak, 1.06 * peak];
+
+const percentAxis = (end) => ({ range: upTo(end), dtick: end / 2, ticksuffix: "%", hoverformat: ".3~r" });
 
 function rateAxis(peak, tone) {
   return {
-    range: [0, Math.max(10, peak) * 1.08],
+    range: upTo(Math.max(10, peak)),
     tickformat: "~s",
     hoverformat: ",.1f",
     tickfont: { color: colour(tone) },

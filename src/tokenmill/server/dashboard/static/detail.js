@@ -10,14 +10,15 @@ import { STAGES, outcomePill, stageBar, stageLegend } from "./stages.js";
 export function setUpSearch() {
   find("#search").onsubmit = (event) => {
     event.preventDefault();
-    openRequest(find("#request-id").value.trim());
+    const typed = find("#request-id").value.trim();
+    openRequest(typed.replace(/^(…|\.{3})\s*(?=.)/, "")); // the waterfall shows a short id behind an ellipsis
   };
 }
 
 export async function openRequest(id) {
   const request = await get(`stats/requests/${encodeURIComponent(id)}`).catch((error) => error);
   const failure = request instanceof Refusal ? request.message : "The server does not answer.";
-  fill("#detail-title", id);
+  fill("#detail-title", request.id ?? id);
   fill("#detail .body", request instanceof Error ? emptyState(failure) : describe(request));
   const gaps = request.gaps_ms ?? [];
   find("#detail .chart").hidden = !gaps.length;
@@ -27,7 +28,9 @@ export async function openRequest(id) {
 
 function describe(request) {
   const facts = {
-    Outcome: [outcomePill(request), ` ${request.status} ${request.error_code ?? request.finish_reason ?? ""}`],
+    Outcome: outcomePill(request),
+    Status: `${request.status} ${(request.error_code ? request.outcome : request.finish_reason) ?? ""}`,
+    ...(request.error_param && { "Field at fault": request.error_param }),
     Model: request.model_name ?? "–",
     ...(request.replica && { Replica: request.replica }),
     Route: request.route,

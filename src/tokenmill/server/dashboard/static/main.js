@@ -1,7 +1,7 @@
 // Polls the server and hands its answers to the panels.
 
 import { Refusal, get, hasKey } from "./api.js";
-import { showCharts } from "./charts.js";
+import { showCharts, showLatest } from "./charts.js";
 import { askForKey, changeView, currentView, setUpControls, showChoices } from "./controls.js";
 import { setUpSearch } from "./detail.js";
 import { showDiagnosis } from "./diagnosis.js";
@@ -13,25 +13,45 @@ import { showRetrieval } from "./retrieval.js";
 import { showSteps } from "./steps.js";
 import { showRequests } from "./waterfall.js";
 
-const MIN_POLL_S = 5;
+const TICK_S = 5;
+const TICK_TIMEOUT_MS = 10_000;
 const MAX_POLL_S = 120;
 const WATERFALL_ROWS = 25;
 
 let timer;
-let latestRefresh = 0;
+let latestTick = 0;
+let panelsDueMs = 0;
 
-async function refresh() {
+function refresh() {
+  panelsDueMs = 0;
+  tick();
+}
+
+/**
+ * Every tick asks for the last few samples, which costs the server next to nothing. That keeps "Live" and the legends
+ * true at any range. The panels cost more, and are fetched only when they are due.
+ */
+async function tick() {
   clearTimeout(timer);
   if (document.hidden) return;
-  const thisRefresh = ++latestRefresh;
+  const thisTick = ++latestTick;
   const view = currentView();
   const answers = await ask(view).catch((error) => error);
-  if (thisRefresh !== latestRefresh) return; // the user has asked for something else meanwhile
-  const waitS = answers instanceof Error ? showFailure(answers) : show(view, answers);
-  if (waitS) timer = setTimeout(refresh, waitS * 1000);
+  if (thisTick !== latestTick) return; // the user has asked for something else meanwhile
+  let goesOn = !view.until; // a view of the past does not change
+  if (answers instanceof Error) {
+    panelsDueMs = 0;
+    goesOn = showFailure(answers);
+  } else if (answers.stats) {
+    show(view, answers);
+  }
+  showLatest(answers.latest);
+  if (goesOn) timer = setTimeout(tick, TICK_S * 1000);
 }
 
 async function ask({ model_name, replica, window, until, order, outcome }) {
+  const latest = await get("stats/series", { model_name, replica, until, window: TICK_S }, TICK_TIMEOUT_MS);
+  if (performance.now() < panelsDueMs) return { latest };
   const stats = await get("stats", { model_name, replica, window, until });
   const sameWindow = { model_name, replica, window, until: stats.window.end_unix };
   const [history, listing] = await Promise.all([
@@ -42,13 +62,15 @@ async function ask({ model_name, replica, window, until, order, outcome }) {
       throw error;
     }),
   ]);
-  return { stats, history, listing };
+  return { latest, stats, history, listing };
 }
 
-/** Gives the seconds until the next refresh, or nothing if the view will not change. */
 function show(view, { stats, history, listing }) {
   const isLive = !view.until;
   showConnection(isLive ? "Live" : "History", isLive ? "good" : "muted", { banner: stats.history.problem });
+  const waitS = pollSeconds(stats);
+  panelsDueMs = performance.now() + (waitS - TICK_S) * 1000; // the first tick after that is the last one in time
+  fill("#pace", isLive && waitS >= 2 * TICK_S && `Panels update every ${Math.round(waitS)} s`);
   showChoices(stats);
   showDiagnosis(stats);
   showLatency(stats);
@@ -58,41 +80,41 @@ function show(view, { stats, history, listing }) {
   showSteps(stats);
   showRequests(stats, listing, view.order);
   showCharts(stats, history);
-  return isLive && pollSeconds(stats);
 }
 
 /** The more an answer rests on, the more it costs the server and the less it changes. */
 function pollSeconds({ window, requests, latency_ms }) {
   const byWork = Math.max(window.seconds / 100, requests.total / 200, latency_ms.inter_token.count / 50_000);
-  return Math.min(MAX_POLL_S, Math.max(MIN_POLL_S, byWork));
+  return Math.min(MAX_POLL_S, Math.max(TICK_S, byWork));
 }
 
-/** Gives the seconds until the next try, or nothing if only the user can help. */
+/** Gives whether to try again, which is of no use if only the user can help. */
 function showFailure(error) {
   if (error.status === 401) {
     const reason = hasKey() ? "The server refused that key. Try again." : "Enter its API key or its admin key.";
     const button = h("button", { onclick: () => askForKey(reason) }, "Enter the key");
     showConnection("Locked", "amber", { banner: ["This server needs a key. ", button], stale: true });
     askForKey(reason);
-    return null;
+    return false;
   }
   if (["model_name", "replica"].includes(error.param)) {
     changeView({ [error.param]: "" }); // an old link, to one that is gone
-    return null;
+    return false;
   }
   if (error.status === 400) {
     showConnection("Bad address", "amber", { banner: error.message, stale: true });
-    return null;
+    return false;
   }
   const cause = error instanceof Refusal ? error.message : "The server does not answer.";
   const banner = `${cause} The panels show its last answer, and the page keeps trying.`;
   showConnection("Disconnected", "bad", { banner, stale: true });
-  return MIN_POLL_S;
+  return true;
 }
 
 function showConnection(state, tone, { banner, stale = false }) {
   fill("#connection", state);
   setTone(find("#connection"), tone);
+  fill("#pace");
   fill("#banner", banner);
   find("#banner").hidden = !banner;
   find("main").classList.toggle("stale", stale);

@@ -3,7 +3,9 @@
 import { showCaption } from "./caption.js";
 import { emptyState, fill, h, track } from "./dom.js";
 import { bytes, counted, instant, number, percent } from "./format.js";
+import { faultyField } from "./stages.js";
 
+const MAX_CAUSES = 4; // more would stretch the whole row of panels
 const ERROR_CLASSES = [
   { key: "validation", label: "Validation", tone: "violet" },
   { key: "overload", label: "Overload", tone: "amber" },
@@ -20,13 +22,17 @@ const MEMORY_USES = [
 
 export function showErrors(stats) {
   const { requests, errors, error_rate } = stats;
+  const causes = stats.error_causes.filter(({ error_code }) => error_code).slice(0, MAX_CAUSES);
   const share = (count) => (requests.total ? count / requests.total : 0);
   const left = meter("Client left (not an error)", "slate", number(requests.client_left), share(requests.client_left));
   left.classList.add("apart");
   fill(
     "#errors .body",
     headline(percent(error_rate), `${number(requests.failed)} of ${number(requests.total)} failed`),
-    ERROR_CLASSES.map(({ key, label, tone }) => meter(label, tone, number(errors[key].count), errors[key].rate)),
+    ERROR_CLASSES.flatMap(({ key, label, tone }) => [
+      meter(label, tone, number(errors[key].count), errors[key].rate),
+      ...causes.filter(({ outcome }) => outcome === key).map(cause),
+    ]),
     left,
   );
   showCaption("#errors", stats, counted(requests.total, "request"));
@@ -51,6 +57,7 @@ export function showMemory(stats, { series }) {
   showCaption("#memory", stats, `${counted(served.length, "sample")}, at ${instant(last)}`);
 }
 
+const cause = (each) => h("p.cause", h("span", each.error_code), faultyField(each), h("b", number(each.count)));
 const headline = (figure, note) => h("p.headline", figure, h("span.note", note));
 
 function meter(label, tone, value, share) {

@@ -1,9 +1,10 @@
 // Ask a model something, and see where the answer's time went.
 
-import { Refusal, get, stream } from "./api.js";
+import { Refusal, stream } from "./api.js";
 import { openRequest } from "./detail.js";
 import { fill, find, h } from "./dom.js";
 import { counted, duration, number } from "./format.js";
+import { offerModels, setUpModelChoice } from "./model-choice.js";
 import { RETRIEVAL_STAGES } from "./retrieval.js";
 import { STAGES, gapBars, stageBar, stageLegend } from "./stages.js";
 
@@ -41,7 +42,11 @@ let answering = null; // the AbortController of the answer under way
 
 export function setUpPlayground() {
   const form = find("#ask");
-  find("#open-playground").onclick = open;
+  find("#open-playground").onclick = () => {
+    find("#playground").showModal();
+    form.question.focus();
+    offerModels();
+  };
   find("#playground").onclose = () => answering?.abort();
   form.onsubmit = (event) => {
     event.preventDefault();
@@ -52,31 +57,33 @@ export function setUpPlayground() {
     event.preventDefault();
     form.requestSubmit();
   };
-  find("#stop").onclick = () => answering?.abort();
+  // A quick refusal puts the question back, and the second half of a double click would send it again.
+  find("#send").onclick = (event) => {
+    if (event.detail > 1) event.preventDefault();
+  };
+  find("#stop").onclick = () => {
+    answering?.abort();
+    form.question.focus();
+  };
   find("#clear").onclick = () => {
     answering?.abort();
     turns = [];
     fill("#transcript");
   };
+  setUpModelChoice();
 }
 
-async function open() {
-  find("#playground").showModal();
-  find("#ask").question.focus();
-  const { models } = await get("stats", { window: 1 }).catch(() => ({ models: [] })); // asking will show the cause
-  const names = new Set(models.filter(({ task }) => task === "generate").map(({ model_name }) => model_name));
-  fill(
-    "#ask [name=model]",
-    [...names].map((name) => h("option", { value: name }, name)),
-  );
-}
-
+/** Whatever stays on screen stays in the conversation, unless its card says otherwise. */
 async function ask({ question, mode, model, max_tokens, temperature }) {
   const { path, body } = MODES[mode];
   const sampling = { model, max_tokens: Number(max_tokens), temperature: Number(temperature), stream: true };
-  const earlier = mode === "completion" ? [] : turns; // a completion is no part of the conversation
+  const isApart = mode === "completion";
+  const earlier = isApart ? [] : turns;
   const answer = h("p.answer");
-  const card = h("article.turn", h("p.question", question), answer);
+  const asked = h("span.note.asked", isApart ? `${model} · completion, not part of the conversation` : model);
+  const card = h("article.turn", asked, h("p.question", question), answer);
+  const keep = () =>
+    earlier.push({ role: "user", content: question }, { role: "assistant", content: answer.textContent });
   const box = find("#ask").question;
   find("#transcript").append(card);
   card.scrollIntoView({ block: "end" });
@@ -86,11 +93,17 @@ async function ask({ question, mode, model, max_tokens, temperature }) {
   try {
     const { id, events } = await stream(path, { ...sampling, ...body(question, earlier) }, answering.signal);
     const { ending, arrivals } = await write(events, MODES[mode], answer);
-    earlier.push({ role: "user", content: question }, { role: "assistant", content: answer.textContent });
+    keep();
     extend(card, ...sources(ending), timeline(id, ending, arrivals, sampling.max_tokens));
   } catch (error) {
-    extend(card, h("p.failure", describe(error)));
-    if (error.name !== "AbortError") box.value ||= question; // to be mended and sent again
+    if (error.name === "AbortError") {
+      keep();
+      extend(card, h("p.note", "Stopped."));
+    } else {
+      asked.textContent = `${model} · failed, not part of the conversation`;
+      extend(card, h("p.failure", error instanceof Refusal ? error.message : "The server does not answer."));
+      box.value ||= question; // to be mended and sent again
+    }
   } finally {
     setAnswering(null);
   }
@@ -119,15 +132,11 @@ function extend(element, ...children) {
   if (isFollowing) transcript.scrollTop = transcript.scrollHeight;
 }
 
+/** Stop has a place of its own: in Send's place, it would take the second half of a double click. */
 function setAnswering(controller) {
   answering = controller;
-  find("#send").hidden = Boolean(controller);
-  find("#stop").hidden = !controller;
-}
-
-function describe(error) {
-  if (error.name === "AbortError") return "Stopped.";
-  return error instanceof Refusal ? error.message : "The server does not answer.";
+  find("#send").disabled = Boolean(controller);
+  find("#stop").disabled = !controller;
 }
 
 function sources({ chunksUsed = [], warnings = [] }) {

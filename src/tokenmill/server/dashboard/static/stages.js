@@ -32,9 +32,14 @@ export function stageLegend(textOf = () => "", stages = STAGES) {
   );
 }
 
-export function outcomePill({ outcome }) {
-  return h("span.pill", { tone: OUTCOME_TONES[outcome] ?? "bad" }, outcome.replace("_", " "));
+/** A failure goes by its error code, which says more than its class. */
+export function outcomePill({ outcome, error_code }) {
+  const name = outcome.replace("_", " ");
+  return h("span.pill", { tone: OUTCOME_TONES[outcome] ?? "bad", title: name }, error_code ?? name);
 }
+
+export const faultyField = ({ error_param }) =>
+  error_param && h("code.field", { title: `The field at fault: ${error_param}` }, error_param);
 
 /** Heights follow the square root, so that one stall does not flatten every other row. */
 export function gapBars(gaps, longestGap) {

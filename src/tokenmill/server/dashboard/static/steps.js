@@ -1,7 +1,7 @@
 // Where the time of an engine step goes, op by op.
 
 import { showCaption } from "./caption.js";
-import { emptyState, fill, h, tableHead, track } from "./dom.js";
+import { emptyState, fill, h, shortName, tableHead, track } from "./dom.js";
 import { counted, duration, number, percent } from "./format.js";
 
 const KINDS = {
@@ -36,7 +36,8 @@ function table({ model_name, kind, count, mean_ms, ops }, namesModel) {
     );
   return h(
     "table",
-    tableHead([namesModel ? `${label}, ${model_name}` : label, "per step", "", "share"]),
+    namesModel && h("caption", shortName(model_name, "div.name")),
+    tableHead([label, "per step", "", "share"]),
     h(
       "tbody",
       ops.map(row),

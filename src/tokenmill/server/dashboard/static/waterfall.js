@@ -6,9 +6,9 @@ import { askForKey } from "./controls.js";
 import { openRequest } from "./detail.js";
 import { emptyState, fill, h, shortName } from "./dom.js";
 import { counted, duration, instant, number } from "./format.js";
-import { gapBars, outcomePill, stageBar, stageLegend } from "./stages.js";
+import { faultyField, gapBars, outcomePill, stageBar, stageLegend } from "./stages.js";
 
-const ID_TAIL = 8;
+const ID_TAIL = 8; // the server finds a request by this much of its id
 const MAX_SPREAD = 8; // requests spread over more than this many times the longest would be slivers on a clock
 
 export function showRequests(stats, listing, order) {
@@ -81,7 +81,7 @@ function row(request, axis, longestGap, inCluster) {
     h("td.left", instant(request.started_unix)),
     name(request.model_name),
     inCluster && name(request.replica),
-    h("td.left", outcomePill(request)),
+    h("td.left", outcomePill(request), faultyField(request)),
     [request.prompt_tokens, request.output_tokens].map((count) => h("td", number(count))),
     [request.ttft_ms, request.end_to_end_ms].map((ms) => h("td", duration(ms))),
     h(
