@@ -31,7 +31,8 @@ _SINCE_FORMAT_2 = {
     ),
     "loads": ("replica TEXT",),
 }  # fmt: skip
-_NEW_COLUMNS = {2: _SINCE_FORMAT_2, 3: {"requests": ("error_param TEXT",)}}  # by the format that brought them
+# The columns that each format added, by table.
+_NEW_COLUMNS: dict[int, Mapping[str, Sequence[str]]] = {2: _SINCE_FORMAT_2, 3: {"requests": ("error_param TEXT",)}}
 _ADDED = {
     table: ", ".join(column for tables in _NEW_COLUMNS.values() for column in tables.get(table, ()))
     for table in _END_COLUMNS

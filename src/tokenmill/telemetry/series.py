@@ -18,7 +18,7 @@ _MEMORY = {use: f"memory_{use}_bytes" for use in MEMORY_USES}
 _POINT_COLUMNS = ", ".join(
     [
         "round(min(start_unix), 3) AS start_unix, round(max(end_unix), 3) AS end_unix, count(*) AS samples",
-        *(f"round(max({name}), 4) AS {name}" for name in _LEVELS),
+        *(f"round(max({name}), 2) AS {name}" for name in _LEVELS),
         *(f"round(sum({name} * (end_unix - start_unix)) / sum(end_unix - start_unix), 2) AS {name}" for name in _RATES),
     ]
 )
