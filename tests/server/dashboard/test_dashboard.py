@@ -249,9 +249,12 @@ def test_over_24_hours_the_legends_are_current_and_a_lost_server_shows_at_the_ne
             expect(legend).to_have_text("3")
             assert asked == ["/stats/series?window=5"]
 
-            page.route("**/stats/series?*", lambda route: None)  # a server that hangs, or a cable that is pulled
+            held = []
+            page.route("**/stats/series?*", lambda route: held.append(route))  # as from a server that hangs
             page.clock.run_for(3 * TICK_MS)
             expect(connection).to_have_text("Disconnected")
+            for route in held:
+                route.abort()
             page.unroute_all()
             page.clock.run_for(TICK_MS)
             expect(connection).to_have_text("Live")

@@ -147,7 +147,8 @@ def test_a_double_click_sends_once_and_a_stopped_turn_stays_in_the_conversation(
 
 
 def test_a_turn_that_is_stopped_before_its_first_word_does_not_spoil_the_next(page):
-    page.route("**/completions", lambda route: None, times=1)
+    held = []
+    page.route("**/completions", lambda route: held.append(route), times=1)
     page.click("#open-playground")
     expect(page.locator("#ask [name=model]")).to_have_value("tiny")
     page.fill("#ask [name=max_tokens]", "2")
@@ -156,6 +157,8 @@ def test_a_turn_that_is_stopped_before_its_first_word_does_not_spoil_the_next(pa
         page.keyboard.press("Enter")
     page.click("#stop")
     expect(page.locator(".turn")).to_contain_text("Stopped.")
+    for route in held:
+        route.abort()
     page.fill("#ask textarea", "Second")
     with page.expect_response("**/completions") as reply:
         page.keyboard.press("Enter")
