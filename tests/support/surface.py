@@ -133,6 +133,8 @@ def http_facts(model):
             reply = server.request(method, path, json=body)
             for document in _documents_in(reply):
                 yield from _keys(f"reply {method} {path} {reply.status_code} ", document)
+        for _ in range(5):  # so that the diagnosis has a finding, however fast the machine is
+            server.post("/v1/completions", COMPLETION | {"temperature": -1})
         wait_for(lambda: server.get("/stats").json()["steps"], "the first sample")
         request_id = server.post("/v1/completions", COMPLETION).json()["id"]
         wait_for(lambda: server.get(f"/stats/requests/{request_id}").is_success, "the record")
