@@ -58,7 +58,7 @@ def send_traffic(client, model_name, pool):
 
 def photograph(page, folder):
     page.screenshot(path=folder / "dashboard.png", full_page=True, clip=LAPTOP | {"x": 0, "y": 0, "height": 1900})
-    with page.expect_response("**/stats/series?*"):  # the charts take their colours from the next answer
+    with page.expect_response("**/stats/requests?*"):  # the charts take their colours from the next answer
         page.click("#theme")
     page.wait_for_timeout(1000)
     page.screenshot(path=folder / "dashboard-dark.png")

@@ -37,4 +37,4 @@ def dashboard(browser, app, view="", *, still_clock=False, **options):
             page.clock.pause_at(time.time())
         page.goto(f"{app.url}/dashboard#{view}")
         yield page
-        assert faults == []
+        assert not faults, faults

@@ -3,6 +3,7 @@
 import io
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from support.dashboard import MARKUP, TICK_MS, dashboard
 from support.server import wait_for
 from support.telemetry import answer_from_documents, app_without_engine, dispatch, finished_request, still_model
 from tokenmill.telemetry.reports import Scope
+from tokenmill.telemetry.uplink import Dispatch
 from tokenmill.types.observation import EngineSnapshot, GpuReading, Sample
 
 
@@ -180,6 +182,13 @@ def sample(end_unix, model_name="mill", ops=(), **state):
     )  # fmt: skip
 
 
+def report_samples(app, *samples):
+    """Hands over made-up samples as a replica would, since a model's own are taken only as time passes."""
+    names = dict.fromkeys(each.model_name for each in samples)
+    models = tuple((still_model(name, replica="only").info, EngineSnapshot()) for name in names)
+    app.telemetry.receive(Dispatch("only", models, tuple(replace(each, replica="only") for each in samples)))
+
+
 def reload_panels(page):
     page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
 
@@ -267,7 +276,7 @@ def test_over_24_hours_the_legends_are_current_and_a_lost_server_shows_at_the_ne
 
 def test_a_model_that_is_no_longer_served_has_lines_but_no_figures(browser):
     with app_without_engine() as app:
-        app.telemetry.receive(dispatch("gone", sample(time.time() - 60, running=7)))
+        report_samples(app, sample(time.time() - 60, running=7))
         with dashboard(browser, app) as page:
             expect(page.locator("#processing .legend b")).to_have_text(["\N{EN DASH}"] * 3)
             assert page.evaluate("document.querySelector('#processing .chart').data[0].y") == [7]
@@ -288,7 +297,7 @@ def test_a_cache_that_is_barely_used_has_a_curve_and_equal_lines_all_show(browse
         for name, usage in [("mill", 0.002), ("other", 0.9)]:
             levels = {"running": 2, "waiting": 2, "swapped": 2}
             samples = [sample(now - 100 - age, name, kv_usage=usage * (age // 10 % 2), **levels) for age in range(61)]
-            app.telemetry.receive(dispatch("only", *samples))
+            report_samples(app, *samples)
         with dashboard(browser, app, f"window=60&until={now - 100}", device_scale_factor=2) as page:
             expect(page.locator("#processing .legend .name")).to_have_text(["mill", "other"])
             for chart in page.locator("#processing .chart").all():
@@ -307,7 +316,7 @@ def test_no_card_is_left_blank_and_the_waterfall_comes_before_the_profiles(brows
     ops = ["query+key+value", "attention_output", *(f"op_{number}" for number in range(9))]
     names = ["mill", "an-owner/a-model-with-a-long-name"]
     with app_without_engine(*map(still_model, names)) as app:
-        app.telemetry.receive(dispatch("only", *(sample(time.time() - 9, name, ops) for name in names)))
+        report_samples(app, *(sample(time.time() - 9, name, ops) for name in names))
         app.telemetry.record(finished_request(retrieval=answer_from_documents({"decode": 1})))
         with dashboard(browser, app) as page:
             for model_name, tables in [("", 4), ("mill", 2)]:

@@ -50,11 +50,12 @@ async function tick() {
 }
 
 async function ask({ model_name, replica, window, until, order, outcome }) {
-  const latest = await get("stats/series", { model_name, replica, until, window: TICK_S }, TICK_TIMEOUT_MS);
-  if (performance.now() < panelsDueMs) return { latest };
+  const newest = await get("stats/series", { model_name, replica, until, window: TICK_S }, TICK_TIMEOUT_MS);
+  if (performance.now() < panelsDueMs) return { latest: newest };
   const stats = await get("stats", { model_name, replica, window, until });
   const sameWindow = { model_name, replica, window, until: stats.window.end_unix };
-  const [history, listing] = await Promise.all([
+  const [latest, history, listing] = await Promise.all([
+    get("stats/series", { ...sameWindow, window: TICK_S }), // again, so that a legend matches the end of its line
     get("stats/series", sameWindow),
     // Single requests may need a stronger key than the rest of the page.
     get("stats/requests", { ...sameWindow, order, outcome, limit: WATERFALL_ROWS }).catch((error) => {
