@@ -309,6 +309,15 @@ def test_a_cache_that_is_barely_used_has_a_curve_and_equal_lines_all_show(browse
                 assert colours_in(chart)[1] > 0.5
 
 
+def test_over_24_hours_a_brief_run_between_restarts_can_be_seen(browser):
+    with app_without_engine() as app:
+        report_samples(app, *(sample(time.time() - ago_s, running=1, waiting=1, swapped=1) for ago_s in (9000, 3000)))
+        with dashboard(browser, app, "window=86400", device_scale_factor=2) as page:
+            counts, _ = colours_in(page.locator("#processing .chart"))
+            assert len(counts) == 3
+            assert min(counts) > 50
+
+
 def test_no_card_is_left_blank_and_the_waterfall_comes_before_the_profiles(browser):
     blank_px = """() => [...document.querySelectorAll("section:not([hidden]) > footer")].map((footer) =>
         footer.getBoundingClientRect().top - footer.previousElementSibling.getBoundingClientRect().bottom

@@ -6,13 +6,14 @@ import { bytes, counted, instant, number, percent } from "./format.js";
 import { colour, plot } from "./plot.js";
 
 // A strip's lines, in the order of drawing. Where two are equal, the earlier shows through the gaps of the later.
-// A line of one point is a dot, and there the earlier shows around the later.
+// Where they are dots, the earlier shows around the later.
 const STROKES = [
   { dash: "solid", css: "solid", dotPx: 12 },
   { dash: "7px,5px", css: "dashed", dotPx: 8 },
   { dash: "2px,5px", css: "dotted", dotPx: 4 },
 ];
 const PERCENT_AXIS_ENDS = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100];
+const BRIEF_SHARE = 0.01; // a line shorter than this part of the range could not be seen, and is drawn as dots
 const DAY_S = 86_400;
 
 const formatPercent = (value) => percent(value == null ? null : value / 100);
@@ -88,7 +89,7 @@ export function showCharts(stats, history) {
     if (find(chart.panel).hidden) continue;
     const strips = stripsFor(chart, series);
     series.forEach((model, index) => {
-      const traces = chart.lines.map((line, order) => trace(chart, line, STROKES[order], model.points));
+      const traces = chart.lines.map((line, order) => trace(chart, line, STROKES[order], model.points, seconds));
       const peakOn = (axis) => Math.max(0, ...traces.flatMap(({ yaxis, y }) => (yaxis === axis ? y : [])));
       plot(strips[index].querySelector(".chart"), traces, { xaxis, ...chart.axes([peakOn(undefined), peakOn("y2")]) });
     });
@@ -145,25 +146,36 @@ function lastGpuMemory({ points }) {
   return `${last("gpu_memory_used_bytes")} of ${last("gpu_memory_total_bytes")}`;
 }
 
-function trace(chart, { key, label, tone, area, yaxis }, { dash, dotPx }, points) {
-  const x = [];
-  const y = [];
-  points.end_unix.forEach((end, point) => {
-    if (point && points.start_unix[point] > points.end_unix[point - 1]) {
-      x.push(toDate(points.start_unix[point]));
-      y.push(null); // the server was not running, so the line breaks
-    }
-    x.push(toDate(end));
-    y.push(points[key][point]);
+/** Splits the points where the server was not running, so that the line breaks there. Gives lists of their indices. */
+function runsOf({ start_unix, end_unix }) {
+  const runs = [];
+  end_unix.forEach((_, point) => {
+    if (!point || start_unix[point] > end_unix[point - 1]) runs.push([]);
+    runs.at(-1).push(point);
   });
+  return runs;
+}
+
+function trace(chart, { key, label, tone, area, yaxis }, { dash, dotPx }, points, rangeS) {
+  const [x, y, size] = [[], [], []];
+  const add = (unix, value, px) => {
+    x.push(toDate(unix));
+    y.push(value);
+    size.push(px);
+  };
+  for (const run of runsOf(points)) {
+    if (x.length) add(points.start_unix[run[0]], null, 0);
+    const isBrief = points.end_unix[run.at(-1)] - points.end_unix[run[0]] < BRIEF_SHARE * rangeS;
+    for (const point of run) add(points.end_unix[point], points[key][point], isBrief ? dotPx : 0);
+  }
   return {
     x,
     y,
     yaxis,
     name: label,
-    mode: x.length > 1 ? "lines" : "markers",
+    mode: size.some(Boolean) ? "lines+markers" : "lines",
     line: { color: colour(tone), width: 1.8, dash, shape: chart.shape },
-    marker: { size: dotPx },
+    marker: { size, opacity: 1, line: { width: 0 } },
     cliponaxis: false,
     fill: area && !y.includes(null) ? "tozeroy" : "none",
     fillcolor: `${colour(tone)}1f`,
