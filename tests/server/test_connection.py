@@ -1,18 +1,23 @@
 """Limits below the routes. Each refusal has the shape of every other error, and harms no other client."""
 
+import errno
 import http.client
 import json
+import os
 import resource
+import signal
 import socket
+import sys
+from collections import Counter
 from contextlib import ExitStack
 
 import pytest
 
 from support.scripted import say, scripted_server
-from support.server import PATIENCE_S, wait_for
+from support.server import PATIENCE_S, TOKENMILL, running_server, wait_for
 from tokenmill.config.settings import ServerSettings
 from tokenmill.server import body, connection
-from tokenmill.server.listener import make_room_for
+from tokenmill.server.listener import Room, make_room_for
 
 COMPLETIONS = "/v1/completions"
 HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
@@ -148,13 +153,57 @@ def test_connections_past_the_limit_get_503_until_one_closes():
 
 
 @pytest.mark.parametrize(
-    ("limits", "fit", "raised"), [((1024, 10**6), 4096, [8448]), ((1024, 2048), 1792, [2048]), ((9000, 9000), 4096, [])]
+    ("limits", "fit", "raised"),
+    [
+        ((1024, 10**6), Room(4096, 4160, 8256), [8448]),
+        ((1024, 2048), Room(1792, 64, 1856), [2048]),
+        ((1024, 1024), Room(768, 64, 832), []),
+        ((256, 256), Room(128, 32, 160), []),
+        ((9000, 9000), Room(4096, 4712, 8808), []),
+    ],
 )
 def test_the_limit_on_open_files_is_raised_or_else_respected(monkeypatch, limits, fit, raised):
     calls = []
     monkeypatch.setattr(resource, "getrlimit", lambda _: limits)
     monkeypatch.setattr(resource, "setrlimit", lambda _, pair: calls.append(pair[0]))
     assert (make_room_for(4096), calls) == (fit, raised)
+
+
+@pytest.mark.parametrize(("loop", "others", "served"), [("asyncio", 0, 128), ("uvloop", 160, 8)])
+def test_a_burst_beyond_the_limit_on_open_files_gets_503(tiny_model, tmp_path, loop, others, served):
+    """Uvicorn takes uvloop where it is installed. Other files may have taken more than their share of the limit."""
+    setup = f"import os, sys\nheld = [os.open(os.devnull, os.O_RDONLY) for _ in range({others})]\n"
+    (tmp_path / "sitecustomize.py").write_text(setup + "sys.modules['uvloop'] = None\n" * (loop == "asyncio"))
+    command = ("sh", "-c", 'ulimit -n 256 && exec "$@"', "sh", *TOKENMILL, "serve")
+    variables = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    with running_server(tiny_model, "--threads", 1, command=command, env=variables) as server:
+        with ExitStack() as stack:
+            server.process.send_signal(signal.SIGSTOP)  # so that all of them are waiting when it next looks
+            try:
+                clients = [stack.enter_context(connect(server, HEALTH)) for _ in range(300)]
+            finally:
+                server.process.send_signal(signal.SIGCONT)
+            replies = Counter(reply(client) for client in clients)
+            assert replies == {(200, None): served, (503, "too_many_connections"): 300 - served}
+            assert server.get("/health").status_code == 503
+        wait_for(lambda: server.get("/health").status_code == 200)
+        assert server.post(COMPLETIONS, {"prompt": "Hi", "max_tokens": 1}).status_code == 200
+        assert server.log().count("Refusing connections") == 1
+        assert len(server.log().splitlines()) < 10
+
+
+def test_accepting_goes_on_after_the_system_had_no_descriptors(server, monkeypatch, caplog):
+    accept, failures = socket.socket.accept, [OSError(errno.ENFILE, "Too many open files in system")] * 3
+
+    def fail_at_first(listener):
+        if failures:
+            raise failures.pop()
+        return accept(listener)
+
+    monkeypatch.setattr(socket.socket, "accept", fail_at_first)
+    assert server.get("/health").status_code == 200
+    assert not failures
+    assert caplog.text.count("Cannot accept connections: Too many open files in system") == 1
 
 
 def test_a_short_stated_length_does_not_lift_the_limit_on_a_chunked_body(server):

@@ -1,11 +1,13 @@
 """A real server under strain: clients that leave, full queues and caches, time limits, shutdown and faults."""
 
 import signal
+import socket
 import ssl
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from unittest.mock import patch
 
 import httpx
 import openai
@@ -13,7 +15,9 @@ import pytest
 
 from support.models import write_tiny_llama
 from support.programs import require
+from support.scripted import scripted_server
 from support.server import PATIENCE_S, run_tokenmill, running_server, wait_for
+from tokenmill.config.settings import ServerSettings
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")  # the client's word on /v1/completions
 
@@ -167,6 +171,20 @@ class TestTls:
             trust = ssl.create_default_context(cafile=folder / "cert")
             with httpx.Client(verify=trust, timeout=PATIENCE_S, trust_env=False) as client:
                 assert client.post(url + COMPLETIONS, json={**SHORT, "stream": True}).text.endswith("[DONE]\n\n")
+
+    def test_past_the_limit_a_client_gets_503_and_a_silent_one_is_dropped(self, folder):
+        settings = ServerSettings(tls_cert=folder / "cert", tls_key=folder / "key", max_connections=1)
+        options = {"verify": ssl.create_default_context(cafile=folder / "cert"), "timeout": PATIENCE_S}
+        with scripted_server(server_settings=settings) as server, httpx.Client(trust_env=False, **options) as first:
+            url = f"https://127.0.0.1:{server.port}/health"
+            assert first.get(url).status_code == 200
+            assert httpx.get(url, trust_env=False, **options).json()["error"]["code"] == "too_many_connections"
+            with (
+                patch("tokenmill.server.acceptor.HEAD_TIMEOUT_S", 2 * PATIENCE_S),
+                socket.create_connection(("127.0.0.1", server.port), PATIENCE_S) as silent,
+            ):
+                assert silent.recv(1) == b""
+            assert first.get(url).status_code == 200
 
     @pytest.mark.parametrize(
         ("flags", "words"),

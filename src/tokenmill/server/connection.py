@@ -2,10 +2,14 @@
 
 import asyncio
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from http import HTTPStatus
 
 import h11
+from uvicorn import Config
 from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.server import ServerState
 
 from tokenmill.server.failures import HttpError, error_response
 
@@ -15,23 +19,21 @@ HEAD_TIMEOUT_S = 30
 _LINGER_S = 1  # closing with unread data resets the connection, which may discard the refusal before it is read
 
 
-def limited_to(max_connections: int) -> type["Connection"]:
-    return type("Connection", (Connection,), {"max_connections": max_connections})
-
-
 class Connection(H11Protocol):
     """Uvicorn's, with limits, and with refusals in the shape of every other error."""
 
-    max_connections: int
-    _timer: asyncio.TimerHandle | None = None
-    _refused = False
+    def __init__(self, config: Config, server_state: ServerState) -> None:
+        super().__init__(config, server_state, app_state={})
+        self.admits: Callable[[int], bool] = lambda _: True  # is given the number of other connections being served
+        self.linger_s: float = _LINGER_S
+        self.lost = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+        self._refused = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        if len(self.connections) > self.max_connections:
-            message = (
-                f"The server has its {self.max_connections} connections open. Try again, or see --max-connections."
-            )
+        if not self.admits(others := len(self.connections) - 1):
+            message = f"The server has its {others} connections open. Try again, or see --max-connections."
             self._refuse(HttpError(503, "too_many_connections", message, "overload"))
         else:
             self._time_the_head()
@@ -44,6 +46,7 @@ class Connection(H11Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_timer()
+        self.lost.set()
         super().connection_lost(exc)
 
     def send_400_response(self, msg: str) -> None:
@@ -81,9 +84,10 @@ class Connection(H11Protocol):
         if self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE):
             self.transport.write(_last_response(error))
         if self.transport.can_write_eof():
-            self.transport.write_eof()
+            with suppress(OSError):  # the client may have left while it waited in the backlog
+                self.transport.write_eof()
         self._stop_timer()
-        self._timer = self.loop.call_later(_LINGER_S, self.transport.abort)
+        self._timer = self.loop.call_later(self.linger_s, self.transport.abort)
 
     def _stop_timer(self) -> None:
         if self._timer:

@@ -5,6 +5,7 @@ import math
 import socket
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING
 
@@ -13,9 +14,10 @@ from starlette.types import ASGIApp
 
 from tokenmill.config.settings import ServerSettings, Settings
 from tokenmill.errors import EngineError
+from tokenmill.server.acceptor import Acceptor
 from tokenmill.server.app import close_app, create_app
-from tokenmill.server.connection import MAX_HEAD_BYTES, limited_to
-from tokenmill.server.listener import BACKLOG, make_room_for, tls_context
+from tokenmill.server.connection import MAX_HEAD_BYTES, Connection
+from tokenmill.server.listener import make_room_for, tls_context
 from tokenmill.server.traffic import Traffic
 
 if TYPE_CHECKING:
@@ -53,27 +55,20 @@ def serve_until_stopped(
 
     `on_stopped` is the last thing that the event loop runs.
     """
-    config = _config(app, settings)
-    _Server(config, traffic, settings.shutdown_timeout_s, on_ready, has_failed, on_stopped).run([listener])
+    _Server(_config(app), settings, listener, traffic, on_ready, has_failed, on_stopped).run([listener])
 
 
-def _config(app: ASGIApp, settings: ServerSettings) -> uvicorn.Config:
-    connections = make_room_for(settings.max_connections)
-    if connections < settings.max_connections:
-        logger.warning("The limit on open files allows only %d connections. Raise it with ulimit -n.", connections)
-    tls = tls_context(settings)
+def _config(app: ASGIApp) -> uvicorn.Config:
     return uvicorn.Config(
         app,
-        http=limited_to(connections),
+        http=Connection,
         h11_max_incomplete_event_size=MAX_HEAD_BYTES,
-        ssl_context_factory=(lambda *_: tls) if tls else None,
         ws="none",
         lifespan="off",
         log_config=None,
         log_level="warning",
         access_log=False,
         server_header=False,
-        backlog=BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_S,
         timeout_graceful_shutdown=_LAST_WORDS_S,
     )
@@ -85,15 +80,22 @@ class _Server(uvicorn.Server):
     def __init__(
         self,
         config: uvicorn.Config,
+        settings: ServerSettings,
+        listener: socket.socket,
         traffic: Traffic,
-        grace_s: float,
         on_ready: Callable[[], None],
         has_failed: Callable[[], bool],
         on_stopped: Callable[[], Awaitable[None]] | None,
     ) -> None:
         super().__init__(config)
+        self._room = make_room_for(settings.max_connections)
+        if self._room.connections < settings.max_connections:
+            message = "The limit on open files allows only %d connections. Raise it with ulimit -n."
+            logger.warning(message, self._room.connections)
+        self._listener = listener
+        self._tls = tls_context(settings)
         self._traffic = traffic
-        self._grace_s = grace_s
+        self._grace_s = settings.shutdown_timeout_s
         self._has_failed = has_failed
         self._on_stopped = on_stopped
         self._on_ready = on_ready
@@ -101,7 +103,9 @@ class _Server(uvicorn.Server):
         self._signalled = False
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
+        await super().startup([])  # it gets no socket to accept from, since the acceptor does that
+        new_connection = partial(Connection, self.config, self.server_state)
+        self._acceptor = Acceptor(self._listener, self._room, self._tls, new_connection)
         self._on_ready()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -121,6 +125,7 @@ class _Server(uvicorn.Server):
         logger.info("Shutting down, with %d requests unfinished", len(self._traffic.in_flight))
         self._traffic.draining = True
         self._traffic.stop_generating()
+        self._acceptor.close()
         await super().shutdown(sockets)
         if self._on_stopped:
             await self._on_stopped()

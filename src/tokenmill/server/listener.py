@@ -3,7 +3,9 @@
 import errno
 import resource
 import socket
+import sys
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tokenmill.config.settings import ServerSettings
@@ -13,13 +15,22 @@ if TYPE_CHECKING:
     import ssl
 
 BACKLOG = 2048
-_OTHER_FILES = 256  # kept free for logs, databases and models
+_SPARE_FILES = 256  # a quarter for connections that are being refused, and the rest for logs, databases and models
 _STALLED_CLIENT_MS = 120_000
 _REMEDIES = {
     errno.EADDRINUSE: "the port is already in use. Stop the program that holds it, or choose another with --port.",
     errno.EACCES: "permission denied. Choose a --port above 1023.",
     errno.EADDRNOTAVAIL: "this machine has no such address. Try --host 127.0.0.1, or 0.0.0.0 for every interface.",
 }
+
+
+@dataclass(frozen=True)
+class Room:
+    """How the limit on open files is shared out."""
+
+    connections: int
+    refusals: int  # a connection past the limit needs a descriptor too, for as long as it takes to send it a 503
+    first_reserved_descriptor: int  # no connection keeps one from here up
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -57,18 +68,20 @@ def tls_context(settings: ServerSettings) -> "ssl.SSLContext | None":
     return context
 
 
-def make_room_for(connections: int) -> int:
-    """Raises the limit on open files as far as is needed and allowed. Gives the number of connections that fit."""
+def make_room_for(connections: int) -> Room:
+    """Raises the limit on open files as far as is needed and allowed, and gives what fits under it."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft == resource.RLIM_INFINITY:
-        return connections
-    wanted = 2 * connections + _OTHER_FILES  # a refused connection stays open for a moment too
+        soft = sys.maxsize
+    wanted = 2 * connections + _SPARE_FILES  # so that as many can be refused at once as are served
     raised = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
     if raised > soft:
         with suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
             soft = raised
-    return min(connections, max(soft - _OTHER_FILES, soft // 2))
+    spare = min(_SPARE_FILES, soft // 2)
+    for_sockets, fitting = soft - spare * 3 // 4, min(connections, soft - spare)
+    return Room(fitting, for_sockets - fitting, first_reserved_descriptor=for_sockets)
 
 
 def _bind(host: str, port: int) -> socket.socket:
