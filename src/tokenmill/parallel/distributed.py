@@ -1,6 +1,7 @@
 """Links between worker processes, on torch.distributed. Only workers import this."""
 
 import os
+import sys
 from collections import Counter, deque
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -18,12 +19,18 @@ from tokenmill.parallel.shared_sums import SharedSums, meeting_place
 _SENDS_KEPT = 8  # a send is waited for only when this many have followed it, by when it is long over
 
 
+def keep_to_loopback() -> None:
+    """Gloo and NCCL would otherwise listen, without any check, on the machine's network."""
+    interface = "lo" if sys.platform == "linux" else "lo0"  # macOS and the BSDs number theirs
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(name, interface)
+
+
 class World:
     """All the workers of a pool. Gloo joins any two through the host's memory, and NCCL joins different cards."""
 
     def __init__(self, devices: Sequence[Device], rank: int, meeting_file: str) -> None:
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(name, "lo")  # or they would listen, without any check, on the machine's network
+        keep_to_loopback()
         torch.set_num_threads(1)
         store = dist.FileStore(meeting_file)  # type: ignore[attr-defined]
         dist.init_process_group("gloo", store=store, rank=rank, world_size=len(devices))
