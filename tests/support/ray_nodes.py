@@ -54,8 +54,10 @@ def ray_nodes(count):
 
 def _run_nodes(count, folder):
     from tokenmill.cluster.ray_serve.environment import prepare_environment
+    from tokenmill.cluster.ray_serve.internals import check_ray
 
     prepare_environment(local=True)
+    check_ray()
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from tokenmill.cluster.ray_serve.environment import prepare_environment
+from tokenmill.cluster.ray_serve.internals import check_ray
 from tokenmill.config.settings import Settings
 from tokenmill.errors import SettingsError
 
@@ -23,6 +24,7 @@ def run_cluster(settings: Settings, listener: socket.socket, on_ready: "OnReady"
     if not find_spec("ray"):
         raise SettingsError('--replicas needs Ray. In the source folder, run: pip install ".[cluster]"')
     prepare_environment(local=not settings.ray_address)
+    check_ray()
     from tokenmill.cluster.launch import launch
 
     launch(settings, listener, on_ready)

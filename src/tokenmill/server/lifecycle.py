@@ -17,6 +17,7 @@ from tokenmill.errors import EngineError
 from tokenmill.server.acceptor import Acceptor
 from tokenmill.server.app import close_app, create_app
 from tokenmill.server.connection import MAX_HEAD_BYTES, Connection
+from tokenmill.server.internals import Uses, require_uses
 from tokenmill.server.listener import make_room_for, tls_context
 from tokenmill.server.traffic import Traffic
 
@@ -29,6 +30,18 @@ FAULT_NOTICE_S = 5.0  # for which /health tells monitors of a fatal fault, befor
 
 _KEEP_ALIVE_S = 75  # longer than clients and load balancers keep theirs, so we never close one that is being reused
 _LAST_WORDS_S = 2  # for telling the clients of aborted answers why
+
+_H11 = "uvicorn.protocols.http.h11_impl"
+# What `Connection` and `_Server` override, read or set, by the function of uvicorn's that gives it its effect.
+UVICORN_USES: Uses = {
+    f"{_H11}:H11Protocol.connection_made": ["connections", "transport", "scheme"],
+    f"{_H11}:H11Protocol.handle_events": ["_should_upgrade", "send_400_response", "conn", "cycle", "loop"],
+    f"{_H11}:RequestResponseCycle.receive": ["disconnected", "message_event", "response_complete"],
+    "uvicorn:Server._serve": ["startup", "shutdown"],
+    "uvicorn:Server.main_loop": ["on_tick"],
+    "uvicorn:Server.capture_signals": ["handle_exit"],
+    "uvicorn:Server.shutdown": ["server_state", "connections"],
+}
 
 
 def run_server(host: "ModelHost", settings: Settings, listener: socket.socket, on_ready: Callable[[], None]) -> None:
@@ -55,6 +68,7 @@ def serve_until_stopped(
 
     `on_stopped` is the last thing that the event loop runs.
     """
+    require_uses("uvicorn", UVICORN_USES, ".")
     _Server(_config(app), settings, listener, traffic, on_ready, has_failed, on_stopped).run([listener])
 
 

@@ -41,7 +41,8 @@ def leave_out_side_processes() -> None:
     """Keeps a node that this process starts from running more than Serve needs.
 
     Even with the dashboard and usage statistics off, Ray's API server asks three clouds' metadata services where it
-    is, and reports to Ray's makers that statistics are off. There is no switch for that.
+    is, and reports to Ray's makers that statistics are off. There is no switch for that. `check_ray` makes sure
+    that these stubs take effect.
     """
     for starter in ("start_api_server", "start_monitor", "start_log_monitor"):
         _stub(Node, starter, None)
@@ -50,9 +51,6 @@ def leave_out_side_processes() -> None:
 
 
 def _stub(owner: object, name: str, result: object) -> None:
-    if not hasattr(owner, name):
-        remedy = 'In the source folder, run: pip install ".[cluster]"'
-        raise SettingsError(f"Ray {ray.__version__} is not supported. {remedy}")
     setattr(owner, name, lambda *_, **__: result)
 
 
