@@ -1,8 +1,13 @@
+import threading
+from concurrent.futures import CancelledError, Future
+
 import pytest
 
 from support.retrieval import LIBRARY, filler
+from support.server import PATIENCE_S
 from tokenmill import LLM, DocumentStore, InvalidRequestError
 from tokenmill.rag.answering.sources import every_document
+from tokenmill.rag.library import Library
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +37,29 @@ def test_documents_are_kept_searched_and_deleted(documents):
     assert documents.ids()[1:] == sorted(LIBRARY)
     with pytest.raises(InvalidRequestError, match="no document"):
         documents.get("old")
+
+
+def test_an_interrupted_ingest_stops_the_documents_in_flight(documents, tmp_path, monkeypatch):
+    (tmp_path / "long.txt").write_text(filler(200))
+    (tmp_path / "unreadable.txt").touch()  # it is reported while the other is in flight
+    put, started, outcome = Library.put, threading.Event(), Future()
+
+    def watched_put(*arguments):
+        started.set()
+        try:
+            outcome.set_result(put(*arguments))
+        except Exception as error:
+            outcome.set_result(error)
+            raise
+
+    def interrupt(*_):
+        started.wait(PATIENCE_S)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Library, "put", watched_put)
+    with pytest.raises(KeyboardInterrupt):
+        documents.ingest(tmp_path, progress=interrupt)
+    assert isinstance(outcome.result(PATIENCE_S), CancelledError)
 
 
 def test_a_question_is_answered(documents, llm):

@@ -1,13 +1,16 @@
 import json
 import os
+from concurrent.futures import wait
 
 import pytest
 
 from tokenmill.errors import InvalidRequestError, SettingsError
+from tokenmill.rag import ingesting
 from tokenmill.rag.ingesting import ingest
 from tokenmill.rag.readers import MAX_FILE_BYTES
 from tokenmill.rag.results import Ingested
 from tokenmill.rag.store.errors import StoreFullError
+from tokenmill.server.retrieval.changes import SIZE_BOUNDS, TURNS
 
 
 def run(*paths):
@@ -85,3 +88,12 @@ def test_a_record_without_text_is_named(tmp_path):
     write(tmp_path, {"a.jsonl": '{"id": "x", "text": null}\n{"id": "y", "text": "Two."}'})
     (result,) = ingest([tmp_path], lambda document: Ingested(id=document.id, status="created"), print)
     assert (result.id, result.note) == ("y", "Records without text were left out: 'x'.")
+
+
+@pytest.mark.parametrize(("chars", "together"), [(SIZE_BOUNDS[0], TURNS), (SIZE_BOUNDS[0] + 1, TURNS // 2)])
+def test_long_documents_leave_half_of_a_server_s_turns_to_others(tmp_path, monkeypatch, chars, together):
+    write(tmp_path, {f"{number}.txt": "a" * chars for number in range(8)})
+    counts = []
+    monkeypatch.setattr(ingesting, "wait", lambda pending, **how: counts.append(len(pending)) or wait(pending, **how))
+    run(tmp_path)
+    assert max(counts) == together

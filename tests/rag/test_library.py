@@ -1,7 +1,9 @@
 """The library as its callers see it, on both stores and with the real models."""
 
+import itertools
 import math
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from support.encoders import MINILM, RERANKER, variant_of
+from support.server import wait_for
 from support.stores import NOTES, Place, filler, found_ids, hits
 from tokenmill.config.settings import ModelSettings, RetrievalSettings
 from tokenmill.errors import InvalidRequestError
@@ -94,7 +97,7 @@ def test_unchanged_content_is_not_embedded_twice(library, place, open_library, m
     restarted, embedded = open_library(place), []
     hits(restarted, "This loads the model.")
     embed = Embedder.embed
-    monkeypatch.setattr(Embedder, "embed", lambda self, texts: embedded.extend(texts) or embed(self, texts))
+    monkeypatch.setattr(Embedder, "embed", lambda self, texts, *_: embedded.extend(texts) or embed(self, texts))
     assert restarted.put([original])[0].status == "unchanged"
     new = filler(8, "diary")
     receipts = restarted.put(
@@ -213,14 +216,41 @@ def test_only_embedding_loads_the_embedder(notes, place):
     library.close()
 
 
-def test_a_put_that_is_abandoned_stores_nothing(in_memory):
-    def cancel(done, total):
-        if done:
-            raise TimeoutError(f"{done} of {total}")
+def test_a_change_that_is_abandoned_at_any_point_leaves_the_store_as_it_was(in_memory):
+    def abandon_after(num_checks):
+        checks = itertools.count()
 
-    with pytest.raises(TimeoutError, match="4 of 4"):
-        in_memory.put(NOTES, cancel)
-    assert in_memory.list() == []
+        def check_wanted():
+            if next(checks) == num_checks:
+                raise TimeoutError
+
+        return check_wanted
+
+    for num_checks in itertools.count():
+        with suppress(TimeoutError):
+            in_memory.put([Document("rule", f"The limit is {num_checks}.")], abandon_after(num_checks))
+            break
+        assert in_memory.list() == []
+    assert num_checks >= 4  # it was cut, its terms were found, it was embedded, and it was about to be written
+    with pytest.raises(TimeoutError):
+        in_memory.delete("rule", abandon_after(0))
+    assert len(in_memory.list()) == 1
+
+
+def test_an_abandoned_put_takes_its_chunks_out_of_the_engine(in_memory, load_encoder):
+    model = load_encoder(ModelSettings(source=RetrievalSettings.embedder))
+    in_memory.put(NOTES[:1])  # which loads the embedder
+    finished_tokens = model.snapshot().prompt_tokens_total
+
+    def until_it_is_in_the_engine():
+        if model.snapshot().running:
+            raise TimeoutError
+
+    text = "\n\n".join(filler(16, f"ledger {number}") for number in range(64))  # one request, of some seconds
+    with pytest.raises(TimeoutError):
+        in_memory.put([Document("long", text)], until_it_is_in_the_engine)
+    wait_for(lambda: not model.snapshot().running, "the engine to drop it")
+    assert model.snapshot().prompt_tokens_total == finished_tokens
 
 
 @pytest.mark.parametrize("kind", ["memory", "sqlite", "postgres"])

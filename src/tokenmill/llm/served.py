@@ -1,8 +1,9 @@
 """One loaded model, as the server and the Python API use it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from tokenmill.config.settings import ModelSettings
@@ -19,6 +20,8 @@ from tokenmill.types.observation import EngineSnapshot, ModelInfo, Task
 from tokenmill.types.request import AnyRequest, EncoderRequest, EncoderTask, Output, Request
 
 T = TypeVar("T")
+
+_CHECK_EVERY_S = 0.1
 
 
 @dataclass(frozen=True)
@@ -59,16 +62,20 @@ class ServedModel:
             self._check_source(request)
         self._check_length(request)
 
-    def run(self, task: EncoderTask[T]) -> list[T]:
-        """Submits, and waits for the results."""
+    def run(self, task: EncoderTask[T], check_wanted: Callable[[], None] = lambda: None) -> list[T]:
+        """Submits, and waits for the results. If `check_wanted` raises meanwhile, the task is cancelled."""
         if not task.inputs:
             return []
         arrivals: SimpleQueue[Output] = SimpleQueue()
         request = EncoderRequest(task, arrivals.put)
         self.submit(request)
+        output = None
         try:
-            output = arrivals.get()
-        finally:  # on Ctrl-C
+            while output is None:
+                check_wanted()
+                with suppress(Empty):
+                    output = arrivals.get(timeout=_CHECK_EVERY_S)
+        finally:  # on Ctrl-C too
             self.cancel(request)
         if output.finish_reason != "stop":
             raise output.error or EngineError("The model was closed before the answer was complete.")

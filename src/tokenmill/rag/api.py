@@ -4,6 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import CancelledError
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, Unpack, cast
@@ -24,6 +25,7 @@ from tokenmill.rag.library import Library
 from tokenmill.rag.results import Answer, Ingested
 from tokenmill.rag.search.query import Hit, Mode, Query
 from tokenmill.rag.store.documents import Document
+from tokenmill.rag.store.records import CheckWanted, always_wanted
 from tokenmill.types.observation import RETRIEVAL_TIMINGS
 from tokenmill.types.sampling import RANDOMNESS_FIELDS
 from tokenmill.types.timeline import now
@@ -73,7 +75,16 @@ class DocumentStore:
         self, *paths: str | os.PathLike[str], progress: Callable[[Ingested, float], None] | None = None
     ) -> list[Ingested]:
         """Store files and whole folders. `progress` gets each result, and the share of the work that is done."""
-        return ingest(paths, self._put, progress or (lambda *_: None))
+        has_ended = threading.Event()
+
+        def check_wanted() -> None:
+            if has_ended.is_set():
+                raise CancelledError
+
+        try:
+            return ingest(paths, lambda document: self._put(document, check_wanted), progress or (lambda *_: None))
+        finally:  # after Ctrl-C or a failure, other threads are still embedding
+            has_ended.set()
 
     def get(self, id: str) -> Document:
         return self._library.get(id)
@@ -125,8 +136,8 @@ class DocumentStore:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _put(self, document: Document) -> Ingested:
-        (receipt,) = self._library.put([document])
+    def _put(self, document: Document, check_wanted: CheckWanted = always_wanted) -> Ingested:
+        (receipt,) = self._library.put([document], check_wanted)
         return Ingested(id=document.id, status=receipt.status, chunks=receipt.info.chunks)
 
     def _answer(

@@ -19,6 +19,9 @@ Put = Callable[[Document], Ingested]  # raises InvalidRequestError if only this 
 Progress = Callable[[Ingested, float], None]  # with the share of all bytes that is done
 
 _IN_FLIGHT = 4  # reading, embedding and writing overlap, and short documents share the embedder's steps
+# Two long documents keep the embedder busy, and leave some of a server's turns for their size to other clients.
+_LONG_IN_FLIGHT = 2
+_LONG_CHARS = 16 * 2**10
 _UNLISTED = (".", "~$")  # hidden files, and Word's locks
 
 
@@ -88,7 +91,7 @@ def _store_all(files: dict[Path, int], put: Put) -> Iterator[tuple[Ingested, flo
                     yield Ingested(id=document.id, status="skipped", note=note), size / len(documents)
                     continue
                 first_seen[document.id] = path
-                yield from collect(leave=_IN_FLIGHT - 1)
+                yield from collect(leave=(_LONG_IN_FLIGHT if len(document.text) > _LONG_CHARS else _IN_FLIGHT) - 1)
                 pending[workers.submit(_store, put, document, warning)] = size / len(documents)
                 warning = None  # once for the file
         yield from collect(leave=0)

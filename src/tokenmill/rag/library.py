@@ -19,7 +19,7 @@ from tokenmill.rag.search.query import Found, Hit, Query
 from tokenmill.rag.search.ranking import Scored, rank, rerank, shortlist_length
 from tokenmill.rag.store.documents import Document, DocumentInfo, DocumentNotFoundError, Receipt, check_id, sha256
 from tokenmill.rag.store.opening import open_store
-from tokenmill.rag.store.records import Chunk, Progress, Record, Totals
+from tokenmill.rag.store.records import CheckWanted, Chunk, Record, Totals, always_wanted
 from tokenmill.rag.store.tables import Store, Tables
 from tokenmill.types.observation import SEARCH_STEPS
 from tokenmill.types.timeline import now
@@ -55,7 +55,7 @@ class Library:
             raise
         return library
 
-    def put(self, documents: Sequence[Document], progress: Progress | None = None) -> _Receipts:
+    def put(self, documents: Sequence[Document], check_wanted: CheckWanted = always_wanted) -> _Receipts:
         """Creates or replaces all of them, or none."""
         ids = [document.id for document in documents]
         if repeated := [id_ for id_, count in Counter(ids).items() if count > 1]:
@@ -68,7 +68,7 @@ class Library:
             if (info := stored.get(document.id)) and _is_same(document, info)
         }
         if changed := [document for document in documents if document.id not in receipts]:
-            receipts |= self._write(self._indexer.get().records(changed, progress))
+            receipts |= self._write(self._indexer.get().records(changed, check_wanted=check_wanted), check_wanted)
         return [receipts[id_] for id_ in ids]
 
     def read(self, document_id: str) -> tuple[DocumentInfo, str]:
@@ -94,8 +94,9 @@ class Library:
         with self._store.reading() as tables:
             return tables.page(after, limit)
 
-    def delete(self, document_id: str) -> None:
+    def delete(self, document_id: str, check_wanted: CheckWanted = always_wanted) -> None:
         with self._store.writing() as tables:
+            check_wanted()  # the wait for other writers may have been long
             _require(tables, [document_id])
             tables.delete([document_id])
 
@@ -103,8 +104,7 @@ class Library:
         with self._store.reading() as tables:
             return tables.totals()
 
-    def search(self, query: Query, progress: Progress | None = None) -> Found:
-        """`progress` follows the embedding of passing texts."""
+    def search(self, query: Query, check_wanted: CheckWanted = always_wanted) -> Found:
         if query.rerank and not self.has_reranker:
             remedy = "Serve with --reranker MODEL, such as cross-encoder/ms-marco-MiniLM-L6-v2."
             raise InvalidRequestError(f"There is no reranker. {remedy}", param="rerank")
@@ -115,7 +115,7 @@ class Library:
             if not (query.passing or tables.totals().documents):
                 return Found([], clock.seconds)
         needs_vectors = query.mode != "keyword" or query.min_similarity is not None
-        passing = self._passing_chunks(query.passing, needs_vectors, progress, clock) if query.passing else []
+        passing = self._passing_chunks(query.passing, needs_vectors, check_wanted, clock) if query.passing else []
         with clock.step("query_embedding"):
             vector = self._embedder.embed_query(query.text) if needs_vectors else None
         with clock.step("hybrid_query_search"), self._store.reading(nearest=query.mode != "keyword") as tables:
@@ -126,7 +126,7 @@ class Library:
             stored = tables.describe({each.chunk.document_id for each in ranked})
         if is_reranked:
             with clock.step("reranking"):
-                ranked = rerank(query, ranked, self._reranker.get())[: query.num_hits]
+                ranked = rerank(query, ranked, self._reranker.get(), check_wanted)[: query.num_hits]
         metadata = {id_: info.metadata for id_, info in stored.items()} | {
             doc.id: doc.metadata for doc in query.passing
         }
@@ -141,10 +141,11 @@ class Library:
     def _embedder(self) -> Embedder:
         return self._indexer.get().embedder
 
-    def _write(self, records: Sequence[tuple[Record, int]]) -> dict[str, Receipt]:
+    def _write(self, records: Sequence[tuple[Record, int]], check_wanted: CheckWanted) -> dict[str, Receipt]:
         """Embedding took a while, so what was read of the store before it is read again."""
         ids = [record.info.id for record, _ in records]
         with self._store.writing() as tables:
+            check_wanted()  # the wait for other writers may have been long
             existing = tables.describe(ids)
             stored = tables.totals().embedder
             self._embedder.require_match(stored, self._store)
@@ -158,17 +159,17 @@ class Library:
         return receipts
 
     def _passing_chunks(
-        self, documents: Sequence[Document], needs_vectors: bool, progress: Progress | None, clock: "_Clock"
+        self, documents: Sequence[Document], needs_vectors: bool, check_wanted: CheckWanted, clock: "_Clock"
     ) -> Sequence[Chunk]:
         with clock.step("injest_and_index_documents"):
             indexer = self._indexer.get()
-            chunks = [chunk for document in documents for chunk in indexer.cut(document)]
+            chunks = [chunk for document in documents for chunk in indexer.cut(document, check_wanted)]
         if not needs_vectors:
             return chunks
         with clock.step("check_indexed_documents"):
             known = indexer.known_vectors(chunks)
         with clock.step("injest_and_index_documents"):
-            return indexer.embed(chunks, known, progress)
+            return indexer.embed(chunks, known, None, check_wanted)
 
     def _hit(self, scored: Scored, query: Query, keywords: KeywordSearch, metadata: Mapping[str, Any]) -> Hit:
         chunk = scored.chunk

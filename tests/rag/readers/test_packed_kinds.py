@@ -1,3 +1,4 @@
+import psutil
 import pytest
 
 from support.document_files import docx_of, encrypted, pdf_of, raw_docx
@@ -63,6 +64,19 @@ def test_a_reader_in_a_child_process_gives_its_reason_or_is_stopped(pdf, monkeyp
     monkeypatch.setattr(kinds, "READ_TIMEOUT_S", 0.001)
     with pytest.raises(UnreadableFileError, match="was not read within"):
         read_file("a.pdf", pdf)
+
+
+def test_an_abandoned_reader_s_process_is_killed(pdf):
+    before, readers = set(psutil.Process().children()), []
+
+    def abandon():
+        readers.extend(set(psutil.Process().children()) - before)
+        readers[0].suspend()  # so it can never end by itself
+        raise TimeoutError
+
+    with pytest.raises(TimeoutError):
+        read_file("a.pdf", pdf, abandon)
+    assert not readers[0].is_running()
 
 
 def test_an_oversized_file_is_refused():

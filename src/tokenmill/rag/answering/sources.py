@@ -82,7 +82,7 @@ class Sources:
     def _find(self, text: str, passing: Sequence[Document], *, in_store: bool) -> list[Hit]:
         query = self._question.query(text, passing)
         query = query if in_store else replace(query, document_ids=[])
-        found = self._library.search(query, lambda _done, _total: self._check_wanted())
+        found = self._library.search(query, self._check_wanted)
         self._stopwatch.lap("index_and_retrieve", parts=found.seconds)
         return found.hits
 

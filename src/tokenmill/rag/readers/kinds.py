@@ -3,11 +3,15 @@
 import json
 import subprocess
 import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import PurePath
 
 from tokenmill.rag.readers.contents import MAX_FILE_BYTES, Contents, UnreadableFileError, check_length
 
 READ_TIMEOUT_S = 300
+_CHECK_EVERY_S = 0.1
 _MAX_INLINE_BYTES = 2**18
 _KINDS = {
     "text": (".txt", ".text", ".md", ".markdown", ".mdx", ".rst", ".adoc"),
@@ -20,12 +24,12 @@ _KINDS = {
 SUFFIXES = {suffix: kind for kind, suffixes in _KINDS.items() for suffix in suffixes}
 
 
-def read_file(name: str, data: bytes) -> Contents:
-    """Only the suffix of `name` matters. Raises UnreadableFileError."""
+def read_file(name: str, data: bytes, check_wanted: Callable[[], None] = lambda: None) -> Contents:
+    """Only the suffix of `name` matters. Raises UnreadableFileError, or whatever `check_wanted` raises to stop it."""
     check_size(len(data))
     kind = _kind(name, data)
     is_light = kind == "text" or (kind not in ("PDF", "DOCX") and len(data) <= _MAX_INLINE_BYTES)
-    contents = read_kind(kind, data) if is_light else _read_in_child(kind, data)
+    contents = read_kind(kind, data) if is_light else _read_in_child(kind, data, check_wanted)
     check_length(len(contents.text))
     if not contents.text.strip():
         raise UnreadableFileError("holds no text.")
@@ -66,17 +70,26 @@ def _kind(name: str, data: bytes) -> str:
     return SUFFIXES.get(PurePath(name).suffix.lower(), "text")
 
 
-def _read_in_child(kind: str, data: bytes) -> Contents:
+def _read_in_child(kind: str, data: bytes, check_wanted: Callable[[], None]) -> Contents:
     """There, a parser's Python loops do not hold the GIL that streams need, and its time and memory can be capped."""
     command = [sys.executable, "-P", "-m", "tokenmill.rag.readers.child", kind]
-    try:
-        child = subprocess.run(command, input=data, capture_output=True, timeout=READ_TIMEOUT_S, check=False)
-    except subprocess.TimeoutExpired:
-        raise UnreadableFileError(f"was not read within {READ_TIMEOUT_S} s. Split it.") from None
+    deadline, pipe = time.monotonic() + READ_TIMEOUT_S, subprocess.PIPE
+    # A thread talks to the child, because a `communicate` that has timed out once does not send the rest of its input.
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe) as child, ThreadPoolExecutor(1) as talker:
+        try:
+            talk = talker.submit(child.communicate, data)
+            while not talk.done():
+                check_wanted()
+                if (left_s := deadline - time.monotonic()) <= 0:
+                    raise UnreadableFileError(f"was not read within {READ_TIMEOUT_S} s. Split it.")
+                wait([talk], min(left_s, _CHECK_EVERY_S))
+        finally:
+            child.kill()
+    stdout, stderr = talk.result()
     if child.returncode:
-        last_words = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        last_words = stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise UnreadableFileError(f"stopped the {kind} reader: {last_words or f'exit status {child.returncode}'}.")
-    reply = json.loads(child.stdout)
+    reply = json.loads(stdout)
     if "problem" in reply:
         raise UnreadableFileError(reply["problem"])
     return Contents(**reply)

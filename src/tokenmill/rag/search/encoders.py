@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tokenmill.llm.served import ServedModel
 from tokenmill.rag.chunking import Span, chunk, split
 from tokenmill.rag.store.errors import WrongEmbedderError
-from tokenmill.rag.store.records import EmbedderMark
+from tokenmill.rag.store.records import CheckWanted, EmbedderMark, always_wanted
 from tokenmill.rag.store.tables import Store
 
 CHUNK_TOKENS = 256  # with the tokens that the embedder puts around a text
@@ -43,14 +43,18 @@ class Embedder:
     def count_tokens(self, texts: Sequence[str]) -> list[int]:
         return [len(ids) for ids in self._model.tokenizer.encode_unframed(texts, "text")]
 
-    def chunk(self, text: str) -> list[Span]:
-        return chunk(text, self.count_tokens, self._chunk_tokens)
+    def chunk(self, text: str, check_wanted: CheckWanted = always_wanted) -> list[Span]:
+        def count_while_wanted(texts: Sequence[str]) -> list[int]:
+            check_wanted()
+            return self.count_tokens(texts)
 
-    def embed(self, texts: Sequence[str]) -> list[bytes]:
+        return chunk(text, count_while_wanted, self._chunk_tokens)
+
+    def embed(self, texts: Sequence[str], check_wanted: CheckWanted = always_wanted) -> list[bytes]:
         """A vector of int8 for each. A model that reads less than a chunk reads it in windows, which are averaged."""
         windows = [self._windows(text) for text in texts]
         task = self._tasks.embedding([each for group in windows for each in group], self._model.info.max_context)
-        vectors = iter(self._model.run(task))
+        vectors = iter(self._model.run(task, check_wanted))
         return [_quantize(np.sum([next(vectors) * len(each) for each in group], axis=0)) for group in windows]
 
     def embed_query(self, query: str) -> bytes:
@@ -67,8 +71,8 @@ class Reranker:
         self._model = model
         self._tasks = model.encoder("rerank")
 
-    def logits(self, query: str, texts: Sequence[str]) -> list[float]:
-        return self._model.run(self._tasks.ranking(query, texts, self._model.info.max_context))
+    def logits(self, query: str, texts: Sequence[str], check_wanted: CheckWanted) -> list[float]:
+        return self._model.run(self._tasks.ranking(query, texts, self._model.info.max_context), check_wanted)
 
 
 def cosines(vectors: Sequence[bytes], other: bytes) -> NDArray[np.float64]:

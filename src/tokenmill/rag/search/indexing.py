@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from tokenmill.rag.search.encoders import Embedder
 from tokenmill.rag.search.terms import term_lines
 from tokenmill.rag.store.documents import Document, DocumentInfo, sha256
-from tokenmill.rag.store.records import Chunk, Progress, Record
+from tokenmill.rag.store.records import CheckWanted, Chunk, Progress, Record, always_wanted
 from tokenmill.rag.store.tables import Store
 
 _BATCH_CHUNKS = 64
@@ -23,12 +23,14 @@ class Indexer:
         self._recent: OrderedDict[str, bytes] = OrderedDict()
         self._lock = threading.Lock()
 
-    def cut(self, document: Document) -> list[Chunk]:
+    def cut(self, document: Document, check_wanted: CheckWanted) -> list[Chunk]:
         """Chunks that have no vectors yet."""
-        return [
-            Chunk(document.id, position, start, end, text := document.text[start:end], term_lines(text), b"")
-            for position, (start, end) in enumerate(self.embedder.chunk(document.text))
-        ]
+        chunks = []
+        for position, (start, end) in enumerate(self.embedder.chunk(document.text, check_wanted)):
+            check_wanted()
+            text = document.text[start:end]
+            chunks.append(Chunk(document.id, position, start, end, text, term_lines(text), b""))
+        return chunks
 
     def known_vectors(self, chunks: Sequence[Chunk]) -> dict[str, bytes]:
         """By text."""
@@ -38,7 +40,9 @@ class Indexer:
             known = tables.vectors(texts)
         return known | {text: vector for text in texts - known.keys() if (vector := self._recent.get(sha256(text)))}
 
-    def embed(self, chunks: Sequence[Chunk], known: Mapping[str, bytes], progress: Progress | None) -> list[Chunk]:
+    def embed(
+        self, chunks: Sequence[Chunk], known: Mapping[str, bytes], progress: Progress | None, check_wanted: CheckWanted
+    ) -> list[Chunk]:
         """The same chunks, with vectors."""
         vectors = dict(known)
         missing = list(dict.fromkeys(chunk.text for chunk in chunks if chunk.text not in known))
@@ -46,19 +50,21 @@ class Indexer:
             if progress:
                 progress(done, len(missing))
             batch = missing[done : done + _BATCH_CHUNKS]
-            fresh = dict(zip(batch, self.embedder.embed(batch), strict=True))
+            fresh = dict(zip(batch, self.embedder.embed(batch, check_wanted), strict=True))
             self._remember(fresh)
             vectors |= fresh
         if progress:
             progress(len(missing), len(missing))
         return [chunk._replace(vector=vectors[chunk.text]) for chunk in chunks]
 
-    def records(self, documents: Sequence[Document], progress: Progress | None = None) -> list[tuple[Record, int]]:
+    def records(
+        self, documents: Sequence[Document], progress: Progress | None = None, check_wanted: CheckWanted = always_wanted
+    ) -> list[tuple[Record, int]]:
         """Each with the number of its chunks that had to be embedded. The documents' ids must differ."""
-        chunks = [chunk for document in documents for chunk in self.cut(document)]
+        chunks = [chunk for document in documents for chunk in self.cut(document, check_wanted)]
         known = self.known_vectors(chunks)
         by_document: dict[str, list[Chunk]] = {document.id: [] for document in documents}
-        for chunk in self.embed(chunks, known, progress):
+        for chunk in self.embed(chunks, known, progress, check_wanted):
             by_document[chunk.document_id].append(chunk)
         records, seen = [], set(known)
         for document in documents:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tokenmill.rag.search.encoders import Reranker, cosines
 from tokenmill.rag.search.keywords import KeywordSearch
 from tokenmill.rag.search.query import Mode, Query
-from tokenmill.rag.store.records import Chunk, ChunkIds
+from tokenmill.rag.store.records import CheckWanted, Chunk, ChunkIds
 from tokenmill.rag.store.tables import Tables
 
 _SPARE_CANDIDATES = 32  # from each search, beyond the hits wanted: the other search may lift them
@@ -45,8 +45,8 @@ def shortlist_length(query: Query, is_reranked: bool) -> int:
     return max(_LEAST_RERANKED, query.num_hits * 3 // 2) if is_reranked else query.num_hits
 
 
-def rerank(query: Query, ranked: Sequence[Scored], reranker: Reranker) -> list[Scored]:
-    logits = np.array(reranker.logits(query.text, [each.chunk.text for each in ranked]))
+def rerank(query: Query, ranked: Sequence[Scored], reranker: Reranker, check_wanted: CheckWanted) -> list[Scored]:
+    logits = np.array(reranker.logits(query.text, [each.chunk.text for each in ranked], check_wanted))
     logits += _SEARCH_LOGITS * (np.array([each.score for each in ranked]) - 0.5)
     scores = np.exp(-np.logaddexp(0, -logits))
     return [Scored(ranked[i].chunk, float(scores[i])) for i in np.argsort(-logits, kind="stable")]

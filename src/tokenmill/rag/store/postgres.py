@@ -1,5 +1,6 @@
 """The store in PostgreSQL with pgvector. A process keeps nothing of it but connections, so replicas can share it."""
 
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +18,7 @@ Connection = psycopg.Connection[Row]
 
 _CREATION_LOCK = int.from_bytes(b"TKMD")
 _MAX_CONNECTIONS = 8
+_MAX_WRITERS = 4  # they hold a connection while they wait for the lock, and searches must still get one
 _TIMEOUT_S = 10
 _LEAST_PGVECTOR = (0, 8)  # whose scans go on past deleted rows
 _MAX_INDEXED_DIMENSIONS = 4000  # pgvector's limit; wider vectors are scanned
@@ -59,6 +61,7 @@ class PostgresStore:
         options["connect_timeout"] = given.get("connect_timeout", _TIMEOUT_S)
         with self._explaining(), psycopg.connect(url, **options) as connection:
             self._prepare(connection, create)
+        self._writers = threading.Semaphore(_MAX_WRITERS)
         self._pool: ConnectionPool[Connection] = ConnectionPool(
             url,
             kwargs=options,
@@ -78,7 +81,7 @@ class PostgresStore:
     @contextmanager
     def writing(self) -> Iterator[Tables]:
         opening = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; LOCK state IN EXCLUSIVE MODE"
-        with self._transaction(opening) as tables:
+        with self._writers, self._transaction(opening) as tables:
             yield tables
 
     def close(self) -> None:

@@ -13,6 +13,11 @@ FORMAT_VERSION = 1
 
 ChunkIds = NDArray[np.int64]
 Progress = Callable[[int, int], None]  # chunks done, and in all. It may raise, which abandons the work
+CheckWanted = Callable[[], None]  # long work calls it often, and is abandoned if it raises
+
+
+def always_wanted() -> None:
+    """The `CheckWanted` of work that nobody can abandon."""
 
 
 class Chunk(NamedTuple):

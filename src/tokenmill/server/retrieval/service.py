@@ -10,6 +10,7 @@ from tokenmill.errors import OverloadedError
 from tokenmill.rag.library import Library
 from tokenmill.server.access import require_reader
 from tokenmill.server.failures import HttpError
+from tokenmill.server.retrieval.changes import Changes
 from tokenmill.server.retrieval.chat import SUFFIX, DocumentChatDialect
 from tokenmill.server.retrieval.workers import Workers
 
@@ -25,7 +26,7 @@ class Retrieval:
         self._host = host
         self.library = Library.open(settings.retrieval, settings.server.data_dir, lambda model: host.add(model))
         # Apart, so that a long ingest or summary never keeps a search or a listing waiting for a thread.
-        self.writers = Workers(4, "ingest")
+        self.changes = Changes(self.library)
         self.readers = Workers(4, "documents")
         self.searchers = Workers(8, "search")
         self.answerers = Workers(32, "answer")
@@ -44,6 +45,6 @@ class Retrieval:
         return {name + SUFFIX: model for name, model in models if model.info.task == "generate"}
 
     def close(self) -> None:
-        for workers in (self.writers, self.readers, self.searchers, self.answerers):
+        for workers in (self.changes.workers, self.readers, self.searchers, self.answerers):
             workers.shutdown(wait=False, cancel_futures=True)
         self.library.close()

@@ -7,6 +7,7 @@ from typing import Any
 from tokenmill.errors import InvalidRequestError
 from tokenmill.rag.readers import UnreadableFileError, read_file
 from tokenmill.rag.store.documents import Document
+from tokenmill.rag.store.records import CheckWanted
 from tokenmill.server.body import parse_object
 
 MAX_PARTS = 1000
@@ -19,10 +20,10 @@ class Upload:
     data: bytes
     metadata: dict[str, Any]
 
-    def read(self) -> tuple[Document, str | None]:
+    def read(self, check_wanted: CheckWanted) -> tuple[Document, str | None]:
         """With a warning, if part of the file is left out."""
         try:
-            contents = read_file(self.filename, self.data)
+            contents = read_file(self.filename, self.data, check_wanted)
         except UnreadableFileError as error:
             raise UnreadableFileError(f"{self.filename} {error}") from None
         return Document(self.id, contents.text, {"filename": self.filename} | self.metadata), contents.warning
