@@ -7,16 +7,18 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 from unittest.mock import patch
 
 import httpx
 import openai
+import psutil
 import pytest
 
 from support.models import write_tiny_llama
 from support.programs import require
 from support.scripted import scripted_server
-from support.server import PATIENCE_S, run_tokenmill, running_server, wait_for
+from support.server import PATIENCE_S, TOKENMILL, Endpoint, environment, run_tokenmill, running_server, wait_for
 from tokenmill.config.settings import ServerSettings
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")  # the client's word on /v1/completions
@@ -148,6 +150,26 @@ main()
         assert (health.status_code, health.json()["error"]["code"]) == (503, "unhealthy")
         wait_for(lambda: server.post(COMPLETIONS, SHORT).status_code == 503)
     assert server.process.returncode == 1
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_server_whose_output_goes_to_a_full_disk_serves_all_the_same(tiny_model):
+    with Path("/dev/full").open("w") as full:
+        command = [*TOKENMILL, "serve", tiny_model, "--port", "0", "--threads", "1"]
+        process = psutil.Popen(command, stdout=full, stderr=full, env=environment())
+
+    def listening():
+        assert process.poll() is None
+        return [each.laddr.port for each in process.net_connections() if each.status == psutil.CONN_LISTEN]
+
+    with process:
+        try:
+            server = Endpoint()
+            (server.port,) = wait_for(listening, "the port")
+            assert server.post(COMPLETIONS, SHORT).status_code == 200
+        finally:
+            process.terminate()
+        assert process.wait(PATIENCE_S) == 0
 
 
 class TestTls:

@@ -1,6 +1,9 @@
+import errno
 import json
 import logging
+import os
 import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -103,3 +106,36 @@ def test_the_log_file_rotates_and_is_complete_at_exit(tmp_path):
 def test_a_log_file_that_cannot_be_opened_is_refused(tmp_path):
     with pytest.raises(SettingsError, match=r"Cannot write the log to .*Is a directory"):
         logs.configure_logging(ServerSettings(log_file=tmp_path))
+
+
+def test_a_log_on_a_full_disk_keeps_whole_lines_and_counts_the_rest(tmp_path):
+    """A limit on the size of files stands in for the disk. It falls in the middle of the second line."""
+    path = tmp_path / "server.log"
+    code = (
+        "import resource; limits = resource.getrlimit(resource.RLIMIT_FSIZE)\n"
+        "handler = logging.getLogger().handlers[0]; write = handler._write\n"
+        "def write_within_limit(line):\n"
+        "    resource.setrlimit(resource.RLIMIT_FSIZE, limits if 'room' in line else (1500, limits[1])); write(line)\n"
+        "handler._write = write_within_limit\n"
+        "for message in ['x' * 1000] * 6 + ['room']: logging.getLogger('tokenmill').info(message)"
+    )
+    settings = f"log_format='json', log_file=pathlib.Path({str(path)!r})"
+    with run_logging(code, settings, stderr=subprocess.PIPE) as process:
+        (complaint,) = process.communicate(timeout=PATIENCE_S)[1].splitlines()
+    assert json.loads(complaint)["message"].startswith("Cannot write the log: File too large")
+    messages = [json.loads(line)["message"] for line in path.read_text().splitlines()]
+    assert messages == ["x" * 1000, "Dropped 5 log lines: File too large.", "room"]
+
+
+def test_a_log_file_that_is_deleted_or_had_no_room_at_first_is_made_anew(tmp_path, monkeypatch):
+    def no_room(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    path = tmp_path / "logs" / "server.log"
+    with monkeypatch.context() as full:
+        full.setattr(os, "mkdir", no_room)
+        write = logs._file_writer(path, ServerSettings())
+    for line in ("first", "second"):
+        write(line)
+        assert path.read_text() == f"{line}\n"
+        shutil.rmtree(path.parent)

@@ -1,12 +1,17 @@
 """How every command prints. Standard output holds only the result; what is for the person goes to standard error."""
 
+import errno
+import io
 import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+if TYPE_CHECKING:
+    from typing_extensions import Buffer
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")]
 
@@ -30,6 +35,24 @@ def note(text: str) -> None:
 def warn(*warnings: str) -> None:
     for warning in warnings:
         typer.secho(f"Warning: {printable(warning)}", err=True, fg="yellow")
+
+
+def outlive_full_disk() -> None:
+    """From now on, output that does not fit on its disk is dropped. A server's work is not what it prints."""
+    for name in ("stdout", "stderr"):
+        if (stream := getattr(sys, name)) and stream is getattr(sys, f"__{name}__"):
+            file = io.BufferedWriter(_DroppingFile(stream.fileno(), "w", closefd=False))
+            setattr(sys, name, io.TextIOWrapper(file, stream.encoding, stream.errors, line_buffering=True))
+
+
+class _DroppingFile(io.FileIO):
+    def write(self, data: "Buffer", /) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            return memoryview(data).nbytes
 
 
 def counted(count: int, noun: str) -> str:

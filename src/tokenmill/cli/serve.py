@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tokenmill.cli.options import MODEL_FLAGS, MODEL_HELP, SERVER_FLAGS, Flags, sole_ini, with_flags
+from tokenmill.cli.output import outlive_full_disk
 from tokenmill.cli.startup import begin_startup, describe, end_startup
 from tokenmill.config.settings import ServerSettings, Settings
 from tokenmill.errors import SettingsError
@@ -49,6 +50,7 @@ def serve(
     elif check:
         _check(flags.settings(models))
     else:
+        outlive_full_disk()
         settings = flags.settings(models)
         _run(settings, lambda _models, url: _warn_if_open(settings.server, url))
 
@@ -71,6 +73,8 @@ def _serve_ini(
 ) -> None:
     from tokenmill.cli.inferflow import announce_service, load_service
 
+    if not check:
+        outlive_full_disk()
     ini = load_service(path, flags, environment_path=environment_path, every_interface=every_interface)
     if check:
         _check(ini.settings, ini.placements)

@@ -1,5 +1,6 @@
 """The server's log: one line per event, as text or JSON, written by a thread that nobody waits for."""
 
+import errno
 import json
 import logging
 import os
@@ -99,30 +100,78 @@ class BackgroundHandler(logging.Handler):
     def _report_dropped(self) -> None:
         if self._dropped:
             message = f"Dropped {self._dropped} log lines because nothing was reading the log."
-            self._lines.put(self.format(logging.LogRecord(__name__, logging.WARNING, "", 0, message, None, None)))
+            self._lines.put(self._warning(message))
             self._dropped = 0
 
     def _run(self) -> None:
+        unwritten, cause = 0, None
         while (line := self._lines.get()) is not None:
-            with suppress(OSError):  # a closed pipe or a full disk leaves nowhere to complain
-                self._write(line)
+            # In one write with the line, so that the count is given only once the log works again.
+            notice = self._warning(f"Dropped {unwritten} log lines: {cause}.") + "\n" if unwritten else ""
+            try:
+                self._write(notice + line)
+                unwritten = 0
+            except OSError as error:
+                if not unwritten:
+                    cause = error.strerror
+                    with suppress(OSError):  # if it is stderr that fails, there is nowhere to complain
+                        _write_to_stderr(self._warning(f"Cannot write the log: {cause}. Lines are dropped meanwhile."))
+                unwritten += 1
+
+    def _warning(self, message: str) -> str:
+        return self.format(logging.LogRecord(__name__, logging.WARNING, "", 0, message, None, None))
+
+
+class _LogFile(RotatingFileHandler):
+    """Raises OSError where the logging module would print a traceback, and holds only whole lines."""
+
+    def __init__(self, path: Path, settings: ServerSettings) -> None:
+        max_bytes = round(settings.log_max_mib * 2**20)
+        super().__init__(path, maxBytes=max_bytes, backupCount=settings.log_backups, encoding="utf-8", delay=True)
+
+    def open(self) -> int:
+        """Gives the descriptor. A file that was deleted, as a log on a full disk often is, is let go and made anew."""
+        if self.stream and not os.fstat(self.stream.fileno()).st_nlink:
+            self.stream.close()
+        if not self.stream or self.stream.closed:
+            Path(self.baseFilename).parent.mkdir(parents=True, exist_ok=True)
+            self.stream = self._open()
+        return self.stream.fileno()
+
+    def write(self, line: str) -> None:
+        self.open()
+        if self.shouldRollover(logging.makeLogRecord({"msg": line})):
+            self.doRollover()
+        size = os.fstat(descriptor := self.open()).st_size
+        try:
+            _write_line(descriptor, line)
+        except OSError:
+            with suppress(OSError):
+                os.ftruncate(descriptor, size)
+                os.lseek(descriptor, size, os.SEEK_SET)  # the position tells when to rotate
+            raise
 
 
 def _write_to_stderr(line: str) -> None:
     # Not through sys.stderr: a thread that blocks there holds its lock, which stops the interpreter from exiting.
+    _write_line(_STDERR, line)
+
+
+def _write_line(descriptor: int, line: str) -> None:
     data = f"{line}\n".encode()
     while data:
-        data = data[os.write(_STDERR, data) :]
+        data = data[os.write(descriptor, data) :]
 
 
 def _file_writer(path: Path, settings: ServerSettings) -> Callable[[str], None]:
+    file = _LogFile(path, settings)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        max_bytes = round(settings.log_max_mib * 2**20)
-        file = RotatingFileHandler(path, maxBytes=max_bytes, backupCount=settings.log_backups, encoding="utf-8")
+        file.open()
     except OSError as error:
-        raise SettingsError(f"Cannot write the log to {path}: {error.strerror}. Choose another log file.") from error
-    return lambda line: file.emit(logging.makeLogRecord({"msg": line}))
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # a full disk may pass, and must not keep the server down
+            message = f"Cannot write the log to {path}: {error.strerror}. Choose another log file."
+            raise SettingsError(message) from error
+    return file.write
 
 
 def _fields(record: logging.LogRecord) -> Document:
