@@ -159,6 +159,32 @@ def test_a_full_disk_loses_no_record(tmp_path):
         assert not store.status()["persistent"]
 
 
+def test_a_file_that_is_swapped_while_in_use_is_reported_and_neither_is_harmed(tmp_path):
+    path = tmp_path / history.FILE_NAME
+    history.History(tmp_path / "other", 7).close()
+    with closing(history.History(tmp_path, 7)) as store:
+        store.add("requests", {"id": "before", "ended_unix": time.time()})
+        store.flush()
+        old = path.rename(tmp_path / "old")
+        (tmp_path / "other" / history.FILE_NAME).rename(path)
+        store.add("requests", {"id": "after", "ended_unix": time.time()})
+        assert store.read(lambda db: db.execute("SELECT id FROM requests").fetchall()) == [("after",)]
+        assert "history.sqlite3 was replaced" in store.status()["problem"]
+        assert not store.status()["persistent"]
+    for file, expected in ((old, [("before",)]), (path, [])):
+        with closing(sqlite3.connect(file)) as connection:
+            assert connection.execute("SELECT id FROM requests").fetchall() == expected
+
+
+def test_an_emptied_file_is_begun_anew_with_a_warning(tmp_path, caplog):
+    history.History(tmp_path, 7).close()
+    assert not caplog.messages
+    (tmp_path / history.FILE_NAME).write_bytes(b"")
+    with closing(history.History(tmp_path, 7)) as store:
+        assert store.status()["persistent"]
+    assert "history.sqlite3 is empty" in caplog.text
+
+
 def test_a_file_that_is_locked_for_a_while_catches_up_and_counts_what_it_dropped(tmp_path, monkeypatch):
     monkeypatch.setattr(history, "MAX_WAITING_ROWS", 2)
     with closing(history.History(tmp_path, 7)) as store:

@@ -1,6 +1,7 @@
 """The history's SQLite format, and how it is kept within its bounds."""
 
 import json
+import logging
 import sqlite3
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -78,6 +79,8 @@ def connect(path: Path | None) -> sqlite3.Connection:
     """Opens the file, or a database in memory. An older format is upgraded; any other is refused and left as it is."""
     if path:
         path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_file() and not path.stat().st_size:
+            logging.getLogger(__name__).warning("%s is empty. Any history that it held is lost.", path)
     connection = sqlite3.connect(path or ":memory:", timeout=_BUSY_TIMEOUT_S, check_same_thread=False)
     try:
         is_new = _scalar(connection, "SELECT count(*) FROM sqlite_master") == 0

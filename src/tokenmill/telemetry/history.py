@@ -11,6 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TypeVar
 
+from tokenmill.database_files import FileWatch, is_disk_full
 from tokenmill.telemetry import database
 from tokenmill.telemetry.documents import Document
 from tokenmill.types.observation import ModelInfo
@@ -35,8 +36,10 @@ class History:
         self._dropped = 0
         self._problem: str | None = None
         self._lock = threading.Lock()  # guards the connection, and taking rows from the queue
+        self._watch: FileWatch | None = None
         try:
             self._connection = database.connect(self._path)
+            self._watch = FileWatch(self._path, with_wal=True) if self._path else None
         except (sqlite3.Error, OSError) as error:
             self._carry_on_in_memory(error)
 
@@ -66,12 +69,14 @@ class History:
         """Runs `query` on everything added so far. It may wait for the disk, so call it off the I/O loop."""
         with self._lock:
             try:
+                if self._watch and (change := self._watch.change()):
+                    raise sqlite3.DatabaseError(change)
                 self._write_waiting()
                 return query(self._connection)
             except sqlite3.DatabaseError as error:
                 if self._path is None:
                     raise
-                self._connection.close()
+                self._disconnect()
                 self._carry_on_in_memory(error)
                 self._write_waiting()
                 return query(self._connection)
@@ -91,11 +96,17 @@ class History:
     def close(self) -> None:
         self.flush()
         with self._lock:
-            self._connection.close()
+            self._disconnect()
 
     @property
     def _max_bytes(self) -> int:
         return MAX_FILE_BYTES if self._path else MAX_MEMORY_BYTES
+
+    def _disconnect(self) -> None:
+        if self._watch:
+            self._watch.before_closing(self._connection)
+        self._watch = None
+        self._connection.close()
 
     def _write_waiting(self) -> None:
         batch = [self._waiting.popleft() for _ in range(len(self._waiting))]
@@ -119,8 +130,10 @@ class History:
             keep_from_unix = now_unix - self._retention_days * 86_400
             database.prune(connection, keep_from_unix=keep_from_unix, now_unix=now_unix, max_bytes=self._max_bytes)
 
-    def _carry_on_in_memory(self, error: Exception) -> None:
-        cause = error.strerror if isinstance(error, OSError) else error
+    def _carry_on_in_memory(self, error: sqlite3.Error | OSError) -> None:
+        cause = error.strerror if isinstance(error, OSError) else str(error)
+        if self._path and is_disk_full(error, self._path.parent):
+            cause = "the disk is full, or refuses to write more"
         self._problem = (
             f"Cannot keep history in {self._path}: {cause}. Serving goes on, with history in memory only. "
             "To keep it on disk again, fix the cause or move the file away or choose another --data-dir, and restart."

@@ -114,7 +114,7 @@ def test_a_place_without_a_store_is_no_source(new_place, open_library, place):
     open_library(target).put(NOTES)
     if place.data_dir:
         (place.data_dir / FILE_NAME).touch()
-    with pytest.raises(StoreError, match="no document store"):
+    with pytest.raises(StoreError, match="it has 0 bytes" if place.data_dir else "no document store"):
         store("copy", place.flags[1], target.data_dir, "--replace")
     assert (len(target.records()), place.contents()) == (len(NOTES), {})
 

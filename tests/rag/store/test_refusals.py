@@ -65,7 +65,7 @@ def test_damaged_rows_are_named_as_such(library, place, damage, read):
 
 
 def test_a_long_write_elsewhere_is_named_as_the_cause(place, monkeypatch):
-    monkeypatch.setattr(f"tokenmill.rag.store.{'postgres' if place.url else 'sqlite'}.WRITE_WAIT_S", 0.01)
+    monkeypatch.setattr(f"tokenmill.rag.store.{'postgres' if place.url else 'sqlite_file'}.WRITE_WAIT_S", 0.01)
     with (
         place.open() as first,
         place.open() as second,

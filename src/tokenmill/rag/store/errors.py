@@ -29,6 +29,14 @@ class StoreDamagedError(StoreError):
         )
 
 
+class StoreGoneError(StoreError):
+    def __init__(self, location: str, change: str) -> None:
+        super().__init__(
+            f"The documents in {location} are no longer there: {change} while the store was open, so a change to them "
+            "would be lost. Put the files back, or restart the server to use what is there now."
+        )
+
+
 class NoStoreError(StoreError):
     def __init__(self, location: str) -> None:
         super().__init__(f"There is no document store in {location}. Name the server's own --data-dir or --store.")

@@ -6,64 +6,55 @@ import shlex
 import sqlite3
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from tokenmill.database_files import FileWatch, is_disk_full
+from tokenmill.rag.store import sqlite_file
 from tokenmill.rag.store.errors import (
     NoStoreError,
     StoreBusyError,
     StoreDamagedError,
     StoreError,
     StoreFullError,
-    check_format,
+    StoreGoneError,
 )
 from tokenmill.rag.store.matrix import Matrix, Mirror
-from tokenmill.rag.store.records import FORMAT_VERSION, ChunkIds
-from tokenmill.rag.store.tables import SCHEMA, WRITE_WAIT_S, Row, Tables
+from tokenmill.rag.store.records import ChunkIds
+from tokenmill.rag.store.tables import Row, Tables
 
 FILE_NAME = "documents.db"
 
-_APPLICATION_ID = int.from_bytes(b"TKMD")
 _KEPT_REMOVALS = 10_000  # a process that falls further behind reads all vectors again
 _MAX_IDLE_LOG_BYTES = 64 << 20
 _CACHE_KIB = 8192  # of each connection: room for the inner pages of the trees that every search descends
-# A quota or a limit on file size arrives as a failed write.
-_FULL = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
-
-# FTS5's `ascii` tokenizer takes every other character for a letter, so it leaves our keys as they are.
-_SCHEMA = f"""
-{SCHEMA.format(name="TEXT", bytes="BLOB", id="INTEGER", packed="WITHOUT ROWID")}
-CREATE VIRTUAL TABLE keywords USING fts5(keys, content='', detail=none, columnsize=0, tokenize=ascii);
-CREATE TABLE removals (id INTEGER PRIMARY KEY, first_chunk INTEGER, last_chunk INTEGER);
-PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = {FORMAT_VERSION}
-"""
 
 
 class SqliteStore:
+    """Opening a file takes some room on its disk. Until there is room, each use tries again, and reads do without."""
+
     def __init__(self, path: Path | None, *, create: bool = True, read_only: bool = False) -> None:
         """A file in any other format is refused and left as it is."""
-        self.path = path
         self.location = str(path or "memory")
         self.flag = f"--data-dir {shlex.quote(str(path.parent))}" if path else ""
-        self._uri = f"{path.absolute().as_uri()}?mode={'ro' if read_only else 'rw'}" if path else ":memory:"
-        self._idle: list[sqlite3.Connection] = []
-        self._is_closed = False
-        # A database in memory has one connection, which readers and writers take in turns.
-        self._turn = nullcontext() if path else threading.Lock()
+        self._path = path.absolute() if path else None
+        self._may_create, self._is_read_only = create and not read_only, read_only
+        self._idle = [] if path else [sqlite_file.empty_store_in_memory()]
+        self._is_open, self._is_closed = path is None, False
+        self._watch: FileWatch | None = None
+        # Readers and writers take turns on a database in memory, which has one connection, and on an unopened file.
+        self._turn = threading.Lock()
         self._write_lock, self._mirror_lock = threading.Lock(), threading.Lock()
         self._mirror = Mirror()
-        try:
-            self._prepare(create and not read_only, read_only)
-        except BaseException:
-            self.close()
-            raise
+        with self._connection():
+            pass
 
     @contextmanager
     def reading(self, *, nearest: bool = False) -> Iterator[Tables]:
         with self._connection() as connection:
-            connection.execute("BEGIN")
+            if not connection.in_transaction:
+                connection.execute("BEGIN")
             # The first read fixes the transaction's moment. Under the lock, the mirror sees those moments in order.
             with self._mirror_lock if nearest else nullcontext():
                 matrix = self._mirror.catch_up(connection) if nearest else None
@@ -71,102 +62,120 @@ class SqliteStore:
 
     @contextmanager
     def writing(self) -> Iterator[Tables]:
-        with self._write_lock, self._connection() as connection:
+        with self._write_lock, self._connection(to_write=True) as connection:
             connection.execute("BEGIN IMMEDIATE")
             yield _SqliteTables(self.location, connection, None)
             connection.commit()
+            self._require_in_place()  # again, so that nothing is acknowledged that went to a deleted file
 
     def save_as(self, path: Path) -> None:
         """A compact copy of one moment, while others read and write."""
         with self._connection() as connection:
             try:
+                connection.rollback()  # VACUUM begins a transaction of its own
                 connection.execute("VACUUM INTO ?", (str(path.absolute()),))
             except sqlite3.OperationalError as error:
-                raise _explain(error, str(path.parent)) from error
+                raise _explain(error, str(path.parent), path.parent) from error
 
     def close(self) -> None:
         self._is_closed = True
         with suppress(IndexError):  # another thread may take the last
             while self._idle:
-                self._idle.pop().close()
-
-    def _prepare(self, create: bool, read_only: bool) -> None:
-        if self.path and not os.path.isfile(self.path):  # noqa: PTH113 - never raises
-            if not create:
-                raise NoStoreError(self.location)
-            _make_file(self.path)
-        with self._connection() as connection:
-            if _is_blank(connection):
-                if not create:
-                    raise NoStoreError(self.location)
-                _create(connection)
-            if connection.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
-                raise StoreError(f"{self.location} is not a document store of Tokenmill's. Name another place.")
-            check_format(self.location, connection.execute("PRAGMA user_version").fetchone()[0])
-            if not read_only:
-                connection.execute("PRAGMA journal_mode = WAL")
+                connection = self._idle.pop()
+                if self._watch:
+                    self._watch.before_closing(connection)
+                connection.close()
 
     @contextmanager
-    def _connection(self) -> Iterator[sqlite3.Connection]:
-        """Whatever is left uncommitted is rolled back."""
-        with self._turn:
-            try:
-                connection = self._take()
-                try:
+    def _connection(self, *, to_write: bool = False) -> Iterator[sqlite3.Connection]:
+        with self._explaining(), nullcontext() if self._path and self._is_open else self._turn:
+            if self._is_closed:
+                raise StoreError("The document store is closed.")
+            self._require_in_place()
+            if self._path and not self._is_open and not self._try_to_open(self._path, to_write):
+                with sqlite_file.reading_without_room(self._path) as connection:
+                    sqlite_file.require_ours(connection, self.location)
                     yield connection
-                finally:
-                    connection.rollback()
-                    self._idle.append(connection)
-                    if self._is_closed:
-                        self.close()
-            except sqlite3.Error as error:
-                raise _explain(error, self.location) from error
+            else:
+                with self._pooled_connection() as connection:
+                    yield connection
 
-    def _take(self) -> sqlite3.Connection:
-        if self._is_closed:
-            raise StoreError("The document store is closed.")
+    @contextmanager
+    def _pooled_connection(self) -> Iterator[sqlite3.Connection]:
+        """Whatever is left uncommitted is rolled back."""
         try:
-            return self._idle.pop()
+            connection = self._idle.pop()
         except IndexError:
-            connection = sqlite3.connect(
-                self._uri, timeout=WRITE_WAIT_S, isolation_level=None, check_same_thread=False, uri=True
-            )
-        connection.execute("PRAGMA synchronous = FULL")  # what was acknowledged outlasts a power cut too
-        connection.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
-        connection.execute(f"PRAGMA journal_size_limit = {_MAX_IDLE_LOG_BYTES}")
+            connection = self._connect()
+        try:
+            yield connection
+        finally:
+            connection.rollback()
+            self._idle.append(connection)
+            if self._is_closed:
+                self.close()
+
+    def _try_to_open(self, path: Path, to_write: bool) -> bool:
+        """False if the disk is too full, and reading is all that is wanted."""
+        try:
+            with self._explaining():
+                self._open(path)
+        except StoreFullError:
+            if to_write:
+                raise
+        return self._is_open
+
+    def _open(self, path: Path) -> None:
+        if not os.path.isfile(path):  # noqa: PTH113 - never raises
+            if not self._may_create:
+                raise NoStoreError(self.location)
+            sqlite_file.make_file(path)
+        sqlite_file.refuse_emptied(path)
+        self._watch = FileWatch(path, with_wal=False)
+        with ExitStack() as on_failure:
+            connection = on_failure.enter_context(closing(self._connect()))
+            sqlite_file.require_ours(connection, self.location)
+            if not self._is_read_only:
+                connection.execute("PRAGMA journal_mode = WAL")  # a backup is not in that mode yet
+            connection.execute("SELECT count(*) FROM sqlite_master").fetchall()  # the first read makes the log
+            on_failure.pop_all()
+        self._watch = FileWatch(path, with_wal=True)
+        self._idle.append(connection)
+        self._is_open = True
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._path is None:  # its only connection was closed
+            raise StoreError("The document store is closed.")
+        with ExitStack() as on_failure:
+            connection = sqlite_file.connect(self._path, "mode=ro" if self._is_read_only else "mode=rw")
+            on_failure.callback(connection.close)
+            connection.execute("PRAGMA synchronous = FULL")  # what was acknowledged outlasts a power cut too
+            connection.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
+            connection.execute(f"PRAGMA journal_size_limit = {_MAX_IDLE_LOG_BYTES}")
+            on_failure.pop_all()
         return connection
 
+    def _require_in_place(self) -> None:
+        if self._watch and (change := self._watch.change()):
+            raise StoreGoneError(self.location, change)
 
-def _explain(error: sqlite3.Error, location: str) -> StoreError:
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            raise _explain(error, self.location, self._path.parent if self._path else None) from error
+
+
+def _explain(error: sqlite3.Error, location: str, folder: Path | None) -> StoreError:
     code = getattr(error, "sqlite_errorcode", 0)
-    if code in _FULL:
+    if is_disk_full(error, folder):
         return StoreFullError(f"{location} ({error})")
     if code & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
         return StoreDamagedError(location, error)
     if code & 0xFF == sqlite3.SQLITE_BUSY:
         return StoreBusyError(location)
     return StoreError(f"The document store in {location} failed: {error}.")
-
-
-def _make_file(path: Path) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch(0o600)
-    except OSError as error:
-        cause = "that is not a folder" if isinstance(error, FileExistsError) else error.strerror
-        raise StoreError(f"Cannot keep documents in {path.parent}: {cause}. Choose another --data-dir.") from None
-
-
-def _is_blank(connection: sqlite3.Connection) -> bool:
-    return not connection.execute("SELECT 1 FROM sqlite_master").fetchall()
-
-
-def _create(connection: sqlite3.Connection) -> None:
-    connection.execute("BEGIN IMMEDIATE")
-    if _is_blank(connection):  # unless another process was quicker
-        for statement in _SCHEMA.split(";"):
-            connection.execute(statement)
-    connection.commit()
 
 
 class _SqliteTables(Tables):

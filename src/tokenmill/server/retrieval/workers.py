@@ -1,9 +1,11 @@
 """Threads for the library's blocking calls, and what their failures mean over HTTP."""
 
+import logging
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+from functools import lru_cache, partial
 from typing import ParamSpec, TypeVar
 
 from tokenmill.errors import ModelError, OverloadedError, SettingsError
@@ -38,11 +40,23 @@ def _with_statuses(job: Callable[[], T]) -> T:
     except DocumentNotFoundError as error:
         raise HttpError(404, "document_not_found", str(error), param=error.param) from None
     except StoreFullError as error:
+        _log(str(error))
         raise HttpError(507, "store_full", str(error), "internal") from None
     except WrongEmbedderError as error:
         raise HttpError(409, "wrong_embedder", str(error), "internal") from None
     except StoreError as error:
+        _log(str(error))
         raise HttpError(503, "store_unavailable", str(error), "internal") from None
     except (ModelError, SettingsError) as error:
         message = f"The embedder or the reranker did not load. {error}"
         raise HttpError(503, "model_unavailable", message, "internal") from None
+
+
+def _log(message: str) -> None:
+    """The operator must hear of a store that fails, but not again for each request."""
+    _log_once(message, minute=int(time.monotonic() // 60))
+
+
+@lru_cache(maxsize=32)
+def _log_once(message: str, minute: int) -> None:
+    logging.getLogger("tokenmill.server").error(message)
