@@ -155,6 +155,10 @@ def test_too_little_memory_is_an_answer_with_a_remedy(memory, fits, verdict):
     assert verdict in run_plan(LARGE, "--memory", memory)
 
 
+def test_the_largest_cache_that_can_be_asked_for_gets_a_smaller_one_as_its_remedy():
+    assert "--kv-cache-tokens 65536" in run_plan(LARGE, "--memory", "24GiB", "--kv-cache-tokens", str(2**31))
+
+
 @pytest.mark.parametrize(
     ("text", "size"),
     [("24GiB", 24 << 30), ("24G", 24 << 30), ("24Gi", 24 << 30), ("1.5 gb", 1_500_000_000), ("2000000", 2_000_000)],

@@ -41,7 +41,8 @@ def _remedies(blueprints: Sequence[Blueprint], available: Bytes) -> Iterator[str
         yield f"--weights {dtype}"
     if fits(swap_tokens=0):
         yield "--swap-tokens 0"
-    sizes = (2**power for power in range(max(map(least_tokens, blueprints)).bit_length(), 7, -1))
+    too_many = max(map(least_tokens, blueprints))
+    sizes = [2**power for power in range(too_many.bit_length(), 7, -1) if 2**power < too_many]
     if tokens := next((tokens for tokens in sizes if fits(kv_cache_tokens=tokens)), None):
         yield f"--kv-cache-tokens {tokens}"
     if all(each.on_gpu for each in blueprints):
