@@ -17,5 +17,5 @@ def test_each_public_name_can_be_found_and_imported():
 
 
 def test_the_manual_names_each(pytestconfig):
-    manual = "".join(page.read_text() for page in (pytestconfig.rootpath / "docs").glob("*.md"))
+    manual = "".join(page.read_text() for page in (pytestconfig.rootpath / "docs").rglob("*.md"))
     assert not PUBLIC - set(re.findall(r"`(\w+)", manual))

@@ -131,7 +131,8 @@ def test_an_answer_cannot_give_a_terminal_orders(is_terminal, shown, capsys, mon
 
 def test_the_plans_in_the_manual_are_what_the_command_prints(pytestconfig, monkeypatch):
     monkeypatch.chdir(pytestconfig.rootpath)
-    examples = re.findall(r"^\$ tokenmill (.+)\n([^$`]+)", Path("docs/capacity.md").read_text(), re.MULTILINE)
+    page = Path("docs/guides/capacity.md").read_text()
+    examples = re.findall(r"^\$ tokenmill (.+)\n([^$`]+)", page, re.MULTILINE)
     assert examples
     machine = {"TOKENMILL_DEVICES": "cpu", "TOKENMILL_THREADS": "2"}
     for command, shown in examples:

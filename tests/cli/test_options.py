@@ -129,7 +129,7 @@ def test_another_repeated_flag_keeps_its_last_value_and_says_so():
 
 
 def test_the_manual_names_every_flag(pytestconfig):
-    named = set(re.findall("`--([a-z-]+)", (pytestconfig.rootpath / "docs" / "commands.md").read_text()))
+    named = set(re.findall("`--([a-z-]+)", (pytestconfig.rootpath / "docs/reference/commands.md").read_text()))
     assert {flag.name for group in (MODEL_FLAGS | SERVER_FLAGS).values() for flag in group} <= named
 
 

@@ -72,7 +72,7 @@ def keys_of(value):
 def test_every_key_is_documented(client):
     wait_for(lambda: client.get("/stats/series").json()["series"], "a sample")
     replies = [client.get(route).json() for route in ("/stats", "/stats/series", *SINGLE_REQUEST_ROUTES)]
-    page = (Path(__file__).parents[2] / "docs" / "observability.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/observability.md").read_text()
     documented = {word for code in re.findall(r"`([^`\n]+)`", page) for word in re.findall(r"\w+", code)}
     assert keys_of(replies) - documented == set()
 

@@ -35,14 +35,14 @@ def test_the_walkthrough_adds_a_family_that_matches_transformers(tmp_path, monke
     monkeypatch.setitem(families.CASES, "granite", families.Case("GraniteForCausalLM", config))
     expected = families.build("granite", tmp_path)
     (tmp_path / "granite.toml").write_text(
-        re.search(r"```toml\n(.*?)```", (DOCS / "adding-a-family.md").read_text(), re.S)[1]
+        re.search(r"```toml\n(.*?)```", (DOCS / "guides/adding-a-family.md").read_text(), re.S)[1]
     )
     checkpoint = open_checkpoint(str(tmp_path))
     families.assert_same(families.run(families.spec_of(checkpoint, tmp_path / "granite.toml"), checkpoint), expected)
 
 
 def test_the_docs_name_every_block_and_architecture():
-    reference, table = ((DOCS / name).read_text() for name in ("adding-a-family.md", "models.md"))
+    reference, table = ((DOCS / "reference" / name).read_text() for name in ("spec-files.md", "models.md"))
     assert [field.name for field in fields(Blocks) if f"`{field.name}`" not in reference] == []
     assert [name for each in CONVENTIONS for name in known_architectures(each) if f"`{name}`" not in table] == []
 

@@ -1,4 +1,4 @@
-"""Reads and checks spec files, whose format docs/adding-a-family.md describes."""
+"""Reads and checks spec files, whose format docs/reference/spec-files.md describes."""
 
 import re
 import tomllib

@@ -30,7 +30,7 @@ DERIVED = {
 
 @dataclass(frozen=True, kw_only=True)
 class Blocks:
-    """The `[blocks]` of a spec file. docs/adding-a-family.md describes each."""
+    """The `[blocks]` of a spec file. docs/reference/spec-files.md describes each."""
 
     network: Network = "decoder"
     vocab_size: int

@@ -1,7 +1,7 @@
 """What some publishers' tokenizers do in Python code, which their files do not say and which is never run here.
 
 Such code appends tokens to the vocabulary, puts tokens before a prompt, builds the prompt of a conversation, and ends
-an answer at the next turn's marker. docs/models.md lists what each family gets.
+an answer at the next turn's marker. docs/reference/models.md lists what each family gets.
 """
 
 import json
