@@ -17,7 +17,7 @@ from short_answers import parse_arguments, speed_cells, take_turns, token_gaps_s
 from tokenmill.config.settings import ModelSettings, Settings
 from tokenmill.llm.conversation import Conversation, constraint_maker
 from tokenmill.llm.host import ModelHost
-from tokenmill.text.structure.forms import ANY_OBJECT, json_form, regex_form
+from tokenmill.text.structure.output_constraints import ANY_OBJECT, json_constraint, regex_constraint
 from tokenmill.text.structure.tools import parse_tools
 from tokenmill.types.sampling import SamplingParams
 
@@ -36,9 +36,9 @@ TOOLS = [{"type": "function", "function": {"name": f"save_city_{number}", "param
 CASES = {
     "plain": {},
     "plain, again": {},
-    "json_object": {"form": json_form(ANY_OBJECT, "json_object")},
-    "json_schema": {"form": json_form(CITY, "json_schema")},
-    "regex": {"form": regex_form(r"([A-Z][a-z]+( [A-Za-z]+,?){3,20}\. ){8}", "regex")},
+    "json_object": {"output_constraint": json_constraint(ANY_OBJECT, "json_object")},
+    "json_schema": {"output_constraint": json_constraint(CITY, "json_schema")},
+    "regex": {"output_constraint": regex_constraint(r"([A-Z][a-z]+( [A-Za-z]+,?){3,20}\. ){8}", "regex")},
     "tools, auto": {"tools": parse_tools(TOOLS)},
     "tools, required": {"tools": parse_tools(TOOLS, "required")},
 }

@@ -11,7 +11,7 @@ from support.telemetry import still_model
 from tokenmill.config.settings import ModelSettings
 from tokenmill.text import TextStream
 from tokenmill.text import Tokenizer as OurTokenizer
-from tokenmill.text.structure.constraint import compile_layout
+from tokenmill.text.structure.matcher import compile_grammar
 from tokenmill.types.request import Output
 
 END = "<|end|>"
@@ -95,13 +95,13 @@ def allowed_tokens(constraint, vocab_size):
     return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
 
 
-def is_allowed(layout, ids):
+def is_allowed(answer_format, ids):
     """Whether the masks let these tokens through, one after another."""
-    constraint = compile_layout(layout, layout.tokenizer.vocab_size)()
+    constraint = compile_grammar(answer_format, answer_format.tokenizer.vocab_size)()
     for token in ids:
-        if token not in allowed_tokens(constraint, layout.tokenizer.vocab_size):
+        if token not in allowed_tokens(constraint, answer_format.tokenizer.vocab_size):
             return False
-        if token not in layout.tokenizer.end_ids:
+        if token not in answer_format.tokenizer.end_ids:
             constraint.advance(token)
     return True
 

@@ -21,7 +21,7 @@ from tokenmill.llm.host import ModelHost
 from tokenmill.llm.options import ChatOptions, GenerateOptions, split_options
 from tokenmill.llm.params import sampling_params
 from tokenmill.llm.served import ServedModel
-from tokenmill.text.structure.layout import Layout
+from tokenmill.text.structure.answer_format import AnswerFormat
 from tokenmill.text.structure.tools import parse_tools
 from tokenmill.types.completion import Completion
 from tokenmill.types.predictions import MaskCandidate, RankedDocument
@@ -179,24 +179,26 @@ class LLM:
         return self._loaded[0]
 
     def _start(self, texts: Iterable[Prompt], options: GenerateOptions) -> Iterator[Call]:
-        model, (sampling, form) = self._model, split_options(options, GenerateOptions)
-        params, layout = sampling_params(sampling, model), Layout(model.tokenizer, form)
+        model, (sampling, output_constraint) = self._model, split_options(options, GenerateOptions)
+        params, answer_format = sampling_params(sampling, model), AnswerFormat(model.tokenizer, output_constraint)
         new_constraint, group = None, object()
         for text in texts:
             timeline, prompt = Timeline(), prompts.from_text(model, _text_or_ids(text, "prompt"))
-            new_constraint = new_constraint or constraint_maker(model, prompt, layout, params)
-            yield Call(model, prompt, params, timeline, layout=layout, constraint=new_constraint(), group=group)
+            new_constraint = new_constraint or constraint_maker(model, prompt, answer_format, params)
+            yield Call(
+                model, prompt, params, timeline, answer_format=answer_format, constraint=new_constraint(), group=group
+            )
 
     def _start_chat(self, messages: Messages, options: ChatOptions) -> Call:
-        timeline, model, (sampling, form) = Timeline(), self._model, split_options(options, ChatOptions)
+        timeline, model, (sampling, output_constraint) = Timeline(), self._model, split_options(options, ChatOptions)
         params = sampling_params(sampling, model)
         parallel = options.get("parallel_tool_calls") is not False
         tools = parse_tools(options.get("tools"), options.get("tool_choice"), parallel=parallel)
         variables, continues = options.get("chat_template_kwargs") or {}, bool(options.get("continue_final_message"))
-        conversation = Conversation(_checked(messages), tools, form, variables, continues)
-        prompt, layout = conversation.encode(model)
-        constraint = constraint_maker(model, prompt, layout, params)()
-        return Call(model, prompt, params, timeline, layout=layout, constraint=constraint)
+        conversation = Conversation(_checked(messages), tools, output_constraint, variables, continues)
+        prompt, answer_format = conversation.encode(model)
+        constraint = constraint_maker(model, prompt, answer_format, params)()
+        return Call(model, prompt, params, timeline, answer_format=answer_format, constraint=constraint)
 
 
 def served_model(llm: LLM) -> ServedModel:

@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenmill.errors import EngineError
 from tokenmill.llm.served import ServedModel
-from tokenmill.text.structure.layout import Layout
+from tokenmill.text.structure.answer_format import AnswerFormat
 from tokenmill.text.structure.reader import AnswerReader, Part, calls_in, text_of
 from tokenmill.types.completion import Completion
 from tokenmill.types.request import Constraint, FinishReason, Output, Prompt, Request
@@ -27,20 +27,20 @@ class Call:
         params: SamplingParams,
         timeline: Timeline | None = None,
         *,
-        layout: Layout | None = None,
+        answer_format: AnswerFormat | None = None,
         constraint: Constraint | None = None,
         group: object = None,
     ) -> None:
         """Pass a `timeline` that was started before the prompt was tokenised, to have that time counted.
 
-        With a `layout`, reasoning and tool calls are kept apart from the text.
+        With an `answer_format`, reasoning and tool calls are kept apart from the text.
         """
         timeline = timeline or Timeline()
         timeline.received = timeline.started
         self._model = model
         self._arrivals: SimpleQueue[Output] = SimpleQueue()
         self._outputs: list[Output] = []
-        self._reader = AnswerReader(layout or Layout(model.tokenizer))
+        self._reader = AnswerReader(answer_format or AnswerFormat(model.tokenizer))
         self._parts: list[Part] = []
         self.request = Request(prompt.ids, params, self._arrivals.put, timeline, prompt.decoder_ids, constraint, group)
         model.submit(self.request)

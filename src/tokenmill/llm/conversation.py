@@ -1,4 +1,4 @@
-"""From a conversation with its tools and its form to a prompt, and to what the answer may hold."""
+"""From a conversation with its tools and its output constraint to a prompt, and to what the answer may hold."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 from tokenmill.errors import InvalidRequestError
 from tokenmill.llm import prompts
 from tokenmill.llm.checks import check_prompt_chars
+from tokenmill.text.structure.answer_format import AnswerFormat, thought_after, thought_within
 from tokenmill.text.structure.call_formats import GENERIC, call_format_of
-from tokenmill.text.structure.forms import Form
 from tokenmill.text.structure.history import for_template, tools_for_template
-from tokenmill.text.structure.layout import Layout, thought_after, thought_within
+from tokenmill.text.structure.output_constraints import OutputConstraint
 from tokenmill.text.structure.tools import Toolset
 from tokenmill.types.request import Constraint, Prompt
 from tokenmill.types.sampling import SamplingParams
@@ -27,11 +27,11 @@ _RESERVED_VARIABLES = {"messages", "tools", "raise_exception", "strftime_now"}
 class Conversation:
     messages: Sequence[Mapping[str, Any]]
     tools: Toolset | None = None
-    form: Form | None = None
+    output_constraint: OutputConstraint | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template, such as enable_thinking
     continues: bool = False  # whether the answer goes on from the end of the last message
 
-    def encode(self, model: "ServedModel") -> tuple[Prompt, Layout]:
+    def encode(self, model: "ServedModel") -> tuple[Prompt, AnswerFormat]:
         self._check(model)
         template = prompts.chat_template(model)
         style = call_format_of(template)
@@ -40,14 +40,14 @@ class Conversation:
         prompt = prompts.from_messages(model, messages, {**self.variables, **offered}, continues=self.continues)
         begun = self.messages[-1].get("content") if self.continues else None
         thought = thought_within(begun, template) if begun else thought_after(prompt.ids, model.tokenizer, template)
-        return prompt, Layout(model.tokenizer, self.form, self.tools, style, thought)
+        return prompt, AnswerFormat(model.tokenizer, self.output_constraint, self.tools, style, thought)
 
     def _check(self, model: "ServedModel") -> None:
         if not isinstance(self.variables, Mapping):
             raise InvalidRequestError("chat_template_kwargs must be a dict.", param="chat_template_kwargs")
         if self.variables and (taken := self.variables.keys() & {*_RESERVED_VARIABLES, *model.tokenizer.named_tokens}):
             raise InvalidRequestError(f"chat_template_kwargs cannot set {min(taken)}.", param="chat_template_kwargs")
-        is_constrained = self.form or (self.tools and self.tools.required)
+        is_constrained = self.output_constraint or (self.tools and self.tools.required)
         if self.continues and (is_constrained or self.messages[-1].get("tool_calls")):
             message = "continue_final_message continues plain text only, not a format or a tool call."
             raise InvalidRequestError(message, param="continue_final_message")
@@ -57,19 +57,21 @@ class Conversation:
 
 
 def constraint_maker(
-    model: "ServedModel", prompt: Prompt, layout: Layout, params: SamplingParams
+    model: "ServedModel", prompt: Prompt, answer_format: AnswerFormat, params: SamplingParams
 ) -> Callable[[], Constraint | None]:
-    """Compiles the layout's grammar, if it needs one. Each sequence then takes a constraint of its own."""
-    if not layout.is_constrained:
+    """Compiles the format's grammar, if it needs one. Each sequence then takes a constraint of its own."""
+    if not answer_format.is_constrained:
         return lambda: None
     for name in ("ignore_eos", "min_tokens"):
         if getattr(params, name):
             message = f"With tools or structured output the grammar decides when an answer ends, so leave {name} out."
             raise InvalidRequestError(message, param=name)
-    from tokenmill.text.structure.constraint import compile_layout  # loads llguidance
+    from tokenmill.text.structure.matcher import compile_grammar  # loads llguidance
 
     tokenizer = model.tokenizer
     begins_a_text = model.info.is_encoder_decoder and not any(tokenizer.pieces[token] for token in prompt.decoder_ids)
     if begins_a_text and (word := tokenizer.encode("a", add_special=False)):
-        layout = replace(layout, opens_with_word_mark=tokenizer.pieces[word[0]] != tokenizer.pieces.opening(word[0]))
-    return compile_layout(layout, model.info.vocab_size)
+        answer_format = replace(
+            answer_format, opens_with_word_mark=tokenizer.pieces[word[0]] != tokenizer.pieces.opening(word[0])
+        )
+    return compile_grammar(answer_format, model.info.vocab_size)

@@ -4,13 +4,23 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 from tokenmill.llm.params import SamplingOptions, refuse_unknown
-from tokenmill.text.structure.forms import Form, choice_form, json_form, only_form, regex_form
+from tokenmill.text.structure.output_constraints import (
+    OutputConstraint,
+    choice_constraint,
+    json_constraint,
+    only_constraint,
+    regex_constraint,
+)
 
-_FORMS: dict[str, Callable[[Any, str], Form]] = {"json_schema": json_form, "regex": regex_form, "choices": choice_form}
+_OUTPUT_CONSTRAINTS: dict[str, Callable[[Any, str], OutputConstraint]] = {
+    "json_schema": json_constraint,
+    "regex": regex_constraint,
+    "choices": choice_constraint,
+}
 
 
 class GenerateOptions(SamplingOptions, total=False):
-    """At most one of these holds the answer to a form."""
+    """At most one of these may be given, as the output constraint."""
 
     json_schema: Mapping[str, Any] | type | None  # or a pydantic model
     regex: str | None
@@ -27,12 +37,14 @@ class ChatOptions(GenerateOptions, total=False):
     continue_final_message: bool | None
 
 
-def split_options(options: Mapping[str, Any], accepted: type) -> tuple[SamplingOptions, Form | None]:
+def split_options(options: Mapping[str, Any], accepted: type) -> tuple[SamplingOptions, OutputConstraint | None]:
     """`accepted` is one of the classes above."""
     refuse_unknown(options, accepted)
     schema = options.get("json_schema")
     if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
         options = {**options, "json_schema": schema.model_json_schema()}
-    forms = [make(options[name], name) for name, make in _FORMS.items() if options.get(name) is not None]
+    constraints = [
+        make(options[name], name) for name, make in _OUTPUT_CONSTRAINTS.items() if options.get(name) is not None
+    ]
     sampling = {name: value for name, value in options.items() if name in SamplingOptions.__optional_keys__}
-    return cast(SamplingOptions, sampling), only_form(forms)
+    return cast(SamplingOptions, sampling), only_constraint(constraints)

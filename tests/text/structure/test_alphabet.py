@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from support.calling import allowed_tokens
 from support.vocabularies import tokenizer_of
 from tokenmill.text.structure.alphabet import stand_ins
-from tokenmill.text.structure.constraint import compile_layout
-from tokenmill.text.structure.forms import regex_form
-from tokenmill.text.structure.layout import Layout
+from tokenmill.text.structure.answer_format import AnswerFormat
+from tokenmill.text.structure.matcher import compile_grammar
+from tokenmill.text.structure.output_constraints import regex_constraint
 
 SENTENCES = r"([A-Z][a-z]+( [A-Za-z]+,?){3,20}\. ){8}"
 LITERALS = [*"eT ,-/ž]", "(?i:s)", "(?:th|in)", "(?P<a>r)"]
@@ -27,9 +27,10 @@ def tokenizer(tiny_model):
 
 def assert_same_masks(tokenizer, pattern):
     vocab_size = tokenizer.vocab_size + 37  # as when a model has more rows than tokens
-    form, chance = regex_form(pattern, "p"), random.Random(pattern)
+    output_constraint, chance = regex_constraint(pattern, "p"), random.Random(pattern)
     merged, whole = (
-        compile_layout(Layout(tokenizer, each), vocab_size)() for each in (form, replace(form, pattern=None))
+        compile_grammar(AnswerFormat(tokenizer, each), vocab_size)()
+        for each in (output_constraint, replace(output_constraint, pattern=None))
     )
     for _ in range(12):
         allowed = allowed_tokens(whole, vocab_size).tolist()
@@ -44,7 +45,7 @@ def assert_same_masks(tokenizer, pattern):
 
 @pytest.mark.parametrize("pattern", [SENTENCES, r"(\w+\s){3}", r"[\w.]{1,9}@[a-z]+\.(com|cz)", "[a-zž]{2}"])
 def test_patterns_of_words_are_merged(tokenizer, pattern):
-    assert stand_ins(regex_form(pattern, "p").pattern)
+    assert stand_ins(regex_constraint(pattern, "p").pattern)
     assert_same_masks(tokenizer, pattern)
 
 

@@ -23,9 +23,9 @@ from support.calling import (
 )
 from tokenmill.errors import InvalidRequestError
 from tokenmill.llm.conversation import Conversation
-from tokenmill.text.structure.constraint import compile_layout
-from tokenmill.text.structure.forms import json_form
-from tokenmill.text.structure.layout import Layout, Thought
+from tokenmill.text.structure.answer_format import AnswerFormat, Thought
+from tokenmill.text.structure.matcher import compile_grammar
+from tokenmill.text.structure.output_constraints import json_constraint
 from tokenmill.text.structure.reader import AnswerReader, calls_in, text_of
 from tokenmill.text.structure.tools import parse_tools
 from tokenmill.types.request import Output
@@ -39,14 +39,22 @@ every_family = pytest.mark.parametrize("family", FAMILIES)
 tokenizer_of = cache(calling_tokenizer)
 
 
-def encode(family, messages=(QUESTION,), choice="auto", form=None, parallel=True, tools=(WEATHER, CLOCK), **variables):
+def encode(
+    family,
+    messages=(QUESTION,),
+    choice="auto",
+    output_constraint=None,
+    parallel=True,
+    tools=(WEATHER, CLOCK),
+    **variables,
+):
     toolset = parse_tools(tools, choice, parallel=parallel)
-    return Conversation(messages, toolset, form, variables).encode(model_with(tokenizer_of(family)))
+    return Conversation(messages, toolset, output_constraint, variables).encode(model_with(tokenizer_of(family)))
 
 
-def read(layout, ids):
-    reader = AnswerReader(layout)
-    parts = [part for output in outputs_of(layout.tokenizer, ids) for part in reader.read(output)]
+def read(answer_format, ids):
+    reader = AnswerReader(answer_format)
+    parts = [part for output in outputs_of(answer_format.tokenizer, ids) for part in reader.read(output)]
     calls = [(call.name, call.arguments) for call in calls_in(parts)]
     return text_of(parts, "reasoning"), text_of(parts, "content"), calls, reader.finish_reason
 
@@ -75,24 +83,24 @@ def as_the_template_writes(family, calls):
 @pytest.mark.parametrize("choice", ["auto", "required"])
 def test_calls_as_the_template_writes_them_are_allowed_and_read_back(family, choice):
     calls = PARALLEL[:1] if family == "llama3" else PARALLEL
-    layout, ids = encode(family, choice=choice)[1], as_the_template_writes(family, calls)
-    assert is_allowed(layout, ids)
-    _, content, found, reason = read(layout, ids)
+    answer_format, ids = encode(family, choice=choice)[1], as_the_template_writes(family, calls)
+    assert is_allowed(answer_format, ids)
+    _, content, found, reason = read(answer_format, ids)
     assert (content, [(name, json.loads(text)) for name, text in found], reason) == ("", calls, "tool_calls")
 
     for length in range(1, len(ids)):  # cut anywhere, what was read is the start of the whole
-        _, _, cut, reason = read(layout, ids[:length])
+        _, _, cut, reason = read(answer_format, ids[:length])
         assert reason == "length"
         assert all(a[0] == b[0] and b[1].startswith(a[1].rstrip("\ufffd")) for a, b in zip(cut, found, strict=False))
 
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "reasoning from the start"])
 def test_a_required_call_is_always_well_formed(family):
-    layout = encode(family, choice="required", enable_thinking=False)[1]
-    new_constraint, names = compile_layout(layout, layout.tokenizer.vocab_size), []
+    answer_format = encode(family, choice="required", enable_thinking=False)[1]
+    new_constraint, names = compile_grammar(answer_format, answer_format.tokenizer.vocab_size), []
     for seed in range(16):
-        ids = random_answer(new_constraint(), layout.tokenizer, seed)
-        _, content, calls, reason = read(layout, ids)
+        ids = random_answer(new_constraint(), answer_format.tokenizer, seed)
+        _, content, calls, reason = read(answer_format, ids)
         assert (content, reason) == ("", "tool_calls")
         for name, arguments in calls:
             jsonschema.validate(
@@ -110,8 +118,8 @@ def test_tool_choice_decides_what_may_be_written(family):
     named = {"type": "function", "function": {"name": "get"}}
     among = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [named]}}
     for choice, expected in [("auto", [1, 1, 1]), ("required", [0, 1, 1]), (named, [0, 0, 1]), (among, [1, 0, 1])]:
-        layout = encode(family, choice=choice)[1]
-        assert [is_allowed(layout, ids) for ids in (words, weather, clock)] == expected
+        answer_format = encode(family, choice=choice)[1]
+        assert [is_allowed(answer_format, ids) for ids in (words, weather, clock)] == expected
     assert read(auto, words)[1:] == ("No <tool> { needed. ", [], "stop")
     assert not is_allowed(auto, as_the_template_writes(family, [("get_weather", {"town": "Brno"})]))
     assert not is_allowed(auto, as_the_template_writes(family, [("delete", {})]))
@@ -121,57 +129,68 @@ def test_tool_choice_decides_what_may_be_written(family):
 
 @pytest.mark.parametrize("family", [*THINKERS, "generic"])
 def test_text_may_precede_a_call(family):
-    layout, ids = encode(family)[1], ids_of(family, f"Let me see.\n\n{HERMES_CALL}{END}")
-    assert is_allowed(layout, ids)
-    assert read(layout, ids)[1:] == ("Let me see.", [("get", "{}")], "tool_calls")
+    answer_format, ids = encode(family)[1], ids_of(family, f"Let me see.\n\n{HERMES_CALL}{END}")
+    assert is_allowed(answer_format, ids)
+    assert read(answer_format, ids)[1:] == ("Let me see.", [("get", "{}")], "tool_calls")
 
 
 def test_llama_has_several_ways_to_open_a_call_and_may_answer_in_json_that_is_none():
-    auto, formed = encode("llama3")[1], encode("llama3", form=json_form({"type": "object"}, "p"))[1]
+    auto, constrained = (
+        encode("llama3")[1],
+        encode("llama3", output_constraint=json_constraint({"type": "object"}, "p"))[1],
+    )
     both = '<|python_tag|>{"type": "function", "name": "get", "parameters": {}}; {"name": "get", "parameters": {}}'
-    for layout, text, expected in [
+    for answer_format, text, expected in [
         (auto, both, ("", [("get", "{}")] * 2, "tool_calls")),
         (auto, 'Write {"name": "get"', ('Write {"name": "get"', [], "stop")),
-        (formed, both, ("", [("get", "{}")] * 2, "tool_calls")),
-        (formed, '{"name": "Ann"}', ('{"name": "Ann"}', [], "stop")),
+        (constrained, both, ("", [("get", "{}")] * 2, "tool_calls")),
+        (constrained, '{"name": "Ann"}', ('{"name": "Ann"}', [], "stop")),
     ]:
-        assert is_allowed(layout, ids_of("llama3", text + END))
-        assert read(layout, ids_of("llama3", text + END))[1:] == expected
+        assert is_allowed(answer_format, ids_of("llama3", text + END))
+        assert read(answer_format, ids_of("llama3", text + END))[1:] == expected
 
 
 def test_the_spelling_of_a_special_marker_is_only_text():
-    layout = encode("mistral")[1]
-    ids = [*layout.tokenizer.encode("It writes [TOOL_CALLS] first.", parse_special=False), layout.tokenizer.eos_id]
-    assert is_allowed(layout, ids)
-    assert read(layout, ids)[1:] == ("It writes [TOOL_CALLS] first.", [], "stop")
+    answer_format = encode("mistral")[1]
+    ids = [
+        *answer_format.tokenizer.encode("It writes [TOOL_CALLS] first.", parse_special=False),
+        answer_format.tokenizer.eos_id,
+    ]
+    assert is_allowed(answer_format, ids)
+    assert read(answer_format, ids)[1:] == ("It writes [TOOL_CALLS] first.", [], "stop")
 
 
 @pytest.mark.parametrize("family", THINKERS)
 def test_reasoning_is_free_and_kept_apart_and_the_form_applies_after_it(family):
     opening = "" if family == "reasoning from the start" else "<think>\n"
     thought = f"{opening}Not {{JSON}}, nor </think.\n</think>\n\n"
-    formed, auto = encode(family, tools=(), form=json_form({"type": "object"}, "p"))[1], encode(family)[1]
-    for layout, answer, expected in [
-        (formed, '{"a": 1}', ('{"a": 1}', [], "stop")),
+    constrained, auto = (
+        encode(family, tools=(), output_constraint=json_constraint({"type": "object"}, "p"))[1],
+        encode(family)[1],
+    )
+    for answer_format, answer, expected in [
+        (constrained, '{"a": 1}', ('{"a": 1}', [], "stop")),
         (auto, "Dry.", ("Dry.", [], "stop")),
         (auto, HERMES_CALL, ("", [("get", "{}")], "tool_calls")),
     ]:
-        ids = layout.tokenizer.encode(thought + answer + END)
-        assert is_allowed(layout, ids)
-        assert read(layout, ids) == ("Not {JSON}, nor </think.", *expected)
-    assert not is_allowed(formed, formed.tokenizer.encode(thought + "Dry."))
-    assert not is_allowed(formed, formed.tokenizer.encode(f"{opening}Hm.{END}"))
+        ids = answer_format.tokenizer.encode(thought + answer + END)
+        assert is_allowed(answer_format, ids)
+        assert read(answer_format, ids) == ("Not {JSON}, nor </think.", *expected)
+    assert not is_allowed(constrained, constrained.tokenizer.encode(thought + "Dry."))
+    assert not is_allowed(constrained, constrained.tokenizer.encode(f"{opening}Hm.{END}"))
 
 
 def test_reasoning_that_is_turned_off_cannot_begin():
-    layout = encode("qwen", tools=(), form=json_form({"type": "object"}, "p"), enable_thinking=False)[1]
-    assert not is_allowed(layout, layout.tokenizer.encode("<think>"))
+    answer_format = encode(
+        "qwen", tools=(), output_constraint=json_constraint({"type": "object"}, "p"), enable_thinking=False
+    )[1]
+    assert not is_allowed(answer_format, answer_format.tokenizer.encode("<think>"))
 
 
 @given(st.lists(st.sampled_from(["<think>", "</think>", "</", "<", "think>", "\n", " ", "a"]), max_size=8), st.data())
 def test_how_tokens_divide_the_text_makes_no_difference(pieces, data):
     def parts_of(texts):
-        reader = AnswerReader(Layout(tokenizer_of("qwen"), thought=Thought("<think>", "</think>", is_open=False)))
+        reader = AnswerReader(AnswerFormat(tokenizer_of("qwen"), thought=Thought("<think>", "</think>", is_open=False)))
         parts = [
             part for output in (*map(Output, texts), Output(finish_reason="length")) for part in reader.read(output)
         ]
@@ -209,10 +228,10 @@ def test_a_control_token_in_a_tool_stays_text(family):
 def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced():
     def compiled(**strictness):
         parameters = {"properties": {"tags": {"type": "array", "uniqueItems": True}}}
-        layout = encode(
+        answer_format = encode(
             "qwen", tools=[{"type": "function", "function": {"name": "f", "parameters": parameters, **strictness}}]
         )[1]
-        return compile_layout(layout, layout.tokenizer.vocab_size)
+        return compile_grammar(answer_format, answer_format.tokenizer.vocab_size)
 
     assert compiled()
     with pytest.raises(InvalidRequestError, match="uniqueItems"):
@@ -221,9 +240,9 @@ def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced():
 
 @every_family
 def test_a_draft_can_be_rolled_back_across_any_marker(family):
-    layout, ids = encode(family)[1], as_the_template_writes(family, PARALLEL[1:])[:-1]
-    size = layout.tokenizer.vocab_size
-    constraint = compile_layout(layout, size)()
+    answer_format, ids = encode(family)[1], as_the_template_writes(family, PARALLEL[1:])[:-1]
+    size = answer_format.tokenizer.vocab_size
+    constraint = compile_grammar(answer_format, size)()
     for position, token in enumerate(ids):
         before, draft = allowed_tokens(constraint, size).tolist(), ids[position : position + 3]
         for guess in draft:
@@ -239,9 +258,9 @@ def test_a_draft_can_be_rolled_back_across_any_marker(family):
     [("mistral", '[TOOL_CALLS][{"name": "get", "arguments": {}}]'), ("mistral with ids", "[TOOL_CALLS]get[ARGS]{}")],
 )
 def test_mistral_may_leave_the_id_out(family, text):
-    layout, ids = encode(family)[1], ids_of(family, text + END)
-    assert is_allowed(layout, ids)
-    assert read(layout, ids)[1:] == ("", [("get", "{}")], "tool_calls")
+    answer_format, ids = encode(family)[1], ids_of(family, text + END)
+    assert is_allowed(answer_format, ids)
+    assert read(answer_format, ids)[1:] == ("", [("get", "{}")], "tool_calls")
 
 
 def test_a_template_that_reads_optional_fields_takes_a_function_without_them():

@@ -15,9 +15,9 @@ import pytest
 from support.calling import END, calling_tokenizer, is_allowed, model_with, random_answer
 from tokenmill.errors import InvalidRequestError
 from tokenmill.llm.conversation import Conversation
-from tokenmill.text.structure.constraint import compile_layout
-from tokenmill.text.structure.forms import json_form
-from tokenmill.text.structure.layout import Layout
+from tokenmill.text.structure.answer_format import AnswerFormat
+from tokenmill.text.structure.matcher import compile_grammar
+from tokenmill.text.structure.output_constraints import json_constraint
 from tokenmill.text.structure.tools import parse_tools
 
 TOKENIZER = calling_tokenizer("generic")
@@ -27,7 +27,7 @@ DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
 
 
 def answers(schema, count=6):
-    new_constraint = compile_layout(Layout(TOKENIZER, json_form(schema, "p")), TOKENIZER.vocab_size)
+    new_constraint = compile_grammar(AnswerFormat(TOKENIZER, json_constraint(schema, "p")), TOKENIZER.vocab_size)
     return [TOKENIZER.decode(random_answer(new_constraint(), TOKENIZER, seed)) for seed in range(count)]
 
 
@@ -90,10 +90,10 @@ def optional(count):
 
 
 def test_a_thousand_optional_properties_work_and_more_meet_a_stated_limit():
-    layout = Layout(TOKENIZER, json_form(optional(1000), "p"))
-    assert is_allowed(layout, TOKENIZER.encode('{"p3": 1, "p999": 2}' + END))
+    answer_format = AnswerFormat(TOKENIZER, json_constraint(optional(1000), "p"))
+    assert is_allowed(answer_format, TOKENIZER.encode('{"p3": 1, "p999": 2}' + END))
     with pytest.raises(InvalidRequestError, match="1001 optional properties, and the limit is 1000"):
-        json_form(optional(1001), "p")
+        json_constraint(optional(1001), "p")
 
 
 def one_property(schema):
@@ -113,19 +113,19 @@ def one_property(schema):
     ids=["look-ahead", "bad pattern", "missing reference", "unknown type", "unsatisfiable", "too many"],
 )
 def test_a_tool_that_cannot_be_enforced_fails_only_if_it_is_strict(parameters):
-    def layout(**strictness):
+    def answer_format(**strictness):
         functions = [{"name": "ok", "parameters": one_property(DIGIT)}, {"name": "act", "parameters": parameters}]
         tools = [{"type": "function", "function": function | strictness} for function in functions]
-        return Layout(TOKENIZER, tools=parse_tools(tools, "required"))
+        return AnswerFormat(TOKENIZER, tools=parse_tools(tools, "required"))
 
     def may_call(name, arguments):
         call = f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
-        return is_allowed(layout(), TOKENIZER.encode(call + END))
+        return is_allowed(answer_format(), TOKENIZER.encode(call + END))
 
     assert (may_call("act", '{"to": "a"}'), may_call("act", "[]")) == (True, False)
     assert (may_call("ok", '{"to": 1}'), may_call("ok", '{"to": "a"}')) == (True, False)
     with pytest.raises(InvalidRequestError, match="The tool act") as refusal:
-        compile_layout(layout(strict=True), TOKENIZER.vocab_size)
+        compile_grammar(answer_format(strict=True), TOKENIZER.vocab_size)
     assert refusal.value.param == "tools[1]"
 
 

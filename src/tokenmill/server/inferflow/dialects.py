@@ -18,7 +18,7 @@ from tokenmill.server.openai.choices import ChatChoice
 from tokenmill.server.openai.dialects import ChatDialect, CompletionDialect, find_model
 from tokenmill.server.openai.replies import ChatWriter
 from tokenmill.server.openai.schema import ChatBody
-from tokenmill.text.structure.layout import Layout
+from tokenmill.text.structure.answer_format import AnswerFormat
 from tokenmill.types.query import Query
 from tokenmill.types.request import Prompt
 
@@ -55,7 +55,7 @@ class OpenAIStyleDialect:
         job, warning = _job(call, model, fields, ChatBody.model_fields if "messages" in fields else ())
         writer = job.writer
         if not isinstance(writer, ChatWriter):
-            writer = ChatWriter(call, [ChatChoice(call, Layout(model.tokenizer))])
+            writer = ChatWriter(call, [ChatChoice(call, AnswerFormat(model.tokenizer))])
         warned = {"x-tokenmill-warning": warning.encode("unicode_escape").decode()} if warning else {}
         writer.headers = {**writer.headers, **ANY_ORIGIN, **warned}
         return replace(job, writer=writer)
@@ -67,7 +67,7 @@ class OpenAIStyleDialect:
 
 
 class _Messages(ChatDialect):
-    def encode(self, model: "ServedModel", conversation: Conversation) -> tuple[Prompt, Layout]:
+    def encode(self, model: "ServedModel", conversation: Conversation) -> tuple[Prompt, AnswerFormat]:
         """As in Inferflow, a last message from the assistant is the start of the answer."""
         messages, conversation = conversation.messages, replace(conversation, continues=False)
         if model.info.is_encoder_decoder or model.settings.decoder_template or messages[-1]["role"] != "assistant":
@@ -75,8 +75,8 @@ class _Messages(ChatDialect):
         text = messages[-1]["content"] or ""
         check_prompt_chars(model.info, len(text), "messages")
         start = model.tokenizer.encode(text, add_special=False, parse_special=False)
-        prompt, layout = super().encode(model, replace(conversation, messages=messages[:-1]))
-        return Prompt(prompt.ids + start), layout
+        prompt, answer_format = super().encode(model, replace(conversation, messages=messages[:-1]))
+        return Prompt(prompt.ids + start), answer_format
 
 
 def _open(call: Call, body: bytes, *, stream: bool) -> tuple["ServedModel", dict[str, Any]]:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from tokenmill.server.dialect import Call
 from tokenmill.server.openai.logprobs import CompletionLogprobs, chat_logprobs
 from tokenmill.text import Tokenizer
-from tokenmill.text.structure.layout import Layout
+from tokenmill.text.structure.answer_format import AnswerFormat
 from tokenmill.text.structure.reader import AnswerReader, Part, calls_in, new_call_id, text_of
 from tokenmill.types.completion import assistant_message
 from tokenmill.types.request import Output
@@ -18,9 +18,11 @@ class Choice(Protocol):
 
 
 class CompletionChoice:
-    def __init__(self, layout: Layout, *, logprobs: bool, echo_ids: Sequence[int] = (), echo_text: str = "") -> None:
-        self._reader = AnswerReader(layout)
-        self._logprobs = CompletionLogprobs(layout.tokenizer) if logprobs else None
+    def __init__(
+        self, answer_format: AnswerFormat, *, logprobs: bool, echo_ids: Sequence[int] = (), echo_text: str = ""
+    ) -> None:
+        self._reader = AnswerReader(answer_format)
+        self._logprobs = CompletionLogprobs(answer_format.tokenizer) if logprobs else None
         self._echo = echo_ids, echo_text
 
     def render(self, outputs: Sequence[Output]) -> dict[str, Any] | None:
@@ -33,10 +35,10 @@ class CompletionChoice:
 
 
 class ChatChoice:
-    def __init__(self, call: Call, layout: Layout, *, logprobs: bool = False) -> None:
-        self._call, self._layout = call, layout
-        self._reader = AnswerReader(layout)
-        self._tokenizer: Tokenizer | None = layout.tokenizer if logprobs else None
+    def __init__(self, call: Call, answer_format: AnswerFormat, *, logprobs: bool = False) -> None:
+        self._call, self._format = call, answer_format
+        self._reader = AnswerReader(answer_format)
+        self._tokenizer: Tokenizer | None = answer_format.tokenizer if logprobs else None
         self._content: list[str] = []  # kept only for an addendum
         self._has_begun = False
 
@@ -82,7 +84,7 @@ class ChatChoice:
         if not (addendum := self._call.addendum):
             return []
         self._content.append(text_of(parts, "content"))
-        if not self._reader.finish_reason or self._reader.num_calls or self._layout.form:
+        if not self._reader.finish_reason or self._reader.num_calls or self._format.output_constraint:
             return []
         return [Part("content", addendum.footer("".join(self._content)))]
 

@@ -14,11 +14,11 @@ from tokenmill.server.body import parse_object
 from tokenmill.server.dialect import Call, Job
 from tokenmill.server.failures import HttpError, error_response
 from tokenmill.server.openai.choices import ChatChoice, CompletionChoice
-from tokenmill.server.openai.params import conversation_of, form_of, sampling_params
+from tokenmill.server.openai.params import conversation_of, output_constraint_of, sampling_params
 from tokenmill.server.openai.replies import ChatWriter, CompletionWriter
 from tokenmill.server.openai.schema import MAX_CHOICES, ChatBody, CompletionBody, GenerationBody
 from tokenmill.server.openai.unsupported import refuse_unsupported
-from tokenmill.text.structure.layout import Layout
+from tokenmill.text.structure.answer_format import AnswerFormat
 from tokenmill.types.observation import Task
 from tokenmill.types.query import Query
 from tokenmill.types.request import Prompt
@@ -86,15 +86,17 @@ class CompletionDialect(OpenAIDialect):
         encoded = [_encode_prompt(model, body, prompt) for prompt in body.prompt]
         if body.echo:
             _check_echo(encoded, body.n * (1 + params.top_logprobs))
-        layout = Layout(model.tokenizer, form_of(body))
+        answer_format = AnswerFormat(model.tokenizer, output_constraint_of(body))
         echoes = [_echo(model, *each) if body.echo else ((), "") for each in zip(body.prompt, encoded, strict=True)]
         choices = [
-            CompletionChoice(layout, logprobs=wants_logprobs, echo_ids=ids, echo_text=text)
+            CompletionChoice(answer_format, logprobs=wants_logprobs, echo_ids=ids, echo_text=text)
             for ids, text in echoes
             for _ in range(body.n)
         ]
         writer = CompletionWriter(call, choices, copies=body.n, include_usage=_wants_usage(body))
-        return Job(encoded[0], params, writer, constraint_maker(model, encoded[0], layout, params), body.n, encoded[1:])
+        return Job(
+            encoded[0], params, writer, constraint_maker(model, encoded[0], answer_format, params), body.n, encoded[1:]
+        )
 
 
 class ChatDialect(OpenAIDialect):
@@ -106,12 +108,12 @@ class ChatDialect(OpenAIDialect):
         if body.top_logprobs and not body.logprobs:
             raise InvalidRequestError('top_logprobs needs "logprobs": true.', param="top_logprobs")
         params = sampling_params(body, model, None, top_logprobs=body.top_logprobs, num_choices=body.n)
-        prompt, layout = self.encode(model, conversation_of(body, model, form_of(body)))
-        choices = [ChatChoice(call, layout, logprobs=body.logprobs) for _ in range(body.n)]
+        prompt, answer_format = self.encode(model, conversation_of(body, model, output_constraint_of(body)))
+        choices = [ChatChoice(call, answer_format, logprobs=body.logprobs) for _ in range(body.n)]
         writer = ChatWriter(call, choices, copies=body.n, include_usage=_wants_usage(body))
-        return Job(prompt, params, writer, constraint_maker(model, prompt, layout, params), body.n)
+        return Job(prompt, params, writer, constraint_maker(model, prompt, answer_format, params), body.n)
 
-    def encode(self, model: "ServedModel", conversation: Conversation) -> tuple[Prompt, Layout]:
+    def encode(self, model: "ServedModel", conversation: Conversation) -> tuple[Prompt, AnswerFormat]:
         return conversation.encode(model)
 
 

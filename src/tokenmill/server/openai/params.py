@@ -1,4 +1,4 @@
-"""From a request's fields to its sampling parameters, its form and its conversation."""
+"""From a request's fields to its sampling parameters, its output constraint and its conversation."""
 
 import json
 import re
@@ -9,14 +9,21 @@ from tokenmill.errors import InvalidRequestError
 from tokenmill.llm import params, prompts
 from tokenmill.llm.conversation import Conversation
 from tokenmill.server.openai.schema import (
+    ConstrainedBody,
     ConversationBody,
-    FormedBody,
     GenerationBody,
     JsonObject,
     Message,
     StructuredOutputs,
 )
-from tokenmill.text.structure.forms import ANY_OBJECT, Form, choice_form, json_form, only_form, regex_form
+from tokenmill.text.structure.output_constraints import (
+    ANY_OBJECT,
+    OutputConstraint,
+    choice_constraint,
+    json_constraint,
+    only_constraint,
+    regex_constraint,
+)
 from tokenmill.text.structure.tools import parse_tools
 from tokenmill.types.sampling import SamplingParams
 
@@ -72,11 +79,13 @@ def sampling_params(
     return params.sampling_params(options, model)
 
 
-def form_of(body: FormedBody) -> Form | None:
-    return only_form(list(_forms(body)))
+def output_constraint_of(body: ConstrainedBody) -> OutputConstraint | None:
+    return only_constraint(list(_output_constraints(body)))
 
 
-def conversation_of(body: ConversationBody, model: "ServedModel", form: Form | None = None) -> Conversation:
+def conversation_of(
+    body: ConversationBody, model: "ServedModel", output_constraint: OutputConstraint | None = None
+) -> Conversation:
     variables = {**_effort_variables(body.reasoning_effort, model), **body.chat_template_kwargs}
     if not body.add_generation_prompt:
         variables["add_generation_prompt"] = False
@@ -86,7 +95,7 @@ def conversation_of(body: ConversationBody, model: "ServedModel", form: Form | N
     return Conversation(
         [_template_input(message, index) for index, message in enumerate(body.messages)],
         parse_tools(body.tools, body.tool_choice, parallel=body.parallel_tool_calls),
-        form,
+        output_constraint,
         variables,
         body.continue_final_message,
     )
@@ -122,35 +131,35 @@ def _effort_variables(effort: str | None, model: "ServedModel") -> dict[str, Any
     raise InvalidRequestError(message, param="reasoning_effort", code="unsupported_parameter")
 
 
-def _forms(body: FormedBody) -> Iterator[Form]:
+def _output_constraints(body: ConstrainedBody) -> Iterator[OutputConstraint]:
     if (wanted := body.response_format) and wanted.type == "json_schema":
         if not wanted.json_schema:
             message = 'response_format needs "json_schema": {"name": "...", "schema": {...}}.'
             raise InvalidRequestError(message, param="response_format")
-        yield json_form(wanted.json_schema.definition, "response_format")
+        yield json_constraint(wanted.json_schema.definition, "response_format")
     elif wanted and wanted.type == "json_object":
-        yield json_form(ANY_OBJECT, "response_format")
+        yield json_constraint(ANY_OBJECT, "response_format")
 
     outputs = body.structured_outputs or StructuredOutputs.model_construct()
     for param, make, value in (
-        ("structured_outputs.json", _schema_form, outputs.json_schema),
-        ("structured_outputs.json_object", _schema_form, ANY_OBJECT if outputs.json_object else None),
-        ("structured_outputs.regex", regex_form, outputs.regex),
-        ("structured_outputs.choice", choice_form, outputs.choice),
-        ("guided_json", _schema_form, body.guided_json),
-        ("guided_regex", regex_form, body.guided_regex),
-        ("guided_choice", choice_form, body.guided_choice),
+        ("structured_outputs.json", _schema_constraint, outputs.json_schema),
+        ("structured_outputs.json_object", _schema_constraint, ANY_OBJECT if outputs.json_object else None),
+        ("structured_outputs.regex", regex_constraint, outputs.regex),
+        ("structured_outputs.choice", choice_constraint, outputs.choice),
+        ("guided_json", _schema_constraint, body.guided_json),
+        ("guided_regex", regex_constraint, body.guided_regex),
+        ("guided_choice", choice_constraint, body.guided_choice),
     ):
         if value is not None:
             yield make(value, param)  # type: ignore[arg-type]
 
 
-def _schema_form(schema: JsonObject | str, param: str) -> Form:
+def _schema_constraint(schema: JsonObject | str, param: str) -> OutputConstraint:
     try:
         parsed = json.loads(schema) if isinstance(schema, str) else schema
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(f"{param} is not valid JSON: {error}.", param=param) from None
-    return json_form(parsed, param)
+    return json_constraint(parsed, param)
 
 
 def _check_logits_allowed(model: "ServedModel", max_tokens: int | None, num_choices: int) -> None:

@@ -136,7 +136,7 @@ class GenerationBody(Body):
     stream_options: StreamOptions | None = None
 
 
-class FormedBody(GenerationBody):
+class ConstrainedBody(GenerationBody):
     """The ways to ask for structured output, of which a request may use one."""
 
     response_format: ResponseFormat | None = None
@@ -146,7 +146,7 @@ class FormedBody(GenerationBody):
     guided_choice: Annotated[list[str], Field(fail_fast=True)] | None = None
 
 
-class ChoicesBody(FormedBody):
+class ChoicesBody(ConstrainedBody):
     n: Annotated[int, Field(ge=1, le=MAX_COPIES)] = 1
 
 

@@ -1,5 +1,5 @@
 """Answers with a structure: JSON, patterns, tool calls and reasoning. Internal.
 
-A `Layout` says what one answer may hold. Both the grammar that enforces it and the reader that takes it apart are made
+An `AnswerFormat` says what one answer may hold. The grammar that enforces it and the reader that takes it apart come
 from that, so they cannot disagree.
 """

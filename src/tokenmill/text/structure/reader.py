@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from tokenmill.text.controls import any_of
-from tokenmill.text.structure.layout import Layout
+from tokenmill.text.structure.answer_format import AnswerFormat
 from tokenmill.text.structure.tools import NAME
 from tokenmill.types.completion import AnswerEnd, ToolCall
 from tokenmill.types.request import Output
@@ -28,26 +28,28 @@ class Part(NamedTuple):
 
 
 class AnswerReader:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, answer_format: AnswerFormat) -> None:
         self.finish_reason: AnswerEnd | None = None
         self.num_calls = 0
         self.reasoning_tokens = 0
-        self._layout = layout
-        self._stand_ins = {token: chr(_FIRST_STAND_IN + i) for i, token in enumerate(layout.special_markers.values())}
-        self._markers = any_of(layout.special_markers)
-        self._thought_opening = self._as_read(layout.thought.opening if layout.thought else "")
-        self._thought_closing = self._as_read(layout.thought.closing if layout.thought else "")
-        self._call_opening = self._as_read(layout.style.openings[0])
-        self._after_name = self._as_read(layout.style.after_name)
-        self._id_marker = self._as_read(layout.style.id_marker)
+        self._format = answer_format
+        self._stand_ins = {
+            token: chr(_FIRST_STAND_IN + i) for i, token in enumerate(answer_format.special_markers.values())
+        }
+        self._markers = any_of(answer_format.special_markers)
+        self._thought_opening = self._as_read(answer_format.thought.opening if answer_format.thought else "")
+        self._thought_closing = self._as_read(answer_format.thought.closing if answer_format.thought else "")
+        self._call_opening = self._as_read(answer_format.style.openings[0])
+        self._after_name = self._as_read(answer_format.style.after_name)
+        self._id_marker = self._as_read(answer_format.style.id_marker)
         self._held = ""
         self._parts: list[Part] = []
         self._depth, self._in_string = 0, False
         self._is_last = False
         # A state consumes what it can of `_held`, and gives the next state, or None to wait for more text.
         self._state: _State = self._before_answer
-        if layout.thought:
-            self._state = self._before_reasoning if layout.thought.is_open else self._before_thought
+        if answer_format.thought:
+            self._state = self._before_reasoning if answer_format.thought.is_open else self._before_thought
 
     def read(self, output: Output) -> list[Part]:
         self._held += "".join(self._stand_ins.get(token, "") for token in output.token_ids) + output.text
@@ -70,14 +72,14 @@ class AnswerReader:
         if last.finish_reason != "stop":
             return "length"
         in_call = self._state in (self._head, self._arguments)
-        is_structured = self._layout.form or in_call or self._must_call
-        if is_structured and last.token_ids[-1] not in self._layout.tokenizer.end_ids:
+        is_structured = self._format.output_constraint or in_call or self._must_call
+        if is_structured and last.token_ids[-1] not in self._format.tokenizer.end_ids:
             return "length"
         return "tool_calls" if self.num_calls else "stop"
 
     @property
     def _must_call(self) -> bool:
-        return bool(self._layout.tools and self._layout.tools.required)
+        return bool(self._format.tools and self._format.tools.required)
 
     def _before_thought(self) -> "_State | None":
         if self._held.startswith(self._thought_opening):
@@ -97,14 +99,14 @@ class AnswerReader:
         return self._before_answer if self._held else None
 
     def _before_answer(self) -> "_State | None":
-        tools, style = self._layout.tools, self._layout.style
+        tools, style = self._format.tools, self._format.style
         if not tools:
             return self._content
         if tools.required:
             return self._head
-        if style.follows_text and not self._layout.form:
+        if style.follows_text and not self._format.output_constraint:
             return self._content_or_call
-        openings = tuple(map(self._as_read, self._layout.call_openings))
+        openings = tuple(map(self._as_read, self._format.call_openings))
         if self._held.startswith(openings):
             return self._head
         return None if self._could_become(openings) else self._content
@@ -166,7 +168,7 @@ class AnswerReader:
             self._parts.append(Part(kind, text))
 
     def _as_read(self, text: str) -> str:
-        return self._markers.sub(lambda marker: self._stand_ins[self._layout.special_markers[marker[0]]], text)
+        return self._markers.sub(lambda marker: self._stand_ins[self._format.special_markers[marker[0]]], text)
 
 
 _State = Callable[[], "_State | None"]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.errors import InvalidRequestError, quoted
-from tokenmill.text.structure.forms import check_size, json_rule
+from tokenmill.text.structure.output_constraints import check_size, json_rule
 
 MAX_TOOLS = 512
 NAME = re.compile(r"[A-Za-z0-9_.:-]{1,128}")

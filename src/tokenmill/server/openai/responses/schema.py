@@ -15,7 +15,7 @@ from tokenmill.server.openai.schema import (
     TokenCount,
     TopCount,
 )
-from tokenmill.text.structure.forms import ANY_OBJECT, Form, json_form
+from tokenmill.text.structure.output_constraints import ANY_OBJECT, OutputConstraint, json_constraint
 
 _NEEDED_FIELDS = {
     "message": ("role", "content"),
@@ -77,14 +77,14 @@ class ResponsesBody(GenerationBody):
     def wants_logprobs(self) -> bool:
         return self.top_logprobs > 0 or "message.output_text.logprobs" in self.include
 
-    def form(self) -> Form | None:
+    def output_constraint(self) -> OutputConstraint | None:
         wanted = self.text and self.text.format
         if not wanted or wanted.type == "text":
             return None
         schema = ANY_OBJECT if wanted.type == "json_object" else wanted.definition
         if schema is None:
             raise InvalidRequestError("text.format needs a schema.", param="text.format")
-        return json_form(schema, "text.format")
+        return json_constraint(schema, "text.format")
 
     def as_conversation(self) -> ConversationBody:
         opening = [{"role": "system", "content": self.instructions}] if self.instructions else []

@@ -12,7 +12,7 @@ from tokenmill.server.openai.replies import reply_headers, to_json
 from tokenmill.server.openai.responses.items import CallItem, Event, TextItem
 from tokenmill.server.openai.responses.schema import ResponsesBody
 from tokenmill.server.timings import timings
-from tokenmill.text.structure.layout import Layout
+from tokenmill.text.structure.answer_format import AnswerFormat
 from tokenmill.text.structure.reader import AnswerReader, Part
 from tokenmill.types.request import AnyRequest, Output
 from tokenmill.types.sampling import SamplingParams
@@ -29,11 +29,11 @@ _ECHOED_FIELDS = {
 
 
 class ResponseWriter:
-    def __init__(self, call: Call, body: ResponsesBody, params: SamplingParams, layout: Layout) -> None:
+    def __init__(self, call: Call, body: ResponsesBody, params: SamplingParams, answer_format: AnswerFormat) -> None:
         self.headers = reply_headers(call)
-        self._call, self._body, self._tokenizer = call, body, layout.tokenizer
+        self._call, self._body, self._tokenizer = call, body, answer_format.tokenizer
         self._params = params
-        self._reader = AnswerReader(layout)
+        self._reader = AnswerReader(answer_format)
         self._items: list[CallItem | TextItem] = []
         self._unsent_logprobs: list[dict[str, Any]] = []  # of tokens whose text is still held back
         self._sequence_number = 0

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from tokenmill.errors import InvalidRequestError
 from tokenmill.ops.batch import mask_words
 from tokenmill.text.structure.alphabet import stand_ins
-from tokenmill.text.structure.forms import ANY_OBJECT, json_rule
+from tokenmill.text.structure.answer_format import AnswerFormat
 from tokenmill.text.structure.grammar import write_grammar
-from tokenmill.text.structure.layout import Layout
+from tokenmill.text.structure.output_constraints import ANY_OBJECT, json_rule
 from tokenmill.text.structure.token_index import TokenIndex, token_index
 from tokenmill.text.structure.tools import Toolset
 from tokenmill.text.structure.trial import LIMITS, MAX_COMPILE_SECONDS, byte_matcher, survives_compiling
@@ -49,31 +49,33 @@ class GrammarConstraint:
             raise _unenforceable(self._param, _reason(self._matcher))
 
 
-def compile_layout(layout: Layout, vocab_size: int) -> Callable[[], GrammarConstraint]:
+def compile_grammar(answer_format: AnswerFormat, vocab_size: int) -> Callable[[], GrammarConstraint]:
     """Gives what makes a fresh constraint. Slow, so not for the I/O loop or the engine's thread.
 
     A tool that is not strict never fails a request: if its schema cannot be enforced, its arguments are any object.
     """
-    if not (tools := layout.tools):
-        return _compile(layout, vocab_size)
+    if not (tools := answer_format.tools):
+        return _compile(answer_format, vocab_size)
     with suppress(InvalidRequestError):
-        return _compile(layout, vocab_size)
+        return _compile(answer_format, vocab_size)
     tools = _loosened(tools, _faulty_tools(tools))
     with suppress(InvalidRequestError):
-        return _compile(replace(layout, tools=tools), vocab_size)
+        return _compile(replace(answer_format, tools=tools), vocab_size)
     # Each can be enforced alone, but not all of them together.
-    return _compile(replace(layout, tools=_loosened(tools, tools.rules.keys() - tools.strict.keys())), vocab_size)
+    return _compile(
+        replace(answer_format, tools=_loosened(tools, tools.rules.keys() - tools.strict.keys())), vocab_size
+    )
 
 
-def _compile(layout: Layout, vocab_size: int) -> Callable[[], GrammarConstraint]:
-    param = layout.form.param if layout.form else "tools"
-    if not any(token < vocab_size for token in layout.tokenizer.end_ids):
+def _compile(answer_format: AnswerFormat, vocab_size: int) -> Callable[[], GrammarConstraint]:
+    param = answer_format.output_constraint.param if answer_format.output_constraint else "tools"
+    if not any(token < vocab_size for token in answer_format.tokenizer.end_ids):
         raise InvalidRequestError(f"The model has no end token, so it cannot follow {param}.", param=param)
-    grammar = write_grammar(layout)
+    grammar = write_grammar(answer_format)
     if not survives_compiling(grammar):
         raise _unenforceable(param, _TOO_COMPLEX)
-    pattern = layout.sole_pattern
-    index = token_index(layout.tokenizer, vocab_size, stand_ins(pattern) if pattern else None)
+    pattern = answer_format.sole_pattern
+    index = token_index(answer_format.tokenizer, vocab_size, stand_ins(pattern) if pattern else None)
     matcher = LLMatcher(index.vocabulary, grammar, log_level=0, limits=LIMITS)
     # The first mask finds most faults while the request can still be refused.
     GrammarConstraint(matcher, index, param).fill_mask(np.empty(mask_words(vocab_size), np.uint32))

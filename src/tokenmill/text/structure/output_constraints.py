@@ -1,4 +1,4 @@
-"""The forms that an answer can be held to, each as a rule in llguidance's dialect of Lark."""
+"""Turns a JSON schema, a regular expression or a list of choices into a rule in llguidance's dialect of Lark."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -15,20 +15,20 @@ _WHITESPACE = r"\x20|\x0A[\x20\x09]{0,32}"
 
 
 @dataclass(frozen=True)
-class Form:
+class OutputConstraint:
     rule: str
     param: str  # the field to blame if the rule cannot be compiled
     pattern: str | None = None  # the rule's regular expression, if the user wrote it
 
 
-def json_form(schema: Mapping[str, Any], param: str) -> Form:
+def json_constraint(schema: Mapping[str, Any], param: str) -> OutputConstraint:
     if not isinstance(schema, Mapping):
         raise InvalidRequestError(f"{param} must be a JSON schema, as an object.", param=param)
     check_size(schema, param)
-    return Form(json_rule(schema, param, strict=True), param)
+    return OutputConstraint(json_rule(schema, param, strict=True), param)
 
 
-def regex_form(pattern: str, param: str) -> Form:
+def regex_constraint(pattern: str, param: str) -> OutputConstraint:
     from llguidance import regex_to_lark
 
     if not isinstance(pattern, str) or not pattern:
@@ -37,22 +37,23 @@ def regex_form(pattern: str, param: str) -> Form:
     if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it
         raise InvalidRequestError(f"{param} ends with a backslash that escapes nothing.", param=param)
     spelt = regex_to_lark(pattern, "dw")
-    return Form(f"/{spelt}/", param, spelt)
+    return OutputConstraint(f"/{spelt}/", param, spelt)
 
 
-def choice_form(choices: Sequence[str], param: str) -> Form:
+def choice_constraint(choices: Sequence[str], param: str) -> OutputConstraint:
     if not isinstance(choices, list | tuple) or not choices or not all(isinstance(text, str) for text in choices):
         raise InvalidRequestError(f"{param} must be a list of one or more strings.", param=param)
     check_size(choices, param)
     # As one pattern: a rule with thousands of alternatives would exceed the parser's limit.
-    return Form(f"/({'|'.join(map(escaped, choices))})/", param)
+    return OutputConstraint(f"/({'|'.join(map(escaped, choices))})/", param)
 
 
-def only_form(forms: Sequence[Form]) -> Form | None:
-    if len(forms) > 1:
-        message = f"An answer can have one form, so give {forms[0].param} or {forms[1].param}, not both."
-        raise InvalidRequestError(message, param=forms[1].param)
-    return forms[0] if forms else None
+def only_constraint(constraints: Sequence[OutputConstraint]) -> OutputConstraint | None:
+    if len(constraints) > 1:
+        first, second, *_ = constraints
+        message = f"An answer can have one output constraint, so give {first.param} or {second.param}, not both."
+        raise InvalidRequestError(message, param=second.param)
+    return constraints[0] if constraints else None
 
 
 def json_rule(schema: Mapping[str, Any], param: str, *, strict: bool) -> str:

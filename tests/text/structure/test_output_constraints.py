@@ -1,4 +1,4 @@
-"""Whatever tokens a model takes from the masks, its finished answer has the form that was asked for."""
+"""Whatever tokens a model takes from the masks, its finished answer meets the output constraint."""
 
 import json
 import re
@@ -12,9 +12,14 @@ from support.gguf_files import write_gguf
 from support.vocabularies import sentencepiece_model, tokenizer_of, write_files
 from tokenmill.errors import InvalidRequestError
 from tokenmill.text import TextStream
-from tokenmill.text.structure.constraint import compile_layout
-from tokenmill.text.structure.forms import MAX_SCHEMA_BYTES, choice_form, json_form, regex_form
-from tokenmill.text.structure.layout import Layout
+from tokenmill.text.structure.answer_format import AnswerFormat
+from tokenmill.text.structure.matcher import compile_grammar
+from tokenmill.text.structure.output_constraints import (
+    MAX_SCHEMA_BYTES,
+    choice_constraint,
+    json_constraint,
+    regex_constraint,
+)
 
 ORDER = {
     "type": "object",
@@ -44,26 +49,28 @@ def small():
     return calling_tokenizer("generic")
 
 
-def random_texts(tokenizer, form, count):
-    new_constraint = compile_layout(Layout(tokenizer, form), tokenizer.vocab_size)
+def random_texts(tokenizer, output_constraint, count):
+    new_constraint = compile_grammar(AnswerFormat(tokenizer, output_constraint), tokenizer.vocab_size)
     for seed in range(count):
         stream = TextStream(tokenizer, tokenizer.encode("Hi"))
         yield "".join(map(stream.push, random_answer(new_constraint(), tokenizer, seed))) + stream.finish()
 
 
 def test_a_finished_answer_validates(tokenizer):
-    texts = set(random_texts(tokenizer, json_form(ORDER, "p"), 8))
+    texts = set(random_texts(tokenizer, json_constraint(ORDER, "p"), 8))
     assert len(texts) == 8
     for text in texts:
         jsonschema.validate(json.loads(text), ORDER)
 
 
 def test_a_finished_answer_matches_its_pattern(tokenizer):
-    assert all(re.fullmatch(PATTERN, text, re.ASCII) for text in random_texts(tokenizer, regex_form(PATTERN, "p"), 20))
+    assert all(
+        re.fullmatch(PATTERN, text, re.ASCII) for text in random_texts(tokenizer, regex_constraint(PATTERN, "p"), 20)
+    )
 
 
 def test_every_choice_can_be_made_and_no_other(tokenizer):
-    assert set(random_texts(tokenizer, choice_form(CHOICES, "p"), 60)) == set(CHOICES)
+    assert set(random_texts(tokenizer, choice_constraint(CHOICES, "p"), 60)) == set(CHOICES)
 
 
 @pytest.mark.parametrize(
@@ -84,11 +91,11 @@ def test_every_choice_can_be_made_and_no_other(tokenizer):
 )
 def test_whitespace_is_bounded_and_an_open_value_cannot_end(small, text, allowed):
     unbounded = {"type": "object", "x-guidance": {"whitespace_pattern": r"\s+"}}  # the request has no say in it
-    assert is_allowed(Layout(small, json_form(unbounded, "p")), small.encode(text + END)) == allowed
+    assert is_allowed(AnswerFormat(small, json_constraint(unbounded, "p")), small.encode(text + END)) == allowed
 
 
 def test_a_rollback_restores_the_mask_even_from_the_end(small):
-    constraint = compile_layout(Layout(small, json_form({"type": "object"}, "p")), small.vocab_size)()
+    constraint = compile_grammar(AnswerFormat(small, json_constraint({"type": "object"}, "p")), small.vocab_size)()
     masks = []
     for token in small.encode('{"city": [1, "ž"]}'):
         masks.append(allowed_tokens(constraint, small.vocab_size).tolist())
@@ -101,7 +108,9 @@ def test_a_rollback_restores_the_mask_even_from_the_end(small):
 
 def test_text_that_the_vocabulary_cannot_spell_is_an_error_and_never_an_end(tmp_path):
     letters_only = tokenizer_of(write_files(tmp_path, {"spiece.model": sentencepiece_model("unigram")}, "t5"))
-    new_constraint = compile_layout(Layout(letters_only, regex_form("the ž", "regex")), letters_only.vocab_size)
+    new_constraint = compile_grammar(
+        AnswerFormat(letters_only, regex_constraint("the ž", "regex")), letters_only.vocab_size
+    )
     with pytest.raises(InvalidRequestError, match="vocabulary can spell"):
         random_answer(new_constraint(), letters_only, 0)
 
@@ -112,22 +121,22 @@ _CHAIN = {str(number): {"$ref": f"#/$defs/{number + 1}"} for number in range(700
 @pytest.mark.parametrize(
     ("make", "given", "reason"),
     [
-        (json_form, {"type": "array", "uniqueItems": True}, "uniqueItems"),
-        (json_form, {"type": "integer", "minimum": 5, "maximum": 2}, "Unsatisfiable"),
-        (json_form, {"$ref": "#/missing"}, "does not exist"),
-        (json_form, {"$ref": "#/$defs/0", "$defs": _CHAIN}, "too complex"),  # would overflow llguidance's stack
-        (json_form, {"description": "x" * MAX_SCHEMA_BYTES}, "the limit is"),
-        (json_form, {"const": float("nan")}, "cannot be written as JSON"),
-        (json_form, [], "as an object"),
-        (regex_form, "(a", "unclosed group"),
-        (regex_form, "a\\", "backslash"),
-        (regex_form, "a(?=b)", "look-around"),
-        (choice_form, [], "one or more"),
-        (choice_form, ["\ud800"], "cannot be written as JSON"),
+        (json_constraint, {"type": "array", "uniqueItems": True}, "uniqueItems"),
+        (json_constraint, {"type": "integer", "minimum": 5, "maximum": 2}, "Unsatisfiable"),
+        (json_constraint, {"$ref": "#/missing"}, "does not exist"),
+        (json_constraint, {"$ref": "#/$defs/0", "$defs": _CHAIN}, "too complex"),  # would overflow llguidance's stack
+        (json_constraint, {"description": "x" * MAX_SCHEMA_BYTES}, "the limit is"),
+        (json_constraint, {"const": float("nan")}, "cannot be written as JSON"),
+        (json_constraint, [], "as an object"),
+        (regex_constraint, "(a", "unclosed group"),
+        (regex_constraint, "a\\", "backslash"),
+        (regex_constraint, "a(?=b)", "look-around"),
+        (choice_constraint, [], "one or more"),
+        (choice_constraint, ["\ud800"], "cannot be written as JSON"),
     ],
     ids=lambda value: value if isinstance(value, str) and value.isascii() else "",
 )
 def test_what_cannot_be_enforced_is_refused_with_the_reason(small, make, given, reason):
     with pytest.raises(InvalidRequestError, match=reason) as refusal:
-        compile_layout(Layout(small, make(given, "field")), small.vocab_size)
+        compile_grammar(AnswerFormat(small, make(given, "field")), small.vocab_size)
     assert refusal.value.param == "field"

@@ -1,11 +1,11 @@
-"""What one answer may hold: reasoning, then text, a form or tool calls."""
+"""What one answer may hold: reasoning, then free text, constrained output or tool calls."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from tokenmill.text.structure.call_formats import GENERIC, CallFormat
-from tokenmill.text.structure.forms import Form
+from tokenmill.text.structure.output_constraints import OutputConstraint
 from tokenmill.text.structure.tools import Toolset
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -21,9 +21,9 @@ class Thought:
 
 
 @dataclass(frozen=True)
-class Layout:
+class AnswerFormat:
     tokenizer: Tokenizer
-    form: Form | None = None
+    output_constraint: OutputConstraint | None = None
     tools: Toolset | None = None
     style: CallFormat = GENERIC
     thought: Thought | None = None
@@ -31,18 +31,18 @@ class Layout:
 
     @property
     def is_constrained(self) -> bool:
-        return bool(self.form or self.tools)
+        return bool(self.output_constraint or self.tools)
 
     @property
     def sole_pattern(self) -> str | None:
         """The regular expression that is the whole grammar, if there is one."""
         has_more = self.tools or self.thought or self.opens_with_word_mark
-        return self.form.pattern if self.form and not has_more else None
+        return self.output_constraint.pattern if self.output_constraint and not has_more else None
 
     @property
     def call_openings(self) -> list[str]:
-        """Beside a form, not those that an answer in JSON could begin with too."""
-        return [opening for opening in self.style.openings if not (self.form and opening.startswith("{"))]
+        """Beside an output constraint, not those that an answer in JSON could begin with too."""
+        return [opening for opening in self.style.openings if not (self.output_constraint and opening.startswith("{"))]
 
     @cached_property
     def special_markers(self) -> dict[str, int]:
