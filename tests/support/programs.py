@@ -7,9 +7,15 @@ import pytest
 
 
 def require(name):
-    """The program's path. Without it the test is skipped, except in CI, which must run everything."""
-    if path := shutil.which(name):
-        return path
+    """Returns the program's path."""
+    path = shutil.which(name)
+    if not path:
+        skip_or_fail(f"{name} is not on PATH; .ci/install-programs installs it")
+    return path
+
+
+def skip_or_fail(reason):
+    """Skips a test that lacks something from outside. In CI it fails instead, since CI must run everything."""
     if os.environ.get("CI") == "true":
-        pytest.fail(f"{name} is not on PATH; .ci/run should have installed it")
-    pytest.skip(f"{name} is not on PATH")
+        pytest.fail(reason)
+    pytest.skip(reason)

@@ -1,17 +1,14 @@
-"""The vocabularies and chat templates in llama.cpp's source tree, which LLAMA_CPP_SOURCE points to."""
+"""The vocabularies and chat templates in llama.cpp's source tree."""
 
-import os
 from pathlib import Path
 
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from support.llama_cpp_samples import MODELS, TEMPLATES, require_samples
 from support.vocabularies import tokenizer_of
 from tokenmill.errors import InvalidRequestError
 from tokenmill.text.chat import ChatTemplate
-
-MODELS = Path(os.environ.get("LLAMA_CPP_SOURCE", "")) / "models"
-pytestmark = pytest.mark.skipif(not os.environ.get("LLAMA_CPP_SOURCE"), reason="LLAMA_CPP_SOURCE is not set")
 
 VOCABULARIES = ["bert-bge", "command-r", "deepseek-coder", "deepseek-llm", "falcon", "gpt-2", "llama-bpe", "llama-spm"]
 VOCABULARIES += ["mpt", "phi-3", "qwen2", "qwen35", "refact", "starcoder"]
@@ -29,6 +26,10 @@ CONVERSATIONS = [
 ]
 
 
+def setup_module():
+    require_samples()
+
+
 @pytest.mark.parametrize("name", VOCABULARIES)
 def test_ids_are_those_that_llama_cpp_expects(name):
     path = MODELS / f"ggml-vocab-{name}.gguf"
@@ -40,7 +41,7 @@ def test_ids_are_those_that_llama_cpp_expects(name):
         assert tokenizer.encode(text, add_special=False) == ids, text
 
 
-@pytest.mark.parametrize("path", sorted(MODELS.glob("templates/*.jinja")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
 def test_templates_render_as_in_transformers(path):
     source, tokens = path.read_text(encoding="utf-8"), {"bos_token": "<s>", "eos_token": "</s>"}
     controls = [*tokens.values(), "<|im_end|>", "<|user|>", "[INST]"]

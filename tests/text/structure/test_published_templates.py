@@ -1,20 +1,16 @@
-"""Tool calls under the models' own chat templates, from llama.cpp's source tree, which LLAMA_CPP_SOURCE points to."""
+"""Tool calls under the models' own chat templates, from llama.cpp's source tree."""
 
 import json
-import os
 import re
-from pathlib import Path
 
 import pytest
 
 from support.calling import CLOCK, WEATHER, is_allowed, model_with, outputs_of, small_tokenizer
+from support.llama_cpp_samples import TEMPLATES, require_samples
 from tokenmill.llm.conversation import Conversation
 from tokenmill.text.structure.call_formats import GENERIC, call_format_of
 from tokenmill.text.structure.reader import AnswerReader, calls_in
 from tokenmill.text.structure.tools import parse_tools
-
-TEMPLATES = Path(os.environ.get("LLAMA_CPP_SOURCE", "")) / "models" / "templates"
-pytestmark = pytest.mark.skipif(not os.environ.get("LLAMA_CPP_SOURCE"), reason="LLAMA_CPP_SOURCE is not set")
 
 CALLS = [("get_weather", {"city": 'Brno "ž"'}), ("get", {})]
 FUNCTIONS = [{"name": name, "arguments": json.dumps(arguments)} for name, arguments in CALLS]
@@ -25,10 +21,14 @@ HISTORY = [
 ]
 CONTROL = re.compile(r"<\|\w+\|>|\[/?[A-Z_]{4,}\]")
 TURN_ENDS = ["<|im_end|>", "<|eot_id|>", "<|end_of_text|>"]
-SOURCES = {path.stem: path.read_text(encoding="utf-8") for path in sorted(TEMPLATES.glob("*.jinja"))}
+SOURCES = {path.stem: path.read_text(encoding="utf-8") for path in TEMPLATES}
 NEED_OWN_VARIABLES = {"CohereForAI-c4ai-command-r-plus-tool_use", "fireworks-ai-llama-3-firefunction-v2"}
 # Reka's writes no newline between two calls, and the grammar makes the model write one.
 IN_KNOWN_FORMATS = {name for name, source in SOURCES.items() if call_format_of(source) is not GENERIC} - {"Reka-Edge"}
+
+
+def setup_module():
+    require_samples()
 
 
 def encode(source, messages):
