@@ -78,10 +78,18 @@ void bind_weights(nb::module_& module) {
              new (self) Matrix(find_kernels(isa), format, rows, columns, view(memory));
            })
       .def(
-          "load_rows",
+          "load_floats",
           [](Matrix& self, int first_row, const Array<const uint8_t>& stored, std::string_view stored_type,
              const Array<const float>& importance, double delta_ratio) {
-            self.load_rows(first_row, view(stored), stored_type, view(importance), delta_ratio);
+            self.load_floats(first_row, view(stored), stored_type, view(importance), delta_ratio);
+          },
+          WithoutGil())
+      .def(
+          "load_blocks",
+          [](Matrix& self, int first_row, const Array<const uint8_t>& stored) {
+            require(stored.ndim() == 3, "blocks must come as [rows, blocks, bytes]");
+            self.load_blocks(first_row,
+                             {stored.data(), int(stored.shape(0)), int(stored.shape(1)), int(stored.shape(2))});
           },
           WithoutGil())
       .def_prop_ro("outlier_bytes", &Matrix::outlier_bytes);

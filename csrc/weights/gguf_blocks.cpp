@@ -1,6 +1,7 @@
 #include "weights/gguf_blocks.h"
 
 #include <cstring>
+#include <utility>
 
 namespace tokenmill {
 namespace {
@@ -85,26 +86,26 @@ void read_iq4_xs(const uint8_t* stored, int part, RowBlock& out) {
   read_nibbles(stored + 8 + part * 16, out);
 }
 
-constexpr GgufType kGgufTypes[] = {
-    {"Q8_0", 32, 34, read_q8_0},
-    {"Q5_0", 32, 22, read_small_block<false, true>},
-    {"Q4_0", 32, 18, read_small_block<false, false>},
-    {"Q5_1", 32, 24, read_small_block<true, true>},
-    {"Q4_1", 32, 20, read_small_block<true, false>},
-    {"Q6_K", 256, 210, read_q6_k},
-    {"Q5_K", 256, 176, read_q4_k<true>},
-    {"Q4_K", 256, 144, read_q4_k<false>},
-    {"Q3_K", 256, 110, read_q3_k},
-    {"Q2_K", 256, 84, read_q2_k},
-    {"IQ4_NL", 32, 18, read_small_block<false, false>},
-    {"IQ4_XS", 256, 136, read_iq4_xs},
+constexpr std::pair<std::string_view, BlockReader> kReaders[] = {
+    {"Q8_0", read_q8_0},
+    {"Q5_0", read_small_block<false, true>},
+    {"Q4_0", read_small_block<false, false>},
+    {"Q5_1", read_small_block<true, true>},
+    {"Q4_1", read_small_block<true, false>},
+    {"Q6_K", read_q6_k},
+    {"Q5_K", read_q4_k<true>},
+    {"Q4_K", read_q4_k<false>},
+    {"Q3_K", read_q3_k},
+    {"Q2_K", read_q2_k},
+    {"IQ4_NL", read_small_block<false, false>},
+    {"IQ4_XS", read_iq4_xs},
 };
 
 }  // namespace
 
-const GgufType* find_gguf_type(std::string_view name) {
-  for (const GgufType& type : kGgufTypes)
-    if (type.name == name) return &type;
+BlockReader find_block_reader(std::string_view name) {
+  for (const auto& [type, reader] : kReaders)
+    if (type == name) return reader;
   return nullptr;
 }
 

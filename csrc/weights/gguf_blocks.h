@@ -14,14 +14,10 @@ struct RowBlock {
   uint16_t header[2];
 };
 
-struct GgufType {
-  std::string_view name;
-  int columns;  // of one stored block: 32, or 256 for a super-block
-  int bytes;
-  void (*read)(const uint8_t* stored, int part, RowBlock& out);  // `part`: which 32 columns of a super-block
-};
+// Reads 32 columns of a stored block. If the block is wider, `part` says which.
+using BlockReader = void (*)(const uint8_t* stored, int part, RowBlock& out);
 
-// Null if GGUF has no such block type.
-const GgufType* find_gguf_type(std::string_view name);
+// Gives null for a format that no file stores in blocks. The sizes of stored blocks come from tokenmill.quant.
+BlockReader find_block_reader(std::string_view name);
 
 }  // namespace tokenmill

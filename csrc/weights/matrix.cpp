@@ -33,32 +33,31 @@ Matrix::Matrix(const Kernels& kernels, std::string_view format, int rows, int co
   outliers_.resize(panels());
 }
 
-void Matrix::load_rows(int first_row, std::span<const uint8_t> stored, std::string_view stored_type,
-                       std::span<const float> importance, double delta_ratio) {
-  const Format& source = kFormats[find_format(stored_type)];
-  const GgufType* gguf = find_gguf_type(format().name);
-  if (gguf ? &source != &format() || columns_ % gguf->columns : !source.is_float())
-    throw std::invalid_argument(std::string("cannot make ") + format().name + " from " + source.name);
-  const size_t row_bytes = gguf ? columns_ / gguf->columns * gguf->bytes : columns_ * (source.bits / 8);
-  const int count = stored.size() / row_bytes, end_row = first_row + count;
-  if (first_row < 0 || first_row % kPanelRows || stored.size() % row_bytes || end_row > rows_ ||
-      (end_row < rows_ && count % kPanelRows))
+void Matrix::require_whole_panels(int first_row, int count) const {
+  const int end_row = first_row + count;
+  if (first_row < 0 || first_row % kPanelRows || end_row > rows_ || (end_row < rows_ && count % kPanelRows))
     throw std::invalid_argument("rows must come in whole panels");
+}
+
+void Matrix::load_floats(int first_row, std::span<const uint8_t> stored, std::string_view stored_type,
+                         std::span<const float> importance, double delta_ratio) {
+  const Format& source = kFormats[find_format(stored_type)];
+  const size_t row_bytes = columns_ * (source.bits / 8);
+  if (find_block_reader(format().name) || !source.is_float() || stored.size() % row_bytes)
+    throw std::invalid_argument(std::string("cannot make ") + format().name + " from these rows of " + source.name);
+  const int count = stored.size() / row_bytes;
+  require_whole_panels(first_row, count);
   if ((!importance.empty() && std::ssize(importance) != columns_) || !(delta_ratio >= 0 && delta_ratio < 1))
     throw std::invalid_argument("importance or delta ratio does not suit the matrix");
 
   const int stride = blocks() * kBlockColumns;
-  std::vector<float> weights(stride), values(gguf ? 0 : kPanelRows * stride);
+  std::vector<float> weights(stride), values(kPanelRows * stride);
   for (int column = 0; column < columns_; column++) weights[column] = importance.empty() ? 1 : importance[column];
   const bool can_have_outliers = !format().is_float() && columns_ <= UINT16_MAX + 1;
 
   for (int done = 0; done < count; done += kPanelRows) {
     const int index = (first_row + done) / kPanelRows, rows = std::min(kPanelRows, count - done);
     const uint8_t* panel_rows = stored.data() + done * row_bytes;
-    if (gguf) {
-      repack_panel(index, panel_rows, rows);
-      continue;
-    }
     for (int row = 0; row < rows; row++)
       kernels_.widen(source.codes, panel_rows + row * row_bytes, columns_, &values[row * stride]);
     std::fill(values.begin() + rows * stride, values.end(), 0.0f);
@@ -70,17 +69,26 @@ void Matrix::load_rows(int first_row, std::span<const uint8_t> stored, std::stri
   }
 }
 
-void Matrix::repack_panel(int index, const uint8_t* stored, int rows) {
-  const GgufType& type = *find_gguf_type(format().name);
-  const int parts = type.columns / kBlockColumns;
-  const size_t row_bytes = blocks() / parts * type.bytes;
+void Matrix::load_blocks(int first_row, const StoredBlocks& stored) {
+  if (!find_block_reader(format().name) || stored.blocks < 1 || columns_ % (stored.blocks * kBlockColumns))
+    throw std::invalid_argument(std::string("cannot make ") + format().name + " from these blocks");
+  require_whole_panels(first_row, stored.rows);
+  for (int done = 0; done < stored.rows; done += kPanelRows)
+    repack_panel((first_row + done) / kPanelRows, stored, done);
+}
+
+// The panel begins at row `first_row` of `stored`.
+void Matrix::repack_panel(int index, const StoredBlocks& stored, int first_row) {
+  const BlockReader read_block = find_block_reader(format().name);
+  const int parts = blocks() / stored.blocks, rows = std::min(kPanelRows, stored.rows - first_row);
+  const size_t row_bytes = size_t(stored.blocks) * stored.block_bytes;
   LooseBlock loose{};
   for (int block = 0; block < blocks(); block++) {
-    const uint8_t* first = stored + block / parts * type.bytes;
+    const uint8_t* first = stored.data + first_row * row_bytes + block / parts * stored.block_bytes;
     const int part = block % parts;
     for (int row = 0; row < rows; row++) {
       RowBlock read{};
-      type.read(first + row * row_bytes, part, read);
+      read_block(first + row * row_bytes, part, read);
       for (int quad = 0; quad < kQuads; quad++) std::memcpy(&loose.quads[quad][row], read.codes + 4 * quad, 4);
       for (int field = 0; field < 4; field++) loose.fields[field][row] = read.fields[field];
       for (int field = 0; field < 2; field++) loose.header[field][row] = read.header[field];

@@ -15,6 +15,12 @@ struct Outlier {
   uint16_t half;
 };
 
+// These are rows of a matrix's own format as a file stores them, [rows][blocks][block_bytes].
+struct StoredBlocks {
+  const uint8_t* data;
+  int rows, blocks, block_bytes;
+};
+
 class Matrix {
  public:
   static size_t packed_bytes(std::string_view format, int rows, int columns);
@@ -22,11 +28,11 @@ class Matrix {
   // `memory` holds packed_bytes() and outlives the matrix.
   Matrix(const Kernels& kernels, std::string_view format, int rows, int columns, std::span<uint8_t> memory);
 
-  // Packs whole panels from `first_row` on; calls for different rows may run at once. `stored` is floats of any type,
-  // or GGUF blocks of this matrix's own format. When quantising, `importance` (one per column, or empty) weights the
-  // error, and `delta_ratio` of the weights become outliers.
-  void load_rows(int first_row, std::span<const uint8_t> stored, std::string_view stored_type,
-                 std::span<const float> importance, double delta_ratio);
+  // Both pack whole panels from `first_row` on, and calls for different rows may run at once. When floats are
+  // quantised, `importance` (one per column, or empty) weights the error, and `delta_ratio` of them become outliers.
+  void load_floats(int first_row, std::span<const uint8_t> stored, std::string_view stored_type,
+                   std::span<const float> importance, double delta_ratio);
+  void load_blocks(int first_row, const StoredBlocks& stored);
 
   void read_row(int row, float* out) const;
 
@@ -49,7 +55,8 @@ class Matrix {
     std::vector<uint32_t> row_starts;  // [kPanelRows + 1]
   };
 
-  void repack_panel(int index, const uint8_t* stored, int rows);
+  void require_whole_panels(int first_row, int count) const;
+  void repack_panel(int index, const StoredBlocks& stored, int first_row);
   void encode_panel(int index, const float* values, const float* importance);
   void encode_panel_with_outliers(int index, const float* values, const float* importance, size_t count);
 

@@ -32,7 +32,7 @@ def packed_bytes(dtype: str, rows: int, columns: int, /) -> int: ...
 
 class Matrix:
     def __init__(self, isa: str, dtype: str, rows: int, columns: int, memory: NDArray[np.uint8], /) -> None: ...
-    def load_rows(
+    def load_floats(
         self,
         first_row: int,
         stored: NDArray[np.uint8],
@@ -41,7 +41,9 @@ class Matrix:
         delta_ratio: float,
         /,
     ) -> None:
-        """Pack whole panels of rows. Releases the GIL; calls for different rows may overlap."""
+        """Packs whole panels of rows of floats. It releases the GIL, and calls for different rows may overlap."""
+    def load_blocks(self, first_row: int, blocks: NDArray[np.uint8], /) -> None:
+        """Does the same for stored blocks of the matrix's own type, given as [rows, blocks, bytes of a block]."""
     @property
     def outlier_bytes(self) -> int: ...
 

@@ -1,4 +1,4 @@
-"""What every file format is read into."""
+"""Every file format is read into a Checkpoint."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Reading files that may be missing, damaged or not what their name says."""
+"""Reads files that may be missing, damaged or not what their name says."""
 
 import json
 import math
@@ -29,7 +29,7 @@ def damaged(path: Path, fault: str) -> ModelError:
 
 
 class ReadableFile(ABC):
-    """What the readers of headers need of a file, whether it lies here or on the hub."""
+    """The readers of headers use this interface, so that a file may lie here or on the hub."""
 
     path: Path
     size: int
@@ -42,14 +42,14 @@ class ReadableFile(ABC):
             raise damaged(self.path, f"{what} would end at byte {stop:,}, but the file has {self.size:,} bytes")
 
     def read(self, offset: int, count: int) -> bytes:
-        """Part of a header."""
+        """Reads part of a header, and refuses a length that no sound header has."""
         self.require(offset + count, "its header")
         if count > MAX_HEADER_BYTES:
             raise damaged(self.path, f"it has {count:,} bytes of metadata, and the limit is {MAX_HEADER_BYTES:,}")
         return self.read_array(offset, count).tobytes()
 
     def mapped(self) -> AbstractContextManager[mmap.mmap | bytes]:
-        """As much of the file's start as can be looked at without reading it."""
+        """Maps the start of the file into memory. The result is empty if the file cannot be mapped."""
         return nullcontext(b"")
 
     @abstractmethod
@@ -60,7 +60,7 @@ FileOpener = Callable[[Path], ReadableFile]
 
 
 class ModelFile(ReadableFile):
-    """A file that stays open for as long as a tensor refers to it.
+    """A local file stays open for as long as a tensor refers to it.
 
     It is read by position: threads need no lock, and unlike mapped pages nothing counts as resident memory.
     """
@@ -102,7 +102,7 @@ class ModelFile(ReadableFile):
 
 @dataclass(frozen=True)
 class FileTensor:
-    """A StoredTensor whose rows follow each other in a file."""
+    """The rows of this StoredTensor follow each other in a file."""
 
     file: ReadableFile
     offset: int
@@ -129,7 +129,7 @@ class FileTensor:
 
 
 def are_sizes(values: object) -> bool:
-    """Whether a header's value can be a shape, or a list of offsets or strides."""
+    """Tells whether a header's value can be a shape, or a list of offsets or strides."""
     return (
         isinstance(values, list | tuple)
         and len(values) <= MAX_AXES
@@ -168,7 +168,7 @@ def parse_json(text: str | bytes, path: Path) -> dict[str, Any]:
 
 
 def file_inside(folder: Path, name: object, named_by: Path) -> Path:
-    """The file that a model's own file refers to. Only the name is judged: the hub's cache is made of links."""
+    """Resolves a name that a model's file gives. Only the name is checked, since the hub's cache is made of links."""
     if not isinstance(name, str) or PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
         raise ModelError(f"{named_by} names {name!r}, which is not a file inside {folder}. Correct that name.")
     return folder / name

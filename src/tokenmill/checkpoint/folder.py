@@ -1,10 +1,10 @@
-"""A folder in the Hugging Face layout: config.json, weights in one file or in shards, and a tokenizer."""
+"""Opens a Hugging Face model's folder, which holds config.json, a tokenizer, and weights in one file or several."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from tokenmill.checkpoint import layout
+from tokenmill.checkpoint import filenames
 from tokenmill.checkpoint.contents import Checkpoint
 from tokenmill.checkpoint.files import FileOpener, ModelFile, ReadableFile, damaged, read_json
 from tokenmill.checkpoint.safetensors import read_safetensors
@@ -23,29 +23,31 @@ def sentence_files(folder: Path) -> dict[str, Path]:
     names = {
         path.relative_to(folder).as_posix() for pattern in ("*.json", "*/config.json") for path in folder.glob(pattern)
     }
-    return {name: folder / name for name in layout.sentence_files(names)}
+    return {name: folder / name for name in filenames.sentence_files(names)}
 
 
 def open_folder(
     folder: Path, *, weights: bool, weights_file: str | None = None, open_file: FileOpener = ModelFile
 ) -> Checkpoint:
     names = file_names(folder)
-    if layout.CONFIG not in names:
-        raise ModelError(f"{folder} has no {layout.CONFIG}. Name the folder that holds the model, or a GGUF file.")
-    config = read_json(folder / layout.CONFIG)
+    if filenames.CONFIG not in names:
+        raise ModelError(f"{folder} has no {filenames.CONFIG}. Name the folder that holds the model, or a GGUF file.")
+    config = read_json(folder / filenames.CONFIG)
     checkpoint = Checkpoint(
         name=folder.absolute().name if folder.name not in ("", "..") else folder.resolve().name,
         convention="hf",
         architecture=architecture_of(config),
         config=config,
         tensors={},
-        generation_config=read_json(folder / layout.GENERATION_CONFIG) if layout.GENERATION_CONFIG in names else {},
-        tokenizer_files={name: folder / name for name in layout.tokenizer_files(names)},
+        generation_config=read_json(folder / filenames.GENERATION_CONFIG)
+        if filenames.GENERATION_CONFIG in names
+        else {},
+        tokenizer_files={name: folder / name for name in filenames.tokenizer_files(names)},
         sentence_files=sentence_files(folder),
     )
 
     def read_tensors() -> Mapping[str, StoredTensor]:
-        if name := weights_file or layout.weights_file(names):
+        if name := weights_file or filenames.weights_file(names):
             return read_weights(folder / name, open_file)
         raise MissingFileError(
             f"{folder} has no weights. It needs model.safetensors or pytorch_model.bin, "
@@ -56,7 +58,7 @@ def open_folder(
 
 
 def architecture_of(config: Mapping[str, object]) -> str:
-    """A few publishers, such as MiniCPM's, name only their model's class. Empty if the config names neither."""
+    """Gives the model type, else the model's class (MiniCPM names only that), else an empty string."""
     match config:
         case {"model_type": str(name)} if name:
             return name
@@ -78,10 +80,10 @@ def with_tensors(
 
 
 def read_weights(path: Path, open_file: FileOpener = ModelFile) -> Mapping[str, StoredTensor]:
-    """The tensors of one file, or of all the shards that an index lists."""
-    if not path.name.endswith(layout.INDEX_SUFFIX):
+    """Describes the tensors of one file, or of all the shards that an index lists."""
+    if not path.name.endswith(filenames.INDEX_SUFFIX):
         return _read_shard(open_file(path))
-    weight_map = layout.read_weight_map(path)
+    weight_map = filenames.read_weight_map(path)
     shards = {shard: _read_shard(open_file(shard)) for shard in sorted(set(weight_map.values()))}
     for name, shard in weight_map.items():
         if name not in shards[shard]:

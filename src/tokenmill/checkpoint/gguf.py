@@ -1,4 +1,7 @@
-"""GGUF, versions 2 and 3: metadata, a table of tensors, then their aligned data. A model may be split over files."""
+"""Reads GGUF versions 2 and 3.
+
+A file holds metadata, a table of tensors and then their aligned data. A model may be split over several files.
+"""
 
 import re
 from dataclasses import replace
@@ -9,34 +12,20 @@ from tokenmill.checkpoint.contents import Checkpoint
 from tokenmill.checkpoint.files import MAX_AXES, FileOpener, FileTensor, ModelFile, ReadableFile, are_sizes, damaged
 from tokenmill.checkpoint.gguf_metadata import HeaderReader
 from tokenmill.errors import ModelError
+from tokenmill.quant import STORED_TYPES, block_values, row_bytes
 
 MAGIC = b"GGUF"
 SPLIT_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 
-# By type number: the name, the values in a block and the bytes of a block.
-_TYPES = {
-    0: ("F32", 1, 4),
-    1: ("F16", 1, 2),
-    30: ("BF16", 1, 2),
-    8: ("Q8_0", 32, 34),
-    7: ("Q5_1", 32, 24),
-    6: ("Q5_0", 32, 22),
-    3: ("Q4_1", 32, 20),
-    2: ("Q4_0", 32, 18),
-    20: ("IQ4_NL", 32, 18),
-    14: ("Q6_K", 256, 210),
-    13: ("Q5_K", 256, 176),
-    12: ("Q4_K", 256, 144),
-    11: ("Q3_K", 256, 110),
-    10: ("Q2_K", 256, 84),
-    23: ("IQ4_XS", 256, 136),
-}
-READABLE_TYPES = tuple(name for name, _, _ in _TYPES.values())
-_REFUSED_TYPES = {
-    **{9: "Q8_1", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 21: "IQ3_S", 22: "IQ2_S"},
-    **{24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 29: "IQ1_M", 31: "Q4_0_4_4", 32: "Q4_0_4_8"},
-    **{33: "Q4_0_8_8", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4", 40: "NVFP4", 41: "Q1_0"},
-}
+# These are all of GGML's types by their numbers, so that one that cannot be read is refused by its name.
+_TYPE_NAMES = {
+    0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 9: "Q8_1", 10: "Q2_K", 11: "Q3_K",
+    12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S",
+    20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64",
+    29: "IQ1_M", 30: "BF16", 31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4",
+    40: "NVFP4", 41: "Q1_0",
+}  # fmt: skip
+READABLE_TYPES = tuple(name for name in STORED_TYPES if name in _TYPE_NAMES.values())
 
 
 def open_gguf(path: Path, open_file: FileOpener = ModelFile) -> Checkpoint:
@@ -65,7 +54,7 @@ def model_stem(file_name: str) -> str:
 
 
 def split_files(path: Path) -> list[Path]:
-    """Every file of the model that `path` is a file of."""
+    """Lists all files of the model that `path` belongs to."""
     split = SPLIT_SUFFIX.search(path.name)
     if not split or int(split[2]) == 0:
         return [path]
@@ -104,14 +93,14 @@ def _check_version(path: Path, version: int) -> None:
 
 
 def _tensor(file: ReadableFile, header: HeaderReader) -> tuple[str, FileTensor]:
-    """The offset of the result still counts from the start of the data."""
+    """Reads one entry of the table of tensors. Its offset still counts from the start of the data."""
     name, num_axes = header.string(), header.integer(4)
     if not 1 <= num_axes <= MAX_AXES:
         raise damaged(file.path, f"tensor {name!r} has {num_axes} axes")
     shape = tuple(reversed([header.integer(8) for _ in range(num_axes)]))
     kind, offset = header.integer(4), header.integer(8)
-    # A type that cannot be read gets no size here, and support.py refuses it.
-    dtype, block_values, block_bytes = _TYPES.get(kind) or (_REFUSED_TYPES.get(kind, f"type {kind}"), 1, 0)
-    if not are_sizes(shape) or shape[-1] % block_values:
+    dtype = _TYPE_NAMES.get(kind, f"type {kind}")
+    readable = dtype in READABLE_TYPES  # Any other type gets no size here, and support.py refuses it.
+    if not are_sizes(shape) or (readable and shape[-1] % block_values(dtype)):
         raise damaged(file.path, f"tensor {name!r} has the shape {shape}, which {dtype} cannot store")
-    return name, FileTensor(file, offset, shape, dtype, shape[-1] // block_values * block_bytes)
+    return name, FileTensor(file, offset, shape, dtype, row_bytes(dtype, shape[-1]) if readable else 0)

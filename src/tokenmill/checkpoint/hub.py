@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from tokenmill.checkpoint import layout
+from tokenmill.checkpoint import filenames
 from tokenmill.checkpoint.contents import Checkpoint
 from tokenmill.checkpoint.files import ModelFile, ReadableFile, read_json
 from tokenmill.checkpoint.folder import open_folder
@@ -72,7 +72,7 @@ class HubModel:
         try:
             present = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
             wanted = self._wanted(listing or present, weights=weights)
-            if not wanted[0].endswith(".gguf") and not listing and not layout.vocabulary_files(present):
+            if not wanted[0].endswith(".gguf") and not listing and not filenames.vocabulary_files(present):
                 return None  # another program fetched only the weights
             if not (listing or essentials_only) and _may_lack_pooling(snapshot, wanted):
                 return None
@@ -98,7 +98,7 @@ class HubModel:
         with ThreadPoolExecutor(_PARALLEL_HEADERS) as pool:
             opened = pool.map(partial(self._open_in_place, snapshot), large)
             open_file = {snapshot / name: file for name, file in zip(large, opened, strict=True)}.__getitem__
-        if wanted[0] == layout.CONFIG:
+        if wanted[0] == filenames.CONFIG:
             checkpoint = open_folder(snapshot, weights=True, weights_file=wanted[-1], open_file=open_file)
         else:
             checkpoint = open_gguf(snapshot / wanted[0], open_file)
@@ -142,23 +142,23 @@ class HubModel:
 
     def _wanted(self, names: Collection[str], *, weights: bool = True) -> list[str]:
         """What to fetch, shards apart. It begins with config.json or with a GGUF file."""
-        weights_file = layout.weights_file(names)
-        if self.quantisation or (weights_file is None and layout.gguf_models(names)):
+        weights_file = filenames.weights_file(names)
+        if self.quantisation or (weights_file is None and filenames.gguf_models(names)):
             return self._gguf_files(names)
-        if layout.CONFIG not in names or (weights and weights_file is None):
+        if filenames.CONFIG not in names or (weights and weights_file is None):
             raise ModelError(
                 f"{self.repository} holds no model that can be read. It needs a GGUF file, "
-                f"or {layout.CONFIG} with safetensors or PyTorch weights."
+                f"or {filenames.CONFIG} with safetensors or PyTorch weights."
             )
-        wanted = [name for name in (layout.CONFIG, layout.GENERATION_CONFIG) if name in names]
-        wanted += layout.tokenizer_files(names) + layout.sentence_files(names)
+        wanted = [name for name in (filenames.CONFIG, filenames.GENERATION_CONFIG) if name in names]
+        wanted += filenames.tokenizer_files(names) + filenames.sentence_files(names)
         return wanted + ([weights_file] if weights and weights_file else [])
 
     def _gguf_files(self, names: Collection[str]) -> list[str]:
-        models = layout.gguf_models(names, self.quantisation)
+        models = filenames.gguf_models(names, self.quantisation)
         if len(models) == 1:
             return next(iter(models.values()))
-        choices = models or layout.gguf_models(names)
+        choices = models or filenames.gguf_models(names)
         if not choices:
             raise ModelError(f"{self.repository} has no GGUF files. Leave out ':{self.quantisation}'.")
         fault = "several GGUF models" if models else f"no GGUF file for {self.quantisation}"
@@ -170,15 +170,15 @@ class HubModel:
 
 def _may_lack_pooling(snapshot: Path, wanted: list[str]) -> bool:
     """A model without a head is served for embeddings, and transformers does not fetch the files that define them."""
-    if wanted[0] != layout.CONFIG or layout.SENTENCE_MODULES in wanted:
+    if wanted[0] != filenames.CONFIG or filenames.SENTENCE_MODULES in wanted:
         return False
-    return bool(re.search(r"(?<!Head)Model\b", str(read_json(snapshot / layout.CONFIG).get("architectures"))))
+    return bool(re.search(r"(?<!Head)Model\b", str(read_json(snapshot / filenames.CONFIG).get("architectures"))))
 
 
 def _shards(snapshot: Path, wanted: list[str]) -> list[str]:
-    if not wanted[-1].endswith(layout.INDEX_SUFFIX):
+    if not wanted[-1].endswith(filenames.INDEX_SUFFIX):
         return []
-    shards = set(layout.read_weight_map(snapshot / wanted[-1]).values())
+    shards = set(filenames.read_weight_map(snapshot / wanted[-1]).values())
     return sorted(shard.relative_to(snapshot).as_posix() for shard in shards)
 
 
@@ -187,4 +187,4 @@ def _open(entry: Path) -> Checkpoint:
 
 
 def _entry(snapshot: Path, wanted: list[str]) -> Path:
-    return snapshot if wanted[0] == layout.CONFIG else snapshot / wanted[0]
+    return snapshot if wanted[0] == filenames.CONFIG else snapshot / wanted[0]

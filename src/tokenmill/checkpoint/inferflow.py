@@ -1,11 +1,11 @@
-"""The files that an Inferflow model specification names. Its `network_structure` is not read here."""
+"""Opens the files that an Inferflow model specification names. Its `network_structure` is not read here."""
 
 import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tokenmill.checkpoint import layout
+from tokenmill.checkpoint import filenames
 from tokenmill.checkpoint.contents import Checkpoint
 from tokenmill.checkpoint.files import parse_json, read_json, read_text
 from tokenmill.checkpoint.folder import architecture_of, file_names, read_weights, sentence_files, with_tensors
@@ -21,7 +21,7 @@ _UNSUPPORTED_FIELDS = ("token_remap_file", "output_vocab_size")
 
 
 def read_specification(path: Path) -> dict[str, Any]:
-    """The whole document, with the fields that name files checked."""
+    """Reads the whole document, and checks the fields that name files."""
     specification = parse_json(re.sub(r"(?m)^[ \t]*#.*", "", read_text(path)), path)
     faults = [f"{key} must be a string" for key in _TEXT_FIELDS if not isinstance(specification.get(key, ""), str)]
     for key in ("model_files", "tokenizer_files"):
@@ -74,24 +74,24 @@ def open_specification(path: Path, *, weights: bool, model_dir: Path | None) -> 
 
 
 def _tensors(files: list[Path]) -> dict[str, StoredTensor]:
-    if files[0].name.endswith(layout.INDEX_SUFFIX):
+    if files[0].name.endswith(filenames.INDEX_SUFFIX):
         files = files[:1]
     return {name: tensor for file in files for name, tensor in read_weights(file).items()}
 
 
 def _by_usual_names(folder: Path, named: list[Path]) -> dict[str, Path]:
-    """The named files, and what lies beside them that Inferflow does without: merges, settings, a chat template."""
+    """Collects the named files, and any merges, settings or chat template beside them, which Inferflow ignores."""
     folder = named[0].parent if named else folder
     beside = file_names(folder)
     if not named:
-        return {name: folder / name for name in layout.tokenizer_files(beside)}
+        return {name: folder / name for name in filenames.tokenizer_files(beside)}
     vocabulary = _usual_name(named[0])
-    usable = {name for name in beside if name in layout.TOKENIZER_SETTINGS} | {vocabulary}
+    usable = {name for name in beside if name in filenames.TOKENIZER_SETTINGS} | {vocabulary}
     if vocabulary == "vocab.json":
-        usable |= beside & {"merges.txt", *layout.SENTENCEPIECE_FILES}
-        if not layout.vocabulary_files(usable):
+        usable |= beside & {"merges.txt", *filenames.SENTENCEPIECE_FILES}
+        if not filenames.vocabulary_files(usable):
             raise ModelError(f"{named[0]} needs the model's merges.txt or SentencePiece file beside it. Download that.")
-    files = {name: folder / name for name in layout.tokenizer_files(usable)}
+    files = {name: folder / name for name in filenames.tokenizer_files(usable)}
     return files | dict(zip((vocabulary, "special_tokens_map.json"), named, strict=False))
 
 

@@ -1,4 +1,4 @@
-"""The files of llama2.c, presented as GGUF would hold the same model. The two pair rotary dimensions alike.
+"""Presents the files of llama2.c as GGUF would hold the same model. Both formats pair rotary dimensions alike.
 
 A model is seven sizes, then F32 tensors in a fixed order, each kind for all layers together.
 """

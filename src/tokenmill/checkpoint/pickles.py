@@ -16,7 +16,7 @@ class ForbiddenNameError(Exception):
 
 
 def read_pickle(stream: IO[bytes], stand_ins: Mapping[str, Any], resolve: Callable[[Any], Any]) -> Any:
-    """One pickle. `stand_ins` replace the names it may use, and `resolve` its references to data outside it.
+    """Reads one pickle. `stand_ins` replace the names it may use, and `resolve` its references to outside data.
 
     Damage raises ValueError, TypeError, LookupError or AttributeError.
     """
@@ -82,7 +82,7 @@ class _Machine:
         raise ValueError(f"its pickle uses the instruction {instruction}, which weights do not need")
 
     def _pop(self, count: int | None) -> list[Any]:
-        """The top `count` values, or those above the last mark."""
+        """Removes and returns the top `count` values, or those above the last mark."""
         start = self._marks.pop() if count is None else len(self.stack) - count
         if start < 0:
             raise ValueError("its pickle takes more values than it has made")

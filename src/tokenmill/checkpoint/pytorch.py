@@ -1,4 +1,4 @@
-"""Checkpoints written by torch.save: a pickle that describes each tensor as a view of a storage, and the storages.
+"""Reads the files of torch.save, which hold storages and a pickle that describes each tensor as a view of one.
 
 Since PyTorch 1.6 these are the members of a zip archive; before, they simply followed each other.
 """
@@ -42,7 +42,7 @@ class _View:
 
 @dataclass(frozen=True)
 class _StridedTensor(FileTensor):
-    """Saved transposed or sliced. Reading rows reads everything between their first value and their last."""
+    """This tensor was saved transposed or sliced, so a read takes all from the rows' first value to their last."""
 
     strides: tuple[int, ...]
 

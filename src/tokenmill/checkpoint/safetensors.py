@@ -1,4 +1,4 @@
-"""Safetensors: eight bytes of length, a JSON table of tensors, then their data."""
+"""Reads safetensors files, which hold eight bytes of length, a JSON table of tensors and then their data."""
 
 from typing import Any
 

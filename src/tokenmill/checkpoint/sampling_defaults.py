@@ -1,4 +1,4 @@
-"""How a model's publisher wants it sampled, from generation_config.json or a GGUF file's `general.sampling.*` keys."""
+"""Reads how a publisher wants its model sampled, from generation_config.json or GGUF's `general.sampling.*` keys."""
 
 import logging
 from typing import Any

@@ -1,10 +1,10 @@
-"""How a model's token vectors become one embedding, as the sentence-transformers files beside it say."""
+"""Reads from a model's sentence-transformers files how its token vectors become one embedding."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenmill.checkpoint import layout
+from tokenmill.checkpoint import filenames
 from tokenmill.checkpoint.contents import Checkpoint
 from tokenmill.checkpoint.files import damaged, parse_json_value, read_json, read_text
 from tokenmill.errors import ModelError
@@ -38,20 +38,20 @@ def read_pipeline(checkpoint: Checkpoint) -> Pipeline:
     if checkpoint.convention == "gguf":
         mode = _GGUF_MODES.get(checkpoint.config.get(f"{checkpoint.architecture}.pooling_type", 0), "mean")
         return Pipeline(pooling=(mode,), normalize=True)  # as llama.cpp serves it
-    if layout.SENTENCE_MODULES not in files:
+    if filenames.SENTENCE_MODULES not in files:
         return Pipeline()
-    folders = _module_folders(files[layout.SENTENCE_MODULES], checkpoint.name)
-    pooling_name = f"{folders['Pooling']}/{layout.CONFIG}"
+    folders = _module_folders(files[filenames.SENTENCE_MODULES], checkpoint.name)
+    pooling_name = f"{folders['Pooling']}/{filenames.CONFIG}"
     if pooling_name not in files:
         raise ModelError(f"{checkpoint.name} lacks {pooling_name}, which its modules.json names. Download it again.")
     pooling = read_json(files[pooling_name])
-    text, general = (read_json(files[name]) if name in files else {} for name in layout.SENTENCE_SETTINGS)
+    text, general = (read_json(files[name]) if name in files else {} for name in filenames.SENTENCE_SETTINGS)
     prompt = _default_prompt(general)
     if prompt and pooling.get("include_prompt") is False:
         raise ModelError(f"{checkpoint.name} pools without its prompt (include_prompt), which is not supported.")
     max_tokens = text.get("max_seq_length")
     if max_tokens is not None and (type(max_tokens) is not int or max_tokens < 1):
-        raise damaged(files[layout.SENTENCE_SETTINGS[0]], "its max_seq_length is not a number of tokens")
+        raise damaged(files[filenames.SENTENCE_SETTINGS[0]], "its max_seq_length is not a number of tokens")
     return Pipeline(
         pooling=_pooling_modes(pooling, files[pooling_name]),
         normalize="Normalize" in folders,

@@ -1,11 +1,11 @@
-"""From what the user typed to the reader for it."""
+"""Finds the model that the user named, and chooses the reader for its format."""
 
 import os
 import re
 from dataclasses import replace
 from pathlib import Path
 
-from tokenmill.checkpoint import gguf, layout
+from tokenmill.checkpoint import filenames, gguf
 from tokenmill.checkpoint.contents import Checkpoint
 from tokenmill.checkpoint.files import ModelFile
 from tokenmill.checkpoint.folder import file_names, open_folder
@@ -15,7 +15,7 @@ from tokenmill.checkpoint.llama2c import is_llama2c, open_llama2c
 from tokenmill.errors import ModelError
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?", re.ASCII)
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", layout.INDEX_SUFFIX)
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", filenames.INDEX_SUFFIX)
 
 
 def open_checkpoint(source: str, *, weights: bool = True, model_dir: Path | None = None) -> Checkpoint:
@@ -52,20 +52,20 @@ def _open_path(path: Path, weights: bool, model_dir: Path | None) -> Checkpoint:
     file = ModelFile(path)
     if path.suffix.lower() == ".gguf" or file.starts_with(gguf.MAGIC):
         return gguf.open_gguf(path)
-    if path.name == layout.CONFIG:
+    if path.name == filenames.CONFIG:
         return open_folder(path.parent, weights=weights)
-    if path.suffix == ".json" and not path.name.endswith(layout.INDEX_SUFFIX):
+    if path.suffix == ".json" and not path.name.endswith(filenames.INDEX_SUFFIX):
         return open_specification(path, weights=weights, model_dir=model_dir)
     if is_llama2c(file):
         return open_llama2c(path)
     if path.name.endswith(_WEIGHT_SUFFIXES):
         return open_folder(path.parent, weights=weights, weights_file=path.name)
-    raise ModelError(f"{path} is not a model file. Name a GGUF file or the folder that holds {layout.CONFIG}.")
+    raise ModelError(f"{path} is not a model file. Name a GGUF file or the folder that holds {filenames.CONFIG}.")
 
 
 def _open_directory(folder: Path, weights: bool) -> Checkpoint:
     names = file_names(folder)
-    models = layout.gguf_models(names) if layout.weights_file(names) is None else {}
+    models = filenames.gguf_models(names) if filenames.weights_file(names) is None else {}
     if len(models) > 1:
         raise ModelError(f"{folder} holds several GGUF models: {', '.join(models)}. Name the file of one.")
     if models:

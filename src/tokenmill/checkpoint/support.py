@@ -1,4 +1,4 @@
-"""Which ways of storing weights can be loaded.
+"""Refuses the ways of storing weights that cannot be loaded.
 
 The readers describe any tensor that they find, and leave the refusal to this module. That lets an unsupported
 architecture be reported first, so that nobody is sent to fetch another file of a model that cannot run anyway.

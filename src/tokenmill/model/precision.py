@@ -1,4 +1,4 @@
-"""Which data type each matrix gets."""
+"""Chooses the data type that each matrix is held in."""
 
 from dataclasses import dataclass
 
@@ -8,9 +8,9 @@ from tokenmill.ops.weights import FLOAT_TYPES, Encoding, Weight
 
 # These types take half a bit per weight less than their budget, which pays for one more bit in half of the weights.
 _WIDER = {"Q4": "Q5", "Q3": "Q4", "Q2": "Q3"}
-# By the KL divergence that 4-bit rounding adds per weight, the most first. Measured on SmolLM2-360M.
+# The roles are ordered by the KL divergence that 4-bit rounding adds per weight on SmolLM2-360M, the most first.
 _SENSITIVITY = ("value", "down", "key", "up", "query", "attention_output", "gate")
-# Too small to be worth an error. A router's would be a jump, to another expert.
+# These are too small to be worth a rounding error. In a router, an error would send a token to another expert.
 _UNQUANTISED = dict.fromkeys(("router", "classifier"), "F32") | dict.fromkeys(
     ("position_embedding", "token_type_embedding", "pooler", "head_transform", "project_in", "project_out"), "F16"
 )

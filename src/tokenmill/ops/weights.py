@@ -1,4 +1,4 @@
-"""Weights as the graph refers to them: described, but not yet read."""
+"""The graph refers to weights by these descriptions. Their values are read only when a backend loads it."""
 
 import math
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ FLOAT_TYPES = ("F32", "F16", "BF16")
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """A matrix, [outputs, inputs], or a vector. Two ops that hold the same object share its memory."""
+    """A weight is a matrix, [outputs, inputs], or a vector. Two ops that hold the same object share its memory."""
 
     role: str
     layer: int | None
@@ -30,7 +30,7 @@ class Weight:
 
 @dataclass(frozen=True)
 class Encoding:
-    """How a backend is to hold one matrix."""
+    """An encoding tells a backend how to hold one matrix."""
 
     dtype: str
     gain: Weight | None = None  # of the norm that feeds the matrix: errors matter more in columns with a large one

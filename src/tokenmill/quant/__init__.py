@@ -1,5 +1,5 @@
-"""The stored forms of weights, and their values as float32. Internal."""
+"""Describes the types that files store weights in, and turns them into float32. Internal."""
 
-from tokenmill.quant.formats import STORED_TYPES, block_values, dequantize, row_bytes, take_apart
+from tokenmill.quant.formats import STORED_TYPES, as_blocks, block_values, dequantize, row_bytes, take_apart
 
-__all__ = ["STORED_TYPES", "block_values", "dequantize", "row_bytes", "take_apart"]
+__all__ = ["STORED_TYPES", "as_blocks", "block_values", "dequantize", "row_bytes", "take_apart"]

@@ -1,35 +1,35 @@
-"""GGUF types with one scale for 32 values. Each docstring lists a block's fields, with their bytes."""
+"""Decodes the GGUF types that have one scale for 32 values. Scales and bases are F16."""
 
 from tokenmill.quant.fields import Bytes, Codes, Parts, halves, unpack
 
 
 def q8_0(blocks: Bytes) -> Parts:
-    """Scale 2, signed codes 32."""
+    """A block holds a scale and 32 signed bytes."""
     return Parts(blocks[:, 2:] ^ 128, halves(blocks, 0), zero=128)
 
 
 def q4_0(blocks: Bytes) -> Parts:
-    """Scale 2, codes 16."""
+    """A block holds a scale and 16 bytes of codes."""
     return Parts(unpack(blocks[:, 2:], 4, 16), halves(blocks, 0), zero=8)
 
 
 def q4_1(blocks: Bytes) -> Parts:
-    """Scale 2, base 2, codes 16."""
+    """A block holds a scale, a base and 16 bytes of codes."""
     return Parts(unpack(blocks[:, 4:], 4, 16), halves(blocks, 0), halves(blocks, 2))
 
 
 def q5_0(blocks: Bytes) -> Parts:
-    """Scale 2, fifth bits 4, low bits 16."""
+    """A block holds a scale, 4 bytes of the codes' fifth bits and 16 of their low bits."""
     return Parts(_five_bit_codes(blocks[:, 2:]), halves(blocks, 0), zero=16)
 
 
 def q5_1(blocks: Bytes) -> Parts:
-    """Scale 2, base 2, fifth bits 4, low bits 16."""
+    """A block holds a scale, a base, 4 bytes of the codes' fifth bits and 16 of their low bits."""
     return Parts(_five_bit_codes(blocks[:, 4:]), halves(blocks, 0), halves(blocks, 2))
 
 
 def iq4_nl(blocks: Bytes) -> Parts:
-    """Scale 2, indices into the levels 16."""
+    """A block holds a scale and 16 bytes of indices into the levels."""
     return Parts(unpack(blocks[:, 2:], 4, 16), halves(blocks, 0), nonlinear=True)
 
 

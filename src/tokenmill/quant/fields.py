@@ -1,4 +1,4 @@
-"""The kinds of field that GGUF blocks are made of. Every function takes bytes as [blocks, bytes]."""
+"""Reads the kinds of field that blocks are made of. Every function takes bytes as [blocks, bytes]."""
 
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ IQ4_LEVELS = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 
 
 
 class Parts(NamedTuple):
-    """Blocks taken apart, each field as [blocks, n]. A value is scale · (code - zero) + base.
+    """Holds the fields of some blocks, each as [blocks, n]. A value is scale · (code - zero) + base.
 
     Without factors, scales and bases are float16. With them they are small integers, one for each group of codes, to
     be multiplied by the first factor and by minus the second.
@@ -28,7 +28,7 @@ class Parts(NamedTuple):
     nonlinear: bool = False  # the codes are indices into IQ4_LEVELS
 
     def values(self) -> Floats:
-        """[blocks, groups, values of a group]"""
+        """Computes the values, as [blocks, groups, values of a group]."""
         levels = IQ4_LEVELS[self.codes] if self.nonlinear else np.subtract(self.codes, self.zero, dtype=np.float32)
         factors = np.array([[1, -1]], np.float32) if self.factors is None else self.factors.astype(np.float32)
         values: Floats = (factors[:, :1] * self.scales)[:, :, None] * levels.reshape(*self.scales.shape, -1)
@@ -40,7 +40,7 @@ def halves(blocks: Bytes, offset: int, count: int = 1) -> NDArray[np.float16]:
 
 
 def unpack(packed: Bytes, bits: int, run: int) -> Bytes:
-    """Codes of `bits` bits, as [blocks, codes].
+    """Extracts codes of `bits` bits, as [blocks, codes].
 
     The lowest bits of `run` bytes hold `run` consecutive codes, their next bits the following `run` codes, and so on
     until those bytes are used up.

@@ -1,4 +1,4 @@
-"""The table of stored types."""
+"""This table of stored types is the only place that gives the sizes of their blocks."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from tokenmill.quant.fields import Bytes, Floats, Parts
 class _Format(NamedTuple):
     block_values: int
     block_bytes: int
-    decode: Callable[[Bytes], Floats | Parts]  # of [blocks, block_bytes]
+    decode: Callable[[Bytes], Floats | Parts]  # It takes [blocks, block_bytes].
 
 
 def _bfloat16(raw: Bytes) -> Floats:
@@ -47,20 +47,25 @@ def _format(dtype: str) -> _Format:
 
 
 def block_values(dtype: str) -> int:
-    """A stored row can be cut only at multiples of this."""
+    """Gives the number of values in a block. A stored row can be cut only at multiples of it."""
     return _format(dtype).block_values
 
 
 def row_bytes(dtype: str, columns: int) -> int:
-    """The stored size of a row of `columns` values."""
+    """Gives the stored size of a row of `columns` values."""
     stored = _format(dtype)
     if columns % stored.block_values:
         raise ModelError(f"A row of {columns} values does not divide into {dtype} blocks of {stored.block_values}.")
     return columns // stored.block_values * stored.block_bytes
 
 
+def as_blocks(raw: Bytes, dtype: str) -> Bytes:
+    """Reshapes stored rows from [rows, bytes] to [rows, blocks, bytes of a block]."""
+    return np.ascontiguousarray(raw).reshape(len(raw), -1, _format(dtype).block_bytes)
+
+
 def dequantize(raw: Bytes, dtype: str) -> Floats:
-    """uint8 [rows, bytes] -> float32 [rows, columns]. For F32 the result shares its memory with `raw`."""
+    """Turns stored rows, [rows, bytes], into float32 [rows, columns]. For F32 the result is a view of `raw`."""
     stored = _format(dtype)
     rows, width = raw.shape
     if width % stored.block_bytes:
@@ -73,7 +78,7 @@ def dequantize(raw: Bytes, dtype: str) -> Floats:
 
 
 def take_apart(raw: Bytes, dtype: str) -> Parts:
-    """The codes and scales of rows of a GGUF block type, for a backend to lay out as it likes."""
+    """Splits rows of a block type into codes and scales, for a backend to lay out as it likes."""
     parts = _decode(raw, _format(dtype))
     assert isinstance(parts, Parts), "floats have no parts"
     return parts

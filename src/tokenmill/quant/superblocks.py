@@ -1,6 +1,7 @@
-"""GGUF types of 256 values, in groups of 16 or 32 that each have a small integer scale under the block's own.
+"""Decodes the GGUF types whose blocks have 256 values.
 
-Each docstring lists a block's fields, with their bytes.
+Each group of 16 or 32 values has a small integer scale, and in some types a minimum. The block has an F16 factor for
+its scales, and another for its minima.
 """
 
 import numpy as np
@@ -9,35 +10,35 @@ from tokenmill.quant.fields import Bytes, Codes, Parts, halves, unpack
 
 
 def q2_k(blocks: Bytes) -> Parts:
-    """Group scales and minima 16, codes 64, scale 2, scale of the minima 2."""
+    """A block holds 16 bytes of scales and minima, 64 of codes, and both factors."""
     return Parts(unpack(blocks[:, 16:80], 2, 32), blocks[:, :16] & 15, blocks[:, :16] >> 4, halves(blocks, 80, 2))
 
 
 def q3_k(blocks: Bytes) -> Parts:
-    """Third bits 32, low bits 64, group scales 12, scale 2."""
+    """A block holds 32 bytes of the codes' third bits, 64 of their low bits, 12 of scales, and the factor."""
     codes = unpack(blocks[:, 32:96], 2, 32) | unpack(blocks[:, :32], 1, 32) << 2
     scales = unpack(blocks[:, 96:104], 4, 8) | unpack(blocks[:, 104:108], 2, 4) << 4
     return Parts(codes, scales.view(np.int8) - 32, factors=halves(blocks, 108), zero=4)
 
 
 def q4_k(blocks: Bytes) -> Parts:
-    """Scale 2, scale of the minima 2, group scales and minima 12, codes 128."""
+    """A block holds both factors, 12 bytes of scales and minima, and 128 of codes."""
     return _with_six_bit_groups(blocks, unpack(blocks[:, 16:], 4, 32))
 
 
 def q5_k(blocks: Bytes) -> Parts:
-    """Scale 2, scale of the minima 2, group scales and minima 12, fifth bits 32, low bits 128."""
+    """A block holds both factors, 12 bytes of scales and minima, 32 of the codes' fifth bits and 128 of low bits."""
     return _with_six_bit_groups(blocks, unpack(blocks[:, 48:], 4, 32) | unpack(blocks[:, 16:48], 1, 32) << 4)
 
 
 def q6_k(blocks: Bytes) -> Parts:
-    """Low bits 128, high bits 64, signed group scales 16, scale 2."""
+    """A block holds 128 bytes of the codes' low bits, 64 of their high bits, 16 signed scales, and the factor."""
     codes = unpack(blocks[:, :128], 4, 64) | unpack(blocks[:, 128:192], 2, 32) << 4
     return Parts(codes, blocks[:, 192:208].view(np.int8), factors=halves(blocks, 208), zero=32)
 
 
 def iq4_xs(blocks: Bytes) -> Parts:
-    """Scale 2, high bits of the group scales 2, their low bits 4, indices into the levels 128."""
+    """A block holds the factor, 2 bytes of the scales' high bits, 4 of their low bits, and 128 of level indices."""
     scales = unpack(blocks[:, 4:8], 4, 1) | unpack(blocks[:, 2:4], 2, 1) << 4
     return Parts(unpack(blocks[:, 8:], 4, 16), scales.view(np.int8) - 32, factors=halves(blocks, 0), nonlinear=True)
 

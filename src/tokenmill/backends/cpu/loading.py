@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 from tokenmill import _native
 from tokenmill.backends.cpu.memory import matrix_bytes, reserve
 from tokenmill.ops.weights import FLOAT_TYPES, Encoding, Weight
-from tokenmill.quant import dequantize
+from tokenmill.quant import as_blocks, dequantize
 
 _SLICE_ELEMENTS = 1 << 20
 _MAX_THREADS = 16  # each holds a slice; more would cost memory and only wait for the disk
 
 
 def read_vector(weight: Weight | None) -> NDArray[np.float32]:
-    """Empty for None."""
+    """Reads a vector as float32. For None it gives an empty one, which the native ops take for an absent vector."""
     if weight is None:
         return np.empty(0, np.float32)
     return np.ascontiguousarray(dequantize(weight.stored.read_rows(0, 1), weight.stored.dtype)[0] + weight.base)
@@ -25,7 +25,7 @@ def read_vector(weight: Weight | None) -> NDArray[np.float32]:
 def load_matrices(
     encodings: Mapping[Weight, Encoding], instruction_set: str, threads: int
 ) -> tuple[NDArray[np.uint8], dict[Weight, _native.Matrix]]:
-    """The memory, which must outlive the matrices, and the matrices."""
+    """Returns the memory and the matrices that lie in it. The caller must keep the memory for as long as those."""
     sizes = {weight: matrix_bytes(weight, encoding.dtype) for weight, encoding in encodings.items()}
     memory = reserve(sum(sizes.values()))
     matrices, slices, offset = {}, [], 0
@@ -42,9 +42,12 @@ def load_matrices(
     def load(weight: Weight, start: int, stop: int) -> None:
         encoding, stored_type = encodings[weight], weight.stored.dtype
         stored = weight.stored.read_rows(start, stop)
-        if stored_type not in (encoding.dtype, *FLOAT_TYPES):
+        if stored_type not in FLOAT_TYPES:
+            if stored_type == encoding.dtype:
+                matrices[weight].load_blocks(start, as_blocks(stored, stored_type))
+                return
             stored, stored_type = dequantize(stored, stored_type).view(np.uint8), "F32"
-        matrices[weight].load_rows(start, stored, stored_type, importances[encoding.gain], encoding.delta_ratio)
+        matrices[weight].load_floats(start, stored, stored_type, importances[encoding.gain], encoding.delta_ratio)
 
     with ThreadPoolExecutor(min(threads, _MAX_THREADS), "tokenmill-load") as loaders:
         list(loaders.map(load, *zip(*slices, strict=True)))
@@ -52,6 +55,9 @@ def load_matrices(
 
 
 def _importance(gain: Weight | None) -> NDArray[np.float32]:
-    """The expected square of each input, half trusted: a norm's gain is all that is known without running the model."""
+    """Estimates the square of each input from the gain of the norm before it, to weigh rounding errors by.
+
+    The gain is all that is known without running the model, so half of the estimate is the same for all inputs.
+    """
     squares = np.square(read_vector(gain))
     return squares / squares.mean() + 1 if squares.any() else np.empty(0, np.float32)

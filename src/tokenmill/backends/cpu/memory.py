@@ -1,4 +1,4 @@
-"""The large allocations, and their sizes."""
+"""Makes the large allocations, and works out their sizes."""
 
 import mmap
 from contextlib import suppress
@@ -18,7 +18,7 @@ _BLOCK_SKEW = 17 * _CACHE_LINE
 
 
 def reserve(num_bytes: int) -> NDArray[np.uint8]:
-    """Zeroed memory, in huge pages where the system has them. It costs nothing until it is touched."""
+    """Reserves zeroed memory, in huge pages where the system has them. It costs nothing until it is touched."""
     pages = mmap.mmap(-1, num_bytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)

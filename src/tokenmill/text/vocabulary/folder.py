@@ -8,8 +8,8 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
 from tokenmill.checkpoint import Checkpoint
+from tokenmill.checkpoint.filenames import SENTENCEPIECE_FILES
 from tokenmill.checkpoint.files import read_json, read_text
-from tokenmill.checkpoint.layout import SENTENCEPIECE_FILES
 from tokenmill.errors import ModelError
 from tokenmill.text.vocabulary import Vocabulary, algorithms
 from tokenmill.text.vocabulary.publishers import CHATGLM_SPELLINGS, appended_tokens

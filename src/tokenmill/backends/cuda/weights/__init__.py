@@ -1,1 +1,1 @@
-"""How matrices are quantised, packed and held on a GPU. Internal."""
+"""Quantises and packs matrices, and holds them on a GPU. Internal."""

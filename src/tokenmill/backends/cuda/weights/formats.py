@@ -1,4 +1,4 @@
-"""How packed weights lie in a GPU's memory.
+"""Describes how packed weights lie in a GPU's memory.
 
 A row is cut into spans of 128 codes. A matrix is a run of sections, each [spans, rows, words] of 32 bits, so the
 neighbouring rows that one program reads are one piece of memory:
@@ -30,7 +30,7 @@ class Format:
 
     @property
     def span(self) -> int:
-        """In columns."""
+        """Counts the columns of a span."""
         return SPAN_CODES * (1 + self.paired)
 
     @property
@@ -43,12 +43,12 @@ class Format:
 
     @property
     def is_plain(self) -> bool:
-        """Whether a single plane holds the levels themselves."""
+        """Tells whether a single plane holds the levels themselves."""
         return self.bits in (2, 4, 8) and not self.nonlinear
 
     @property
     def code_words(self) -> int:
-        """Like the next two, of one span of one row."""
+        """Counts the words of codes in one span of one row. The next two count for the same piece."""
         return SPAN_CODES * self.bits // 32
 
     @property

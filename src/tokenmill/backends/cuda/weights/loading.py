@@ -25,7 +25,7 @@ Arrays = list[NDArray[Any]]
 
 
 class Weights:
-    """Loads each when it is first asked for, and once."""
+    """Loads each weight once, when it is first asked for."""
 
     def __init__(self, encodings: Mapping[Weight, Encoding], device: torch.device) -> None:
         self.encodings, self.device = encodings, device
@@ -46,7 +46,7 @@ class Weights:
         return torch.from_numpy(np.require(values, requirements=["C", "W"])).to(self.device)
 
     def matrix(self, *stacked: Weight) -> Matrix:
-        """They must have the same type and number of columns."""
+        """Loads the weights as one matrix, on top of each other. They must have the same type and width."""
         if stacked not in self.matrices:
             self.matrices[stacked] = self._load(stacked)
         return self.matrices[stacked]
@@ -75,7 +75,7 @@ class Weights:
     def _quantize_rows(
         self, matrix: Matrix, row: int, values: Tensor, encoding: Encoding, has_deltas: bool
     ) -> list[tuple[Tensor, Tensor]]:
-        """With deltas, gives how many each row has, and their entries."""
+        """Quantises rows into the matrix. With deltas, it returns how many each row has, and their entries."""
         assert matrix.form
         outliers = find_outliers(values, encoding.delta_ratio) if has_deltas else None
         rest = values if outliers is None else values.masked_fill(outliers, 0)
@@ -87,7 +87,7 @@ class Weights:
         return [(outliers.sum(1), torch.stack(halves, 1).flatten().view(torch.int32))]
 
     def _importance(self, gain: Weight | None, columns: int) -> Tensor:
-        """The expected square of each input, half trusted, as on a CPU."""
+        """Estimates the square of each input from a norm's gain, as the CPU backend does."""
         gains = self.vector(gain)
         if gains is None:
             return torch.ones(columns, device=self.device)
@@ -112,7 +112,7 @@ def _read_ahead(stacked: Sequence[Weight], dtype: str) -> Iterator[tuple[Weight,
 
 
 def _read(weight: Weight, dtype: str, start: int, stop: int) -> tuple[Weight, Arrays]:
-    """The bytes of floats, or what `Matrix.pack_rows` takes."""
+    """Reads rows as the bytes of floats or, if they keep their type, as the fields that `Matrix.pack_rows` takes."""
     raw, stored_type = weight.stored.read_rows(start, stop), weight.stored.dtype
     if not _is_repacked(weight, dtype):
         return weight, [raw if stored_type in FLOAT_TYPES else dequantize(raw, stored_type)]

@@ -1,4 +1,4 @@
-"""Matrices in a GPU's memory."""
+"""Holds matrices in a GPU's memory, and packs their rows."""
 
 from dataclasses import dataclass
 
@@ -12,13 +12,13 @@ FLOAT_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat
 
 
 def operand_dtype(dtype: str) -> torch.dtype:
-    """What a product with such weights takes its input as."""
+    """Gives the type in which a product with such weights takes its input."""
     return FLOAT_DTYPES.get(dtype, torch.float16)
 
 
 @dataclass(eq=False)
 class Matrix:
-    """One or more weights of the same type, on top of each other, so that one launch multiplies by them all."""
+    """Stacks one or more weights of the same type, so that one launch multiplies by them all."""
 
     rows: int
     columns: int
@@ -63,7 +63,7 @@ class Matrix:
 
 
 def _planes(codes: Tensor, bits: int) -> list[Tensor]:
-    """Each as int32 [rows, words]."""
+    """Splits codes into their bit planes, each as int32 [rows, words]."""
     planes = []
     for width in (8, 4, 2, 1):
         if bits & width:

@@ -16,9 +16,9 @@ _STRETCHES = (1.0, 1.04, 1.08)
 
 
 def quantize(values: Tensor, importance: Tensor, form: Format) -> tuple[Tensor, Tensor, Tensor]:
-    """Float32 [rows, columns], with a weight for each column's error -> codes, scales, and the values they stand for.
+    """Rounds float32 [rows, columns], and returns the codes, the scales and the values that they stand for.
 
-    Codes and scales are padded to whole spans.
+    `importance` weighs each column's error. Codes and scales are padded to whole spans.
     """
     rows, columns = values.shape
     blocks = pad(values, (0, -columns % form.span)).view(rows, -1, form.group)
@@ -36,7 +36,7 @@ def quantize(values: Tensor, importance: Tensor, form: Format) -> tuple[Tensor, 
 
 
 def find_outliers(values: Tensor, ratio: float) -> Tensor:
-    """A mask of the largest weights, which are left out of their blocks so that those get finer steps."""
+    """Marks the largest weights, which are left out of their blocks so that those get finer steps."""
     mask, whole = torch.zeros_like(values, dtype=torch.bool), len(values) // PANEL_ROWS * PANEL_ROWS
     for start, stop in ((0, whole), (whole, len(values))):
         if size := min(PANEL_ROWS, stop - start) * values.shape[1]:
@@ -75,12 +75,12 @@ class _Search:
         return self._best
 
     def decode(self, fields: Tensor) -> tuple[Tensor, Tensor]:
-        """The scale, and the code that stands for zero."""
+        """Gives the scale, and the code that stands for zero."""
         scale = (fields // _ZEROS * (1 << _SCALE_SHIFT) + _SCALE_ORIGIN).view(torch.float32)
         return scale, fields % _ZEROS * (self._max_code / _ZEROS)
 
     def _encode(self, scale: Tensor, base: Tensor) -> Tensor:
-        """The nearest field. Rounding the scale stretches the levels around their middle, not around one end."""
+        """Finds the nearest field. Rounding the scale stretches the levels around their middle, not around one end."""
         bits = scale.nan_to_num().clamp(2.0**-24, 248.0).view(torch.int32)
         fields = (bits - _SCALE_ORIGIN + (1 << _SCALE_SHIFT - 1)) // (1 << _SCALE_SHIFT) * _ZEROS
         middle = base + scale * (self._max_code / 2)

@@ -1,4 +1,4 @@
-"""Which files make up a model. Works on names alone, so it serves a folder and a hub repository's listing alike."""
+"""Picks the files that make up a model. It works on names alone, so it serves a folder and a hub listing alike."""
 
 import re
 from collections.abc import Collection
@@ -14,7 +14,7 @@ INDEX_SUFFIX = "index.json"
 SENTENCE_MODULES = "modules.json"
 SENTENCE_SETTINGS = ("sentence_bert_config.json", "config_sentence_transformers.json")
 
-# Both in order of preference.
+# Both are in order of preference.
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 
@@ -28,7 +28,7 @@ TOKENIZER_SETTINGS = (
 
 
 def weights_file(names: Collection[str]) -> str | None:
-    """The file that holds or lists the weights."""
+    """Picks the file that holds the weights, or the index that lists their files."""
     for name in _WEIGHTS:
         if name in names:
             return name
@@ -37,7 +37,7 @@ def weights_file(names: Collection[str]) -> str | None:
 
 
 def read_weight_map(index: Path) -> dict[str, Path]:
-    """The shard of each tensor."""
+    """Reads from an index which file holds each tensor."""
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise ModelError(f"{index} has no weight_map. Download it again.")
@@ -45,7 +45,7 @@ def read_weight_map(index: Path) -> dict[str, Path]:
 
 
 def vocabulary_files(names: Collection[str]) -> list[str]:
-    """The files of the best form of the vocabulary; none if there is no tokenizer."""
+    """Picks the files of the best form of the vocabulary. The list is empty if there is no tokenizer."""
     forms = [
         ["tokenizer.json"],
         ["vocab.json", "merges.txt"],
@@ -61,7 +61,7 @@ def tokenizer_files(names: Collection[str]) -> list[str]:
 
 
 def sentence_files(names: Collection[str]) -> list[str]:
-    """What sentence-transformers adds to a model: its list of modules, and their settings."""
+    """Picks what sentence-transformers adds to a model, which is its list of modules and their settings."""
     if SENTENCE_MODULES not in names:
         return []
     pooling = [name for name in names if re.fullmatch(r"[^/]*Pooling/config\.json", name)]
@@ -69,7 +69,7 @@ def sentence_files(names: Collection[str]) -> list[str]:
 
 
 def gguf_models(names: Collection[str], quantisation: str | None = None) -> dict[str, list[str]]:
-    """The files of each GGUF model, by its stem. Vision projectors, which often lie beside a model, are none."""
+    """Lists the files of each GGUF model by its stem. Vision projectors, which often lie beside one, are left out."""
     models = {
         model_stem(PurePosixPath(name).name): name
         for name in sorted(names)
