@@ -1,4 +1,7 @@
-"""Where the time and the memory went: request records, their history, figures and a diagnosis. Internal."""
+"""Shows where the time and the memory went, through request records, their history, figures and a diagnosis.
+
+This package is internal.
+"""
 
 from tokenmill.telemetry.service import Telemetry
 

@@ -1,4 +1,4 @@
-"""Work that telemetry does beside the requests, and that must never harm one."""
+"""Runs telemetry's work beside the requests, in such a way that it can never harm one."""
 
 import logging
 import threading
@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-_PAST_THE_SECOND_S = 0.1  # so that waking a little early cannot run a job twice in one second
+# This margin keeps a thread that wakes a little early from running its job twice in one second.
+_PAST_THE_SECOND_S = 0.1
 
 _logger = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ def every_second(name: str, job: Callable[[], None], closing: threading.Event) -
 
 @contextmanager
 def contained(part: str) -> Iterator[None]:
-    """A fault in one part of telemetry must reach neither the other parts nor a request."""
+    """Logs an exception instead of raising it, so that a fault in one part reaches no other part and no request."""
     try:
         yield
     except Exception:

@@ -1,4 +1,7 @@
-"""What the requests' time went on, and why requests failed. The diagnosis quotes the figures that the page draws."""
+"""Breaks down where the requests' time went and why requests failed.
+
+The dashboard and the diagnosis both take these figures from here, so that they always agree.
+"""
 
 from tokenmill.telemetry.documents import Document
 from tokenmill.telemetry.selection import Selection
@@ -14,7 +17,7 @@ _TOP_LEVEL_FIELD = "substr(error_param, 1, min(instr(error_param || '.', '.'), i
 
 
 def time_spent(selection: Selection) -> Document | None:
-    """The mean stages of one model's accepted requests, or None if there were none.
+    """Returns the mean time in each stage over one model's accepted requests, or None if there were none.
 
     Requests that timed out or whose client left count too, since they are often those that waited longest.
     """
@@ -24,7 +27,7 @@ def time_spent(selection: Selection) -> Document | None:
 
 
 def failure_causes(selection: Selection, *, only_without_model: bool = False) -> list[Document]:
-    """How many requests failed with each error code and field, the commonest first."""
+    """Counts the requests that failed with each error code and field, and returns the commonest first."""
     failed = f"{selection.requests} AND outcome NOT IN ('ok', 'client_left')"
     if only_without_model:
         failed += " AND model_name IS NULL"

@@ -1,4 +1,4 @@
-"""The history's SQLite format, and how it is kept within its bounds."""
+"""Defines the history's SQLite format, upgrades older files, and keeps the history within its age and size limits."""
 
 import json
 import logging
@@ -13,13 +13,13 @@ from tokenmill.types.observation import Sample
 from tokenmill.types.timeline import Timeline
 
 FORMAT_VERSION = 3
-GAP_DTYPE = "<f4"  # of the `gaps_ms` blob
+GAP_DTYPE = "<f4"  # This is the element type of the `gaps_ms` blob.
 
 _APPLICATION_ID = int.from_bytes(b"TKMH")
 _BUSY_TIMEOUT_S = 1.0
 _END_COLUMNS = {"requests": "ended_unix", "samples": "end_unix", "loads": "end_unix"}
 
-# Format 1 lacks these, and gains them when it is opened.
+# A file in format 1 lacks these columns, and gains them when it is opened.
 _SINCE_FORMAT_2 = {
     "requests": (
         "replica TEXT", "choices INTEGER DEFAULT 1", "drafted_tokens INTEGER DEFAULT 0",
@@ -32,7 +32,7 @@ _SINCE_FORMAT_2 = {
     ),
     "loads": ("replica TEXT",),
 }  # fmt: skip
-# The columns that each format added, by table.
+# Each format added these columns to these tables.
 _NEW_COLUMNS: dict[int, Mapping[str, Sequence[str]]] = {2: _SINCE_FORMAT_2, 3: {"requests": ("error_param TEXT",)}}
 _ADDED = {
     table: ", ".join(column for tables in _NEW_COLUMNS.values() for column in tables.get(table, ()))
@@ -44,7 +44,7 @@ BEGIN;
 PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {FORMAT_VERSION};
 
--- A request document. The blob comes last, so that reading the other columns never walks through it.
+-- A row is a request document. The blob comes last, so that reading the other columns never walks through it.
 CREATE TABLE requests (
     id TEXT, model_name TEXT, route TEXT, stream INTEGER, status INTEGER, outcome TEXT, finish_reason TEXT,
     error_code TEXT, started_unix REAL, ended_unix REAL, end_to_end_ms REAL, ttft_ms REAL,
@@ -56,7 +56,7 @@ CREATE TABLE requests (
 CREATE INDEX requests_by_end ON requests (ended_unix);
 CREATE INDEX requests_by_id ON requests (id);
 
--- A sample document, and how far the engine's counters moved in its interval.
+-- A row is a sample document, and how far the engine's counters moved in its interval.
 CREATE TABLE samples (
     model_name TEXT, start_unix REAL, end_unix REAL, running INTEGER, pending INTEGER, swapped INTEGER,
     gpu_kv_cache_percent REAL, cpu_kv_cache_percent REAL, prompt_tokens_per_s REAL, generation_tokens_per_s REAL,
@@ -67,7 +67,7 @@ CREATE TABLE samples (
 );
 CREATE INDEX samples_by_end ON samples (end_unix);
 
--- How a model was set up while it was served, as JSON. Old figures keep the data types and hardware of their day.
+-- A row says how a model was set up while it was served, so that old figures keep their data types and hardware.
 CREATE TABLE loads (
     model_name TEXT, start_unix REAL, end_unix REAL, info TEXT, {_ADDED["loads"]}, PRIMARY KEY (model_name, start_unix)
 );
@@ -76,7 +76,10 @@ COMMIT;
 
 
 def connect(path: Path | None) -> sqlite3.Connection:
-    """Opens the file, or a database in memory. An older format is upgraded; any other is refused and left as it is."""
+    """Opens the file, or a database in memory if there is no path.
+
+    A file in an older format is upgraded. A newer format, or another program's database, is refused and left as it is.
+    """
     if path:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.is_file() and not path.stat().st_size:
@@ -86,7 +89,8 @@ def connect(path: Path | None) -> sqlite3.Connection:
         is_new = _scalar(connection, "SELECT count(*) FROM sqlite_master") == 0
         version = FORMAT_VERSION if is_new else _readable_version(connection)
         connection.execute("PRAGMA journal_mode = WAL")
-        connection.execute("PRAGMA synchronous = NORMAL")  # no fsync per commit, and still safe in a crash
+        # With a write-ahead log this needs no fsync for each commit, and a crash still cannot damage the file.
+        connection.execute("PRAGMA synchronous = NORMAL")
         if is_new:
             connection.executescript(_SCHEMA)
         elif version < FORMAT_VERSION:
@@ -152,7 +156,10 @@ def _readable_version(connection: sqlite3.Connection) -> int:
 
 
 def _upgrade(connection: sqlite3.Connection) -> None:
-    """All or nothing, and quick at any size: a new column rewrites no row."""
+    """Adds the columns of all later formats in one transaction, so that a crash leaves the old format intact.
+
+    This is quick at any size, because SQLite rewrites no row for a new column.
+    """
     later_formats = range(_scalar(connection, "PRAGMA user_version") + 1, FORMAT_VERSION + 1)
     steps = [
         f"ALTER TABLE {table} ADD {column};"

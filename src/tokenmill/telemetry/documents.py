@@ -1,7 +1,7 @@
-"""The one JSON form of a request record and of a sample, shared by the log, the store and the exporters.
+"""Writes request records and samples as JSON documents, in the one form that the log, history and exporters share.
 
-Keys are flat, durations are in milliseconds, and instants in seconds since the Unix epoch. The exception is `timings`,
-which keeps the shape and the seconds that it has in a reply from documents.
+Keys are flat, durations are in milliseconds, and instants are in seconds since the Unix epoch. The exception is
+`timings`, which keeps the shape and the seconds that it has in a reply from documents.
 """
 
 from collections.abc import Sequence
@@ -65,7 +65,8 @@ def sample_document(sample: Sample) -> Document:
         "running": snapshot.running,
         "pending": snapshot.waiting,
         "swapped": snapshot.swapped,
-        "gpu_kv_cache_percent": 100 * snapshot.kv_usage,  # the primary pool, wherever it lies
+        # As in vLLM's metrics, "gpu" means the main KV pool, even when the model runs on a CPU.
+        "gpu_kv_cache_percent": 100 * snapshot.kv_usage,
         "cpu_kv_cache_percent": 100 * sample.host_kv_usage,
         "prompt_tokens_per_s": sample.prompt_tokens_per_s,
         "generation_tokens_per_s": sample.generation_tokens_per_s,
@@ -96,7 +97,10 @@ def _gpu_fields(gpus: Sequence[GpuReading]) -> Document:
 
 
 def _field_name(param: str) -> str:
-    """A client can name a field as it likes, even with half a surrogate pair, which SQLite would refuse to store."""
+    """Returns the name of the field at fault, cut short and made printable.
+
+    A client can name a field as it likes, even with half a surrogate pair, which SQLite would refuse to store.
+    """
     cut = param if len(param) <= MAX_FIELD_CHARS else param[: MAX_FIELD_CHARS - 1] + "…"
     return "".join(character if character.isprintable() else "\N{REPLACEMENT CHARACTER}" for character in cut)
 

@@ -1,4 +1,4 @@
-"""Latency, throughput, errors and the workload behind them, for one selection.
+"""Computes the latency, throughput, errors and workload of one selection.
 
 The heavy parts are SQLite's scans and NumPy's sorts. Both release the GIL, so the engine keeps its pace.
 """
@@ -61,7 +61,10 @@ def figures(selection: Selection) -> Document:
 
 
 def distribution(samples: ArrayLike, decimals: int = 3) -> Document:
-    """What `stats.summarize` gives, rounded, without its sort of Python objects under the GIL."""
+    """Returns the same figures as `stats.summarize`, rounded.
+
+    It sorts with NumPy, because sorting Python objects would hold the GIL and stall the engine.
+    """
     ordered = np.sort(samples)
     if not len(ordered):
         return asdict(Distribution())
@@ -76,18 +79,22 @@ def distribution(samples: ArrayLike, decimals: int = 3) -> Document:
 
 
 def _within_gap_bound(newest_first: Mapping[str, Sequence[Any]]) -> dict[str, Sequence[Any]]:
-    """Leaves out whole requests, the oldest first, so that every figure describes the same ones."""
-    count = max(1, int(np.searchsorted(np.cumsum(newest_first["output_tokens"]), MAX_GAPS, side="right")))
+    """Drops the oldest requests until at most `MAX_GAPS` gaps between tokens are left.
+
+    Whole requests are dropped, so that every figure describes the same requests. The newest always stays.
+    """
+    tokens_so_far = np.cumsum(newest_first["output_tokens"])
+    count = max(1, int(np.searchsorted(tokens_so_far, MAX_GAPS, side="right")))
     return {name: column[:count] for name, column in newest_first.items()}
 
 
 def _outcomes(counts: Mapping[str, int]) -> Document:
     total = sum(counts.values())
 
-    def share(count: int) -> Document:
+    def with_rate(count: int) -> Document:
         return {"count": count, "rate": count / total if total else 0.0}
 
-    errors = {name: share(counts.get(name, 0)) for name in ERROR_CLASSES}
+    errors = {name: with_rate(counts.get(name, 0)) for name in ERROR_CLASSES}
     failed = sum(error["count"] for error in errors.values())
     return {
         "requests": {
@@ -96,7 +103,7 @@ def _outcomes(counts: Mapping[str, int]) -> Document:
             "failed": failed,
             "client_left": counts.get("client_left", 0),
         },
-        "error_rate": share(failed)["rate"],
+        "error_rate": with_rate(failed)["rate"],
         "errors": errors,
     }
 

@@ -1,4 +1,4 @@
-"""Memory and utilisation of NVIDIA cards, from the driver's management library. It needs no CUDA context."""
+"""Reads the memory use and utilisation of NVIDIA cards through NVML, which needs no CUDA context."""
 
 import logging
 from collections.abc import Sequence
@@ -10,17 +10,17 @@ _logger = logging.getLogger(__name__)
 
 
 class GpuMeter:
-    """Without readings a model serves as well as with them, so a failure costs one warning and nothing more."""
+    """Reads the cards of one model. Serving does not depend on the readings, so a failure only logs one warning."""
 
     def __init__(self, uuids: Sequence[str]) -> None:
-        self._uuids = tuple(dict.fromkeys(uuids))  # several workers may share a card
+        self._uuids = tuple(dict.fromkeys(uuids))  # Several workers may share a card.
         self._nvml: Any = None
         self._has_warned = False
 
     def read(self) -> tuple[GpuReading, ...]:
         try:
             return tuple(self._read_card(uuid) for uuid in self._uuids)
-        except Exception as error:  # the library's own error class cannot be named before it is imported
+        except Exception as error:  # NVML's own error class cannot be named here, because its import may fail.
             if not self._has_warned:
                 _logger.warning("Cannot read the GPU's memory and utilisation: %s", error)
             self._has_warned = True

@@ -26,16 +26,19 @@ _Result = TypeVar("_Result")
 
 
 class History:
-    """Rows wait in a queue until `flush`. If the file fails, the history carries on in memory and says why."""
+    """Queues rows until `flush` writes them to SQLite.
+
+    If the file fails, the history carries on in memory, and `status` says why.
+    """
 
     def __init__(self, data_dir: Path | None, retention_days: float) -> None:
         self._path = data_dir / FILE_NAME if data_dir else None
         self._retention_days = retention_days
-        self._loads: dict[tuple[str, str | None], Document] = {}  # by model name and replica
+        self._loads: dict[tuple[str, str | None], Document] = {}  # The key is a model's name and its replica.
         self._waiting: deque[tuple[str, Document]] = deque()
         self._dropped = 0
         self._problem: str | None = None
-        self._lock = threading.Lock()  # guards the connection, and taking rows from the queue
+        self._lock = threading.Lock()  # The lock guards the connection, and the taking of rows from the queue.
         self._watch: FileWatch | None = None
         try:
             self._connection = database.connect(self._path)
@@ -50,7 +53,7 @@ class History:
             self._dropped += 1
 
     def note_served(self, infos: Sequence[ModelInfo]) -> None:
-        """Says that these models are being served now."""
+        """Records that these models are being served now, by moving the end of each one's row in `loads` forward."""
         for info in infos:
             if (key := (info.name, info.replica)) not in self._loads:
                 names = {"model_name": info.name, "replica": info.replica}
@@ -58,11 +61,12 @@ class History:
             self.add("loads", self._loads[key] | {"end_unix": time.time()})
 
     def forget(self, replica: str) -> None:
-        """Frees what `note_served` remembers of a replica. Its rows stay."""
+        """Frees what `note_served` remembers of a replica. The replica's rows stay in the database."""
         for key in [key for key in list(self._loads) if key[1] == replica]:
             del self._loads[key]
 
     def flush(self) -> None:
+        """Writes the queued rows, which every read does before its query."""
         self.read(lambda _: None)
 
     def read(self, query: Callable[[sqlite3.Connection], _Result]) -> _Result:

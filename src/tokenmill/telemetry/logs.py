@@ -1,4 +1,4 @@
-"""The server's log: one line per event, as text or JSON, written by a thread that nobody waits for."""
+"""Writes the server's log, one line per event, as text or JSON. A thread does the writing, so nobody waits for it."""
 
 import errno
 import json
@@ -45,7 +45,10 @@ def log_request(document: Document) -> None:
 
 
 class TextFormatter(logging.Formatter):
-    """`TIME LEVEL message key=value...`. Only the first line of an event starts in the first column."""
+    """Writes `TIME LEVEL message key=value...`.
+
+    The lines of a traceback are indented, so that only the first line of an event starts in the first column.
+    """
 
     def format(self, record: logging.LogRecord) -> str:
         pairs = [f"{key}={_quoted(value)}" for key, value in _flattened(_fields(record)) if value is not None]
@@ -91,7 +94,7 @@ class BackgroundHandler(logging.Handler):
             self.handleError(record)
 
     def close(self) -> None:
-        """The logging module calls this at exit."""
+        """Gives the writer a moment to finish. The logging module calls this at exit."""
         self._report_dropped()
         self._lines.put(None)
         self._writer.join(_FLUSH_TIMEOUT_S)
@@ -106,7 +109,7 @@ class BackgroundHandler(logging.Handler):
     def _run(self) -> None:
         unwritten, cause = 0, None
         while (line := self._lines.get()) is not None:
-            # In one write with the line, so that the count is given only once the log works again.
+            # The notice shares one write with the line, so that the count appears only once the log works again.
             notice = self._warning(f"Dropped {unwritten} log lines: {cause}.") + "\n" if unwritten else ""
             try:
                 self._write(notice + line)
@@ -114,7 +117,7 @@ class BackgroundHandler(logging.Handler):
             except OSError as error:
                 if not unwritten:
                     cause = error.strerror
-                    with suppress(OSError):  # if it is stderr that fails, there is nowhere to complain
+                    with suppress(OSError):  # If stderr is what fails, there is nowhere to complain.
                         _write_to_stderr(self._warning(f"Cannot write the log: {cause}. Lines are dropped meanwhile."))
                 unwritten += 1
 
@@ -123,14 +126,20 @@ class BackgroundHandler(logging.Handler):
 
 
 class _LogFile(RotatingFileHandler):
-    """Raises OSError where the logging module would print a traceback, and holds only whole lines."""
+    """Rotates the log file and never leaves half a line in it.
+
+    A failed write raises OSError, where the logging module would print a traceback.
+    """
 
     def __init__(self, path: Path, settings: ServerSettings) -> None:
         max_bytes = round(settings.log_max_mib * 2**20)
         super().__init__(path, maxBytes=max_bytes, backupCount=settings.log_backups, encoding="utf-8", delay=True)
 
     def open(self) -> int:
-        """Gives the descriptor. A file that was deleted, as a log on a full disk often is, is let go and made anew."""
+        """Returns the file's descriptor.
+
+        If the file was deleted, as a log on a full disk often is, it is closed to free its space and created again.
+        """
         if self.stream and not os.fstat(self.stream.fileno()).st_nlink:
             self.stream.close()
         if not self.stream or self.stream.closed:
@@ -148,12 +157,13 @@ class _LogFile(RotatingFileHandler):
         except OSError:
             with suppress(OSError):
                 os.ftruncate(descriptor, size)
-                os.lseek(descriptor, size, os.SEEK_SET)  # the position tells when to rotate
+                os.lseek(descriptor, size, os.SEEK_SET)  # The handler decides by the position when to rotate.
             raise
 
 
 def _write_to_stderr(line: str) -> None:
-    # Not through sys.stderr: a thread that blocks there holds its lock, which stops the interpreter from exiting.
+    # This avoids sys.stderr, because a thread that blocks there holds its lock, which stops the interpreter from
+    # exiting.
     _write_line(_STDERR, line)
 
 
@@ -168,14 +178,15 @@ def _file_writer(path: Path, settings: ServerSettings) -> Callable[[str], None]:
     try:
         file.open()
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # a full disk may pass, and must not keep the server down
+        # A disk may be full only for a while, so that must not keep the server from starting.
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             message = f"Cannot write the log to {path}: {error.strerror}. Choose another log file."
             raise SettingsError(message) from error
     return file.write
 
 
 def _fields(record: logging.LogRecord) -> Document:
-    """What the caller passed as `extra`: a whole document under "fields", or only the "model_name"."""
+    """Returns what the caller passed as `extra`, which is a whole document under "fields" or only a "model_name"."""
     model = {"model_name": record.model_name} if hasattr(record, "model_name") else {}
     return getattr(record, "fields", model)
 

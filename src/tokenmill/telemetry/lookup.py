@@ -1,9 +1,10 @@
-"""Finds single requests: by id, by time or as the slowest."""
+"""Finds single requests in the history, by id or as the most recent or the slowest."""
 
 import json
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.telemetry.database import GAP_DTYPE
 from tokenmill.telemetry.documents import Document
@@ -13,7 +14,7 @@ Order = Literal["recent", "slowest"]
 ORDERS: tuple[Order, ...] = ("recent", "slowest")
 
 GAP_PROFILE_POINTS = 40
-SHORT_ID_CHARS = 8  # the waterfall shows this many; fewer would often match another request
+SHORT_ID_CHARS = 8  # The dashboard shows this many characters of an id. Fewer would often match another request.
 
 _ORDER_COLUMNS = {"recent": "ended_unix", "slowest": "end_to_end_ms"}
 
@@ -29,10 +30,13 @@ def list_requests(selection: Selection, order: Order, outcome: str | None, limit
 
 
 def find_request(selection: Selection, request_id: str) -> Document | None:
-    """Takes an id or the end of one, and looks beyond the window. If several requests match, the newest answers."""
+    """Finds a request by its id or the end of its id, even outside the window.
+
+    If several requests match, it returns the newest.
+    """
     rows = selection.rows("SELECT * FROM requests WHERE id = :id ORDER BY rowid DESC LIMIT 1", id=request_id)
     if not rows and len(request_id) >= SHORT_ID_CHARS:
-        # No index can find an ending, but that of the ids is far less to read through than the table.
+        # No index can look up an ending, but scanning the index of ids reads far less than scanning the table.
         newest = "SELECT max(rowid) FROM requests INDEXED BY requests_by_id WHERE substr(id, -length(:id)) = :id"
         rows = selection.rows(f"SELECT * FROM requests WHERE rowid = ({newest})", id=request_id)
     return _document(rows[0], every_gap=True) if rows else None
@@ -40,8 +44,17 @@ def find_request(selection: Selection, request_id: str) -> Document | None:
 
 def _document(row: Document, *, every_gap: bool) -> Document:
     gaps_ms = np.frombuffer(row.pop("gaps_ms"), GAP_DTYPE).astype(np.float64).round(3)
-    parts = min(GAP_PROFILE_POINTS, len(gaps_ms))
-    profile = np.maximum.reduceat(gaps_ms, np.arange(parts) * len(gaps_ms) // parts) if parts else gaps_ms
     timings = row["timings"] and json.loads(row["timings"])
-    document = row | {"stream": bool(row["stream"]), "timings": timings, "gap_profile_ms": profile.tolist()}
-    return document | {"gaps_ms": gaps_ms.tolist()} if every_gap else document
+    document = row | {"stream": bool(row["stream"]), "timings": timings, "gap_profile_ms": _gap_profile(gaps_ms)}
+    if every_gap:
+        document["gaps_ms"] = gaps_ms.tolist()
+    return document
+
+
+def _gap_profile(gaps_ms: NDArray[np.float64]) -> list[float]:
+    """Cuts the gaps between tokens into equal parts and returns the longest of each, so that a stall stays visible."""
+    num_parts = min(GAP_PROFILE_POINTS, len(gaps_ms))
+    if not num_parts:
+        return []
+    starts = np.arange(num_parts) * len(gaps_ms) // num_parts
+    return [float(gap) for gap in np.maximum.reduceat(gaps_ms, starts)]

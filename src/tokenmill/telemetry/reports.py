@@ -1,4 +1,4 @@
-"""The questions that telemetry answers. Every method may wait for the disk, so call them off the I/O loop."""
+"""Builds the replies of the /stats routes. Every method may wait for the disk, so call them off the I/O loop."""
 
 import sqlite3
 import time
@@ -32,10 +32,12 @@ _MODEL_KEYS = (
 
 @dataclass(frozen=True)
 class Scope:
-    model_name: str | None = None  # None: every model
+    """Holds the filters that a client gave for a report."""
+
+    model_name: str | None = None  # None means every model.
     window_s: float = DEFAULT_WINDOW_S
-    until_unix: float | None = None  # None: now
-    replica: str | None = None  # None: all of them
+    until_unix: float | None = None  # None means now.
+    replica: str | None = None  # None means every replica.
 
     def covers(self, info: ModelInfo) -> bool:
         return self.model_name in (None, info.name) and self.replica in (None, info.replica)
@@ -50,16 +52,16 @@ class Reports:
         def report(selection: Selection) -> Document:
             latest = {info["name"]: info for info in selection.loads()}
             by_model = {name: replace(selection, model_name=name) for name in latest}
-            answers = {name: found for name, of_model in by_model.items() if (found := retrieval(of_model))}
-            spent = {name: found for name, of_model in by_model.items() if (found := time_spent(of_model))}
+            answers = {name: retrieval(of_model) for name, of_model in by_model.items()}
+            spent = {name: time_spent(of_model) for name, of_model in by_model.items()}
             findings = [] if scope.model_name else diagnose_failures(selection)
             for name, info in latest.items():
-                findings += diagnose(by_model[name], info, spent.get(name), answers.get(name))
+                findings += diagnose(by_model[name], info, spent[name], answers[name])
             return {
                 **figures(selection),
                 "error_causes": failure_causes(selection)[:MAX_ERROR_CAUSES],
-                "time_spent": list(spent.values()),
-                "retrieval": list(answers.values()),
+                "time_spent": [entry for entry in spent.values() if entry],
+                "retrieval": [entry for entry in answers.values() if entry],
                 "steps": [profile for of_model in by_model.values() for profile in steps(of_model)],
                 "diagnosis": [asdict(finding) for finding in findings],
                 "model_names": self._model_names(selection.connection),
@@ -73,7 +75,9 @@ class Reports:
         def report(selection: Selection) -> Document:
             names = [scope.model_name] if scope.model_name else self._model_names(selection.connection)
             of_models = [series(replace(selection, model_name=name)) for name in names]
-            return {"point_seconds": point_seconds(selection), "series": [s for s in of_models if s["memory_bytes"]]}
+            # A model has memory figures exactly if it has a sample in the window.
+            with_samples = [each for each in of_models if each["memory_bytes"]]
+            return {"point_seconds": point_seconds(selection), "series": with_samples}
 
         return self._ask(scope, report)
 
@@ -97,7 +101,7 @@ class Reports:
         return self._history.read(query)
 
     def _model_names(self, connection: sqlite3.Connection) -> list[str]:
-        """The served models, then those that are only left in the history."""
+        """Returns the names of the served models, followed by those that are only left in the history."""
         stored = [name for (name,) in connection.execute("SELECT DISTINCT model_name FROM loads")]
         return list(dict.fromkeys([*(model.info.name for model in self._roster.live()), *stored]))
 

@@ -1,4 +1,4 @@
-"""The timings of a model's answers from documents, over a window."""
+"""Reports the timings of a model's answers from documents over a window."""
 
 from tokenmill.telemetry.documents import RETRIEVAL_SIZES, Document
 from tokenmill.telemetry.figures import MAX_REQUESTS, distribution
@@ -10,7 +10,7 @@ _COLUMNS = ", ".join([*_SIZES, *(f"json_extract(timings, '$.{name}.current') AS 
 
 
 def retrieval(selection: Selection) -> Document | None:
-    """None if the selection's model gave no such answer."""
+    """Returns the timings and sizes of the selected model's answers from documents, or None if it gave none."""
     answers = f"{selection.requests} AND outcome = 'ok' AND timings IS NOT NULL"
     newest_first = selection.columns(f"SELECT {_COLUMNS} FROM {answers} ORDER BY ended_unix DESC LIMIT {MAX_REQUESTS}")
     if not newest_first["overall"]:

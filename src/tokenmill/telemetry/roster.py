@@ -1,4 +1,4 @@
-"""The models that telemetry watches: those of this process, or those that replicas report."""
+"""Lists the models that telemetry watches, which are those of this process or those that replicas report."""
 
 import threading
 from collections.abc import Sequence
@@ -8,8 +8,9 @@ from tokenmill.telemetry.uplink import Dispatch
 from tokenmill.types.observation import EngineSnapshot, ModelInfo, ObservedModel
 from tokenmill.types.timeline import now
 
-SILENCE_S = 10.0  # a replica reports every second; after this long it is taken for gone
-KEPT_S = 900.0  # how long the last counts of a replica that is gone stay on /metrics, for a slow scraper to see
+SILENCE_S = 10.0  # A replica reports every second, so one that is silent for this long is taken to be gone.
+# The last counts of a replica that is gone stay on /metrics for this long, so that a slow scraper sees them.
+KEPT_S = 900.0
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class _ReportedModel:
         return self.state
 
     def emptied(self) -> "_ReportedModel":
-        """Its totals stay true; its levels do not."""
+        """Returns the model as it looks once its replica is gone: its counters stay, and its gauges drop to zero."""
         memory = dict.fromkeys(self.state.memory_bytes, 0)
         state = replace(self.state, running=0, waiting=0, swapped=0, kv_usage=0.0, swap_usage=0.0, memory_bytes=memory)
         return _ReportedModel(self.info, state)
@@ -39,7 +40,7 @@ class _Replica:
 
 
 class Roster:
-    """Safe from any thread."""
+    """Remembers each replica's latest report and when it came. Any thread may call it."""
 
     def __init__(self, local_models: Sequence[ObservedModel]) -> None:
         self._local_models = local_models
@@ -56,7 +57,7 @@ class Roster:
                 self._replicas[name].has_left = True
 
     def expire(self) -> list[str]:
-        """Drops the replicas that have long been gone, and names them."""
+        """Drops the replicas that have been silent for longer than `KEPT_S`, and returns their names."""
         with self._lock:
             expired = [name for name, replica in self._replicas.items() if now() - replica.heard_s > KEPT_S]
             for name in expired:
@@ -69,7 +70,7 @@ class Roster:
         return [*self._local_models, *reported]
 
     def recent(self) -> list[ObservedModel]:
-        """The live models, and those that were lately lost, with their last totals."""
+        """Returns the live models, and also those of replicas that left lately, with their last counters."""
         with self._lock:
             reported = [
                 model if replica.is_live else model.emptied()

@@ -24,10 +24,11 @@ class Sampler:
         self._last = (model.snapshot(), now(), time.time())
 
     def take(self) -> Sample:
-        """What happened since the previous call."""
+        """Returns a sample of what has happened since the previous call."""
         before, start_s, start_unix = self._last
         after, end_s, end_unix = self._last = (self._model.snapshot(), now(), time.time())
-        # Prompt tokens count as they are computed: a long prompt is a plateau, not a spike, and a cache hit is no work.
+        # Prompt tokens count while they are computed, so a long prompt shows as a plateau instead of a spike, and
+        # tokens from the prefix cache do not count at all.
         prompt_tokens = after.prefill_tokens_total - before.prefill_tokens_total
         generation_tokens = after.generation_tokens_total - before.generation_tokens_total
         return Sample(
@@ -46,7 +47,10 @@ class Sampler:
 
 
 def host_kv_usage(info: ModelInfo, snapshot: EngineSnapshot) -> float:
-    """The share in use of the "CPU" pool: the swap pool and, beside a GPU, the part of the cache that lies in RAM."""
+    """Returns the fraction in use of what vLLM's metrics call the CPU cache.
+
+    That is the swap pool and, if the model runs on a GPU, also the part of the KV cache that lies in host memory.
+    """
     resident_bytes = info.kv_cache_tokens * info.host_kv_bytes_per_token
     if not resident_bytes:
         return snapshot.swap_usage
@@ -55,7 +59,7 @@ def host_kv_usage(info: ModelInfo, snapshot: EngineSnapshot) -> float:
 
 
 def _op_seconds(before: EngineSnapshot, after: EngineSnapshot) -> dict[str, Mapping[str, float]]:
-    """Only for the kinds of step that ran."""
+    """Returns the time in each op between two snapshots. A kind of step that did not run is left out."""
     moved: dict[str, Mapping[str, float]] = {}
     for kind, totals in after.op_seconds_total.items():
         earlier = before.op_seconds_total.get(kind, {})

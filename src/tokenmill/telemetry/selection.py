@@ -1,4 +1,4 @@
-"""The slice of history that a question is about, and the queries that read it."""
+"""Selects the part of the history that a report is about, and runs queries on it."""
 
 import json
 import sqlite3
@@ -8,22 +8,25 @@ from typing import Any
 
 from tokenmill.telemetry.documents import Document
 
-_LAG_S = 2  # a load's end moves on with each sample, so it is always a little behind
+_LAG_S = 2  # The end of a row in `loads` moves forward only with each sample, so it always lags a little.
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Requests and samples belong to the window in which they ended."""
+    """Names a window of time and, optionally, one model and one replica.
+
+    A request or a sample belongs to the window in which it ended.
+    """
 
     connection: sqlite3.Connection
     start_unix: float
     end_unix: float
-    model_name: str | None = None  # None: every model, and requests that named none
-    replica: str | None = None  # None: the whole cluster, or the one server
+    model_name: str | None = None  # None selects every model, and also the requests that named no model.
+    replica: str | None = None  # None selects the whole cluster, or the one server.
 
     @property
     def requests(self) -> str:
-        """What follows FROM in a query on the selected requests. More conditions may follow it with AND."""
+        """Returns what follows FROM in a query on the selected requests. More conditions may be added with AND."""
         return f"requests WHERE ended_unix BETWEEN :start AND :end {self._filters}"
 
     @property
@@ -50,12 +53,12 @@ class Selection:
         return {column[0]: [row[index] for row in rows] for index, column in enumerate(cursor.description)}
 
     def loads(self) -> list[Document]:
-        """The `ModelInfo` of each model that was being served in the window, oldest first."""
+        """Returns the `ModelInfo` of each model that was being served in the window, oldest first."""
         overlapping = f"loads WHERE start_unix <= :end AND end_unix >= :start - {_LAG_S} {self._filters}"
         return [json.loads(info) for (info,) in self.execute(f"SELECT info FROM {overlapping} ORDER BY start_unix")]
 
     def replicas(self) -> list[str]:
-        """Those that were serving in the window, oldest first."""
+        """Returns the names of the replicas that were serving in the window, oldest first."""
         return list(dict.fromkeys(info["replica"] for info in self.loads() if info.get("replica")))
 
     def describe(self) -> Document:

@@ -1,4 +1,4 @@
-"""Samples over time, merged into few enough points to draw."""
+"""Merges the samples of a window into few enough points to draw."""
 
 import math
 
@@ -31,9 +31,9 @@ _CLUSTER_COLUMNS = ", ".join(
 
 
 def series(selection: Selection) -> Document:
-    """One model's points, as a list per key, and its memory in the last sample."""
+    """Returns one model's points, as a list of values for each key, and its memory use in the last sample."""
     samples = _cluster_samples(selection) if len(selection.replicas()) > 1 else selection.samples
-    # Steps are counted from the epoch, so that a point keeps its value while the window slides.
+    # The intervals are counted from the epoch, so that a point keeps its value while the window slides.
     grouped = f"{samples} GROUP BY CAST(end_unix / :step_s AS INTEGER) ORDER BY 2"
     points = selection.columns(f"SELECT {_POINT_COLUMNS} FROM {grouped}", step_s=point_seconds(selection))
     uses = ", ".join(f"CAST({column} AS INTEGER) AS {use}" for use, column in _MEMORY.items())
@@ -42,12 +42,17 @@ def series(selection: Selection) -> Document:
 
 
 def _cluster_samples(selection: Selection) -> str:
-    """The replicas' samples of each second as one, so that a peak is the cluster's and not a sum of unrelated peaks."""
+    """Returns a subquery that merges the replicas' samples of each second into one.
+
+    A peak is then the whole cluster's at one moment, and not a sum of peaks from different moments.
+    """
     span = "min(start_unix) AS start_unix, max(end_unix) AS end_unix"
-    whole_seconds = f"{selection.samples} AND end_unix < CAST(:end AS INTEGER)"  # in the last, some have yet to report
+    # The last second is left out, because some replicas have yet to report it.
+    whole_seconds = f"{selection.samples} AND end_unix < CAST(:end AS INTEGER)"
     return f"(SELECT {span}, {_CLUSTER_COLUMNS} FROM {whole_seconds} GROUP BY CAST(end_unix AS INTEGER))"
 
 
 def point_seconds(selection: Selection) -> float:
+    """Returns how many seconds each point covers, so that the window has about `MAX_POINTS` at most."""
     intervals = round(selection.end_unix - selection.start_unix) / SAMPLE_INTERVAL_S
     return SAMPLE_INTERVAL_S * max(1, math.ceil(intervals / MAX_POINTS))

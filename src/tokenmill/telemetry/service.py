@@ -1,4 +1,4 @@
-"""The one object that the server feeds with finished requests and asks for figures."""
+"""Joins the parts of telemetry in the one object that the server gives finished requests and asks for figures."""
 
 import threading
 from collections.abc import Sequence
@@ -20,7 +20,11 @@ from tokenmill.types.observation import ObservedModel, RequestRecord, Sample, Te
 
 
 class Telemetry:
-    """A cluster has one, without models of its own, which receives what each replica's `Uplink` sends."""
+    """Logs, stores and exports request records, and samples each model once a second.
+
+    A cluster has only one, in its gateway. That one has no models of its own and receives what each replica's `Uplink`
+    sends.
+    """
 
     def __init__(self, models: Sequence[ObservedModel], settings: ServerSettings) -> None:
         self._shipper = Shipper(settings.opensearch, settings.port) if settings.opensearch else None
@@ -34,14 +38,14 @@ class Telemetry:
         self.timings = RunningTimings()
         self._samplers = [Sampler(model) for model in models]
         self._closing = threading.Event()
-        # Two threads, so that a slow disk cannot hold up the samples.
+        # The history has a thread of its own, so that a slow disk cannot hold up the samples.
         self._threads = [
             every_second("sampler", self._take_samples, self._closing),
             every_second("history", self._keep_house, self._closing),
         ]
 
     def record(self, record: RequestRecord) -> None:
-        """Logs, stores and exports a finished request. Never waits for I/O."""
+        """Logs, stores and exports a finished request. It never waits for I/O, so the I/O loop may call it."""
         document = request_document(record)
         log_request(document)
         self._history.add("requests", request_row(document, record.timeline))
@@ -50,7 +54,7 @@ class Telemetry:
                 sink.on_request(record)
 
     def receive(self, dispatch: Dispatch) -> None:
-        """Takes in a replica's news. Never waits for I/O."""
+        """Takes in a replica's records and samples. It never waits for I/O, so the I/O loop may call it."""
         infos = [info for info, _ in dispatch.models]
         self._tally.watch(infos)
         self._roster.hear(dispatch)
@@ -66,8 +70,8 @@ class Telemetry:
         self._roster.mark_left(replica)
 
     def metrics(self, replica: str | None = None) -> bytes:
-        """Prometheus's text format."""
-        # Imported at the first scrape, to keep prometheus_client out of the start-up time.
+        """Returns the body of /metrics in Prometheus's text format, for all replicas or only the one named."""
+        # The import waits for the first scrape, which keeps prometheus_client out of the start-up time.
         from tokenmill.telemetry.exporters.prometheus import render_metrics
 
         outbox = self._shipper.outbox if self._shipper else None

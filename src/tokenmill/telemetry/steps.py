@@ -1,4 +1,4 @@
-"""Where the time of an engine step goes, op by op."""
+"""Reports where the time of an engine step goes, op by op."""
 
 import json
 from collections import Counter
@@ -7,14 +7,15 @@ from tokenmill.telemetry.documents import Document
 from tokenmill.telemetry.sampler import STEP_KINDS
 from tokenmill.telemetry.selection import Selection
 
-MAX_SAMPLES = 1800  # the newest in which steps ran; more would cost the server time and change no share
+# Only this many of the newest samples are read. More would cost the server time and hardly change the result.
+MAX_SAMPLES = 1800
 OUTSIDE_OPS = "outside_ops"
 
 _COLUMNS = ", ".join(f"{kind}_steps, {kind}_seconds" for kind in STEP_KINDS)
 
 
 def steps(selection: Selection) -> list[Document]:
-    """For one model, an entry per kind of step that ran with its ops timed."""
+    """Returns a profile for each kind of step that the selected model ran while its ops were being timed."""
     newest = f"{selection.samples} AND op_seconds IS NOT NULL ORDER BY end_unix DESC LIMIT {MAX_SAMPLES}"
     rows = selection.rows(f"SELECT {_COLUMNS}, op_seconds FROM {newest}")
     timed = [(row, json.loads(row["op_seconds"])) for row in rows]

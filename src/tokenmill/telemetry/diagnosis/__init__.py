@@ -1,4 +1,4 @@
-"""Says in plain words why requests are slow or fail: each condition with its evidence and its remedy. Internal."""
+"""Says in plain words why requests are slow or fail, with the evidence and a remedy. This package is internal."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ _Case = TypeVar("_Case")
 
 @dataclass(frozen=True)
 class Finding:
-    model_name: str | None  # None: it is about requests that named no served model
+    model_name: str | None  # None means that the finding is about requests that named no served model.
     condition: str
     severity: Severity
     title: str
@@ -23,7 +23,10 @@ class Finding:
 
 
 def diagnose(selection: Selection, info: Document, spent: Document | None, retrieval: Document | None) -> list[Finding]:
-    """The findings for the selection's model, problems first. `spent` and `retrieval` are its entries in /stats."""
+    """Returns the findings for the selected model, problems first.
+
+    `spent` and `retrieval` are the model's entries under `time_spent` and `retrieval` in /stats.
+    """
     name = info["name"]
     return [
         *diagnose_failures(selection),
@@ -33,7 +36,10 @@ def diagnose(selection: Selection, info: Document, spent: Document | None, retri
 
 
 def diagnose_failures(selection: Selection) -> list[Finding]:
-    """For a selection of all models, these are about the requests that named none, such as those with a wrong key."""
+    """Returns the findings about failed requests.
+
+    If all models are selected, they are about the requests that named no model, such as those with a wrong key.
+    """
     return _judge(selection.model_name, failures.CONDITIONS, failures.case_of(selection))
 
 

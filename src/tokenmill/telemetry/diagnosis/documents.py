@@ -1,4 +1,4 @@
-"""The conditions of answers from documents: which stage to blame, and what to ask for differently."""
+"""Finds the stage that makes answers from documents slow, and says what to ask for differently."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,21 +6,21 @@ from dataclasses import dataclass
 from tokenmill.telemetry.diagnosis.words import Severity, Words
 from tokenmill.telemetry.documents import Document
 
-LARGE_SHARE = 0.3  # of `overall`
+LARGE_SHARE = 0.3  # A stage is blamed only if it takes this fraction of the `overall` time.
 # Even in a quick answer some stage takes the largest share, so a stage must also be long enough for a user to mind.
-LONG_WAIT_S = 0.5  # before the first token, while the user sees nothing
-LONG_WRITING_S = 5.0  # after it, while the user can already read
+LONG_WAIT_S = 0.5  # This applies before the first token, while the user sees nothing.
+LONG_WRITING_S = 5.0  # This applies after the first token, when the user can already read.
 
 
 @dataclass(frozen=True)
 class Case:
-    figures: Document  # a model's entry under `retrieval` in /stats
+    figures: Document  # This is a model's entry under `retrieval` in /stats.
 
     def mean(self, size: str) -> float:
         return float(self.figures["workload"][size]["mean"])
 
     def blame(self, what: str, *steps: str, at_least_s: float = LONG_WAIT_S) -> str | None:
-        """A sentence on the steps' time, if it is long and much of the whole."""
+        """Returns a sentence about these stages' time if it is both long and much of the whole, and otherwise None."""
         timings = self.figures["timings"]
         seconds, overall = sum(timings[step]["mean"] for step in steps), timings["overall"]["mean"]
         if seconds < max(at_least_s, LARGE_SHARE * overall):

@@ -1,4 +1,4 @@
-"""The conditions of requests that failed. These also apply to requests that failed before they named a model."""
+"""Finds out why requests fail, including those that fail before they have named a model."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,14 +8,14 @@ from tokenmill.telemetry.diagnosis.words import Severity, Words, counted
 from tokenmill.telemetry.documents import Document
 from tokenmill.telemetry.selection import Selection
 
-# Every server sees a client's mistake now and then. It takes both of these to make a problem.
+# Every server sees a client's mistake now and then, so it is a problem only if both of these are reached.
 INVALID_SHARE = 0.05
 INVALID_REQUESTS = 3
 MAX_CAUSES_NAMED = 3
 
 _FATES = {"timeout": "timed out", "internal": "failed inside the server", "overload": "could not be taken on"}
 
-# An error code has its own remedy or, failing that, its class's.
+# An error code that has no remedy of its own gets that of its class.
 _REMEDIES = {
     "validation": "Correct the requests. Each one's reply says what is wrong with it.",
     "timeout": "Remove the cause of the delay, or raise --queue-timeout or --request-timeout.",
@@ -32,12 +32,16 @@ _REMEDIES = {
 
 @dataclass(frozen=True)
 class Case:
-    requests: int  # all that ended in the window, failed or not
-    causes: Sequence[Document]  # as `failure_causes` gives them
+    requests: int  # This counts all requests that ended in the window, failed or not.
+    causes: Sequence[Document]  # These come from `failure_causes`.
 
 
 def case_of(selection: Selection) -> Case:
-    """A selection of all models gives the failures that belong to no model, as a part of all requests."""
+    """Gathers the selected model's failures.
+
+    If all models are selected, it gathers only the failures that belong to no model, but still compares them with all
+    requests.
+    """
     (requests,) = selection.execute(f"SELECT count(*) FROM {selection.requests}").fetchone()
     return Case(requests, failure_causes(selection, only_without_model=selection.model_name is None))
 

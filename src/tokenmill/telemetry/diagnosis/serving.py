@@ -1,4 +1,4 @@
-"""The conditions of the engine and its queue, which any kind of request can meet."""
+"""Finds the limits in the engine and its queue, which any kind of request can meet."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,11 +11,12 @@ from tokenmill.telemetry.selection import Selection
 
 FULL_CACHE_PERCENT = 90
 HALF_CACHE_PERCENT = 50
-QUEUE_SHARE = 0.15  # of the requests' time
-QUEUE_GROWTH = 2  # more pending requests now than in the window's first half
+QUEUE_SHARE = 0.15  # Waiting is a finding once it takes this fraction of the requests' time.
+# The queue is growing if it holds this many more requests than at its peak in the window's first half.
+QUEUE_GROWTH = 2
 DOMINANT_SHARE = 0.5
-LONG_TOKENS = 256  # a mean length, of prompts or of answers
-BANDWIDTH_SHARE = 0.7  # of what the same threads could read at load
+LONG_TOKENS = 256  # Prompts or answers are long if their mean length reaches this.
+BANDWIDTH_SHARE = 0.7  # Decode is at its limit once it reaches this fraction of the bandwidth measured at load.
 
 _SMALLER_WEIGHTS = {"F32": "Q8", "F16": "Q8", "BF16": "Q8", "Q8": "Q4", "Q6": "Q4", "Q5": "Q4"}
 
@@ -42,23 +43,26 @@ _REQUEST_FACTS = f"""
 
 @dataclass(frozen=True)
 class Case:
-    """What is known about one model in one window."""
+    """Holds what is known about one model in one window."""
 
-    info: Document  # its `ModelInfo`
+    info: Document  # This is the model's `ModelInfo`.
     facts: dict[str, float]
-    spent: Document | None  # its entry under `time_spent` in /stats
+    spent: Document | None  # This is the model's entry under `time_spent` in /stats.
 
     def __getitem__(self, name: str) -> float:
         return self.facts[name]
 
-    def share(self, part: str, *whole: str) -> float:
+    def ratio(self, part: str, *whole: str) -> float:
+        """Divides one fact by the sum of others, and returns 0 if that sum is 0."""
         total = sum(self[name] for name in whole)
         return self[part] / total if total else 0.0
 
     def time_share(self, *stages: str) -> float:
-        """The stages' share of the requests' time, exactly as the bar under the findings shows it."""
+        """Returns these stages' fraction of the requests' time, exactly as the dashboard's bar shows it."""
         mean_ms = self.spent["mean_ms"] if self.spent else {}
-        return sum(mean_ms[stage] for stage in stages) / mean_ms["end_to_end"] if mean_ms.get("end_to_end") else 0.0
+        if not mean_ms.get("end_to_end"):
+            return 0.0
+        return float(sum(mean_ms[stage] for stage in stages) / mean_ms["end_to_end"])
 
 
 def case_of(selection: Selection, info: Document, spent: Document | None) -> Case:
@@ -68,7 +72,7 @@ def case_of(selection: Selection, info: Document, spent: Document | None) -> Cas
 
 
 def _last_pending(selection: Selection) -> int:
-    """The longest queue among the replicas that still served at the end."""
+    """Returns the length of the longest queue among the replicas that still served at the end of the window."""
     # SQLite takes `pending` from the row that has the maximum.
     last = selection.execute(f"SELECT max(end_unix), pending FROM {selection.samples} GROUP BY replica").fetchall()
     newest_unix = max((end_unix for end_unix, _ in last), default=0)
@@ -93,7 +97,7 @@ def _cache_full(case: Case) -> Words:
 
 
 def _cache_holds_back(case: Case) -> bool:
-    """Requests waited although there were free places, so it was room that they lacked."""
+    """Returns whether requests waited for room in the KV cache, as opposed to a place in the batch."""
     waited = case["peak_pending"] and case.time_share("queue") >= QUEUE_SHARE
     # A long prompt waits well before the cache is full, since all of it must fit.
     crowded = case["blocked_samples"] or (waited and case["peak_cache_percent"] >= HALF_CACHE_PERCENT)
@@ -148,22 +152,22 @@ def _queue_advice(case: Case) -> str:
 
 def _long_prompts(case: Case) -> Words:
     computed = (case["prompt_tokens"] - case["cached_tokens"]) / max(1, case["answered"])
-    share = case.share("prefill_s", "prefill_s", "decode_s")
+    share = case.ratio("prefill_s", "prefill_s", "decode_s")
     if computed < LONG_TOKENS or share < DOMINANT_SHARE:
         return None
     return (
         "Long prompts dominate",
         f"Reading prompts took {share:.0%} of the engine's time, and {case.time_share('prefill'):.0%} of the "
         f"requests' time. A prompt had {computed:,.0f} new tokens on average, "
-        f"and {case.share('cached_tokens', 'prompt_tokens'):.0%} of prompt tokens came from the prefix cache.",
+        f"and {case.ratio('cached_tokens', 'prompt_tokens'):.0%} of prompt tokens came from the prefix cache.",
         "Shorten the prompts, and put the part they share first so that it is cached. "
         f"A --max-context below {case.info['max_context']:,} refuses the longest ones.",
     )
 
 
 def _long_answers(case: Case) -> Words:
-    length = case.share("output_tokens", "answered")
-    share = case.share("request_decode_s", "request_prefill_s", "request_decode_s")
+    length = case.ratio("output_tokens", "answered")
+    share = case.ratio("request_decode_s", "request_prefill_s", "request_decode_s")
     if length < LONG_TOKENS or share < DOMINANT_SHARE:
         return None
     return (
@@ -176,8 +180,10 @@ def _long_answers(case: Case) -> Words:
 
 
 def _bandwidth_limit(case: Case) -> Words:
-    rate, limit = case.share("decode_bytes", "decode_s"), case.info["read_bytes_per_s"]
-    if case["decode_s"] < max(MIN_EVIDENCE_S, case["prefill_s"]) or not 0 < BANDWIDTH_SHARE * limit <= rate:
+    rate, limit = case.ratio("decode_bytes", "decode_s"), case.info["read_bytes_per_s"]
+    decode_dominates = case["decode_s"] >= max(MIN_EVIDENCE_S, case["prefill_s"])
+    is_near_limit = limit > 0 and rate >= BANDWIDTH_SHARE * limit
+    if not (decode_dominates and is_near_limit):
         return None
     smaller = _SMALLER_WEIGHTS.get(case.info["weights"])
     remedy = (
@@ -192,8 +198,8 @@ def _bandwidth_limit(case: Case) -> Words:
 
 
 def _outside_the_engine(case: Case) -> Words:
-    share = case.share("outside_s", "request_s")
-    if share < DOMINANT_SHARE or case.share("outside_s", "answered") < MIN_EVIDENCE_S:
+    share = case.ratio("outside_s", "request_s")
+    if share < DOMINANT_SHARE or case.ratio("outside_s", "answered") < MIN_EVIDENCE_S:
         return None
     # Retrieval has its own findings and does not count towards this one, but the bar shows it as validation.
     shown = case.time_share("receive", "validation", "post_processing", "transmit")

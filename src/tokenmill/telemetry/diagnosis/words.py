@@ -1,11 +1,12 @@
-"""What the conditions share."""
+"""Defines the types and the wording that all conditions share."""
 
 from typing import Literal
 
-Severity = Literal["problem", "limit"]  # something is going wrong, or merely sets the pace
-Words = tuple[str, str, str] | None  # title, evidence and advice, if the condition holds
+Severity = Literal["problem", "limit"]  # A problem is something that goes wrong, and a limit merely sets the pace.
+# A check returns a title, evidence and advice, or None if its condition does not hold.
+Words = tuple[str, str, str] | None
 
-MIN_EVIDENCE_S = 0.05  # less time than this explains no slowness
+MIN_EVIDENCE_S = 0.05  # Less time than this cannot explain why a request feels slow.
 
 
 def times(number: float) -> str:

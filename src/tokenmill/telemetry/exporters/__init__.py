@@ -1,1 +1,1 @@
-"""Feeds the monitoring services that operators already run: Prometheus and OpenSearch. Internal."""
+"""Feeds Prometheus and OpenSearch, the monitoring services that operators already run. This package is internal."""

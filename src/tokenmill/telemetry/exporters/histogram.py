@@ -1,12 +1,12 @@
-"""Bucket counts that take all of a request's samples in one call."""
+"""Counts samples in buckets. Unlike prometheus_client's histogram, this one takes all of a request's gaps at once."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-# Bounds in seconds. Each list reaches from a fast GPU to a slow CPU, and no bound is over 2.5 times the one before:
-# Prometheus interpolates inside a bucket, so that ratio limits how wrong a percentile can be.
+# These bounds are in seconds, and each list reaches from a fast GPU to a slow CPU. No bound is over 2.5 times the one
+# before. Prometheus interpolates inside a bucket, so that ratio limits how wrong a percentile can be.
 # fmt: off
 FIRST_TOKEN_BOUNDS = (
     0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 0.75,
@@ -26,17 +26,21 @@ CHOICE_BOUNDS = (1, 2, 5, 10, 20)
 
 
 def token_bounds(max_context: int) -> tuple[int, ...]:
-    """1, 2, 5, 10, 20, 50 and so on, up to the first that holds a whole context."""
+    """Returns 1, 2, 5, 10, 20, 50 and so on, up to the first bound that holds a whole context."""
     series = [step * 10**power for power in range(len(str(max_context)) + 1) for step in (1, 2, 5)]
-    return tuple(series[: sum(bound < max_context for bound in series) + 1])
+    num_too_small = sum(bound < max_context for bound in series)
+    return tuple(series[: num_too_small + 1])
 
 
 class Histogram:
-    """Not thread-safe. A sample that equals a bound counts in that bound's bucket, as Prometheus's `le` says."""
+    """Counts a sample that equals a bound in that bound's bucket, as Prometheus's `le` requires.
+
+    It is not thread-safe, so its owner must hold a lock.
+    """
 
     def __init__(self, bounds: Sequence[float]) -> None:
         self._bounds = np.array(bounds, np.float64)
-        self._counts = np.zeros(len(bounds) + 1, np.int64)  # the last bucket has no upper bound
+        self._counts = np.zeros(len(bounds) + 1, np.int64)  # The last bucket has no upper bound.
         self.sum = 0.0
 
     def observe(self, samples: ArrayLike, repeats: ArrayLike = 1) -> None:
@@ -45,5 +49,5 @@ class Histogram:
         self.sum += float(np.multiply(samples, repeats).sum())
 
     def cumulative(self) -> list[tuple[float, int]]:
-        """(upper bound, samples up to it) for each bucket, ending with infinity."""
+        """Returns each bucket's upper bound with the number of samples up to it. The last bound is infinity."""
         return list(zip([*self._bounds.tolist(), np.inf], self._counts.cumsum().tolist(), strict=True))

@@ -1,4 +1,4 @@
-"""The text of /metrics: vLLM's series, current and older, then our own under `tokenmill_`.
+"""Writes the text of /metrics, which has vLLM's series, both current and older, and our own under `tokenmill_`.
 
 Prometheus's linter frowns on some of vLLM's names. They stay, because dashboards and autoscalers query them.
 """
@@ -20,11 +20,11 @@ from tokenmill.telemetry.sampler import host_kv_usage
 from tokenmill.types.observation import EngineSnapshot, GpuReading, ModelInfo, Outcome
 from tokenmill.types.request import FinishReason
 
-NO_PREFIX_CACHE = -1  # vLLM's hit rate for a pool that keeps no prefixes
+NO_PREFIX_CACHE = -1  # vLLM reports this hit rate for a pool that keeps no prefixes.
 
 
 def render_metrics(roster: Roster, tally: Tally, outbox: Outbox | None, only_replica: str | None = None) -> bytes:
-    """Reads each engine now, so a gauge is never stale."""
+    """Returns the text for one scrape. It reads each engine's state at this moment, so a gauge is never stale."""
     page = _Page()
     models, live = roster.recent(), {model.info.replica for model in roster.live()}
     tallies, outcomes = tally.read()
@@ -43,7 +43,7 @@ def render_metrics(roster: Roster, tally: Tally, outbox: Outbox | None, only_rep
 
 
 class _Page(Collector):
-    """One scrape. The format wants each metric's series together, whichever model they belong to."""
+    """Collects one scrape by metric, because the format wants a metric's series together, whatever their model."""
 
     def __init__(self) -> None:
         self.metrics: dict[str, Metric] = {}
@@ -82,7 +82,7 @@ class _Writer:
 def _model(page: _Page, info: ModelInfo, now: EngineSnapshot, tally: ModelTally, *, is_live: bool) -> None:
     by_model = _Writer(page, model_name=info.name, replica=info.replica)
     by_engine = _Writer(page, model_name=info.name, replica=info.replica, engine="0")
-    if not is_live:  # the tally is a copy
+    if not is_live:  # The tally is this scrape's own copy, so it may be changed.
         tally.prompt_tokens_per_s = tally.generation_tokens_per_s = 0.0
         tally.gpus = ()
     _vllm_engine(by_engine, info, now)

@@ -1,4 +1,4 @@
-"""Counts and histograms of finished requests since start: what /metrics cannot read off the engine."""
+"""Keeps counts and histograms of the requests that have finished since start, which the engine does not keep."""
 
 import copy
 import threading
@@ -19,13 +19,13 @@ from tokenmill.types.observation import RETRIEVAL_TIMINGS, GpuReading, ModelInfo
 from tokenmill.types.request import FinishReason
 from tokenmill.types.timeline import STAGES
 
-NO_MODEL = ""  # all requests that named no served model share this label, so a client cannot create series
+NO_MODEL = ""  # All requests that named no served model share this label, so that a client cannot create new series.
 
-Source = tuple[str, str | None]  # a model's name, and its replica
+Source = tuple[str, str | None]  # A source is a model's name and its replica.
 
 
 class ModelTally:
-    """The requests that one model's engine accepted, however they ended."""
+    """Counts the requests that one model's engine accepted, however they ended."""
 
     def __init__(self, max_context: int) -> None:
         self._max_context = max_context
@@ -47,8 +47,10 @@ class ModelTally:
         self.retrieval_timings: Mapping[str, Timing] = dict.fromkeys(RETRIEVAL_TIMINGS, Timing(0, 0, 0, 0))
 
     def add(self, record: RequestRecord) -> None:
-        left = record.outcome == "client_left"
-        self.finish_reasons["abort" if left else record.finish_reason or "error"] += 1
+        if record.outcome == "client_left":
+            self.finish_reasons["abort"] += 1
+        else:
+            self.finish_reasons[record.finish_reason or "error"] += 1
         self._add_times(record)
         self._add_sizes(record)
         if record.retrieval:
@@ -70,7 +72,8 @@ class ModelTally:
             self.mean_gap.observe(gaps.mean() if gaps.size else 0.0)
 
     def _add_sizes(self, record: RequestRecord) -> None:
-        # The engine counts a prompt at its first token, an encoder's at its end. Doing so here keeps totals equal.
+        # The engine counts a prompt when it yields its first token or, for an encoder, when it ends. Counting by the
+        # same rule here keeps the two totals equal.
         if record.output_tokens or record.finish_reason == "stop":
             self.prompt_tokens.observe(record.prompt_tokens)
         self.output_tokens.observe(record.output_tokens)
@@ -81,7 +84,7 @@ class ModelTally:
 
 
 class Tally:
-    """A telemetry sink. Its size does not grow with traffic."""
+    """Receives every record and sample for /metrics. It keeps only counts, so its size does not grow with traffic."""
 
     def __init__(self, models: Sequence[ModelInfo]) -> None:
         self._lock = threading.Lock()
@@ -106,8 +109,10 @@ class Tally:
     def on_request(self, record: RequestRecord) -> None:
         source = (record.model_name or NO_MODEL, record.replica)
         with self._lock:
-            choices = (source, (NO_MODEL, record.replica), (NO_MODEL, None))
-            self._outcomes[next(each for each in choices if each in self._outcomes)][record.outcome] += 1
+            # An unknown model or replica must not create a series, so it counts under the closest source that is known.
+            candidates = (source, (NO_MODEL, record.replica), (NO_MODEL, None))
+            known_source = next(each for each in candidates if each in self._outcomes)
+            self._outcomes[known_source][record.outcome] += 1
             # A refusal takes no time, and would make an overloaded server's latency look good.
             if source in self._models and record.timeline.queued is not None:
                 self._models[source].add(record)
@@ -120,9 +125,9 @@ class Tally:
             model.gpus = sample.gpus
 
     def close(self) -> None:
-        """Nothing to flush: Prometheus pulls."""
+        """Does nothing, because Prometheus pulls the figures and so none wait to be sent."""
 
     def read(self) -> tuple[dict[Source, ModelTally], dict[Source, Counter[Outcome]]]:
-        """Copies, in which every request is counted everywhere or nowhere."""
+        """Returns copies that were taken under the lock, so that a request is counted in all of them or in none."""
         with self._lock:
             return copy.deepcopy((self._models, self._outcomes))

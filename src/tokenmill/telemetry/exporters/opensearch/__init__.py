@@ -1,1 +1,1 @@
-"""Ships samples and request records to OpenSearch, without anyone waiting for the cluster. Internal."""
+"""Ships samples and request records to OpenSearch, without any request waiting for it. This package is internal."""

@@ -1,4 +1,4 @@
-"""What lands in the cluster: one index per kind of document and day, and the template that types their fields."""
+"""Defines what is stored in OpenSearch: an index per kind of document and day, and a template that types its fields."""
 
 import json
 import time
@@ -6,7 +6,7 @@ from typing import Literal
 
 from tokenmill.telemetry.documents import Document
 
-FORMAT_VERSION = 1  # part of every index name, so that a later format never meets these mappings
+FORMAT_VERSION = 1  # The version is part of every index name, so that a later format never meets these mappings.
 
 Kind = Literal["samples", "requests"]
 
@@ -35,7 +35,10 @@ TEMPLATE: Document = {
 
 
 def bulk_entry(kind: Kind, document_id: str, unix: float, document: Document) -> bytes:
-    """Two lines of a bulk request. Sent twice, they meet their own id in the same index and store nothing new."""
+    """Returns the two lines that create one document in a bulk request.
+
+    Sending them twice is safe, because the second attempt finds its own id in the same index and stores nothing.
+    """
     index = f"{TEMPLATE_NAME}-{kind}-{time.strftime('%Y.%m.%d', time.gmtime(unix))}"
     action = {"create": {"_index": index, "_id": document_id}}
     return f"{json.dumps(action)}\n{json.dumps({'@timestamp': round(unix * 1000)} | document)}\n".encode()

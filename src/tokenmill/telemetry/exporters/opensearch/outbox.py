@@ -1,4 +1,4 @@
-"""The documents on their way to the cluster. Every one ends up counted as indexed, rejected or dropped."""
+"""Holds the documents on their way to OpenSearch. Each one ends up counted as indexed, rejected or dropped."""
 
 import threading
 from collections import Counter, deque
@@ -20,12 +20,15 @@ class Parcel:
 
 @dataclass(frozen=True)
 class ShippingCounts:
-    fates: Counter[tuple[str, Fate]]  # by model name and fate
-    pending: Counter[str]  # by model name; waiting or being sent
+    fates: Counter[tuple[str, Fate]]  # The key is a model's name and a fate.
+    pending: Counter[str]  # This counts, by model name, the documents that wait or are being sent.
 
 
 class Outbox:
-    """Thread-safe. When it is full the oldest documents go, so that a cluster that comes back shows the present."""
+    """Queues documents, up to a limit in bytes. Any thread may call it.
+
+    When it is full the oldest documents are dropped, so that a cluster that comes back shows the present.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -40,7 +43,7 @@ class Outbox:
             self._grow(len(parcel.entry))
 
     def take(self) -> list[Parcel]:
-        """The oldest parcels, each of which the caller must `settle` or `put_back`."""
+        """Removes and returns a batch of the oldest parcels. The caller must `settle` or `put_back` each of them."""
         batch: list[Parcel] = []
         with self._lock:
             leave_bytes = self._waiting_bytes - MAX_BATCH_BYTES

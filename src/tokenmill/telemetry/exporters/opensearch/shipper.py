@@ -1,4 +1,4 @@
-"""The telemetry sink, and the one thread that ever waits for the cluster."""
+"""Sends telemetry to OpenSearch from a thread of its own, which is the only one that ever waits for the cluster."""
 
 import itertools
 import logging
@@ -24,11 +24,12 @@ class Shipper:
     def __init__(self, url: str, port: int) -> None:
         self._cluster = Cluster(url)
         self.outbox = Outbox()
-        self._instance = f"{socket.gethostname()}:{port}"  # tells apart servers that share a cluster
+        self._instance = f"{socket.gethostname()}:{port}"  # This tells apart the servers that share a cluster.
         self._run_id = secrets.token_hex(8)
         self._numbers = itertools.count()
         self._has_template = False
-        self._trouble: str | None = None  # the last failure and the last rejection, so that repeats are not logged
+        # The last failure and the last rejection are remembered, so that repeats are not logged.
+        self._trouble: str | None = None
         self._rejected_with: int | None = None
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tokenmill-opensearch", daemon=True)
@@ -58,19 +59,23 @@ class Shipper:
         self._flush()
 
     def _flush(self) -> bool:
-        """False if the cluster needs time."""
+        """Sends all that waits. It returns False if that failed, and the caller then waits longer before it retries."""
         try:
             self._ensure_template()
             while batch := self.outbox.take():
                 self._send(batch)
         except ClusterError as error:
-            self._has_template = False  # the cluster may come back empty
+            self._has_template = False  # The cluster may come back empty, without the template.
             self._note_trouble(str(error))
             return False
         return True
 
     def _ensure_template(self) -> None:
-        if not self._has_template and not self._cluster.install_template() and not self._trouble:
+        if self._has_template:
+            return
+        is_installed = self._cluster.install_template()
+        # Each retry during an outage comes here again, and must not repeat the warning.
+        if not is_installed and not self._trouble:
             message = "This OpenSearch user may not install the index template %s; an administrator must."
             _logger.warning(message, TEMPLATE_NAME)
         self._has_template = True
