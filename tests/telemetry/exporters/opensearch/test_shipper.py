@@ -3,7 +3,10 @@
 import base64
 import json
 import logging
+import re
 import socket
+import ssl
+import subprocess
 import threading
 from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -12,11 +15,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from support.programs import require
 from support.server import wait_for
 from support.telemetry import finished_request
 from tokenmill.errors import SettingsError
 from tokenmill.telemetry.exporters.opensearch import outbox, shipper
-from tokenmill.telemetry.exporters.opensearch.cluster import Cluster
+from tokenmill.telemetry.exporters.opensearch.cluster import Cluster, ClusterError
 from tokenmill.telemetry.exporters.opensearch.shipper import Shipper
 
 
@@ -63,13 +67,15 @@ class Handler(BaseHTTPRequestHandler):
 
     def answer(self, status, body):
         self.send_response_only(status)
+        if status == 302:
+            self.send_header("Location", "/elsewhere")
         self.end_headers()
         self.wfile.write(body)
 
 
 @pytest.fixture(autouse=True)
 def _impatient(monkeypatch, caplog):
-    caplog.set_level(logging.INFO)
+    caplog.set_level(logging.INFO, "tokenmill")
     monkeypatch.setattr(shipper, "FLUSH_INTERVAL_S", 0.01)
     monkeypatch.setattr(shipper, "MAX_RETRY_INTERVAL_S", 0.02)
 
@@ -171,7 +177,7 @@ def test_a_dead_cluster_is_named_in_the_log_without_its_credentials(caplog):
         address = f"127.0.0.1:{closed_port.getsockname()[1]}"
         with closing(Shipper(f"http://writer:hunter2@{address}", 8080)):
             wait_for(lambda: caplog.records)
-    assert f"at http://{address}: ConnectionRefusedError" in caplog.text
+    assert re.search(f"at http://{address}: .*Connection refused", caplog.text)
     assert "hunter2" not in caplog.text
     assert "writer" not in caplog.text
 
@@ -183,6 +189,45 @@ def test_credentials_and_a_path_prefix_reach_the_cluster(cluster):
         ("PUT", "/search/_index_template/tokenmill-v1", authorization),
         ("POST", "/search/_bulk", authorization),
     ]
+
+
+def test_the_password_goes_to_no_proxy_and_follows_no_redirect(cluster, monkeypatch):
+    with socket.socket() as closed_port:
+        closed_port.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{closed_port.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "")
+        cluster.template_status = 302
+        with closing(Cluster(cluster.url)) as client, pytest.raises(ClusterError, match="with HTTP 302"):
+            client.install_template()
+    assert len(cluster.calls) == 1
+
+
+def test_a_certificate_is_refused_until_ssl_cert_file_names_its_authority(tmp_path, monkeypatch):
+    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -keyout key -out cert"
+    request += " -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([require("openssl"), *request.split()], cwd=tmp_path, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    with StandIn() as server, closing(Cluster(server.url.replace("http", "https"))) as client:
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            with pytest.raises(ClusterError, match="CERTIFICATE_VERIFY_FAILED"):
+                client.install_template()
+            monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
+            assert client.install_template()
+        finally:
+            server.shutdown()
+
+
+def test_a_reply_is_read_only_up_to_the_limit(cluster, monkeypatch):
+    reply = b'{"items": [{"create": {"status": 201}}]' + b" " * 300_000 + b"}"
+    cluster.mishaps = [(200, reply)] * 2
+    with closing(Cluster(cluster.url)) as client:
+        assert client.bulk([b"{}\n{}\n"])[0].stored
+        monkeypatch.setattr("tokenmill.telemetry.exporters.opensearch.cluster.MAX_REPLY_BYTES", 100_000)
+        with pytest.raises(ClusterError, match="not OpenSearch's"):
+            client.bulk([b"{}\n{}\n"])
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,19 @@
-"""The two calls that we make to a cluster. No message from here holds the URL's user or password."""
+"""Makes our two calls to an OpenSearch cluster. No message from here holds the URL's user or password."""
 
-import http.client
 import json
 import re
-from base64 import b64encode
+import ssl
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from http import HTTPStatus
+from typing import TYPE_CHECKING
 from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
 
 from tokenmill.errors import SettingsError
 from tokenmill.telemetry.exporters.opensearch.indices import TEMPLATE, TEMPLATE_NAME
+
+if TYPE_CHECKING:
+    import httpx
 
 TIMEOUT_S = 30.0
 MAX_REPLY_BYTES = 8 * 2**20
@@ -30,14 +32,17 @@ class ClusterError(Exception):
 
 @dataclass(frozen=True)
 class Verdict:
-    """The cluster's answer for one document."""
+    """Holds the cluster's answer for one document."""
 
     status: int
     reason: str = ""
 
     @property
     def stored(self) -> bool:
-        """A conflict means that an earlier attempt arrived, although its answer did not."""
+        """Says whether the cluster has the document.
+
+        A conflict counts, because it means that an earlier attempt arrived although its answer did not.
+        """
         return self.status in (HTTPStatus.OK, HTTPStatus.CREATED, HTTPStatus.CONFLICT)
 
     @property
@@ -46,20 +51,22 @@ class Verdict:
 
 
 class Cluster:
-    """Uses http.client, which follows no redirect and no proxy: the password goes to the named host alone."""
+    """Keeps a connection to the cluster between calls. Only one thread may use it."""
 
     def __init__(self, url: str) -> None:
         self._url = _parse(url)
-        credentials, _, self._host = self._url.netloc.rpartition("@")
-        self._prefix = self._url.path.rstrip("/")
-        self.address = f"{self._url.scheme}://{self._host}{self._prefix}"  # safe to log
-        self._headers = {}
-        if credentials:
-            pair = unquote_to_bytes(f"{self._url.username}:{self._url.password or ''}")
-            self._headers["Authorization"] = f"Basic {b64encode(pair).decode()}"
+        host = self._url.netloc.rpartition("@")[2]
+        self.address = f"{self._url.scheme}://{host}{self._url.path.rstrip('/')}"  # This is safe to log.
+        self._client: httpx.Client | None = None
+
+    def close(self) -> None:
+        """Drops the connection. A later call opens a new one."""
+        if self._client:
+            self._client.close()
+            self._client = None
 
     def install_template(self) -> bool:
-        """False if this user may not manage templates."""
+        """Installs the index template, and returns False if this user may not manage templates."""
         body = json.dumps(TEMPLATE).encode()
         status, _ = self._call("PUT", f"/_index_template/{TEMPLATE_NAME}", "application/json", body)
         if status not in (HTTPStatus.OK, HTTPStatus.FORBIDDEN):
@@ -68,7 +75,8 @@ class Cluster:
 
     def bulk(self, entries: Sequence[bytes]) -> list[Verdict]:
         status, reply = self._call("POST", _BULK_PATH, "application/x-ndjson", b"".join(entries))
-        if status in (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE):  # a retry would block all others
+        # Such a batch can never succeed, and retrying it would block all later ones.
+        if status in (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE):
             return [Verdict(status, "the whole batch was refused")] * len(entries)
         if status != HTTPStatus.OK:
             raise _unexpected(status, "a bulk request")
@@ -78,14 +86,42 @@ class Cluster:
         return verdicts
 
     def _call(self, method: str, path: str, content_type: str, body: bytes) -> tuple[int, bytes]:
-        connect = http.client.HTTPSConnection if self._url.scheme == "https" else http.client.HTTPConnection
+        # The import waits for the first call, which keeps httpx out of the start-up time.
+        import httpx
+
         try:
-            with closing(connect(self._host, timeout=TIMEOUT_S)) as connection:
-                connection.request(method, self._prefix + path, body, self._headers | {"Content-Type": content_type})
-                with connection.getresponse() as response:
-                    return response.status, response.read(MAX_REPLY_BYTES)
-        except (OSError, UnicodeError, http.client.HTTPException) as error:
+            self._client = self._client or _new_client(self._url)
+            headers = {"Content-Type": content_type}
+            with self._client.stream(method, self.address + path, content=body, headers=headers) as response:
+                return response.status_code, _read_within_limit(response)
+        except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError) as error:
+            self.close()  # The next call then reads the certificate authorities again, which may have been mended.
             raise ClusterError(f"{type(error).__name__}: {str(error)[:200]}") from None
+
+
+def _new_client(url: SplitResult) -> "httpx.Client":
+    """Returns a client that uses no proxy and follows no redirect, so the password goes to the named host alone."""
+    import httpx
+
+    user, password = unquote_to_bytes(url.username or ""), unquote_to_bytes(url.password or "")
+    return httpx.Client(
+        auth=(user, password) if user or password else None,
+        headers={"Accept-Encoding": "identity"},  # A compressed reply could grow far beyond MAX_REPLY_BYTES.
+        timeout=TIMEOUT_S,
+        follow_redirects=False,
+        trust_env=False,
+        # Python's default context trusts the system's authorities and SSL_CERT_FILE. httpx's would trust neither here.
+        verify=ssl.create_default_context(),
+    )
+
+
+def _read_within_limit(response: "httpx.Response") -> bytes:
+    reply = bytearray()
+    for chunk in response.iter_raw():
+        reply += chunk
+        if len(reply) >= MAX_REPLY_BYTES:
+            break
+    return bytes(reply)
 
 
 def _parse(url: str) -> SplitResult:
@@ -110,7 +146,7 @@ def _unexpected(status: int, what: str) -> ClusterError:
 
 
 def _verdicts(reply: bytes) -> list[Verdict]:
-    """Empty if the reply is not a bulk reply."""
+    """Returns a verdict for each item of a bulk reply, or none if the reply is something else."""
     try:
         items = [item["create"] for item in json.loads(reply)["items"]]
         return [Verdict(int(item["status"]), str(item.get("error", ""))[:300]) for item in items]

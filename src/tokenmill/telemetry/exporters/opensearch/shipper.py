@@ -57,6 +57,7 @@ class Shipper:
         while not self._closing.wait(wait_s):
             wait_s = FLUSH_INTERVAL_S if self._flush() else min(2 * wait_s, MAX_RETRY_INTERVAL_S)
         self._flush()
+        self._cluster.close()
 
     def _flush(self) -> bool:
         """Sends all that waits. It returns False if that failed, and the caller then waits longer before it retries."""
