@@ -130,6 +130,23 @@ def test_a_damaged_listing_counts_as_none(hub, tmp_path, damage):
     assert (list(open_checkpoint("owner/model").tensors), hub.requests) == (["w"], [])
 
 
+@pytest.mark.parametrize("damage", ["", "[]", '{"format_version": 1, "files": 7}', '{"format_version": 9}'])
+def test_a_damaged_listing_of_the_clients_counts_as_none(hub, tmp_path, damage):
+    open_checkpoint("owner/model")
+    folder = tmp_path / "cache" / "models--owner--model"
+    (folder / "tokenmill").rename(folder / "trees")
+    (folder / "trees" / f"{COMMIT}.json").write_text(damage)
+    hub.requests.clear()
+    assert (list(open_checkpoint("owner/model").tensors), hub.requests) == (["w"], [])
+
+
+def test_another_programs_download_opens_where_nothing_can_be_noted(hub, other_program, tmp_path):
+    other_program("snapshot_download")
+    (tmp_path / "cache" / "models--owner--model" / "tokenmill").touch()  # unlike permissions, this stops root too
+    hub.requests.clear()
+    assert (list(open_checkpoint("owner/model").tensors), hub.requests) == (["w"], [])
+
+
 def test_a_download_shows_its_progress(hub, capsys):
     open_checkpoint("owner/model")
     assert "100%" in capsys.readouterr().err
@@ -260,12 +277,15 @@ def test_a_real_model_opens_by_name():
     assert len(open_checkpoint(SMOL).tensors) == 272
 
 
-def test_a_cached_model_opens_without_the_slow_imports(hub, tiny_model):
+@pytest.mark.parametrize("by_other_program", [False, True])
+def test_a_cached_model_opens_without_the_slow_imports(hub, tiny_model, other_program, by_other_program):
     hub.files = {path.name: path.read_bytes() for path in tiny_model.iterdir()}
+    if by_other_program:
+        other_program("snapshot_download")
     open_checkpoint("owner/model")
     program = (
         "import sys; from tokenmill.checkpoint import open_checkpoint; from tokenmill.text import load_tokenizer;"
         "load_tokenizer(open_checkpoint('owner/model')).encode('a');"
-        "print({'huggingface_hub', 'jinja2', 'torch', 'gguf'} & set(sys.modules))"
+        "print({'huggingface_hub.hf_api', 'huggingface_hub.utils', 'jinja2', 'torch', 'gguf'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"

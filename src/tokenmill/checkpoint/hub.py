@@ -1,4 +1,4 @@
-"""Models by their Hugging Face name. A model that the cache holds in full opens without the network or its client."""
+"""Opens models by their Hugging Face name. A model that the cache holds in full opens without the network."""
 
 import logging
 import re
@@ -18,44 +18,53 @@ from tokenmill.checkpoint.hub_client import client, explained
 from tokenmill.errors import ModelError
 
 _WEIGHT_SUFFIXES = (".gguf", ".safetensors", ".bin")
-_PARALLEL_HEADERS = 8  # a large model has over a hundred shards
+_PARALLEL_HEADERS = 8  # A large model has over a hundred files of weights.
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class HubModel:
-    repository: str  # OWNER/NAME
-    quantisation: str | None  # picks a GGUF file
+    repository: str  # This has the form OWNER/NAME.
+    quantisation: str | None  # This picks one of the repository's GGUF files.
 
     def cached(self) -> Checkpoint | None:
-        """The model, if nothing of it is left to download."""
+        """Returns the model if nothing of it is left to download, and otherwise None."""
         cache = RepositoryCache(self.repository)
         if (commit := cache.main_commit()) is None:
             return None
         # If another program moved to a commit without listing it, our last download shows what it should hold.
-        listing = next(filter(None, map(cache.listing, [commit, *cache.listed_commits()])), ())
+        listings = (cache.listing(each) for each in [commit, *cache.listed_commits()])
+        listing = next((each for each in listings if each), ())
         found = self._found_in(cache.snapshot(commit), listing)
         return _open(found) if found else None
 
     def fetch(self, *, weights: bool) -> Checkpoint:
-        """Without `weights` only the small files are downloaded, and the weights' headers are read where they lie."""
+        """Downloads the model, or falls back on the cache if the hub is out of reach.
+
+        Without `weights`, only the small files are downloaded, and the weights' headers are read by range requests.
+        """
         try:
             return self._download() if weights else self._preview()
         except ModelError as error:
-            if error.__cause__ is None:  # the fault lies in the model, not in the way to it
+            if error.__cause__ is None:  # The fault lies in the model itself, so an older copy must not hide it.
                 raise
             for found, what in self._substitutes(weights=True):
                 if found:
                     _log.warning("%s Using %s.", error, what)
                     return _open(found)
-            for found, _ in () if weights else self._substitutes(weights=False):
+            if weights:
+                raise
+            for found, _ in self._substitutes(weights=False):
                 if found:
                     return replace(open_folder(found, weights=False), missing_weights=str(error))
             raise
 
     def _substitutes(self, *, weights: bool) -> Iterator[tuple[Path | None, str]]:
-        """What may serve when the hub is out of reach, the best first."""
+        """Yields the cached copies that may serve when the hub is out of reach, the best first.
+
+        Each comes with a description for the log. A copy that is incomplete is None.
+        """
         cache = RepositoryCache(self.repository)
         for commit in cache.listed_commits():
             if listing := cache.listing(commit):
@@ -68,18 +77,18 @@ class HubModel:
     def _found_in(
         self, snapshot: Path, listing: Collection[str], *, essentials_only: bool = False, weights: bool = True
     ) -> Path | None:
-        """The model's folder or GGUF file, if the snapshot holds all of it."""
+        """Returns the model's folder or GGUF file if the snapshot holds all of the model, and otherwise None."""
         try:
             present = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
             wanted = self._wanted(listing or present, weights=weights)
             if not wanted[0].endswith(".gguf") and not listing and not filenames.vocabulary_files(present):
-                return None  # another program fetched only the weights
+                return None  # Another program fetched only the weights.
             if not (listing or essentials_only) and _may_lack_pooling(snapshot, wanted):
                 return None
             if present.issuperset(wanted) and present.issuperset(_shards(snapshot, wanted)):
                 return _entry(snapshot, wanted)
         except (OSError, ValueError, ModelError):
-            pass  # the download mends the cache, or says what is wrong
+            pass  # The download that follows will mend the cache, or say what is wrong.
         return None
 
     def _download(self) -> Checkpoint:
@@ -92,7 +101,8 @@ class HubModel:
     def _preview(self) -> Checkpoint:
         with explained(self.repository):
             snapshot, wanted, large = self._fetch_small_files()
-        if large[0].endswith(".bin"):  # PyTorch scatters what describes the tensors all over its files
+        # A PyTorch file has no header: what describes its tensors is scattered all over it.
+        if large[0].endswith(".bin"):
             checkpoint = open_folder(snapshot, weights=False, weights_file=wanted[-1])
             return replace(checkpoint, weights_on_hub=True, missing_weights=None)
         with ThreadPoolExecutor(_PARALLEL_HEADERS) as pool:
@@ -105,13 +115,16 @@ class HubModel:
         return replace(checkpoint, weights_on_hub=True)
 
     def _open_in_place(self, snapshot: Path, name: str) -> ReadableFile:
-        from tokenmill.checkpoint.hub_files import HubFile  # imports the client
+        from tokenmill.checkpoint.hub_files import HubFile  # This import is slow, since it brings in the hub's client.
 
         path = snapshot / name
         return ModelFile(path) if path.is_file() else HubFile(self.repository, snapshot.name, name)
 
     def _fetch_small_files(self) -> tuple[Path, list[str], list[str]]:
-        """Gives the newest revision's snapshot, the files that are wanted of it, and those that hold the weights."""
+        """Downloads all but the weights of the newest revision.
+
+        It returns the snapshot's folder, all files that are wanted of it, and those of them that hold the weights.
+        """
         cache = RepositoryCache(self.repository)
         commit, listing = self._newest_revision()
         wanted, snapshot = self._wanted(listing), cache.snapshot(commit)
@@ -121,17 +134,21 @@ class HubModel:
         return snapshot, wanted, large + _shards(snapshot, wanted)
 
     def _newest_revision(self) -> tuple[str, list[str]]:
-        """Its commit and files. Asked once for a download, since a push or a mirror can change the answer."""
+        """Returns the newest commit and its files.
+
+        A download asks only once, since a push or a mirror can change the answer while it runs.
+        """
         from huggingface_hub.constants import HF_HUB_ETAG_TIMEOUT
 
         # Unlike list_repo_files, this does not retry for half a minute when there is no network.
         info = client().model_info(self.repository, timeout=HF_HUB_ETAG_TIMEOUT)
-        if not (info.sha and re.fullmatch("[0-9a-f]{40}", info.sha)):  # it becomes part of paths
+        # The commit becomes part of paths, so it must be nothing but a hash.
+        if not (info.sha and re.fullmatch("[0-9a-f]{40}", info.sha)):
             raise ModelError(f"The hub named no valid commit for {self.repository}. Check HF_ENDPOINT.")
         return info.sha, [file.rfilename for file in info.siblings or ()]
 
     def _fetch(self, names: list[str], snapshot: Path) -> None:
-        """File by file, because snapshot_download needs the commit's tree too, which some mirrors do not serve."""
+        """Downloads file by file, because snapshot_download needs the commit's tree, which some mirrors lack."""
         from huggingface_hub.utils.tqdm import tqdm
 
         missing = [name for name in names if not (snapshot / name).is_file()]
@@ -141,7 +158,10 @@ class HubModel:
                 client().hf_hub_download(self.repository, name, revision=snapshot.name, cache_dir=cache_folder())
 
     def _wanted(self, names: Collection[str], *, weights: bool = True) -> list[str]:
-        """What to fetch, shards apart. It begins with config.json or with a GGUF file."""
+        """Returns the files to fetch, beginning with config.json or a GGUF file.
+
+        If the weights are split over several files, the list has only their index, and `_shards` names the rest.
+        """
         weights_file = filenames.weights_file(names)
         if self.quantisation or (weights_file is None and filenames.gguf_models(names)):
             return self._gguf_files(names)
@@ -169,7 +189,10 @@ class HubModel:
 
 
 def _may_lack_pooling(snapshot: Path, wanted: list[str]) -> bool:
-    """A model without a head is served for embeddings, and transformers does not fetch the files that define them."""
+    """Returns whether the model looks like an embedding model whose pooling files were never fetched.
+
+    A model without a head is served for embeddings, and transformers does not fetch the files that define them.
+    """
     if wanted[0] != filenames.CONFIG or filenames.SENTENCE_MODULES in wanted:
         return False
     return bool(re.search(r"(?<!Head)Model\b", str(read_json(snapshot / filenames.CONFIG).get("architectures"))))

@@ -1,4 +1,9 @@
-"""One repository's folder in the Hugging Face cache, read without the client, whose import would slow every start."""
+"""Adds to the Hugging Face cache what `huggingface_hub` has no public function for.
+
+The library says where the cache lies, stores every download and reads its own file listings. It notes a listing and
+moves `refs/main` only in a download by branch, whereas we download file by file from one commit, so we do both here.
+Its lookup functions also import its whole HTTP client, which a model that we have cached must open without.
+"""
 
 import json
 import os
@@ -14,19 +19,23 @@ _LISTING_VERSION = 1
 
 
 def cache_folder() -> Path:
-    home = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-    cache = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
-    return Path(os.path.expandvars(cache)).expanduser()
+    from huggingface_hub import constants  # Unlike the rest of the library, this module is quick to import.
+
+    return Path(constants.HF_HUB_CACHE)
 
 
 class RepositoryCache:
-    """Other programs share it, so a snapshot may hold any part of its commit. A listing tells what is missing."""
+    """Reads and writes one repository's folder in the cache.
+
+    Other programs share the folder, so a snapshot may hold any part of its commit. Only a listing of the commit's files
+    tells what is missing.
+    """
 
     def __init__(self, repository: str) -> None:
+        self._repository = repository
         self._root = cache_folder() / ("models--" + repository.replace("/", "--"))
         self._main = self._root / "refs" / "main"
         self._our_listings = self._root / "tokenmill"
-        self._client_listings = self._root / "trees"  # written by recent clients, and only for whole snapshots
 
     def snapshot(self, commit: str) -> Path:
         return self._root / "snapshots" / commit
@@ -42,7 +51,7 @@ class RepositoryCache:
             _write_atomically(self._main, commit)
 
     def listed_commits(self) -> list[str]:
-        """The commits of our own downloads, the latest first."""
+        """Returns the commits for which we have noted a listing, the latest first."""
         try:
             listings = sorted(self._our_listings.glob("*.json"), key=lambda path: path.stat().st_mtime_ns, reverse=True)
         except OSError:
@@ -50,21 +59,41 @@ class RepositoryCache:
         return [path.stem for path in listings]
 
     def listing(self, commit: str) -> Collection[str]:
-        """The files that the repository has at this commit. Empty if nobody noted them."""
-        for folder in (self._our_listings, self._client_listings):
-            with suppress(ModelError):
-                noted = read_json(folder / f"{commit}.json")
-                if noted.get("format_version") == _LISTING_VERSION and isinstance(noted.get("files"), list | dict):
-                    return [name for name in noted["files"] if isinstance(name, str)]
-        return ()
+        """Returns the files that the repository has at this commit, or none if nobody has noted them."""
+        return self._our_listing(commit) or self._librarys_listing(commit)
 
     def note_listing(self, commit: str, names: list[str]) -> None:
         noted = {"format_version": _LISTING_VERSION, "files": names}
         _write_atomically(self._our_listings / f"{commit}.json", json.dumps(noted))
 
+    def _our_listing(self, commit: str) -> list[str]:
+        with suppress(ModelError):
+            noted = read_json(self._our_listings / f"{commit}.json")
+            if noted.get("format_version") == _LISTING_VERSION and isinstance(noted.get("files"), list):
+                return [name for name in noted["files"] if isinstance(name, str)]
+        return []
+
+    def _librarys_listing(self, commit: str) -> list[str]:
+        """Returns the listing that another program's `snapshot_download` left, and notes it as ours.
+
+        The next start is then spared the slow import, as is any start for which the library has no listing.
+        """
+        if not os.path.isfile(self._root / "trees" / f"{commit}.json"):  # noqa: PTH113 - Path's may raise
+            return []
+        from huggingface_hub import errors, get_cached_repo_tree
+
+        try:
+            files = get_cached_repo_tree(self._repository, revision=commit, cache_dir=cache_folder())
+        except (errors.CachedRepoTreeNotFoundError, ValueError, TypeError, AttributeError):  # The file is damaged.
+            return []
+        names = [file.path for file in files]
+        with suppress(OSError):  # The cache may be mounted read-only.
+            self.note_listing(commit, names)
+        return names
+
 
 def _write_atomically(path: Path, text: str) -> None:
-    """Replicas that start together read and write the same files."""
+    """Never leaves half a file to be read, because replicas that start together read and write the same files."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.tmp")
     try:

@@ -1,4 +1,4 @@
-"""The hub's client, which is slow to import and therefore imported on first use, and its failures in our words."""
+"""Makes the hub's client and explains its failures. It is slow to import, so the import waits for its first use."""
 
 import os
 from collections.abc import Iterator
@@ -24,11 +24,12 @@ def client() -> "HfApi":
 
 @contextmanager
 def explained(repository: str) -> Iterator[None]:
+    """Turns any failure of the client into a ModelError that names the cause and the remedy."""
     try:
         yield
     except ModelError:
         raise
-    except Exception as error:  # the client lets through the errors of whichever HTTP library it has
+    except Exception as error:  # The client lets through the errors of whichever HTTP library it uses.
         raise ModelError(_explanation(repository, error)) from error
 
 
@@ -37,7 +38,7 @@ def _explanation(repository: str, error: Exception) -> str:
 
     log_in = "run `hf auth login` or set HF_TOKEN"
     if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(error.__cause__, Exception):
-        error = error.__cause__  # the client reports many failures as a file that is not cached
+        error = error.__cause__  # The client reports many failures as a file that is not cached.
     if isinstance(error, errors.GatedRepoError):
         return f"{repository} is gated. Accept its terms at https://huggingface.co/{repository}, then {log_in}."
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):

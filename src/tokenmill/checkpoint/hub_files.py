@@ -1,4 +1,4 @@
-"""A file on the hub that has not been downloaded, read by HTTP range requests."""
+"""Reads parts of a file on the hub by HTTP range requests, without downloading it."""
 
 from pathlib import Path
 
@@ -16,7 +16,7 @@ _RETRIES = 2
 
 
 class HubFile(ReadableFile):
-    """For headers and other small reads. Its `path` only names it in messages."""
+    """Serves headers and other small reads. Its `path` exists on no disk, and only names the file in messages."""
 
     def __init__(self, repository: str, commit: str, name: str) -> None:
         self.path = Path(repository, name)
