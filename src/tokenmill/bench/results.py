@@ -10,6 +10,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
 from tokenmill.errors import ErrorClass, SettingsError
 from tokenmill.stats import Distribution
+from tokenmill.wording import counted
 
 FORMAT = "tokenmill-bench"
 VERSION = 1
@@ -101,7 +102,7 @@ class Verdict:
 def load_label(users: int | None, rate_per_s: float | None) -> str:
     if users is None:
         return f"{rate_per_s:g} request{'s' * (rate_per_s != 1)}/s"
-    return f"{users:,} user{'s' * (users != 1)}"
+    return counted(users, "user")
 
 
 @dataclass(kw_only=True)

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.config.encodings import detect_encoding
+from tokenmill.config.encodings import decode_text
 from tokenmill.errors import MissingFileError, ModelError
 
 MAX_HEADER_BYTES = 256 << 20  # for anything that is read whole; the largest tokenizer.json files have about 35 MB
@@ -145,7 +145,7 @@ def read_bytes(path: Path) -> bytes:
 def read_text(path: Path) -> str:
     data = read_bytes(path)
     try:
-        return data.decode(detect_encoding(data))
+        return decode_text(data)
     except UnicodeDecodeError as error:
         raise ModelError(f"{path} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from None
 

@@ -1,6 +1,5 @@
 """Opens the files that an Inferflow model specification names. Its `network_structure` is not read here."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from tokenmill.checkpoint.folder import architecture_of, file_names, read_weight
 from tokenmill.checkpoint.gguf import open_gguf
 from tokenmill.checkpoint.llama2c import open_llama2c
 from tokenmill.errors import ModelError
+from tokenmill.spec.inferflow import without_comments
 from tokenmill.types.tensor import StoredTensor
 
 _FORMATS = ("safetensors", "pickle", "gguf", "llama2.c")
@@ -22,7 +22,7 @@ _UNSUPPORTED_FIELDS = ("token_remap_file", "output_vocab_size")
 
 def read_specification(path: Path) -> dict[str, Any]:
     """Reads the whole document, and checks the fields that name files."""
-    specification = parse_json(re.sub(r"(?m)^[ \t]*#.*", "", read_text(path)), path)
+    specification = parse_json(without_comments(read_text(path)), path)
     faults = [f"{key} must be a string" for key in _TEXT_FIELDS if not isinstance(specification.get(key, ""), str)]
     for key in ("model_files", "tokenizer_files"):
         names = specification.get(key, [])

@@ -9,6 +9,7 @@ import typer
 
 from tokenmill.cli import output, terminal
 from tokenmill.cli.options import MODEL_FLAGS, MODEL_HELP, Flags, with_flags
+from tokenmill.config.encodings import UTF_8
 from tokenmill.errors import ModelError, RequestError
 from tokenmill.llm.params import SamplingOptions
 
@@ -105,7 +106,7 @@ class _Conversation:
 
 
 def _piped_lines() -> Iterator[str]:
-    return (line.decode("utf-8-sig", errors="replace").strip() for line in sys.stdin.buffer)
+    return (line.decode(UTF_8, errors="replace").strip() for line in sys.stdin.buffer)
 
 
 def _typed_lines() -> Iterator[str]:

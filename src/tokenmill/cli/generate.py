@@ -9,6 +9,7 @@ import typer
 from tokenmill.cli import output, terminal
 from tokenmill.cli.entry import EXIT_INTERRUPTED
 from tokenmill.cli.options import MODEL_FLAGS, MODEL_HELP, Flags, is_ini, with_flags
+from tokenmill.config.encodings import UTF_8
 from tokenmill.errors import InvalidRequestError, SettingsError
 
 if TYPE_CHECKING:
@@ -99,6 +100,6 @@ def _read_prompt(argument: str | None) -> str:
         raise InvalidRequestError("Give a prompt after the model, or - to read it from standard input.")
     try:
         raw = sys.stdin.buffer.read() if argument == "-" else argument.encode()
-        return raw.decode("utf-8-sig")
+        return raw.decode(UTF_8)
     except UnicodeError:
         raise InvalidRequestError("The prompt is not UTF-8 text. Convert it first, for example with iconv.") from None

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tokenmill.cli.entry import EXIT_INTERRUPTED
-from tokenmill.cli.output import counted, printable, warn
+from tokenmill.cli.output import printable, warn
 from tokenmill.cli.remote import DEFAULT_URL, Remote, Url
 from tokenmill.errors import TokenmillError
 from tokenmill.rag.results import Ingested
+from tokenmill.wording import counted
 
 if TYPE_CHECKING:
     from tokenmill.rag.ingesting import Progress

@@ -55,10 +55,6 @@ class _DroppingFile(io.FileIO):
             return memoryview(data).nbytes
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 @contextmanager
 def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
     """Gives a function that takes how many are done, and of how many. Only a terminal shows the bar."""

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tokenmill.cli.options import MODEL_FLAGS, MODEL_HELP, Flags, is_ini, with_flags
-from tokenmill.cli.output import AsJson, counted, progress_bar
+from tokenmill.cli.output import AsJson, progress_bar
 from tokenmill.cli.startup import begin_startup, end_startup
-from tokenmill.config.encodings import detect_encoding
+from tokenmill.config.encodings import decode_text, with_unix_line_ends
 from tokenmill.config.settings import WEIGHT_TYPES
 from tokenmill.errors import SettingsError
+from tokenmill.wording import counted
 
 if TYPE_CHECKING:
     from tokenmill.llm.perplexity import Report
@@ -81,7 +82,7 @@ def _read_text(file: Path | None) -> str:
             data = stream.read(MAX_TEXT_BYTES + 1)
         if len(data) > MAX_TEXT_BYTES:
             raise SettingsError(f"{file} is larger than {MAX_TEXT_BYTES >> 20} MiB. Score a part of it.")
-        return data.decode(detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+        return with_unix_line_ends(decode_text(data)).removesuffix("\x1a")
     except OSError as error:
         raise SettingsError(f"Cannot read {file}: {error.strerror}.") from None
     except UnicodeDecodeError as error:

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tokenmill.cli.options import MODEL_FLAGS, SERVER_FLAGS, Flags, ModelArguments, sole_ini, with_flags
-from tokenmill.cli.output import AsJson, counted
+from tokenmill.cli.output import AsJson
 from tokenmill.config.settings import Settings
 from tokenmill.errors import SettingsError
+from tokenmill.wording import counted
 
 if TYPE_CHECKING:
     from tokenmill.llm.plan import MemoryPlan, ModelPlan, Plan

@@ -5,9 +5,9 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from tokenmill.cli.output import counted
 from tokenmill.config.machine import GIL_SWITCH_S
 from tokenmill.config.settings import Settings
+from tokenmill.wording import counted
 
 if TYPE_CHECKING:
     from tokenmill.types.observation import ModelInfo

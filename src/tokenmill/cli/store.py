@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tokenmill.cli.output import AsJson, counted, progress_bar
+from tokenmill.cli.output import AsJson, progress_bar
 from tokenmill.config.settings import ModelSettings, RetrievalSettings, Settings
 from tokenmill.errors import SettingsError
+from tokenmill.wording import counted
 
 if TYPE_CHECKING:
     from tokenmill.rag.store.records import Totals

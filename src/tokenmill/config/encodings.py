@@ -1,9 +1,12 @@
-"""The encodings that people's editors save text in."""
+"""Reads text as editors save it: in any Unicode encoding, with or without a byte order mark, with any line ends."""
 
 import codecs
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose little-endian mark it starts with
+BYTE_ORDER_MARK = "\ufeff"  # Decoding drops the mark at the start, but files that were joined have more in the middle.
+UTF_8 = "utf-8-sig"  # This codec reads UTF-8 with or without a byte order mark.
+
+_ENCODING_BY_MARK = (
+    (codecs.BOM_UTF32_LE, "utf-32"),  # This must come before UTF-16, whose little-endian mark it starts with.
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
@@ -11,11 +14,24 @@ _BYTE_ORDER_MARKS = (
 
 
 def detect_encoding(data: bytes) -> str:
-    """A codec that also drops the byte order mark. Legacy code pages cannot be told apart, and fail as UTF-8."""
-    for mark, encoding in _BYTE_ORDER_MARKS:
+    """Returns the name of a codec that reads the data and drops its byte order mark.
+
+    Legacy code pages cannot be told apart, so they count as UTF-8 and fail to decode.
+    """
+    for mark, encoding in _ENCODING_BY_MARK:
         if data.startswith(mark):
             return encoding
     head = data[:4096]
-    if head.count(0) > len(head) // 4:  # UTF-16 without a mark: every other byte of ASCII is zero
+    # UTF-16 shows even without a mark, because every other byte of its ASCII characters is zero.
+    if head.count(0) > len(head) // 4:
         return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    return "utf-8-sig"
+    return UTF_8
+
+
+def decode_text(data: bytes, errors: str = "strict") -> str:
+    """Decodes a file's bytes in the encoding that `detect_encoding` finds. `errors` is as for `bytes.decode`."""
+    return data.decode(detect_encoding(data), errors)
+
+
+def with_unix_line_ends(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")

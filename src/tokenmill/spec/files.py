@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from tokenmill.config.encodings import detect_encoding
+from tokenmill.config.encodings import decode_text, with_unix_line_ends
 from tokenmill.errors import ModelError
 from tokenmill.spec import formula
 from tokenmill.spec.kinds import FIELDS, expectation, unknown
@@ -51,12 +51,12 @@ def read_spec_text(path: Path) -> str:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise ModelError(f"{path} is larger than {MAX_BYTES:,} bytes, so it is no spec. Check the path.")
-        text = data.decode(detect_encoding(data))
+        text = decode_text(data)
     except OSError as error:
         raise ModelError(f"The spec {path} cannot be read: {error.strerror}. Check the path.") from error
     except UnicodeError as error:
         raise ModelError(f"The spec {path} is not UTF-8 text. Save it as UTF-8.") from error
-    return re.sub("\r\n?", "\n", text)
+    return with_unix_line_ends(text)
 
 
 def read_rules(path: Path, convention: str) -> Rules:

@@ -8,6 +8,7 @@ from tokenmill.bench.client.http import TransportError
 from tokenmill.bench.client.session import LOOKUP_TIMEOUT_S, Session
 from tokenmill.bench.client.target import ServerError, Target
 from tokenmill.bench.results import ServerFacts
+from tokenmill.wording import counted
 
 ROUND_TRIPS = 5
 DOCUMENTS_SUFFIX = "+documents"  # after a Tokenmill model's name: the same model, answering from documents
@@ -60,7 +61,7 @@ async def _tokenmill_facts(session: Session, facts: ServerFacts) -> ServerFacts 
     threads, places = pick(model, int, "threads"), pick(model, int, "max_concurrent")
     parts = [
         pick(model, str, "hardware"),
-        threads and f"{threads} thread{'s' * (threads != 1)}",
+        threads and counted(threads, "thread"),
         replicas > 1 and f"{replicas} replicas",
     ]
     return replace(

@@ -12,7 +12,7 @@ from typing import Any
 
 from tokenmill.bench.workload.lengths import Lengths
 from tokenmill.bench.workload.prompt import Messages, Prompt, message_text
-from tokenmill.config.encodings import detect_encoding
+from tokenmill.config.encodings import BYTE_ORDER_MARK, UTF_8, detect_encoding, with_unix_line_ends
 from tokenmill.errors import SettingsError
 
 MAX_FILE_BYTES = 2 << 30
@@ -28,7 +28,7 @@ ROLES = {
     **dict.fromkeys(("function", "observation"), "tool"),
 }
 _SPACE_AFTER_QUOTE = re.compile(r'(?<!")" +$')
-_BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
+_BETWEEN_VALUES = re.compile(rf"[\s{BYTE_ORDER_MARK}]*")
 
 
 class _MalformedError(Exception):
@@ -61,7 +61,7 @@ def read_prompts(path: Path, field: str | None = None) -> list[str | Messages]:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise _MalformedError(f"is larger than {MAX_FILE_BYTES >> 30} GiB. Take a sample of it")
-        text = _decode(path.read_bytes()).replace("\r\n", "\n").replace("\r", "\n")
+        text = with_unix_line_ends(_decode(path.read_bytes()))
         prompts = [prompt for prompt in _read(text, path.suffix.lower(), field) if prompt]
         if not prompts:
             raise _MalformedError("holds no prompts")
@@ -79,7 +79,7 @@ def _decode(data: bytes) -> str:
     except UnicodeDecodeError as error:
         text = data.decode("cp1252", errors="replace")  # what Excel and Notepad call ANSI
         # Western text has an accented letter here and there; runs of them mean some other code page.
-        if encoding != "utf-8-sig" or re.search(r"[^\x00-\x7f]{4}|\ufffd|Ã[\x80-\xbf]", text):
+        if encoding != UTF_8 or re.search(r"[^\x00-\x7f]{4}|\ufffd|Ã[\x80-\xbf]", text):
             line = data.count(b"\n", 0, error.start) + 1
             raise _MalformedError(f"is not text in a known encoding (line {line}). Save it as UTF-8") from None
     if "\0" in text:

@@ -1,16 +1,13 @@
 """The syntax of Inferflow's ini files. `configparser` differs on repeated sections, indented lines and `:`."""
 
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tokenmill.config.encodings import detect_encoding
+from tokenmill.config.encodings import BYTE_ORDER_MARK, decode_text, with_unix_line_ends
 from tokenmill.config.inferflow.problems import Place, Problems, quoted
 from tokenmill.errors import SettingsError
 
 MAX_FILE_BYTES = 4 * 2**20
-
-_LINE_BREAK = re.compile(r"\r\n|\r|\n")
 
 
 @dataclass(frozen=True)
@@ -39,8 +36,8 @@ class IniFile:
 def read_ini(path: Path, problems: Problems) -> IniFile:
     ini = IniFile(path, {})
     sections: list[Section] = []
-    for number, raw_line in enumerate(_LINE_BREAK.split(_read_text(path)), start=1):
-        line = raw_line.lstrip("\ufeff").strip()  # files that were joined have a mark in the middle
+    for number, raw_line in enumerate(_read_text(path).split("\n"), start=1):
+        line = raw_line.lstrip(BYTE_ORDER_MARK).strip()
         if not line or line[0] in ";#":
             continue
         place = Place(path, number)
@@ -83,4 +80,4 @@ def _read_text(path: Path) -> str:
     if len(data) > MAX_FILE_BYTES:
         raise SettingsError(f"{path} is larger than {MAX_FILE_BYTES // 2**20} MiB, the limit for an ini file.")
     # Bytes of a legacy code page are harmless in a comment, so they are refused only when a value is read.
-    return data.decode(detect_encoding(data), errors="replace")
+    return with_unix_line_ends(decode_text(data, errors="replace"))

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from tokenmill.config.encodings import detect_encoding
+from tokenmill.config.encodings import BYTE_ORDER_MARK, UTF_8, detect_encoding, with_unix_line_ends
 from tokenmill.rag.readers.contents import Contents, UnreadableFileError
 
 # What Windows, Excel and older Unix systems save in. Rarer code pages would only win by accident.
@@ -30,12 +30,12 @@ def decode(data: bytes, declared: str | None = None) -> str:
         text = data.decode(encoding)
     except UnicodeDecodeError:
         text = data.decode(encoding, errors="replace")
-        if encoding == "utf-8-sig" and not _is_mostly_whole(text):
+        if encoding == UTF_8 and not _is_mostly_whole(text):
             text = data.decode(declared or _guess_code_page(data), errors="replace")
     if len(_CONTROL_CHARACTER.findall(text, 0, 2**16)) > min(len(text), 2**16) // 100 + 1:
         raise UnreadableFileError(_NOT_TEXT)
-    text = text.replace("\0", "").replace("\ufeff", "").removesuffix("\x1a")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\0", "").replace(BYTE_ORDER_MARK, "").removesuffix("\x1a")
+    return with_unix_line_ends(text)
 
 
 def _is_mostly_whole(text: str) -> bool:

@@ -63,15 +63,20 @@ _KINDS = {str: "a string", dict: "an object", bool: "true or false", int: "a who
 _COMMENT = re.compile(r"^[ \t]*#.*", re.MULTILINE)
 
 
+def without_comments(text: str) -> str:
+    """Empties the lines that start with #, which Inferflow allows in JSON. Line numbers in errors stay right."""
+    return _COMMENT.sub("", text)
+
+
 def is_specification(text: str) -> bool:
     """No TOML document begins with a brace."""
-    return _COMMENT.sub("", text).lstrip().startswith("{")
+    return without_comments(text).lstrip().startswith("{")
 
 
 def read_structure(path: Path, text: str) -> dict[str, Any]:
     """With every field, given or not."""
     try:
-        document = json.loads(_COMMENT.sub("", text))
+        document = json.loads(without_comments(text))
     except (ValueError, RecursionError) as error:
         raise ModelError(f"The spec {path} is not valid JSON: {error}.") from error
     given = document.get("network_structure") if isinstance(document, dict) else None

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tokenmill.telemetry.breakdowns import failure_causes
-from tokenmill.telemetry.diagnosis.words import Severity, Words, counted
+from tokenmill.telemetry.diagnosis.words import Severity, Words
 from tokenmill.telemetry.documents import Document
 from tokenmill.telemetry.selection import Selection
+from tokenmill.wording import counted
 
 # Every server sees a client's mistake now and then, so it is a problem only if both of these are reached.
 INVALID_SHARE = 0.05

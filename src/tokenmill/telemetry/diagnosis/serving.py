@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tokenmill.telemetry.breakdowns import ACCEPTED
-from tokenmill.telemetry.diagnosis.words import MIN_EVIDENCE_S, Severity, Words, counted, times
+from tokenmill.telemetry.diagnosis.words import MIN_EVIDENCE_S, Severity, Words, times
 from tokenmill.telemetry.documents import Document
 from tokenmill.telemetry.sampler import SAMPLE_INTERVAL_S
 from tokenmill.telemetry.selection import Selection
+from tokenmill.wording import counted
 
 FULL_CACHE_PERCENT = 90
 HALF_CACHE_PERCENT = 50
