@@ -36,6 +36,7 @@ find_package(Threads REQUIRED)
 
 # The compiler may not fuse multiplies and adds by itself: it would do so differently from one tile shape to the
 # next, and a request's result would then depend on its batch.
+# There is no -mtune, because it gains nothing on Zen 3.
 set(options -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
 if(TOKENMILL_SANITIZE)  # see scripts/check-kernels
   list(APPEND options -O1 -g1 -fsanitize=${TOKENMILL_SANITIZE} -fno-sanitize-recover=all)

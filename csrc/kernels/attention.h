@@ -150,6 +150,7 @@ struct SpanAttention {
       const int offset = (slot * layout.padded_dim() + first_dim) * kElementBytes;
       const uint8_t *block = blocks.own[index], *row = block + layout.values_offset() + offset;
       // A byte of the upcoming keys for each byte of these values, so that memory is never idle.
+      // Prefetching more than that gains nothing on Zen 4.
       for (int line = 0; line < kWidth * kLanes * kElementBytes; line += 64)
         __builtin_prefetch(blocks.upcoming[index] + offset + line, 0, 2);
       Floats values[kWidth];

@@ -13,7 +13,8 @@
 
 namespace tokenmill {
 
-constexpr int kStripPanels = 2;  // panels multiplied together; each is its own stream from memory
+// This many panels are multiplied together, each as its own stream from memory. 1 or 4 gain nothing on Zen 4.
+constexpr int kStripPanels = 2;
 constexpr int kStripRows = kStripPanels * kPanelRows;
 constexpr int kSpanTokens = 256;  // attention is split at multiples of this position
 constexpr int kMaxHeadDim = 512;

@@ -12,15 +12,18 @@
 namespace tokenmill::TOKENMILL_ISA {
 
 // Each broadcast input serves this many vectors of rows, and each vector of codes this many tokens.
+// Other shapes gain nothing: 4 x 2 was tried on Zen 3, and 2 x 8 and unrolling twice on Skylake-SP.
 constexpr int kTileVectors = 2, kTileTokens = 4;
 constexpr bool kTileFillsRegisters = kTileVectors * kQuads >= kRegisters;
 
-// How far ahead weights are fetched into L1 (near) and into L2 (far).
+// How far ahead weights are fetched into L1 (near) and into L2 (far). Other ways to prefetch gain nothing on Zen 3.
 #ifdef __AVX512VNNI__
 // Tuned on Zen 4, which decodes 1.4 times as fast for asking L2 first.
+// Fetching 4 or 16 KB ahead, or in several streams, gains nothing there.
 constexpr int kNearBytes = 512, kFarBytes = 8192;
 #else
 // Tuned on Skylake-SP, which decodes 1.1 times as fast from L1 alone as from L2 alone.
+// Fetching through L2, 1 KB ahead or not at all gains nothing there.
 constexpr int kNearBytes = 2048, kFarBytes = 0;
 #endif
 

@@ -11,6 +11,7 @@ from tokenmill.backends.cpu.memory import matrix_bytes, reserve
 from tokenmill.ops.weights import FLOAT_TYPES, Encoding, Weight
 from tokenmill.quant import as_blocks, dequantize
 
+# Weights are read a slice at a time. Calling malloc_trim afterwards gains nothing on Skylake-SP.
 _SLICE_ELEMENTS = 1 << 20
 _MAX_THREADS = 16  # each holds a slice; more would cost memory and only wait for the disk
 

@@ -5,7 +5,13 @@ from dataclasses import dataclass
 
 @dataclass
 class Tuning:
-    """`benchmarks/gpu/run.py --tune NAME=VALUE` tries others. Programs are counted per multiprocessor."""
+    """`benchmarks/gpu/run.py --tune NAME=VALUE` tries others. Programs are counted per multiprocessor.
+
+    If quantised decoding is slow, first try `product_programs`, `product_stages`, and `product_outputs=128` with
+    `product_warps=8`. For quantised steps of 64 to 256 tokens, try `max_unpacking_tokens`. For decoding at long
+    contexts, try `decode_stages=5`, `decode_programs` and `attention_keys`. For prefill, try `prefill_queries` and
+    `prefill_stages`.
+    """
 
     product_outputs: int = 64  # rows of the matrix in a program's tile
     product_warps: int = 4
