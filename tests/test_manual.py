@@ -52,6 +52,12 @@ def test_every_link_leads_somewhere(page):
     assert broken_links(page) == []
 
 
+def test_the_index_lists_every_page():
+    index = ROOT / "docs" / "README.md"
+    listed = {(index.parent / link.partition("#")[0]).resolve() for link in links_in(index.read_text())}
+    assert [page for page in PAGES if page != index and page.resolve() not in listed] == []
+
+
 def test_every_page_that_the_code_names_exists():
     files = [file for folder in CODE_FOLDERS for file in (ROOT / folder).rglob("*") if file.suffix in CODE_SUFFIXES]
     named = {
