@@ -24,7 +24,6 @@ from types import SimpleNamespace
 
 import httpx
 from starlette.responses import JSONResponse
-from starlette.routing import Route
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
@@ -41,7 +40,8 @@ _prompt_numbers = count()
 def serve(mode):
     """`tokenmill serve` with a route that tells its CPU time. No flag turns telemetry off, so "off" replaces it."""
     from tokenmill.cli import main
-    from tokenmill.server import app, monitoring
+    from tokenmill.server import app, routes
+    from tokenmill.server.operation import Operation
 
     seconds_by_thread = {}
 
@@ -51,7 +51,7 @@ def serve(mode):
             seconds_by_thread[thread] = time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
         return JSONResponse(sum(seconds_by_thread.values()))
 
-    monitoring.ROUTES.append(Route("/cpu-seconds", cpu_seconds))
+    routes.OPERATIONS["Benchmark"] = [Operation("GET", "/cpu-seconds", "Get the CPU time", cpu_seconds)]
     if mode == "off":
         app.Telemetry = lambda *_: SimpleNamespace(record=lambda _: None, close=lambda: None)
     main()

@@ -66,3 +66,10 @@ class RequestTimeoutError(RequestError):
 
 class EngineError(RequestError):
     """The fault is ours or the model's, such as logits that are not finite."""
+
+
+class AbortedError(EngineError):
+    """The request was cancelled, or its model was closed, before it had ended."""
+
+    def __init__(self, message: str = "The model was closed before the answer was complete.") -> None:
+        super().__init__(message)

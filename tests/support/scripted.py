@@ -10,6 +10,7 @@ from support.server import PATIENCE_S, Endpoint, wait_for
 from support.telemetry import still_model
 from tokenmill.config.settings import ModelSettings, ServerSettings, Settings
 from tokenmill.errors import EngineError
+from tokenmill.llm.registry import ModelRegistry
 from tokenmill.server.app import close_app, create_app
 from tokenmill.server.lifecycle import run_server
 from tokenmill.server.listener import listen
@@ -20,8 +21,8 @@ from tokenmill.types.timeline import now
 
 
 class ScriptedModel:
-    def __init__(self, settings):
-        self.info = still_model().info
+    def __init__(self, settings, name="mill"):
+        self.info = still_model(name).info
         self.settings = settings
         self.tokenizer = SimpleNamespace(
             encode=lambda text, **_: list(text.encode()),
@@ -55,7 +56,9 @@ def say(request, *texts, finish_reason=None):
     request.timeline.scheduled = request.timeline.scheduled or now()
     for number, text in enumerate(texts, 1):
         request.timeline.tokens.append(now())
-        request.on_output(Output(text, (number,), finish_reason=finish_reason if number == len(texts) else None))
+        request.on_output(
+            Output(text, (number,), (0.0,), finish_reason=finish_reason if number == len(texts) else None)
+        )
 
 
 class ScriptedServer(Endpoint):
@@ -63,7 +66,7 @@ class ScriptedServer(Endpoint):
 
     def __init__(self, model_settings):
         self.model = ScriptedModel(model_settings)
-        self.models = {self.model.info.name: self.model}
+        self.models = ModelRegistry(self.model)
         self.trouble = None  # what health() says
         self.has_failed = False
         self.records = []

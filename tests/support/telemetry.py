@@ -12,6 +12,7 @@ import uvicorn
 
 from support.server import wait_for
 from tokenmill.config.settings import ServerSettings, Settings
+from tokenmill.llm.registry import ModelRegistry
 from tokenmill.server.app import create_app, create_monitor
 from tokenmill.telemetry.timings import RunningTimings
 from tokenmill.telemetry.uplink import Dispatch
@@ -81,11 +82,11 @@ def dispatch(replica, *events, **state):
 
 @contextmanager
 def app_without_engine(*models, port=0, **server_settings):
-    """The real app on a loopback port, over hand-made models. Gives its `url`, `port` and `telemetry`.
+    """The real app on a loopback port, over hand-made models. Gives its `url`, `port`, `models` and `telemetry`.
 
     Without models it is a cluster's monitor.
     """
-    host = SimpleNamespace(models={model.info.name: model for model in models})
+    host = SimpleNamespace(models=ModelRegistry(*models))
     settings = Settings(models=(), server=ServerSettings(**server_settings))
     app = create_app(host, settings) if models else create_monitor(settings)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
@@ -95,7 +96,7 @@ def app_without_engine(*models, port=0, **server_settings):
         thread.start()
         try:
             wait_for(lambda: server.started, "the app to start")
-            yield SimpleNamespace(url=f"http://127.0.0.1:{port}", port=port, telemetry=telemetry)
+            yield SimpleNamespace(url=f"http://127.0.0.1:{port}", port=port, models=host.models, telemetry=telemetry)
         finally:
             server.should_exit = True
             thread.join()

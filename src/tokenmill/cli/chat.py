@@ -11,10 +11,10 @@ from tokenmill.cli import output, terminal
 from tokenmill.cli.options import MODEL_FLAGS, MODEL_HELP, Flags, with_flags
 from tokenmill.config.encodings import UTF_8
 from tokenmill.errors import ModelError, RequestError
-from tokenmill.llm.params import SamplingOptions
+from tokenmill.llm.params import SamplingOptions, sampling_params
 
 if TYPE_CHECKING:
-    from tokenmill.llm.call import Call
+    from tokenmill.llm.events import Event
     from tokenmill.llm.served import ServedModel
     from tokenmill.types.request import Prompt
 
@@ -80,10 +80,13 @@ class _Conversation:
         self._history = []
         output.note("The conversation is forgotten.")
 
-    def reply_to(self, text: str) -> "Call":
+    def reply_to(self, text: str) -> "Event":
         """A message that fails leaves the history as it was."""
+        from tokenmill.llm.request import Request
+
         messages, prompt = self._fit([*self._history, {"role": "user", "content": text}])
-        answer = terminal.answer(self._model, prompt, self._options, output.write)
+        request = Request(self._model, [prompt], sampling_params(self._options, self._model))
+        answer = terminal.answer(request, output.write)
         print(flush=True)
         if dropped := len(self._history) + 1 - len(messages):
             output.note(f"To fit the context of {self._context} tokens, the {dropped} oldest messages were dropped.")

@@ -11,6 +11,7 @@ from tokenmill.cli.entry import EXIT_INTERRUPTED
 from tokenmill.cli.options import MODEL_FLAGS, MODEL_HELP, Flags, is_ini, with_flags
 from tokenmill.config.encodings import UTF_8
 from tokenmill.errors import InvalidRequestError, SettingsError
+from tokenmill.llm.params import sampling_params
 
 if TYPE_CHECKING:
     from tokenmill.llm.served import ServedModel
@@ -65,17 +66,18 @@ def generate(
     text = _read_prompt(prompt)
     with terminal.loaded_model(flags.settings([model])) as served:
         from tokenmill.llm import prompts
+        from tokenmill.llm.request import Request
 
         if served.info.task == "fill-mask":
             _fill_masks(served, text, top_k, as_json=as_json)
             return
-        encoded = (
-            prompts.from_messages(served, [{"role": "user", "content": text}])
-            if chat
-            else prompts.from_text(served, text)
-        )
-        answer = terminal.answer(served, encoded, options, (lambda _: None) if as_json else output.write)
-        print(json.dumps({"model": served.info.name} | terminal.answer_document(answer)) if as_json else "")
+        if chat:
+            encoded = prompts.from_messages(served, [{"role": "user", "content": text}])
+        else:
+            encoded = prompts.from_text(served, text)
+        request = Request(served, [encoded], sampling_params(options, served))
+        answer = terminal.answer(request, (lambda _: None) if as_json else output.write)
+        print(json.dumps({"model": served.info.name} | terminal.answer_document(request, answer)) if as_json else "")
     if not answer.finish_reason:
         raise typer.Exit(EXIT_INTERRUPTED)
 

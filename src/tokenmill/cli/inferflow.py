@@ -23,7 +23,7 @@ from tokenmill.types.sampling import SamplingParams
 from tokenmill.types.timeline import now
 
 if TYPE_CHECKING:
-    from tokenmill.llm.call import Call
+    from tokenmill.llm.request import Request
     from tokenmill.llm.served import ServedModel
     from tokenmill.text import Tokenizer
 
@@ -87,14 +87,15 @@ def run_queries(path: str | Path, flags: Flags, *, as_json: bool = False) -> Non
             return
         started = now()
         answers: list[dict[str, Any]] = []
-        for query, call in zip(ini.queries, list(_submit(model, ini)), strict=True):
+        for query, request in zip(ini.queries, list(_submit(model, ini)), strict=True):
             if not as_json:
                 output.note(f"Query {len(answers) + 1}: {query.text}{query.res_prefix}")
-                for piece in call.pieces():
-                    output.write(piece)
+            answer = terminal.answer(request, (lambda _: None) if as_json else output.write)
+            if not answer.finish_reason:
+                raise KeyboardInterrupt
+            if not as_json:
                 output.write("\n")
-            call.complete()
-            answers.append(terminal.answer_document(call))
+            answers.append(terminal.answer_document(request, answer))
         _report(answers, now() - started, as_json=as_json)
 
 
@@ -121,17 +122,18 @@ def _naming_query(number: int) -> Iterator[None]:
         raise InvalidRequestError(f"query{number}: {error}") from None
 
 
-def _submit(model: "ServedModel", ini: InferenceIni) -> Iterator["Call"]:
+def _submit(model: "ServedModel", ini: InferenceIni) -> Iterator["Request"]:
     from tokenmill.llm import prompts
-    from tokenmill.llm.call import Call
+    from tokenmill.llm.request import Request
 
     params = SamplingParams(
         max_tokens=ini.max_tokens, temperature=ini.temperature, seed=ini.seed, strategy=model.settings.strategy
     )
     for number, query in enumerate(ini.queries, start=1):
         with _naming_query(number):
-            call = Call(model, prompts.from_query(model, query), params)
-        yield call
+            request = Request(model, [prompts.from_query(model, query)], params)
+            request.submit()
+        yield request
 
 
 def _report(answers: list[dict[str, Any]], seconds: float, *, as_json: bool) -> None:

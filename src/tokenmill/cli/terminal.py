@@ -15,9 +15,9 @@ from tokenmill.llm.params import SamplingOptions, sampling_params
 from tokenmill.types.predictions import MaskCandidate
 
 if TYPE_CHECKING:
-    from tokenmill.llm.call import Call
+    from tokenmill.llm.events import Event
+    from tokenmill.llm.request import Request
     from tokenmill.llm.served import ServedModel
-    from tokenmill.types.request import Prompt
 
 
 def _sampling(name: str, metavar: str, text: str) -> Any:
@@ -63,27 +63,29 @@ def loaded_model(settings: Settings) -> Iterator["ServedModel"]:
         yield model
 
 
-def answer(model: "ServedModel", prompt: "Prompt", options: SamplingOptions, show: Callable[[str], None]) -> "Call":
-    """Shows the text piece by piece. Ctrl-C ends the answer early, and leaves it without a finish reason."""
-    from tokenmill.llm.call import Call
+def answer(request: "Request", show: Callable[[str], None]) -> "Event":
+    """Shows the text piece by piece, and gives the whole answer. After Ctrl-C, that has no finish reason."""
+    from tokenmill.llm.events import joined
 
-    call = Call(model, prompt, sampling_params(options, model))
-    with suppress(KeyboardInterrupt):
-        for piece in call.pieces():
-            show(piece)
-    call.cancel()
-    return call
+    events = []
+    request.submit()
+    with suppress(KeyboardInterrupt), closing(request.events()) as arriving:
+        for event in arriving:
+            events.append(event)
+            if text := event.text:
+                show(text)
+    return joined(events)
 
 
-def answer_document(call: "Call") -> dict[str, Any]:
-    from tokenmill.server.timings import timings, usage
+def answer_document(request: "Request", answer: "Event") -> dict[str, Any]:
+    from tokenmill.server.wire.usage import timings, usage
 
     return {
-        "text": call.text,
-        "token_ids": call.token_ids,
-        "finish_reason": call.finish_reason or "abort",
-        "usage": usage(call.request),
-        "timings": timings(call.request),
+        "text": answer.text,
+        "token_ids": answer.token_ids,
+        "finish_reason": answer.finish_reason or "abort",
+        "usage": usage(request),
+        "timings": timings(request),
     }
 
 

@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self, Unpack, overload
@@ -13,20 +14,19 @@ from numpy.typing import NDArray
 from tokenmill.config.settings import ModelSettings, Settings
 from tokenmill.errors import EngineError, InvalidRequestError
 from tokenmill.llm import prompts
-from tokenmill.llm.call import Call
 from tokenmill.llm.checks import check_token_ids
-from tokenmill.llm.conversation import Conversation, constraint_maker
+from tokenmill.llm.conversation import Conversation
 from tokenmill.llm.encoder_tasks import DEFAULT_CANDIDATES, rank
 from tokenmill.llm.host import ModelHost
 from tokenmill.llm.options import ChatOptions, GenerateOptions, split_options
 from tokenmill.llm.params import sampling_params
+from tokenmill.llm.request import Request
 from tokenmill.llm.served import ServedModel
-from tokenmill.text.structure.answer_format import AnswerFormat
 from tokenmill.text.structure.tools import parse_tools
 from tokenmill.types.completion import Completion
 from tokenmill.types.predictions import MaskCandidate, RankedDocument
 from tokenmill.types.strategy import Strategy
-from tokenmill.types.timeline import Timeline
+from tokenmill.types.timeline import now
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -90,7 +90,7 @@ class LLM:
             ignore_generation_config=ignore_generation_config,
         )
         host = ModelHost(Settings(models=(settings,), threads=threads, devices=devices))
-        self._loaded = list(host.models.values())  # emptied by close(), which frees the weights
+        self._models = host.models
         self._close = weakref.finalize(self, host.close)
 
     @overload
@@ -100,26 +100,21 @@ class LLM:
     def generate(self, prompt: Any, **options: Unpack[GenerateOptions]) -> Completion | list[Completion]:
         """Continue a text or a list of token ids. A list of prompts runs as one batch and gives a list."""
         is_single = _is_single(prompt)
-        calls: list[Call] = []
-        try:
-            calls += self._start([prompt] if is_single else prompt, options)  # keeps those before a refusal
-            completions = [call.complete() for call in calls]
-        finally:
-            for call in calls:
-                call.cancel()
+        request = self._text_request([prompt] if is_single else prompt, options)
+        completions = request.completions() if request.num_choices else []
         return completions[0] if is_single else completions
 
     def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Completion:
         """Answer a conversation, given as `{"role": ..., "content": ...}` messages."""
-        return self._start_chat(messages, options).complete()
+        return self._chat_request(messages, options).completions()[0]
 
     def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Iterator[str]:
         """Like `generate` for one prompt, giving the text piece by piece. Leaving the loop stops the work."""
-        yield from next(self._start([prompt], options)).pieces()
+        yield from _pieces(self._text_request([prompt], options))
 
     def stream_chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Iterator[str]:
         """Like `chat`, giving the text piece by piece. Reasoning and tool calls are left out."""
-        yield from self._start_chat(messages, options).pieces()
+        yield from _pieces(self._chat_request(messages, options))
 
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The ids that `generate` makes of a text."""
@@ -164,7 +159,8 @@ class LLM:
     def close(self) -> None:
         """Stop the engine and free the model's memory. This also happens when the object is collected."""
         self._close()
-        self._loaded.clear()
+        for name in self._models:  # The registry holds the last reference to the weights.
+            self._models.remove(name)
 
     def __enter__(self) -> Self:
         return self
@@ -174,36 +170,42 @@ class LLM:
 
     @property
     def _model(self) -> ServedModel:
-        if not self._loaded:
-            raise EngineError("The model has been closed.")
-        return self._loaded[0]
+        for model in self._models.values():
+            return model
+        raise EngineError("The model has been closed.")
 
-    def _start(self, texts: Iterable[Prompt], options: GenerateOptions) -> Iterator[Call]:
-        model, (sampling, output_constraint) = self._model, split_options(options, GenerateOptions)
-        params, answer_format = sampling_params(sampling, model), AnswerFormat(model.tokenizer, output_constraint)
-        new_constraint, group = None, object()
-        for text in texts:
-            timeline, prompt = Timeline(), prompts.from_text(model, _text_or_ids(text, "prompt"))
-            new_constraint = new_constraint or constraint_maker(model, prompt, answer_format, params)
-            yield Call(
-                model, prompt, params, timeline, answer_format=answer_format, constraint=new_constraint(), group=group
-            )
+    def _text_request(self, texts: Iterable[Prompt], options: GenerateOptions) -> Request:
+        started, model = now(), self._model
+        sampling, output_constraint = split_options(options, GenerateOptions)
+        params = sampling_params(sampling, model)
+        encoded = [prompts.from_text(model, _text_or_ids(text, "prompt")) for text in texts]
+        request = Request(model, encoded, params, output_constraint=output_constraint)
+        request.timeline.started = request.timeline.received = started  # Tokenising counts as validation.
+        # The engine is this program's own, so the whole list goes in, and no place stays empty until this thread wakes.
+        request.max_in_engine = len(encoded)
+        return request
 
-    def _start_chat(self, messages: Messages, options: ChatOptions) -> Call:
-        timeline, model, (sampling, output_constraint) = Timeline(), self._model, split_options(options, ChatOptions)
+    def _chat_request(self, messages: Messages, options: ChatOptions) -> Request:
+        model = self._model
+        sampling, output_constraint = split_options(options, ChatOptions)
         params = sampling_params(sampling, model)
         parallel = options.get("parallel_tool_calls") is not False
         tools = parse_tools(options.get("tools"), options.get("tool_choice"), parallel=parallel)
-        variables, continues = options.get("chat_template_kwargs") or {}, bool(options.get("continue_final_message"))
-        conversation = Conversation(_checked(messages), tools, output_constraint, variables, continues)
-        prompt, answer_format = conversation.encode(model)
-        constraint = constraint_maker(model, prompt, answer_format, params)()
-        return Call(model, prompt, params, timeline, answer_format=answer_format, constraint=constraint)
+        variables = options.get("chat_template_kwargs") or {}
+        continues = bool(options.get("continue_final_message"))
+        return Request(model, Conversation(_checked(messages), tools, output_constraint, variables, continues), params)
 
 
 def served_model(llm: LLM) -> ServedModel:
     """For the rest of the Python API, which builds on a loaded model."""
     return llm._model
+
+
+def _pieces(request: Request) -> Iterator[str]:
+    with closing(request.events()) as events:
+        for event in events:
+            if text := event.text:
+                yield text
 
 
 def _is_list(value: object) -> bool:

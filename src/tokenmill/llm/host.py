@@ -17,6 +17,7 @@ from tokenmill.engine.loop import Engine
 from tokenmill.engine.speculation import DraftModel
 from tokenmill.errors import ModelError, SettingsError
 from tokenmill.llm.encoder_tasks import EncoderTasks
+from tokenmill.llm.registry import ModelRegistry
 from tokenmill.llm.served import ServedModel
 from tokenmill.ops.backend import BLOCK_TOKENS
 from tokenmill.runner.blueprint import Blueprint
@@ -41,7 +42,7 @@ class ModelHost:
         self._gpu_cap_gib = settings.models[0].device_memory_gib if blueprints else None
         self._hardware, self._engine = Hardware(settings.threads), Engine([])
         try:
-            self.models = {model.info.name: model for model in self._serve(blueprints, wait_for_quiet)}
+            self.models = ModelRegistry(*self._serve(blueprints, wait_for_quiet))
         except BaseException:
             self.close()
             raise

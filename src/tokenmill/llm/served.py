@@ -1,27 +1,24 @@
 """One loaded model, as the server and the Python API use it."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
-from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from tokenmill.config.settings import ModelSettings
 from tokenmill.engine.base import BaseBatcher
 from tokenmill.engine.encoder_batcher import EncoderWork
 from tokenmill.engine.generation import Generation
-from tokenmill.errors import EngineError, InvalidRequestError
+from tokenmill.errors import InvalidRequestError
 from tokenmill.llm.checks import check_token_ids, require_task
 from tokenmill.llm.encoder_tasks import EncoderTasks
+from tokenmill.llm.request import EncoderRequest
 from tokenmill.ops.backend import BLOCK_TOKENS
 from tokenmill.scheduler.sequence import Sequence, blocks_for
 from tokenmill.text import Tokenizer
 from tokenmill.types.observation import EngineSnapshot, ModelInfo, Task
-from tokenmill.types.request import AnyRequest, EncoderRequest, EncoderTask, Output, Request
+from tokenmill.types.request import AnyRequest, EncoderTask, Request
 
 T = TypeVar("T")
-
-_CHECK_EVERY_S = 0.1
 
 
 @dataclass(frozen=True)
@@ -62,23 +59,13 @@ class ServedModel:
             self._check_source(request)
         self._check_length(request)
 
-    def run(self, task: EncoderTask[T], check_wanted: Callable[[], None] = lambda: None) -> list[T]:
-        """Submits, and waits for the results. If `check_wanted` raises meanwhile, the task is cancelled."""
+    def run(self, task: EncoderTask[T], check_wanted: Callable[[], None] | None = None) -> list[T]:
+        """Runs an encoder's task and waits for its results. If `check_wanted` raises meanwhile, it is cancelled."""
         if not task.inputs:
             return []
-        arrivals: SimpleQueue[Output] = SimpleQueue()
-        request = EncoderRequest(task, arrivals.put)
-        self.submit(request)
-        output = None
-        try:
-            while output is None:
-                check_wanted()
-                with suppress(Empty):
-                    output = arrivals.get(timeout=_CHECK_EVERY_S)
-        finally:  # on Ctrl-C too
-            self.cancel(request)
-        if output.finish_reason != "stop":
-            raise output.error or EngineError("The model was closed before the answer was complete.")
+        request = EncoderRequest(self, task)
+        for _ in request.events(check_wanted):
+            pass
         return request.results
 
     def cancel(self, request: AnyRequest) -> None:

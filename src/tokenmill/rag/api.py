@@ -12,11 +12,12 @@ from typing import Any, Literal, Self, TypedDict, Unpack, cast
 from tokenmill.config.settings import ModelSettings, RetrievalSettings, Settings
 from tokenmill.errors import InvalidRequestError
 from tokenmill.llm.api import LLM, served_model
-from tokenmill.llm.call import Call
 from tokenmill.llm.host import ModelHost
 from tokenmill.llm.params import SamplingOptions, sampling_params
+from tokenmill.llm.request import Request
 from tokenmill.llm.served import ServedModel
 from tokenmill.rag.answering.grounding import Grounding
+from tokenmill.rag.answering.prompt import PlainConversation
 from tokenmill.rag.answering.question import DEFAULT_ANSWER_TOKENS, Message, Question
 from tokenmill.rag.answering.sources import every_document
 from tokenmill.rag.answering.stopwatch import Stopwatch
@@ -159,10 +160,11 @@ class DocumentStore:
         if all(options.get(name) is None for name in RANDOMNESS_FIELDS):
             options["temperature"] = 0
         params = sampling_params(cast(SamplingOptions, options), model)
-        grounding = Grounding(self._library, model, question, params.max_tokens, stopwatch)
-        params = replace(params, max_tokens=params.max_tokens or DEFAULT_ANSWER_TOKENS)
-        call = Call(model, grounding.layout.prompt(grounding.shown), params)
-        completion = call.complete()
+        limited = replace(params, max_tokens=params.max_tokens or DEFAULT_ANSWER_TOKENS)
+        request = Request(model, PlainConversation(question.messages), limited)
+        grounding = Grounding(request, question, params.max_tokens, stopwatch)
+        grounding.apply(self._library)
+        (completion,) = request.completions()
         return Answer(
             text=completion.text,
             passages=grounding.used,
@@ -170,7 +172,7 @@ class DocumentStore:
             finish_reason="length" if completion.finish_reason == "length" else "stop",
             prompt_tokens=completion.prompt_tokens,
             cached_tokens=completion.cached_tokens,
-            timings=dict.fromkeys(RETRIEVAL_TIMINGS, 0.0) | stopwatch.finish(call.request.timeline),
+            timings=dict.fromkeys(RETRIEVAL_TIMINGS, 0.0) | stopwatch.finish(request.timeline),
         )
 
 

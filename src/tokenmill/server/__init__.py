@@ -1,5 +1,8 @@
-"""The HTTP server: routes and wire formats, one package per protocol. Internal; only the routes are public.
+"""The HTTP server. It is internal; only the routes are public.
 
-`exchange` runs the life of a generation request for every protocol, and `dialect` is what a protocol supplies to it.
-The app's state holds `host`, `settings`, `telemetry` and `traffic`.
+`routes` lists every operation. `http_request` runs a request to a model from its first byte to its record, and
+`dialect` is what a protocol supplies for that. Each folder in `protocols` only translates, and `wire` holds the formats
+that several of them share.
+
+The app's state holds `host`, `settings`, `operations`, `retrieval`, `telemetry` and `traffic`.
 """

@@ -4,38 +4,38 @@ import ipaddress
 from hmac import compare_digest
 from urllib.parse import urlsplit
 
-from starlette.requests import Request
+from starlette.requests import Request as RawRequest
 
 from tokenmill.config.settings import ServerSettings
 from tokenmill.server.failures import HttpError
 
 
-async def require_key(request: Request) -> None:
+async def require_key(raw: RawRequest) -> None:
     """For every route but /health and the dashboard's static files. The admin key counts as an API key."""
-    settings = _settings(request)
-    if settings.api_key and not _presents(request, *settings.api_keys, *settings.admin_keys):
+    settings = _settings(raw)
+    if settings.api_key and not _presents(raw, *settings.api_keys, *settings.admin_keys):
         raise _unauthorised("API key")
 
 
-async def require_admin(request: Request) -> None:
+async def require_admin(raw: RawRequest) -> None:
     """For changing documents and seeing single requests: the strongest key there is, or with none a local client."""
-    settings = _settings(request)
+    settings = _settings(raw)
     if not settings.admin_key:
-        require_reader(request)
-    elif not _presents(request, *settings.admin_keys):
-        if _presents(request, *settings.api_keys):
+        require_reader(raw)
+    elif not _presents(raw, *settings.admin_keys):
+        if _presents(raw, *settings.api_keys):
             raise HttpError(403, "admin_key_required", "This needs the admin key, not the API key.")
         raise _unauthorised("admin key")
 
 
-def require_reader(request: Request) -> None:
+def require_reader(raw: RawRequest) -> None:
     """For reading documents: either key, or a local client if there is no API key. Any thread may call it."""
-    settings = _settings(request)
-    if _presents(request, *settings.api_keys, *settings.admin_keys):
+    settings = _settings(raw)
+    if _presents(raw, *settings.api_keys, *settings.admin_keys):
         return
     if settings.api_key:
         raise _unauthorised("API key")
-    if not _is_local(request):
+    if not _is_local(raw):
         message = "Without a key, this answers only on the server's own machine. See --api-key and --admin-key."
         raise HttpError(403, "local_clients_only", message)
 
@@ -48,8 +48,8 @@ def is_loopback(host: str | None) -> bool:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-def _settings(request: Request) -> ServerSettings:
-    settings: ServerSettings = request.app.state.settings.server
+def _settings(raw: RawRequest) -> ServerSettings:
+    settings: ServerSettings = raw.app.state.settings.server
     return settings
 
 
@@ -58,18 +58,18 @@ def _unauthorised(key_name: str) -> HttpError:
     return HttpError(401, "invalid_api_key", message)
 
 
-def _presents(request: Request, *keys: str) -> bool:
-    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+def _presents(raw: RawRequest, *keys: str) -> bool:
+    scheme, _, token = raw.headers.get("authorization", "").partition(" ")
     offered = token.strip().encode("latin-1")
     return scheme.lower() == "bearer" and any(compare_digest(offered, key.encode()) for key in keys)
 
 
-def _is_local(request: Request) -> bool:
+def _is_local(raw: RawRequest) -> bool:
     """A web page can make the user's browser call loopback; then Host or Origin names the page's site."""
-    host, origin = request.headers.get("host", ""), request.headers.get("origin")
+    host, origin = raw.headers.get("host", ""), raw.headers.get("origin")
     try:
         host_name = urlsplit(f"//{host}").hostname
     except ValueError:
         return False
-    from_loopback = request.client is not None and is_loopback(request.client.host)
+    from_loopback = raw.client is not None and is_loopback(raw.client.host)
     return from_loopback and is_loopback(host_name) and origin in (None, f"http://{host}", f"https://{host}")

@@ -1,21 +1,21 @@
 """Puts the routes together."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as RawRequest
 from starlette.responses import Response
-from starlette.routing import BaseRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenmill.config.settings import Settings
-from tokenmill.errors import RequestError
-from tokenmill.server import encoders, health, inferflow, monitoring, openai, openapi, retrieval
 from tokenmill.server.body import BodyBudget
-from tokenmill.server.exchange import CLIENT_LEFT_STATUS
-from tokenmill.server.failures import HttpError, as_http_error, error_response
+from tokenmill.server.failures import CLIENT_LEFT_STATUS, HttpError, as_http_error, error_response
+from tokenmill.server.operation import Operation, routes_of
+from tokenmill.server.retrieval.service import Retrieval
+from tokenmill.server.routes import MONITOR_OPERATIONS, OPERATIONS
 from tokenmill.server.traffic import Traffic
 from tokenmill.telemetry import Telemetry
 from tokenmill.telemetry.uplink import Uplink
@@ -27,18 +27,21 @@ if TYPE_CHECKING:
 
 def create_app(host: "ModelHost", settings: Settings, uplink: Uplink | None = None) -> Starlette:
     """Starts the app's telemetry, which `close_app` ends. A replica reports through its `uplink` instead."""
-    parts = (openai, encoders, retrieval, inferflow, health, openapi, *([] if uplink else [monitoring]))
-    app = _new_app([route for part in parts for route in part.ROUTES], settings)
+    operations = [operation for group in OPERATIONS.values() for operation in group]
+    if uplink:
+        operations = [operation for operation in operations if operation not in MONITOR_OPERATIONS]
+    app = _new_app(operations, settings)
     app.state.host = host
-    app.state.retrieval = retrieval.Retrieval(host, settings)  # first: it may refuse, and nothing needs closing yet
+    app.state.operations = OPERATIONS
+    app.state.retrieval = Retrieval(host, settings)  # This may refuse, so it comes while nothing needs closing yet.
     app.state.traffic = Traffic(settings.server.worker_threads)
-    app.state.telemetry = uplink or Telemetry(list(host.models.values()), settings.server)
+    app.state.telemetry = uplink or Telemetry(host.models.values(), settings.server)
     return app
 
 
 def create_monitor(settings: Settings) -> Starlette:
-    """A cluster's monitoring routes. The caller feeds `state.telemetry` with the replicas' dispatches, and ends it."""
-    app = _new_app(monitoring.ROUTES, settings)
+    """Serves a cluster's monitoring routes. The caller feeds `state.telemetry` with dispatches, and closes it."""
+    app = _new_app(MONITOR_OPERATIONS, settings)
     app.state.telemetry = Telemetry([], settings.server)
     return app
 
@@ -49,12 +52,12 @@ def close_app(app: Starlette) -> None:
     app.state.telemetry.close()
 
 
-def _new_app(routes: Sequence[BaseRoute], settings: Settings) -> Starlette:
-    app = Starlette(routes=routes)
+def _new_app(operations: Iterable[Operation], settings: Settings) -> Starlette:
+    app = Starlette(routes=routes_of(operations))
     app.router.redirect_slashes = False
     app.add_middleware(BodyBudget)
     app.add_middleware(_Arrival)
-    for kind in (HttpError, RequestError, HTTPException, ClientDisconnect, Exception):
+    for kind in (HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _answer_error)
     app.state.settings = settings
     return app
@@ -73,13 +76,13 @@ class _Arrival:
         await self._app(scope, receive, send)
 
 
-async def _answer_error(request: Request, error: Exception) -> Response:
-    """Every error gets OpenAI's shape, the framework's own included."""
+async def _answer_error(raw: RawRequest, error: Exception) -> Response:
+    """Gives OpenAI's shape to the errors that no operation has answered: the framework's, and our own faults."""
     if isinstance(error, ClientDisconnect):
         return Response(status_code=CLIENT_LEFT_STATUS)
     if isinstance(error, HTTPException):
         code = {404: "route_not_found", 405: "method_not_allowed"}.get(error.status_code, "invalid_request")
-        message = f"{error.detail}: {request.method} {request.scope['path']}"
+        message = f"{error.detail}: {raw.method} {raw.scope['path']}"
         response = error_response(HttpError(error.status_code, code, message))
         response.headers.update(error.headers or {})
         return response

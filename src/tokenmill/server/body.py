@@ -5,7 +5,7 @@ import codecs
 from typing import Any
 
 from pydantic_core import from_json
-from starlette.requests import Request
+from starlette.requests import Request as RawRequest
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenmill.errors import InvalidRequestError
@@ -18,15 +18,15 @@ MAX_HELD_BYTES = 512 * 2**20  # the bodies of all unfinished requests together
 SMALL_BODY_BYTES = 64 * 2**10  # accepted whatever others hold, so that large requests cannot lock out ordinary ones
 
 
-async def read_body(request: Request, max_bytes: int = MAX_BODY_BYTES) -> bytes:
+async def read_body(raw: RawRequest, max_bytes: int = MAX_BODY_BYTES) -> bytes:
     """Raises HttpError, or Starlette's ClientDisconnect."""
-    _check_size(int(request.headers.get("content-length", 0)), max_bytes)
+    _check_size(int(raw.headers.get("content-length", 0)), max_bytes)
     body = bytearray()
     clock = asyncio.get_running_loop().time
     started = clock()
     try:
         async with asyncio.timeout(BODY_TIMEOUT_S) as limit:
-            async for piece in request.stream():
+            async for piece in raw.stream():
                 body += piece
                 _check_size(len(body), max_bytes)
                 limit.reschedule(min(clock(), started + len(body) / MIN_BYTES_PER_S) + BODY_TIMEOUT_S)

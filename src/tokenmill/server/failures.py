@@ -4,8 +4,11 @@ import json
 from dataclasses import dataclass
 
 from starlette.responses import Response
+from typing_extensions import TypedDict
 
-from tokenmill.errors import ErrorClass, InvalidRequestError, RequestError
+from tokenmill.errors import AbortedError, ErrorClass, InvalidRequestError, RequestError
+
+CLIENT_LEFT_STATUS = 499  # This is nginx's convention. It is recorded, but never sent.
 
 _BY_CLASS: dict[ErrorClass, tuple[int, str]] = {
     "validation": (400, "invalid_request"),
@@ -20,7 +23,7 @@ _OPENAI_TYPES: dict[ErrorClass, str] = {
     "internal": "server_error",
 }
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-_MAX_MESSAGE_CHARS = 4000  # a message may quote the request, which may be megabytes long
+_MAX_MESSAGE_CHARS = 4000  # A message may quote the request, which may be megabytes long.
 
 
 @dataclass(eq=False)
@@ -34,6 +37,17 @@ class HttpError(Exception):
     param: str | None = None
 
 
+class ErrorDetails(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class ErrorReply(TypedDict):
+    error: ErrorDetails
+
+
 def shutting_down() -> HttpError:
     return HttpError(503, "shutting_down", "The server is shutting down. Send the request again elsewhere.", "overload")
 
@@ -41,6 +55,8 @@ def shutting_down() -> HttpError:
 def as_http_error(error: Exception) -> HttpError:
     if isinstance(error, HttpError):
         return error
+    if isinstance(error, AbortedError):  # A client that has not left can hear of only this one cause.
+        return shutting_down()
     if not isinstance(error, RequestError):
         return HttpError(*_BY_CLASS["internal"], "The server failed on this request; its log says why.", "internal")
     status, code = _BY_CLASS[error.error_class]
@@ -49,14 +65,18 @@ def as_http_error(error: Exception) -> HttpError:
     return HttpError(status, code, str(error), error.error_class)
 
 
-def error_json(error: HttpError) -> bytes:
-    body = {
+def error_reply(error: HttpError) -> ErrorReply:
+    details: ErrorDetails = {
         "message": error.message[:_MAX_MESSAGE_CHARS],
         "type": _OPENAI_TYPES[error.error_class],
         "param": error.param,
         "code": error.code,
     }
-    return json.dumps({"error": body}).encode()
+    return {"error": details}
+
+
+def error_json(error: HttpError) -> bytes:
+    return json.dumps(error_reply(error)).encode()
 
 
 def error_response(error: HttpError) -> Response:

@@ -1,20 +1,25 @@
-"""/health: 200 while the server can take work, even if it is full or idle."""
+"""`/health` answers 200 while the server can take work, even if it is full or idle."""
 
-from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
+from typing import Literal
+
+from starlette.requests import Request as RawRequest
+from typing_extensions import TypedDict
 
 from tokenmill.server.failures import HttpError, shutting_down
+from tokenmill.server.operation import Operation
+from tokenmill.server.replies import JsonReply
 
 
-async def health(request: Request) -> Response:
-    if reason := request.app.state.host.health():
+class Health(TypedDict):
+    status: Literal["ok"]
+
+
+async def health(raw: RawRequest) -> JsonReply[Health]:
+    if reason := raw.app.state.host.health():
         raise HttpError(503, "unhealthy", reason, "internal")
-    if request.app.state.traffic.draining:
+    if raw.app.state.traffic.draining:
         raise shutting_down()
-    return JSONResponse({"status": "ok"})
+    return JsonReply({"status": "ok"})
 
 
-ROUTES = [
-    Route("/health", health),
-]
+OPERATIONS = [Operation("GET", "/health", "Check that the server can take work", health, "open")]

@@ -1,4 +1,4 @@
-"""`/metrics`, `/stats` and what lies under it, and the dashboard that shows them."""
+"""`/metrics`, `/stats` and what lies under it."""
 
 import asyncio
 import json
@@ -9,14 +9,12 @@ from datetime import UTC, datetime
 from typing import TypeVar
 
 from starlette.concurrency import run_in_threadpool
-from starlette.requests import Request
+from starlette.requests import Request as RawRequest
 from starlette.responses import Response
-from starlette.routing import Route
 
 from tokenmill.errors import ERROR_CLASSES, InvalidRequestError
-from tokenmill.server import dashboard
-from tokenmill.server.access import require_admin, require_key
 from tokenmill.server.failures import HttpError
+from tokenmill.server.operation import STRING, Operation, Schema
 from tokenmill.telemetry.documents import Document
 from tokenmill.telemetry.lookup import ORDERS, SHORT_ID_CHARS
 from tokenmill.telemetry.reports import DEFAULT_WINDOW_S, Reports, Scope
@@ -25,9 +23,20 @@ MAX_WINDOW_S = 3650 * 86_400
 MAX_LIMIT = 1000
 DEFAULT_LIMIT = 50
 
-_SCOPE_PARAMETERS = ("model_name", "replica", "window", "until")
-_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"  # every version of Prometheus reads it, colons included
 OUTCOMES = ("ok", "client_left", *ERROR_CLASSES)
+
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"  # Every version of Prometheus reads it, colons included.
+_SCOPE: dict[str, Schema] = {
+    "model_name": STRING,
+    "replica": STRING,
+    "window": {"type": "number", "exclusiveMinimum": 0, "maximum": MAX_WINDOW_S},
+    "until": {"anyOf": [{"type": "number"}, {"type": "string", "format": "date-time"}]},
+}
+_SELECTION: dict[str, Schema] = {
+    "order": {"enum": list(ORDERS)},
+    "outcome": {"enum": list(OUTCOMES)},
+    "limit": {"type": "integer", "minimum": 1, "maximum": MAX_LIMIT},
+}
 _Choice = TypeVar("_Choice", bound=str)
 
 # One thread, so that no number of open dashboards can take more than one core, or the threads that requests need.
@@ -39,38 +48,32 @@ def is_monitoring(path: str) -> bool:
     return path.removeprefix("/").partition("/")[0] in ("metrics", "stats", "dashboard")
 
 
-async def metrics(request: Request) -> Response:
-    await require_key(request)
-    text = await run_in_threadpool(request.app.state.telemetry.metrics, request.query_params.get("replica") or None)
+async def metrics(raw: RawRequest) -> Response:
+    text = await run_in_threadpool(raw.app.state.telemetry.metrics, raw.query_params.get("replica") or None)
     return Response(text, media_type=_METRICS_TYPE)
 
 
-async def stats(request: Request) -> Response:
-    await require_key(request)
-    scope = _scope(request)
-    return await _answer(request, lambda reports: reports.stats(scope))
+async def stats(raw: RawRequest) -> Response:
+    scope = _scope(raw)
+    return await _answer(raw, lambda reports: reports.stats(scope))
 
 
-async def series(request: Request) -> Response:
-    await require_key(request)
-    scope = _scope(request)
-    return await _answer(request, lambda reports: reports.series(scope))
+async def series(raw: RawRequest) -> Response:
+    scope = _scope(raw)
+    return await _answer(raw, lambda reports: reports.series(scope))
 
 
-async def list_requests(request: Request) -> Response:
-    await require_admin(request)
-    scope = _scope(request, "order", "outcome", "limit")
-    order = _choice(request, "order", ORDERS) or "recent"
-    outcome = _choice(request, "outcome", OUTCOMES)
-    limit = _limit(request)
-    return await _answer(request, lambda reports: reports.requests(scope, order, outcome, limit))
+async def list_requests(raw: RawRequest) -> Response:
+    scope = _scope(raw, *_SELECTION)
+    order = _choice(raw, "order", ORDERS) or "recent"
+    outcome = _choice(raw, "outcome", OUTCOMES)
+    limit = _limit(raw)
+    return await _answer(raw, lambda reports: reports.requests(scope, order, outcome, limit))
 
 
-async def one_request(request: Request) -> Response:
-    await require_admin(request)
-
+async def one_request(raw: RawRequest) -> Response:
     def find(reports: Reports) -> Document:
-        if found := reports.request(request.path_params["request_id"]):
+        if found := reports.request(raw.path_params["request_id"]):
             return found
         message = (
             f"No request has this id. Give all of it, or its last {SHORT_ID_CHARS} characters or more. "
@@ -78,17 +81,17 @@ async def one_request(request: Request) -> Response:
         )
         raise HttpError(404, "request_not_found", message)
 
-    return await _answer(request, find)
+    return await _answer(raw, find)
 
 
-async def _answer(request: Request, ask: Callable[[Reports], Document]) -> Response:
-    reports = request.app.state.telemetry.reports
+async def _answer(raw: RawRequest, ask: Callable[[Reports], Document]) -> Response:
+    reports = raw.app.state.telemetry.reports
     body = await asyncio.wrap_future(_reporter.submit(lambda: json.dumps(ask(reports), separators=(",", ":"))))
     return Response(body, media_type="application/json", headers={"Cache-Control": "no-store"})
 
 
-def _scope(request: Request, *also_accepted: str) -> Scope:
-    query, accepted = request.query_params, (*_SCOPE_PARAMETERS, *also_accepted)
+def _scope(raw: RawRequest, *also_accepted: str) -> Scope:
+    query, accepted = raw.query_params, (*_SCOPE, *also_accepted)
     if unknown := [name for name in query if name not in accepted]:
         raise InvalidRequestError(f"Unknown parameter {unknown[0]!r}. This route takes {', '.join(accepted)}.")
     window_s = _number(query.get("window") or DEFAULT_WINDOW_S)
@@ -111,15 +114,15 @@ def _instant(text: str) -> float:
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
-def _limit(request: Request) -> int:
-    limit = _number(request.query_params.get("limit") or DEFAULT_LIMIT)
+def _limit(raw: RawRequest) -> int:
+    limit = _number(raw.query_params.get("limit") or DEFAULT_LIMIT)
     if not (1 <= limit <= MAX_LIMIT and limit.is_integer()):
         raise InvalidRequestError(f"limit must be a whole number from 1 to {MAX_LIMIT}.", param="limit")
     return int(limit)
 
 
-def _choice(request: Request, name: str, accepted: tuple[_Choice, ...]) -> _Choice | None:
-    if not (value := request.query_params.get(name)):
+def _choice(raw: RawRequest, name: str, accepted: tuple[_Choice, ...]) -> _Choice | None:
+    if not (value := raw.query_params.get(name)):
         return None
     if value not in accepted:
         raise InvalidRequestError(f"{name} must be one of {', '.join(accepted)}.", param=name)
@@ -127,18 +130,19 @@ def _choice(request: Request, name: str, accepted: tuple[_Choice, ...]) -> _Choi
 
 
 def _number(value: str | float) -> float:
-    """NaN if it is none, which fails every range check."""
+    """Gives NaN for a text that is no number, which then fails every range check."""
     try:
         return float(value)
     except ValueError:
         return math.nan
 
 
-ROUTES = [
-    Route("/metrics", metrics),
-    Route("/stats", stats),
-    Route("/stats/series", series),
-    Route("/stats/requests", list_requests),
-    Route("/stats/requests/{request_id:path}", one_request),
-    *dashboard.ROUTES,
+OPERATIONS = [
+    Operation(
+        "GET", "/metrics", "Get Prometheus metrics", metrics, query={"replica": STRING}, media_types=("text/plain",)
+    ),
+    Operation("GET", "/stats", "Get the figures of a time window", stats, query=_SCOPE),
+    Operation("GET", "/stats/series", "Get the figures over time", series, query=_SCOPE),
+    Operation("GET", "/stats/requests", "List single requests", list_requests, "admin", query=_SCOPE | _SELECTION),
+    Operation("GET", "/stats/requests/{request_id:path}", "Get one request's record", one_request, "admin"),
 ]

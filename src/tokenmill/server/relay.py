@@ -6,55 +6,57 @@ The loop shares its cores and the GIL with the engine, so a whole step's outputs
 import asyncio
 from collections import deque
 
-from tokenmill.types.request import Output
+from tokenmill.llm.base_request import Arrival
 
 
 class Relay:
     def __init__(self) -> None:
-        self._pending: deque[tuple[Inbox, Output]] = deque()
+        self._pending: deque[tuple[Inbox, Arrival]] = deque()
         self._wake_up_due = False
 
-    def post(self, inbox: "Inbox", output: Output) -> None:
-        self._pending.append((inbox, output))
+    def post(self, inbox: "Inbox", arrival: Arrival) -> None:
+        self._pending.append((inbox, arrival))
         if not self._wake_up_due:
             self._wake_up_due = True
             inbox.loop.call_soon_threadsafe(self._deliver)
 
     def _deliver(self) -> None:
-        self._wake_up_due = False  # cleared first, so that an output posted meanwhile is never stranded
+        self._wake_up_due = False  # This comes first, so that an output posted meanwhile is never stranded.
         while self._pending:
-            inbox, output = self._pending.popleft()
-            inbox.deliver(output)
+            inbox, arrival = self._pending.popleft()
+            inbox.deliver(arrival)
 
 
 class Inbox:
-    """One request's outputs. They pile up here, never in the engine's way, while its client reads slowly."""
+    """Holds one request's outputs. They pile up here, never in the engine's way, while its client reads slowly."""
 
     def __init__(self, relay: Relay) -> None:
         self.loop = asyncio.get_running_loop()
         self._relay = relay
-        self._outputs: list[Output] = []
+        self._arrivals: list[Arrival] = []
         self._ready = asyncio.Event()
         self._only_at_end = False
 
-    def post(self, output: Output) -> None:
-        """Called by the engine thread."""
-        self._relay.post(self, output)
+    def post(self, arrival: Arrival) -> None:
+        """The engine thread calls this."""
+        self._relay.post(self, arrival)
 
-    def deliver(self, output: Output) -> None:
-        self._outputs.append(output)
+    def deliver(self, arrival: Arrival) -> None:
+        self._arrivals.append(arrival)
+        _, output = arrival
         if output.finish_reason or not self._only_at_end:
             self._ready.set()
 
-    async def take(self) -> list[Output]:
-        """Everything that has arrived: at least one output."""
+    async def take(self) -> list[Arrival]:
+        """Waits for an output, and gives all that have arrived."""
         await self._ready.wait()
         self._ready.clear()
-        outputs, self._outputs = self._outputs, []
-        return outputs
+        arrivals, self._arrivals = self._arrivals, []
+        return arrivals
 
-    async def take_all(self) -> list[Output]:
-        """Everything up to the last output."""
+    async def take_all(self) -> list[Arrival]:
+        """Waits for the last output of a request with one choice, without being woken for the others."""
         self._only_at_end = True
-        outputs = await self.take()
-        return outputs if outputs[-1].finish_reason else outputs + await self.take()
+        arrivals = await self.take()
+        _, last = arrivals[-1]
+        return arrivals if last.finish_reason else arrivals + await self.take()

@@ -1,7 +1,7 @@
 """Lists the models that telemetry watches, which are those of this process or those that replicas report."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from tokenmill.telemetry.uplink import Dispatch
@@ -42,7 +42,7 @@ class _Replica:
 class Roster:
     """Remembers each replica's latest report and when it came. Any thread may call it."""
 
-    def __init__(self, local_models: Sequence[ObservedModel]) -> None:
+    def __init__(self, local_models: Collection[ObservedModel]) -> None:
         self._local_models = local_models
         self._replicas: dict[str, _Replica] = {}
         self._lock = threading.Lock()

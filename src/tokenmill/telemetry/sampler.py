@@ -1,7 +1,7 @@
 """Turns a model's running totals into one sample per interval."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from tokenmill.stats import throughput
 from tokenmill.telemetry.gpus import GpuMeter
@@ -44,6 +44,27 @@ class Sampler:
             op_seconds=_op_seconds(before, after),
             gpus=self._gpus.read(),
         )
+
+
+class Samplers:
+    """Keeps a sampler for each model in a collection that may change between samples."""
+
+    def __init__(self, models: Collection[ObservedModel], replica: str | None = None) -> None:
+        self._models = models
+        self._replica = replica
+        self._by_identity: dict[int, Sampler] = {}  # A name will not do, since a reloaded model counts from zero.
+        self._follow_models()
+
+    def take(self) -> list[Sample]:
+        """A model that has just been added gets its first sample at the next call, after a whole interval."""
+        earlier = self._by_identity
+        self._follow_models()
+        return [sampler.take() for key, sampler in self._by_identity.items() if key in earlier]
+
+    def _follow_models(self) -> None:
+        self._by_identity = {
+            id(model): self._by_identity.get(id(model)) or Sampler(model, self._replica) for model in self._models
+        }
 
 
 def host_kv_usage(info: ModelInfo, snapshot: EngineSnapshot) -> float:

@@ -1,7 +1,7 @@
 """Joins the parts of telemetry in the one object that the server gives finished requests and asks for figures."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection
 
 from tokenmill.config.settings import ServerSettings
 from tokenmill.telemetry.background import contained, every_second
@@ -13,10 +13,10 @@ from tokenmill.telemetry.history import History
 from tokenmill.telemetry.logs import log_request
 from tokenmill.telemetry.reports import Reports
 from tokenmill.telemetry.roster import Roster
-from tokenmill.telemetry.sampler import Sampler
+from tokenmill.telemetry.sampler import Samplers
 from tokenmill.telemetry.timings import RunningTimings
 from tokenmill.telemetry.uplink import Dispatch
-from tokenmill.types.observation import ObservedModel, RequestRecord, Sample, TelemetrySink
+from tokenmill.types.observation import ModelInfo, ObservedModel, RequestRecord, Sample, TelemetrySink
 
 
 class Telemetry:
@@ -26,9 +26,10 @@ class Telemetry:
     sends.
     """
 
-    def __init__(self, models: Sequence[ObservedModel], settings: ServerSettings) -> None:
+    def __init__(self, models: Collection[ObservedModel], settings: ServerSettings) -> None:
+        """`models` is read anew each time, so it may change while the server runs."""
         self._shipper = Shipper(settings.opensearch, settings.port) if settings.opensearch else None
-        self._infos = [model.info for model in models]
+        self._models = models
         self._tally = Tally(self._infos)
         self._sinks: list[TelemetrySink] = [self._tally, self._shipper] if self._shipper else [self._tally]
         self._roster = Roster(models)
@@ -36,7 +37,7 @@ class Telemetry:
         self._history.note_served(self._infos)
         self.reports = Reports(self._history, self._roster)
         self.timings = RunningTimings()
-        self._samplers = [Sampler(model) for model in models]
+        self._samplers = Samplers(models)
         self._closing = threading.Event()
         # The history has a thread of its own, so that a slow disk cannot hold up the samples.
         self._threads = [
@@ -46,6 +47,7 @@ class Telemetry:
 
     def record(self, record: RequestRecord) -> None:
         """Logs, stores and exports a finished request. It never waits for I/O, so the I/O loop may call it."""
+        self._tally.watch(self._infos)
         document = request_document(record)
         log_request(document)
         self._history.add("requests", request_row(document, record.timeline))
@@ -74,6 +76,7 @@ class Telemetry:
         # The import waits for the first scrape, which keeps prometheus_client out of the start-up time.
         from tokenmill.telemetry.exporters.prometheus import render_metrics
 
+        self._tally.watch(self._infos)
         outbox = self._shipper.outbox if self._shipper else None
         return render_metrics(self._roster, self._tally, outbox, replica)
 
@@ -89,10 +92,16 @@ class Telemetry:
             with contained(type(sink).__name__):
                 sink.close()
 
+    @property
+    def _infos(self) -> list[ModelInfo]:
+        return [model.info for model in self._models]
+
     def _take_samples(self) -> None:
-        self._history.note_served(self._infos)
-        for sampler in self._samplers:
-            self._keep_sample(sampler.take())
+        infos = self._infos
+        self._tally.watch(infos)
+        self._history.note_served(infos)
+        for sample in self._samplers.take():
+            self._keep_sample(sample)
 
     def _keep_sample(self, sample: Sample) -> None:
         self._history.add("samples", sample_row(sample))

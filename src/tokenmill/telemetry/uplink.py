@@ -5,11 +5,11 @@ A replica keeps no history. The cluster has one `Telemetry`, which can therefore
 
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from tokenmill.telemetry.background import every_second
-from tokenmill.telemetry.sampler import Sampler
+from tokenmill.telemetry.sampler import Samplers
 from tokenmill.telemetry.timings import RunningTimings
 from tokenmill.types.observation import EngineSnapshot, ModelInfo, ObservedModel, RequestRecord, Sample
 
@@ -31,10 +31,10 @@ class Uplink:
     It calls `send` from threads other than the I/O loop's, one call at a time, and `send` must not block.
     """
 
-    def __init__(self, replica: str, models: Sequence[ObservedModel], send: Callable[[Dispatch], object]) -> None:
+    def __init__(self, replica: str, models: Collection[ObservedModel], send: Callable[[Dispatch], object]) -> None:
         self.timings = RunningTimings()
         self._replica, self._models, self._send = replica, models, send
-        self._samplers = [Sampler(model, replica) for model in models]
+        self._samplers = Samplers(models, replica)
         self._waiting: deque[RequestRecord | Sample] = deque()
         self._has_news, self._closing = threading.Event(), threading.Event()
         self._has_news.set()  # The first dispatch goes out at once, to say that the replica exists.
@@ -55,8 +55,8 @@ class Uplink:
         self._send(self._pack())
 
     def _sample(self) -> None:
-        for sampler in self._samplers:
-            self._post(sampler.take())
+        for sample in self._samplers.take():
+            self._post(sample)
 
     def _post(self, event: RequestRecord | Sample) -> None:
         self._waiting.append(event)

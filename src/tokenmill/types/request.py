@@ -50,7 +50,6 @@ class Output:
     error: RequestError | None = None  # set when finish_reason is "error"
     top_logprobs: tuple[Alternatives, ...] = ()  # for each token, if asked for
     prompt_logprobs: PromptScores | None = None  # in the first output, if asked for
-    index: int = 0  # which of a reply's choices it belongs to; the server sets it
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,8 @@ from starlette.types import Message, Receive, Scope, Send
 from tokenmill.cluster import messages
 from tokenmill.cluster.gateway.switchboard import Attempt, Peer, Switchboard
 from tokenmill.cluster.prefixes import MAX_BODY_BYTES, prefix_hashes
-from tokenmill.server.exchange import CLIENT_LEFT_STATUS
-from tokenmill.server.failures import HttpError, error_response, shutting_down
-from tokenmill.server.inferflow.replies import native_refusal
+from tokenmill.server.failures import CLIENT_LEFT_STATUS, HttpError, shutting_down
+from tokenmill.server.routes import refusal
 from tokenmill.server.traffic import Traffic
 from tokenmill.types.observation import RequestRecord
 from tokenmill.types.timeline import Timeline, now
@@ -24,7 +23,6 @@ CLAIM_TIMEOUT_S = 120  # long enough for the only replica to come back
 OFFER_AGAIN_S = 5
 
 _BODY_PATIENCE_S = 0.5  # a slower body is routed by what has come of it
-_INFERFLOW_PATHS = ("/", "/process_query")
 _SCOPE_KEYS = (
     "type", "asgi", "http_version", "method", "scheme", "path", "raw_path", "query_string", "root_path",
     "headers", "client", "server",
@@ -166,8 +164,7 @@ class Forwarding:
     async def _fail(self, error: HttpError, request_id: str) -> None:
         """A reply of known length that is cut short stays unfinished, which closes its connection."""
         if not self._has_sent:
-            is_native = self._scope["path"] in _INFERFLOW_PATHS
-            response = native_refusal(error, stream=bool(self._stream)) if is_native else error_response(error)
+            response = refusal(self._scope["path"], error, stream=bool(self._stream))
             response.headers["x-request-id"] = request_id
             await response(self._scope, self._receive, self._send)
         elif self._stream:

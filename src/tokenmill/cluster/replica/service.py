@@ -27,7 +27,7 @@ class ReplicaService:
         self, name: str, link: GatewayLink, host: "ModelHost", settings: Settings, on_cut_off: Callable[[], None]
     ) -> None:
         """`on_cut_off` is called if the link breaks, after which the replica is of no use."""
-        models = list(host.models.values())
+        models = host.models.values()
         self._link = link
         self._app = create_app(host, settings, Uplink(name, models, link.send_from_thread))
         self._traffic: Traffic = self._app.state.traffic

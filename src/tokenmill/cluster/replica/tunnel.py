@@ -7,6 +7,7 @@ from starlette.types import ASGIApp, Message, Scope
 
 from tokenmill.cluster.link import Link
 from tokenmill.cluster.messages import Done, Open, Send, Streaming, ToGateway, ToReplica, Want, replica_lost
+from tokenmill.server.http_request import HttpRequest
 from tokenmill.types.timeline import Timeline
 
 
@@ -43,9 +44,9 @@ class Tunnel:
         return self._received.popleft()
 
     async def _send(self, message: Message) -> None:
-        state = self._scope["state"]
-        if message["type"] == "http.response.start" and "writer" in state:
-            call, last_words = state["call"], state["writer"].fail(replica_lost())
-            model_name = call.model.info.name if call.model else None
-            self._link.send(Streaming(self._ticket, last_words, call.id, model_name))
+        http: HttpRequest | None = self._scope["state"].get("http_request")
+        if message["type"] == "http.response.start" and http and http.stream_writer:
+            last_words = http.stream_writer.fail(replica_lost())
+            model_name = http.model.info.name if http.model else None
+            self._link.send(Streaming(self._ticket, last_words, http.id, model_name))
         self._link.send(Send(self._ticket, message))

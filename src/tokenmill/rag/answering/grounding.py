@@ -1,64 +1,71 @@
-"""Decides what of a question's sources the model gets to read."""
+"""The step that puts passages from documents into a request, before that goes to the model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.llm.checks import max_prompt_chars
-from tokenmill.llm.served import ServedModel
-from tokenmill.rag.answering.prompt import Encode, Layout, numbered
+from tokenmill.llm.conversation import Conversation
+from tokenmill.llm.request import Request
+from tokenmill.rag.answering.prompt import PromptBuilder, numbered
 from tokenmill.rag.answering.question import DEFAULT_CHUNK_SIZE, Question
 from tokenmill.rag.answering.sources import Sources
 from tokenmill.rag.answering.stopwatch import Stopwatch
 from tokenmill.rag.answering.summary import MIN_PART_TOKENS, Summariser
 from tokenmill.rag.library import Library
 from tokenmill.rag.results import Passage
-from tokenmill.types.request import Request
 
 MAX_SUMMARY_CHARS = 8_000_000
 
 
 class Grounding:
-    """Blocks while it is made. `layout.prompt(shown)` is then the prompt."""
+    """Decides what of a question's sources the model gets to read, and remembers that for the reply."""
 
-    def __init__(
-        self,
-        library: Library,
-        model: ServedModel,
-        question: Question,
-        max_tokens: int | None,
-        stopwatch: Stopwatch,
-        check_wanted: Callable[[], None] = lambda: None,
-        side_requests: list[Request] | None = None,
-        encode: Encode | None = None,
-    ) -> None:
+    _sources: Sources  # exists from `apply` on, since making it reads the store
+
+    def __init__(self, request: Request, question: Question, max_tokens: int | None, stopwatch: Stopwatch) -> None:
+        """`max_tokens` is the limit that the caller chose, if any. That much of the context is kept for the answer."""
+        assert isinstance(request.input, Conversation)
+        self.request = request
         self.question = question
-        self.layout = layout = Layout(model, question, max_tokens, encode)
+        self.stopwatch = stopwatch
+        self.builder = PromptBuilder(request.model, question, max_tokens, request.input)
+        self.used: list[Passage] = []  # the best first
         self.warnings: list[str] = []
-        self.raw_text_tokens = sum(layout.count_tokens(question.raw_texts))
-        self._stopwatch = stopwatch
-        if layout.room([]) < 2 * MIN_PART_TOKENS:
+        self.raw_text_tokens = 0
+        self.side_requests: list[Request] = []  # those that summarised the parts of a long text
+
+    def apply(self, library: Library) -> None:
+        """Searches or summarises, and rewrites the request's conversation. It may block for minutes.
+
+        Cancelling the request, from any thread, makes this raise.
+        """
+        builder, question, stopwatch = self.builder, self.question, self.stopwatch
+        check_wanted = self.request.raise_if_cancelled
+        check_wanted()
+        self.raw_text_tokens = sum(builder.count_tokens(question.raw_texts))
+        if builder.room([]) < 2 * MIN_PART_TOKENS:
             self._keep_less_for_answer()
-        if layout.room([]) < 0:
-            raise layout.no_room()
+        if builder.room([]) < 0:
+            raise builder.no_room()
         stopwatch.lap("process_input_data")
         self._sources = Sources(library, question, stopwatch, check_wanted)
         if question.task == "summarize":
-            requests = [] if side_requests is None else side_requests
-            used, self.shown = self._summary(Summariser(layout, stopwatch, check_wanted, requests))
+            used, shown = self._summary(Summariser(builder, stopwatch, check_wanted, self.side_requests))
         else:
-            used = self.shown = self._passages()
+            used = shown = self._passages()
         self.used = numbered(used)
+        self.request.input = builder.conversation(shown)
         stopwatch.lap("process_input_data")
 
     def _keep_less_for_answer(self) -> None:
-        """The last resort before a refusal. Some clients always ask for a whole context's worth of tokens."""
-        layout = self.layout
-        asked, usual = layout.answer_tokens, layout.usual_answer_tokens
+        """This is the last resort before a refusal. Some clients always ask for a whole context's worth of tokens."""
+        builder = self.builder
+        asked, usual = builder.answer_tokens, builder.usual_answer_tokens
         if asked > usual:
-            layout.answer_tokens = usual
+            builder.answer_tokens = usual
             self.warnings.append(
                 f"An answer of {asked} tokens leaves no room for sources in the model's context of "
-                f"{layout.context} tokens, so only {usual} were kept free for it."
+                f"{builder.context} tokens, so only {usual} were kept free for it."
             )
 
     def _passages(self) -> list[Passage]:
@@ -66,52 +73,52 @@ class Grounding:
         stored = self._stored_whole() if self.question.skip_search and sources.has_stored else []
         in_store = sources.has_stored and not stored
         kept, too_long = self._sort_raw_texts(stored, leave_room=in_store)
-        self._stopwatch.lap("process_input_data")
+        self.stopwatch.lap("process_input_data")
         hits = sources.search(too_long, in_store=in_store) if too_long or in_store else []
         if (chunk_size := self.question.chunk_size or 0) > DEFAULT_CHUNK_SIZE:
-            hits = sources.widened(hits, min(chunk_size, self.layout.context // 2), self.layout.count_tokens)
+            hits = sources.widened(hits, min(chunk_size, self.builder.context // 2), self.builder.count_tokens)
         if not (kept or hits):
             reason = "No passage matches the question" if too_long or in_store else "There are no documents"
             self.warnings.append(f"{reason}, so the model answered from what it knows.")
         return self._fitting(kept, hits)
 
     def _stored_whole(self) -> list[Passage]:
-        stored = None if self.question.where else self._sources.stored(max_prompt_chars(self.layout.model.info))
-        if stored and self.layout.room([*stored, *self._sources.raw]) >= 0:
+        stored = None if self.question.where else self._sources.stored(max_prompt_chars(self.builder.model.info))
+        if stored and self.builder.room([*stored, *self._sources.raw]) >= 0:
             return stored
         reason = "A filter applies to hits only" if self.question.where else "The sources do not fit the context whole"
         self.warnings.append(f"{reason}, so the documents were searched after all.")
         return []
 
     def _sort_raw_texts(self, stored: list[Passage], *, leave_room: bool) -> tuple[list[Passage], list[Passage]]:
-        """What goes into the prompt whole, and the raw texts that must be searched instead."""
-        raw, layout = self._sources.raw, self.layout
-        if not raw or layout.room([*stored, *raw]) >= (DEFAULT_CHUNK_SIZE if leave_room else 0):
+        """Gives the passages that go into the prompt whole, and the raw texts that must be searched instead."""
+        raw, builder = self._sources.raw, self.builder
+        if not raw or builder.room([*stored, *raw]) >= (DEFAULT_CHUNK_SIZE if leave_room else 0):
             return [*stored, *raw], []
         shortest_first = sorted(raw, key=lambda passage: len(passage.text))
-        count = layout.num_fitting(shortest_first)
-        for_hits = min(self.question.num_hits * DEFAULT_CHUNK_SIZE, layout.context // 2)
-        while count and layout.room(shortest_first[:count]) < for_hits:
+        count = builder.num_fitting(shortest_first)
+        for_hits = min(self.question.num_hits * DEFAULT_CHUNK_SIZE, builder.context // 2)
+        while count and builder.room(shortest_first[:count]) < for_hits:
             count = count * 3 // 4
         too_long = shortest_first[count:]
         return [passage for passage in raw if passage not in too_long], too_long
 
     def _fitting(self, kept: list[Passage], hits: Sequence[Passage]) -> list[Passage]:
         passages = [*kept, *hits]
-        if passages and self.layout.room(passages[:1]) < 0:
+        if passages and self.builder.room(passages[:1]) < 0:
             self._keep_less_for_answer()
-        count = self.layout.num_fitting(passages)
+        count = self.builder.num_fitting(passages)
         if passages and not count:
-            raise self.layout.no_room()
+            raise self.builder.no_room()
         if num_dropped := len(passages) - count:
             self.warnings.append(
                 f"The last {num_dropped} of {len(hits)} hits were left out, as they do not fit the model's "
-                f"context of {self.layout.context} tokens. Lower num_hits, chunk_size or max_tokens."
+                f"context of {self.builder.context} tokens. Lower num_hits, chunk_size or max_tokens."
             )
         return passages[:count]
 
     def _summary(self, summariser: Summariser) -> tuple[list[Passage], list[Passage]]:
-        """What was read, and what stands for it in the last prompt."""
+        """Gives the passages that were read, and those that stand for them in the last prompt."""
         if self.question.where:
             raise InvalidRequestError("A summary takes no filter. Name its documents as sources.", param="filter")
         stored = self._sources.stored(MAX_SUMMARY_CHARS) if self._sources.has_stored else []
@@ -120,6 +127,6 @@ class Grounding:
             raise InvalidRequestError(message, param="sources")
         if not (sources := [*stored, *self._sources.raw]):
             raise InvalidRequestError("There is nothing to summarise. Add documents or give sources.", param="sources")
-        if self.layout.room(sources) >= 0:
+        if self.builder.room(sources) >= 0:
             return sources, sources
         return summariser.condense(sources, self.question.chunk_size)

@@ -5,18 +5,18 @@ finds in the prefix cache everything up to the first passage that differs.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.llm import prompts
 from tokenmill.llm.checks import check_prompt_chars, max_prompt_chars, require_task
+from tokenmill.llm.conversation import Conversation
 from tokenmill.llm.served import ServedModel
-from tokenmill.rag.answering.question import DEFAULT_ANSWER_TOKENS, Message, Question
+from tokenmill.rag.answering.question import DEFAULT_ANSWER_TOKENS, Question
 from tokenmill.rag.results import Passage
+from tokenmill.text.structure.answer_format import AnswerFormat
 from tokenmill.types.request import Prompt
-
-Encode = Callable[[Sequence[Message]], Prompt]
 
 _INSTRUCTIONS = {
     # Told to cite, a small model copies the numbered passages instead of answering. The reply lists the sources.
@@ -26,20 +26,34 @@ _INSTRUCTIONS = {
 _LEAD_IN = {"generate": "Question: ", "summarize": ""}
 
 
-class Layout:
+class PlainConversation(Conversation):
+    """Is answered in plain text, with any reasoning left in. It also suits a model that has no chat template."""
+
+    def encode(self, model: ServedModel) -> tuple[Prompt, AnswerFormat]:
+        if model.tokenizer.has_chat_template or model.settings.decoder_template or model.info.is_encoder_decoder:
+            prompt = prompts.from_messages(model, self.messages)
+        else:
+            text = "\n\n".join([*(message.get("content") or "" for message in self.messages), "Answer:"])
+            prompt = Prompt(model.tokenizer.encode(text, parse_special=False))
+        return prompt, AnswerFormat(model.tokenizer)
+
+
+class PromptBuilder:
     def __init__(
-        self, model: ServedModel, question: Question, max_tokens: int | None, encode: Encode | None = None
+        self, model: ServedModel, question: Question, max_tokens: int | None, conversation: Conversation | None = None
     ) -> None:
-        """`encode` is for a caller whose prompt holds more than the messages, such as tools."""
+        """`conversation` supplies whatever else takes room in the prompt, such as tools. Its messages are not used."""
         info = model.info
         require_task(info, "generate")
         check_prompt_chars(info, sum(len(each.get("content") or "") for each in question.messages), "content")
-        self.model, self._question, self._encode = model, question, encode or self._encode_messages
+        self.model = model
+        self._question = question
+        self._conversation = conversation or PlainConversation(question.messages)
         self.context = info.usable_context
         self.usual_answer_tokens = min(DEFAULT_ANSWER_TOKENS, self.context // 4)
         self.answer_tokens = max_tokens or self.usual_answer_tokens
 
-    def messages(self, passages: Sequence[Passage]) -> list[Message]:
+    def conversation(self, passages: Sequence[Passage]) -> Conversation:
         """The passages go into the user's first message: a document must not speak with the system's authority."""
         question, messages = self._question, list(self._question.messages)
         if passages:
@@ -50,13 +64,13 @@ class Layout:
                 _LEAD_IN[question.task] + (messages[first].get("content") or ""),
             ]
             messages[first] = {**messages[first], "content": "\n\n".join(paragraphs)}
-        return messages
+        return replace(self._conversation, messages=messages)
 
     def prompt(self, passages: Sequence[Passage]) -> Prompt:
-        return self._encode(self.messages(passages))
+        return self.conversation(passages).encode(self.model)[0]
 
     def room(self, passages: Sequence[Passage]) -> int:
-        """Tokens to spare beside the answer; negative if the passages do not fit."""
+        """Counts the tokens that are left beside the prompt and the answer. It is negative if they do not fit."""
         if sum(len(passage.text) for passage in passages) > max_prompt_chars(self.model.info):
             return -1
         try:
@@ -69,7 +83,7 @@ class Layout:
         return self.context - answer_tokens - len(prompt.ids)
 
     def num_fitting(self, passages: Sequence[Passage]) -> int:
-        """How many of the leading passages fit."""
+        """Counts how many of the leading passages fit."""
         if self.room(passages) >= 0:
             return len(passages)
         return bisect_left(range(1, len(passages)), True, key=lambda count: self.room(passages[:count]) < 0)
@@ -86,19 +100,12 @@ class Layout:
         )
         return InvalidRequestError(message, param="content", code="context_length_exceeded")
 
-    def _encode_messages(self, messages: Sequence[Message]) -> Prompt:
-        model = self.model
-        if model.tokenizer.has_chat_template or model.settings.decoder_template or model.info.is_encoder_decoder:
-            return prompts.from_messages(model, messages)
-        text = "\n\n".join([*(message.get("content") or "" for message in messages), "Answer:"])
-        return Prompt(model.tokenizer.encode(text, parse_special=False))
-
     def _quoted(self, passage: Passage) -> str:
         return passage.text if self._question.task == "summarize" else f"[{passage.number}] {passage.text}"
 
 
 def numbered(passages: Sequence[Passage]) -> list[Passage]:
-    """In the order given, with numbers that leave no gaps. Whole texts, which have none yet, come first."""
+    """Renumbers the passages without gaps, and keeps their order. Whole texts, which have no number, count first."""
     order = sorted(range(len(passages)), key=lambda index: passages[index].number)
     numbers = {index: number for number, index in enumerate(order, 1)}
     return [replace(passage, number=numbers[index]) for index, passage in enumerate(passages)]

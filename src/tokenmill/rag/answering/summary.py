@@ -4,12 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from tokenmill.errors import EngineError
-from tokenmill.llm.call import Call
-from tokenmill.rag.answering.prompt import Layout, whole
+from tokenmill.llm.request import Request
+from tokenmill.rag.answering.prompt import PromptBuilder, whole
 from tokenmill.rag.answering.stopwatch import Stopwatch
 from tokenmill.rag.chunking import split
 from tokenmill.rag.results import Passage
-from tokenmill.types.request import Request
 from tokenmill.types.sampling import SamplingParams
 
 MIN_PART_TOKENS = 64
@@ -22,61 +21,53 @@ _SIDE_BY_SIDE = 4  # leaves most of the engine's places to other users
 
 @dataclass(frozen=True)
 class Summariser:
-    layout: Layout
+    builder: PromptBuilder
     stopwatch: Stopwatch
     check_wanted: Callable[[], None]  # raises once nobody waits for the answer
-    requests: list[Request]  # every generation is added, for the request's record
+    requests: list[Request]  # Each request for notes is added here, so that its tokens are counted.
 
     def condense(self, sources: Sequence[Passage], part_tokens: int | None) -> tuple[list[Passage], list[Passage]]:
-        """The parts of the sources, and notes on them that fit into one prompt."""
-        layout = self.layout
-        room = layout.room([whole("", ".")]) - _SEAM_TOKENS
-        room -= max(0, min(_MAX_NOTE_TOKENS, room // _SHRINKAGE) - layout.answer_tokens)  # a note may be the longer
+        """Gives the parts of the sources, and notes on them that fit into one prompt."""
+        builder = self.builder
+        room = builder.room([whole("", ".")]) - _SEAM_TOKENS
+        room -= max(0, min(_MAX_NOTE_TOKENS, room // _SHRINKAGE) - builder.answer_tokens)  # a note may be the longer
         if room < MIN_PART_TOKENS:
-            raise layout.no_room()
+            raise builder.no_room()
         size = min(room, max(part_tokens or _DEFAULT_PART_TOKENS, MIN_PART_TOKENS))
         parts = [part for source in sources for part in self._parts(source, size)]
         notes = self._notes(parts, size)
-        while layout.room([notes]) < 0:
+        while builder.room([notes]) < 0:
             size = min(room, max(size, _DEFAULT_PART_TOKENS))
             longer, notes = notes, self._notes(self._parts(notes, size), size)
-            before, after = layout.count_tokens([longer.text, notes.text])
+            before, after = builder.count_tokens([longer.text, notes.text])
             if after >= before:
                 raise EngineError("The model's summaries are no shorter than their sources. Try another model.")
         return parts, [notes]
 
     def _parts(self, source: Passage, size: int) -> list[Passage]:
-        spans = split(source.text, self.layout.count_tokens, size)
+        spans = split(source.text, self.builder.count_tokens, size)
         return [
             replace(source, text=source.text[each.start : each.end], start=each.start, end=each.end) for each in spans
         ]
 
     def _notes(self, parts: Sequence[Passage], size: int) -> Passage:
-        sizes = self.layout.count_tokens([part.text for part in parts])
+        sizes = self.builder.count_tokens([part.text for part in parts])
         groups = _pack(parts, [count + _SEAM_TOKENS for count in sizes], size)
         self.stopwatch.lap("process_input_data")
         params = SamplingParams(max_tokens=min(_MAX_NOTE_TOKENS, size // _SHRINKAGE), temperature=0)
-        width = min(_SIDE_BY_SIDE, self.layout.model.info.max_concurrent)
+        width = min(_SIDE_BY_SIDE, self.builder.model.info.max_concurrent)
         batches = (groups[first : first + width] for first in range(0, len(groups), width))
         return whole("", "\n\n".join(note for batch in batches for note in self._generate(batch, params)))
 
     def _generate(self, groups: Sequence[Sequence[Passage]], params: SamplingParams) -> list[str]:
-        prompts = [self.layout.prompt(group) for group in groups]
+        prompts = [self.builder.prompt(group) for group in groups]
         self.stopwatch.lap("create_prompt")
-        calls: list[Call] = []
-        try:
-            for prompt in prompts:
-                self.check_wanted()
-                calls.append(Call(self.layout.model, prompt, params))
-                self.requests.append(calls[-1].request)
-            for call in calls:
-                for _ in call.pieces():
-                    self.check_wanted()
-        finally:
-            for call in calls:
-                call.cancel()
-        self.stopwatch.lap_shared([call.request.timeline for call in calls])
-        return [call.text.strip() for call in calls]
+        self.check_wanted()
+        request = Request(self.builder.model, prompts, params)
+        self.requests.append(request)
+        notes = request.completions(self.check_wanted)
+        self.stopwatch.lap_shared([choice.timeline for choice in request.choices.values()])
+        return [note.text.strip() for note in notes]
 
 
 def _pack(parts: Sequence[Passage], sizes: Sequence[int], limit: int) -> list[list[Passage]]:

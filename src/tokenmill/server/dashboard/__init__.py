@@ -1,15 +1,15 @@
-"""Serves the dashboard's files. They hold no data and need no key: the page asks `/stats`. Internal."""
+"""Serves the dashboard's files. They hold no data and need no key: the page asks `/stats`."""
 
 import re
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from starlette.requests import Request
+from starlette.requests import Request as RawRequest
 from starlette.responses import FileResponse, HTMLResponse, RedirectResponse, Response
-from starlette.routing import Route
 
 from tokenmill.server.failures import HttpError
+from tokenmill.server.operation import Operation
 
 _STATIC = Path(__file__).parent / "static"
 
@@ -31,19 +31,19 @@ _HEADERS = {
 }
 
 
-def page(_: Request) -> Response:
+def page(_: RawRequest) -> Response:
     return HTMLResponse(_page(), headers=_HEADERS)
 
 
-def page_with_slash(_: Request) -> Response:
+def page_with_slash(_: RawRequest) -> Response:
     return RedirectResponse("../dashboard")  # the page's addresses are relative, to work under a proxy's prefix
 
 
-def asset(request: Request) -> Response:
-    if not (path := _files().get(request.path_params["name"])):
+def asset(raw: RawRequest) -> Response:
+    if not (path := _files().get(raw.path_params["name"])):
         raise HttpError(404, "not_found", "The dashboard has no such file.")
     response = FileResponse(path, headers=_HEADERS, media_type=_MEDIA_TYPES[path.suffix], stat_result=path.stat())
-    if request.headers.get("if-none-match") == response.headers["etag"]:
+    if raw.headers.get("if-none-match") == response.headers["etag"]:
         return Response(status_code=304, headers=_HEADERS)
     return response
 
@@ -69,8 +69,8 @@ def _files() -> dict[str, Path]:
     return files
 
 
-ROUTES = [
-    Route("/dashboard", page),
-    Route("/dashboard/", page_with_slash),
-    Route("/dashboard/{name}", asset),
+OPERATIONS = [
+    Operation("GET", "/dashboard", "Get the dashboard", page, "open", media_types=("text/html",)),
+    Operation("GET", "/dashboard/", "Get the dashboard", page_with_slash, "open", media_types=("text/html",)),
+    Operation("GET", "/dashboard/{name}", "Get one of the dashboard's files", asset, "open", media_types=("*/*",)),
 ]

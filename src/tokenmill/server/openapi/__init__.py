@@ -1,24 +1,19 @@
-"""GET /openapi.json. The document is built at the first request, to keep it out of the start-up time. Internal."""
+"""`GET /openapi.json`. The document is built at the first request, to keep it out of the start-up time."""
 
-from starlette.concurrency import run_in_threadpool
-from starlette.requests import Request
+from starlette.requests import Request as RawRequest
 from starlette.responses import Response
-from starlette.routing import Route
 
-from tokenmill.server.access import require_key
-
-
-async def openapi(request: Request) -> Response:
-    await require_key(request)
-    return Response(await run_in_threadpool(_render), media_type="application/json")
+from tokenmill.server.operation import Operation
+from tokenmill.server.replies import JSON
 
 
-def _render() -> str:
+def openapi(raw: RawRequest) -> Response:
     from tokenmill.server.openapi.document import document_json
 
-    return document_json()
+    state = raw.app.state
+    if not hasattr(state, "openapi_json"):
+        state.openapi_json = document_json(state.operations)
+    return Response(state.openapi_json, media_type=JSON)
 
 
-ROUTES = [
-    Route("/openapi.json", openapi),
-]
+OPERATIONS = [Operation("GET", "/openapi.json", "Get this document", openapi)]

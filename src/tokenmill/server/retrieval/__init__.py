@@ -1,6 +1,1 @@
-"""The routes that store, search and answer from documents. Internal."""
-
-from tokenmill.server.retrieval.routes import ROUTES
-from tokenmill.server.retrieval.service import Retrieval
-
-__all__ = ["ROUTES", "Retrieval"]
+"""The routes that store and search documents, and the step that answers a request of any protocol from them."""

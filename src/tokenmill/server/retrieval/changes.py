@@ -14,14 +14,16 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager
 from functools import cache
-from typing import ParamSpec, TypeVar
+from typing import Literal, ParamSpec, TypeVar
+
+from typing_extensions import TypedDict
 
 from tokenmill.errors import InvalidRequestError, OverloadedError
 from tokenmill.rag.library import Library
 from tokenmill.rag.store.documents import Document, sha256
 from tokenmill.rag.store.records import CheckWanted
 from tokenmill.server.body import parse_object
-from tokenmill.server.retrieval.documents import Reply, described
+from tokenmill.server.retrieval.documents import ListedDocument, described
 from tokenmill.server.retrieval.schema import DocumentBody
 from tokenmill.server.retrieval.uploads import Upload, parse_form
 from tokenmill.server.retrieval.workers import MAX_PENDING, Workers
@@ -36,7 +38,33 @@ TURNS = 4  # of each class. All classes together leave 4 of the embedder's 16 sl
 
 _NUM_CLASSES = len(SIZE_BOUNDS) + 1
 # What a GET adds to a document, so that its reply can be changed and sent back.
-_READ_ONLY = {"object", "characters", "chunks", "sha256", "updated_unix"}
+_READ_ONLY = ListedDocument.__required_keys__ - {"id", "metadata"}
+
+
+class StoredDocument(ListedDocument):
+    status: Literal["created", "replaced", "unchanged"]
+    embedded_chunks: int
+    durable: bool
+    warnings: list[str]
+
+
+class SkippedFile(TypedDict):
+    id: str
+    message: str
+
+
+class StoredFiles(TypedDict):
+    """This is the reply to a form with several files."""
+
+    object: Literal["list"]
+    data: list[StoredDocument]
+    skipped: list[SkippedFile]
+
+
+class DeletedDocument(TypedDict):
+    id: str
+    object: Literal["document"]
+    deleted: Literal[True]
 
 
 class Changes:
@@ -46,11 +74,13 @@ class Changes:
         self._library = library
         self._reading = [asyncio.Semaphore(TURNS) for _ in range(_NUM_CLASSES)]
         self._storing = [asyncio.Semaphore(TURNS) for _ in range(_NUM_CLASSES)]
-        self._deleting = asyncio.Semaphore(TURNS)  # apart, since uploads may be waiting for the embedder to load
+        self._deleting = asyncio.Semaphore(TURNS)  # These are apart, since uploads may be waiting for the embedder.
         self._unfinished = Counter[int]()  # by class
         self.workers = Workers((2 * _NUM_CLASSES + 1) * TURNS, "ingest")  # a thread for every turn
 
-    async def upload(self, content_type: str, body: bytes, path_id: str | None, check_wanted: CheckWanted) -> Reply:
+    async def upload(
+        self, content_type: str, body: bytes, path_id: str | None, check_wanted: CheckWanted
+    ) -> StoredDocument | StoredFiles:
         with self._place(len(body)):
             async with AsyncExitStack() as reading:
                 await reading.enter_async_context(self._reading[_class_of(len(body))])
@@ -62,10 +92,10 @@ class Changes:
                 else:
                     document, warning = await self._run(_parse, body, path_id), None
                 async with self._storing[_class_of(len(document.text))]:
-                    await reading.aclose()  # only now, which bounds the texts that wait in memory beside their bodies
+                    await reading.aclose()  # Keeping that turn until now bounds the texts that wait in memory.
                     return await self._run(self._put, document, warning, check_wanted)
 
-    async def delete(self, document_id: str, check_wanted: CheckWanted) -> Reply:
+    async def delete(self, document_id: str, check_wanted: CheckWanted) -> DeletedDocument:
         with self._place(0):
             async with self._deleting:
                 await self._run(self._library.delete, document_id, check_wanted)
@@ -82,9 +112,9 @@ class Changes:
         finally:
             self._unfinished[size_class] -= 1
 
-    async def _put_each(self, uploads: list[Upload], check_wanted: CheckWanted) -> Reply:
-        stored: dict[str, Reply] = {}
-        skipped = []
+    async def _put_each(self, uploads: list[Upload], check_wanted: CheckWanted) -> StoredFiles:
+        stored: dict[str, StoredDocument] = {}
+        skipped: list[SkippedFile] = []
         for upload in uploads:
             try:
                 if upload.id in stored:
@@ -99,13 +129,14 @@ class Changes:
     async def _run(self, job: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return await asyncio.wrap_future(self.workers.submit(job, *args, **kwargs))
 
-    def _put(self, document: Document, warning: str | None, check_wanted: CheckWanted) -> Reply:
+    def _put(self, document: Document, warning: str | None, check_wanted: CheckWanted) -> StoredDocument:
         (receipt,) = self._library.put([document], check_wanted)
         warnings = [warning] if warning else []
         if not self._library.is_durable:
             _log_not_durable()
             warnings.append(NOT_DURABLE)
-        return described(receipt.info) | {
+        return {
+            **described(receipt.info),
             "status": receipt.status,
             "embedded_chunks": receipt.embedded_chunks,
             "durable": self._library.is_durable,

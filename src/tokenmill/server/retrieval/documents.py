@@ -1,24 +1,51 @@
-"""What the routes that read and search documents do, on a worker thread."""
+"""The replies about documents, and the blocking work of the routes that read and search them."""
 
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from typing_extensions import TypedDict
 
 from tokenmill.rag.library import Library
-from tokenmill.rag.search.query import Query
+from tokenmill.rag.search.query import Hit, Query
 from tokenmill.rag.store.documents import DocumentInfo
 from tokenmill.rag.store.records import CheckWanted
 from tokenmill.server.body import parse_object
 from tokenmill.server.retrieval.schema import SearchBody
 
-Reply = dict[str, Any]
+
+class ListedDocument(TypedDict):
+    id: str
+    object: Literal["document"]
+    metadata: Mapping[str, Any]
+    characters: int
+    chunks: int
+    sha256: str
+    updated_unix: float
 
 
-def get(library: Library, document_id: str) -> Reply:
+class WholeDocument(ListedDocument):
+    text: str
+
+
+class DocumentPage(TypedDict):
+    object: Literal["list"]
+    data: list[ListedDocument]
+    has_more: bool
+    total: int
+    total_chunks: int
+
+
+class SearchReply(TypedDict):
+    hits: list[Hit]
+    seconds: Mapping[str, float]
+
+
+def get(library: Library, document_id: str) -> WholeDocument:
     info, text = library.read(document_id)
-    return described(info) | {"text": text}
+    return {**described(info), "text": text}
 
 
-def list_page(library: Library, after: str, limit: int) -> Reply:
+def list_page(library: Library, after: str, limit: int) -> DocumentPage:
     page, totals = library.list(after, limit), library.totals()
     return {
         "object": "list",
@@ -29,12 +56,20 @@ def list_page(library: Library, after: str, limit: int) -> Reply:
     }
 
 
-def search(library: Library, body: bytes, check_wanted: CheckWanted) -> Reply:
+def search(library: Library, body: bytes, check_wanted: CheckWanted) -> SearchReply:
     given = SearchBody.parse(parse_object(body))
     options = given.model_dump(exclude={"query", "chunk_size"})
     found = library.search(Query(text=given.query, hit_tokens=given.chunk_size, **options), check_wanted)
-    return {"hits": [asdict(hit) for hit in found.hits], "seconds": found.seconds}
+    return {"hits": found.hits, "seconds": found.seconds}
 
 
-def described(info: DocumentInfo) -> Reply:
-    return {"id": info.id, "object": "document", **asdict(info)}
+def described(info: DocumentInfo) -> ListedDocument:
+    return {
+        "id": info.id,
+        "object": "document",
+        "metadata": info.metadata,
+        "characters": info.characters,
+        "chunks": info.chunks,
+        "sha256": info.sha256,
+        "updated_unix": info.updated_unix,
+    }

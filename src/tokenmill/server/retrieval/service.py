@@ -3,15 +3,15 @@
 import asyncio
 from typing import TYPE_CHECKING
 
-from starlette.requests import Request
+from starlette.requests import Request as RawRequest
 
 from tokenmill.config.settings import Settings
 from tokenmill.errors import OverloadedError
 from tokenmill.rag.library import Library
 from tokenmill.server.access import require_reader
 from tokenmill.server.failures import HttpError
+from tokenmill.server.models import DOCUMENTS_SUFFIX
 from tokenmill.server.retrieval.changes import Changes
-from tokenmill.server.retrieval.chat import SUFFIX, DocumentChatDialect
 from tokenmill.server.retrieval.workers import Workers
 
 if TYPE_CHECKING:
@@ -25,24 +25,21 @@ class Retrieval:
     def __init__(self, host: "ModelHost", settings: Settings) -> None:
         self._host = host
         self.library = Library.open(settings.retrieval, settings.server.data_dir, lambda model: host.add(model))
-        # Apart, so that a long ingest or summary never keeps a search or a listing waiting for a thread.
+        # Each kind of work has its own threads, so that a long ingest or summary never keeps a search waiting.
         self.changes = Changes(self.library)
         self.readers = Workers(4, "documents")
         self.searchers = Workers(8, "search")
         self.answerers = Workers(32, "answer")
 
-    def chat_dialect(self, request: Request) -> DocumentChatDialect:
-        return DocumentChatDialect(request, self.library, self.answerers)
-
-    async def aliases(self, request: Request) -> dict[str, "ServedModel"]:
-        """The NAME+documents models, once there are documents and if this client may read them."""
+    async def aliases(self, raw: RawRequest) -> dict[str, "ServedModel"]:
+        """Lists the NAME+documents models, once there are documents and if this client may read them."""
         try:
-            require_reader(request)
+            require_reader(raw)
             totals = await asyncio.wrap_future(self.readers.submit(self.library.totals))
         except (HttpError, OverloadedError):
             return {}
         models = self._host.models.items() if totals.documents else ()
-        return {name + SUFFIX: model for name, model in models if model.info.task == "generate"}
+        return {name + DOCUMENTS_SUFFIX: model for name, model in models if model.info.task == "generate"}
 
     def close(self) -> None:
         for workers in (self.changes.workers, self.readers, self.searchers, self.answerers):

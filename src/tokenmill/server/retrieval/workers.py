@@ -26,17 +26,17 @@ class Workers(ThreadPoolExecutor):
         super().__init__(threads, f"tokenmill-{name}")
         self._places = threading.Semaphore(MAX_PENDING)
 
-    def submit(self, job: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+    def submit(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         if not self._places.acquire(blocking=False):
             raise OverloadedError(f"{MAX_PENDING} requests are waiting for the documents already. Try again shortly.")
-        future = super().submit(_with_statuses, partial(job, *args, **kwargs))
+        future = super().submit(_with_statuses, partial(work, *args, **kwargs))
         future.add_done_callback(lambda _: self._places.release())
         return future
 
 
-def _with_statuses(job: Callable[[], T]) -> T:
+def _with_statuses(work: Callable[[], T]) -> T:
     try:
-        return job()
+        return work()
     except DocumentNotFoundError as error:
         raise HttpError(404, "document_not_found", str(error), param=error.param) from None
     except StoreFullError as error:

@@ -1,0 +1,173 @@
+"""How any request is handed to the engine, waited for and cancelled. There is no other way in."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+from tokenmill.errors import AbortedError, OverloadedError
+from tokenmill.llm.events import Event
+from tokenmill.types.request import AnyRequest as Work
+from tokenmill.types.request import FinishReason, Output
+from tokenmill.types.timeline import Timeline
+
+if TYPE_CHECKING:
+    from tokenmill.llm.served import ServedModel
+
+W = TypeVar("W", bound=Work)
+Arrival = tuple[int, Output]  # the number of a choice, and what the engine has just produced for it
+
+_CHECK_EVERY_S = 0.1
+
+
+class BaseRequest(ABC, Generic[W]):
+    """A request has one or more choices, each of which is one piece of work for the engine.
+
+    A thread that may block only loops over `events()`. An event loop does the same in its own way: it calls `submit`
+    with its own inbox, and passes whatever arrives there through `accept` and `read` until `is_over`.
+
+    The engine gets at most `max_in_engine` choices at a time, so that a long list neither fills the queue nor starves
+    other requests. With `n` choices for each prompt, the others wait for the first token of the first, by when they
+    find the prompt in the prefix cache.
+    """
+
+    def __init__(self, model: "ServedModel", num_prompts: int = 1, n: int = 1) -> None:
+        self.model = model
+        self.n = n
+        self.num_choices = num_prompts * n
+        self.max_in_engine = model.settings.max_concurrent
+        self.timeline = Timeline()
+        self.timeline.received = self.timeline.started  # Only a request over HTTP takes time to arrive.
+        self.choices: dict[int, W] = {}  # those that the engine has accepted so far
+        self.is_cancelled = False
+        self._ready = deque(range(0, self.num_choices, n))
+        self._without_token = set(self._ready)
+        self._running: set[int] = set()
+        self._ending: Arrival | None = None  # the end of the last choice, or the failure of any
+        self._arrivals: SimpleQueue[Arrival] = SimpleQueue()
+        self._deliver: Callable[[Arrival], None] = self._arrivals.put
+
+    def prepare(self) -> None:
+        """Does the slow part of submitting, so that an event loop can leave it to a thread. It is done only once."""
+
+    @abstractmethod
+    def read(self, arrivals: Sequence[Arrival]) -> list[Event]:
+        """Turns accepted arrivals into events. Any thread may call it, but in the order of arrival."""
+
+    @abstractmethod
+    def _new_choice(self, choice: int, on_output: Callable[[Output], None], timeline: Timeline) -> W: ...
+
+    def submit(self, deliver: Callable[[Arrival], None] | None = None) -> None:
+        """Hands the request to the engine, unless that is done. Raises a RequestError if it is refused.
+
+        `deliver` gets the arrivals in place of `events`. It runs on the engine thread, so it must not block.
+        """
+        if not self.choices:
+            self.prepare()
+            self._deliver = deliver or self._deliver
+            self._submit_ready()
+
+    def events(self, check_wanted: Callable[[], None] | None = None) -> Generator[Event, None, None]:
+        """Submits the request unless that is done, and gives its events as they come. Raises if it fails.
+
+        The request is cancelled if the caller stops reading, on Ctrl-C, or if `check_wanted` raises.
+        """
+        try:
+            self.submit()
+            while not self.is_over:
+                yield from self.read(self.accept([self._next_arrival(check_wanted)]))
+            self.raise_if_failed()
+        finally:
+            self.cancel()
+
+    def accept(self, arrivals: list[Arrival]) -> list[Arrival]:
+        """Notes which choices have ended, and submits the next. Gives back the arrivals that precede any failure."""
+        for position, (choice, output) in enumerate(arrivals):
+            if output.finish_reason in ("abort", "error"):
+                self._running.discard(choice)
+                self._ending = choice, output
+                return arrivals[:position]
+            if choice in self._without_token:
+                self._without_token.remove(choice)
+                self._ready.extendleft(reversed(range(choice + 1, choice + self.n)))
+            if output.finish_reason:
+                self._running.remove(choice)
+        if self._ready and not self.is_cancelled:
+            self._submit_ready()
+        if not self._running:
+            self._ending = (0, Output(finish_reason="abort")) if self._ready else arrivals[-1]
+            self._follow_timeline_of(self.last_choice)
+        return arrivals
+
+    def cancel(self) -> None:
+        """Ends whatever still runs. It does no harm to a request that is over."""
+        self.is_cancelled = True
+        for choice in self._running:
+            self.model.cancel(self.choices[choice])
+        if self.choices and not self.is_complete:
+            self._follow_timeline_of(self.choices[0])
+
+    def raise_if_cancelled(self) -> None:
+        """Lets slow work on behalf of this request, in any thread, stop when nobody waits for it."""
+        if self.is_cancelled:
+            raise AbortedError
+
+    def raise_if_failed(self) -> None:
+        if self._ending and not self.is_complete:
+            raise self._ending[1].error or AbortedError
+
+    @property
+    def is_over(self) -> bool:
+        return self._ending is not None
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every choice has come to its proper end."""
+        return self.finish_reason in ("stop", "length")
+
+    @property
+    def finish_reason(self) -> FinishReason:
+        """The engine's reason for the end. A request that was given up before its end counts as aborted."""
+        return (self._ending and self._ending[1].finish_reason) or "abort"
+
+    @property
+    def last_choice(self) -> W:
+        """The choice that ended last, whose timings stand for the whole request."""
+        return self.choices[self._ending[0] if self._ending else 0]
+
+    def _submit_ready(self) -> None:
+        while self._ready and len(self._running) < self.max_in_engine:
+            choice = self._ready[0]
+            work = self._new_choice(choice, partial(_hand_over, self._deliver, choice), self._new_timeline())
+            try:
+                self.model.submit(work)
+            except OverloadedError:
+                if self._running:
+                    return  # One of our own choices will make room when it ends.
+                raise
+            self.choices[choice] = work
+            self._running.add(self._ready.popleft())
+
+    def _new_timeline(self) -> Timeline:
+        """A sole choice stamps the request's own timeline. Several get a copy each."""
+        return self.timeline if self.num_choices == 1 else replace(self.timeline, tokens=[])
+
+    def _follow_timeline_of(self, choice: W) -> None:
+        if choice.timeline is not self.timeline:
+            self.timeline.queued = self.choices[0].timeline.queued
+            self.timeline.scheduled, self.timeline.tokens = choice.timeline.scheduled, choice.timeline.tokens
+
+    def _next_arrival(self, check_wanted: Callable[[], None] | None) -> Arrival:
+        while check_wanted:
+            check_wanted()
+            with suppress(Empty):
+                return self._arrivals.get(timeout=_CHECK_EVERY_S)
+        return self._arrivals.get()
+
+
+def _hand_over(deliver: Callable[[Arrival], None], choice: int, output: Output) -> None:
+    deliver((choice, output))

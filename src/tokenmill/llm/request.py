@@ -1,0 +1,147 @@
+"""What the Python API, the commands and every protocol ask of a model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from tokenmill.llm.base_request import Arrival, BaseRequest
+from tokenmill.llm.conversation import Conversation, constraint_maker
+from tokenmill.llm.events import Event, whole_answers
+from tokenmill.text.structure.answer_format import AnswerFormat
+from tokenmill.text.structure.output_constraints import OutputConstraint
+from tokenmill.text.structure.reader import AnswerReader, Part, calls_in, text_of
+from tokenmill.types.completion import Completion
+from tokenmill.types.request import Constraint, EncoderTask, Output, Prompt
+from tokenmill.types.request import EncoderRequest as Encoding
+from tokenmill.types.request import Request as Generation
+from tokenmill.types.sampling import SamplingParams
+from tokenmill.types.timeline import Timeline
+
+if TYPE_CHECKING:
+    from tokenmill.llm.served import ServedModel
+
+T = TypeVar("T")
+
+_REPORTED_STAGES = ("validation", "queue", "prefill", "decode")
+
+
+class Request(BaseRequest[Generation]):
+    """Asks for `n` answers to a conversation, or `n` continuations of each of some prompts.
+
+    The choices are numbered prompt by prompt. Until `prepare` has run, a step such as answering from documents may
+    still replace the `input`. A conversation carries its own output constraint, so `output_constraint` is for prompts.
+    """
+
+    def __init__(
+        self,
+        model: "ServedModel",
+        input: Conversation | Sequence[Prompt],
+        params: SamplingParams,
+        *,
+        n: int = 1,
+        output_constraint: OutputConstraint | None = None,
+    ) -> None:
+        super().__init__(model, 1 if isinstance(input, Conversation) else len(input), n)
+        self.input = input
+        self.params = params
+        self.footer = ""  # This text follows each answer that is free text, and neither a call nor constrained output.
+        self.prompts: Sequence[Prompt] = ()  # known once `prepare` has run
+        self._format = AnswerFormat(model.tokenizer, output_constraint)
+        self._constraints: list[Constraint | None] = []
+        self._readers: list[AnswerReader] = []
+        self._group = object()
+
+    def prepare(self) -> None:
+        """Applies the chat template, compiles the grammar, and refuses what the model cannot take."""
+        if self.prompts:
+            return
+        if isinstance(self.input, Conversation):
+            prompt, self._format = self.input.encode(self.model)
+            prompts: Sequence[Prompt] = [prompt]
+        else:
+            prompts = self.input
+        new_constraint = constraint_maker(self.model, prompts[0], self._format, self.params)
+        # Submitting checks a prompt too, but for all but the first that is too late: a stream has begun by then.
+        if len(prompts) > 1:
+            for prompt in prompts:
+                self.model.check(Generation(prompt.ids, self.params, print, decoder_ids=prompt.decoder_ids))
+        self._constraints = [new_constraint() for _ in range(self.num_choices)]
+        self._readers = [AnswerReader(self._format) for _ in range(self.num_choices)]
+        self.prompts = prompts
+
+    def read(self, arrivals: Sequence[Arrival]) -> list[Event]:
+        events = []
+        for choice, output in arrivals:
+            reader = self._readers[choice]
+            parts = reader.read(output)
+            if reader.finish_reason and self.footer and not (reader.num_calls or self._format.output_constraint):
+                parts.append(Part("content", self.footer))
+            events.append(
+                Event(
+                    choice,
+                    parts,
+                    reader.finish_reason,
+                    output.token_ids,
+                    output.logprobs,
+                    output.top_logprobs,
+                    output.logits,
+                    output.prompt_logprobs,
+                )
+            )
+        return events
+
+    def completions(self, check_wanted: Callable[[], None] | None = None) -> list[Completion]:
+        """Waits for all choices, and gives each as the Python API does."""
+        return [self._completion(answer) for answer in whole_answers(self.events(check_wanted))]
+
+    @property
+    def reasoning_tokens(self) -> int:
+        """How many of the tokens that have been read were reasoning."""
+        return sum(reader.reasoning_tokens for reader in self._readers)
+
+    def _new_choice(self, choice: int, on_output: Callable[[Output], None], timeline: Timeline) -> Generation:
+        prompt_index, copy = divmod(choice, self.n)
+        prompt, params = self.prompts[prompt_index], self.params
+        if copy and params.seed is not None:  # With the same seed, all choices of a prompt would be alike.
+            params = replace(params, seed=(params.seed + copy) % 2**64)
+        constraint = self._constraints[choice]
+        return Generation(prompt.ids, params, on_output, timeline, prompt.decoder_ids, constraint, self._group)
+
+    def _completion(self, answer: Event) -> Completion:
+        generation = self.choices[answer.choice]
+        stages = generation.timeline.stages()
+        return Completion(
+            text=answer.text,
+            token_ids=list(answer.token_ids),
+            logprobs=list(answer.logprobs),
+            finish_reason=answer.finish_reason or "length",
+            prompt_tokens=generation.prompt_tokens,
+            cached_tokens=generation.cached_tokens,
+            timings={stage: stages[stage] for stage in _REPORTED_STAGES},
+            logits=answer.logits,
+            top_logprobs=[dict(each) for each in answer.top_logprobs] if self.params.top_logprobs else None,
+            prompt_logprobs=answer.prompt_logprobs.logprobs if answer.prompt_logprobs else None,
+            reasoning=text_of(answer.parts, "reasoning"),
+            tool_calls=calls_in(answer.parts),
+        )
+
+
+class EncoderRequest(BaseRequest[Encoding[T]], Generic[T]):
+    """Asks an encoder-only model for a result for each input of a task. Its only event says that all are there."""
+
+    def __init__(self, model: "ServedModel", task: EncoderTask[T]) -> None:
+        super().__init__(model)
+        self._task = task
+
+    @property
+    def results(self) -> list[T]:
+        return self.last_choice.results
+
+    def read(self, arrivals: Sequence[Arrival]) -> list[Event]:
+        return [Event(choice, finish_reason="stop") for choice, _ in arrivals]
+
+    def _new_choice(self, choice: int, on_output: Callable[[Output], None], timeline: Timeline) -> Encoding[T]:
+        return Encoding(self._task, on_output, timeline)
+
+
+AnyRequest = BaseRequest[Any]

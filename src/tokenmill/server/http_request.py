@@ -1,0 +1,232 @@
+"""The life of one HTTP request to a model, whatever its protocol. However it ends, it leaves exactly one record."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as RawRequest
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from tokenmill.errors import RequestError
+from tokenmill.llm.base_request import Arrival
+from tokenmill.llm.events import Event
+from tokenmill.llm.registry import ModelRegistry
+from tokenmill.llm.request import AnyRequest, Request
+from tokenmill.server.access import require_key
+from tokenmill.server.body import parse_object, read_body
+from tokenmill.server.dialect import Dialect, ReplyWriter
+from tokenmill.server.failures import CLIENT_LEFT_STATUS, HttpError, as_http_error, shutting_down
+from tokenmill.server.models import find_model
+from tokenmill.server.relay import Inbox
+from tokenmill.server.traffic import Traffic
+from tokenmill.types.observation import Outcome, RequestRecord, Task
+from tokenmill.types.timeline import Timeline, now
+
+if TYPE_CHECKING:
+    from tokenmill.llm.served import ServedModel
+    from tokenmill.server.retrieval.step import DocumentStep
+
+logger = logging.getLogger("tokenmill.server")
+
+_MAX_EVENTS_ON_LOOP = 256  # Writing out more, or a prompt's log-probabilities, would delay the other streams.
+
+
+class HttpRequest(Response):
+    """Owns what is HTTP about a request: its id, its key, its body, its connection, its status and its record.
+
+    A route returns one without having read the body. It checks the API key itself, so that a refusal is recorded too.
+    It speaks plain ASGI, since it runs once per token. A dialect may read the public attributes, and sets `stream` and
+    `documents`.
+    """
+
+    def __init__(self, dialect: Dialect, raw: RawRequest) -> None:
+        super().__init__()
+        self.raw = raw
+        self.id = dialect.id_prefix + secrets.token_hex(12)
+        self.timeline: Timeline = raw.state.timeline
+        self.models: ModelRegistry = raw.app.state.host.models
+        self.model: ServedModel | None = None
+        self.stream = dialect.streams_by_default
+        self.documents: DocumentStep | None = None  # set if the request asks for an answer from documents
+        self.stream_writer: ReplyWriter | None = None  # set once a stream's status has been sent
+        self._dialect = dialect
+        self._traffic: Traffic = raw.app.state.traffic
+        self._request: AnyRequest | None = None  # set once the body has been translated
+        self._error: HttpError | None = None
+        self._is_abandoned = (
+            False  # Nobody will read the answer, because the client has left or the server is stopping.
+        )
+        self._client_left = False
+        raw.state.http_request = self  # A replica's tunnel looks for it there.
+
+    def choose_model(self, name: object, task: Task = "generate") -> "ServedModel":
+        """Finds the model that the body names, and notes it for the record."""
+        self.model = find_model(self.models, name, task)
+        return self.model
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send = send
+        self._traffic.in_flight[self.id] = self._cancel
+        try:
+            await self._serve(receive)
+        except ClientDisconnect:
+            self._client_left = True
+        except asyncio.CancelledError:  # The server's time for shutting down has run out.
+            self._error = shutting_down()
+        except Exception as error:
+            await self._report(error)
+        finally:
+            self._cancel()
+            del self._traffic.in_flight[self.id]
+            self.timeline.sent = now()
+            self.raw.app.state.telemetry.record(self._record())
+
+    async def _serve(self, receive: Receive) -> None:
+        await require_key(self.raw)
+        if self._traffic.draining:
+            raise shutting_down()
+        body = await read_body(self.raw)
+        self.timeline.received = now()
+        watcher = asyncio.create_task(self._watch_client(receive))
+        try:
+            request, writer = await self._prepare(body)
+            await self._answer(request, writer)
+        finally:
+            watcher.cancel()
+
+    async def _watch_client(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._client_left = True
+        self._cancel()
+
+    def _cancel(self) -> None:
+        self._is_abandoned = True
+        if self._request:
+            self._request.cancel()
+
+    async def _prepare(self, body: bytes) -> tuple[AnyRequest, ReplyWriter]:
+        """Does all that comes before the engine, on other threads than the event loop's."""
+        run = asyncio.get_running_loop().run_in_executor
+        request, writer = await run(self._traffic.workers_for(body), self._translate, body)
+        self._request = request
+        if self.documents and not self._is_abandoned:
+            await run(self.documents.workers, self.documents.run)
+        if self._is_abandoned:
+            raise shutting_down()  # This is the only cause that a client can still hear of.
+        return request, writer
+
+    def _translate(self, body: bytes) -> tuple[AnyRequest, ReplyWriter]:
+        request, writer = self._dialect.translate(self, parse_object(body))
+        request.timeline = self.timeline
+        if not self.documents:  # That step changes the prompt, and so prepares the request itself.
+            request.prepare()
+        return request, writer
+
+    async def _answer(self, request: AnyRequest, writer: ReplyWriter) -> None:
+        inbox = Inbox(self._traffic.relay)
+        request.submit(inbox.post)
+
+        # While a time limit may still refuse the request, a stream's status waits for the first token.
+        settings = request.model.settings
+        if self.stream and not (settings.queue_timeout_s or settings.request_timeout_s):
+            await self._begin_stream(writer)
+        # An unstreamed sole choice needs no attention until it ends.
+        take = inbox.take if self.stream or request.num_choices > 1 else inbox.take_all
+        unwritten: list[Arrival] = []
+        while not request.is_over:
+            unwritten += request.accept(await take())
+            if self.stream and unwritten and not request.is_complete:
+                await self._begin_stream(writer)
+                if chunk := await self._write(request, unwritten, writer.chunk):
+                    await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
+                unwritten = []
+        request.raise_if_failed()
+        if not self._client_left:
+            await self._finish(request, unwritten, writer)
+
+    async def _finish(self, request: AnyRequest, unwritten: list[Arrival], writer: ReplyWriter) -> None:
+        self.timeline.post_processed = now()
+        if self.documents:
+            self.documents.finish()
+        if self.stream:
+            body = await self._write(request, unwritten, writer.last_chunk)
+            await self._begin_stream(writer)
+        else:
+            body = await self._write(request, unwritten, lambda events: writer.encode(writer.whole(events)))
+            await self._send_head(200, {**writer.headers, "content-length": str(len(body))})
+        await self._send_last(body)
+
+    async def _write(
+        self, request: AnyRequest, arrivals: list[Arrival], write: Callable[[Sequence[Event]], bytes]
+    ) -> bytes:
+        if len(arrivals) <= _MAX_EVENTS_ON_LOOP and not any(output.prompt_logprobs for _, output in arrivals):
+            return write(request.read(arrivals))
+        run = asyncio.get_running_loop().run_in_executor
+        return await run(self._traffic.workers, lambda: write(request.read(arrivals)))
+
+    async def _report(self, error: Exception) -> None:
+        if self._client_left:
+            return
+        if not isinstance(error, HttpError | RequestError):
+            logger.error("Request %s failed", self.id, exc_info=error)
+        self._error = as_http_error(error)
+        if self.stream_writer:
+            await self._send_last(self.stream_writer.fail(self._error))
+        else:
+            response = self._dialect.refuse(self._error, self.stream)
+            await self._send_head(response.status_code, response.headers)
+            await self._send_last(bytes(response.body))
+
+    async def _begin_stream(self, writer: ReplyWriter) -> None:
+        """Sends the status, unless that is done."""
+        if not self.stream_writer:
+            self.stream_writer = writer
+            await self._send_head(200, writer.headers)
+
+    async def _send_head(self, status: int, headers: Mapping[str, str]) -> None:
+        pairs = [(name.encode(), value.encode()) for name, value in (*headers.items(), ("x-request-id", self.id))]
+        await self._send({"type": "http.response.start", "status": status, "headers": pairs})
+
+    async def _send_last(self, body: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": body})
+
+    def _verdict(self) -> tuple[int, Outcome]:
+        """Gives the status that fits the outcome, even where a stream had already said 200."""
+        if self._error:
+            return self._error.status, self._error.error_class
+        return (CLIENT_LEFT_STATUS, "client_left") if self._client_left else (200, "ok")
+
+    def _record(self) -> RequestRecord:
+        status, outcome = self._verdict()
+        accepted = self._request if self._request and self._request.choices else None
+        requests: list[AnyRequest] = [*self.documents.grounding.side_requests] if self.documents else []
+        requests += [accepted] if accepted else []
+        # The counts must add up to the engine's, so they cover only the choices that reached it.
+        choices = [choice for request in requests for choice in list(request.choices.values())]
+        return RequestRecord(
+            id=self.id,
+            model_name=self.model.info.name if self.model else None,
+            route=self.raw.scope["route"].path,  # This is the pattern. The path itself is the client's text.
+            stream=self.stream,
+            status=status,
+            outcome=outcome,
+            timeline=self.timeline,
+            finish_reason=accepted.finish_reason if accepted else None,
+            error_code=self._error.code if self._error else None,
+            error_param=self._error.param if self._error else None,
+            params=accepted.params if isinstance(accepted, Request) else None,
+            prompt_tokens=sum(choice.prompt_tokens for choice in choices),
+            cached_tokens=sum(choice.cached_tokens for choice in choices),
+            output_tokens=sum(len(choice.timeline.tokens) for choice in choices),
+            preemptions=sum(choice.preemptions for choice in choices),
+            concurrency=max((choice.concurrency for choice in choices), default=0),
+            choices=accepted.num_choices if accepted else 1,
+            drafted_tokens=sum(choice.drafted_tokens for choice in choices),
+            accepted_tokens=sum(choice.accepted_tokens for choice in choices),
+            retrieval=self.documents.record if self.documents else None,
+        )

@@ -1,1 +1,0 @@
-"""/v1/responses, without stored state: another wire format for a chat. Internal."""

@@ -1,0 +1,130 @@
+"""The items of a response's output. A stream announces each, sends its deltas, and then sends it again whole."""
+
+import secrets
+from abc import ABC, abstractmethod
+from typing import Any, Literal, NotRequired
+
+from typing_extensions import TypedDict
+
+from tokenmill.server.schema import JsonObject
+from tokenmill.server.wire.logprobs import ScoredToken
+from tokenmill.text.structure.reader import new_call_id
+
+Status = Literal["in_progress", "completed", "incomplete"]
+StreamEvent = tuple[str, dict[str, Any]]  # its type without "response.", and its fields
+
+
+class OutputText(TypedDict):
+    type: Literal["output_text", "reasoning_text"]
+    text: str
+    annotations: NotRequired[list[JsonObject]]
+    logprobs: NotRequired[list[ScoredToken]]
+
+
+class TextOutput(TypedDict):
+    id: str
+    status: Status
+    type: Literal["message", "reasoning"]
+    content: list[OutputText]
+    role: NotRequired[Literal["assistant"]]
+    summary: NotRequired[list[JsonObject]]
+
+
+class CallOutput(TypedDict):
+    id: str
+    status: Status
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    arguments: str
+
+
+class OutputItem(ABC):
+    def __init__(self, id_prefix: str, index: int, kind: str) -> None:
+        self.kind = kind  # of the parts that extend it
+        self._status: Status = "in_progress"
+        self._id = f"{id_prefix}_{secrets.token_hex(12)}"
+        self._place = {"item_id": self._id, "output_index": index}
+        self._pieces: list[str] = []
+
+    @property
+    def _text(self) -> str:
+        return "".join(self._pieces)
+
+    @abstractmethod
+    def document(self) -> TextOutput | CallOutput: ...
+
+    @abstractmethod
+    def extend(self, text: str, logprobs: list[ScoredToken]) -> StreamEvent: ...
+
+    def opening(self) -> list[StreamEvent]:
+        return [("output_item.added", {"output_index": self._place["output_index"], "item": self.document()})]
+
+    def closing(self, status: Status) -> list[StreamEvent]:
+        self._status = status
+        return [("output_item.done", {"output_index": self._place["output_index"], "item": self.document()})]
+
+
+class CallItem(OutputItem):
+    def __init__(self, index: int, name: str) -> None:
+        super().__init__("fc", index, "arguments")
+        self._name, self._call_id = name, new_call_id()
+
+    def document(self) -> CallOutput:
+        return {
+            "id": self._id,
+            "status": self._status,
+            "type": "function_call",
+            "call_id": self._call_id,
+            "name": self._name,
+            "arguments": self._text,
+        }
+
+    def extend(self, text: str, logprobs: list[ScoredToken]) -> StreamEvent:
+        self._pieces.append(text)
+        return "function_call_arguments.delta", {**self._place, "delta": text}
+
+    def closing(self, status: Status) -> list[StreamEvent]:
+        done = {**self._place, "name": self._name, "arguments": self._text}
+        return [("function_call_arguments.done", done), *super().closing(status)]
+
+
+class TextItem(OutputItem):
+    """Holds the assistant's message, or its reasoning."""
+
+    def __init__(self, index: int, kind: str) -> None:
+        self._is_message = kind == "content"
+        super().__init__("msg" if self._is_message else "rs", index, kind)
+        self._place["content_index"] = 0
+        self._part_type = "output_text" if self._is_message else "reasoning_text"
+        self._logprobs: list[ScoredToken] = []
+
+    def document(self) -> TextOutput:
+        status = self._status
+        content = [] if status == "in_progress" else [self._part()]
+        if self._is_message:
+            return {"id": self._id, "status": status, "type": "message", "role": "assistant", "content": content}
+        return {"id": self._id, "status": status, "type": "reasoning", "summary": [], "content": content}
+
+    def opening(self) -> list[StreamEvent]:
+        return [*super().opening(), ("content_part.added", {**self._place, "part": self._part()})]
+
+    def extend(self, text: str, logprobs: list[ScoredToken]) -> StreamEvent:
+        self._pieces.append(text)
+        self._logprobs += logprobs
+        return f"{self._part_type}.delta", {**self._place, "delta": text, **self._scored(logprobs)}
+
+    def closing(self, status: Status) -> list[StreamEvent]:
+        return [
+            (f"{self._part_type}.done", {**self._place, "text": self._text, **self._scored(self._logprobs)}),
+            ("content_part.done", {**self._place, "part": self._part()}),
+            *super().closing(status),
+        ]
+
+    def _part(self) -> OutputText:
+        if self._is_message:
+            return {"type": "output_text", "text": self._text, "annotations": [], "logprobs": list(self._logprobs)}
+        return {"type": "reasoning_text", "text": self._text}
+
+    def _scored(self, logprobs: list[ScoredToken]) -> dict[str, Any]:
+        return {"logprobs": list(logprobs)} if self._is_message else {}

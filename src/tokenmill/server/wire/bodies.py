@@ -1,0 +1,151 @@
+"""OpenAI's fields for sampling and for conversations.
+
+A field that is named neither here nor in `unsupported` cannot change an answer, and is ignored.
+"""
+
+# ruff: noqa: RUF012 - pydantic copies a mutable default for each instance
+
+import reprlib
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator
+
+from tokenmill.server.schema import MAX_MESSAGES, Body, JsonObject, ModelName, Strict
+from tokenmill.types.sampling import MAX_LISTED_TOKENS, MAX_TOP_LOGPROBS
+from tokenmill.types.strategy import Strategy
+
+MAX_COPIES = 128  # the most that `n` may be
+_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
+
+TokenCount = Annotated[int, Field(ge=1, lt=2**63)]
+TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+
+
+def _text_of_parts(content: object) -> object:
+    if not isinstance(content, list):
+        return content
+    for part in content:
+        if not (isinstance(part, dict) and part.get("type") in _TEXT_PARTS and isinstance(part.get("text"), str)):
+            raise ValueError(
+                f'only parts like {{"type": "text", "text": "Hi"}} are supported, not {reprlib.repr(part)}'
+            )
+    return "\n".join(part["text"] for part in content)
+
+
+def _stop_list(stop: object) -> object:
+    """Forms and scripts send an empty string for "none"."""
+    strings = [stop] if isinstance(stop, str) else stop
+    return [text for text in strings if text != ""] if isinstance(strings, list) else strings
+
+
+class TextPart(Strict):
+    type: Literal["text", "input_text", "output_text", "reasoning_text"]
+    text: str
+
+
+Text = Annotated[str | None, BeforeValidator(_text_of_parts, json_schema_input_type=str | list[TextPart] | None)]
+
+
+class StreamOptions(Strict):
+    include_usage: bool | None = None
+
+
+class Message(Strict):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Text = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None  # vLLM's name for the same
+    tool_calls: Annotated[list[JsonObject], Field(fail_fast=True)] | None = None
+    tool_call_id: str | None = None
+
+
+class NamedSchema(Strict):
+    definition: JsonObject = Field(alias="schema")
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class StructuredOutputs(Strict):
+    """This is vLLM's way to ask for structured output."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    json_schema: JsonObject | str | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Annotated[list[str], Field(fail_fast=True)] | None = None
+
+
+class GenerationBody(Body):
+    """How to sample, which is the same on every route that generates."""
+
+    model: ModelName = None
+    max_tokens: TokenCount | None = None
+    max_completion_tokens: TokenCount | None = None
+    min_tokens: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    temperature: float | None = None
+    top_k: Annotated[int, Field(lt=2**31)] | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    stop: Annotated[
+        list[str], Field(fail_fast=True), BeforeValidator(_stop_list, json_schema_input_type=str | list[str])
+    ] = []
+    stop_token_ids: Annotated[list[int], Field(max_length=MAX_LISTED_TOKENS, fail_fast=True)] = []
+    ignore_eos: bool = False
+    logit_bias: Annotated[dict[str, float], Field(max_length=MAX_LISTED_TOKENS)] = {}
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    repeat_penalty: float | None = None  # llama.cpp's name for the same
+    decoding_strategy: Annotated[
+        Strategy | None, PlainValidator(Strategy.parse, json_schema_input_type=str | JsonObject)
+    ] = None
+    return_logits: bool = False
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+
+    @property
+    def token_limit(self) -> int | None:
+        """The newer name wins if both are given."""
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    @property
+    def wants_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+
+class ConstrainedBody(GenerationBody):
+    """The ways to ask for structured output, of which a request may use one."""
+
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: JsonObject | str | None = None  # these three are vLLM's older names
+    guided_regex: str | None = None
+    guided_choice: Annotated[list[str], Field(fail_fast=True)] | None = None
+
+
+class ChoicesBody(ConstrainedBody):
+    n: Annotated[int, Field(ge=1, le=MAX_COPIES)] = 1
+
+
+class ConversationBody(Body):
+    """What goes into a chat prompt."""
+
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+    tools: Annotated[list[JsonObject], Field(fail_fast=True)] = []
+    tool_choice: str | JsonObject = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: JsonObject = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+class ChatBody(ChoicesBody, ConversationBody):
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
