@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tokenmill.cluster.sizing import Share, replica_settings, share_of, shares_documents
+from tokenmill.cluster.sizing import Sizing, replica_settings, shares_documents, sizing_of
 from tokenmill.config.settings import ModelSettings, RetrievalSettings, ServerSettings, Settings
 
 MODELS = (ModelSettings(source="org/model"),)
@@ -11,18 +11,18 @@ MODELS = (ModelSettings(source="org/model"),)
 @pytest.mark.parametrize(
     ("flags", "nodes", "has_gpus", "expected"),
     [
-        ({"replicas": "2"}, [16], False, Share(2, 2, cores=8, gpus=0)),
-        ({"replicas": "1:8"}, [2], False, Share(1, 8, cores=1, gpus=0)),
-        ({"replicas": "3"}, [0, 32, 16], False, Share(3, 3, cores=8, gpus=0)),
-        ({"replicas": "2"}, [0], False, Share(2, 2, cores=1, gpus=0)),
-        ({"replicas": "2", "threads": 3}, [16], True, Share(2, 2, cores=3, gpus=1)),
-        ({"replicas": "2", "devices": "cpu"}, [2], True, Share(2, 2, cores=1, gpus=0)),
-        ({"replicas": "2", "devices": "cpu:0&cpu:1"}, [4], True, Share(2, 2, cores=2, gpus=0)),
-        ({"replicas": "2", "devices": "0&1;2&3"}, [2], False, Share(2, 2, cores=1, gpus=4)),
+        ({"replicas": "2"}, [16], False, Sizing(2, 2, cores=8, gpus=0)),
+        ({"replicas": "1:8"}, [2], False, Sizing(1, 8, cores=1, gpus=0)),
+        ({"replicas": "3"}, [0, 32, 16], False, Sizing(3, 3, cores=8, gpus=0)),
+        ({"replicas": "2"}, [0], False, Sizing(2, 2, cores=1, gpus=0)),
+        ({"replicas": "2", "threads": 3}, [16], True, Sizing(2, 2, cores=3, gpus=1)),
+        ({"replicas": "2", "devices": "cpu"}, [2], True, Sizing(2, 2, cores=1, gpus=0)),
+        ({"replicas": "2", "devices": "cpu:0&cpu:1"}, [4], True, Sizing(2, 2, cores=2, gpus=0)),
+        ({"replicas": "2", "devices": "0&1;2&3"}, [2], False, Sizing(2, 2, cores=1, gpus=4)),
     ],
 )
 def test_what_a_replica_reserves(flags, nodes, has_gpus, expected):
-    assert share_of(Settings(models=MODELS, **flags), nodes, has_gpus=has_gpus) == expected
+    assert sizing_of(Settings(models=MODELS, **flags), nodes, has_gpus=has_gpus) == expected
 
 
 def test_a_replica_gets_full_paths_and_the_keys_but_none_of_the_gateways_files(tmp_path, monkeypatch):

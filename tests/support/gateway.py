@@ -26,12 +26,12 @@ class ScriptedReplica:
 
 
 class ScriptedCluster(Endpoint):
-    """Plays the part of Ray too: a ticket goes to the first replica that is linked, or waits for one."""
+    """Plays the part of Ray too: a request's id goes to the first replica that is linked, or waits for one."""
 
     def __init__(self, settings, replica_listener):
         self.settings = settings
         self.gateway = Gateway(settings, replica_listener, self._offer)
-        self.replicas, self.waiting_tickets = [], []
+        self.replicas, self.waiting_ids = [], []
         self.offers_to_lose = 0
         self.loop = None
         self.stopping = False
@@ -39,13 +39,13 @@ class ScriptedCluster(Endpoint):
 
     def add_replica(self):
         async def add():
-            link = Link(*await self.gateway.switchboard.invitation.accept())
+            link = Link(*await self.gateway.registry.invitation.accept())
             self.replicas.append(ScriptedReplica(f"r{len(self.replicas)}", link, self.settings))
-            while self.waiting_tickets:
-                self._tasks.append(asyncio.create_task(self.replicas[-1].service.answer(self.waiting_tickets.pop())))
+            while self.waiting_ids:
+                self._tasks.append(asyncio.create_task(self.replicas[-1].service.answer(self.waiting_ids.pop())))
 
         self.run(add())
-        wait_for(lambda: self.replicas[-1].name in self.gateway.switchboard.replicas, "the replica")
+        wait_for(lambda: self.replicas[-1].name in self.gateway.registry.replicas, "the replica")
         return self.replicas[-1]
 
     def kill(self, replica):
@@ -70,20 +70,20 @@ class ScriptedCluster(Endpoint):
 
     def start(self):
         self.loop = asyncio.get_running_loop()
-        self._tasks.append(asyncio.create_task(self.gateway.switchboard.open()))
+        self._tasks.append(asyncio.create_task(self.gateway.registry.open()))
 
     async def stop(self):
-        await self.gateway.switchboard.close()
+        await self.gateway.registry.close()
         for replica in self.replicas:
             await replica.service.close()
 
-    def _offer(self, ticket, *_):
+    def _offer(self, request_id, *_):
         if self.offers_to_lose:
             self.offers_to_lose -= 1
-        elif linked := [replica for replica in self.replicas if replica.name in self.gateway.switchboard.replicas]:
-            self._tasks.append(asyncio.create_task(linked[0].service.answer(ticket)))
+        elif linked := [replica for replica in self.replicas if replica.name in self.gateway.registry.replicas]:
+            self._tasks.append(asyncio.create_task(linked[0].service.answer(request_id)))
         else:
-            self.waiting_tickets.append(ticket)
+            self.waiting_ids.append(request_id)
 
 
 @contextmanager

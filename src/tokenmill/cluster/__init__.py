@@ -1,7 +1,8 @@
-"""Many replicas behind one address, on Ray Serve. Internal.
+"""Serves many replicas behind one address, on Ray Serve. This package is internal.
 
-The serving process becomes a gateway. For each request it has Serve pass a ticket to a replica, which claims the
-request over its link to the gateway and runs it through the same app as a single server.
+The serving process becomes a gateway. For each request it has Serve pass only a request id to a replica, because Ray's
+own streams cost a remote call per token. The replica then claims the request over its own link to the gateway, and runs
+it through the same app as a single server.
 """
 
 import socket
@@ -20,7 +21,7 @@ __all__ = ["run_cluster"]
 
 
 def run_cluster(settings: Settings, listener: socket.socket, on_ready: "OnReady") -> None:
-    """Returns after a graceful shutdown. `on_ready` gets each of the first replicas' names and models."""
+    """Serves until a graceful shutdown. `on_ready` gets the names and models of the first replicas."""
     if not find_spec("ray"):
         raise SettingsError('--replicas needs Ray. In the source folder, run: pip install ".[cluster]"')
     prepare_environment(local=not settings.ray_address)

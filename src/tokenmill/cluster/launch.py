@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 
 from tokenmill.cluster.gateway.app import Gateway
-from tokenmill.cluster.gateway.switchboard import Switchboard
+from tokenmill.cluster.gateway.registry import ReplicaRegistry
 from tokenmill.cluster.ray_serve.deployment import Deployment
 from tokenmill.cluster.ray_serve.runtime import node_address, running_ray
-from tokenmill.cluster.sizing import Share
+from tokenmill.cluster.sizing import Sizing
 from tokenmill.config.settings import Settings
 from tokenmill.server.lifecycle import serve_until_stopped
 from tokenmill.server.listener import listen
@@ -28,14 +28,14 @@ logger = logging.getLogger("tokenmill.cluster")
 
 def launch(settings: Settings, listener: socket.socket, on_ready: OnReady) -> None:
     with ExitStack() as stack:
-        share = stack.enter_context(running_ray(settings))
+        sizing = stack.enter_context(running_ray(settings))
         deployment = Deployment(f"tokenmill-{socket.gethostname()}-{listener.getsockname()[1]}")
         replica_listener = stack.enter_context(listen(node_address(), 0))
         gateway = stack.enter_context(closing(Gateway(settings, replica_listener, deployment.offer)))
-        if settings.ray_address:  # a local Ray takes its replicas with it
+        if settings.ray_address:  # A local Ray takes its replicas with it when it stops, but a shared one does not.
             stack.callback(deployment.delete)
-        deployment.start(settings, share, gateway.switchboard.invitation)
-        startup = _Startup(gateway.switchboard, deployment, share, on_ready)
+        deployment.start(settings, sizing, gateway.registry.invitation)
+        startup = _Startup(gateway.registry, deployment, sizing, on_ready)
         serve_until_stopped(
             gateway,
             gateway.traffic,
@@ -43,7 +43,7 @@ def launch(settings: Settings, listener: socket.socket, on_ready: OnReady) -> No
             listener,
             startup.begin,
             startup.has_failed,
-            gateway.switchboard.close,
+            gateway.registry.close,
         )
         if startup.error:
             raise startup.error
@@ -52,15 +52,16 @@ def launch(settings: Settings, listener: socket.socket, on_ready: OnReady) -> No
 class _Startup:
     """Waits for the first replicas on the server's own loop, so that /health and signals are answered meanwhile."""
 
-    def __init__(self, switchboard: Switchboard, deployment: Deployment, share: Share, on_ready: OnReady) -> None:
+    def __init__(self, registry: ReplicaRegistry, deployment: Deployment, sizing: Sizing, on_ready: OnReady) -> None:
         self.error: Exception | None = None
-        self._switchboard = switchboard
+        self._registry = registry
         self._deployment = deployment
-        self._share = share
+        self._sizing = sizing
         self._on_ready = on_ready
 
     def begin(self) -> None:
-        gc.enable()  # off for a quick start, but the wait for a node with room may last for hours
+        # The collector was turned off for a quick start, but the wait for a node with room may last for hours.
+        gc.enable()
         self._task = asyncio.create_task(self._run())
 
     def has_failed(self) -> bool:
@@ -68,19 +69,19 @@ class _Startup:
 
     async def _run(self) -> None:
         try:
-            await self._switchboard.open()
+            await self._registry.open()
             await self._wait_for_replicas()
-            self._on_ready({name: peer.models for name, peer in self._switchboard.replicas.items()})
+            self._on_ready({name: peer.models for name, peer in self._registry.replicas.items()})
         except Exception as error:
             self.error = error
 
     async def _wait_for_replicas(self) -> None:
-        share, replicas, reminded = self._share, self._switchboard.replicas, now()
-        while not (await asyncio.to_thread(self._deployment.is_running) and len(replicas) >= share.fewest):
-            if self._switchboard.load_error:
-                raise self._switchboard.load_error
+        sizing, replicas, reminded = self._sizing, self._registry.replicas, now()
+        while not (await asyncio.to_thread(self._deployment.is_running) and len(replicas) >= sizing.min_replicas):
+            if self._registry.load_error:
+                raise self._registry.load_error
             if now() - reminded > _REMINDER_S:
                 reminded = now()
                 message = "Replicas ready: %d of %d. Each loads once a node has room for it (cores: %d, GPUs: %d)."
-                logger.info(message, len(replicas), share.fewest, share.cores, share.gpus)
+                logger.info(message, len(replicas), sizing.min_replicas, sizing.cores, sizing.gpus)
             await asyncio.sleep(_POLL_S)

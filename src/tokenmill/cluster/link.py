@@ -1,7 +1,7 @@
-"""One TCP connection from a replica to the gateway, for all its requests, figures and log lines.
+"""Carries all of a replica's requests, figures and log lines over one TCP connection to the gateway.
 
-Ray's own streams cost a remote call per token. Here, all that one engine step yields leaves in a single write.
-Frames are pickles, as Ray's are, so the gateway reads none until the replica has shown the secret.
+Ray's own streams cost a remote call per token. Here, all that one engine step yields leaves in a single write. Frames
+are pickles, as Ray's are, so the gateway reads none until the replica has shown the secret.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ _Incoming = TypeVar("_Incoming")
 
 @dataclass(frozen=True)
 class Invitation:
-    """Where the gateway listens for replicas. It reaches them through Ray."""
+    """Tells a replica where the gateway listens, and the secret to show there. Ray carries it to the replica."""
 
     host: str
     port: int
@@ -50,7 +50,7 @@ class Link(Generic[_Outgoing, _Incoming]):
         self._unsent: list[_Outgoing] = []
 
     def send(self, message: _Outgoing) -> None:
-        """Never waits. Messages arrive in order, or not at all once the link is broken."""
+        """Queues a message without waiting. Messages arrive in order, or not at all once the link is broken."""
         if not self._unsent:
             self._loop.call_soon(self._flush)
         self._unsent.append(message)
@@ -59,7 +59,7 @@ class Link(Generic[_Outgoing, _Incoming]):
         self._loop.call_soon_threadsafe(self.send, message)
 
     async def receive(self, timeout_s: float | None = None) -> Sequence[_Incoming]:
-        """The next messages, or none if the other side is gone or has been silent for too long."""
+        """Returns the next messages, or none if the other side is gone or has been silent for too long."""
         try:
             async with asyncio.timeout(timeout_s):
                 size = int.from_bytes(await self._reader.readexactly(_LENGTH_BYTES))

@@ -1,4 +1,8 @@
-"""What the gateway and a replica say to each other. A ticket names one attempt at one HTTP request."""
+"""Defines the messages that the gateway and a replica send each other.
+
+A request id is a number by which both know one attempt at one HTTP request. A retry gets a new one, so that late
+messages from a lost replica cannot mix with it. Clients never see it: their id for the request is the external id.
+"""
 
 import logging
 from dataclasses import dataclass
@@ -25,6 +29,8 @@ class Loaded:
 
 @dataclass(slots=True)
 class LoadFailed:
+    """A replica could not load its models."""
+
     error: TokenmillError
 
 
@@ -35,19 +41,20 @@ class Leaving:
 
 @dataclass(slots=True)
 class Claim:
-    """Ray gave the ticket to this replica, which asks for the request."""
+    """Ray gave this replica a request id, and the replica asks for the request itself."""
 
-    ticket: int
+    request_id: int
 
 
 @dataclass(slots=True)
 class Open:
-    """The answer to a claim."""
+    """The gateway answers a claim by handing over the request."""
 
-    ticket: int
+    request_id: int
     scope: Scope
-    received: list[Message]  # what has been read from the client so far
-    waited_s: float  # since the request's head arrived; machines do not share a clock
+    received: list[Message]  # This is what the gateway has read from the client so far.
+    # This is the time since the request's head arrived. It is a duration because machines do not share a clock.
+    waited_s: float
     draining: bool
 
 
@@ -55,34 +62,37 @@ class Open:
 class Want:
     """The app waits for more of the body, or for the client to leave."""
 
-    ticket: int
+    request_id: int
 
 
 @dataclass(slots=True)
 class Give:
-    """The answer to a want, or to a claim that came too late."""
+    """The gateway answers a `Want` with the client's next ASGI message, or a late `Claim` with a disconnect."""
 
-    ticket: int
+    request_id: int
     message: Message
 
 
-def hang_up(ticket: int) -> Give:
-    return Give(ticket, {"type": "http.disconnect"})
+def hang_up(request_id: int) -> Give:
+    """Returns the message that tells a replica to drop a request, as if its client had left."""
+    return Give(request_id, {"type": "http.disconnect"})
 
 
 @dataclass(slots=True)
 class Send:
-    ticket: int
+    """The app sends one ASGI message of its reply to the client."""
+
+    request_id: int
     message: Message
 
 
 @dataclass(slots=True)
 class Streaming:
-    """What the gateway needs to end and record a stream, should the replica not live to do so."""
+    """A stream begins. With these facts the gateway can end and record it, should the replica be lost."""
 
-    ticket: int
-    last_words: bytes  # the protocol's own error event
-    request_id: str
+    request_id: int
+    last_words: bytes  # This is the error event, in the stream's protocol, that the client gets if the replica is lost.
+    external_id: str  # This is the id that the client has been told, under which the request is recorded.
     model_name: str | None
 
 
@@ -90,7 +100,7 @@ class Streaming:
 class Done:
     """The app has returned."""
 
-    ticket: int
+    request_id: int
 
 
 @dataclass(slots=True)
@@ -103,6 +113,6 @@ class Dismiss:
     """The gateway is about to exit, and wants the last figures."""
 
 
-AboutTicket = Claim | Want | Send | Streaming | Done
-ToGateway = AboutTicket | Loaded | LoadFailed | Leaving | Dispatch | logging.LogRecord
+AboutRequest = Claim | Want | Send | Streaming | Done
+ToGateway = AboutRequest | Loaded | LoadFailed | Leaving | Dispatch | logging.LogRecord
 ToReplica = Open | Give | Abort | Dismiss

@@ -1,4 +1,4 @@
-"""Which replica is likely to hold a request's prefix in its cache, and whether that is worth a longer queue.
+"""Guesses which replica holds a request's prefix in its cache, and weighs that against a longer queue.
 
 The gateway has no tokenizer, so it compares the text of requests. A wrong guess costs time, never correctness.
 """
@@ -7,18 +7,17 @@ import random
 from bisect import bisect_left
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import accumulate
 from typing import Generic, TypeVar
 
 from pydantic_core import from_json
 
-BLOCK_CHARS = 64  # about one block of the KV cache
-MAX_BODY_BYTES = 64 * 2**10  # of a body's start, which tells conversations apart well enough
-REMEMBERED_BLOCKS = 2**14  # per replica
-BLOCKS_PER_REQUEST = 8  # a prefix this long is worth sharing the replica with one more request,
-MAX_EXTRA_REQUESTS = 4  # but no prefix is worth more than this many
+BLOCK_CHARS = 64  # This is about the text of one block of the KV cache.
+MAX_BODY_BYTES = 64 * 2**10  # Only this much of a body is read, since its start tells conversations apart well enough.
+REMEMBERED_BLOCKS = 2**14  # The balancer remembers this many blocks for each replica.
+BLOCKS_PER_REQUEST = 8  # A prefix this long is worth sharing the replica with one more request.
+MAX_EXTRA_REQUESTS = 4  # No prefix is worth sharing it with more than this many.
 
-# Where the protocols keep their prompts, in the order in which templates put them.
+# The protocols keep their prompts in these fields, listed in the order in which chat templates put them.
 _PROMPT_FIELDS = (
     "system", "system_prompt", "instructions", "tools", "messages", "messageHistory", "input", "prompt", "text",
 )  # fmt: skip
@@ -26,7 +25,10 @@ _Replica = TypeVar("_Replica", bound=Hashable)
 
 
 def prefix_hashes(body: bytes) -> list[int]:
-    """One hash per whole block of the prompt, each covering all blocks up to its own. The body may be cut short."""
+    """Returns a hash for each whole block of the prompt, which also covers all blocks before it.
+
+    The body may be cut short, since the gateway reads only its start.
+    """
     try:
         document = from_json(body[:MAX_BODY_BYTES], allow_partial="trailing-strings")
     except ValueError:
@@ -34,15 +36,18 @@ def prefix_hashes(body: bytes) -> list[int]:
     if not isinstance(document, dict):
         return []
     text = "".join(piece for name in _PROMPT_FIELDS for piece in _pieces(document.get(name)))
-    blocks = (text[end - BLOCK_CHARS : end] for end in range(BLOCK_CHARS, len(text) + 1, BLOCK_CHARS))
-    return list(accumulate(blocks, lambda before, block: hash((before, block)), initial=0))[1:]
+    hashes, chained = [], 0
+    for end in range(BLOCK_CHARS, len(text) + 1, BLOCK_CHARS):
+        chained = hash((chained, text[end - BLOCK_CHARS : end]))
+        hashes.append(chained)
+    return hashes
 
 
 def _pieces(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, int):
-        yield f"{value:4}"  # a token id, as wide as a token's text
+        yield f"{value:4}"  # A token id is padded to about the width of a token's text.
     elif isinstance(value, list):
         for item in value:
             yield from _pieces(item)
@@ -53,12 +58,13 @@ def _pieces(value: object) -> Iterator[str]:
 
 class Balancer(Generic[_Replica]):
     def __init__(self) -> None:
-        self._held: dict[_Replica, OrderedDict[int, None]] = {}  # the stalest first
+        # Each replica's blocks are ordered with the least recently used first.
+        self._held: dict[_Replica, OrderedDict[int, None]] = {}
         self._placed: dict[str, _Replica] = {}
         self._load: Counter[_Replica] = Counter()
 
     def choose(self, replicas: Sequence[_Replica], hashes: Sequence[int]) -> _Replica:
-        """The least busy, where lacking part of the prefix that another holds counts as being busier."""
+        """Returns the least busy replica. One that lacks part of a prefix that another holds counts as busier."""
         matched = {replica: self._matched(replica, hashes) for replica in replicas}
         best = max(matched.values())
 
@@ -76,7 +82,7 @@ class Balancer(Generic[_Replica]):
         self._load[replica] += 1
 
     def move(self, request_id: str, replica: _Replica) -> None:
-        """As `place`, unless the request is over: a short one may end before it is known where it went."""
+        """Does what `place` does, unless the request is over. A short one may end before Ray says where it went."""
         if request_id in self._placed:
             self.place(request_id, replica)
 
@@ -88,7 +94,7 @@ class Balancer(Generic[_Replica]):
 
     def remember(self, replica: _Replica, hashes: Sequence[int]) -> None:
         held = self._held.setdefault(replica, OrderedDict())
-        # Backwards, so that a prefix is forgotten from its end: whoever holds a block holds all those before it.
+        # Going backwards makes a prefix be forgotten from its end, so whoever holds a block holds all before it.
         for block in reversed(hashes):
             held[block] = None
             held.move_to_end(block)
@@ -96,5 +102,6 @@ class Balancer(Generic[_Replica]):
             held.popitem(last=False)
 
     def _matched(self, replica: _Replica, hashes: Sequence[int]) -> int:
+        """Counts the leading blocks that a replica holds. Bisection works because it holds none after a missing one."""
         held = self._held.get(replica, ())
         return bisect_left(hashes, True, key=lambda block: block not in held)

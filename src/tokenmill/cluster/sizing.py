@@ -1,4 +1,4 @@
-"""What each replica asks of the cluster, and the settings that it gets."""
+"""Works out what each replica asks of the cluster, and which settings it gets."""
 
 import math
 from collections.abc import Sequence
@@ -10,30 +10,39 @@ from tokenmill.config.settings import ModelSettings, Settings, parse_replicas
 
 
 @dataclass(frozen=True)
-class Share:
-    fewest: int
-    most: int
-    cores: int  # of each replica
+class Sizing:
+    """Says how many replicas there may be, and how many cores and GPUs each one takes."""
+
+    min_replicas: int
+    max_replicas: int
+    cores: int
     gpus: int
 
 
-def share_of(settings: Settings, cores_by_node: Sequence[int], *, has_gpus: bool) -> Share:
-    """Without `--threads`, the most replicas that there can be divide the nodes' cores evenly."""
+def sizing_of(settings: Settings, cores_by_node: Sequence[int], *, has_gpus: bool) -> Sizing:
+    """Sizes the replicas. Without `--threads`, the nodes' cores are divided among the most that there can be."""
     fewest, most = parse_replicas(settings.replicas or "1")
     nodes = [cores for cores in cores_by_node if cores] or [1]
     cores = settings.threads or max(1, min(nodes) // math.ceil(most / len(nodes)))
     devices = [device for group in parse_devices(settings.devices) for device in group]
-    gpus = max((device.index or 0) + 1 if device.is_gpu else 0 for device in devices) if devices else int(has_gpus)
-    return Share(fewest, most, cores, gpus)
+    if devices:
+        # A replica numbers its own GPUs from 0, so it needs as many as reach the highest number named.
+        gpus = max(((device.index or 0) + 1 for device in devices if device.is_gpu), default=0)
+    else:
+        gpus = 1 if has_gpus else 0
+    return Sizing(fewest, most, cores, gpus)
 
 
 def shares_documents(settings: Settings) -> bool:
-    """A SQLite file serves the replicas of one machine."""
+    """Returns whether all replicas see one document store. A SQLite file serves only those of one machine."""
     return bool(settings.retrieval.store or (settings.server.data_dir and not settings.ray_address))
 
 
 def replica_settings(settings: Settings) -> Settings:
-    """Without what only the gateway uses, and with paths that mean the same in any working directory."""
+    """Drops the settings that only the gateway uses, and makes paths absolute.
+
+    A replica runs in another working directory, where a relative path would mean something else.
+    """
     data_dir = None if settings.ray_address else settings.server.data_dir
     server = replace(settings.server, data_dir=data_dir, log_file=None, opensearch=None, tls_cert=None, tls_key=None)
     reranker = settings.retrieval.reranker

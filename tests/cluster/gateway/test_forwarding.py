@@ -10,7 +10,7 @@ import pytest
 from support.gateway import scripted_cluster
 from support.scripted import say, scripted_server
 from support.server import PATIENCE_S, events, read_until, wait_for
-from tokenmill.cluster.gateway import forwarding, switchboard
+from tokenmill.cluster.gateway import forwarding, registry
 from tokenmill.cluster.replica.service import LogForwarder
 from tokenmill.server.body import MAX_BODY_BYTES
 from tokenmill.telemetry.logs import TextFormatter
@@ -147,15 +147,15 @@ def test_a_silent_replica_is_cut_off_and_its_request_retried(cluster, monkeypatc
     first, second = cluster.replicas
     reply = cluster.begin(COMPLETIONS, STREAM)
     first.model.next_request()
-    peer = cluster.gateway.switchboard.replicas[first.name]
+    peer = cluster.gateway.registry.replicas[first.name]
     receive = peer.link.receive
-    monkeypatch.setattr(peer.link, "receive", lambda timeout_s: receive(timeout_s / switchboard.SILENCE_S / 100))
+    monkeypatch.setattr(peer.link, "receive", lambda timeout_s: receive(timeout_s / registry.SILENCE_S / 100))
     say(second.model.next_request(), "a", finish_reason="stop")
     assert events(reply.result().text)[0]["choices"][0]["text"] == "a"
     wait_for(lambda: first.is_cut_off, "the replica to notice")
 
 
-def test_a_ticket_that_nobody_claims_is_offered_again_and_answered_once(cluster, monkeypatch):
+def test_a_request_that_nobody_claims_is_offered_again_and_answered_once(cluster, monkeypatch):
     monkeypatch.setattr(forwarding, "OFFER_AGAIN_S", 0.01)
     cluster.offers_to_lose = 2
     reply = cluster.begin(COMPLETIONS, STREAM)
@@ -170,7 +170,7 @@ def test_without_a_replica_health_fails_and_a_request_waits_for_one():
     with scripted_cluster(replicas=0) as cluster:
         assert cluster.get("/health").status_code == 503
         reply = cluster.begin(COMPLETIONS, {"prompt": "Hi"})
-        wait_for(lambda: cluster.waiting_tickets)
+        wait_for(lambda: cluster.waiting_ids)
         say(cluster.add_replica().model.next_request(), "a", finish_reason="stop")
         assert reply.result().status_code == cluster.get("/health").status_code == 200
 
@@ -181,8 +181,8 @@ def test_the_wait_for_a_replica_ends_and_a_late_claim_is_turned_down(monkeypatch
         refusal = cluster.post(COMPLETIONS, STREAM)
         assert (refusal.status_code, refusal.json()["error"]["code"]) == (503, "no_replica")
         assert cluster.post("/", {"text": "Hi"}).json()["ret_code"] == "error.busy"
-        ticket = cluster.waiting_tickets.pop()
-        cluster.run(cluster.add_replica().service.answer(ticket))
+        request_id = cluster.waiting_ids.pop()
+        cluster.run(cluster.add_replica().service.answer(request_id))
         assert [record["error_code"] for record in cluster.records(2)] == ["no_replica"] * 2
 
 
@@ -190,7 +190,7 @@ def test_a_client_that_leaves_while_no_replica_is_ready_is_not_waited_for(monkey
     monkeypatch.setattr(forwarding, "OFFER_AGAIN_S", 0.01)
     with scripted_cluster(replicas=0) as cluster:
         with cluster.send(COMPLETIONS, STREAM):
-            wait_for(lambda: cluster.waiting_tickets)
+            wait_for(lambda: cluster.waiting_ids)
         (record,) = cluster.records(1)
         assert (record["status"], record["outcome"], record["error_code"]) == (499, "client_left", None)
 
@@ -199,25 +199,25 @@ def test_a_claim_that_crosses_the_end_of_its_attempt_is_turned_down(cluster):
     """Or Serve would count that request against the replica for ever, and never let it go."""
 
     async def cross():
-        with cluster.gateway.switchboard.attempt() as attempt:
-            answer = asyncio.create_task(cluster.replicas[0].service.answer(attempt.ticket))
+        with cluster.gateway.registry.attempt() as attempt:
+            answer = asyncio.create_task(cluster.replicas[0].service.answer(attempt.request_id))
             await attempt.events.get()
         await answer
 
     cluster.run(cross())
 
 
-def test_a_dismissed_replica_holds_on_to_no_ticket(cluster):
+def test_a_dismissed_replica_holds_on_to_no_request(cluster):
     """Serve would wait for them before it lets the command exit."""
     service = cluster.replicas[0].service
 
     async def dismiss():
-        with cluster.gateway.switchboard.attempt() as attempt:
-            answer = asyncio.create_task(service.answer(attempt.ticket))
+        with cluster.gateway.registry.attempt() as attempt:
+            answer = asyncio.create_task(service.answer(attempt.request_id))
             await attempt.events.get()
-            await cluster.gateway.switchboard.close()
+            await cluster.gateway.registry.close()
             await answer
-            await service.answer(attempt.ticket + 1)
+            await service.answer(attempt.request_id + 1)
 
     cluster.run(dismiss())
 
@@ -277,11 +277,11 @@ def test_documents_are_refused_rather_than_kept_in_one_replica(cluster):
 
 
 def test_a_link_without_the_secret_is_closed_unread(cluster):
-    invitation = cluster.gateway.switchboard.invitation
+    invitation = cluster.gateway.registry.invitation
     with socket.create_connection((invitation.host, invitation.port), PATIENCE_S) as connection:
         connection.sendall(bytes(len(invitation.secret)))
         assert connection.recv(1) == b""
-    assert list(cluster.gateway.switchboard.replicas) == ["r0", "r1"]
+    assert list(cluster.gateway.registry.replicas) == ["r0", "r1"]
 
 
 def test_a_replicas_log_lines_reach_the_gateways_log_with_their_traceback(cluster, caplog):

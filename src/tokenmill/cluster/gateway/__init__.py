@@ -1,1 +1,1 @@
-"""The process that clients talk to. It keeps the telemetry and passes all else on. It knows nothing of Ray."""
+"""Takes the clients' requests, keeps the telemetry and passes all else on to replicas. It knows nothing of Ray."""

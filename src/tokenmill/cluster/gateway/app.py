@@ -7,7 +7,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from tokenmill.cluster.gateway.forwarding import Forwarding, Offer
-from tokenmill.cluster.gateway.switchboard import Switchboard
+from tokenmill.cluster.gateway.registry import ReplicaRegistry
 from tokenmill.cluster.sizing import shares_documents
 from tokenmill.config.settings import Settings
 from tokenmill.server.access import require_admin
@@ -27,7 +27,7 @@ class Gateway:
         self._shares_documents = shares_documents(settings)
         self._offer = offer
         self.traffic = Traffic(worker_threads=1)
-        self.switchboard = Switchboard(replica_listener, self._telemetry)
+        self.registry = ReplicaRegistry(replica_listener, self._telemetry)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if is_monitoring(scope["path"]):
@@ -35,7 +35,7 @@ class Gateway:
         elif response := await self._own_answer(scope):
             await response(scope, receive, send)
         else:
-            await self._forward(Forwarding(scope, receive, send, self.traffic, self.switchboard))
+            await self._forward(Forwarding(scope, receive, send, self.traffic, self.registry))
 
     def close(self) -> None:
         self._telemetry.close()
@@ -62,7 +62,7 @@ class Gateway:
     def _health(self) -> Response:
         if self.traffic.draining:
             return error_response(shutting_down())
-        if not self.switchboard.replicas:
+        if not self.registry.replicas:
             return error_response(HttpError(503, "unhealthy", "No replica is ready.", "internal"))
         return JSONResponse({"status": "ok"})
 

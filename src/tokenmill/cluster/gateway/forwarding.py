@@ -1,4 +1,4 @@
-"""One HTTP request on its way through a replica, and through another if that one is lost before it has said a word."""
+"""Passes one HTTP request to a replica, and on to another if the first is lost before its reply has begun."""
 
 import asyncio
 import secrets
@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
 from tokenmill.cluster import messages
-from tokenmill.cluster.gateway.switchboard import Attempt, Peer, Switchboard
+from tokenmill.cluster.gateway.registry import Attempt, Peer, ReplicaRegistry
 from tokenmill.cluster.prefixes import MAX_BODY_BYTES, prefix_hashes
 from tokenmill.server.failures import CLIENT_LEFT_STATUS, HttpError, shutting_down
 from tokenmill.server.routes import refusal
@@ -18,37 +18,39 @@ from tokenmill.server.traffic import Traffic
 from tokenmill.types.observation import RequestRecord
 from tokenmill.types.timeline import Timeline, now
 
-MAX_ATTEMPTS = 3  # or one request that kills its replica would go on to kill them all
-CLAIM_TIMEOUT_S = 120  # long enough for the only replica to come back
+MAX_ATTEMPTS = 3  # Without a limit, a request that kills its replica would go on to kill them all.
+CLAIM_TIMEOUT_S = 120  # This is long enough for the only replica to come back.
 OFFER_AGAIN_S = 5
 
-_BODY_PATIENCE_S = 0.5  # a slower body is routed by what has come of it
+_BODY_PATIENCE_S = 0.5  # A body that takes longer than this is routed by the part that has arrived.
 _SCOPE_KEYS = (
     "type", "asgi", "http_version", "method", "scheme", "path", "raw_path", "query_string", "root_path",
     "headers", "client", "server",
 )  # fmt: skip
 
-# Has some replica claim the ticket, given the prompt's hashes. Calls back if none will.
+# An offer takes a request id and the prompt's hashes, and has some replica claim the request. It calls its last
+# argument if none will.
 Offer = Callable[[int, Sequence[int], Callable[[], None]], None]
 
 
 class Forwarding:
-    def __init__(self, scope: Scope, receive: Receive, send: Send, traffic: Traffic, switchboard: Switchboard) -> None:
-        self._switchboard = switchboard
+    def __init__(self, scope: Scope, receive: Receive, send: Send, traffic: Traffic, registry: ReplicaRegistry) -> None:
+        self._registry = registry
         self._scope = {key: scope[key] for key in _SCOPE_KEYS}
         self._receive = receive
         self._send = send
         self._traffic = traffic
         self._timeline = Timeline()
-        self._received: list[Message] = []  # kept for the next attempt
-        self._head: Message | None = None  # held back until the body begins, so that waiting streams can be retried
+        self._received: list[Message] = []  # What the client sent is kept, so that another attempt can replay it.
+        # The reply's head is held back until its body begins, so that a stream that still waits can be retried.
+        self._head: Message | None = None
         self._stream: messages.Streaming | None = None
         self._has_sent = False
         self._attempt: Attempt | None = None
         self._reading: asyncio.Task[None] | None = None
 
     async def run(self, offer: Offer) -> RequestRecord | None:
-        """Returns a record if the request ended here, where no replica knows of it."""
+        """Forwards the request. If it ends here, where no replica can record it, this returns its record."""
         try:
             await self._forward(offer)
         except HttpError as error:
@@ -57,7 +59,7 @@ class Forwarding:
             return record
         except ClientDisconnect:
             return self._record(None)
-        except asyncio.CancelledError:  # by the server, whose time for shutting down has run out
+        except asyncio.CancelledError:  # The server's time for shutting down has run out.
             pass
         return None
 
@@ -70,9 +72,9 @@ class Forwarding:
     async def _forward(self, offer: Offer) -> None:
         hashes = prefix_hashes(await self._read_ahead())
         for _ in range(MAX_ATTEMPTS):
-            if self._traffic.draining and not self._switchboard.replicas:
+            if self._traffic.draining and not self._registry.replicas:
                 raise shutting_down()
-            with self._switchboard.attempt() as self._attempt:
+            with self._registry.attempt() as self._attempt:
                 if await self._try(self._attempt, offer, hashes):
                     return
             if self._has_sent:
@@ -80,7 +82,10 @@ class Forwarding:
         raise messages.replica_lost()
 
     async def _read_ahead(self) -> bytes:
-        """The start of the body. The rest is read only if the replica asks, so its limits and key checks hold."""
+        """Returns the start of the body, for routing.
+
+        The rest is read only if the replica asks for it, so that the replica's size limits and key checks hold.
+        """
         body = b""
         with suppress(TimeoutError):
             async with asyncio.timeout(_BODY_PATIENCE_S):
@@ -92,7 +97,7 @@ class Forwarding:
         return body
 
     async def _try(self, attempt: Attempt, offer: Offer, hashes: Sequence[int]) -> bool:
-        """False if the replica was lost."""
+        """Makes one attempt, and returns False if its replica was lost."""
         self._head = self._stream = None
         offering = asyncio.create_task(self._offer_until_claimed(attempt, offer, hashes))
         try:
@@ -112,44 +117,47 @@ class Forwarding:
                 self._reading.cancel()
 
     async def _offer_until_claimed(self, attempt: Attempt, offer: Offer, hashes: Sequence[int]) -> None:
-        """A frozen replica sits on its tickets, and Ray takes a while to notice."""
-        offer(attempt.ticket, hashes, attempt.end_if_unclaimed)
+        """Repeats the offer, because a frozen replica claims nothing and Ray takes a while to notice that."""
+        offer(attempt.request_id, hashes, attempt.end_if_unclaimed)
         with suppress(TimeoutError):
             async with asyncio.timeout(CLAIM_TIMEOUT_S):
                 while not attempt.peer:
                     await asyncio.sleep(OFFER_AGAIN_S)
                     if not attempt.peer and await self._has_client_left():
                         attempt.end_if_unclaimed(ClientDisconnect())
-                    elif not attempt.peer and self._switchboard.replicas:
-                        offer(attempt.ticket, hashes, attempt.end_if_unclaimed)
+                    elif not attempt.peer and self._registry.replicas:
+                        offer(attempt.request_id, hashes, attempt.end_if_unclaimed)
         message = f"No replica took the request within {CLAIM_TIMEOUT_S} s. The server's log says why."
         attempt.end_if_unclaimed(HttpError(503, "no_replica", message, "overload"))
 
     async def _has_client_left(self) -> bool:
-        """It shows only behind the body, of which no more may be read unasked."""
+        """Checks for a disconnect without waiting.
+
+        A disconnect shows only after the whole body, and no more of the body may be read until a replica asks.
+        """
         if self._received and not self._received[-1].get("more_body"):
             with suppress(TimeoutError):
                 async with asyncio.timeout(0):
                     return bool((await self._receive())["type"] == "http.disconnect")
         return False
 
-    async def _handle(self, event: messages.AboutTicket, peer: Peer) -> None:
+    async def _handle(self, event: messages.AboutRequest, peer: Peer) -> None:
         match event:
             case messages.Send():
                 await self._pass_on(event.message)
             case messages.Claim():
                 waited_s = now() - self._timeline.started
                 peer.link.send(
-                    messages.Open(event.ticket, self._scope, list(self._received), waited_s, self._traffic.draining)
+                    messages.Open(event.request_id, self._scope, list(self._received), waited_s, self._traffic.draining)
                 )
             case messages.Want():
-                self._reading = asyncio.create_task(self._read_for(peer, event.ticket))
+                self._reading = asyncio.create_task(self._read_for(peer, event.request_id))
             case messages.Streaming():
                 self._stream = event
 
-    async def _read_for(self, peer: Peer, ticket: int) -> None:
+    async def _read_for(self, peer: Peer, request_id: int) -> None:
         self._received.append(message := await self._receive())
-        peer.link.send(messages.Give(ticket, message))
+        peer.link.send(messages.Give(request_id, message))
 
     async def _pass_on(self, message: Message) -> None:
         if message["type"] == "http.response.start":
@@ -157,27 +165,31 @@ class Forwarding:
             return
         if self._head and not self._has_sent:
             self._has_sent = True
-            self._received.clear()  # a slow reader must not keep a large body in memory
+            self._received.clear()  # A slow reader must not keep a large body in memory.
             await self._send(self._head)
         await self._send(message)
 
-    async def _fail(self, error: HttpError, request_id: str) -> None:
-        """A reply of known length that is cut short stays unfinished, which closes its connection."""
+    async def _fail(self, error: HttpError, external_id: str) -> None:
+        """Tells the client of the error, as far as the reply that has been sent allows.
+
+        A reply of known length that is cut short stays unfinished, which closes its connection.
+        """
         if not self._has_sent:
             response = refusal(self._scope["path"], error, stream=bool(self._stream))
-            response.headers["x-request-id"] = request_id
+            response.headers["x-request-id"] = external_id
             await response(self._scope, self._receive, self._send)
         elif self._stream:
             await self._send({"type": "http.response.body", "body": self._stream.last_words})
 
     def _record(self, error: HttpError | None) -> RequestRecord:
-        """Without an error, it is the client who left."""
+        """Makes the record of a request that ended in the gateway. No error means that the client left."""
         stream, peer = self._stream, self._attempt and self._attempt.peer
         self._timeline.sent = now()
         return RequestRecord(
-            id=stream.request_id if stream else f"gateway-{secrets.token_hex(12)}",
+            id=stream.external_id if stream else f"gateway-{secrets.token_hex(12)}",
             model_name=stream.model_name if stream else None,
-            route=self._scope["path"] if stream else "gateway",  # a path that no route has matched is the client's text
+            # A path that no route has matched is the client's own text, which must stay out of the records.
+            route=self._scope["path"] if stream else "gateway",
             stream=bool(stream),
             status=error.status if error else CLIENT_LEFT_STATUS,
             outcome=error.error_class if error else "client_left",

@@ -1,1 +1,1 @@
-"""All that knows of Ray. Serve starts, scales, watches and picks the replicas."""
+"""Holds all code that knows of Ray. Ray Serve starts, scales, watches and picks the replicas."""

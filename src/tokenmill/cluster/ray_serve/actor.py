@@ -1,4 +1,4 @@
-"""What Serve runs in each replica's process."""
+"""Defines the class that Ray Serve runs in each replica's process."""
 
 import asyncio
 import gc
@@ -29,7 +29,7 @@ class Replica:
         _listen_only_on_the_node()
         sys.setswitchinterval(GIL_SWITCH_S)
         name = serve.get_replica_context().replica_id.unique_id
-        # First the link, so that a replica whose gateway is gone loads nothing.
+        # The link comes first, so that a replica whose gateway is gone loads nothing.
         link: GatewayLink = Link(*await invitation.accept())
         _log_to(LogForwarder(name, link))
         try:
@@ -41,18 +41,22 @@ class Replica:
             await link.close()
             raise
         self._link = link
-        gc.freeze()  # or every full collection would pause all streams to look at Ray's modules again
+        gc.freeze()  # Otherwise every full garbage collection would pause all streams to look at Ray's modules again.
 
-    async def __call__(self, ticket: int, *, hashes: Sequence[int]) -> None:
-        """The hashes are for the router."""
+    async def __call__(self, request_id: int, *, hashes: Sequence[int]) -> None:
+        """Answers one request. Only the router needs `hashes`, and it finds them among the call's arguments."""
         assert self._service
-        await self._service.answer(ticket)
+        await self._service.answer(request_id)
 
     async def check_health(self) -> None:
-        """Serve would wait for a stuck engine's requests. Without the link they are retried, and the process ends."""
+        """Closes the link if the engine is stuck.
+
+        Serve alone would wait for the stuck requests. Once the link is gone, the gateway retries them and this process
+        ends.
+        """
         if reason := self._host.health():
             logging.getLogger("tokenmill.cluster").error("Giving up: %s", reason)
-            await asyncio.sleep(0)  # for that line to reach the link
+            await asyncio.sleep(0)  # This lets the log line reach the link before it closes.
             await self._link.close()
             raise EngineError(reason)
 
@@ -64,7 +68,10 @@ class Replica:
 
 
 def _listen_only_on_the_node() -> None:
-    """Once a replica has loaded, Serve opens a port for it on every interface, even if the node is on loopback."""
+    """Makes Serve bind this replica's port to the node's own address.
+
+    By default Serve opens that port on every interface, even if the node is on loopback.
+    """
     address = node_address()
     on_the_node = f"[{address}]:0" if ":" in address else f"{address}:0"
     add_port: Callable[[object, str], int] = add_port_to_grpc_server

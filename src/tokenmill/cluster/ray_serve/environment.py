@@ -1,4 +1,4 @@
-"""Ray's switches, most of which it reads when it is imported."""
+"""Sets Ray's environment variables. Ray reads most of them when it is imported, so this must come first."""
 
 import os
 import secrets
@@ -10,21 +10,22 @@ _ALWAYS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
 _BY_DEFAULT = {
-    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",  # Ray's own metrics, which otherwise wake us ten times a second
+    # Ray's own metrics would otherwise wake the process ten times a second.
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
 }
 _LOCAL_BY_DEFAULT = {
-    "RAY_worker_niceness": "0",  # the replicas are what the machine is there for
+    "RAY_worker_niceness": "0",  # The replicas are what the machine is there for.
     "RAY_enable_worker_prestart": "false",
     "RAY_prestart_worker_first_driver": "false",
     "RAY_enable_metrics_collection": "false",
-    "RAY_worker_register_timeout_seconds": "180",  # a busy machine is slow to start processes
+    "RAY_worker_register_timeout_seconds": "180",  # A busy machine is slow to start processes.
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_AUTH_MODE": "token",
 }
 
 
 def prepare_environment(*, local: bool) -> None:
-    """`local`: Ray's processes will be children of this one."""
+    """Sets the variables. `local` says that Ray's processes will be children of this one."""
     os.environ.update(_ALWAYS)
     # With a token of its own, a local Ray shuts out the machine's other users and writes none to the home directory.
     local_defaults = _LOCAL_BY_DEFAULT | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}

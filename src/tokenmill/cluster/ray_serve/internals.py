@@ -1,4 +1,4 @@
-"""The internals of Ray that this package patches or overrides, and the check that Ray still uses them.
+"""Lists the internals of Ray that this package patches or overrides, and checks that Ray still uses them.
 
 Some of the patches keep ports and requests off the network, so one that silently stopped working would do harm. The
 gateway checks for the replicas too, since Ray refuses a node of another version.
@@ -37,7 +37,7 @@ USES: Uses = {
 
 
 def check_ray() -> None:
-    """Call after `prepare_environment`, and before Ray starts anything. Raises SettingsError."""
+    """Raises SettingsError if Ray has changed. Call it after `prepare_environment`, before Ray starts anything."""
     require_uses("ray", USES, _INSTALL_TARGET)
     if getattr(import_module("ray._private.ray_constants"), "ENABLE_RAY_CLUSTER", True):
         raise unsupported("ray", "its switch for staying on loopback has no effect", _INSTALL_TARGET)

@@ -1,4 +1,4 @@
-"""Prefix routing, as a policy for Serve's router. It runs in the gateway's process."""
+"""Routes requests by their prefix, as a policy for Ray Serve's router. It runs in the gateway's process."""
 
 from typing import Any
 
@@ -21,10 +21,12 @@ class PrefixRouter(RequestRouter):
         assert pending_request is not None
         others = {replica.replica_id: replica for replica in candidate_replicas}
         chosen = self._balancer.choose(list(others), pending_request.kwargs["hashes"])
-        # Counted at once: a whole burst is routed before the first of it is sent.
+        # The request counts at once, because a whole burst is routed before the first of it is sent.
         self._balancer.place(pending_request.metadata.internal_request_id, chosen)
         pending_request.routing_context.should_backoff = True
-        return [[others.pop(chosen)], list(others.values())]
+        # Serve tries these groups in order, so the other replicas are only a fallback.
+        first_choice = others.pop(chosen)
+        return [[first_choice], list(others.values())]
 
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: object) -> None:
         self._balancer.move(pending_request.metadata.internal_request_id, replica_id)

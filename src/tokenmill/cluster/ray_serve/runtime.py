@@ -12,17 +12,18 @@ from ray._private import utils as ray_utils
 from ray._private.node import Node
 from ray.exceptions import RayError
 
-from tokenmill.cluster.sizing import Share, share_of
+from tokenmill.cluster.sizing import Sizing, sizing_of
 from tokenmill.config.machine import usable_cores
 from tokenmill.config.settings import MAX_REPLICAS, Settings
 from tokenmill.errors import EngineError, SettingsError
 
-_OBJECT_STORE_BYTES = 80 * 2**20  # about the least that Ray accepts; only tickets pass through it
+# This is about the least that Ray accepts, and only request ids and hashes pass through it.
+_OBJECT_STORE_BYTES = 80 * 2**20
 _CONNECT_TIMEOUT_S = 10
 
 
 @contextmanager
-def running_ray(settings: Settings) -> Iterator[Share]:
+def running_ray(settings: Settings) -> Iterator[Sizing]:
     _adopt_logs()
     # The default place for temporary files may be too long a path for Ray's sockets.
     with tempfile.TemporaryDirectory(prefix="tokenmill-", dir="/tmp", ignore_cleanup_errors=True) as folder:
@@ -33,7 +34,7 @@ def running_ray(settings: Settings) -> Iterator[Share]:
 
 
 def node_address() -> str:
-    """Where the other nodes reach this one."""
+    """Returns the address at which the other nodes reach this one."""
     return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
 
@@ -54,33 +55,34 @@ def _stub(owner: object, name: str, result: object) -> None:
     setattr(owner, name, lambda *_, **__: result)
 
 
-def _start(settings: Settings, folder: str) -> Share:
+def _start(settings: Settings, folder: str) -> Sizing:
     leave_out_side_processes()
     cores = [usable_cores()]
     try:
         ray.init(
             "local",
-            num_cpus=share_of(settings, cores, has_gpus=False).cores * MAX_REPLICAS,  # too few cores are shared
-            resources={"TPU": 0},  # looking for one may ask a metadata service
+            # Ray is told of enough cores for any number of replicas, which then share the real ones.
+            num_cpus=sizing_of(settings, cores, has_gpus=False).cores * MAX_REPLICAS,
+            resources={"TPU": 0},  # To look for a TPU, Ray may ask a cloud's metadata service.
             object_store_memory=_OBJECT_STORE_BYTES,
             include_dashboard=False,
             configure_logging=False,
             log_to_driver=False,
             _temp_dir=folder,
         )
-    except Exception as error:  # the type that Ray raises
+    except Exception as error:  # Ray raises a plain Exception here.
         raise EngineError(f"Ray did not start, perhaps because the machine is too busy: {error}") from None
     gpus = _usable_gpus()
-    share = share_of(settings, cores, has_gpus=gpus > 0)
-    if share.gpus * share.fewest > gpus:
+    sizing = sizing_of(settings, cores, has_gpus=gpus > 0)
+    if sizing.gpus * sizing.min_replicas > gpus:
         raise SettingsError(
-            f"The replicas need {share.gpus * share.fewest} GPUs, and this machine has {gpus} that they can use. "
+            f"The replicas need {sizing.gpus * sizing.min_replicas} GPUs, and this machine has {gpus} that they can use. "
             "Lower --replicas, choose other --devices, or join a cluster with --ray-address."
         )
-    return share
+    return sizing
 
 
-def _join(settings: Settings, address: str) -> Share:
+def _join(settings: Settings, address: str) -> Sizing:
     try:
         _knock(address)
         ray.init(address, configure_logging=False, log_to_driver=False)
@@ -91,11 +93,11 @@ def _join(settings: Settings, address: str) -> Share:
         ) from None
     nodes = ray.nodes()  # type: ignore[no-untyped-call]
     cores_by_node = [int(node["Resources"].get("CPU", 0)) for node in nodes if node["Alive"]]
-    return share_of(settings, cores_by_node, has_gpus=_usable_gpus() > 0)
+    return sizing_of(settings, cores_by_node, has_gpus=_usable_gpus() > 0)
 
 
 def _knock(address: str) -> None:
-    """Ray would keep trying a wrong address for minutes."""
+    """Fails at once if nothing listens at the address, which Ray would keep trying for minutes."""
     if address != "auto":
         host, _, port = address.rpartition(":")
         if not (host and port.isdigit() and int(port) < 2**16) or "/" in host:
@@ -104,12 +106,12 @@ def _knock(address: str) -> None:
 
 
 def _usable_gpus() -> int:
-    """All nodes run the same installation, so without the `cuda` extra here, no replica has it."""
+    """Counts the cluster's GPUs, or none if the `cuda` extra is missing here, since all nodes are alike."""
     return int(ray.cluster_resources().get("GPU", 0)) if find_spec("triton") else 0
 
 
 def _adopt_logs() -> None:
-    """Ray's errors go to the server's log, in its format."""
+    """Sends Ray's errors to the server's log, so that they come in its format."""
     for name in ("ray", "ray.serve"):
         logger = logging.getLogger(name)
         logger.handlers.clear()

@@ -1,1 +1,1 @@
-"""The ordinary app, fed over a link instead of a port. It knows nothing of Ray."""
+"""Runs the ordinary app, fed over a link instead of a port. It knows nothing of Ray."""

@@ -1,4 +1,4 @@
-"""A replica's life: it links to the gateway, loads the models, and answers the tickets that it is given."""
+"""Runs a replica, which claims and answers the requests whose ids it is given, until the gateway dismisses it."""
 
 import asyncio
 import logging
@@ -37,22 +37,22 @@ class ReplicaService:
         self._listening = asyncio.create_task(self._listen(on_cut_off))
         link.send(Loaded(name, [model.info for model in models]))
 
-    async def answer(self, ticket: int) -> None:
-        """Lasts as long as the request, which is how Ray knows the replica's load."""
-        if ticket in self._claims or ticket in self._tunnels:
-            return  # it was offered again while this replica was slow to claim it
+    async def answer(self, request_id: int) -> None:
+        """Claims a request and answers it. The call lasts as long as the request, so Ray knows the replica's load."""
+        if request_id in self._claims or request_id in self._tunnels:
+            return  # The request was offered again while this replica was slow to claim it.
         if self._has_left:
             return
-        claim = self._claims[ticket] = asyncio.get_running_loop().create_future()
-        self._link.send(Claim(ticket))
+        claim = self._claims[request_id] = asyncio.get_running_loop().create_future()
+        self._link.send(Claim(request_id))
         try:
             if tunnel := await claim:
                 await tunnel.run(self._app)
         except Exception:
             logger.exception("A request failed")
         finally:
-            self._claims.pop(ticket, None)
-            self._tunnels.pop(ticket, None)
+            self._claims.pop(request_id, None)
+            self._tunnels.pop(request_id, None)
 
     async def close(self) -> None:
         self._listening.cancel()
@@ -61,9 +61,10 @@ class ReplicaService:
     async def _leave(self) -> None:
         if not self._has_left:
             self._has_left = True
-            for ticket in [*self._claims, *self._tunnels]:  # Serve would wait for them, and no more news will come
-                self._obey(hang_up(ticket))
-            await asyncio.to_thread(close_app, self._app)  # which sends the last figures
+            # No more messages will come for these requests, and Serve would wait for them.
+            for request_id in [*self._claims, *self._tunnels]:
+                self._obey(hang_up(request_id))
+            await asyncio.to_thread(close_app, self._app)  # Closing the app sends the last figures.
             self._link.send(Leaving())
             await self._link.close()
 
@@ -78,14 +79,14 @@ class ReplicaService:
 
     def _obey(self, message: ToReplica) -> None:
         match message:
-            case Open() if message.ticket in self._claims:
+            case Open() if message.request_id in self._claims:
                 self._traffic.draining |= message.draining
-                self._tunnels[message.ticket] = tunnel = Tunnel(self._link, message)
-                self._claims.pop(message.ticket).set_result(tunnel)
-            case Give() if message.ticket in self._tunnels:
-                self._tunnels[message.ticket].give(message.message)
-            case Give() if message.ticket in self._claims:
-                self._claims.pop(message.ticket).set_result(None)
+                self._tunnels[message.request_id] = tunnel = Tunnel(self._link, message)
+                self._claims.pop(message.request_id).set_result(tunnel)
+            case Give() if message.request_id in self._tunnels:
+                self._tunnels[message.request_id].give(message.message)
+            case Give() if message.request_id in self._claims:
+                self._claims.pop(message.request_id).set_result(None)
             case Abort():
                 self._traffic.draining = True
                 self._traffic.stop_generating()
@@ -100,7 +101,7 @@ class LogForwarder(logging.Handler):
         self._link = link
 
     def emit(self, record: logging.LogRecord) -> None:
-        """Arguments and tracebacks may not survive pickling, so they travel as text."""
+        """Sends the record with its arguments and traceback as text, since those may not survive pickling."""
         changes: dict[str, object] = {"msg": f"Replica {self._replica}: {record.getMessage()}", "args": None}
         if record.exc_info:
             changes["exc_info"] = (EngineError, EngineError(logging.Formatter().formatException(record.exc_info)), None)

@@ -1,4 +1,4 @@
-"""The replica's end of one request: ASGI's `receive` and `send`, over the link."""
+"""Gives the app in a replica ASGI's `receive` and `send` for one request, both of which go over the link."""
 
 import asyncio
 from collections import deque
@@ -17,7 +17,7 @@ class Tunnel:
         timeline.started -= request.waited_s
         timeline.started_unix -= request.waited_s
         self._link = link
-        self._ticket = request.ticket
+        self._request_id = request.request_id
         self._scope: Scope = {**request.scope, "state": {"timeline": timeline}}
         self._received = deque(request.received)
         self._arrival = asyncio.Event()
@@ -27,7 +27,7 @@ class Tunnel:
         try:
             await app(self._scope, self._receive, self._send)
         finally:
-            self._link.send(Done(self._ticket))
+            self._link.send(Done(self._request_id))
 
     def give(self, message: Message) -> None:
         self._has_asked = False
@@ -38,7 +38,7 @@ class Tunnel:
         while not self._received:
             if not self._has_asked:
                 self._has_asked = True
-                self._link.send(Want(self._ticket))
+                self._link.send(Want(self._request_id))
             self._arrival.clear()
             await self._arrival.wait()
         return self._received.popleft()
@@ -48,5 +48,5 @@ class Tunnel:
         if message["type"] == "http.response.start" and http and http.stream_writer:
             last_words = http.stream_writer.fail(replica_lost())
             model_name = http.model.info.name if http.model else None
-            self._link.send(Streaming(self._ticket, last_words, http.id, model_name))
-        self._link.send(Send(self._ticket, message))
+            self._link.send(Streaming(self._request_id, last_words, http.id, model_name))
+        self._link.send(Send(self._request_id, message))

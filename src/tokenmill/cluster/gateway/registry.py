@@ -1,4 +1,4 @@
-"""The gateway's end of the links. It hands each message to the request, the telemetry or the log it is meant for."""
+"""Keeps track of the linked replicas, and hands each of their messages to its request, the telemetry or the log."""
 
 import asyncio
 import itertools
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from tokenmill.cluster.link import Invitation, Link
 from tokenmill.cluster.messages import (
-    AboutTicket,
+    AboutRequest,
     Claim,
     Dismiss,
     Leaving,
@@ -26,7 +26,7 @@ from tokenmill.telemetry import Telemetry
 from tokenmill.telemetry.uplink import Dispatch
 from tokenmill.types.observation import ModelInfo
 
-SILENCE_S = 30  # a replica reports its figures every second, so one this quiet is frozen or cut off
+SILENCE_S = 30  # A replica reports its figures every second, so one that is silent for this long is frozen or cut off.
 FAREWELL_S = 5
 
 logger = logging.getLogger("tokenmill.cluster")
@@ -34,41 +34,48 @@ logger = logging.getLogger("tokenmill.cluster")
 
 @dataclass(eq=False)
 class Peer:
+    """Stands for one replica in the gateway, from the moment that it connects."""
+
     link: Link[ToReplica, ToGateway]
-    name: str | None = None  # None while it loads
+    name: str | None = None  # The name is None while the replica loads its models.
     models: list[ModelInfo] = field(default_factory=list)
     leaving: bool = False
 
 
 @dataclass
 class Attempt:
-    ticket: int
-    peer: Peer | None = None  # None until a replica claims the ticket
+    """Follows one attempt to have a replica answer a request."""
+
+    request_id: int
+    peer: Peer | None = None  # This is None until a replica claims the request.
     # An error ends the attempt for good, and None says that its replica is lost.
-    events: asyncio.Queue[AboutTicket | Exception | None] = field(default_factory=asyncio.Queue)
+    events: asyncio.Queue[AboutRequest | Exception | None] = field(default_factory=asyncio.Queue)
 
     def end_if_unclaimed(self, error: Exception | None = None) -> None:
-        """After the claim, only the link says how the attempt ends: it may still hold the rest of the reply."""
+        """Ends the attempt with this error, or as lost, unless a replica has claimed it.
+
+        After a claim only the link may end the attempt, because it may still hold the rest of the reply.
+        """
         if not self.peer:
             self.events.put_nowait(error)
 
 
-class Switchboard:
+class ReplicaRegistry:
     def __init__(self, listener: socket.socket, telemetry: Telemetry) -> None:
         self.invitation = Invitation(*listener.getsockname()[:2])
-        self.replicas: dict[str, Peer] = {}  # those that have loaded
-        self.load_error: TokenmillError | None = None  # the latest
+        self.replicas: dict[str, Peer] = {}  # Only replicas that have loaded their models are listed.
+        self.load_error: TokenmillError | None = None  # Of several such errors, the latest is kept.
         self._listener = listener
         self._telemetry = telemetry
         self._attempts: dict[int, Attempt] = {}
         self._peers: dict[Peer, asyncio.Task[None]] = {}
-        self._tickets = itertools.count()
+        self._request_ids = itertools.count()
 
     async def open(self) -> None:
         self._server = await asyncio.start_server(self._connect, sock=self._listener)
 
     async def close(self) -> None:
-        """Waits a little for the records of the last requests."""
+        """Dismisses the replicas, and waits a little for the records of their last requests."""
         self._server.close()
         for peer in self.replicas.values():
             peer.link.send(Dismiss())
@@ -77,14 +84,14 @@ class Switchboard:
 
     @contextmanager
     def attempt(self) -> Iterator[Attempt]:
-        attempt = Attempt(next(self._tickets))
-        self._attempts[attempt.ticket] = attempt
+        attempt = Attempt(next(self._request_ids))
+        self._attempts[attempt.request_id] = attempt
         try:
             yield attempt
         finally:
-            del self._attempts[attempt.ticket]
-            if attempt.peer:  # which may be waiting for the answer to a claim or a want
-                attempt.peer.link.send(hang_up(attempt.ticket))
+            del self._attempts[attempt.request_id]
+            if attempt.peer:  # The replica may be waiting for the answer to a `Claim` or a `Want`.
+                attempt.peer.link.send(hang_up(attempt.request_id))
 
     def _connect(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         peer = Peer(Link(reader, writer))
@@ -121,14 +128,15 @@ class Switchboard:
             case _:
                 self._deliver_to_attempt(peer, message)
 
-    def _deliver_to_attempt(self, peer: Peer, message: AboutTicket) -> None:
-        attempt = self._attempts.get(message.ticket)
-        # A ticket may have been offered to several replicas. The first claim wins.
-        if attempt and attempt.peer is (None if isinstance(message, Claim) else peer):
+    def _deliver_to_attempt(self, peer: Peer, message: AboutRequest) -> None:
+        attempt = self._attempts.get(message.request_id)
+        # A request may have been offered to several replicas. The first claim wins, and only its sender is heard.
+        required_owner = None if isinstance(message, Claim) else peer
+        if attempt and attempt.peer is required_owner:
             attempt.peer = peer
             attempt.events.put_nowait(message)
         elif isinstance(message, Claim | Want):
-            peer.link.send(hang_up(message.ticket))
+            peer.link.send(hang_up(message.request_id))
 
     def _drop(self, peer: Peer) -> None:
         peer.link.abort()
