@@ -1,1 +1,1 @@
-"""The one typed settings object, and the sources that fill it. Internal."""
+"""Holds the one typed settings object, and reads the sources that fill it. This package is internal."""

@@ -1,4 +1,4 @@
-"""What `--devices` and Inferflow's `devices` key can say."""
+"""Parses the value of `--devices` and of Inferflow's `devices` key."""
 
 import re
 from dataclasses import dataclass
@@ -8,14 +8,13 @@ from tokenmill.errors import SettingsError
 
 MAX_DEVICES = 64
 
-_WORDS = ("auto", "cpu", "reference")
 _DEVICE = re.compile(r"(?:(cpu|cuda):)?([0-9]{1,4})")
 
 
 @dataclass(frozen=True)
 class Device:
     kind: Literal["cpu", "cuda", "reference"]
-    index: int | None = None  # None: the processor as a whole, not one worker's part of it
+    index: int | None = None  # None means the processor as a whole, instead of one worker's part of it.
 
     def __str__(self) -> str:
         return self.kind if self.index is None else f"{self.kind}:{self.index}"
@@ -25,14 +24,17 @@ class Device:
         return self.kind == "cuda"
 
 
-DeviceGroups = tuple[tuple[Device, ...], ...]  # groups take consecutive layers; the members of one share each tensor
+# Each group takes consecutive layers, and the ranks within a group split each tensor between them.
+DeviceGroups = tuple[tuple[Device, ...], ...]
 
 HOST = Device("cpu")
 REFERENCE = Device("reference")
 
+_NAMED_GROUPS: dict[str, DeviceGroups] = {"auto": (), "cpu": ((HOST,),), "reference": ((REFERENCE,),)}
+
 
 def parse_devices(text: str) -> DeviceGroups:
-    """No groups for `auto`, which the machine decides. Raises SettingsError."""
+    """Parses `--devices`, or raises SettingsError. `auto` gives no groups, since the machine then decides."""
     try:
         return read_groups(text)
     except ValueError as error:
@@ -40,10 +42,10 @@ def parse_devices(text: str) -> DeviceGroups:
 
 
 def read_groups(text: str) -> DeviceGroups:
-    """Raises a ValueError that continues a sentence about the setting."""
+    """Parses a list of devices. Its ValueError has a message that is meant to follow the setting's name."""
     shown, text = f"{text!r:.80}", text.strip().lower()
-    if text in _WORDS:
-        return () if text == "auto" else ((HOST if text == "cpu" else REFERENCE,),)
+    if text in _NAMED_GROUPS:
+        return _NAMED_GROUPS[text]
     written = [re.split("[&|]", group) for group in re.split("[;,]", text) if group.strip()]
     if not written or not all(_DEVICE.fullmatch(member.strip()) for group in written for member in group):
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Which GPUs can be used, or why none can. Asks the driver itself, since importing PyTorch takes seconds."""
+"""Finds the GPUs that can be used, or says why none can. It asks the driver, as importing PyTorch takes seconds."""
 
 import ctypes
 import os
@@ -13,7 +13,7 @@ from uuid import UUID
 from tokenmill.errors import SettingsError
 
 INTERPRETER_BYTES = 8 << 30
-_OLDEST_GENERATION = 8  # Ampere, the first with BF16 and asynchronous copies
+_OLDEST_GENERATION = 8  # This is Ampere, the first generation with BF16 and asynchronous copies.
 _MAJOR_CAPABILITY = 75  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 _INSTALL = 'Install the `cuda` extra (pip install ".[cuda]"), or use --devices cpu.'
@@ -21,16 +21,16 @@ _INSTALL = 'Install the `cuda` extra (pip install ".[cuda]"), or use --devices c
 
 @dataclass(frozen=True)
 class Gpu:
-    index: int  # as CUDA counts them, within CUDA_VISIBLE_DEVICES
+    index: int  # This is CUDA's number for the card, counted within CUDA_VISIBLE_DEVICES.
     name: str
     uuid: str
     total_bytes: int
     free_bytes: int
-    is_interpreted: bool = False  # no card at all, and far too slow to choose unasked
+    is_interpreted: bool = False  # Triton's interpreter is no card at all, and far too slow to choose unasked.
 
 
 def find_gpus() -> list[Gpu]:
-    """At least one, or a SettingsError with the cause and the remedy."""
+    """Returns at least one GPU, or raises a SettingsError with the cause and the remedy."""
     if missing := [name for name in ("torch", "triton") if not find_spec(name)]:
         raise SettingsError(f"Running on a GPU needs {' and '.join(missing)}. {_INSTALL}")
     if os.environ.get("TRITON_INTERPRET") == "1":
@@ -51,7 +51,7 @@ def find_gpus() -> list[Gpu]:
 
 
 def _require_compiler() -> None:
-    """Without one, Triton would fail at its first launch, after all weights are loaded."""
+    """Checks for a C compiler now, since Triton would miss it only after all weights are loaded."""
     has_headers = Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists()
     if not (os.environ.get("CC") or (has_headers and any(map(shutil.which, ("gcc", "clang"))))):
         raise SettingsError(
@@ -68,7 +68,7 @@ def _torch_cuda_version() -> int | None:
 
 
 class _Driver:
-    """None of these calls makes a context, which would take memory on every card."""
+    """Calls CUDA's driver API. None of these calls makes a context, which would take memory on every card."""
 
     def __init__(self) -> None:
         try:
@@ -108,12 +108,13 @@ class _Driver:
 
 
 def _free_bytes(uuid: str, total_bytes: int) -> int:
-    """From the driver's management library. Where that cannot say, the card counts as empty."""
+    """Asks NVML for the card's free memory. If NVML cannot say, the card counts as empty."""
     try:
         library = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
         return total_bytes
-    handle, memory = ctypes.c_void_p(), (ctypes.c_uint64 * 3)()  # total, free, used
+    # NVML writes the total, free and used bytes, in that order.
+    handle, memory = ctypes.c_void_p(), (ctypes.c_uint64 * 3)()
     failed = (
         library.nvmlInit_v2()
         or library.nvmlDeviceGetHandleByUUID(uuid.encode(), ctypes.byref(handle))

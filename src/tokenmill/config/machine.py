@@ -1,4 +1,4 @@
-"""What this process may really use, which in a container is less than what it can see."""
+"""Finds the cores and memory that this process may really use, which in a container is less than it can see."""
 
 import math
 import os
@@ -9,11 +9,15 @@ from pathlib import Path
 
 import psutil
 
-GIL_SWITCH_S = 0.001  # how long a serving process's engine may wait for a busy Python thread; the default is 5 ms
+# A server's engine waits at most this long for a busy Python thread to give up the GIL. The default is 5 ms.
+GIL_SWITCH_S = 0.001
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Physical cores within the affinity mask and the CPU quota. One thread too many makes all the others wait."""
+    """Counts the physical cores within the affinity mask and the CPU quota.
+
+    The count must not be too high, because one thread too many makes all the others wait for it.
+    """
     cores = len(_physical_cores(root)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count(logical=False) or 1
     for group in _control_groups(root, "cpu"):
         limit = _read(group / "cpu.max") or f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
@@ -24,9 +28,10 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def worker_cores(index: int, workers: int, root: Path = Path("/")) -> list[set[int]]:
-    """The physical cores of one of several workers, each with its hardware threads.
+    """Returns the physical cores of one of several workers, each as the set of its hardware threads.
 
-    Workers get neighbouring cores, so each stays within a NUMA node if their number allows. Too few cores are shared.
+    Workers get neighbouring cores, so each stays within a NUMA node if their number allows. If there are fewer cores
+    than workers, the workers share them.
     """
     cores = sorted(_physical_cores(root), key=lambda core: (_numa_node(root, min(core)), min(core)))
     if workers > len(cores):
@@ -35,7 +40,7 @@ def worker_cores(index: int, workers: int, root: Path = Path("/")) -> list[set[i
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """Bytes that can still be had, within the container's limit and `ulimit -v`."""
+    """Returns how many more bytes can be allocated, within the container's limit and `ulimit -v`."""
     available = psutil.virtual_memory().available
     for group in _control_groups(root, "memory"):
         limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
@@ -70,7 +75,7 @@ def _numa_node(root: Path, cpu: int) -> int:
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's group and its ancestors, any of which may set the limit, under either cgroup version."""
+    """Yields this process's cgroup and its ancestors, any of which may set the limit, in cgroups v1 or v2."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

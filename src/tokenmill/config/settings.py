@@ -1,4 +1,4 @@
-"""Flags, `TOKENMILL_*` variables, ini files and the Python API all end up here."""
+"""Defines the settings, in which flags, `TOKENMILL_*` variables, ini files and the Python API all end up."""
 
 import re
 from collections.abc import Mapping
@@ -164,7 +164,7 @@ class Settings:
 
 
 def parse_replicas(text: str) -> tuple[int, int]:
-    """The fewest and the most replicas."""
+    """Returns the fewest and the most replicas that `--replicas` allows."""
     if written := re.fullmatch("([0-9]{1,9})(?::([0-9]{1,9}))?", text):
         fewest, most = int(written[1]), int(written[2] or written[1])
         if 1 <= fewest <= most <= MAX_REPLICAS:
@@ -185,7 +185,10 @@ def _as_tuple(keys: str | tuple[str, ...] | None) -> tuple[str, ...]:
 
 
 def _usable_keys(name: str, keys: tuple[str, ...]) -> str | None:
-    """An empty key, as from an unset shell variable, would leave the server open."""
+    """Refuses keys that no header can carry, and empty ones, which would leave the server open.
+
+    An unset shell variable is the usual cause of an empty key.
+    """
     if all(re.fullmatch("[!-~]+", key) for key in keys):
         return None
     return f"{name} must be one or more printable ASCII characters, without spaces."

@@ -1,4 +1,4 @@
-"""Reads Inferflow's ini files into `Settings`. Internal."""
+"""Reads Inferflow's ini files into `Settings`. This package is internal."""
 
 from tokenmill.config.inferflow.engine import EngineIni
 from tokenmill.config.inferflow.programs import (

@@ -1,4 +1,4 @@
-"""Inferflow's names for data types and tensors, in our terms."""
+"""Translates Inferflow's names for data types and tensors into ours."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -38,7 +38,7 @@ class DataTypes:
 
 
 def read_data_types(model: Values, side: str) -> DataTypes:
-    """`side` is "host" or "device"."""
+    """Reads the data types for one side, which is "host" or "device"."""
     key = f"{side}_weight_data_type"
     weight_type = partial(_data_type, accepted=WEIGHT_TYPES)
     overrides = {role: model.parsed(f"{key}.{tensor}", weight_type, "") for tensor, role in TENSOR_ROLES.items()}

@@ -1,4 +1,4 @@
-"""The syntax of Inferflow's ini files. `configparser` differs on repeated sections, indented lines and `:`."""
+"""Parses Inferflow's ini files. `configparser` would differ on repeated sections, indented lines and `:`."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,24 +12,24 @@ MAX_FILE_BYTES = 4 * 2**20
 
 @dataclass(frozen=True)
 class Entry:
-    value: str  # macros not yet expanded
+    value: str  # Its macros are not expanded yet.
     place: Place
 
 
 @dataclass(frozen=True)
 class Section:
-    name: str  # as written
+    name: str  # The name keeps the case in which it was written.
     place: Place
-    entries: dict[str, Entry] = field(default_factory=dict)  # by lower-case key
+    entries: dict[str, Entry] = field(default_factory=dict)  # The keys are in lower case.
 
 
 @dataclass(frozen=True)
 class IniFile:
     path: Path
-    sections: dict[str, Section]  # by lower-case name
+    sections: dict[str, Section]  # The keys are the sections' names in lower case.
 
     def section(self, name: str) -> Section:
-        """An empty one if the file has none of that name."""
+        """Returns the section of that name, or an empty one if the file has none."""
         return self.sections.get(name.lower()) or Section(name, Place(self.path, 0, f"[{name}]"))
 
 

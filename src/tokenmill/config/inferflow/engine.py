@@ -1,4 +1,4 @@
-"""`[transformer_engine]` and the models that it lists."""
+"""Reads the `[transformer_engine]` section and the models that it lists."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -19,13 +19,13 @@ MAX_MODELS = 256
 @dataclass(frozen=True, kw_only=True)
 class EngineIni:
     settings: Settings
-    placements: dict[str, Placement]  # by model name
+    placements: dict[str, Placement]  # The keys are the models' names.
     status_file: Path | None
     warnings: list[str] = field(default_factory=list)
 
 
 def read_engine(document: Document, environment: Environment, devices: str | None) -> EngineIni:
-    """`devices` is the flag's value, if it was given."""
+    """Reads the engine's settings. `devices` is the value of --devices, if that was given."""
     engine = document.values("transformer_engine")
     sections = {name: document.values(f"model.{name}") for name in _model_names(document, engine)}
     templates = read_named_templates(document)
@@ -71,7 +71,10 @@ def _model_names(document: Document, engine: Values) -> list[str]:
 
 
 def _threads(engine: Values) -> int | None:
-    """Inferflow's files all say 8, and more threads than cores are many times slower."""
+    """Returns `cpu_threads`, lowered to the number of usable cores.
+
+    Inferflow's own files all say 8, and more threads than cores are many times slower.
+    """
     asked, cores = engine.integer("cpu_threads", 8, 0, 1024), usable_cores()
     if asked > cores and "cpu_threads" in engine:
         engine.warn("cpu_threads", f"is lowered to {cores}, the cores that this process may use. --threads overrides.")
@@ -92,7 +95,10 @@ def _tensor_dumps(engine: Values, environment: Environment, names: list[str]) ->
 def _warn_of_unused_gpus(
     engine: Values, sections: dict[str, Values], placements: dict[str, Placement], reason: str
 ) -> None:
-    """Once for the file. Inferflow's default is GPU 0, so device types alone also ask for a GPU."""
+    """Warns once for the whole file if it asks for a GPU that cannot be used.
+
+    Inferflow's default device is GPU 0, so a `device_` data type alone also asks for one.
+    """
     for name, model in sections.items():
         asking = [(model, "devices"), (engine, "devices")]
         asking += [(model, "device_weight_data_type"), (model, "device_kv_cache_data_type")]

@@ -1,4 +1,4 @@
-"""The `[app_env.*]` sections, and the folders that macros and relative paths start from."""
+"""Reads the `[app_env.*]` sections, and finds the folders that macros and relative paths start from."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,9 +16,9 @@ _MAX_LOG_FILES = 1000
 class Environment:
     app_name: str
     macros: dict[str, str]
-    bases: tuple[Path, ...]  # where a relative path is looked for
+    bases: tuple[Path, ...]  # A relative path is looked for in these folders.
     data_root: Path | None
-    logging: ServerSettings  # with only the log's fields filled in
+    logging: ServerSettings  # Only the log's fields are filled in.
     status_file: Path | None
 
 

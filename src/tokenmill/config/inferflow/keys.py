@@ -1,4 +1,4 @@
-"""Every key that is known, so that a misspelt one is noticed in any section, used or not."""
+"""Lists every known key, so that a misspelt one is noticed in any section, whether that is used or not."""
 
 import re
 from itertools import islice
@@ -28,7 +28,7 @@ KNOWN_KEYS: dict[str, tuple[str, ...]] = {
         *("device_kv_cache_data_type", "host_kv_cache_data_type", "tensor_quant_threshold", "delta_tensor_ratio"),
         *("host_kv_cache_percent", "be_host_embeddings", "devices", "multi_gpu_strategy", "max_context_len"),
         *("decoding_strategy", "encoder_input_template", "decoder_input_template", "prompt_template"),
-        "temperature",  # Inferflow has it only in [main], for llm_inference
+        "temperature",  # Inferflow has this key only in [main], for llm_inference.
     ),
     "prompt_templates": ("prompt_template_count", "prompt_template1"),
     "prompt_template.": ("line_count", "line1"),
@@ -50,7 +50,10 @@ _NUMBERED = re.compile(r"^(prompt_template|line|query)[0-9]+$")
 
 
 def warn_of_unknown_keys(ini: IniFile, problems: Problems) -> None:
-    """Keys that a macro refers to are the user's own, and so are sections whose names resemble none of ours."""
+    """Warns of the keys and sections that look like mistakes.
+
+    Keys that a macro refers to are the user's own, and so are sections whose names resemble none of ours.
+    """
     own_keys = keys_used_as_macros(ini)
     unknown_sections = []
     unknown_keys = []

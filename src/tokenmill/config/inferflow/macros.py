@@ -1,4 +1,4 @@
-"""`${name}` and `$(name)` in values."""
+"""Expands `${name}` and `$(name)` in an ini file's values."""
 
 import re
 from collections.abc import Mapping
@@ -7,7 +7,8 @@ from tokenmill.config.inferflow.dialect import Entry, IniFile, Section
 from tokenmill.config.inferflow.problems import MAX_REPORTED, Place, Problems, quoted, suggestion
 
 MAX_DEPTH = 50
-MAX_EXPANDED_CHARACTERS = 16 * 2**20  # over a whole file: thirty macros that each double the last would fill the memory
+# This limits a whole file, because thirty macros that each double the one before would fill the memory.
+MAX_EXPANDED_CHARACTERS = 16 * 2**20
 
 _MACRO = re.compile(r"\$\{([^${}]*)\}|\$\(([^$()]*)\)")
 _ALIASES = {
@@ -36,7 +37,10 @@ class Macros:
         self._unknown_count = 0
 
     def expand(self, section: Section, entry: Entry, trail: tuple[Place, ...] = ()) -> str:
-        """`trail` holds the entries whose expansion led to this one. Raises MacroError."""
+        """Returns the entry's value with its macros expanded, or raises MacroError.
+
+        `trail` holds the entries whose expansion led to this one, which is how a cycle is found.
+        """
         if entry.place in trail:
             cycle = [*trail[trail.index(entry.place) :], entry.place]
             raise MacroError(entry.place, f"macros form a cycle: {' -> '.join(place.label for place in cycle)}.")

@@ -1,4 +1,4 @@
-"""A `[model.NAME]` section."""
+"""Reads a `[model.NAME]` section."""
 
 import json
 import os
@@ -14,14 +14,17 @@ from tokenmill.config.settings import MAX_DELTA_RATIO, ModelSettings
 from tokenmill.types.strategy import Strategy
 
 _DOCUMENTED_DELTA_RATIO = 0.01
-_TOO_SHORT_CONTEXT = 16  # Inferflow takes a length up to this for a mistake
+_TOO_SHORT_CONTEXT = 16  # Inferflow takes a length up to this for a mistake.
 _FALLBACK_CONTEXT = 1024
 MAX_TEMPERATURE = 1000
 
 
 def read_model(model: Values, name: str, bases: Sequence[Path], named_templates: dict[str, str]) -> ModelSettings:
-    """The settings for running on the CPU, which is Inferflow's "host"."""
+    """Returns the model's settings for running on the CPU, which Inferflow calls the host."""
     types = read_data_types(model, "host")
+    sampling = {}
+    if model.text("temperature"):
+        sampling["temperature"] = model.number("temperature", 1.0, 0, MAX_TEMPERATURE)
     return replace(
         _locate(model, bases),
         name=name,
@@ -32,9 +35,7 @@ def read_model(model: Values, name: str, bases: Sequence[Path], named_templates:
         delta_ratio=_delta_ratio(model),
         max_context=_max_context(model),
         strategy=model.parsed("decoding_strategy", lambda text: _strategy(model, text), Strategy("top_p")),
-        sampling={"temperature": model.number("temperature", 1.0, 0, MAX_TEMPERATURE)}
-        if model.text("temperature")
-        else {},
+        sampling=sampling,
         encoder_template=model.text("encoder_input_template") or None,
         decoder_template=read_decoder_template(model, named_templates),
     )
@@ -47,7 +48,7 @@ def _locate(model: Values, bases: Sequence[Path]) -> ModelSettings:
         return ModelSettings(source="")
     key = "model_specification_file" if "model_specification_file" in model else "model_spec_file"
     specification = model.path(key, [folder])
-    # os.path, because pathlib raises for a name that is too long or a folder that may not be read.
+    # This uses os.path, because pathlib raises for a name that is too long or a folder that may not be read.
     if not os.path.exists(folder):  # noqa: PTH110
         model.warn("model_dir", f"{folder} does not exist. Download the model there before serving it.")
     elif specification and not os.path.isfile(specification):  # noqa: PTH113
@@ -74,7 +75,7 @@ def _max_context(model: Values) -> int | None:
 
 
 def _strategy(model: Values, text: str) -> Strategy:
-    """Unlike a request, a file may carry parameters that its strategy lacks."""
+    """Parses a decoding strategy. A parameter that it lacks only causes a warning, unlike in a request."""
     try:
         fields = json.loads(text)
     except (ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""Where a file wants a model's layers to run."""
+"""Reads on which devices an ini file wants a model's layers to run."""
 
 from dataclasses import dataclass, replace
 
@@ -15,10 +15,10 @@ _MAX_LAYERS = 1_000_000
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
-    """As the file has it, whatever the machine can do. `--check` shows it."""
+    """Holds what the file asks for, whatever this machine can do. `--check` shows it."""
 
-    devices: str  # as --devices would say it
-    device_groups: tuple[tuple[int, ...], ...]  # the GPUs' numbers; empty: the CPU
+    devices: str  # This is written as --devices would say it.
+    device_groups: tuple[tuple[int, ...], ...]  # These are the GPUs' numbers. No groups means the CPU.
     device_types: DataTypes
     encoder_cpu_layers: int
     decoder_cpu_layers: int
@@ -48,7 +48,11 @@ def why_no_gpu() -> str | None:
 
 
 def place(model: ModelSettings, placement: Placement, ordered: str | None) -> ModelSettings:
-    """`model` has the host's data types. The file's GPUs are a wish, but those `ordered` by --devices must be used."""
+    """Puts a model, which comes with the host's data types, on its devices.
+
+    GPUs that only the file names are a wish, and the model runs on the CPU if there are none. Those that are `ordered`
+    by --devices must be used.
+    """
     devices = ordered or placement.devices
     if devices.strip().lower() == "auto":
         devices, ordered = "cuda:0", None

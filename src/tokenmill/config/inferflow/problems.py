@@ -13,8 +13,8 @@ _MAX_QUOTED = 80
 
 class Place(NamedTuple):
     path: Path
-    line: int = 0  # 0: the file as a whole
-    label: str = ""  # such as "[main] http_port"
+    line: int = 0  # Line 0 stands for the file as a whole.
+    label: str = ""  # An example is "[main] http_port".
 
     def __str__(self) -> str:
         where = f"{self.path}:{self.line}" if self.line else str(self.path)
@@ -23,7 +23,7 @@ class Place(NamedTuple):
 
 class Problems:
     def __init__(self) -> None:
-        # Sets, because a value that several others refer to is found faulty several times.
+        # These are sets, because a value that several others refer to is found faulty several times.
         self._errors: set[tuple[Place, str]] = set()
         self._warnings: set[tuple[Place, str]] = set()
 
@@ -34,7 +34,10 @@ class Problems:
         self._warnings.add((place, message))
 
     def conclude(self) -> list[str]:
-        """The warnings, unless there are errors. Errors bring the warnings along, since those often explain them."""
+        """Returns the warnings, or raises a SettingsError if there are errors.
+
+        That error lists the warnings too, since they often explain it.
+        """
         warnings = _lines(self._warnings)
         if self._errors:
             raise SettingsError("\n".join(_lines(self._errors) + [f"Warning: {line}" for line in warnings]))
@@ -46,7 +49,7 @@ def quoted(text: str) -> str:
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """A sentence to append that names the nearest choice, or nothing if none is near."""
+    """Returns a sentence to append that names the nearest choice, or nothing if none is near."""
     nearest = difflib.get_close_matches(word[:_MAX_QUOTED], choices, n=1, cutoff=0.7)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 

@@ -1,6 +1,7 @@
-"""One loader for each of Inferflow's programs. Each raises one SettingsError that lists every error in the files.
+"""Loads the ini files of each of Inferflow's programs.
 
-`devices` is the value of --devices, if it was given: it decides whether the device_ or the host_ types apply.
+Each loader raises one SettingsError that lists every error in the files. `devices` is the value of --devices, if that
+was given. It decides whether the `device_` or the `host_` data types apply.
 """
 
 import os
@@ -23,7 +24,7 @@ _MAX_TOKENS, _LONG_TEST_TOKENS, _STUDY_TOKENS = 300, 50_000, 3
 
 @dataclass(frozen=True, kw_only=True)
 class InferenceIni:
-    settings: Settings  # the first model only
+    settings: Settings  # These hold only the first model.
     warnings: list[str]
     queries: list[Query]
     seed: int | None
@@ -33,7 +34,7 @@ class InferenceIni:
 
 @dataclass(frozen=True, kw_only=True)
 class PerplexityIni:
-    settings: Settings  # the first model only
+    settings: Settings  # These hold only the first model.
     warnings: list[str]
     test_data_file: Path
     max_length: int
@@ -43,11 +44,12 @@ class PerplexityIni:
 def load_service_ini(
     path: str | Path, environment_path: str | Path | None = None, *, devices: str | None = None
 ) -> EngineIni:
-    """`inferflow_service.ini`. The second file, if given, supplies `[app_env.*]` and `${config_dir}`."""
+    """Loads `inferflow_service.ini`. The second file, if given, supplies `[app_env.*]` and `${config_dir}`."""
     document, environment = _open(path, "inferflow_service", environment_path)
     engine = read_engine(document, environment, devices)
     main = document.values("main")
-    if "temperature" in main and "query_list" not in main:  # with a query list, the file is llm_inference's too
+    # A file with a query list also serves llm_inference, which does use this key.
+    if "temperature" in main and "query_list" not in main:
         main.warn("temperature", "has no effect on a server. Put it in [model.NAME], for requests that give none.")
     server = replace(
         engine.settings.server,
@@ -58,7 +60,7 @@ def load_service_ini(
 
 
 def load_inference_ini(path: str | Path, *, devices: str | None = None) -> InferenceIni:
-    """`llm_inference.ini` and the engine file that it names."""
+    """Loads `llm_inference.ini` and the engine file that it names."""
     document, environment = _open(path, "llm_inference")
     settings = _read_tool_engine(document, environment, devices)
     main = document.values("main")
@@ -79,7 +81,7 @@ def load_inference_ini(path: str | Path, *, devices: str | None = None) -> Infer
 
 
 def load_perplexity_ini(path: str | Path, *, devices: str | None = None) -> PerplexityIni:
-    """`perplexity.ini` and the engine file that it names."""
+    """Loads `perplexity.ini` and the engine file that it names."""
     document, environment = _open(path, "perplexity")
     settings = _read_tool_engine(document, environment, devices)
     main = document.values("main")

@@ -1,4 +1,4 @@
-"""The query list of `llm_inference.ini`."""
+"""Reads the query list of `llm_inference.ini`."""
 
 import json
 

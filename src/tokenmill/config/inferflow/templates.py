@@ -1,4 +1,4 @@
-"""A model's templates, written in place or named in `[prompt_templates]`."""
+"""Reads a model's prompt templates, which are written in place or named in `[prompt_templates]`."""
 
 import re
 

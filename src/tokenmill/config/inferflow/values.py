@@ -1,4 +1,4 @@
-"""Typed values. A faulty one is reported and reads as its default, so that reading can go on to find the others."""
+"""Reads typed values. A faulty one is reported and reads as its default, so that one run finds all the faults."""
 
 import math
 import os
@@ -15,11 +15,12 @@ T = TypeVar("T")
 
 _NUMBER = r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 _PRODUCT = re.compile(rf"{_NUMBER}(?:\s*\*\s*{_NUMBER})*")
-_MORE_DIGITS = re.compile(r"[.,'_\s][0-9]")  # 0,001 or 4 000 000: the leading number is certainly not what was meant
+# In 0,001 or 4 000 000, the leading number is certainly not what was meant.
+_MORE_DIGITS = re.compile(r"[.,'_\s][0-9]")
 
 
 class Document:
-    """An ini file together with the macros that are defined for it."""
+    """Joins an ini file with the macros that are defined for it."""
 
     def __init__(self, ini: IniFile, built_in: Mapping[str, str], problems: Problems) -> None:
         self.ini = ini
@@ -31,7 +32,7 @@ class Document:
 
 
 class Values:
-    """One section of a document."""
+    """Reads the values of one section of a document."""
 
     def __init__(self, document: Document, section: Section) -> None:
         self._document = document
@@ -61,7 +62,10 @@ class Values:
         return self.text(key)
 
     def parsed(self, key: str, parse: Callable[[str], T], default: T) -> T:
-        """`parse` raises ValueError with the message to show. An empty value means the default."""
+        """Returns what `parse` makes of the value, or the default if the value is empty.
+
+        `parse` raises ValueError with the message to show.
+        """
         text = self.text(key)
         try:
             return parse(text) if text else default
@@ -70,7 +74,10 @@ class Values:
             return default
 
     def number(self, key: str, default: float, low: float, high: float, *, kind: str = "a number") -> float:
-        """As in Inferflow, empty is 0 and text after the number is ignored. `2000*2000` is a product."""
+        """Reads a number as Inferflow does: an empty value is 0, and text after the number is ignored.
+
+        A product such as `2000*2000` is multiplied out.
+        """
         text = self.text(key)
         if not text:
             return 0 if key in self and low <= 0 else default
@@ -92,8 +99,11 @@ class Values:
 
     def boolean(self, key: str, default: bool = False) -> bool:
         text = self.text(key).lower()
+        if key not in self:
+            return default
         if text in ("true", "yes", "false", "no", ""):
-            return text in ("true", "yes") if key in self else default
+            return text in ("true", "yes")
+        # Any other text is read as a number, and is true if it starts with one that is not zero.
         digits = re.match(r"[+-]?[0-9]+", text)
         value = bool(digits and digits[0].strip("+-0"))
         if not digits or digits[0] != text:
@@ -101,9 +111,9 @@ class Values:
         return value
 
     def path(self, key: str, bases: Sequence[Path]) -> Path | None:
-        """A relative path belongs to the first base where it exists, or else to the first of all.
+        """Looks for a relative path under each base in turn, and puts it under the first if it exists nowhere.
 
-        `..` is collapsed as text: Inferflow's files lead through a folder that need not exist.
+        `..` is collapsed as text, because Inferflow's files lead through a folder that need not exist.
         """
         text = os.path.expanduser(self.text(key).replace("\\", "/"))  # noqa: PTH111 - Path's raises for an unknown user
         if not text:
@@ -112,7 +122,7 @@ class Values:
         return next(filter(os.path.exists, candidates), candidates[0])
 
     def numbered(self, stem: str) -> list[str]:
-        """The keys STEM1 to STEMn, where the key STEM_count gives n."""
+        """Returns the keys STEM1 to STEMn, where the key STEM_count gives n."""
         count_key = f"{stem}_count"
         if count_key not in self:
             self.error(count_key, f"is required. Give the number of the keys {stem}1, {stem}2 and so on.")
