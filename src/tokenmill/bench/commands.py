@@ -1,4 +1,4 @@
-"""The two commands, from settings to files and printed output."""
+"""Runs `bench` and `bench compare`, from their settings to the report's files and the printed tables."""
 
 import asyncio
 import contextlib
@@ -48,7 +48,7 @@ def run_load_test(settings: BenchSettings, out: Path | None, *, overwrite: bool,
         }
     )
     folder.write_images(charts)
-    # Printed last, so that a closed pipe loses no file.
+    # Printing comes last, so that a closed pipe cannot cost the user a file.
     if as_json:
         terminal.print_json(document)
     else:
@@ -93,7 +93,7 @@ def _charts(runs: Mapping[str, Results]) -> list[Chart]:
 
 
 async def _until_terminated(test: LoadTest) -> None:
-    """asyncio turns Ctrl-C into a cancellation; a job's SIGTERM deserves the same."""
+    """Runs the test, and cancels it on SIGTERM as asyncio does on Ctrl-C, so that the finished levels are kept."""
     running = asyncio.ensure_future(test.run())
     if sys.platform != "win32":
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, running.cancel)
@@ -101,19 +101,22 @@ async def _until_terminated(test: LoadTest) -> None:
 
 
 def _allow_many_sockets() -> None:
-    """The usual soft limit of 1,024 open files, or 256 on macOS, would fail requests in the server's name."""
+    """Raises the limit on open files.
+
+    The usual soft limit of 1,024, or 256 on macOS, would fail requests, and the report would blame the server.
+    """
     if sys.platform != "win32":
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        # macOS reports no hard limit, but refuses a soft limit above 10,240.
+        wanted = max(soft, 10_240) if hard == resource.RLIM_INFINITY else hard
         with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(
-                resource.RLIMIT_NOFILE, (max(soft, 10_240) if hard == resource.RLIM_INFINITY else hard, hard)
-            )
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _run_names(paths: Sequence[Path]) -> list[str]:
-    """A run goes by its folder's name, or by its file's if that was renamed."""
+    """Names each run after its folder, or after its file if that was renamed. Equal names get a number."""
     places = [path.resolve() for path in paths]
     names = [(place.parent if place.name == RESULTS_FILE else place).name.removesuffix(".json") for place in places]
     return [name if names.count(name) == 1 else f"{name} ({number})" for number, name in enumerate(names, 1)]

@@ -1,4 +1,7 @@
-"""The format of `results.json`. Later releases must open today's files: add fields with defaults, never rename one."""
+"""Defines the format of `results.json`.
+
+Later releases must open today's files, so give each new field a default, and never rename a field.
+"""
 
 import json
 import re
@@ -21,24 +24,24 @@ Outcome = Literal["met", "missed", "undecided"]
 
 @dataclass(slots=True, kw_only=True)
 class Trace:
-    """One request as it was recorded. Times are seconds since its level began."""
+    """Records one request. Its times are seconds since its level began."""
 
-    user: int | None = None  # None under --rate
-    due_s: float  # when it should have been sent
+    user: int | None = None  # A request has no user under --rate.
+    due_s: float  # This is when the request should have been sent.
     sent_s: float
     ended_s: float = 0.0
-    chunks_s: list[float] = field(default_factory=list)  # the arrival of each chunk that held text
+    chunks_s: list[float] = field(default_factory=list)  # This has the arrival time of each chunk that held text.
     status: int | None = None
     error: ErrorClass | None = None
     error_message: str | None = None
     asked_input_tokens: int | None = None
     asked_output_tokens: int | None = None
-    input_tokens: int | None = None  # the three counts are the server's; None where it gave none
+    input_tokens: int | None = None  # These counts are the server's, and None where it gave none.
     output_tokens: int | None = None
     cached_tokens: int | None = None
-    drafted_tokens: int | None = None  # of speculative decoding, as the server told
+    drafted_tokens: int | None = None  # These two are the server's counts of speculative decoding.
     accepted_tokens: int | None = None
-    stages_s: dict[str, float] = field(default_factory=dict)  # the timings of an answer from documents
+    stages_s: dict[str, float] = field(default_factory=dict)  # Only an answer from documents has these timings.
     output_chars: int = 0
     finish_reason: str | None = None
     repeated_prompt: bool = False
@@ -46,7 +49,7 @@ class Trace:
 
 @dataclass(frozen=True, kw_only=True)
 class Notice:
-    """Something that the reader must know before trusting the figures."""
+    """Says something that the reader must know before trusting the figures."""
 
     code: str
     message: str
@@ -54,11 +57,11 @@ class Notice:
 
 @dataclass(frozen=True, kw_only=True)
 class ClientLoad:
-    """How busy the load tester itself was."""
+    """Shows how busy the load tester itself was, since a busy one distorts the times that it records."""
 
-    lag_s: Distribution = field(default_factory=Distribution)  # how late its event loop ran a timer
+    lag_s: Distribution = field(default_factory=Distribution)  # This is how late its event loop ran a timer.
     cpu_s: float = 0.0
-    cpu_share: float = 0.0  # of one core
+    cpu_share: float = 0.0  # This is a fraction of one core.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,10 +73,10 @@ class Finding:
 
 @dataclass(frozen=True, kw_only=True)
 class ServerView:
-    """Tokenmill's own account of one level."""
+    """Holds a Tokenmill server's own account of one level."""
 
     requests: int
-    stages_s: dict[str, float]  # mean per request
+    stages_s: dict[str, float]  # These are means per request.
     kv_usage_peak: float | None = None
     running_peak: float | None = None
     waiting_peak: float | None = None
@@ -90,7 +93,7 @@ class ClauseVerdict:
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
-    """One level against the objective."""
+    """Says whether one level met the objective."""
 
     outcome: Outcome
     clauses: list[ClauseVerdict]
@@ -107,7 +110,7 @@ def load_label(users: int | None, rate_per_s: float | None) -> str:
 
 @dataclass(kw_only=True)
 class Level:
-    """The figures of one level of load; `analysis/definitions.py` defines them."""
+    """Holds the figures of one level of load, which `analysis/definitions.py` defines."""
 
     users: int | None
     rate_per_s: float | None
@@ -133,8 +136,8 @@ class Level:
     input_tokens: Distribution
     output_tokens: Distribution
     cache_hit_rate: float | None
-    acceptance_rate: float | None = None  # of drafted tokens
-    speculated_share: float | None = None  # of output tokens: those that were accepted drafts
+    acceptance_rate: float | None = None  # This is the fraction of drafted tokens that were accepted.
+    speculated_share: float | None = None  # This is the fraction of output tokens that were accepted drafts.
     stages_s: dict[str, Distribution] = field(default_factory=dict)
     single_chunk_answers: int
     mean_in_flight: float
@@ -165,7 +168,7 @@ class Level:
 
 @dataclass(frozen=True, kw_only=True)
 class ServerFacts:
-    """What the server says of itself; None where it does not."""
+    """Holds what the server says of itself. What it does not say is None."""
 
     url: str
     model: str | None = None
@@ -175,20 +178,21 @@ class ServerFacts:
     kv_cache: str | None = None
     max_context: int | None = None
     max_concurrent: int | None = None
-    sampler: dict[str, Any] = field(default_factory=dict)  # its defaults
-    probe_tokens: int | None = None  # the length of one fixed prompt: a fingerprint of tokenizer and template
+    sampler: dict[str, Any] = field(default_factory=dict)  # These are the server's default sampling parameters.
+    # The length of one fixed prompt serves as a fingerprint of the tokenizer and the chat template.
+    probe_tokens: int | None = None
     round_trip_s: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
     protocol: str
-    prompts: str  # "synthetic text", "synthetic token ids", "synthetic questions" or the file's name
+    prompts: str  # This is "synthetic text", "synthetic token ids", "synthetic questions" or a file's name.
     prompts_sha256: str | None = None
     input_tokens: str | None
     output_tokens: str
     prefix_tokens: int = 0
-    body: dict[str, Any] = field(default_factory=dict)  # the fields laid over the protocol's own
+    body: dict[str, Any] = field(default_factory=dict)  # These fields were laid over the protocol's own.
     requests: int | None = None
     duration_s: float | None = None
     think_time_s: float = 0.0
@@ -200,7 +204,7 @@ class Workload:
 
 @dataclass(frozen=True, kw_only=True)
 class Answer:
-    """The most load that met the objective."""
+    """Names the most load that met the objective, and what kept more from meeting it."""
 
     objective: str
     met: bool
@@ -216,7 +220,7 @@ class Results:
     format: str = FORMAT
     version: int = VERSION
     tokenmill_version: str
-    started: str  # ISO 8601
+    started: str  # This is in ISO 8601.
     status: Literal["running", "complete", "interrupted", "failed"] = "running"
     ended_because: str | None = None
     seed: int
@@ -224,7 +228,7 @@ class Results:
     workload: Workload
     answer: Answer | None = None
     warnings: list[Notice] = field(default_factory=list)
-    levels: list[Level] = field(default_factory=list)  # by rising load
+    levels: list[Level] = field(default_factory=list)  # The levels are sorted by rising load.
 
 
 _ADAPTER = TypeAdapter(Results)
@@ -232,7 +236,7 @@ _NUMBER_LIST = re.compile(r"\[\n[-+\d.e,\s]+\]")
 
 
 def dump_results(results: Results) -> str:
-    """Indented JSON, with each request's times on one line."""
+    """Returns indented JSON in which each request's times share one line, to keep the file short."""
     text = _ADAPTER.dump_json(results, indent=2).decode()
     return _NUMBER_LIST.sub(lambda match: "".join(match[0].split()), text) + "\n"
 

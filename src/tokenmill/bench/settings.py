@@ -1,4 +1,4 @@
-"""What the user asked of a load test, checked before anything is sent."""
+"""Holds what the user asked of a load test, and checks it before anything is sent."""
 
 import json
 import math
@@ -18,7 +18,8 @@ NUMBER = r"\d+\.?\d*|\.\d+"
 @dataclass(frozen=True, kw_only=True)
 class BenchSettings:
     url: str
-    tokenmill_version: str = ""  # handed in, as the package that holds it also leads to the engine
+    # The caller passes the version in, because importing the package that holds it would lead to the engine.
+    tokenmill_version: str = ""
     model: str | None = None
     protocol: str = "chat"
     api_key: str | None = field(default=None, repr=False)
@@ -61,7 +62,7 @@ class BenchSettings:
 
 
 def parse_seconds(text: str, flag: str) -> float:
-    """`90`, `1.5s`, `200ms`, `5m` or `1h`."""
+    """Parses a duration such as `90`, `1.5s`, `200ms`, `5m` or `1h`."""
     match = re.fullmatch(rf"\s*({NUMBER})\s*([a-z]*)\s*", text.lower())
     if not match or (match[2] or "s") not in SECONDS_PER_UNIT:
         raise SettingsError(f"{flag} takes a time such as 30, 500ms, 30s or 5m, not {text!r}.")
@@ -83,7 +84,7 @@ def parse_rates(text: str | None) -> tuple[float, ...]:
 
 
 def _positive_numbers(text: str | None, most: int) -> tuple[float, ...] | None:
-    """The distinct numbers of a list in rising order, or None if it is not such a list."""
+    """Returns the distinct numbers of a list in rising order, or None if the text is no list of such numbers."""
     if text is None:
         return ()
     try:

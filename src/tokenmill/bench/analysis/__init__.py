@@ -1,1 +1,1 @@
-"""Pure functions from recorded times to figures, warnings, verdicts and comparisons. Internal."""
+"""Turns recorded times into figures, warnings, verdicts and comparisons, with pure functions. It is internal."""

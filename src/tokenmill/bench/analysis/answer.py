@@ -1,4 +1,4 @@
-"""The sentence that a report opens with: how many users meet the objective, and what stops more."""
+"""Writes the sentence that a report opens with: how many users meet the objective, and what stops more."""
 
 from tokenmill.bench.analysis.definitions import show
 from tokenmill.bench.analysis.objective import Objective
@@ -12,8 +12,10 @@ def answer(objective: Objective, results: Results) -> Answer:
     if best is None or best.slo is None:
         undecided = any(level.slo and level.slo.outcome == "undecided" for level in levels)
         headline = f"No level {'is shown to meet' if undecided else 'meets'} {objective} {where}."
-        nearest = [level for level in levels if objective.lacks_only_throughput(level)][-1:] or levels
-        return Answer(objective=str(objective), met=False, headline=headline, limited_by=_limit(nearest[0]))
+        # The closest miss is the highest level that only lacked throughput or, failing that, the lightest level.
+        too_light = [level for level in levels if objective.lacks_only_throughput(level)]
+        nearest = too_light[-1] if too_light else levels[0]
+        return Answer(objective=str(objective), met=False, headline=headline, limited_by=_limit(nearest))
     above = next((level for level in levels if level.load > best.load), None)
     headline = f"{best.label} meet{'s' if best.users == 1 else ''} {objective} {where}."
     if above is None:

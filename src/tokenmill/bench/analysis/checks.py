@@ -1,4 +1,4 @@
-"""The load tester's doubts about a level: everything that would make a reader misjudge its figures."""
+"""Warns of everything about a level that would make a reader misjudge its figures."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -8,13 +8,13 @@ from tokenmill.bench.analysis.definitions import FIGURES, show
 from tokenmill.bench.analysis.samples import answered, output_tokens
 from tokenmill.bench.results import Level, Notice, Workload
 
-LAG_FLOOR_S = 0.003  # timers are rounded up to whole milliseconds, so less than this is no lag
-LAG_SHARE = 0.1  # of a figure
+LAG_FLOOR_S = 0.003  # Timers are rounded up to whole milliseconds, so less than this is no lag.
+LAG_SHARE = 0.1  # Lag taints a figure once it reaches this fraction of it.
 STALL_S = 0.05
 BUSY_CPU_SHARE = 0.9
-BATCHED_TOKENS_PER_CHUNK = 1.2  # a character that spans tokens joins a few chunks on any server
-UNPLANNED_HIT_RATE = 0.5  # a chat template alone can be a good part of a short prompt
-SPECULATED_SHARE = 0.05  # of output tokens; less moves no figure much
+BATCHED_TOKENS_PER_CHUNK = 1.2  # Any server joins a few tokens into one chunk, when a character spans them.
+UNPLANNED_HIT_RATE = 0.5  # A chat template alone can be a good part of a short prompt.
+SPECULATED_SHARE = 0.05  # A smaller fraction of accepted drafts in the output moves no figure much.
 MAX_MESSAGES = 3
 
 
@@ -43,14 +43,16 @@ def _no_usage(level: Level, _: Workload) -> str | None:
 
 def _input_lengths(level: Level, _: Workload) -> str | None:
     pairs = [(trace.asked_input_tokens, trace.input_tokens) for trace in answered(level.raw_requests)]
-    if level.stages_s or not (means := _mismatch(pairs)):  # to a question about documents the server adds passages
+    # The server adds passages to a question about documents, so its length is never as asked.
+    if level.stages_s or not (means := _mismatch(pairs)):
         return None
     return f"Prompts were not as long as asked: {means}, chat template included."
 
 
 def _output_lengths(level: Level, workload: Workload) -> str | None:
     pairs = [(trace.asked_output_tokens, output_tokens(trace)) for trace in answered(level.raw_requests)]
-    if workload.prompts_sha256 or not (means := _mismatch(pairs)):  # for the user's own prompts it is only a limit
+    # For the user's own prompts, the length that was asked for is only a limit.
+    if workload.prompts_sha256 or not (means := _mismatch(pairs)):
         return None
     return f"Answers were not as long as asked: {means}. The server may not honour ignore_eos, or its context is full."
 

@@ -1,4 +1,4 @@
-"""Two runs side by side: first what makes them unlike, then their ratios."""
+"""Compares two runs. It first warns of what makes them unlike, and then gives the ratios of their figures."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -26,7 +26,10 @@ _NOT_SAMPLING = ("ignore_eos", "stream_options")
 
 @dataclass(frozen=True, kw_only=True)
 class Ratio:
-    """Other over baseline. `low` and `high` bound it with 95% confidence, or are None with too few requests."""
+    """Holds one figure of the other run divided by the baseline's.
+
+    `low` and `high` bound it with 95% confidence, or are None if there were too few requests.
+    """
 
     level: str
     key: str
@@ -43,7 +46,8 @@ class Ratio:
             return "too few samples"
         if self.low <= 1 <= self.high:
             return "no clear difference"
-        return "better" if (self.ratio > 1) == self.key.endswith("_per_s") else "worse"
+        higher_is_better = self.key.endswith("_per_s")
+        return "better" if (self.ratio > 1) == higher_is_better else "worse"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +111,10 @@ def _pacing(results: Results) -> str:
 
 
 def _seed(results: Results) -> object:
-    """Other words of the same length are the same work; other lengths, rows or arrival times are not."""
+    """Returns the seed only if it changes the work.
+
+    Other words of the same length are the same work, but other lengths, rows or arrival times are not.
+    """
     workload = results.workload
     drawn = ":" in f"{workload.input_tokens}{workload.output_tokens}" or workload.arrivals == "poisson"
     return f"--seed {results.seed}" if drawn or workload.prompts_sha256 else "nothing"
@@ -130,7 +137,7 @@ _SETUP: tuple[tuple[str, str, Callable[[Results], object]], ...] = (
     ("output_lengths", "The output length asked for differs", lambda run: run.workload.output_tokens),
 )
 
-_Difference = tuple[str, str, object, object]  # code, subject and the two values
+_Difference = tuple[str, str, object, object]  # A difference is a code, a subject and the two runs' values.
 
 
 def _setup_differences(baseline: Results, other: Results) -> Iterator[_Difference]:
@@ -148,7 +155,7 @@ def _setup_differences(baseline: Results, other: Results) -> Iterator[_Differenc
 
 
 def _level_differences(pairs: list[tuple[Level, Level]]) -> Iterator[_Difference]:
-    """Over the levels that both runs have."""
+    """Yields the differences in what really happened, over the levels that both runs have."""
     sides = list(zip(*pairs, strict=True))
     if not sides:
         return

@@ -1,4 +1,4 @@
-"""Each figure's name, unit and definition: the one source for reports, objectives and comparisons."""
+"""Gives each figure its name, unit and definition, so that reports, objectives and comparisons agree on them."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -53,7 +53,7 @@ def figure_value(level: Level, key: str, statistic: str | None = None) -> float 
 
 
 def show(value: float | None, unit: Unit, *, with_unit: bool = False) -> str:
-    """About three significant digits. Times always carry their unit, as it varies."""
+    """Formats a value to about three significant digits. A time always carries its unit, since that varies."""
     if value is None:
         return "n/a"
     if unit == "s":
@@ -66,4 +66,7 @@ def show(value: float | None, unit: Unit, *, with_unit: bool = False) -> str:
 
 
 def _digits(value: float) -> str:
-    return f"{value:,.{0 if value >= 99.95 or value == 0 else 1 if value >= 9.995 else 2}f}"
+    # The thresholds are the values that round up to 100 and to 10.
+    if value >= 99.95 or value == 0:
+        return f"{value:,.0f}"
+    return f"{value:,.1f}" if value >= 9.995 else f"{value:,.2f}"

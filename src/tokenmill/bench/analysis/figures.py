@@ -1,4 +1,4 @@
-"""The figures of one level, from its requests' recorded times."""
+"""Computes the figures of one level from its requests' recorded times."""
 
 import itertools
 from bisect import bisect_right
@@ -10,20 +10,21 @@ from tokenmill.bench.results import ClientLoad, Level, Trace
 from tokenmill.errors import ERROR_CLASSES
 from tokenmill.stats import Distribution, summarize, throughput
 
-MIN_STEADY_SHARE = 0.25  # of the level; a shorter window shows a moment, not a state
+# The steady window must span this fraction of the level. A shorter one shows a moment, not a state.
+MIN_STEADY_SHARE = 0.25
 MIN_TREND_REQUESTS = 9
-CLIMB = 1.5  # from the first third of a level to the last
+CLIMB = 1.5  # A value climbs if it grows by this factor from the first third of a level to the last.
 MIN_CLIMB_S = 0.05
 
 
 def measure_level(
     traces: list[Trace], *, users: int | None, rate_per_s: float | None, ended_by: str, client: ClientLoad
 ) -> Level:
-    """`traces` are in the order in which they were due; there is at least one."""
+    """Computes a level's figures from at least one trace. `traces` are in the order in which they were due."""
     good = answered(traces)
     start, end = min(trace.sent_s for trace in traces), max(map(end_s, traces))
     counts = [count for trace in good if (count := output_tokens(trace)) is not None]
-    counted = bool(good) and len(counts) == len(good)
+    has_counts = bool(good) and len(counts) == len(good)
     steady = _steady_window(traces, start, end)
 
     def distribution(key: str) -> Distribution:
@@ -41,10 +42,10 @@ def measure_level(
         latency_s=distribution("latency_s"),
         itl_s=distribution("itl_s"),
         user_tokens_per_s=distribution("user_tokens_per_s"),
-        system_tokens_per_s=_system_throughput(good, users) if counted else None,
-        output_tokens_per_s=throughput(sum(counts), start, end) if counted else None,
-        steady_tokens_per_s=_tokens_within(good, *steady) / (steady[1] - steady[0]) if counted and steady else None,
-        peak_tokens_per_s=_peak_throughput(good, start, end) if counted and end > start else None,
+        system_tokens_per_s=_system_throughput(good, users) if has_counts else None,
+        output_tokens_per_s=throughput(sum(counts), start, end) if has_counts else None,
+        steady_tokens_per_s=_throughput_within(good, *steady) if has_counts and steady else None,
+        peak_tokens_per_s=_peak_throughput(good, start, end) if has_counts and end > start else None,
         output_chars_per_s=throughput(sum(trace.output_chars for trace in good), start, end),
         requests_per_s=throughput(len(good), start, end),
         sent_per_s=throughput(len(traces) - 1, start, max(trace.sent_s for trace in traces)),
@@ -67,7 +68,7 @@ def measure_level(
 
 
 def _system_throughput(good: Sequence[Trace], users: int | None) -> float | None:
-    """One wave's tokens, which is one average answer for each user who was served, over the average latency."""
+    """Divides the tokens of one wave by the average latency. A wave is one average answer for each user served."""
     timed = [trace for trace in good if SAMPLES["latency_s"](trace)]
     if not timed:
         return None
@@ -76,7 +77,10 @@ def _system_throughput(good: Sequence[Trace], users: int | None) -> float | None
 
 
 def _steady_window(traces: Sequence[Trace], start: float, end: float) -> tuple[float, float] | None:
-    """From the first finished answer until the first user leaves for good, or until the last arrival."""
+    """Returns the span in which the load was steady, or None if that is too short.
+
+    It lasts from the first finished answer until the first user leaves for good, or until the last arrival.
+    """
     filled = min(map(end_s, answered(traces)), default=end)
     if traces[0].user is None:
         draining = max(trace.sent_s for trace in traces)
@@ -85,17 +89,21 @@ def _steady_window(traces: Sequence[Trace], start: float, end: float) -> tuple[f
     return (filled, draining) if draining - filled > MIN_STEADY_SHARE * (end - start) else None
 
 
-def _tokens_within(good: Sequence[Trace], low: float, high: float) -> float:
-    """An answer's tokens are spread evenly over its chunks."""
-    return sum(
-        (output_tokens(trace) or 0) * (bisect_right(times, high) - bisect_right(times, low)) / len(times)
-        for trace in good
-        if (times := trace.chunks_s)
-    )
+def _throughput_within(good: Sequence[Trace], low: float, high: float) -> float:
+    """Returns the tokens a second between two times, taking an answer's tokens as spread evenly over its chunks."""
+    tokens = 0.0
+    for trace in good:
+        if times := trace.chunks_s:
+            chunks_within = bisect_right(times, high) - bisect_right(times, low)
+            tokens += (output_tokens(trace) or 0) * chunks_within / len(times)
+    return tokens / (high - low)
 
 
 def _peak_throughput(good: Sequence[Trace], start: float, end: float) -> float:
-    """The slices are equal and cover the level, so the peak is never below the mean."""
+    """Returns the rate in the busiest slice of about a second.
+
+    The slices are equal and cover the whole level, so the peak is never below the mean.
+    """
     slices = [0.0] * max(1, int(end - start))
     width, last = (end - start) / len(slices), len(slices) - 1
     for trace in good:
@@ -107,13 +115,16 @@ def _peak_throughput(good: Sequence[Trace], start: float, end: float) -> float:
 
 
 def _share(pairs: Iterable[tuple[int | None, int | None]]) -> float | None:
-    """The sum of the parts over the sum of the wholes, where the server told both."""
+    """Divides the sum of the parts by the sum of the wholes, over the pairs for which the server told both."""
     told = [(part, whole) for part, whole in pairs if part is not None and whole]
     return sum(part for part, _ in told) / sum(whole for _, whole in told) if told else None
 
 
 def _speculated_share(good: Sequence[Trace]) -> float | None:
-    """llama.cpp leaves the counts out of an answer for which it drafted nothing."""
+    """Returns the fraction of output tokens that were accepted drafts.
+
+    A missing count is taken as 0, because llama.cpp leaves it out of an answer for which it drafted nothing.
+    """
     if not any(trace.drafted_tokens for trace in good):
         return None
     return _share((trace.accepted_tokens or 0, output_tokens(trace)) for trace in good)
@@ -135,7 +146,10 @@ def _peak_in_flight(traces: Sequence[Trace]) -> int:
 
 
 def _is_saturated(traces: Sequence[Trace]) -> bool:
-    """Open requests and the wait for a first token both climb from third to third. In a ramp-up only the first do."""
+    """Returns whether both the open requests and the wait for a first token kept climbing.
+
+    Both are needed, because the open requests alone also climb during a healthy ramp-up.
+    """
     ends = sorted(map(end_s, traces))
     open_at_arrival = [index + 1 - bisect_right(ends, trace.due_s) for index, trace in enumerate(traces)]
     waits_s = samples("ttft_from_due_s", traces)

@@ -1,4 +1,4 @@
-"""Service-level objectives such as `ttft.p95<2s,itl.p95<100ms`, and whether a level meets them."""
+"""Parses service-level objectives such as `ttft.p95<2s,itl.p95<100ms`, and judges whether a level meets them."""
 
 import math
 import operator
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from statistics import fmean
 
-from tokenmill.bench.analysis.definitions import FIGURES, figure_value, show
+from tokenmill.bench.analysis.definitions import FIGURES, Unit, figure_value, show
 from tokenmill.bench.analysis.samples import SAMPLES, answered, output_tokens, samples
 from tokenmill.bench.results import ClauseVerdict, Level, Outcome, Trace, Verdict
 from tokenmill.bench.settings import NUMBER, SECONDS_PER_UNIT
@@ -25,10 +25,21 @@ _FROM_DUE = {"ttft_s": "ttft_from_due_s", "total_s": "total_from_due_s"}
 class Clause:
     text: str
     key: str
-    statistic: str | None  # of a distribution, or a class of errors
+    statistic: str | None  # This names a statistic of a distribution, or a class of errors.
     comparison: str
     limit: float
-    percent: bool = False  # of the requests, for errors
+    percent: bool = False  # If set, a limit on errors is a fraction of the requests instead of a count.
+
+    @property
+    def judged_key(self) -> str:
+        """Times are judged from when a request was due, since a user would also have waited in the load tester."""
+        return _FROM_DUE.get(self.key, self.key)
+
+    @property
+    def unit(self) -> Unit:
+        if self.key in FIGURES:
+            return FIGURES[self.key].unit
+        return "share" if self.percent else "count"
 
     @property
     def quantile(self) -> float | None:
@@ -37,7 +48,7 @@ class Clause:
 
     @property
     def samples_needed(self) -> int:
-        """With fewer, the percentile would simply be the largest or the smallest sample."""
+        """Returns how many samples the percentile needs to be more than just the largest or the smallest."""
         if self.quantile is None:
             return 1
         return samples_needed(max(self.quantile, round(1 - self.quantile, 12)))
@@ -48,7 +59,9 @@ class Clause:
     def of(self, values: Sequence[float]) -> float:
         if self.quantile is not None:
             return nearest_rank(sorted(values), self.quantile)
-        return min(values) if self.statistic == "min" else max(values) if self.statistic == "max" else fmean(values)
+        if self.statistic == "min":
+            return min(values)
+        return max(values) if self.statistic == "max" else fmean(values)
 
 
 @dataclass(frozen=True)
@@ -81,7 +94,7 @@ class Objective:
         )
 
     def lacks_only_throughput(self, level: Level) -> bool:
-        """True if more users, not fewer, could meet the objective."""
+        """Returns whether it would take more users, not fewer, to meet the objective."""
         return level.slo is not None and all(
             verdict.outcome == "met"
             or (clause.key not in SAMPLES and clause.comparison[0] == ">" and not level.failures)
@@ -89,17 +102,18 @@ class Objective:
         )
 
     def _is_good(self, trace: Trace) -> bool:
-        """The request keeps every limit by itself; for gaps, by the same statistic of its own."""
-        own = [(c, SAMPLES[_FROM_DUE.get(c.key, c.key)](trace)) for c in self.clauses if c.key in SAMPLES]
+        """Returns whether a request keeps every limit by itself. Its own gaps are judged by the clause's statistic."""
+        own = [(clause, SAMPLES[clause.judged_key](trace)) for clause in self.clauses if clause.key in SAMPLES]
         return bool(trace.chunks_s) and all(clause.holds(clause.of(values)) for clause, values in own if values)
 
     def _judge_clause(self, clause: Clause, level: Level) -> ClauseVerdict:
-        # Waiting in the load tester would be a user's waiting too.
-        values = samples(_FROM_DUE.get(clause.key, clause.key), level.raw_requests) if clause.key in SAMPLES else []
-        value = (clause.of(values) if values else None) if clause.key in SAMPLES else _single_value(clause, level)
-        unit = FIGURES[clause.key].unit if clause.key in FIGURES else "share" if clause.percent else "count"
+        if clause.key in SAMPLES:
+            values = samples(clause.judged_key, level.raw_requests)
+            value = clause.of(values) if values else None
+        else:
+            values, value = [], _single_value(clause, level)
         name = clause.text.partition(clause.comparison)[0]
-        reason = f"{name} was {show(value, unit, with_unit=True)}"
+        reason = f"{name} was {show(value, clause.unit, with_unit=True)}"
         failed = f"{level.failures} of {level.requests} requests failed"
         outcome: Outcome
         if level.failures == level.requests:

@@ -1,4 +1,4 @@
-"""What one answered request contributes to each distribution."""
+"""Defines the samples that one answered request contributes to each distribution."""
 
 from collections.abc import Callable, Iterable
 from itertools import pairwise
@@ -7,12 +7,15 @@ from tokenmill.bench.results import Trace
 
 
 def answered(traces: Iterable[Trace]) -> list[Trace]:
-    """Failures enter no figure of time or throughput."""
+    """Leaves out the failed requests, which enter no figure of time or throughput."""
     return [trace for trace in traces if trace.error is None]
 
 
 def output_tokens(trace: Trace) -> int | None:
-    """The server's count or, for an answer that ran to its limit, that limit. A chunk is not a token."""
+    """Returns the server's count or, for an answer that ran to its limit, that limit.
+
+    Chunks are never counted instead, because a chunk may hold several tokens.
+    """
     if trace.output_tokens is None and trace.finish_reason == "length":
         return trace.asked_output_tokens
     return trace.output_tokens
@@ -23,7 +26,7 @@ def end_s(trace: Trace) -> float:
 
 
 def _latency(trace: Trace) -> list[float]:
-    """Nothing for an answer that came all at once: zero would drag the mean down, and cannot divide."""
+    """Gives no sample for an answer that came all at once, as a zero would lower the mean and cannot divide."""
     times = trace.chunks_s
     return [times[-1] - times[0]] if times and times[-1] > times[0] else []
 

@@ -1,4 +1,4 @@
-"""How far a ratio of two figures could be off, by resampling each level's requests.
+"""Estimates how far a ratio of two figures could be off, by resampling each level's requests (a bootstrap).
 
 Whole requests are drawn, since the gaps within one answer rise and fall together. This shows the noise within the
 runs; what changes from one run to the next, such as a neighbour on the machine, takes repeated runs to see.
@@ -16,7 +16,7 @@ MIN_REQUESTS = 5
 
 
 def ratio_interval(baseline: Level, other: Level, key: str, statistic: str | None) -> tuple[float, float] | None:
-    """The factors by which to multiply the ratio for its 95% bounds, or None with too few samples."""
+    """Returns the factors that turn the ratio into its 95% bounds, or None if there are too few samples."""
     random = np.random.default_rng(0)
     first, second = (_relative_draws(level, key, statistic, random) for level in (baseline, other))
     if first is None or second is None:
@@ -28,7 +28,7 @@ def ratio_interval(baseline: Level, other: Level, key: str, statistic: str | Non
 def _relative_draws(
     level: Level, key: str, statistic: str | None, random: np.random.Generator
 ) -> NDArray[np.float64] | None:
-    """The figure under each resampling, over the figure itself."""
+    """Returns the figure under each resampling, divided by the figure itself."""
     # At a given concurrency, a throughput is proportional to the requests' tokens over their time.
     sampled = {"output_tokens_per_s": "total_s", "system_tokens_per_s": "latency_s"}.get(key, key)
     rows = [(trace, own) for trace in answered(level.raw_requests) if (own := SAMPLES[sampled](trace))]

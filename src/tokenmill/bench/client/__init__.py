@@ -1,1 +1,1 @@
-"""Talks to the server under test: addresses, wire protocols, timed requests and what it says of itself. Internal."""
+"""Talks to the server under test: it sends timed requests and asks the server about itself. It is internal."""

@@ -11,7 +11,7 @@ from tokenmill.bench.results import ServerFacts
 from tokenmill.wording import counted
 
 ROUND_TRIPS = 5
-DOCUMENTS_SUFFIX = "+documents"  # after a Tokenmill model's name: the same model, answering from documents
+DOCUMENTS_SUFFIX = "+documents"  # After a Tokenmill model's name, this means the same model answering from documents.
 _LLAMA_SAMPLER = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty")
 
 
@@ -25,7 +25,7 @@ async def measure_round_trip(session: Session) -> float:
 
 
 async def list_models(session: Session) -> list[dict[str, Any]]:
-    """Empty if the server has no list."""
+    """Returns the entries of the server's list of models, or none if it has no such list."""
     status, listing = await session.get(f"{session.target.api}/models")
     if status == 401:
         raise key_error(session.target)
@@ -40,7 +40,7 @@ def key_error(target: Target) -> ServerError:
 
 
 async def describe_server(session: Session, entry: dict[str, Any]) -> ServerFacts:
-    """`entry` is the model's own in the server's list."""
+    """Gathers what the server says of itself. `entry` is the tested model's entry in its list of models."""
     facts = ServerFacts(
         url=session.target.clean(session.target.root),
         model=_text(session, session.model),
@@ -93,7 +93,7 @@ async def _llama_cpp_facts(session: Session, facts: ServerFacts) -> ServerFacts 
 
 
 def pick(document: Any, kind: type | tuple[type, ...], *path: str | int) -> Any:
-    """The value at a path in a server's document, or None if it is missing or of another kind."""
+    """Returns the value at a path in a server's document, or None if it is missing or of another type."""
     try:
         for step in path:
             document = document[step]

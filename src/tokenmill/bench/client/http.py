@@ -1,4 +1,4 @@
-"""HTTP/1.1 connections that hand each piece of a body to a callback, stamped as it is read from the socket.
+"""Speaks HTTP/1.1, and hands each piece of a body to a callback with the time at which it was read from the socket.
 
 A general client wakes a task for every chunk. That doubles the CPU time per chunk, and stamps a chunk only when its
 task's turn comes. So httptools does the parsing here, straight from asyncio's read callback.
@@ -24,7 +24,7 @@ MAX_HELD_BYTES = 16 << 20
 # The body's end follows a stream's closing event at once. Waiting for it lets the connection be used again.
 BODY_END_S = 0.1
 
-# Takes a piece of the body and the `perf_counter` of its arrival; gives True once it wants no more.
+# A sink takes a piece of the body and the `perf_counter` of its arrival. It returns True once it wants no more.
 Sink = Callable[[bytes, float], bool]
 
 
@@ -38,7 +38,7 @@ class _StaleConnectionError(TransportError):
 
 @dataclass
 class Reply:
-    """Filled as it arrives. The body of a 200 goes to the sink if there is one; any other is held."""
+    """Is filled as the reply arrives. The body of a 200 goes to the sink if there is one, and any other is held."""
 
     sink: Sink | None = None
     status: int | None = None
@@ -47,13 +47,14 @@ class Reply:
 
 
 class Connections:
-    """As many as there are open requests: a smaller pool would queue them here and blame the server."""
+    """Opens a connection for each open request. A smaller pool would queue them here and blame the server."""
 
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._address = target.host  # after the first connection, the address that it resolved to
+        self._address = target.host  # After the first connection, this is the address that the name resolved to.
         self._tls = ssl.create_default_context() if target.secure else None
-        self._buffer = memoryview(bytearray(READ_BYTES))  # shared, as each read is parsed before the next
+        # All connections share one buffer, since each read is parsed before the next.
+        self._buffer = memoryview(bytearray(READ_BYTES))
         self._idle: list[_Connection] = []
         self._reuse = True
         # A compressor would hold chunks back.
@@ -65,7 +66,7 @@ class Connections:
         self._headers = "".join(f"{name}: {value}\r\n" for name, value in (headers | target.headers).items())
 
     async def handshake_s(self) -> float:
-        """The time to open a bare TCP connection, which no work of the server's can lengthen."""
+        """Measures the time to open a bare TCP connection, which no work of the server's can lengthen."""
         start = perf_counter()
         connection = await self._connect(None)
         elapsed_s = perf_counter() - start
@@ -73,7 +74,10 @@ class Connections:
         return elapsed_s
 
     async def request(self, url: str, payload: bytes | None, reply: Reply) -> None:
-        """POST with a payload, else GET. Redirects are not followed, so the key goes to one host only."""
+        """Sends a POST if there is a payload, else a GET.
+
+        Redirects are not followed, so the key goes to one host only.
+        """
         message = self._message(url, payload)
         while self._idle and self._idle[-1].is_closed:
             self._idle.pop()
@@ -124,7 +128,7 @@ class Connections:
 
 
 class _Connection(asyncio.BufferedProtocol):
-    """The `on_` methods are the parser's callbacks."""
+    """Carries one request at a time. The methods whose names start with `on_` are the parser's callbacks."""
 
     def __init__(self, buffer: memoryview) -> None:
         self._buffer = buffer
@@ -138,7 +142,7 @@ class _Connection(asyncio.BufferedProtocol):
         return self._transport.is_closing()
 
     def exchange(self, message: bytes, reply: Reply) -> "asyncio.Future[bool]":
-        """Resolves at the reply's end, to whether the connection can carry another."""
+        """Sends a request. The future resolves at the reply's end, to whether the connection can carry another."""
         self._reply, self._done = reply, asyncio.Future()
         if self.is_closed:
             self.connection_lost(None)
@@ -151,15 +155,15 @@ class _Connection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._done.set_result(True)  # nothing is awaited yet
+        self._done.set_result(True)  # No reply is awaited yet.
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._buffer
 
     def buffer_updated(self, nbytes: int) -> None:
-        self._arrived = perf_counter()  # before any parsing
+        self._arrived = perf_counter()  # The time is taken before any parsing can delay it.
         if self._done.done():
-            self.close()  # nobody asked, as when a server says 408 to an idle connection
+            self.close()  # Nobody asked for these bytes. Some servers send a 408 to an idle connection.
             return
         try:
             self._parser.feed_data(self._buffer[:nbytes])
@@ -173,7 +177,7 @@ class _Connection(asyncio.BufferedProtocol):
         elif exc or b"content-length" in reply.headers or b"transfer-encoding" in reply.headers:
             self._fail(TransportError("The connection broke in the middle of the stream"))
         else:
-            _resolve(self._done, False)  # a body of no stated length ends with its connection
+            _resolve(self._done, False)  # A body of no stated length ends with its connection.
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self._reply.headers[name.lower()] = value

@@ -1,4 +1,4 @@
-"""The wire formats. Each builds a request and reads the lines of its streamed answer; nothing else knows them."""
+"""Builds each protocol's requests and reads its streamed answers. No other module knows the wire formats."""
 
 import json
 import math
@@ -38,7 +38,7 @@ class RequestFailedError(Exception):
 class WireProtocol(ABC):
     lists_models: ClassVar[bool] = True
     takes_token_ids: ClassVar[bool] = False
-    retrieves: ClassVar[bool] = False  # the server adds passages, so a prompt's length is not ours to set
+    retrieves: ClassVar[bool] = False  # If the server adds passages, a prompt's length is not ours to set.
 
     @abstractmethod
     def url(self, target: Target) -> str: ...
@@ -48,11 +48,14 @@ class WireProtocol(ABC):
 
     @abstractmethod
     def read(self, line: bytes, arrived_s: float, trace: Trace) -> bool:
-        """Adds one line that is not blank to the trace. True if it closes the stream. Runs once per chunk."""
+        """Adds a line that is not blank to the trace, and returns True if it closes the stream.
+
+        It runs once for each chunk, so it must be quick.
+        """
 
 
 class _EventStream(WireProtocol):
-    """Server-sent events of JSON, closed by `[DONE]`."""
+    """Reads server-sent events of JSON, which `[DONE]` closes."""
 
     def read(self, line: bytes, arrived_s: float, trace: Trace) -> bool:
         if not line.startswith(b"data:"):
@@ -79,7 +82,7 @@ class _EventStream(WireProtocol):
 
     @abstractmethod
     def _choice(self, event: dict[str, Any]) -> Any:
-        """The part of an event that holds text and a finish reason, if it has one."""
+        """Returns the part of an event that holds its text and finish reason, if it has one."""
 
     @abstractmethod
     def _count_chars(self, choice: dict[str, Any]) -> int: ...
@@ -108,7 +111,7 @@ class Chat(_OpenAI):
         return {"messages": messages, **self._common(model, prompt)}
 
     def _count_chars(self, choice: dict[str, Any]) -> int:
-        """Reasoning and tool calls are generated tokens too; a role alone is not."""
+        """Counts reasoning and tool calls too, since they are generated tokens. A role alone is not."""
         delta = choice.get("delta") or {}
         if text := delta.get("content") or delta.get("reasoning_content") or delta.get("reasoning"):
             return len(text)
@@ -134,7 +137,7 @@ class Completions(_OpenAI):
 
 
 class Generate(_EventStream):
-    """Answers from documents. The last event has the timings of each stage."""
+    """Asks for answers from documents. The last event has the timings of each stage."""
 
     retrieves = True
 
@@ -169,7 +172,7 @@ class Generate(_EventStream):
 
 
 class Inferflow(WireProtocol):
-    """Bare JSON objects, each with the text of one or more tokens. Errors come with HTTP 200."""
+    """Reads bare JSON objects, each with the text of one or more tokens. Errors come with HTTP 200."""
 
     lists_models = False
 
@@ -231,7 +234,7 @@ def _classify(labels: str, status: int | None = None) -> ErrorClass:
 
 def _parse(data: bytes) -> Any:
     try:
-        return from_json(data)  # several times faster than `json`
+        return from_json(data)  # This is several times faster than `json`.
     except ValueError:
         # A token may end inside a character, which only the lenient parser lets pass.
         return json.loads(data.decode(errors="replace"))
@@ -243,7 +246,7 @@ def _read_counts(event: dict[str, Any], trace: Trace) -> None:
     trace.input_tokens = _count(usage.get("prompt_tokens"), trace.input_tokens)
     trace.output_tokens = _count(usage.get("completion_tokens"), trace.output_tokens)
     trace.cached_tokens = _count(cached, _count(timings.get("cache_n"), trace.cached_tokens))
-    drafts = event if "draft_n" in event else timings  # /generate has them at the top
+    drafts = event if "draft_n" in event else timings  # /generate has these counts at the top level.
     trace.drafted_tokens = _count(drafts.get("draft_n"), trace.drafted_tokens)
     trace.accepted_tokens = _count(drafts.get("draft_n_accepted"), trace.accepted_tokens)
     if "overall" in timings:

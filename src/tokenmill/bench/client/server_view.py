@@ -1,4 +1,4 @@
-"""Tokenmill's own account of a level, from its `/stats`. Without access to that, there is simply none."""
+"""Fetches a Tokenmill server's own account of a level from `/stats`. Without access to that, the report has none."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ _NUMBER = (int, float)
 
 
 async def server_clock(session: Session) -> float | None:
-    """A level's window is cut by the server's own clock, which need not agree with ours."""
+    """Returns the time by the server's clock, which cuts a level's window and need not agree with ours."""
     _, stats = await session.get(f"{session.target.root}/stats", {"window": "0.001"})
     now: float | None = pick(stats, _NUMBER, "window", "end_unix")
     return now
@@ -42,5 +42,5 @@ async def view_since(session: Session, model: str, start_unix: float) -> ServerV
 
 
 def _peak(points: Any, name: str) -> Any:
-    """None for a level shorter than the server's sampling interval."""
+    """Returns the highest of a series, or None if the level was shorter than the server's sampling interval."""
     return max((value for value in pick(points, list, name) or [] if isinstance(value, _NUMBER)), default=None)

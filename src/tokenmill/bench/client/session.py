@@ -19,7 +19,10 @@ LOOKUP_TIMEOUT_S = 10.0
 
 
 class Session:
-    """Requests to one model of one server. `fields` are laid over every request body; None removes a field."""
+    """Sends requests to one model of one server.
+
+    `fields` are laid over every request's body, and a value of None removes that field.
+    """
 
     def __init__(self, target: Target, protocol: WireProtocol, timeout_s: float) -> None:
         self.target = target
@@ -34,7 +37,7 @@ class Session:
         self.connections.close()
 
     async def get(self, url: str, query: dict[str, str] | None = None) -> tuple[int | None, Any]:
-        """The status and JSON document at a URL, each None if there is none."""
+        """Returns the status and the JSON document at a URL. Each is None if there is none."""
         reply = Reply()
         with contextlib.suppress(TransportError, TimeoutError, ValueError, RecursionError):
             async with asyncio.timeout(LOOKUP_TIMEOUT_S):
@@ -45,7 +48,10 @@ class Session:
     async def send(
         self, prompt: Prompt, origin: float = 0.0, *, user: int | None = None, due_s: float | None = None
     ) -> Trace:
-        """Never raises: a failure is part of the trace. Times count from `origin`, a reading of `perf_counter`."""
+        """Sends a prompt and returns its trace. A failure is recorded in the trace instead of being raised.
+
+        Times count from `origin`, which is a reading of `perf_counter`.
+        """
         payload = self._encode(prompt)
         sent_s = _microseconds(perf_counter() - origin)
         trace = Trace(
@@ -100,7 +106,10 @@ class Stream:
         self._read, self._origin, self._pending = protocol.read, origin, b""
 
     def feed(self, data: bytes, arrived: float) -> bool:
-        """True once the closing event has come. This is the per-chunk path: keep it short."""
+        """Reads a piece of the body, and returns True once the closing event has come.
+
+        This runs for every chunk, so any work added here delays the time stamps of other streams.
+        """
         arrived_s = _microseconds(arrived - self._origin)
         *lines, self._pending = (self._pending + data).split(b"\n")
         for line in lines:
@@ -122,5 +131,5 @@ class Stream:
 
 
 def _microseconds(seconds: float) -> float:
-    """Rounded for a shorter results.json, at a fraction of the cost of `round`."""
+    """Rounds down to whole microseconds for a shorter results.json, at a fraction of the cost of `round`."""
     return seconds * 1e6 // 1 / 1e6

@@ -1,4 +1,4 @@
-"""Where the server is, and the key that must never be shown."""
+"""Holds the server's address and the API key, and keeps the key out of everything that is shown or stored."""
 
 import re
 from typing import Any
@@ -46,12 +46,12 @@ class Target:
         self.api = origin + (path if _VERSIONED.search(path) else f"{path}/v1")
 
     def clean(self, text: object) -> str:
-        """Outside text made fit to keep: one short line, without the key or a terminal's control codes."""
+        """Turns text from outside into one short line, without the key or a terminal's control codes."""
         line = _UNPRINTABLE.sub(" ", self.redact(str(text))).strip()
         return line if len(line) <= MAX_MESSAGE_CHARS else line[:MAX_MESSAGE_CHARS] + "…"
 
     def redact(self, value: Any) -> Any:
-        """A JSON value without the key. Servers do echo it, in messages such as "Incorrect API key: ..."."""
+        """Returns a JSON value with the key blanked out. Servers do echo it, as in "Incorrect API key: ..."."""
         if isinstance(value, dict):
             return {name: self.redact(item) for name, item in value.items()}
         if isinstance(value, list):

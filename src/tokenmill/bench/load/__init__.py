@@ -1,1 +1,1 @@
-"""When it is sent: one level of load, the choice of levels and the whole run. Internal."""
+"""Decides when requests are sent, within one level of load and over the whole run. This package is internal."""

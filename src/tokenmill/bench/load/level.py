@@ -15,12 +15,13 @@ from tokenmill.bench.workload.prompt import PromptSource
 from tokenmill.stats import summarize
 
 LAG_INTERVAL_S = 0.01
-PAUSE_AFTER_FAILURE_S = 0.1  # or a refused user would spin, and the refusals would become the load
+# Without a pause, a refused user would retry in a tight loop, and the refusals would become the load.
+PAUSE_AFTER_FAILURE_S = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
 class LevelPlan:
-    """Users or a rate; a number of requests or a duration."""
+    """Sets the load, as users or a rate, and its length, as a number of requests or a duration."""
 
     users: int | None = None
     rate_per_s: float | None = None
@@ -34,7 +35,7 @@ class LevelPlan:
 class LevelRun:
     def __init__(self, plan: LevelPlan, session: Session, prompts: PromptSource, random: Random) -> None:
         self.plan = plan
-        self.traces: list[Trace] = []  # of finished requests
+        self.traces: list[Trace] = []  # A request's trace is added when it has finished.
         self.in_flight = 0
         self._session, self._prompts, self._random = session, prompts, random
         self._origin = perf_counter()
@@ -62,12 +63,12 @@ class LevelRun:
     async def _start_users(self, tasks: asyncio.TaskGroup) -> None:
         for user in range(self.plan.users or 0):
             tasks.create_task(self._be_user(user))
-            # Lets this request go out, or its time would include the setting up of all the others.
+            # Yielding lets this user's request go out, or its time would include the setting up of all the others.
             await asyncio.sleep(0)
 
     async def _be_user(self, user: int) -> None:
         plan = self.plan
-        # A fixed share each, so that a user who is refused at once cannot use up the others' requests.
+        # Each user gets a fixed number of requests, so that one who is refused at once cannot use up the others'.
         turns = len(range(user, plan.requests, plan.users or 1)) if plan.requests else None
         for turn in itertools.count(1):
             trace = await self._send(user=user)
@@ -92,7 +93,10 @@ class LevelRun:
 
 
 def arrival_times(plan: LevelPlan, random: Random) -> Iterator[float]:
-    """Fixed in advance, so that a slow server or a slow client cannot thin them out."""
+    """Yields the times at which requests are due.
+
+    They depend on nothing but the plan, so that a slow server or a slow client cannot thin them out.
+    """
     assert plan.rate_per_s
     due_s = 0.0
     for count in itertools.count(1):
@@ -103,7 +107,7 @@ def arrival_times(plan: LevelPlan, random: Random) -> Iterator[float]:
 
 
 async def _watch_lag(lags_s: list[float]) -> None:
-    """A timer is as late as a chunk's time stamp would be."""
+    """Measures how late timers fire, because a chunk's time stamp is late by as much."""
     while True:
         due = perf_counter() + LAG_INTERVAL_S
         await asyncio.sleep(LAG_INTERVAL_S)
@@ -112,7 +116,7 @@ async def _watch_lag(lags_s: list[float]) -> None:
 
 @contextlib.contextmanager
 def _short_collections() -> Iterator[None]:
-    """A full garbage collection over earlier levels would stall every stream at once."""
+    """Hides existing objects from the garbage collector, whose pass over them would stall every stream at once."""
     gc.freeze()
     try:
         yield

@@ -1,4 +1,7 @@
-"""Everything before the first level: the model, the fields that the server accepts, and prompts cut to its measure."""
+"""Does all that comes before the first level.
+
+It picks the model, finds out which fields the server accepts, and measures how the server counts prompts.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -22,7 +25,7 @@ from tokenmill.errors import SettingsError
 # Tokenizers split digits, accents and code differently, so this prompt's length tells them apart. Never change it.
 PROBE = "Say more: naïve café 1234567 def f(x): return x**2 你好 unbelievably"
 PROBE_OUTPUT_TOKENS = 4
-ATTEMPTS = 4  # a server that fails now and then is still worth measuring
+ATTEMPTS = 4  # A server that fails now and then is still worth measuring.
 DEFAULT_INPUT_TOKENS = "128"
 DEFAULT_QUESTION_WORDS = "16"
 
@@ -87,7 +90,7 @@ async def _first_answer(session: Session, settings: BenchSettings, models: list[
 
 
 def _give_way(session: Session, settings: BenchSettings, refusal: Trace) -> bool:
-    """Drops or renames a field of our own that a strict server names in its refusal. False if there is none."""
+    """Drops or renames a field of ours that a strict server's refusal names, and returns whether there was one."""
     message = (refusal.error_message or "") if refusal.error == "validation" else ""
     for name in ("ignore_eos", "stream_options"):
         if name in message and name not in settings.extra_body and session.fields.get(name, True) is not None:

@@ -1,4 +1,4 @@
-"""A whole load test: prepare, warm up, then one level after another."""
+"""Runs a whole load test: it prepares, warms up, and then applies one level after another."""
 
 import math
 import secrets
@@ -25,7 +25,7 @@ from tokenmill.bench.workload.prompt import PromptSource
 
 MIN_REQUESTS = 8
 MIN_WAVES = 2
-ARRIVALS_S = 20  # a rate's default length, long enough for a backlog to show
+ARRIVALS_S = 20  # By default a rate is applied for this long, which is enough for a backlog to show.
 
 
 class Observer(Protocol):
@@ -44,7 +44,7 @@ class LoadTest:
         self._settings, self._observer, self._save = settings, observer, save
         self._target = Target(settings.url, settings.api_key)
         self._objective = Objective.parse(settings.slo) if settings.slo is not None else None
-        # A new seed each time, so that a second run does not find its prompts in the server's cache.
+        # Each run gets a new seed, so that a second run does not find its prompts in the server's cache.
         self._seed = secrets.randbelow(2**31) if settings.seed is None else settings.seed
         self._arrivals = Random(f"{self._seed} arrivals")
 
@@ -75,6 +75,7 @@ class LoadTest:
         results.status = "complete" if any(level.failures < level.requests for level in ran) else "failed"
 
     def _next_step(self, ran: list[Level]) -> LevelPlan | str:
+        """Returns the plan for the next level, or the reason why the run ends here."""
         settings = self._settings
         if listed := settings.users or settings.rates:
             return self._plan(listed[len(ran)]) if len(ran) < len(listed) else "every level that was asked for ran"

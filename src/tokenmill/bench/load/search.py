@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from tokenmill.bench.analysis.objective import Objective
 from tokenmill.bench.results import Level
 
-MIN_GAIN = 1.1  # of throughput, for a doubling of the users
-FLAT_DOUBLINGS = 2  # one could be noise
-RESOLUTION = 0.05  # of the number of users; finer steps would measure the noise
+MIN_GAIN = 1.1  # Doubling the users must raise throughput by this factor to count as a gain.
+FLAT_DOUBLINGS = 2  # A single doubling without a gain could be noise.
+# The search stops within this fraction of the number of users, since finer steps would measure noise.
+RESOLUTION = 0.05
 
 
 def next_in_sweep(levels: Sequence[Level], max_users: int) -> int | str:
@@ -49,7 +50,7 @@ def _doubled(last: Level, max_users: int) -> int | str:
 
 
 def _stopped_rising(levels: Sequence[Level]) -> bool:
-    counted = all(level.output_tokens_per_s for level in levels)
-    rates = [(level.output_tokens_per_s if counted else level.output_chars_per_s) or 0.0 for level in levels]
+    has_token_counts = all(level.output_tokens_per_s for level in levels)
+    rates = [(level.output_tokens_per_s if has_token_counts else level.output_chars_per_s) or 0.0 for level in levels]
     recent = range(len(rates) - FLAT_DOUBLINGS, len(rates))
     return len(rates) > FLAT_DOUBLINGS and all(rates[index] < MIN_GAIN * max(rates[:index]) for index in recent)

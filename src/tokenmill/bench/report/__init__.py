@@ -1,1 +1,1 @@
-"""Shows results: terminal, CSV, image files and HTML. Internal."""
+"""Shows results in the terminal, and as CSV, images and HTML. This package is internal."""

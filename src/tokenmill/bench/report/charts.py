@@ -1,4 +1,4 @@
-"""The plots as plain data, each with a sentence about this run. `images` and `pages` draw them."""
+"""Describes the plots as plain data, each with a sentence about this run. `images` and `pages` draw them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,7 +7,7 @@ from tokenmill.bench.analysis.definitions import FIGURES, TWO_THROUGHPUTS, figur
 from tokenmill.bench.results import Level, Results
 
 COLORS = ("#2563eb", "#d9600b", "#0d8a6a", "#9333ea", "#c0265b", "#64748b")
-WIDE_RANGE = 8  # loads that span this factor get a logarithmic axis
+WIDE_RANGE = 8  # Loads that span this factor get a logarithmic axis.
 FLAT = 0.05
 NEAR_PEAK = 0.9
 
@@ -17,8 +17,8 @@ class Point:
     x: float
     y: float
     level: str
-    thin: bool  # a tail with too few samples
-    caption: str = ""  # its level, where the axis does not show that and there is room
+    thin: bool  # A thin point is a percentile from too few samples.
+    caption: str = ""  # The caption names the point's level, where the axis does not show it and there is room.
     caption_above: bool = False
 
 
@@ -39,10 +39,10 @@ class Chart:
     x_title: str
     y_title: str
     series: list[Series]
-    x_ticks: list[float]  # the loads; empty where the axis is a figure
+    x_ticks: list[float]  # These are the loads. The list is empty where the axis shows a figure instead.
     log_x: bool
-    answer_x: float | None  # the most load that met the objective
-    bars: list[str] = field(default_factory=list)  # if any, each series is a layer of these stacked bars
+    answer_x: float | None  # This is the most load that met the objective.
+    bars: list[str] = field(default_factory=list)  # If there are bars, each series is one of their stacked layers.
 
     @property
     def has_thin_points(self) -> bool:
@@ -54,13 +54,13 @@ class _Spec:
     slug: str
     title: str
     y_title: str
-    lines: tuple[tuple[str, str, str | None], ...]  # name, key and statistic
+    lines: tuple[tuple[str, str, str | None], ...]  # Each line has a name, a figure's key and a statistic.
     sentence: Callable[[Sequence[Level]], str]
     over_latency: bool = False
 
 
 def build_charts(runs: Mapping[str, Results]) -> list[Chart]:
-    """One run's plots, or several runs overlaid."""
+    """Returns one run's plots, or the plots of several runs laid over each other."""
     return [_chart(spec, runs) for spec in _SPECS]
 
 
@@ -70,7 +70,9 @@ def _chart(spec: _Spec, runs: Mapping[str, Results]) -> Chart:
     for run_index, (run_name, run) in enumerate(runs.items()):
         for line_index, (name, key, statistic) in enumerate(spec.lines):
             color = COLORS[(run_index if overlaid else line_index) % len(COLORS)]
-            label = (f"{run_name}: {name}" if len(spec.lines) > 1 else run_name) if overlaid else name
+            label = name
+            if overlaid:
+                label = f"{run_name}: {name}" if len(spec.lines) > 1 else run_name
             if points := _points(run.levels, key, statistic, spec.over_latency):
                 series.append(Series(label, color, line_index > 0, points))
         drawn = [level for level in run.levels if figure_value(level, *spec.lines[0][1:]) is not None]
@@ -105,6 +107,7 @@ def _points(levels: Sequence[Level], key: str, statistic: str | None, over_laten
 
 
 def _captioned(all_series: list[Series]) -> list[Series]:
+    """Captions each point with its level, unless the caption would cover a line or another caption."""
     points = [point for series in all_series for point in series.points]
     width, height = max((point.x for point in points), default=0), max((point.y for point in points), default=0)
     taken: list[Point] = []
@@ -132,10 +135,14 @@ def _is_wide(loads: Sequence[float]) -> bool:
 
 
 def _spaced(loads: list[float]) -> list[float]:
-    """A search ends in close levels, whose labels would collide."""
+    """Returns the loads that get a tick. A search ends in levels so close together that their labels would collide."""
     ticks = loads[:1]
     for load in loads[1:]:
-        if load >= 1.3 * ticks[-1] if _is_wide(loads) else load - ticks[-1] >= 0.06 * (loads[-1] - loads[0]):
+        if _is_wide(loads):
+            has_room = load >= 1.3 * ticks[-1]
+        else:
+            has_room = load - ticks[-1] >= 0.06 * (loads[-1] - loads[0])
+        if has_room:
             ticks.append(load)
     return ticks
 

@@ -1,4 +1,4 @@
-"""The folder that a report goes into."""
+"""Writes a report's files into its folder."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ COMPARISON_FILE = "comparison.json"
 
 
 class Folder:
-    """Checked before the work starts, so that an hour's run does not end in "permission denied"."""
+    """Checks the folder before the work starts, so that an hour's run does not end in "permission denied"."""
 
     def __init__(self, path: Path | None, default_prefix: str, *, overwrite: bool) -> None:
         self.path = path or Path(f"{default_prefix}-{datetime.now():%Y%m%d-%H%M%S}")
@@ -25,7 +25,7 @@ class Folder:
             raise SettingsError(f"{self.path} already holds a report. Choose another --out, or add --overwrite.")
 
     def write(self, files: Mapping[str, str | bytes]) -> None:
-        """Each file is replaced in one step, so a crash leaves the old one or the new one, never a part."""
+        """Replaces each file in one step, so that a crash leaves the old one or the new one, never a part."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             for name, content in files.items():
@@ -42,7 +42,7 @@ class Folder:
             raise SettingsError(f"Cannot write the report in {self.path}: {error.strerror}.") from None
 
     def write_images(self, charts: Sequence[Chart]) -> None:
-        from tokenmill.bench.report.images import draw_images  # matplotlib takes a second to import
+        from tokenmill.bench.report.images import draw_images  # matplotlib takes a second to import.
 
         for chart in charts:
             self.write(draw_images(chart))

@@ -15,11 +15,11 @@ from tokenmill.bench.report.charts import Chart, Series
 INK, MUTED, GRID, ANSWER = "#111827", "#5b6472", "#e5e7eb", "#0d8a6a"
 WIDTH_IN, PLOT_IN, LINE_IN = 8.0, 4.5, 0.19
 WRAP_CHARS = 106
-LEVEL_LABELS = 6  # that fit side by side
+LEVEL_LABELS = 6  # This many labels fit side by side.
 
 
 def draw_images(chart: Chart) -> dict[str, bytes]:
-    """The files' contents by name."""
+    """Returns the contents of the chart's image files, by file name."""
     # Names are text: a dollar sign in one must not start a formula, nor a glyph that the font lacks a warning.
     with rc_context({"text.parse_math": False, "font.size": 10}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
@@ -33,7 +33,7 @@ def draw_images(chart: Chart) -> dict[str, bytes]:
 
 def _figure(chart: Chart) -> Figure:
     lines = [line for sentence in chart.sentences for line in textwrap.wrap(sentence, WRAP_CHARS)]
-    legend_columns = 3 if chart.bars else 4  # the stages have long names
+    legend_columns = 3 if chart.bars else 4  # The stages have long names.
     legend_rows = math.ceil(len(chart.series) / legend_columns)
     height = PLOT_IN + LINE_IN * (len(lines) + legend_rows)
     figure = Figure(figsize=(WIDTH_IN, height))

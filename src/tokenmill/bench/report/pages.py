@@ -1,4 +1,4 @@
-"""The HTML reports. Each is one file that needs no network, and forbids itself any."""
+"""Renders the HTML reports. Each is one file that needs no network, and forbids itself any."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -42,7 +42,10 @@ def comparison_page(runs: Mapping[str, Results], comparisons: Sequence[Compariso
 
 
 def _highlights(results: Results) -> list[tuple[str, str, str]]:
-    """Name, value and remark, at the level that met the objective, or else the one with the most throughput."""
+    """Returns the headline figures, each as a name, a value and a remark.
+
+    They describe the highest level that met the objective, or else the one with the most throughput.
+    """
     met = [level for level in results.levels if level.slo and level.slo.outcome == "met"]
     level = met[-1] if met else max(results.levels, key=lambda it: it.output_tokens_per_s or it.requests_per_s or 0)
     failures, requests = (sum(getattr(each, name) for each in results.levels) for name in ("failures", "requests"))

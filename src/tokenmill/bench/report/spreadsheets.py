@@ -1,4 +1,4 @@
-"""The CSV files: one row per level, and one per request."""
+"""Writes the two CSV files, one with a row for each level and one with a row for each request."""
 
 import csv
 import io
@@ -59,14 +59,15 @@ def _request_row(level: Level, trace: Trace) -> _Row:
 
 def _csv(rows: Sequence[_Row]) -> bytes:
     writer = csv.writer(text := io.StringIO())
-    columns = dict.fromkeys(name for row in rows for name in row)  # a failed request has no stages
+    # Rows differ in their keys, because a failed request has no stages.
+    columns = dict.fromkeys(name for row in rows for name in row)
     writer.writerow(columns)
     writer.writerows([_cell(row.get(name)) for name in columns] for row in rows)
     return text.getvalue().encode()
 
 
 def _cell(value: object) -> object:
-    """The server's text must not become a spreadsheet's formula, even where a semicolon starts a new cell."""
+    """Keeps the server's text from becoming a spreadsheet's formula, even where a semicolon starts a new cell."""
     if isinstance(value, str):
         return ";".join(
             f"'{part}" if part.lstrip(' "').startswith(_FORMULA_STARTS) else part for part in value.split(";")

@@ -1,4 +1,4 @@
-"""The plot of where the time of an answer from documents goes: a stacked bar per level."""
+"""Plots where the time of an answer from documents goes, as a stacked bar for each level."""
 
 from collections.abc import Mapping
 
@@ -24,7 +24,7 @@ _COLORS = dict(
 
 
 def stage_charts(runs: Mapping[str, Results]) -> list[Chart]:
-    """Empty unless the replies gave their stages."""
+    """Returns the chart, or none if the replies did not give their stages."""
     timed = {name: [level for level in run.levels if "overall" in level.stages_s] for name, run in runs.items()}
     bars = {_named(name, level.label): _parts(level) for name, levels in timed.items() for level in levels}
     if not bars:

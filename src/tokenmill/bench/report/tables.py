@@ -1,4 +1,4 @@
-"""The report's tables as plain text cells, which the terminal and the page both show."""
+"""Builds the report's tables as cells of plain text, which the terminal and the page both show."""
 
 import json
 from collections import defaultdict
@@ -23,7 +23,7 @@ class Table:
     header: list[str]
     rows: list[list[str]]
     notes: list[str] = field(default_factory=list)
-    text_columns: tuple[int, ...] = (0,)  # the others hold numbers
+    text_columns: tuple[int, ...] = (0,)  # The other columns hold numbers.
 
 
 def summary_tables(results: Results) -> list[Table]:
@@ -165,7 +165,7 @@ def setup_facts(results: Results) -> dict[str, str]:
 
 
 def merged_warnings(results: Results) -> list[str]:
-    """One line for each kind of warning, worded for the highest level that has it."""
+    """Returns one line for each kind of warning, worded for the highest level that has it."""
     by_code = defaultdict(list)
     for level in results.levels:
         for notice in level.warnings:
@@ -196,7 +196,7 @@ def _objective_table(levels: Sequence[Level]) -> Table:
 
 
 def _stages_table(levels: Sequence[Level]) -> Table:
-    """A row per stage, since there are more of them than levels."""
+    """Gives each stage a row instead of a column, since there are more stages than levels."""
     rows = [
         [name, *(show(level.stages_s.get(name, Distribution()).mean, "s") for level in levels)]
         for name in dict.fromkeys(name for level in levels for name in level.stages_s)
@@ -214,7 +214,7 @@ def _figure(name: str, key: str, statistic: str | None = None) -> _Column:
     def cell(level: Level) -> str:
         value = figure_value(level, key, statistic)
         thin = value is not None and statistic is not None and statistic in getattr(level, key).unreliable
-        return show(value, FIGURES[key].unit) + THIN_MARK * thin
+        return show(value, FIGURES[key].unit) + (THIN_MARK if thin else "")
 
     return name, cell
 
@@ -222,4 +222,4 @@ def _figure(name: str, key: str, statistic: str | None = None) -> _Column:
 def _table(title: str, levels: Sequence[Level], columns: Sequence[_Column], notes: list[str]) -> Table:
     rows = [[level.label, *(cell(level) for _, cell in columns)] for level in levels]
     thin = any(cell.endswith(THIN_MARK) for row in rows for cell in row)
-    return Table(title, ["Load", *(name for name, _ in columns)], rows, [*notes, *[THIN_NOTE] * thin])
+    return Table(title, ["Load", *(name for name, _ in columns)], rows, [*notes, THIN_NOTE] if thin else notes)

@@ -1,4 +1,4 @@
-"""Live progress on standard error, and the tables on standard output."""
+"""Prints live progress on standard error, and the tables on standard output."""
 
 import io
 import sys
@@ -17,14 +17,14 @@ from tokenmill.bench.report import tables
 from tokenmill.bench.results import Level, Results, load_label
 
 BAR_CELLS = 20
-REDRAWS_PER_S = 2  # each one takes the interpreter from the streams for a moment
+REDRAWS_PER_S = 2  # Redraws are rare, because each takes the interpreter from the streams for a moment.
 PIPE_COLUMNS = 120
 
 
 def _console(*, stderr: bool = False) -> Console:
-    """Without markup, so that a server's text stays text."""
+    """Returns a console without markup, so that a server's text stays text."""
     if isinstance(stream := sys.stderr if stderr else sys.stdout, io.TextIOWrapper):
-        stream.reconfigure(errors="replace")  # a narrow encoding must not cost the user their table
+        stream.reconfigure(errors="replace")  # A narrow encoding must not cost the user their table.
     console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = max(console.width, PIPE_COLUMNS)
@@ -32,7 +32,7 @@ def _console(*, stderr: bool = False) -> Console:
 
 
 class Progress:
-    """A line that moves while a level runs, and one that stays for each finished level."""
+    """Shows a line that moves while a level runs, and leaves a line behind for each finished level."""
 
     def __init__(self) -> None:
         self._console = _console(stderr=True)
@@ -78,7 +78,7 @@ class Progress:
 
 
 def print_json(document: str) -> None:
-    """As UTF-8, which JSON always is, whatever the locale."""
+    """Writes UTF-8 whatever the locale, because JSON is always UTF-8."""
     sys.stdout.buffer.write(document.encode())
     sys.stdout.flush()
 

@@ -1,1 +1,1 @@
-"""What is sent: lengths, synthetic prompts and the user's own. Internal."""
+"""Makes the prompts that are sent, which are synthetic or come from the user's file. This package is internal."""

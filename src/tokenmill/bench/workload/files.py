@@ -32,11 +32,11 @@ _BETWEEN_VALUES = re.compile(rf"[\s{BYTE_ORDER_MARK}]*")
 
 
 class _MalformedError(Exception):
-    """The message goes on from the file's name."""
+    """Has a message that is meant to follow the file's name, such as "holds no prompts"."""
 
 
 class FilePrompts:
-    """Each prompt once, in a seeded order, before any comes again."""
+    """Gives the prompts in a seeded order, and each of them once before any is repeated."""
 
     def __init__(self, prompts: list[str | Messages], outputs: Lengths, seed: int) -> None:
         self._random, self._outputs = Random(seed), outputs
@@ -50,7 +50,7 @@ class FilePrompts:
 
 
 def fingerprint(prompts: list[str | Messages]) -> str:
-    """The same for the same prompts, however they were saved."""
+    """Returns a hash that is the same for the same prompts, in whatever format they were saved."""
     digest = hashlib.sha256()
     for prompt in prompts:
         digest.update(json.dumps(prompt, sort_keys=True).encode())
@@ -77,7 +77,7 @@ def _decode(data: bytes) -> str:
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        text = data.decode("cp1252", errors="replace")  # what Excel and Notepad call ANSI
+        text = data.decode("cp1252", errors="replace")  # This is the code page that Excel and Notepad call ANSI.
         # Western text has an accented letter here and there; runs of them mean some other code page.
         if encoding != UTF_8 or re.search(r"[^\x00-\x7f]{4}|\ufffd|Ã[\x80-\xbf]", text):
             line = data.count(b"\n", 0, error.start) + 1
@@ -98,7 +98,10 @@ def _read(text: str, suffix: str, field: str | None) -> Iterator[str | Messages]
 
 
 def _json_records(text: str, field: str | None) -> Iterator[tuple[str, Any]]:
-    """Values one after another, so that JSON Lines and a whole JSON document are one case."""
+    """Yields each record with its place in the file.
+
+    Values are read one after another, so that JSON Lines and a whole JSON document are the same case.
+    """
     decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
     while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
         line, start = line + text.count("\n", start, gap.end()), gap.end()
@@ -133,13 +136,15 @@ def _from_record(record: Any, field: str | None, place: str) -> str | Messages:
 
 
 def _prompt_in(record: dict[str, Any], field: str | None, place: str) -> Any:
-    record = record["body"] if isinstance(record.get("body"), dict) else record  # OpenAI's batch files
+    # OpenAI's batch files wrap each request in `body`.
+    record = record["body"] if isinstance(record.get("body"), dict) else record
     if _find_field(list(record), field) is None:
         raise _MalformedError(f"has no {_wanted(field)} at {place}, only {_some(list(record))}. Set --prompt-field")
     filled = [key for key in record if record[key] is not None]
     if (index := _find_field(filled, field)) is None:
         return ""
-    if filled[index] == "instruction" and not field and record.get("input"):  # as in Alpaca's files
+    # Alpaca's files split a prompt over these two fields.
+    if filled[index] == "instruction" and not field and record.get("input"):
         return f"{record['instruction']}\n\n{record['input']}"
     return record[filled[index]]
 
@@ -151,7 +156,7 @@ def _from_conversation(turns: list[dict[str, Any]], place: str) -> Messages:
         (turn if "role" in turn else {"content": turn.get("value")}) | {"role": ROLES[_role(turn)]} for turn in turns
     ]
     while messages and not (messages[-1]["role"] in ("user", "tool") and message_text(messages[-1]).strip()):
-        messages.pop()  # the recorded answer is what the server is to write
+        messages.pop()  # A recorded answer is dropped, because the server is to write it.
     if any("from" in turn for turn in turns):
         # ShareGPT chats outgrow most contexts, so the first question stands for each.
         questions = [turn for turn in messages if turn["role"] == "user" and message_text(turn).strip()]
@@ -179,7 +184,7 @@ def _read_table(text: str, field: str | None) -> Iterator[str]:
 def _read_column(text: str, delimiter: str, header: list[str], column: int, header_line: int) -> Iterator[str]:
     lines = text.split("\n")[header_line:]
     if len(header) == 1:
-        delimiter = "\0"  # with one column, a comma in an unquoted prompt is just a comma
+        delimiter = "\0"  # With one column, a comma in an unquoted prompt is just a comma.
     source = (_SPACE_AFTER_QUOTE.sub('"', line) + "\n" for line in lines)
     rows = csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:

@@ -1,4 +1,4 @@
-"""A length in tokens: exact, or drawn from a distribution."""
+"""Parses a length in tokens, which is either exact or drawn from a distribution."""
 
 import re
 from dataclasses import dataclass
@@ -12,8 +12,8 @@ MAX_TOKENS = 2_000_000
 @dataclass(frozen=True)
 class Lengths:
     kind: str
-    first: int  # the length, the lowest or the mean
-    second: int = 0  # the highest or the standard deviation
+    first: int  # This is the exact length, the lowest of a uniform one, or the mean of a normal one.
+    second: int = 0  # This is the highest of a uniform length, or the standard deviation of a normal one.
 
     @classmethod
     def parse(cls, text: str, flag: str) -> "Lengths":

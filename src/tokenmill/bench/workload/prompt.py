@@ -1,4 +1,4 @@
-"""What one request asks for, whatever the protocol."""
+"""Describes what one request asks for, whatever the protocol."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -18,8 +18,8 @@ Content = str | TokenIds | Messages
 class Prompt:
     content: Content
     output_tokens: int
-    input_tokens: int | None = None  # the length that the server should count, where it is known
-    repeated: bool = False  # sent before in this run, so a prefix cache may hold it
+    input_tokens: int | None = None  # This is the length that the server should count, where that is known.
+    repeated: bool = False  # A prompt that was sent before in this run may be in a prefix cache.
 
 
 class PromptSource(Protocol):

@@ -1,4 +1,4 @@
-"""Random prompts of an exact length, made without the server's tokenizer.
+"""Makes random prompts of an exact length, without having the server's tokenizer.
 
 Decoding random ids gives text that encodes to another length. So a prompt is either the ids themselves, or common
 words whose cost, like that of the chat template around them, is measured from the server's own `usage`.
@@ -19,9 +19,11 @@ _WORD_LIST = (
     "free full real dark hard cold make take come look find give tell keep hold turn move play read"
 )
 WORDS = tuple(_WORD_LIST.split())
-LEAD = "Continue:"  # a first word has no space before it and so costs differently; this one never varies
-ORDINARY_IDS = range(1_000, 8_000)  # past control and byte tokens, and inside even a small vocabulary
-MIN_FRESH_UNITS = 4  # fewer random words would make prompts repeat
+# A first word has no space before it and so costs differently. This one is fixed, so its cost is too.
+LEAD = "Continue:"
+# These ids lie past the control and byte tokens, and inside even a small vocabulary.
+ORDINARY_IDS = range(1_000, 8_000)
+MIN_FRESH_UNITS = 4  # With fewer random words, prompts would repeat.
 MAX_PROBES = 40
 
 CountTokens = Callable[[Content], Awaitable[int | None]]
@@ -29,7 +31,7 @@ CountTokens = Callable[[Content], Awaitable[int | None]]
 
 @dataclass(frozen=True)
 class Ruler:
-    """A prompt of n units is `overhead + n * unit_tokens` tokens long."""
+    """Says that a prompt of n units, which are words or token ids, is `overhead + n * unit_tokens` tokens long."""
 
     units: Sequence[str] | range = WORDS
     overhead: int = 0
@@ -41,15 +43,19 @@ class Ruler:
 
 
 async def measure_ids(count: CountTokens) -> Ruler | None:
-    """None if the server refuses token ids or does not count them one for one."""
+    """Returns a ruler for token ids, or None if the server refuses them or does not count them one for one."""
     short = await count(TokenIds([ORDINARY_IDS[0], ORDINARY_IDS[-1]]))
+    # Nine ids must count as exactly seven tokens more than those two did.
     if short is None or await count(TokenIds(list(ORDINARY_IDS[:9]))) != short + 7:
         return None
     return Ruler(ORDINARY_IDS, short - 2)
 
 
 async def measure_words(count: CountTokens) -> Ruler | None:
-    """None if the server gives no counts. Words that cost more or less than most are left out."""
+    """Returns a ruler for words, or None if the server gives no counts.
+
+    Words that cost more or fewer tokens than most are left out, since they would make lengths inexact.
+    """
     overhead = await count(LEAD)
     if overhead is None:
         return None
@@ -61,6 +67,7 @@ async def measure_words(count: CountTokens) -> Ruler | None:
         return (await count(_sentence(words)) or 0) - overhead
 
     async def regular(words: Sequence[str], tokens: int) -> list[str]:
+        """Returns the words that cost `unit_tokens` each, halving the list to find the others in few probes."""
         if tokens == unit_tokens * len(words):
             return list(words)
         if len(words) == 1 or probes >= MAX_PROBES:
@@ -81,7 +88,8 @@ async def measure_words(count: CountTokens) -> Ruler | None:
 class SyntheticPrompts:
     def __init__(self, ruler: Ruler, inputs: Lengths, outputs: Lengths, prefix_tokens: int, seed: int) -> None:
         self._ruler, self._inputs, self._outputs = ruler, inputs, outputs
-        # Apart, so that one seed gives the same lengths on servers whose templates differ.
+        # Lengths have a generator of their own, so that one seed gives the same lengths on servers whose templates
+        # differ.
         self._lengths, self._random = Random(f"{seed} lengths"), Random(f"{seed} words")
         self._prefix = self._draw(max(0, prefix_tokens - ruler.overhead) // ruler.unit_tokens)
 
