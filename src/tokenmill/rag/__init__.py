@@ -1,1 +1,1 @@
-"""The user's documents: reading, storing and searching them, and answering from them. Internal."""
+"""Reads, stores and searches the user's documents, and answers from them. This package is internal."""

@@ -1,4 +1,4 @@
-"""The Python API for documents."""
+"""Offers the Python API for documents."""
 
 import os
 import threading
@@ -33,12 +33,12 @@ from tokenmill.types.timeline import now
 
 
 class SearchOptions(TypedDict, total=False):
-    num_hits: int  # 5, in all
-    chunk_size: int | None  # tokens per hit
+    num_hits: int  # This counts hits over all documents, and is 5 by default.
+    chunk_size: int | None  # This is the most tokens that a hit may have.
     mode: Mode
-    document_ids: Sequence[str] | None  # None: all
-    where: Mapping[str, Any]  # metadata key -> its value, or a list of accepted values
-    rerank: bool | None  # None: if there is a reranker
+    document_ids: Sequence[str] | None  # None searches all documents.
+    where: Mapping[str, Any]  # This maps a metadata key to its value, or to a list of accepted values.
+    rerank: bool | None  # None reranks if there is a reranker.
     min_similarity: float | None
 
 
@@ -84,7 +84,7 @@ class DocumentStore:
 
         try:
             return ingest(paths, lambda document: self._put(document, check_wanted), progress or (lambda *_: None))
-        finally:  # after Ctrl-C or a failure, other threads are still embedding
+        finally:  # After Ctrl-C or a failure, other threads are still embedding.
             has_ended.set()
 
     def get(self, id: str) -> Document:
@@ -97,7 +97,7 @@ class DocumentStore:
         self._library.delete(id)
 
     def search(self, query: str, **options: Unpack[SearchOptions]) -> list[Hit]:
-        """The best first."""
+        """Return the passages that match the query, the best first."""
         given: dict[str, Any] = dict(options)
         return self._library.search(Query(text=query, hit_tokens=given.pop("chunk_size", None), **given)).hits
 

@@ -1,5 +1,6 @@
 """Cuts a text along its paragraphs and sentences, into spans that are measured in a model's tokens."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,10 +14,10 @@ _NOT_ABBREVIATED = r"(?<!\b[A-Z]\.)(?<!\b(?:Mr|Ms|Dr|St|Jr|No|vs)\.)(?<!\b(?:Mrs
 _SENTENCE_END = re.compile(
     rf"[.!?…؟।]{_NOT_ABBREVIATED}[{_CLOSERS}]{{0,3}}\s(?![a-z])"
     rf"|[。！？]+[{_CLOSERS}]*"
-    r"|\n(?=[ \t]{0,16}(?:[-*•#|]|\d{1,3}[.)]\s))"  # before a list item, a heading or a table's row
+    r"|\n(?=[ \t]{0,16}(?:[-*•#|]|\d{1,3}[.)]\s))"  # This matches before a list item, a heading or a table's row.
     rf"|{_PARAGRAPH_END.pattern}"
 )
-# Where a sentence that is too long gives way, the best place first.
+# A sentence that is too long is cut at these places, the best first.
 _BREAKS = (_SENTENCE_END, re.compile(r"\n"), re.compile(r"[,;:]\s|[，；：、]"), re.compile(r"\s+"))
 
 # A tokenizer may read any length of unknown characters as one token, so characters count too.
@@ -41,19 +42,19 @@ def sentences(text: str) -> list[Span]:
 
 
 def split(text: str, count_tokens: CountTokens, max_tokens: int) -> list[Span]:
-    """Few spans that hold all of the text, but for the white space between them, and do not overlap."""
+    """Returns few spans that do not overlap, and that hold all of the text but for the white space between them."""
     cutter = _Cutter(text, count_tokens, max_tokens)
     return [span for section in _sections(text) for span in cutter.without_overlap(section)]
 
 
 def chunk(text: str, count_tokens: CountTokens, max_tokens: int) -> list[Span]:
-    """Spans to search: whole paragraphs where they fit, and overlapping runs of sentences where they do not."""
+    """Returns the spans to search, which are whole paragraphs or, where those do not fit, overlapping sentences."""
     cutter = _Cutter(text, count_tokens, max_tokens)
     return [span for section in _sections(text) for span in cutter.by_paragraph(section)]
 
 
 def windows(text: str, count_tokens: CountTokens, max_tokens: int) -> list[Span]:
-    """From each sentence of a short text, the longest span that fits."""
+    """Returns, for each sentence of a short text, the longest span that starts there and fits."""
     return _Cutter(text, count_tokens, max_tokens).sliding(Span(0, len(text)))
 
 
@@ -82,7 +83,7 @@ class _Cutter:
         return self._spans(runs)
 
     def _pieces(self, span: Span, level: int = 0) -> list[_Piece]:
-        """Sentences, or the largest parts of them that fit."""
+        """Returns the span's sentences, and cuts one that is too long into the largest parts that fit."""
         if level < len(_BREAKS):
             parts = list(_cut(self.text, span, _BREAKS[level]))
         else:
@@ -102,7 +103,10 @@ class _Cutter:
             first = stop
 
     def _overlapping_runs(self, pieces: Sequence[_Piece]) -> Iterator[list[_Piece]]:
-        """A run repeats the short sentence before it, for context. The last reaches back as far as it can."""
+        """Yields runs of pieces that fit. For context, a run repeats the sentence before it if that is short.
+
+        The last run reaches back as far as it can, so that it is never a short remainder.
+        """
         first, last_run = 0, len(pieces) - self._reach(pieces[::-1], 0)
         while first < last_run:
             stop = self._reach(pieces, first)
@@ -112,14 +116,14 @@ class _Cutter:
         yield list(pieces[last_run:])
 
     def _reach(self, pieces: Sequence[_Piece], first: int) -> int:
-        """The end of the longest run from `first` that fits."""
+        """Returns the end of the longest run that starts at `first` and fits."""
         stop, room = first + 1, self.max_tokens - pieces[first].tokens
         while stop < len(pieces) and (room := room - pieces[stop].tokens) >= 0:
             stop += 1
         return stop
 
     def _spans(self, runs: list[list[_Piece]]) -> list[Span]:
-        """Pieces may take more tokens together than apart, so each run is measured again, whole."""
+        """Measures each run again as a whole and halves it if need be, as pieces may take more tokens together."""
         wholes = iter(self._measure([Span(run[0].start, run[-1].end) for run in runs if len(run) > 1]))
         spans = []
         for run in runs:
@@ -131,7 +135,8 @@ class _Cutter:
         return spans
 
     def _measure(self, spans: Sequence[Span]) -> list[_Piece]:
-        floors = [-((start - end) // _MAX_CHARS_PER_TOKEN) for start, end in spans]
+        # A span whose characters alone make it too long is not worth tokenising.
+        floors = [math.ceil((end - start) / _MAX_CHARS_PER_TOKEN) for start, end in spans]
         texts = [
             self.text[start:end] if floor <= self.max_tokens else ""
             for (start, end), floor in zip(spans, floors, strict=True)
@@ -145,7 +150,7 @@ def _tokens(run: Sequence[_Piece]) -> int:
 
 
 def _cut(text: str, span: Span, boundary: re.Pattern[str]) -> Iterator[Span]:
-    """The parts that end at each boundary, without white space around them."""
+    """Yields the parts that end at each boundary, without the white space around them."""
     start = span.start
     for end in [*(match.end() for match in boundary.finditer(text, span.start, span.end)), span.end]:
         part = text[start:end].lstrip()

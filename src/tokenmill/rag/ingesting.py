@@ -1,4 +1,4 @@
-"""Reads files and folders, and hands their documents to a store, near or far."""
+"""Reads files and folders, and hands their documents to a store in this process or on a server."""
 
 import os
 import reprlib
@@ -15,18 +15,19 @@ from tokenmill.rag.readers.records import parse_records
 from tokenmill.rag.results import Ingested
 from tokenmill.rag.store.documents import Document
 
-Put = Callable[[Document], Ingested]  # raises InvalidRequestError if only this document is at fault
-Progress = Callable[[Ingested, float], None]  # with the share of all bytes that is done
+Put = Callable[[Document], Ingested]  # It raises InvalidRequestError if only this document is at fault.
+Progress = Callable[[Ingested, float], None]  # The number is the fraction of all bytes that is done.
 
-_IN_FLIGHT = 4  # reading, embedding and writing overlap, and short documents share the embedder's steps
+# With several documents in flight, reading, embedding and writing overlap, and short ones share the embedder's steps.
+_IN_FLIGHT = 4
 # Two long documents keep the embedder busy, and leave some of a server's turns for their size to other clients.
 _LONG_IN_FLIGHT = 2
 _LONG_CHARS = 16 * 2**10
-_UNLISTED = (".", "~$")  # hidden files, and Word's locks
+_UNLISTED = (".", "~$")  # Hidden files and Word's lock files start with these.
 
 
 def ingest(paths: Iterable[str | os.PathLike[str]], put: Put, progress: Progress) -> list[Ingested]:
-    """A file that cannot be read is named and skipped. A failure of the store ends the run."""
+    """Stores the files. One that cannot be read is named and skipped, but a failure of the store ends the run."""
     files, results = _find(paths)
     total_bytes, done_bytes = sum(files.values()) or 1, 0.0
     for result in results:
@@ -38,7 +39,7 @@ def ingest(paths: Iterable[str | os.PathLike[str]], put: Put, progress: Progress
 
 
 def _find(paths: Iterable[str | os.PathLike[str]]) -> tuple[dict[Path, int], list[Ingested]]:
-    """The files to read with their sizes, and what is skipped unread."""
+    """Returns the files to read with their sizes, and a result for everything that is skipped unread."""
     found: list[Path] = []
     skipped: list[Ingested] = []
 
@@ -52,7 +53,8 @@ def _find(paths: Iterable[str | os.PathLike[str]]) -> tuple[dict[Path, int], lis
             raise SettingsError(f"There is no file or folder at {os.fspath(given)}: {error.strerror}.") from None
         if not root.is_dir():
             found.append(root)
-        for folder, subfolders, names in os.walk(root, onerror=unlistable) if root.is_dir() else ():
+            continue
+        for folder, subfolders, names in os.walk(root, onerror=unlistable):
             subfolders[:] = sorted(name for name in subfolders if not name.startswith(_UNLISTED))
             links = filter(os.path.islink, (Path(folder, name) for name in subfolders))
             skipped += (_skipped(link, "is a link to a folder. Name it too, to follow it.") for link in links)
@@ -68,7 +70,7 @@ def _find(paths: Iterable[str | os.PathLike[str]]) -> tuple[dict[Path, int], lis
 
 
 def _store_all(files: dict[Path, int], put: Put) -> Iterator[tuple[Ingested, float]]:
-    """Each result, with the bytes that it stands for."""
+    """Yields each result with the number of bytes that it stands for, which moves the progress bar."""
     pending: dict[Future[Ingested], float] = {}
     first_seen: dict[str, Path] = {}
 
@@ -93,7 +95,7 @@ def _store_all(files: dict[Path, int], put: Put) -> Iterator[tuple[Ingested, flo
                 first_seen[document.id] = path
                 yield from collect(leave=(_LONG_IN_FLIGHT if len(document.text) > _LONG_CHARS else _IN_FLIGHT) - 1)
                 pending[workers.submit(_store, put, document, warning)] = size / len(documents)
-                warning = None  # once for the file
+                warning = None  # Only a file's first document carries its warning.
         yield from collect(leave=0)
     finally:
         workers.shutdown(wait=False, cancel_futures=True)
@@ -119,7 +121,10 @@ def _read(path: Path) -> tuple[list[Document], str | None]:
 
 
 def _collection(data: bytes) -> tuple[list[Document], str | None] | None:
-    """The records as documents of their own, if they have ids and texts like the body of POST /v1/documents."""
+    """Returns a document for each record, if the records have ids and texts as for POST /v1/documents.
+
+    Otherwise it returns None, and the whole file becomes one document.
+    """
     documents, blank = [], []
     for record in parse_records(data):
         if not (isinstance(record, dict) and isinstance(record.get("id"), str)):
@@ -143,7 +148,7 @@ def _record_document(record: dict[str, Any]) -> Document:
 
 
 def _id(path: Path) -> str:
-    """The absolute path: the same from any working directory, so a changed file replaces its older self."""
+    """Returns the absolute path, which is the same from any folder, so that a changed file replaces its older self."""
     return os.fsencode(path).decode(errors="backslashreplace")
 
 

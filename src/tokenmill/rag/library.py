@@ -1,4 +1,4 @@
-"""The user's documents: a store, and the models that make it searchable."""
+"""Joins a store of documents with the models that make it searchable."""
 
 import json
 import threading
@@ -26,14 +26,17 @@ from tokenmill.types.timeline import now
 
 T = TypeVar("T")
 Load = Callable[[ModelSettings], ServedModel]
-_Infos = list[DocumentInfo]  # within the class, `list` is a method
+_Infos = list[DocumentInfo]  # These aliases exist because `list` names a method within the class.
 _Receipts = list[Receipt]
 
 MAX_PAGE = 1000
 
 
 class Library:
-    """Every method blocks, and is safe to call from any thread. Models are loaded when they are first needed."""
+    """Stores and searches documents. Every method blocks, and any thread may call it.
+
+    The embedder and the reranker are loaded when they are first needed.
+    """
 
     def __init__(self, store: Store, settings: RetrievalSettings, load: Load, is_durable: bool = True) -> None:
         self.is_durable = is_durable
@@ -44,7 +47,10 @@ class Library:
 
     @classmethod
     def open(cls, settings: RetrievalSettings, data_dir: Path | None, load: Load) -> Self:
-        """Refuses a store that another embedder filled. Only a change of its name costs a load to find out."""
+        """Opens the store, and refuses one that another embedder filled.
+
+        The embedder is loaded to check that only if its name differs from the stored one.
+        """
         store = open_store(settings.store, data_dir)
         library = cls(store, settings, load, is_durable=bool(settings.store or data_dir))
         try:
@@ -56,7 +62,7 @@ class Library:
         return library
 
     def put(self, documents: Sequence[Document], check_wanted: CheckWanted = always_wanted) -> _Receipts:
-        """Creates or replaces all of them, or none."""
+        """Creates or replaces the documents in one transaction, so either all of them are stored or none is."""
         ids = [document.id for document in documents]
         if repeated := [id_ for id_, count in Counter(ids).items() if count > 1]:
             raise InvalidRequestError(f"Two of the documents have the id {repeated[0]!r}. Rename one.", param="id")
@@ -72,7 +78,7 @@ class Library:
         return [receipts[id_] for id_ in ids]
 
     def read(self, document_id: str) -> tuple[DocumentInfo, str]:
-        """With its text."""
+        """Returns a document's facts together with its text."""
         with self._store.reading() as tables:
             (info,) = _require(tables, [document_id])
             return info, tables.text(document_id)
@@ -86,7 +92,7 @@ class Library:
             return _require(tables, ids)
 
     def list(self, after: str = "", limit: int = 100) -> _Infos:
-        """In the order of their ids."""
+        """Returns a page of documents in the order of their ids, beginning after the id `after`."""
         if after:
             check_id(after, "after")
         if not 1 <= limit <= MAX_PAGE:
@@ -96,7 +102,7 @@ class Library:
 
     def delete(self, document_id: str, check_wanted: CheckWanted = always_wanted) -> None:
         with self._store.writing() as tables:
-            check_wanted()  # the wait for other writers may have been long
+            check_wanted()  # The wait for other writers may have been long.
             _require(tables, [document_id])
             tables.delete([document_id])
 
@@ -127,9 +133,8 @@ class Library:
         if is_reranked:
             with clock.step("reranking"):
                 ranked = rerank(query, ranked, self._reranker.get(), check_wanted)[: query.num_hits]
-        metadata = {id_: info.metadata for id_, info in stored.items()} | {
-            doc.id: doc.metadata for doc in query.passing
-        }
+        metadata = {id_: info.metadata for id_, info in stored.items()}
+        metadata |= {document.id: document.metadata for document in query.passing}
         with clock.step("hybrid_query_search"):
             hits = [self._hit(each, query, keywords, metadata[each.chunk.document_id]) for each in ranked]
         return Found(hits, clock.seconds)
@@ -142,10 +147,10 @@ class Library:
         return self._indexer.get().embedder
 
     def _write(self, records: Sequence[tuple[Record, int]], check_wanted: CheckWanted) -> dict[str, Receipt]:
-        """Embedding took a while, so what was read of the store before it is read again."""
+        """Writes the records. Embedding took a while, so what was read of the store before that is read again."""
         ids = [record.info.id for record, _ in records]
         with self._store.writing() as tables:
-            check_wanted()  # the wait for other writers may have been long
+            check_wanted()  # The wait for other writers may have been long.
             existing = tables.describe(ids)
             stored = tables.totals().embedder
             self._embedder.require_match(stored, self._store)
@@ -187,7 +192,7 @@ class Library:
 
 
 class _Once(Generic[T]):
-    """Made by the first thread that asks, while the others wait. A failure is tried again."""
+    """Makes a value in the first thread that asks for it, while the others wait. A failure is tried again."""
 
     def __init__(self, make: Callable[[], T]) -> None:
         self._make, self._lock = make, threading.Lock()
@@ -223,5 +228,5 @@ def _require(tables: Tables, ids: Sequence[str]) -> _Infos:
 
 
 def _is_same(document: Document, info: DocumentInfo) -> bool:
-    """Metadata is compared as JSON, where true is not 1."""
+    """Compares the text by its hash, and the metadata as JSON, because Python would take true for 1."""
     return sha256(document.text) == info.sha256 and json.dumps(dict(document.metadata)) == json.dumps(info.metadata)

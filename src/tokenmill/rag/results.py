@@ -1,4 +1,4 @@
-"""What answering and ingesting give back, over HTTP and in Python."""
+"""Defines what answering and ingesting return, over HTTP and in Python."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,24 +8,24 @@ from typing import Literal
 class Passage:
     """A piece of a source that the model was given."""
 
-    document_id: str  # "rawText-0" and so on for the texts that came with the question
-    text: str  # the source's text[start:end]
+    document_id: str  # The texts that came with the question are "rawText-0" and so on.
+    text: str  # This is the source's text[start:end].
     start: int
     end: int
-    chunk_index: int | None = None  # None, like the score, unless a search found it
+    chunk_index: int | None = None  # This and the score are None unless a search found the passage.
     score: float | None = None
-    number: int = 0  # the model cites it as [number]
+    number: int = 0  # The model cites the passage as [number].
 
 
 @dataclass(frozen=True, kw_only=True)
 class Answer:
     text: str
-    passages: list[Passage]  # exactly those that went into the prompt, the best first
-    warnings: list[str]  # such as that passages were left out for lack of room
+    passages: list[Passage]  # These are exactly the passages that went into the prompt, the best first.
+    warnings: list[str]  # A warning may say, for example, that passages were left out for lack of room.
     finish_reason: Literal["stop", "length"]
     prompt_tokens: int
     cached_tokens: int
-    timings: dict[str, float]  # seconds per step
+    timings: dict[str, float]  # This has the seconds that each stage took.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,4 +35,4 @@ class Ingested:
     id: str
     status: Literal["created", "replaced", "unchanged", "skipped"]
     chunks: int = 0
-    note: str | None = None  # why it was skipped, or what of it was left out
+    note: str | None = None  # The note says why it was skipped, or what of it was left out.

@@ -1,4 +1,4 @@
-"""From a file's bytes to its text, a module for each kind of file. Internal."""
+"""Extracts the text from a file's bytes, with a module for each kind of file. This package is internal."""
 
 from tokenmill.rag.readers.contents import MAX_FILE_BYTES, Contents, UnreadableFileError
 from tokenmill.rag.readers.kinds import SUFFIXES, read_file

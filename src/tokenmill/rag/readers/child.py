@@ -17,7 +17,7 @@ def main(kind: str) -> None:
     os.nice(5)
     # The limit on processor time ends a child whose parent was killed.
     for limit, value in ((resource.RLIMIT_DATA, MAX_MEMORY_BYTES), (resource.RLIMIT_CPU, READ_TIMEOUT_S)):
-        with suppress(ValueError, OSError):  # the system's own limit is lower already
+        with suppress(ValueError, OSError):  # This fails if the system's own limit is lower already.
             resource.setrlimit(limit, (value, value))
     try:
         reply = asdict(read_kind(kind, sys.stdin.buffer.read()))

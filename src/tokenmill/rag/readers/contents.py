@@ -1,4 +1,4 @@
-"""What every reader gives, or raises."""
+"""Defines what every reader returns or raises."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,24 +6,24 @@ from dataclasses import dataclass
 from tokenmill.errors import InvalidRequestError
 
 MAX_FILE_BYTES = 64 * 2**20
-MAX_TEXT_CHARS = 16 * 2**20  # some thirty novels
+MAX_TEXT_CHARS = 16 * 2**20  # This is some thirty novels.
 
 
 @dataclass(frozen=True)
 class Contents:
-    text: str  # a blank line parts one paragraph, row or record from the next
-    warning: str | None = None  # what of the file is missing from the text
+    text: str  # A blank line parts one paragraph, row or record from the next.
+    warning: str | None = None  # The warning says what of the file is missing from the text.
 
 
 class UnreadableFileError(InvalidRequestError):
-    """The message goes on from the file's name: "is empty."."""
+    """Has a message that is meant to follow the file's name, as "is empty." does."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message, param="file", code="unreadable_file")
 
 
 def join_paragraphs(paragraphs: Iterable[str]) -> str:
-    """Stops at the limit, since a small file can spell a vast text."""
+    """Joins paragraphs, and fails as soon as they pass the limit, since a small file can spell a vast text."""
     kept, length = [], 0
     for paragraph in filter(None, map(str.strip, paragraphs)):
         kept.append(paragraph)

@@ -1,4 +1,7 @@
-"""Word's files, read as XML: python-docx passes over tracked insertions, content controls, text boxes and footnotes."""
+"""Reads Word's files as XML.
+
+python-docx is not used, because it passes over tracked insertions, content controls, text boxes and footnotes.
+"""
 
 import io
 from collections.abc import Iterator
@@ -10,10 +13,11 @@ from tokenmill.rag.readers.contents import Contents, UnreadableFileError, join_p
 
 MAX_UNPACKED_BYTES = 128 * 2**20
 
-_COMPOUND_FILE = b"\xd0\xcf\x11\xe0"  # what Word wraps an encrypted document in, and the format before DOCX
+_COMPOUND_FILE = b"\xd0\xcf\x11\xe0"  # Encrypted documents start with this, as do those in the format before DOCX.
 _NOTES = ("word/footnotes.xml", "word/endnotes.xml")
 _CHARACTERS = {"tab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
-_UNSEEN = ("Fallback", "del", "moveFrom", "pPr")  # a second copy for older programs; tracked removals; tab stops
+# These hold no visible text, but a second copy for older programs, tracked removals or tab stops.
+_UNSEEN = ("Fallback", "del", "moveFrom", "pPr")
 
 
 def read_docx(data: bytes) -> Contents:
@@ -29,7 +33,7 @@ def read_docx(data: bytes) -> Contents:
 
 
 def _main_part(archive: ZipFile) -> str:
-    """Word for the web calls it document2.xml."""
+    """Returns the name of the part with the body, which is document2.xml if Word for the web wrote it."""
     for name in archive.namelist():
         if name.startswith("word/document") and name.endswith(".xml"):
             return name
@@ -61,5 +65,5 @@ def _runs(parent: Element) -> Iterator[str]:
 
 
 def _tag(element: Element) -> str:
-    """Without the namespace, which differs between the standard's strict and transitional forms."""
+    """Returns the tag without its namespace, which differs between the standard's strict and transitional forms."""
     return element.tag.rpartition("}")[2]

@@ -1,4 +1,4 @@
-"""The text that a browser would show, without scripts and menus."""
+"""Extracts the text that a browser would show, without scripts and menus."""
 
 import codecs
 import re
@@ -15,7 +15,8 @@ _BLOCKS = {
     "p", "pre", "section", "summary", "table", "title", "tr", "ul",
 }  # fmt: skip
 _CHARSET = re.compile(rb"<meta[^<>]+charset\s*=\s*[\"']?([\w-]+)", re.IGNORECASE)
-_SUPERSETS = {"iso8859-1": "cp1252", "ascii": "cp1252", "gb2312": "gb18030", "gbk": "gb18030"}  # as in browsers
+# Browsers read these encodings as their supersets too.
+_SUPERSETS = {"iso8859-1": "cp1252", "ascii": "cp1252", "gb2312": "gb18030", "gbk": "gb18030"}
 _SPACES = re.compile(r"[ \t\n\f]+")
 
 
@@ -31,7 +32,7 @@ def _declared_encoding(data: bytes) -> str | None:
         return None
     try:
         name = codecs.lookup(match[1].decode()).name
-        b" ".decode(name, errors="replace")  # some codecs, such as base64, give no text
+        b" ".decode(name, errors="replace")  # Some codecs, such as base64, give no text.
     except (LookupError, UnicodeError):
         return None
     return None if name.startswith("utf") else _SUPERSETS.get(name, name)
@@ -43,7 +44,7 @@ class _Page(HTMLParser):
         self.paragraphs: list[list[str]] = [[]]
         self._open: list[str] = []
         self._times_open: Counter[str] = Counter()
-        self._unseen = 0  # of the open elements, those whose text is left out
+        self._unseen = 0  # This counts the open elements whose text is left out.
         self._in_pre = self._in_cell = False
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
@@ -61,7 +62,7 @@ class _Page(HTMLParser):
         self._end_block(tag)
 
     def handle_endtag(self, tag: str) -> None:
-        """It also ends what was left open inside, or one such menu would hide the rest of the page."""
+        """Also closes what was left open inside, or one unclosed menu would hide the rest of the page."""
         closed = None
         while closed != tag and self._times_open[tag]:
             closed = self._open.pop()
@@ -80,7 +81,8 @@ class _Page(HTMLParser):
 
     def _end_block(self, tag: str) -> None:
         self._in_cell &= tag not in ("tr", "table")
-        if self._in_cell and tag in ("p", "div"):  # word processors wrap each cell in one, and a row belongs together
+        # Word processors wrap each cell in one of these, but a row belongs together.
+        if self._in_cell and tag in ("p", "div"):
             self.handle_data(" ")
         elif tag in _BLOCKS and self.paragraphs[-1]:
             self.paragraphs.append([])

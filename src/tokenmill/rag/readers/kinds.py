@@ -25,7 +25,10 @@ SUFFIXES = {suffix: kind for kind, suffixes in _KINDS.items() for suffix in suff
 
 
 def read_file(name: str, data: bytes, check_wanted: Callable[[], None] = lambda: None) -> Contents:
-    """Only the suffix of `name` matters. Raises UnreadableFileError, or whatever `check_wanted` raises to stop it."""
+    """Returns a file's text. Only the suffix of `name` matters.
+
+    It raises UnreadableFileError, or whatever `check_wanted` raises to stop it.
+    """
     check_size(len(data))
     kind = _kind(name, data)
     is_light = kind == "text" or (kind not in ("PDF", "DOCX") and len(data) <= _MAX_INLINE_BYTES)
@@ -49,7 +52,7 @@ def read_kind(kind: str, data: bytes) -> Contents:
 
     try:
         if kind == "PDF":
-            from tokenmill.rag.readers.pdf import read_pdf  # pypdf is slow to import
+            from tokenmill.rag.readers.pdf import read_pdf  # pypdf is slow to import.
 
             return read_pdf(data)
         readers = {"HTML": html.read_html, "CSV": table.read_table, "JSON": records.read_records}
@@ -58,7 +61,7 @@ def read_kind(kind: str, data: bytes) -> Contents:
         raise
     except MemoryError:
         raise UnreadableFileError("needs too much memory to read. Split it.") from None
-    except Exception as error:  # on a damaged file, a parser can fail in any way
+    except Exception as error:  # On a damaged file, a parser can fail in any way.
         raise UnreadableFileError(f"is corrupt, or is not {kind}: {str(error)[:200].rstrip('.')}.") from None
 
 
@@ -71,7 +74,10 @@ def _kind(name: str, data: bytes) -> str:
 
 
 def _read_in_child(kind: str, data: bytes, check_wanted: Callable[[], None]) -> Contents:
-    """There, a parser's Python loops do not hold the GIL that streams need, and its time and memory can be capped."""
+    """Runs the reader in a child process.
+
+    There its Python loops do not hold the GIL that streams need, and its time and memory can be capped.
+    """
     command = [sys.executable, "-P", "-m", "tokenmill.rag.readers.child", kind]
     deadline, pipe = time.monotonic() + READ_TIMEOUT_S, subprocess.PIPE
     # A thread talks to the child, because a `communicate` that has timed out once does not send the rest of its input.

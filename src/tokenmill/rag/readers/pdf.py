@@ -1,4 +1,4 @@
-"""The text layer of a PDF."""
+"""Reads the text layer of a PDF."""
 
 import io
 import logging
@@ -13,7 +13,7 @@ _MAX_PAGES_NAMED = 10
 
 
 def read_pdf(data: bytes) -> Contents:
-    logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # it reports every flaw that it works around
+    logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # pypdf reports every flaw that it works around.
     reader = PdfReader(io.BytesIO(data))
     # A file that only forbids printing or editing is encrypted with the empty password.
     if reader.is_encrypted and reader.decrypt("") == PasswordType.NOT_DECRYPTED:

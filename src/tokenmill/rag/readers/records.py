@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON. Each record becomes a paragraph of its fields."""
+"""Reads JSON Lines and JSON. Each record becomes a paragraph of its fields."""
 
 import json
 import re
@@ -19,7 +19,7 @@ def read_records(data: bytes) -> Contents:
 
 
 def parse_records(data: bytes) -> Iterator[Any]:
-    """Values one after another. The items of a list at the top are records too."""
+    """Yields the file's values one after another. The items of a list at the top level are records too."""
     text, decoder, end = decode(data), json.JSONDecoder(strict=False), 0
     while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
         try:

@@ -1,4 +1,4 @@
-"""CSV. Each row becomes a paragraph that names its columns, so that it still makes sense when retrieved alone."""
+"""Reads CSV. Each row becomes a paragraph that names its columns, so that it still makes sense when retrieved alone."""
 
 import csv
 import io
@@ -10,7 +10,7 @@ from itertools import zip_longest
 from tokenmill.rag.readers.contents import MAX_FILE_BYTES, Contents, join_paragraphs
 from tokenmill.rag.readers.plain import decode
 
-_DELIMITERS = "\t;|,"  # the rarer in prose comes first, and wins a tie
+_DELIMITERS = "\t;|,"  # Those that are rarer in prose come first, and so win a tie.
 _EXCEL_HINT = re.compile(r'"?sep=([^\n"])"?\n', re.IGNORECASE)
 _SAMPLE_CHARS = 2**16
 
@@ -23,7 +23,7 @@ def read_table(data: bytes) -> Contents:
     sample = text[:_SAMPLE_CHARS]
     delimiter = hint[1] if hint else max(_DELIMITERS, key=lambda each: _shape(sample, each)[0])
     agreeing, width = _shape(sample, delimiter)
-    if not agreeing:  # one column, in which a comma is just a comma
+    if not agreeing:  # The file has one column, in which a comma is just a comma.
         return Contents(join_paragraphs(row[0] for row in _rows(text, "\0")))
     return Contents(join_paragraphs(_paragraphs(_rows(text, delimiter), width)))
 
@@ -35,7 +35,10 @@ def _rows(text: str, delimiter: str) -> Iterator[list[str]]:
 
 
 def _shape(sample: str, delimiter: str) -> tuple[float, int]:
-    """The share of rows that agree on a length, and the most cells that one fills. Zeros if this is no table."""
+    """Returns the fraction of rows that agree on a length, and the most cells that one of them fills.
+
+    Both are zero if the sample is no table with this delimiter.
+    """
     rows = list(_rows(sample, delimiter))
     lengths = Counter(len(row) for row in rows if len(row) > 1)
     if lengths.total() * 2 < len(rows) or not rows:
@@ -45,7 +48,10 @@ def _shape(sample: str, delimiter: str) -> tuple[float, int]:
 
 
 def _paragraphs(rows: Iterator[list[str]], width: int) -> Iterator[str]:
-    """Rows above the header are titles. A header may leave its first column unnamed, as pandas does."""
+    """Yields the titles above the header, and then each row with its columns' names.
+
+    The header is the first row that is mostly filled. It may leave its first column unnamed, as pandas does.
+    """
     header: list[str] = []
     for row in rows:
         if sum(map(bool, row)) > width * 2 / 3 or (len(row) > 1 and not row[0] and all(row[1:])):

@@ -1,1 +1,1 @@
-"""From a question to ranked chunks, the same way on every store. Internal."""
+"""Turns a question into ranked chunks, in the same way on every store. This package is internal."""

@@ -1,4 +1,4 @@
-"""The embedder and the reranker, as search uses them."""
+"""Wraps the embedder and the reranker for search."""
 
 import shlex
 from collections.abc import Sequence
@@ -12,11 +12,11 @@ from tokenmill.rag.store.errors import WrongEmbedderError
 from tokenmill.rag.store.records import CheckWanted, EmbedderMark, always_wanted
 from tokenmill.rag.store.tables import Store
 
-CHUNK_TOKENS = 256  # with the tokens that the embedder puts around a text
+CHUNK_TOKENS = 256  # This includes the tokens that the embedder puts around a text.
 
 _EMBEDDED_QUERY_CHARS = 2048
 _PROBE = "Seven ferries cross the grey harbour before noon, and the timetable is printed on the back of each ticket."
-_SAME_MODEL = 0.95  # leaves room for another data type or processor
+_SAME_MODEL = 0.95  # Two probes with this cosine are from one model. It leaves room for another data type or processor.
 
 
 class Embedder:
@@ -51,7 +51,10 @@ class Embedder:
         return chunk(text, count_while_wanted, self._chunk_tokens)
 
     def embed(self, texts: Sequence[str], check_wanted: CheckWanted = always_wanted) -> list[bytes]:
-        """A vector of int8 for each. A model that reads less than a chunk reads it in windows, which are averaged."""
+        """Returns a vector of int8 for each text.
+
+        A model whose context is shorter than a chunk reads the chunk in windows, whose vectors are averaged.
+        """
         windows = [self._windows(text) for text in texts]
         task = self._tasks.embedding([each for group in windows for each in group], self._model.info.max_context)
         vectors = iter(self._model.run(task, check_wanted))
@@ -83,5 +86,5 @@ def cosines(vectors: Sequence[bytes], other: bytes) -> NDArray[np.float64]:
 
 
 def _quantize(vector: NDArray[np.float32]) -> bytes:
-    """The scale is dropped, since a cosine does not need it."""
+    """Rounds a vector to int8 and drops the scale, since a cosine does not need it."""
     return bytes(np.rint(vector * (127 / (np.abs(vector).max() or 1))).astype(np.int8))

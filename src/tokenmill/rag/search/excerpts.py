@@ -7,7 +7,7 @@ from tokenmill.rag.store.records import Chunk
 
 
 def narrow(chunk: Chunk, keywords: KeywordSearch, count_tokens: CountTokens, max_tokens: int) -> Chunk:
-    """Of the runs of sentences that fit, the first that has most of the query's terms."""
+    """Returns the run of sentences that fits and has most of the query's terms. The first wins a tie."""
     if count_tokens([chunk.text])[0] <= max_tokens:
         return chunk
     spans = windows(chunk.text, count_tokens, max_tokens)

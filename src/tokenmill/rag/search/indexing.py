@@ -1,4 +1,4 @@
-"""From documents to chunks with their terms and vectors. A text whose vector is known is not embedded again."""
+"""Turns documents into chunks with terms and vectors. A text whose vector is known is not embedded again."""
 
 import threading
 import time
@@ -19,12 +19,13 @@ class Indexer:
     def __init__(self, embedder: Embedder, store: Store) -> None:
         self.embedder = embedder
         self._store = store
-        # For passing texts, which come again with each follow-up question. Only digests and vectors are kept.
+        # This helps texts that come with a question, since they come again with each follow-up. It keeps only digests
+        # and vectors, never the texts.
         self._recent: OrderedDict[str, bytes] = OrderedDict()
         self._lock = threading.Lock()
 
     def cut(self, document: Document, check_wanted: CheckWanted) -> list[Chunk]:
-        """Chunks that have no vectors yet."""
+        """Returns the document's chunks, which have no vectors yet."""
         chunks = []
         for position, (start, end) in enumerate(self.embedder.chunk(document.text, check_wanted)):
             check_wanted()
@@ -33,7 +34,7 @@ class Indexer:
         return chunks
 
     def known_vectors(self, chunks: Sequence[Chunk]) -> dict[str, bytes]:
-        """By text."""
+        """Returns the vectors that the store or this process already has for these chunks, keyed by text."""
         texts = {chunk.text for chunk in chunks}
         with self._store.reading() as tables:
             self.embedder.require_match(tables.totals().embedder, self._store)
@@ -43,7 +44,7 @@ class Indexer:
     def embed(
         self, chunks: Sequence[Chunk], known: Mapping[str, bytes], progress: Progress | None, check_wanted: CheckWanted
     ) -> list[Chunk]:
-        """The same chunks, with vectors."""
+        """Returns the same chunks with their vectors, and embeds only the texts that `known` lacks."""
         vectors = dict(known)
         missing = list(dict.fromkeys(chunk.text for chunk in chunks if chunk.text not in known))
         for done in range(0, len(missing), _BATCH_CHUNKS):
@@ -60,7 +61,10 @@ class Indexer:
     def records(
         self, documents: Sequence[Document], progress: Progress | None = None, check_wanted: CheckWanted = always_wanted
     ) -> list[tuple[Record, int]]:
-        """Each with the number of its chunks that had to be embedded. The documents' ids must differ."""
+        """Returns each document's record, with the number of its chunks that had to be embedded.
+
+        The documents' ids must differ.
+        """
         chunks = [chunk for document in documents for chunk in self.cut(document, check_wanted)]
         known = self.known_vectors(chunks)
         by_document: dict[str, list[Chunk]] = {document.id: [] for document in documents}

@@ -1,4 +1,4 @@
-"""Keyword search: the index names candidates within a fixed amount of work, and BM25 then scores them exactly."""
+"""Searches by keywords. The index names candidates within a fixed amount of work, and BM25 then scores them exactly."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,12 +12,15 @@ from tokenmill.rag.store.postings import K1, keys_of_term, saturation
 from tokenmill.rag.store.records import Chunk, ChunkIds
 from tokenmill.rag.store.tables import Tables
 
-# Entries of the index that a search reads, unless it has too few candidates by then.
+# A search reads this many entries of the index, and more only if it has too few candidates by then.
 POSTINGS_BUDGET = 20_000
 
 
 class KeywordSearch:
-    """One query on one moment of the store. Passing chunks count as if they were in it."""
+    """Runs one query on one snapshot of the store.
+
+    The `passing` chunks, which came with the query, count in the statistics as if they were stored.
+    """
 
     def __init__(self, query: str, tables: Tables, passing: Sequence[Chunk]) -> None:
         self._tables = tables
@@ -53,14 +56,14 @@ class KeywordSearch:
             added = np.repeat([gains[key] for key in keys], [len(each) for each in lists])
             ids, places = np.unique(np.concatenate([ids, *lists]), return_inverse=True)
             scores = np.bincount(places, np.concatenate([scores, added]))
-        if len(ids) > count:  # sorting them all would take as long as a tenth of the search
+        if len(ids) > count:  # Sorting them all would take a tenth of the search's time.
             leading = scores >= np.partition(scores, -count)[-count]
             ids, scores = ids[leading], scores[leading]
         best: list[int] = ids[np.argsort(-scores, kind="stable")[:count]].tolist()
         return best
 
     def scores(self, chunks: Sequence[Chunk]) -> NDArray[np.float64]:
-        """From 0 to 1: the share of the query that a chunk matches. It is 0 exactly if its text has none of it."""
+        """Returns the fraction of the query that each chunk matches. It is 0 exactly if the text has none of it."""
         names = {document_id: terms_of(document_id) for document_id in {chunk.document_id for chunk in chunks}}
         most = (K1 + 2) * sum(self._weights.values()) or 1
         return np.array([self._score(chunk.terms, names[chunk.document_id]) for chunk in chunks], np.float64) / most
@@ -69,9 +72,12 @@ class KeywordSearch:
         return math.fsum(self._weights[term] for term in self._weights.keys() & terms)
 
     def _score(self, lines: str, name: list[str]) -> float:
-        """BM25, and as much again for the terms that one sentence has together. A document's id is its title."""
+        """Adds to BM25 the weight of the most terms that one sentence has together.
+
+        The terms of the document's id, in `name`, count like a title.
+        """
         sentences = [line.split() for line in lines.split("\n")]
-        matches = [each for sentence in sentences if (each := [*filter(self._weights.__contains__, sentence)])]
+        matches = [found for sentence in sentences if (found := [term for term in sentence if term in self._weights])]
         if not matches:
             return 0.0
         found, length = [term for each in (*matches, name) for term in each], sum(map(len, sentences))
@@ -89,12 +95,16 @@ class KeywordSearch:
 
 
 def _within(scope: ChunkIds, ids: ChunkIds) -> ChunkIds:
-    """No id lies beyond the scope's last."""
+    """Returns the ids that are in the scope. No id may lie beyond the scope's last."""
     return np.compress(scope[np.searchsorted(scope, ids)] == ids, ids)
 
 
 def _rarities(frequencies: Mapping[str, int], num_chunks: int) -> dict[str, float]:
-    """A word that no chunk has is a part of the query left unmatched. Such a pair mostly straddles two words."""
+    """Returns BM25's inverse document frequency for each term.
+
+    A word that no chunk has still counts, as a part of the query left unmatched. A pair of characters that no chunk has
+    is dropped, because it mostly straddles two words.
+    """
     return {
         term: math.log(1 + (num_chunks - frequency + 0.5) / (frequency + 0.5))
         for term, frequency in frequencies.items()

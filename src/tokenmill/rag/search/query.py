@@ -1,4 +1,4 @@
-"""What a search asks for, and what it finds."""
+"""Defines what a search asks for and what it finds."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,14 +20,15 @@ MAX_FILTER_KEYS = 32
 @dataclass(frozen=True, kw_only=True)
 class Query:
     text: str
-    num_hits: int = 5  # in all, however many documents there are
+    num_hits: int = 5  # This counts hits over all documents.
     mode: Mode = "hybrid"
-    document_ids: Sequence[str] | None = None  # None: the whole store. Empty: none of it
-    where: Mapping[str, Any] = field(default_factory=dict)  # metadata key -> its value, or a list of accepted values
-    passing: Sequence[Document] = ()  # searched along with the store's documents, and never stored
-    rerank: bool | None = None  # None: if there is a reranker
-    min_similarity: float | None = None  # the cosine of query and chunk, in every mode
-    hit_tokens: int | None = None  # a longer hit is narrowed to its best sentences
+    document_ids: Sequence[str] | None = None  # None searches the whole store, and an empty list none of it.
+    # This maps a metadata key to its value, or to a list of accepted values.
+    where: Mapping[str, Any] = field(default_factory=dict)
+    passing: Sequence[Document] = ()  # These are searched along with the store's documents, and never stored.
+    rerank: bool | None = None  # None reranks if there is a reranker.
+    min_similarity: float | None = None  # This bounds the cosine of query and chunk, in every mode.
+    hit_tokens: int | None = None  # A longer hit is narrowed to its best sentences.
 
     def __post_init__(self) -> None:
         if not isinstance(self.text, str) or not self.text.strip() or len(self.text) > MAX_QUERY_CHARS:
@@ -49,9 +50,9 @@ class Query:
 @dataclass(frozen=True, kw_only=True)
 class Hit:
     document_id: str
-    text: str  # the document's text[start:end]
-    score: float  # from 0 to 1
-    chunk_index: int  # counts from 0 within the document
+    text: str  # This is the document's text[start:end].
+    score: float  # The score lies between 0 and 1.
+    chunk_index: int  # This counts from 0 within the document.
     start: int
     end: int
     metadata: Mapping[str, Any]
@@ -59,8 +60,8 @@ class Hit:
 
 @dataclass(frozen=True)
 class Found:
-    hits: list[Hit]  # the best first
-    seconds: Mapping[str, float]  # by stage; the stages do not overlap
+    hits: list[Hit]  # The best hit comes first.
+    seconds: Mapping[str, float]  # This has the time of each stage. The stages do not overlap.
 
 
 def _check_ids(document_ids: Sequence[str]) -> None:

@@ -1,4 +1,4 @@
-"""From the candidates of both searches to one order."""
+"""Merges the candidates of the keyword search and the vector search into one ranking."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +13,8 @@ from tokenmill.rag.search.query import Mode, Query
 from tokenmill.rag.store.records import CheckWanted, Chunk, ChunkIds
 from tokenmill.rag.store.tables import Tables
 
-_SPARE_CANDIDATES = 32  # from each search, beyond the hits wanted: the other search may lift them
+# Each search gives this many candidates beyond the hits wanted, since the other search may lift them.
+_SPARE_CANDIDATES = 32
 _LEAST_RERANKED = 8
 _KEYWORD_SHARE = 0.6
 # A reranker errs in other places than the search before it, so both are heard: the search's score, times this, is added
@@ -29,7 +30,7 @@ class Scored(NamedTuple):
 def rank(
     query: Query, vector: bytes | None, keywords: KeywordSearch, tables: Tables, passing: Sequence[Chunk]
 ) -> list[Scored]:
-    """The best first, and more than the query wants."""
+    """Returns the chunks with the best first, and more of them than the query wants, for a reranker to choose from."""
     chunks = [*tables.chunks(_candidates(query, vector, keywords, tables)), *passing]
     matched = np.zeros(len(chunks)) if query.mode == "vector" else keywords.scores(chunks)
     similar = np.zeros(len(chunks)) if vector is None else cosines([chunk.vector for chunk in chunks], vector)
@@ -37,7 +38,9 @@ def rank(
     if query.min_similarity is not None:
         is_hit &= similar >= query.min_similarity
     scores = _fuse(query.mode, matched, similar)
-    order = sorted(np.flatnonzero(is_hit).tolist(), key=lambda i: (-scores[i], chunks[i][:2]))
+    # Ties go by document and position, so that every store gives the same order.
+    hits = np.flatnonzero(is_hit).tolist()
+    order = sorted(hits, key=lambda i: (-scores[i], chunks[i].document_id, chunks[i].position))
     return [Scored(chunks[i], max(0.0, float(scores[i]))) for i in order]
 
 
@@ -48,7 +51,7 @@ def shortlist_length(query: Query, is_reranked: bool) -> int:
 def rerank(query: Query, ranked: Sequence[Scored], reranker: Reranker, check_wanted: CheckWanted) -> list[Scored]:
     logits = np.array(reranker.logits(query.text, [each.chunk.text for each in ranked], check_wanted))
     logits += _SEARCH_LOGITS * (np.array([each.score for each in ranked]) - 0.5)
-    scores = np.exp(-np.logaddexp(0, -logits))
+    scores = np.exp(-np.logaddexp(0, -logits))  # This is the sigmoid, in a form that cannot overflow.
     return [Scored(ranked[i].chunk, float(scores[i])) for i in np.argsort(-logits, kind="stable")]
 
 
@@ -63,16 +66,17 @@ def _candidates(query: Query, vector: bytes | None, keywords: KeywordSearch, tab
         return [] if query.mode == "vector" else sorted(keywords.candidates(scope, count))
     if query.mode == "vector":
         return sorted(tables.nearest(vector, scope, count))
-    with ThreadPoolExecutor(1) as beside:  # both searches let go of the GIL for most of their time
+    # The two searches overlap, since both release the GIL for most of their time.
+    with ThreadPoolExecutor(1) as beside:
         nearest = beside.submit(tables.nearest, vector, scope, count)
         return sorted({*keywords.candidates(scope, count), *nearest.result()})
 
 
 def _fuse(mode: Mode, matched: NDArray[np.float64], similar: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Keyword scores are scaled halfway to the best of them, by its root.
+    """Mixes the two scores, after dividing the keyword scores by the square root of the best of them.
 
-    Not scaled, a long question would drown the one name that matters. Scaled in full, a chance match of one word would
-    outrank a paraphrase.
+    That scales them halfway. Without scaling, a long question would drown the one name that matters. With full scaling,
+    a chance match of one word would outrank a paraphrase.
     """
     if mode != "hybrid":
         return matched if mode == "keyword" else similar

@@ -15,9 +15,10 @@ from tokenmill.rag.store.tables import Store, Tables
 
 
 def reembed(store: Store, embedder: Embedder, scratch_parent: Path | None, progress: Progress) -> Totals:
-    """The slow part fills a scratch store and holds up nobody. One transaction then rewrites every document.
+    """Embeds every document again, without holding the store's lock for the slow part.
 
-    That finds its vectors in the scratch store, and embeds only what was changed in the meantime.
+    The slow part fills a scratch store. One transaction then rewrites every document with the vectors from there, and
+    embeds only what was changed in the meantime.
     """
     with (
         tempfile.TemporaryDirectory(prefix="reembed-", dir=scratch_parent) as folder,
@@ -44,7 +45,7 @@ def _within(progress: Progress, done: int, total: int) -> Progress:
 
 
 def _records(tables: Tables, infos: list[DocumentInfo], indexer: Indexer, progress: Progress | None) -> list[Record]:
-    """Cut anew, since chunks are measured in the embedder's tokens."""
+    """Cuts the documents anew, since chunks are measured in the embedder's tokens."""
     documents = [Document(info.id, tables.text(info.id), info.metadata) for info in infos]
     return [
         record._replace(info=dataclasses.replace(info, chunks=len(record.chunks)))

@@ -1,23 +1,28 @@
-"""The terms that keyword search matches. They are stored, so a change here is a change of the store's format."""
+"""Cuts text into the terms that keyword search matches.
+
+They are stored, so a change here changes the store's format.
+"""
 
 import re
 import threading
 import unicodedata
+from itertools import pairwise
 
 import snowballstemmer
 
 from tokenmill.rag.chunking import sentences
 
 _MAX_TERM_CHARS = 64
-# Scripts that put no spaces between words: Thai, Lao, Myanmar, Khmer, kana, Han, and Hangul, whose words take suffixes.
+# These scripts put no spaces between words: Thai, Lao, Myanmar, Khmer, kana and Han. Hangul is treated alike, because
+# its words take suffixes.
 _UNSPACED = (
     "\u0e01-\u0e4e\u0e81-\u0ecd\u1000-\u103f\u1780-\u17d3\u3005-\u3007\u3041-\u30fa\u30fc-\u30ff"
     "\u3400-\u4dbf\u4e00-\u9fff\uac00-\ud7a3\uf900-\ufaff\U00020000-\U000323af"
 )
 _UNSPACED_CHARACTER = re.compile(f"[{_UNSPACED}]")
-_INDIC = "\u0900-\u0963\u0966-\u0dff"  # whose vowel signs are not letters to `re`
+_INDIC = "\u0900-\u0963\u0966-\u0dff"  # `re` does not take the vowel signs of Indic scripts for letters.
 _RUN = re.compile(rf"([{_UNSPACED}]+)|((?:[^\W_{_UNSPACED}]|[{_INDIC}])+)")
-# Accents, Hebrew and Arabic vowel points, and the soft hyphen: people type words without them.
+# People type words without accents, Hebrew and Arabic vowel points, and soft hyphens.
 _OPTIONAL_MARKS = re.compile("[\u00ad\u0300-\u036f\u05b0-\u05bd\u064b-\u0652]")
 
 # Words that ask are rare in documents, so BM25 would take them for the most telling part of a question.
@@ -28,30 +33,32 @@ _FUNCTION_WORDS = (
 )
 _MAX_QUERY_TERMS = 256
 
-_stemmers = threading.local()  # a stemmer has state
+_stemmers = threading.local()  # A stemmer has state, so each thread gets its own.
 
 
 def terms_of(text: str) -> list[str]:
-    """Stems of words, in order. A script without spaces gives each character and each pair of characters."""
+    """Returns the words' stems in order. A script without spaces gives each character and each pair of them."""
     terms: list[str] = []
     for unspaced, word in _RUN.findall(_fold(text)):
         if word:
             terms.append(word[:_MAX_TERM_CHARS])
         else:
-            terms += [unspaced[i // 2 : (i + 3) // 2] for i in range(2 * len(unspaced) - 1)]
+            terms.append(unspaced[0])
+            for before, character in pairwise(unspaced):
+                terms += (before + character, character)
     if not hasattr(_stemmers, "english"):
-        _stemmers.english = snowballstemmer.stemmer("english")  # PyStemmer, where that is installed
+        _stemmers.english = snowballstemmer.stemmer("english")  # This is the faster PyStemmer, where that is installed.
     stems: list[str] = _stemmers.english.stemWords(terms)
     return stems
 
 
 def term_lines(text: str) -> str:
-    """A chunk's terms as they are stored: a line for each sentence, with spaces between terms."""
+    """Returns a chunk's terms as they are stored, with a line for each sentence and spaces between terms."""
     return "\n".join(" ".join(terms_of(text[start:end])) for start, end in sentences(text))
 
 
 def query_terms(query: str) -> list[str]:
-    """Each once, without the function words unless there is nothing else."""
+    """Returns each of the query's terms once, without the function words unless there is nothing else."""
     unwanted = set(terms_of(_FUNCTION_WORDS))
     telling = [term for term in terms_of(_ASKING_CHINESE.sub(" ", query)) if term not in unwanted]
     return list(dict.fromkeys(telling or terms_of(query)))[:_MAX_QUERY_TERMS]

@@ -1,1 +1,1 @@
-"""Where documents, their chunks and their vectors are kept: SQLite or PostgreSQL. Internal."""
+"""Keeps documents, their chunks and their vectors in SQLite or PostgreSQL. This package is internal."""

@@ -1,4 +1,4 @@
-"""Backups and copies. Each reads one moment of its source, and takes effect whole or not at all."""
+"""Backs up and copies stores. Each copy reads one snapshot of its source, and takes effect whole or not at all."""
 
 import os
 import tempfile
@@ -16,7 +16,7 @@ _BATCH_CHUNKS = 2000
 
 
 def copy(source: Store, target: Store, *, replace: bool, progress: Progress) -> Totals:
-    """Nothing is embedded again. With `replace`, the documents that the target had are deleted."""
+    """Copies all documents without embedding them again. With `replace`, those that the target had are deleted."""
     with source.reading() as old, target.writing() as new:
         if (present := new.totals().documents) and not replace:
             raise StoreError(f"{target.location} holds {present:,} documents already. Add --replace to delete them.")
@@ -56,7 +56,7 @@ def back_up(store: Store, path: Path, progress: Progress) -> Totals:
 
 
 def batches(tables: Tables) -> Iterator[list[DocumentInfo]]:
-    """Every document, in groups that fit in memory."""
+    """Yields every document, in groups that fit in memory."""
     batch: list[DocumentInfo] = []
     num_chunks = 0
     for info in tables.everything():

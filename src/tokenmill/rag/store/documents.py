@@ -1,4 +1,4 @@
-"""Documents as they enter and leave the library, and the limits on them."""
+"""Defines documents as they enter and leave the library, and checks the limits on them."""
 
 import hashlib
 import json
@@ -32,23 +32,23 @@ class Document:
 
 @dataclass(frozen=True, kw_only=True)
 class DocumentInfo:
-    """What is known of a stored document without reading its text."""
+    """Holds what is known of a stored document without reading its text."""
 
     id: str
     metadata: Mapping[str, Any]
     characters: int
     chunks: int
-    sha256: str  # of the text in UTF-8
+    sha256: str  # This is the hash of the text in UTF-8.
     updated_unix: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class Receipt:
-    """The document is stored and searchable."""
+    """Confirms that a document is stored and searchable."""
 
     info: DocumentInfo
     status: Literal["created", "replaced", "unchanged"]
-    embedded_chunks: int  # the others had a vector already
+    embedded_chunks: int  # The other chunks had a vector already.
 
 
 class DocumentNotFoundError(InvalidRequestError):

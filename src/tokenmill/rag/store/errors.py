@@ -1,4 +1,4 @@
-"""The ways in which a store fails. Whatever was being written is rolled back."""
+"""Defines the ways in which a store fails. Whatever was being written is rolled back."""
 
 from tokenmill.errors import RequestError
 from tokenmill.rag.store.records import FORMAT_VERSION
@@ -43,7 +43,7 @@ class NoStoreError(StoreError):
 
 
 class WrongEmbedderError(StoreError):
-    """Its vectors come from another model."""
+    """The store's vectors come from another model than the one that would embed the queries."""
 
 
 def check_format(location: str, version: int) -> None:

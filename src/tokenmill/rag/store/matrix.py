@@ -1,4 +1,7 @@
-"""SQLite's vectors, held in memory and scanned whole: the search is exact, and a chunk takes its codes and 12 bytes."""
+"""Holds an SQLite store's vectors in memory and scans them whole.
+
+The search is therefore exact, and each chunk takes the memory of its int8 vector and 12 more bytes.
+"""
 
 import sqlite3
 from dataclasses import dataclass
@@ -15,11 +18,11 @@ _MOST_REMOVED_SHARE = 0.25
 
 @dataclass(frozen=True)
 class Matrix:
-    """The vectors of one moment. A later change to the store never shows in it."""
+    """Holds a snapshot of the vectors. A later change to the store never shows in it."""
 
-    ids: ChunkIds  # ascending
+    ids: ChunkIds  # The ids ascend.
     codes: NDArray[np.int8]  # [rows, dimensions]
-    scales: NDArray[np.float32]  # 1 / a row's length, or NaN where its chunk was removed
+    scales: NDArray[np.float32]  # Each is 1 / the row's length, or NaN where its chunk was removed.
 
     def nearest(self, vector: bytes, scope: ChunkIds | None, count: int) -> list[int]:
         query = np.frombuffer(vector, np.int8).astype(np.int16)
@@ -27,16 +30,21 @@ class Matrix:
             ids, scores = self.ids, _products(self.codes, query) * self.scales
         else:
             rows = np.searchsorted(self.ids, scope)
-            batches = np.split(rows, range(_BATCH_ROWS, len(rows), _BATCH_ROWS))  # each is copied, and stays in cache
+            # Each batch is copied, and is small enough to stay in the processor's cache.
+            batches = np.split(rows, range(_BATCH_ROWS, len(rows), _BATCH_ROWS))
             products = np.concatenate([_products(self.codes.take(batch, axis=0), query) for batch in batches])
             ids, scores = scope, products * self.scales[rows]
-        best = np.argpartition(-scores, count)[:count] if count < len(ids) else np.arange(len(ids))  # NaN sorts last
+        # NaN sorts last, so removed chunks are picked only if nothing else is left.
+        best = np.argpartition(-scores, count)[:count] if count < len(ids) else np.arange(len(ids))
         nearest: list[int] = ids[best[~np.isnan(scores[best])]].tolist()
         return nearest
 
 
 class Mirror:
-    """Follows the table of vectors, whichever process writes to it. One thread at a time, and never back in time."""
+    """Follows the table of vectors, whichever process writes to it.
+
+    Only one thread may use it at a time, and never with an older snapshot than the one before.
+    """
 
     def __init__(self) -> None:
         self._forget(last_removal=0)
@@ -71,12 +79,12 @@ class Mirror:
         if has_missed_some or self._removed > _MOST_REMOVED_SHARE * self._rows:
             self._forget(self._last_removal)
             return
-        self._scales = self._scales.copy()  # searches in progress read the old ones
+        self._scales = self._scales.copy()  # Searches in progress still read the old array.
         for start, stop in ranges:
             self._scales[start:stop] = np.nan
 
     def _reserve(self, rows: int, dimensions: int) -> None:
-        """Pages that hold no row yet cost nothing."""
+        """Grows the arrays with room to spare, which is free because untouched pages take no memory."""
         if rows <= len(self._ids):
             return
         capacity, kept = rows + rows // 2, slice(self._rows)

@@ -1,4 +1,4 @@
-"""From settings to a store."""
+"""Opens the store that the settings name."""
 
 from pathlib import Path
 
@@ -8,7 +8,10 @@ from tokenmill.rag.store.tables import Store
 
 
 def open_store(url: str | None, data_dir: Path | None, *, create: bool = True) -> Store:
-    """PostgreSQL at `url`, else SQLite in `data_dir`, else SQLite in memory. Without `create`, it must exist."""
+    """Opens PostgreSQL at `url` if there is one, else SQLite in `data_dir`, else SQLite in memory.
+
+    Without `create`, the store must exist already.
+    """
     if url is None:
         return SqliteStore(data_dir / FILE_NAME if data_dir else None, create=create)
     try:

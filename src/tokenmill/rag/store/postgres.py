@@ -1,4 +1,4 @@
-"""The store in PostgreSQL with pgvector. A process keeps nothing of it but connections, so replicas can share it."""
+"""Keeps the store in PostgreSQL with pgvector. A process holds nothing but connections, so replicas can share it."""
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,12 +18,14 @@ Connection = psycopg.Connection[Row]
 
 _CREATION_LOCK = int.from_bytes(b"TKMD")
 _MAX_CONNECTIONS = 8
-_MAX_WRITERS = 4  # they hold a connection while they wait for the lock, and searches must still get one
+_MAX_WRITERS = 4  # Writers hold a connection while they wait for the lock, and searches must still get one.
 _TIMEOUT_S = 10
-_LEAST_PGVECTOR = (0, 8)  # whose scans go on past deleted rows
-_MAX_INDEXED_DIMENSIONS = 4000  # pgvector's limit; wider vectors are scanned
+_LEAST_PGVECTOR = (0, 8)  # From this version on, a scan of the index goes on past deleted rows.
+_MAX_INDEXED_DIMENSIONS = 4000  # This is pgvector's limit. Wider vectors are scanned without an index.
 _SEARCH_BREADTH = 200
-_MAX_WALKED_CHUNKS = 2000  # so a search in one document does not read the whole store's lists of common words
+# A range up to this size is walked by primary key, so that a search in one document does not read the whole store's
+# lists of common words.
+_MAX_WALKED_CHUNKS = 2000
 
 # Half floats hold the int8 codes exactly, so both stores see the same cosines.
 _SCHEMA = f"""
@@ -51,10 +53,10 @@ class PostgresStore:
     flag = "--store URL"
 
     def __init__(self, url: str, *, create: bool = True) -> None:
-        """The store is the schema `tokenmill`. One in any other format is refused and left as it is."""
+        """Opens the store, which is the schema `tokenmill`. One in any other format is refused and left as it is."""
         try:
             given = conninfo_to_dict(url)
-        except psycopg.Error:  # its message quotes the URL, password and all
+        except psycopg.Error:  # Its message quotes the URL, password and all.
             raise StoreError("The store's URL must look like postgresql://USER:PASSWORD@HOST:PORT/DATABASE.") from None
         self.location = f"PostgreSQL at {given.get('host', '')}:{given.get('port', 5432)}/{given.get('dbname', '')}"
         options: dict[str, Any] = {"autocommit": True, "client_encoding": "utf8"}
@@ -89,7 +91,8 @@ class PostgresStore:
 
     def _prepare(self, connection: Connection, create: bool) -> None:
         with connection.transaction():
-            connection.execute("SELECT pg_advisory_xact_lock(%s)", (_CREATION_LOCK,))  # replicas start together
+            # Replicas start together, and only one of them may create the schema.
+            connection.execute("SELECT pg_advisory_xact_lock(%s)", (_CREATION_LOCK,))
             tables = connection.execute("SELECT tablename FROM pg_tables WHERE schemaname = 'tokenmill'").fetchall()
             if tables:
                 sql = "SELECT version FROM tokenmill.format"
@@ -147,7 +150,7 @@ class _PostgresTables(Tables):
         self._connection = connection
 
     def nearest(self, vector: bytes, scope: ChunkIds | None, count: int) -> list[int]:
-        """The index is approximate, and could miss the few chunks of a narrow scope. So a scope is scanned."""
+        """Scans a scope in full, because the index is approximate and could miss the few chunks of a narrow one."""
         if scope is None:
             column, is_that_wide = _of_width(len(vector))
             sql = f"SELECT chunk FROM vectors WHERE {is_that_wide} ORDER BY {column} <=> ?::halfvec LIMIT ?"
@@ -158,7 +161,7 @@ class _PostgresTables(Tables):
         return [chunk for (chunk,) in rows]
 
     def set_embedder(self, mark: EmbedderMark) -> None:
-        """Each width has an index of its own, since old and new rows lie side by side while a store is re-embedded."""
+        """Also makes an index for this width, since old and new rows lie side by side during re-embedding."""
         super().set_embedder(mark)
         if (width := len(mark.probe)) <= _MAX_INDEXED_DIMENSIONS:
             column, is_that_wide = _of_width(width)

@@ -1,4 +1,4 @@
-"""The keyword index's keys.
+"""Makes the keys of the keyword index.
 
 A chunk is listed under each of its terms, followed by a digit for how much the term weighs in it. A search can so read
 the lists that matter most and leave the rest, however common its words are.
@@ -8,13 +8,13 @@ from collections import Counter
 
 TIERS = 8
 
-# BM25's usual constants. The index cannot know the final mean length, and takes that of a paragraph of English.
+# These are BM25's usual constants. The index cannot know the final mean length, so it assumes an English paragraph's.
 K1, B = 1.2, 0.75
 _TYPICAL_TERMS = 150
 
 
 def saturation(count: int, length: int, mean_length: float) -> float:
-    """BM25's weight for a term that occurs `count` times among `length`, from 0 to 1."""
+    """Returns BM25's weight, from 0 to 1, for a term that occurs `count` times among `length` terms."""
     return count / (count + K1 * (1 - B + B * length / mean_length))
 
 
@@ -26,5 +26,5 @@ def keys_of_chunk(terms: str) -> list[str]:
 
 
 def keys_of_term(term: str) -> dict[str, float]:
-    """Each with the term's weight in the chunks that it lists."""
+    """Returns the term's key for each tier, with the term's weight in the chunks that are listed under it."""
     return {f"{term}{tier}": (tier + 0.5) / TIERS for tier in range(TIERS)}

@@ -1,4 +1,4 @@
-"""What a store holds, in the form in which it is written and read."""
+"""Defines what a store holds, in the form in which it is written and read."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,26 +12,27 @@ from tokenmill.rag.store.documents import DocumentInfo
 FORMAT_VERSION = 1
 
 ChunkIds = NDArray[np.int64]
-Progress = Callable[[int, int], None]  # chunks done, and in all. It may raise, which abandons the work
-CheckWanted = Callable[[], None]  # long work calls it often, and is abandoned if it raises
+# It takes the chunks done and their total. It may raise, which abandons the work.
+Progress = Callable[[int, int], None]
+CheckWanted = Callable[[], None]  # Long work calls it often, and is abandoned if it raises.
 
 
 def always_wanted() -> None:
-    """The `CheckWanted` of work that nobody can abandon."""
+    """Serves as the `CheckWanted` of work that nobody can abandon."""
 
 
 class Chunk(NamedTuple):
     document_id: str
-    position: int  # counts from 0 within the document
+    position: int  # This counts from 0 within the document.
     start: int
     end: int
     text: str
-    terms: str  # a line for each sentence, with spaces between terms
-    vector: bytes  # int8
+    terms: str  # This has a line for each sentence, with spaces between terms.
+    vector: bytes  # The elements are int8.
 
 
 class Record(NamedTuple):
-    """A document, whole."""
+    """Holds all that is stored of one document."""
 
     info: DocumentInfo
     text: str
@@ -42,7 +43,7 @@ class EmbedderMark(NamedTuple):
     """Models are told apart by what they make of a fixed text, since one model may go by several names."""
 
     name: str
-    probe: bytes  # int8
+    probe: bytes  # This is the fixed text's vector, of int8.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,4 +51,4 @@ class Totals:
     documents: int
     chunks: int
     terms: int
-    embedder: EmbedderMark | None  # None while the store is empty
+    embedder: EmbedderMark | None  # This is None while the store is empty.

@@ -1,4 +1,4 @@
-"""The store in one SQLite file, or in memory."""
+"""Keeps the store in one SQLite file, or in memory."""
 
 import json
 import os
@@ -26,16 +26,19 @@ from tokenmill.rag.store.tables import Row, Tables
 
 FILE_NAME = "documents.db"
 
-_KEPT_REMOVALS = 10_000  # a process that falls further behind reads all vectors again
+_KEPT_REMOVALS = 10_000  # A process that falls further behind than this reads all vectors again.
 _MAX_IDLE_LOG_BYTES = 64 << 20
-_CACHE_KIB = 8192  # of each connection: room for the inner pages of the trees that every search descends
+_CACHE_KIB = 8192  # This gives each connection room for the inner pages of the trees that every search descends.
 
 
 class SqliteStore:
-    """Opening a file takes some room on its disk. Until there is room, each use tries again, and reads do without."""
+    """Opens its file as soon as the disk has the room that this takes.
+
+    Until then each use tries again, and reads use a connection that writes nothing.
+    """
 
     def __init__(self, path: Path | None, *, create: bool = True, read_only: bool = False) -> None:
-        """A file in any other format is refused and left as it is."""
+        """Opens or creates the store. A file in any other format is refused and left as it is."""
         self.location = str(path or "memory")
         self.flag = f"--data-dir {shlex.quote(str(path.parent))}" if path else ""
         self._path = path.absolute() if path else None
@@ -66,20 +69,20 @@ class SqliteStore:
             connection.execute("BEGIN IMMEDIATE")
             yield _SqliteTables(self.location, connection, None)
             connection.commit()
-            self._require_in_place()  # again, so that nothing is acknowledged that went to a deleted file
+            self._require_in_place()  # This is checked again, so that no write to a deleted file is acknowledged.
 
     def save_as(self, path: Path) -> None:
-        """A compact copy of one moment, while others read and write."""
+        """Writes a compact copy of one snapshot, while others go on reading and writing."""
         with self._connection() as connection:
             try:
-                connection.rollback()  # VACUUM begins a transaction of its own
+                connection.rollback()  # VACUUM begins a transaction of its own.
                 connection.execute("VACUUM INTO ?", (str(path.absolute()),))
             except sqlite3.OperationalError as error:
                 raise _explain(error, str(path.parent), path.parent) from error
 
     def close(self) -> None:
         self._is_closed = True
-        with suppress(IndexError):  # another thread may take the last
+        with suppress(IndexError):  # Another thread may take the last connection.
             while self._idle:
                 connection = self._idle.pop()
                 if self._watch:
@@ -102,7 +105,7 @@ class SqliteStore:
 
     @contextmanager
     def _pooled_connection(self) -> Iterator[sqlite3.Connection]:
-        """Whatever is left uncommitted is rolled back."""
+        """Lends a connection, and rolls back whatever the borrower leaves uncommitted."""
         try:
             connection = self._idle.pop()
         except IndexError:
@@ -116,7 +119,7 @@ class SqliteStore:
                 self.close()
 
     def _try_to_open(self, path: Path, to_write: bool) -> bool:
-        """False if the disk is too full, and reading is all that is wanted."""
+        """Returns whether the file is open now. A full disk is an error only if the caller wants to write."""
         try:
             with self._explaining():
                 self._open(path)
@@ -136,20 +139,21 @@ class SqliteStore:
             connection = on_failure.enter_context(closing(self._connect()))
             sqlite_file.require_ours(connection, self.location)
             if not self._is_read_only:
-                connection.execute("PRAGMA journal_mode = WAL")  # a backup is not in that mode yet
-            connection.execute("SELECT count(*) FROM sqlite_master").fetchall()  # the first read makes the log
+                connection.execute("PRAGMA journal_mode = WAL")  # A backup is not in that mode yet.
+            connection.execute("SELECT count(*) FROM sqlite_master").fetchall()  # The first read creates the log.
             on_failure.pop_all()
         self._watch = FileWatch(path, with_wal=True)
         self._idle.append(connection)
         self._is_open = True
 
     def _connect(self) -> sqlite3.Connection:
-        if self._path is None:  # its only connection was closed
+        if self._path is None:  # The only connection of a store in memory was closed.
             raise StoreError("The document store is closed.")
         with ExitStack() as on_failure:
             connection = sqlite_file.connect(self._path, "mode=ro" if self._is_read_only else "mode=rw")
             on_failure.callback(connection.close)
-            connection.execute("PRAGMA synchronous = FULL")  # what was acknowledged outlasts a power cut too
+            # With this, an acknowledged write outlasts a power cut too.
+            connection.execute("PRAGMA synchronous = FULL")
             connection.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
             connection.execute(f"PRAGMA journal_size_limit = {_MAX_IDLE_LOG_BYTES}")
             on_failure.pop_all()
@@ -199,7 +203,7 @@ class _SqliteTables(Tables):
         return "IN (SELECT value FROM json_each(?))", json.dumps(values, ensure_ascii=False)
 
     def _postings(self, keys: list[str], lowest: int, highest: int) -> list[Row]:
-        """A key has only letters and digits, so in quotes it can never be an operator."""
+        """Quotes each key for FTS5. A key has only letters and digits, so in quotes it can never be an operator."""
         listed = "SELECT group_concat(rowid) FROM keywords WHERE keywords MATCH wanted.value AND rowid BETWEEN ? AND ?"
         quoted = json.dumps([f'"{key}"' for key in keys], ensure_ascii=False)
         return self._run(f"SELECT ({listed}) FROM json_each(?) AS wanted", lowest, highest, quoted)

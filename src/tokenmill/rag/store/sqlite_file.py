@@ -1,4 +1,4 @@
-"""The store's SQLite file: how it is made and recognised, and how it is read while its disk is full."""
+"""Makes and recognises the store's SQLite file, and reads it while its disk is full."""
 
 import os
 import sqlite3
@@ -43,7 +43,7 @@ def empty_store_in_memory() -> sqlite3.Connection:
 def make_file(path: Path) -> None:
     """The file gets its name only once it is a whole store, so an empty file of that name is always a damaged one."""
     target, (wal, _) = Path(os.path.realpath(path)), wal_files(path)
-    # In this order, since another process that makes the store at this moment makes the log last.
+    # The log is checked first, since another process that makes the store at this moment makes the log last.
     if os.path.exists(wal) and not os.path.exists(target):  # noqa: PTH110 - never raises
         raise StoreError(
             f"{path} is missing, but its latest changes are still there, in {wal.name}. Put the file back, or delete "
@@ -64,7 +64,10 @@ def make_file(path: Path) -> None:
 
 
 def refuse_emptied(path: Path) -> None:
-    """Call before connecting. SQLite takes an empty file for a new database, and deletes the log beside it."""
+    """Refuses a file that was cut to nothing. Call it before connecting.
+
+    SQLite would take an empty file for a new database, and delete the log beside it.
+    """
     if path.is_file() and (size := path.stat().st_size) < _HEADER_BYTES:
         raise StoreDamagedError(str(path), f"it has {size} bytes; to start without documents, delete it")
 
@@ -77,7 +80,7 @@ def require_ours(connection: sqlite3.Connection, location: str) -> None:
 
 @contextmanager
 def reading_without_room(path: Path) -> Iterator[sqlite3.Connection]:
-    """A connection that writes no byte, for one transaction, which it may have begun already.
+    """Gives a connection that writes no byte. It serves one transaction, which it may have begun already.
 
     An ordinary connection needs 32 KiB for the log's index. The process must have no other connection to the file
     meanwhile, since they would share the index.
@@ -96,7 +99,8 @@ def reading_without_room(path: Path) -> Iterator[sqlite3.Connection]:
         changed_ns = path.stat().st_mtime_ns
         with closing(connect(path, "mode=ro&immutable=1")) as connection:
             yield connection
-        if path.stat().st_mtime_ns != changed_ns:  # such a connection takes no locks
+        # Such a connection takes no locks, so only the file's time shows a change.
+        if path.stat().st_mtime_ns != changed_ns:
             raise StoreError(f"Another process changed {path} while it was being read. Try again.")
 
 
@@ -121,10 +125,10 @@ def _begin_with_own_index(path: Path) -> sqlite3.Connection:
 
 
 def _name_unless_taken(draft: Path, path: Path) -> None:
-    """Replicas start together, and the first of them wins."""
+    """Gives the draft its name unless that exists, because replicas start together and the first must win."""
     try:
         with suppress(FileExistsError):
             os.link(draft, path)
-    except OSError:  # on a file system without hard links
+    except OSError:  # Some file systems have no hard links.
         if not path.exists():
             draft.rename(path)

@@ -1,4 +1,4 @@
-"""One transaction on a store: the SQL that SQLite and PostgreSQL have in common.
+"""Runs one transaction on a store, with the SQL that SQLite and PostgreSQL have in common.
 
 A document's chunks have consecutive ids, and no id is used twice. Texts are stored as UTF-8 bytes, since PostgreSQL's
 text cannot hold a NUL.
@@ -21,7 +21,7 @@ from tokenmill.rag.store.records import Chunk, ChunkIds, EmbedderMark, Record, T
 
 Row = tuple[Any, ...]
 
-WRITE_WAIT_S = 60.0  # for another process to finish its write
+WRITE_WAIT_S = 60.0  # A writer waits this long for another process to finish its write.
 
 # `name` is the type of a string that sorts by code point; `packed` ends a table that is only its primary key's tree.
 SCHEMA = """
@@ -49,27 +49,27 @@ _PAGE_DOCUMENTS = 256
 
 
 class Store(Protocol):
-    """Safe to use from several threads and processes. Failures are StoreErrors."""
+    """Is safe to use from several threads and processes. It raises StoreError for every failure."""
 
     @property
     def location(self) -> str:
-        """For messages: it holds no password."""
+        """Names the store in messages, so it never holds a password."""
 
     @property
     def flag(self) -> str:
-        """How a command names this store."""
+        """Gives the flag by which a command names this store."""
 
     def reading(self, *, nearest: bool = False) -> AbstractContextManager["Tables"]:
-        """The store as it is at one moment. `nearest` announces a call of `Tables.nearest`."""
+        """Gives a snapshot of the store. Pass `nearest` if `Tables.nearest` will be called on it."""
 
     def writing(self) -> AbstractContextManager["Tables"]:
-        """One writer at a time. Its changes are on disk when the block ends, or undone if it raises."""
+        """Admits one writer at a time. Its changes are on disk when the block ends, or undone if it raises."""
 
     def close(self) -> None: ...
 
 
 class Tables(ABC):
-    _JSON_EACH: ClassVar[str]  # the function that makes rows of key and value from a JSON object
+    _JSON_EACH: ClassVar[str]  # This SQL function makes rows of key and value from a JSON object.
 
     def __init__(self, location: str) -> None:
         self._location = location
@@ -82,7 +82,7 @@ class Tables(ABC):
         return Totals(documents=documents, chunks=chunks, terms=terms, embedder=embedder)
 
     def describe(self, ids: Iterable[str]) -> dict[str, DocumentInfo]:
-        """Those that exist."""
+        """Returns the facts of those of the documents that exist, by id."""
         return {row[0]: self._info(row) for row in self._run_among(f"{_INFO} WHERE id", list(ids))}
 
     def page(self, after: str, limit: int) -> list[DocumentInfo]:
@@ -112,13 +112,16 @@ class Tables(ABC):
             raise StoreDamagedError(self._location, "a chunk is not text") from None
 
     def vectors(self, texts: Iterable[str]) -> dict[str, bytes]:
-        """For those that are the text of some chunk."""
+        """Returns the stored vector of each of the texts that some chunk has."""
         by_digest = {_digest(text): text for text in texts}
         rows = self._run_among("SELECT DISTINCT digest, codes FROM vectors WHERE digest", list(by_digest))
         return {by_digest[digest]: codes for digest, codes in rows}
 
     def scope(self, document_ids: Sequence[str] | None, where: Mapping[str, Any]) -> ChunkIds:
-        """In order, the chunks of those documents whose metadata has one of the accepted values for every key."""
+        """Returns the ascending ids of the chunks whose documents pass both filters.
+
+        A document passes `where` if its metadata has one of the accepted values for every key.
+        """
         conditions, parameters = ["1 = 1"], []
         if document_ids is not None:
             among, parameter = self._among(list(document_ids))
@@ -130,20 +133,23 @@ class Tables(ABC):
             parameters.append(parameter)
         sql = f"SELECT first_chunk, chunks FROM documents WHERE {' AND '.join(conditions)} ORDER BY first_chunk"
         firsts, counts = np.array(self._run(sql, *parameters), np.int64).reshape(-1, 2).T
-        ids: ChunkIds = np.repeat(firsts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
+        # This joins the ranges of all documents without a Python loop: each place in the result is moved by the
+        # distance from where its document's range starts in the result to that document's first id.
+        starts = counts.cumsum() - counts
+        ids: ChunkIds = np.arange(counts.sum()) + np.repeat(firsts - starts, counts)
         return ids
 
     def list_lengths(self, keys: list[str]) -> dict[str, int]:
-        """How many chunks the keyword index lists under each key, if any."""
+        """Returns how many chunks the keyword index lists under each key. Keys without any are left out."""
         return {row[0]: row[1] for row in self._run_among("SELECT key, chunks FROM list_lengths WHERE key", keys)}
 
     def postings(self, keys: list[str], lowest: int, highest: int) -> list[ChunkIds]:
-        """For each key, the chunks between those ids that the keyword index lists under it."""
+        """Returns, for each key, the chunks between those ids that the keyword index lists under it."""
         return [np.fromstring(ids or "", np.int64, sep=",") for (ids,) in self._postings(keys, lowest, highest)]
 
     @abstractmethod
     def nearest(self, vector: bytes, scope: ChunkIds | None, count: int) -> list[int]:
-        """The chunks with the greatest cosine, in any order."""
+        """Returns the ids of the chunks with the greatest cosine, in any order."""
 
     def set_embedder(self, mark: EmbedderMark) -> None:
         self._run("UPDATE state SET embedder = ?, probe = ?", mark.name, mark.probe)
@@ -163,7 +169,7 @@ class Tables(ABC):
         self._run("UPDATE state SET next_chunk = ?", first + len(chunks))
 
     def delete(self, ids: Sequence[str]) -> None:
-        """Those that exist."""
+        """Deletes those of the documents that exist."""
         sql = "SELECT id, first_chunk, first_chunk + chunks - 1, metadata FROM documents WHERE id"
         for document_id, first, last, metadata in self._run_among(sql, list(ids)):
             terms = {row[0]: row[1] for row in self._run(f"SELECT id, terms FROM chunks {_BETWEEN}", first, last)}
@@ -214,7 +220,7 @@ class Tables(ABC):
             raise StoreDamagedError(self._location, f"the metadata of {document_id!r} is not JSON") from None
 
     def _run_among(self, sql: str, values: list[Any]) -> list[Row]:
-        """`sql` ends in the column whose value must be among `values`."""
+        """Runs `sql`, which must end in a column's name, with the condition that this column is among `values`."""
         among, parameter = self._among(values)
         return self._run(f"{sql} {among}", parameter) if values else []
 
@@ -226,11 +232,11 @@ class Tables(ABC):
 
     @abstractmethod
     def _among(self, values: list[Any]) -> tuple[str, object]:
-        """SQL to follow a column, and its one parameter."""
+        """Returns the SQL that follows a column to test for these values, and its one parameter."""
 
     @abstractmethod
     def _postings(self, keys: list[str], lowest: int, highest: int) -> list[Row]:
-        """A row for each key, of ids with commas between them, which are far quicker to fetch than a row each."""
+        """Returns a row for each key, with its ids joined by commas, which is far quicker than a row for each id."""
 
     @abstractmethod
     def _insert_vectors(self, rows: Sequence[tuple[int, str, bytes]]) -> None: ...
@@ -248,7 +254,10 @@ def _digest(text: str) -> str:
 
 
 def _labels(metadata: Mapping[str, Any]) -> set[str]:
-    """A digest of each key with its value, or with each member of its list. 1 and 1.0 are the same; 1 and "1" not."""
+    """Returns a digest of each key with its value, or with each member of its list.
+
+    1 and 1.0 get the same digest, but 1 and "1" do not.
+    """
     return {
         _digest(json.dumps([key, int(value) if isinstance(value, float) and value.is_integer() else value]))
         for key, given in metadata.items()
