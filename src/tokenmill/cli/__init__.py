@@ -1,4 +1,7 @@
-"""The command line: arguments and printing. Internal; only the commands and their flags are public."""
+"""Parses the command line and prints results.
+
+This package is internal; only the commands and their flags are public.
+"""
 
 from tokenmill.cli.entry import inferflow_service, main
 

@@ -1,4 +1,4 @@
-"""`tokenmill ask`."""
+"""Defines `tokenmill ask`, which has a running server answer from its documents."""
 
 import json
 import os

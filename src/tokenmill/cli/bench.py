@@ -1,4 +1,4 @@
-"""`tokenmill bench URL` and `tokenmill bench compare A B`. The load tester itself is imported only when one runs."""
+"""Defines `tokenmill bench URL` and `tokenmill bench compare A B`. The load tester is imported only when one runs."""
 
 from enum import StrEnum
 from pathlib import Path

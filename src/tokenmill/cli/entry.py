@@ -1,4 +1,4 @@
-"""Where the two programs start, and how they end: with one message and an exit status, never a traceback."""
+"""Starts the two programs, and makes them end with one message and an exit status instead of a traceback."""
 
 import io
 import os
@@ -17,7 +17,7 @@ _OUT_OF_MEMORY = (
 
 
 def main() -> None:
-    with _ending_cleanly():  # also around the imports, which take long enough for a Ctrl-C
+    with _ending_cleanly():  # This covers the imports too, which take long enough for a Ctrl-C.
         from tokenmill.cli.programs import run_tokenmill
 
         run_tokenmill()
@@ -32,7 +32,7 @@ def inferflow_service() -> None:
 
 @contextmanager
 def _ending_cleanly() -> Iterator[None]:
-    sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())  # a closed input is an empty one
+    sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())  # A closed input counts as an empty one.
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A character that the encoding lacks is spelt out, and a write that fails does so here rather than at exit.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
@@ -44,6 +44,7 @@ def _ending_cleanly() -> Iterator[None]:
         sys.exit(f"Error: {error}")
     except MemoryError:
         sys.exit(f"Error: {_OUT_OF_MEMORY}")
-    except OSError as error:  # such as a full disk
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try again, at exit, what could not be written
+    except OSError as error:  # A full disk is the usual cause.
+        # Otherwise Python would try again at exit to write what could not be written.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         sys.exit(f"Error: {error}")

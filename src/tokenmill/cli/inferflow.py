@@ -1,7 +1,8 @@
-"""What the commands do when they are given one of Inferflow's ini files.
+"""Does the commands' work when they are given one of Inferflow's ini files.
 
-`serve FILE.ini` and `inferflow_service`: `load_service`, then `print_check`, or else serve and `announce_service`.
-`generate llm_inference.ini`: `run_queries`. `perplexity perplexity.ini`: `resolve` on what the loader gives.
+`serve FILE.ini` and `inferflow_service` call `load_service`, and then either `print_check` or, once they serve,
+`announce_service`. `generate llm_inference.ini` calls `run_queries`. `perplexity perplexity.ini` loads its own file and
+calls `resolve`.
 """
 
 import atexit
@@ -34,7 +35,10 @@ _EVERY_INTERFACE = "0.0.0.0"
 def load_service(
     path: str | Path, flags: Flags, *, environment_path: str | Path | None = None, every_interface: bool = False
 ) -> EngineIni:
-    """The file's settings under the flags. `inferflow_service` passes `every_interface`, which --host overrides."""
+    """Loads a service file, and lays the flags over its settings.
+
+    `inferflow_service` passes `every_interface`, because Inferflow listens on all of them. --host still overrides it.
+    """
     ini = load_service_ini(path, environment_path, devices=flags.given.get("devices"))
     settings = ini.settings
     if every_interface:
@@ -49,7 +53,7 @@ def resolve(settings: Settings, warnings: Iterable[str], flags: Flags) -> Settin
 
 
 def print_check(settings: Settings, placements: Mapping[str, Placement] | None = None) -> None:
-    """`--check`, with or without an ini file: the settings as JSON. Local model files are looked at, never loaded."""
+    """Prints the settings as JSON for `--check`. Local model files are looked at, but never loaded."""
     document = asdict(settings)
     for part in ("server", "retrieval"):
         secrets = [field.name for field in fields(getattr(settings, part)) if not field.repr]
@@ -62,7 +66,7 @@ def print_check(settings: Settings, placements: Mapping[str, Placement] | None =
 
 
 def announce_service(ini: EngineIni, models: Iterable["ServedModel"], url: str) -> None:
-    """Call once the server is ready."""
+    """Prints the service's warnings and writes its status file. Call it once the server is ready."""
     server = ini.settings.server
     for model in models:
         output.warn(*_template_problems(model.settings, model.tokenizer))
@@ -154,7 +158,7 @@ def _with_role_tokens(model: ModelSettings) -> ModelSettings:
     try:
         checkpoint = open_checkpoint(model.source, weights=False, model_dir=model.model_dir)
     except TokenmillError:
-        return model  # loading or checking the model reports it
+        return model  # Loading or checking the model will report the error.
     return replace(model, decoder_template=with_role_tokens(model.decoder_template, checkpoint.generation_config))
 
 
@@ -184,7 +188,7 @@ def _template_problems(model: ModelSettings, tokenizer: "Tokenizer") -> list[str
 
 
 def _keep_status_file(path: Path, status: dict[str, Any]) -> None:
-    """It exists for as long as the server runs."""
+    """Writes the status file and removes it at exit, so that it exists for as long as the server runs."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps({"version": 1, **status}))

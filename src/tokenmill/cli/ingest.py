@@ -1,4 +1,4 @@
-"""`tokenmill ingest`."""
+"""Defines `tokenmill ingest`, which sends files to a running server."""
 
 import json
 import os
@@ -57,7 +57,7 @@ def ingest(
             results = ingesting.ingest(paths, put, progress)
     except KeyboardInterrupt:
         typer.echo("Interrupted. What is stored stays; run the command again for the rest.", err=True)
-        os._exit(EXIT_INTERRUPTED)  # a plain exit would wait for the requests in flight, which may take minutes
+        os._exit(EXIT_INTERRUPTED)  # A plain exit would wait for the requests in flight, which may take minutes.
     report = {"documents": [asdict(result) for result in results], "warnings": sorted(warnings)}
     print(json.dumps(report) if as_json else _summary(results))
     warn(*sorted(warnings))
@@ -67,7 +67,7 @@ def ingest(
 
 @contextmanager
 def _progress() -> Iterator["Progress"]:
-    """A bar on a terminal; in a log, a line for each file. Either goes to standard error."""
+    """Shows a bar on a terminal, and otherwise a line for each file. Either goes to standard error."""
     from rich import progress as bars
     from rich.console import Console
 

@@ -1,4 +1,4 @@
-"""The flags that several commands share. Each fills the settings field of its name.
+"""Defines the flags that several commands share. Each fills the settings field of its name.
 
 @with_flags(MODEL_FLAGS, SERVER_FLAGS)
 def command(models: ModelArguments, flags: Flags) -> None:
@@ -48,8 +48,8 @@ class Flag:
     type: type
     metavar: str | None
     help: str
-    unset_means: str | None = None  # shown as the default where the field's is None
-    repeatable: bool = False  # whether every value counts; the field then gets a tuple
+    unset_means: str | None = None  # --help shows this as the default if the field's own is None.
+    repeatable: bool = False  # If set, every value counts, and the field gets a tuple.
 
     @property
     def name(self) -> str:
@@ -60,7 +60,7 @@ class Flag:
         return f"TOKENMILL_{self.name.upper().replace('-', '_')}"
 
     def parameter(self, panel: str) -> inspect.Parameter:
-        """Defaults to None, so that a value from an ini file stands unless the user gives another."""
+        """Returns a parameter that defaults to None, so that an ini file's value stands unless the flag is given."""
         default = _DEFAULTS[self.field]
         option = typer.Option(
             f"--{self.name}",
@@ -76,12 +76,12 @@ class Flag:
         return inspect.Parameter(self.field, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
     def _unsplit(self, context: typer.Context, values: list[str] | None) -> list[str] | None:
-        """Typer cuts a variable at its spaces, which would make a key of each word of a passphrase."""
+        """Undoes Typer's cutting of a variable at spaces, which would make a key of each word of a passphrase."""
         source = context.get_parameter_source(self.field)
         return [os.environ[self.variable]] if source and source.name == "ENVIRONMENT" else values
 
 
-FlagGroup = Mapping[str, Sequence[Flag]]  # by the title of their panel in --help
+FlagGroup = Mapping[str, Sequence[Flag]]  # The keys are the titles of the panels in --help.
 
 MODEL_FLAGS: FlagGroup = {
     "Model": (
@@ -182,7 +182,7 @@ SERVER_FLAGS: FlagGroup = {
 
 @dataclass(frozen=True)
 class Flags:
-    """What the user gave, on the command line or else in `TOKENMILL_*` variables."""
+    """Holds what the user gave, on the command line or else in `TOKENMILL_*` variables."""
 
     given: Mapping[str, Any]
 
@@ -190,7 +190,7 @@ class Flags:
         return self.over(Settings(models=tuple(_model(argument) for argument in model_arguments)))
 
     def over(self, base: Settings) -> Settings:
-        """`base` with these flags taking precedence. Model flags apply to every model."""
+        """Returns `base` with these flags taking precedence. Model flags apply to every model."""
         models = tuple(dataclasses.replace(model, **self._for(ModelSettings)) for model in base.models)
         if "tensor_dump" in self.given and not any(model.study_mode for model in models):
             raise SettingsError("--tensor-dump needs --study.")
@@ -203,7 +203,8 @@ class Flags:
         if "strategy" in values:
             values["strategy"] = _strategy(values["strategy"])
         if kind is ModelSettings and "devices" in values:
-            values["devices"] = None  # the flag sets the devices of all, in place of those that a file gave this one
+            # The flag sets the devices of all models, in place of those that a file gave this one.
+            values["devices"] = None
         return values
 
 
@@ -232,7 +233,7 @@ def is_ini(model_argument: str) -> bool:
 
 
 def sole_ini(model_arguments: Sequence[str]) -> str | None:
-    """The ini file that stands in place of a list of models, if one does."""
+    """Returns the ini file that stands in place of a list of models, if one does."""
     if not any(map(is_ini, model_arguments)):
         return None
     if len(model_arguments) > 1:
@@ -242,7 +243,7 @@ def sole_ini(model_arguments: Sequence[str]) -> str | None:
 
 def _model(argument: str) -> ModelSettings:
     named = _NAMED_MODEL.fullmatch(argument)
-    if named and not os.path.lexists(argument):  # a path may hold "=", as in checkpoints/step=500
+    if named and not os.path.lexists(argument):  # A path may hold "=" too, as in checkpoints/step=500.
         return ModelSettings(name=named[1], source=named[2])
     return ModelSettings(source=argument)
 

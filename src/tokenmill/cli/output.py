@@ -1,4 +1,7 @@
-"""How every command prints. Standard output holds only the result; what is for the person goes to standard error."""
+"""Prints for every command.
+
+Standard output holds only the result, and what is for the person goes to standard error.
+"""
 
 import errno
 import io
@@ -19,12 +22,12 @@ _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """A file's name or a model's answer must not be able to give the terminal orders."""
+    """Replaces control characters, so that a file's name or a model's answer cannot give the terminal orders."""
     return _TERMINAL_CONTROLS.sub("\ufffd", text)
 
 
 def write(text: str) -> None:
-    """A piece of an answer. A file or a pipe gets it unchanged."""
+    """Prints a piece of an answer. A file or a pipe gets it unchanged."""
     print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
@@ -38,7 +41,7 @@ def warn(*warnings: str) -> None:
 
 
 def outlive_full_disk() -> None:
-    """From now on, output that does not fit on its disk is dropped. A server's work is not what it prints."""
+    """From now on, drops output that does not fit on its disk, because a server should go on serving."""
     for name in ("stdout", "stderr"):
         if (stream := getattr(sys, name)) and stream is getattr(sys, f"__{name}__"):
             file = io.BufferedWriter(_DroppingFile(stream.fileno(), "w", closefd=False))

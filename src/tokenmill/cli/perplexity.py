@@ -1,4 +1,4 @@
-"""`tokenmill perplexity`."""
+"""Defines `tokenmill perplexity`, which scores a text to show what a data type costs in quality."""
 
 import json
 from collections.abc import Iterator
@@ -74,7 +74,7 @@ def perplexity(
 
 
 def _read_text(file: Path | None) -> str:
-    """Line ends become LF, so that a file scores the same wherever it was saved."""
+    """Returns the text with Unix line ends, so that a file scores the same wherever it was saved."""
     if file is None:
         raise SettingsError("Give the text file to score after the model.")
     try:

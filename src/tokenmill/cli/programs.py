@@ -1,4 +1,4 @@
-"""The two programs' command lines. A command's module is imported only if it runs, or for the list in --help."""
+"""Builds the two programs' command lines. A command's module is imported only if it runs, or for the list in --help."""
 
 import sys
 from importlib import import_module
@@ -9,7 +9,7 @@ import typer
 from tokenmill import __version__
 from tokenmill.cli.repeats import WarnsOfRepeats
 
-# Each command's function, or Typer app, in cli/COMMAND.py.
+# This names each command's function, or its Typer app, in cli/COMMAND.py.
 _COMMANDS = {
     "serve": "serve",
     "chat": "chat",
@@ -26,7 +26,8 @@ _COMMANDS = {
 def run_tokenmill() -> None:
     app = _new_app(completion=True)
     app.callback()(_tokenmill)
-    for name in [name for name in sys.argv[1:2] if name in _COMMANDS] or _COMMANDS:
+    asked_for = sys.argv[1] if len(sys.argv) > 1 else ""
+    for name in [asked_for] if asked_for in _COMMANDS else _COMMANDS:
         command = getattr(import_module(f"tokenmill.cli.{name}"), _COMMANDS[name])
         if isinstance(command, typer.Typer):
             for subcommand in command.registered_commands:

@@ -1,4 +1,4 @@
-"""What `ingest` and `ask` share: a running server, and its errors in plain words."""
+"""Talks to a running server for `ingest` and `ask`, and puts its errors in plain words."""
 
 import json
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 class Remote:
-    """Safe to use from several threads."""
+    """Keeps the connections to one server. Several threads may use it at once."""
 
     def __init__(self, url: str, key: str | None) -> None:
         import httpx
@@ -32,9 +32,10 @@ class Remote:
         self._client = httpx.Client(
             base_url=target.root,
             headers=target.headers,
-            timeout=httpx.Timeout(None, connect=_CONNECT_TIMEOUT_S),  # a long document takes minutes to embed
-            trust_env=target.host not in _LOOPBACK,  # a proxy cannot reach our loopback
-            verify=target.secure,  # without TLS, loading the certificates is time lost
+            # Only connecting is limited, since a long document takes minutes to embed.
+            timeout=httpx.Timeout(None, connect=_CONNECT_TIMEOUT_S),
+            trust_env=target.host not in _LOOPBACK,  # A proxy cannot reach our loopback.
+            verify=target.secure,  # Without TLS, loading the certificates is time lost.
         )
 
     def post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
@@ -42,12 +43,12 @@ class Remote:
             return self._parse(response.read())
 
     def has_document(self, document_id: str) -> bool:
-        """False on any failure, which the request that follows will report."""
+        """Returns whether the server has the document. A failure counts as no, and the next request reports it."""
         import httpx
 
         try:
             path = f"/v1/documents/{quote(document_id, safe='', errors='replace')}"
-            with self._client.stream("GET", path) as response:  # its text is never read
+            with self._client.stream("GET", path) as response:  # Streaming avoids downloading the document's text.
                 return response.status_code == 200
         except httpx.HTTPError:
             return False

@@ -1,4 +1,4 @@
-"""An option that takes one value keeps the last that it is given. Scripts rely on that, and people are told."""
+"""Warns when an option that takes one value is repeated. It is no error, since scripts rely on the last one winning."""
 
 from collections import Counter
 from typing import Any

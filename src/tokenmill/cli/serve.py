@@ -1,4 +1,4 @@
-"""`tokenmill serve` and `inferflow_service`."""
+"""Defines `tokenmill serve` and `inferflow_service`."""
 
 import logging
 import os
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from tokenmill.llm.served import ServedModel
     from tokenmill.types.observation import ModelInfo
 
-_Announcer = Callable[[Iterable["ServedModel"], str], None]  # takes the models of this process, and the URL
+_Announcer = Callable[[Iterable["ServedModel"], str], None]  # It takes the models of this process and the server's URL.
 _Check = Annotated[bool, typer.Option("--check", help="Print the resolved settings and exit, without loading weights.")]
 
 
@@ -90,7 +90,7 @@ def _check(settings: Settings, placements: "Mapping[str, Placement] | None" = No
 
 
 def _refuse_unusable(server: ServerSettings) -> None:
-    """What would otherwise show only once the models have loaded, which may be minutes later, or never."""
+    """Refuses settings whose fault would otherwise show only after minutes of loading, or never."""
     for variable, key in (("TOKENMILL_API_KEY", server.api_key), ("TOKENMILL_ADMIN_KEY", server.admin_key)):
         if key is None and os.environ.get(variable) == "":
             raise SettingsError(f"{variable} is empty. Give it a key, or unset it to serve without one.")

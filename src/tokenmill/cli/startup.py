@@ -1,4 +1,4 @@
-"""What the commands that load a model do to start quickly, and the line in which they say what was loaded."""
+"""Helps the commands that load a model to start quickly, and writes the line in which they say what was loaded."""
 
 import gc
 import os
@@ -14,15 +14,15 @@ if TYPE_CHECKING:
 
 
 def begin_startup(settings: Settings) -> None:
-    """Call before NumPy is imported."""
+    """Prepares the process for loading. Call it before NumPy is imported, which reads its thread count once."""
     if settings.devices != "reference":
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads would spin on the kernels' cores
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # OpenBLAS's idle threads would spin on the kernels' cores.
     sys.setswitchinterval(GIL_SWITCH_S)
-    gc.disable()  # importing makes many objects and little garbage
+    gc.disable()  # Importing makes many objects and little garbage.
 
 
 def end_startup() -> None:
-    gc.freeze()  # or every full collection would pause all streams to look at the same modules again
+    gc.freeze()  # Otherwise every full collection would pause all streams to look at the same modules again.
     gc.enable()
 
 

@@ -1,4 +1,4 @@
-"""`tokenmill store`: works on the store itself, whether a server is using it or not."""
+"""Defines `tokenmill store`, which works on the store itself, whether a server is using it or not."""
 
 import json
 import os
@@ -132,11 +132,12 @@ def _place(argument: str) -> tuple[str | None, Path | None]:
 def _opened(url: str | None, data_dir: Path | None, *, may_be_new: bool = False) -> "closing[Store]":
     from tokenmill.rag.store.opening import open_store
 
-    RetrievalSettings(store=url)  # refuses a URL of another kind
+    RetrievalSettings(store=url)  # Making the settings refuses a URL of another kind.
     if url is None and data_dir is None:
         raise SettingsError("Name the store, with --data-dir FOLDER or --store URL as the server has it.")
     is_folder_typed = data_dir and data_dir != Path(os.environ.get("TOKENMILL_DATA_DIR", os.devnull))
-    if is_folder_typed and url and url == os.environ.get("TOKENMILL_STORE"):  # a restore could replace the wrong one
+    # Guessing which store is meant could make a restore replace the wrong one.
+    if is_folder_typed and url and url == os.environ.get("TOKENMILL_STORE"):
         raise SettingsError("--data-dir names one store and TOKENMILL_STORE another. Drop the flag or the variable.")
     return closing(open_store(url, data_dir, create=may_be_new))
 

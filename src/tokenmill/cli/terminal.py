@@ -1,4 +1,4 @@
-"""What `chat` and `generate` share: the sampling flags, one loaded model, and an answer as it comes."""
+"""Holds what `chat` and `generate` share: the sampling flags, one loaded model, and printing an answer as it comes."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -90,7 +90,7 @@ def answer_document(request: "Request", answer: "Event") -> dict[str, Any]:
 
 
 def write_masks(masks: list[list[MaskCandidate]]) -> None:
-    """Inferflow's columns: rank, token, id and probability. A blank line parts one mask from the next."""
+    """Prints Inferflow's columns: rank, token, id and probability. A blank line parts one mask from the next."""
     tables = (
         "".join(f"{rank}\t{each.text}\t{each.token_id}\t{each.probability:.4f}\n" for rank, each in enumerate(mask, 1))
         for mask in masks
