@@ -24,8 +24,7 @@ class Device:
         return self.kind == "cuda"
 
 
-# Each group takes consecutive layers, and the ranks within a group split each tensor between them.
-DeviceGroups = tuple[tuple[Device, ...], ...]
+DeviceGroups = tuple[tuple[Device, ...], ...]  # groups take consecutive layers; the members of one share each tensor
 
 HOST = Device("cpu")
 REFERENCE = Device("reference")

@@ -19,40 +19,40 @@ MAX_REPLICAS = 1024
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
-    source: str  # a Hugging Face name, a folder or a file
-    name: str | None = None  # as served; by default the checkpoint's own
-    model_dir: Path | None = None  # where the files lie, if `source` is an Inferflow model specification
-    spec: Path | None = None  # the user's own description of the network, in our form or Inferflow's
+    source: str  # This is a Hugging Face name, a folder or a file.
+    name: str | None = None  # The model is served under this name, which is the checkpoint's own by default.
+    model_dir: Path | None = None  # The files lie here if `source` is an Inferflow model specification.
+    spec: Path | None = None  # This is the user's own description of the network, in our form or Inferflow's.
     weights: str = "auto"
-    weight_overrides: Mapping[str, str] = field(default_factory=dict)  # matrix role -> data type
-    quant_threshold: int = 0  # matrices with fewer elements stay F16
-    delta_ratio: float = 0.0  # share of each quantised matrix kept exactly, as outliers
+    weight_overrides: Mapping[str, str] = field(default_factory=dict)  # This maps a role to a data type.
+    quant_threshold: int = 0  # Matrices with fewer elements than this stay F16.
+    delta_ratio: float = 0.0  # This fraction of each quantised matrix is kept exactly, as outliers.
     kv_cache: str = "F16"
-    kv_cache_tokens: int | None = None  # None: what max_concurrent requests can use, if memory allows
+    kv_cache_tokens: int | None = None  # None means what max_concurrent requests can use, if memory allows.
     swap_tokens: int = 0
     devices: str | None = None  # this model's own, from an ini file; None: those of the Settings
-    cpu_layers: int = 0  # the first layers, which run on the CPU beside a GPU
+    cpu_layers: int = 0  # This many of the first layers run on the CPU beside a GPU.
     encoder_cpu_layers: int = 0
-    host_weights: str = "auto"  # of those layers
+    host_weights: str = "auto"  # The host_ data types apply to the layers on the CPU.
     host_weight_overrides: Mapping[str, str] = field(default_factory=dict)
     host_kv_cache: str = "F16"
-    host_kv_cache_percent: int = 0  # share of a GPU's layers that keep their cache in host memory
-    host_embeddings: bool = False  # whether the token table stays in host memory
-    device_memory_gib: float | None = None  # None: what is free
-    draft: str = "ngram"  # what proposes tokens to verify: "none", "ngram" or a small model
-    max_context: int | None = None  # None: the length the model was trained for
+    host_kv_cache_percent: int = 0  # This part of a GPU's layers keeps its KV cache in host memory.
+    host_embeddings: bool = False  # If set, the token embeddings stay in host memory.
+    device_memory_gib: float | None = None  # None means all that is free.
+    draft: str = "ngram"  # This proposes the tokens to verify, and is "none", "ngram" or a small model.
+    max_context: int | None = None  # None means the length that the model was trained for.
     max_concurrent: int = 16
-    max_queue: int = 256  # requests that may wait beyond max_concurrent
+    max_queue: int = 256  # This many requests may wait beyond max_concurrent.
     queue_timeout_s: float | None = None
     request_timeout_s: float | None = None
-    strategy: Strategy | None = None  # for requests that choose no sampling of their own
-    sampling: Mapping[str, float] = field(default_factory=dict)  # the operator's value for what a request leaves out
-    ignore_generation_config: bool = False  # whether the sampling settings in the model's own files are left out
-    encoder_template: str | None = None  # Inferflow's template syntax
+    strategy: Strategy | None = None  # This applies to requests that choose no sampling of their own.
+    sampling: Mapping[str, float] = field(default_factory=dict)  # These fill in what a request leaves out.
+    ignore_generation_config: bool = False  # If set, the sampling settings in the model's own files are left out.
+    encoder_template: str | None = None  # Both templates are in Inferflow's syntax.
     decoder_template: str | None = None
-    allow_logits: bool = False  # whether HTTP requests may ask for logits
-    study_mode: bool = False  # log every step and its time by op
-    tensor_dump: Path | None = None  # where study mode writes an excerpt of every op's output
+    allow_logits: bool = False  # If set, HTTP requests may ask for logits.
+    study_mode: bool = False  # Study mode logs every step, with its time by op.
+    tensor_dump: Path | None = None  # Study mode writes an excerpt of every op's output here.
 
     def __post_init__(self) -> None:
         overrides = [*self.weight_overrides.items(), *self.host_weight_overrides.items()]
@@ -86,20 +86,20 @@ class ModelSettings:
 class ServerSettings:
     host: str = "127.0.0.1"
     port: int = 8080
-    api_key: str | tuple[str, ...] | None = field(default=None, repr=False)  # of several, any one is enough
+    api_key: str | tuple[str, ...] | None = field(default=None, repr=False)  # Of several keys, any one is enough.
     admin_key: str | tuple[str, ...] | None = field(default=None, repr=False)
     tls_cert: Path | None = None
-    tls_key: Path | None = None  # None: the certificate's file holds the key too
+    tls_key: Path | None = None  # None means that the certificate's file holds the key too.
     max_connections: int = 4096
-    worker_threads: int = 4  # parse, template and tokenise requests off the I/O loop
-    shutdown_timeout_s: float = 25.0  # under the 30 s that Kubernetes waits before it kills
-    data_dir: Path | None = None  # None: history lives in memory only
+    worker_threads: int = 4  # These threads parse, template and tokenise requests off the I/O loop.
+    shutdown_timeout_s: float = 25.0  # This is under the 30 s that Kubernetes waits before it kills a process.
+    data_dir: Path | None = None  # Without a folder, the history lives in memory only.
     retention_days: float = 7.0
     log_format: Literal["text", "json"] = "text"
     log_file: Path | None = None
     log_max_mib: float = 50.0
     log_backups: int = 5
-    opensearch: str | None = field(default=None, repr=False)  # the URL may hold a password
+    opensearch: str | None = field(default=None, repr=False)  # The URL may hold a password.
 
     def __post_init__(self) -> None:
         problems = [
@@ -128,9 +128,10 @@ class ServerSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class RetrievalSettings:
-    embedder: str = "sentence-transformers/all-MiniLM-L6-v2"  # loaded on first use
+    embedder: str = "sentence-transformers/all-MiniLM-L6-v2"  # It is loaded on first use.
     reranker: str | None = None
-    store: str | None = field(default=None, repr=False)  # a PostgreSQL URL, which may hold a password; None: SQLite
+    # This is a PostgreSQL URL, which may hold a password. None means SQLite.
+    store: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         is_postgres = self.store is None or self.store.startswith(("postgresql://", "postgres://"))
@@ -144,12 +145,13 @@ class RetrievalSettings:
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     models: tuple[ModelSettings, ...]
-    threads: int | None = None  # None: the cores this process may use
+    threads: int | None = None  # None means as many as there are cores that this process may use.
     devices: str = "auto"
     server: ServerSettings = field(default_factory=ServerSettings)
     retrieval: RetrievalSettings = field(default_factory=RetrievalSettings)
-    replicas: str | None = None  # "N" or "MIN:MAX"; None: one, and without Ray unless there is a ray_address
-    ray_address: str | None = None  # None: start a local Ray
+    # This is "N" or "MIN:MAX". None means one, and without Ray unless there is a ray_address.
+    replicas: str | None = None
+    ray_address: str | None = None  # Without an address, a local Ray is started.
     routing: str = "prefix"
 
     def __post_init__(self) -> None:

@@ -47,7 +47,7 @@ class AskOptions(SearchOptions, SamplingOptions, total=False):
 
 
 class DocumentStore:
-    """Stored documents, to search and to answer from. Safe to use from several threads.
+    """Stores documents, searches them and answers from them. Several threads may use it at once.
 
     `data_dir` is what `tokenmill serve --data-dir` takes. With None, and no `store`, the documents live in memory.
     """

@@ -6,7 +6,7 @@ from typing import Literal
 
 @dataclass(frozen=True, kw_only=True)
 class Passage:
-    """A piece of a source that the model was given."""
+    """Holds a piece of a source that the model was given."""
 
     document_id: str  # The texts that came with the question are "rawText-0" and so on.
     text: str  # This is the source's text[start:end].
@@ -30,7 +30,7 @@ class Answer:
 
 @dataclass(frozen=True, kw_only=True)
 class Ingested:
-    """What became of one file, or of one record in a file of documents."""
+    """Says what became of one file, or of one record in a file of documents."""
 
     id: str
     status: Literal["created", "replaced", "unchanged", "skipped"]

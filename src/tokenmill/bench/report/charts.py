@@ -138,10 +138,9 @@ def _spaced(loads: list[float]) -> list[float]:
     """Returns the loads that get a tick. A search ends in levels so close together that their labels would collide."""
     ticks = loads[:1]
     for load in loads[1:]:
-        if _is_wide(loads):
-            has_room = load >= 1.3 * ticks[-1]
-        else:
-            has_room = load - ticks[-1] >= 0.06 * (loads[-1] - loads[0])
+        # On a logarithmic axis the room between two ticks is their ratio, and on a linear one their difference.
+        ratio, difference = load / ticks[-1], load - ticks[-1]
+        has_room = ratio >= 1.3 if _is_wide(loads) else difference >= 0.06 * (loads[-1] - loads[0])
         if has_room:
             ticks.append(load)
     return ticks

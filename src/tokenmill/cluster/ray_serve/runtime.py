@@ -74,9 +74,10 @@ def _start(settings: Settings, folder: str) -> Sizing:
         raise EngineError(f"Ray did not start, perhaps because the machine is too busy: {error}") from None
     gpus = _usable_gpus()
     sizing = sizing_of(settings, cores, has_gpus=gpus > 0)
-    if sizing.gpus * sizing.min_replicas > gpus:
+    needed = sizing.gpus * sizing.min_replicas
+    if needed > gpus:
         raise SettingsError(
-            f"The replicas need {sizing.gpus * sizing.min_replicas} GPUs, and this machine has {gpus} that they can use. "
+            f"The replicas need {needed} GPUs, and this machine has {gpus} that they can use. "
             "Lower --replicas, choose other --devices, or join a cluster with --ray-address."
         )
     return sizing
