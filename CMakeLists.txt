@@ -59,7 +59,7 @@ nanobind_add_module(_native NOMINSIZE
   csrc/runtime/sampler.cpp
   csrc/runtime/sampling.cpp
   csrc/runtime/thread_pool.cpp
-  csrc/weights/gguf_blocks.cpp
+  csrc/weights/stored_blocks.cpp
   csrc/weights/matrix.cpp
   csrc/weights/pack.cpp)
 target_include_directories(_native PRIVATE csrc)

@@ -74,8 +74,8 @@ void bind_weights(nb::module_& module) {
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__",
            [](Matrix* self, std::string_view isa, std::string_view format, int rows, int columns,
-              const Array<uint8_t>& memory) {
-             new (self) Matrix(find_kernels(isa), format, rows, columns, view(memory));
+              const Array<uint8_t>& memory, const Array<const uint32_t>& codebook) {
+             new (self) Matrix(find_kernels(isa), format, rows, columns, view(memory), view(codebook));
            })
       .def(
           "load_floats",

@@ -19,7 +19,8 @@ template <int... kFormat>
 constexpr Kernels make_kernels(std::integer_sequence<int, kFormat...>) {
   return {
       .name = TOKENMILL_NAME(TOKENMILL_ISA),
-      .formats = {{input_format(kFormats[kFormat]), multiply_strip<kFormat>, read_row<kFormat>}...},
+      .formats = {{input_format(kFormats[kFormat]), multiply_strip<first_packed_like(kFormat)>,
+                   read_row<first_packed_like(kFormat)>}...},
       .convert_input = convert_input,
       .finish_strip = finish_strip,
       .add = add,

@@ -40,7 +40,8 @@ struct InputFormat {
 };
 
 struct Strip {
-  const uint8_t* weights;  // the first of `panels` consecutive panels
+  const uint8_t* weights;    // the first of `panels` consecutive panels
+  const uint32_t* codebook;  // null unless the weights' format has one
   int panels;
   int blocks;
   const uint8_t* input;  // [block][token], in the weights' InputFormat
@@ -51,7 +52,7 @@ struct Strip {
 struct FormatKernels {
   InputFormat input;
   void (*multiply)(const Strip& strip);
-  void (*read_row)(const uint8_t* panel, int row, int columns, float* out);
+  void (*read_row)(const uint8_t* panel, const uint32_t* codebook, int row, int columns, float* out);
 };
 
 // What follows a product, in this order.

@@ -16,7 +16,7 @@ namespace tokenmill::TOKENMILL_ISA {
 constexpr int kTileVectors = 2, kTileTokens = 4;
 constexpr bool kTileFillsRegisters = kTileVectors * kQuads >= kRegisters;
 
-// How far ahead weights are fetched into L1 (near) and into L2 (far). Other ways to prefetch gain nothing on Zen 3.
+// Weights are fetched this far ahead into L1 (near) and into L2 (far). Other ways to prefetch gain nothing on Zen 3.
 #ifdef __AVX512VNNI__
 // Tuned on Zen 4, which decodes 1.4 times as fast for asking L2 first.
 // Fetching 4 or 16 KB ahead, or in several streams, gains nothing there.
@@ -27,7 +27,7 @@ constexpr int kNearBytes = 512, kFarBytes = 8192;
 constexpr int kNearBytes = 2048, kFarBytes = 0;
 #endif
 
-// Where a stream of weights will soon be. It is at least a block further on.
+// A stream of weights will soon reach these places, which are at least a block further on.
 struct Upcoming {
   const uint8_t *near, *far;
 
@@ -125,8 +125,8 @@ TOKENMILL_INLINE void set_aside(Tile& tile) {
 }
 
 template <int kFormat>
-TOKENMILL_INLINE void multiply_by_tiles(const uint8_t* panel, int block, Upcoming upcoming, const InputBlock* inputs,
-                                        int tokens, float* sums) {
+TOKENMILL_INLINE void multiply_by_tiles(const uint8_t* panel, const uint32_t* codebook, int block, Upcoming upcoming,
+                                        const InputBlock* inputs, int tokens, float* sums) {
   // A share of the fetching goes with each of the first few groups of tokens, where a burst would hold up the
   // arithmetic.
   constexpr int kBytes = kFormats[kFormat].block_bytes(), kShare = (kBytes + 255) / 256 * 64;
@@ -135,7 +135,7 @@ TOKENMILL_INLINE void multiply_by_tiles(const uint8_t* panel, int block, Upcomin
   for (int row = 0; row < kPanelRows; row += kTileVectors * kLanes) {
     Unpacked<kFormat> tile[kTileVectors];
     TOKENMILL_UNROLL
-    for (int v = 0; v < kTileVectors; v++) tile[v].read(panel, block, row + v * kLanes);
+    for (int v = 0; v < kTileVectors; v++) tile[v].read(panel, block, row + v * kLanes, codebook);
 
     const InputBlock *token = inputs, *end = inputs + tokens;
     float* sum = sums + row;
@@ -157,18 +157,18 @@ TOKENMILL_INLINE void multiply_by_tiles(const uint8_t* panel, int block, Upcomin
 
 // Setting a tile aside does not pay for kFew tokens or fewer. They meet one vector of rows at a time, in registers.
 template <int kFormat, int kFew = kTileFillsRegisters ? kTileTokens - 1 : 0>
-TOKENMILL_INLINE void multiply_quantized_block(const uint8_t* panel, int block, Upcoming upcoming,
-                                               const InputBlock* inputs, int tokens, float* sums) {
+TOKENMILL_INLINE void multiply_quantized_block(const uint8_t* panel, const uint32_t* codebook, int block,
+                                               Upcoming upcoming, const InputBlock* inputs, int tokens, float* sums) {
   if constexpr (kFew == 0) {
-    multiply_by_tiles<kFormat>(panel, block, upcoming, inputs, tokens, sums);
+    multiply_by_tiles<kFormat>(panel, codebook, block, upcoming, inputs, tokens, sums);
   } else if (tokens != kFew) {
-    multiply_quantized_block<kFormat, kFew - 1>(panel, block, upcoming, inputs, tokens, sums);
+    multiply_quantized_block<kFormat, kFew - 1>(panel, codebook, block, upcoming, inputs, tokens, sums);
   } else {
     upcoming.fetch(0, kFormats[kFormat].block_bytes());
     TOKENMILL_NO_UNROLL
     for (int row = 0; row < kPanelRows; row += kLanes) {
       Unpacked<kFormat> tile[1];
-      tile[0].read(panel, block, row);
+      tile[0].read(panel, block, row, codebook);
       meet_tokens<kFew>(tile, inputs, sums + row);
     }
   }
@@ -235,14 +235,14 @@ void multiply_strip(const Strip& arguments) {
       const uint8_t* panel = strip.weights + p * panel_bytes;
       const Upcoming upcoming{panel + near, panel + far};
       // A header lies just before its first block.
-      if (block % kBlocksPerHeader == 0) upcoming.fetch(-kIs.header_bytes(), kIs.header_bytes());
+      if (block % kIs.header_blocks == 0) upcoming.fetch(-kIs.header_bytes(), kIs.header_bytes());
       float* sums = strip.sums + p * kPanelRows;
       if constexpr (kIs.is_float()) {
         multiply_float_block<kFormat>(panel + kIs.block_offset(block), upcoming, reinterpret_cast<const float*>(input),
                                       strip.tokens, sums);
       } else {
-        multiply_quantized_block<kFormat>(panel, block, upcoming, reinterpret_cast<const InputBlock*>(input),
-                                          strip.tokens, sums);
+        multiply_quantized_block<kFormat>(panel, strip.codebook, block, upcoming,
+                                          reinterpret_cast<const InputBlock*>(input), strip.tokens, sums);
       }
     }
   }

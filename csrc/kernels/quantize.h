@@ -45,7 +45,7 @@ inline void transpose_block(const float* __restrict rows, int stride, float* __r
   for (int round = 0; round < 5; round++) round % 2 ? interleave(tile, other) : interleave(other, tile);
 }
 
-// kLanes rows of one block, and the importance of its columns.
+// Quantises kLanes rows of one block, weighing each column's error by its importance.
 class BlockQuantizer {
  public:
   BlockQuantizer(const Format& format, const float* tile, const float* importance, int row)
@@ -98,7 +98,7 @@ class BlockQuantizer {
   }
   Floats zero_of(Words field) const { return to_floats(Ints(field & (kZeros - 1))) * (max_code_ / kZeros); }
 
-  // The nearest compact field. Rounding the scale stretches the levels around their middle, not around one end.
+  // Finds the nearest compact field. Rounding the scale stretches the levels around their middle, not around one end.
   Words encode(Floats scale, Floats base) const {
     const Floats storable = min(max(scale, splat(0x1p-24f)), splat(0x1.Fp7f));
     const Words field = (Words(storable) - kCompactScaleOrigin + (1 << (kCompactScaleShift - 1))) >>

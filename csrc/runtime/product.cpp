@@ -108,7 +108,7 @@ const float* Product::project(const Projection& projection, int first_panel, Tok
   const Matrix& matrix = projection.matrix;
   const int panels = std::min(kStripPanels, matrix.panels() - first_panel);
   const uint8_t* input = tile_data(converted_[projection.converted], tile);
-  matrix.kernels().multiply({matrix.panel(first_panel), panels, blocks_, input, tile.count, sums});
+  matrix.kernels().multiply({matrix.panel(first_panel), matrix.codebook(), panels, blocks_, input, tile.count, sums});
   if (matrix.has_outliers())
     for (int p = 0; p < panels; p++)
       for (int t = 0; t < tile.count; t++)

@@ -1,4 +1,4 @@
-// Products of one input with one or more matrices, with what follows them fused in (kernels/finish.h).
+// Multiplies one input by one or more matrices, with what follows them fused in (kernels/finish.h).
 #pragma once
 
 #include "runtime/op.h"
@@ -13,8 +13,8 @@ class Product {
           const std::vector<std::span<const float>>& biases, Finish finish, bool gated, const Buffer* residual,
           const std::vector<Buffer*>& outputs);
 
-  // This step's share of the output rows, at least one. Row r comes from the input's row `sources[r]`, or r if there is
-  // no such map.
+  // Sets this step's output rows, of which there is at least one. Row r comes from the input's row `sources[r]`, or r
+  // if there is no such map.
   void assign(int first_row, int rows, const int32_t* sources = nullptr);
 
   // Runs them as one set of tasks. Their rows must follow each other from 0 on, and the outputs be sized for them.
@@ -26,12 +26,12 @@ class Product {
     PaddedVector bias;
     int converted;  // index into converted_
   };
-  // The input in one format: [token tile][block][token of the tile].
+  // The input is converted once for each format, into [token tile][block][token of the tile].
   struct Converted {
     InputFormat format;
     uint8_t* data;
   };
-  // A strip of rows of one output.
+  // A piece is a strip of rows of one output.
   struct Piece {
     int output;
     int first_panel;
@@ -60,7 +60,7 @@ class Product {
   int blocks_;
   size_t weight_bytes_ = 0;
 
-  // In this step.
+  // These change with each step.
   int first_row_ = 0, rows_ = 0, tile_tokens_ = 0, first_task_ = 0;
   const int32_t* sources_ = nullptr;
 };

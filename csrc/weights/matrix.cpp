@@ -7,9 +7,9 @@
 #include <stdexcept>
 #include <string>
 
-#include "weights/gguf_blocks.h"
 #include "weights/half.h"
 #include "weights/pack.h"
+#include "weights/stored_blocks.h"
 
 namespace tokenmill {
 namespace {
@@ -27,9 +27,17 @@ size_t Matrix::packed_bytes(std::string_view format, int rows, int columns) {
   return ceil_div(rows, kPanelRows) * kFormats[find_format(format)].panel_bytes(ceil_div(columns, kBlockColumns));
 }
 
-Matrix::Matrix(const Kernels& kernels, std::string_view format, int rows, int columns, std::span<uint8_t> memory)
-    : kernels_(kernels), format_(find_format(format)), rows_(rows), columns_(columns), data_(memory.data()) {
+Matrix::Matrix(const Kernels& kernels, std::string_view format, int rows, int columns, std::span<uint8_t> memory,
+               std::span<const uint32_t> codebook)
+    : kernels_(kernels),
+      format_(find_format(format)),
+      rows_(rows),
+      columns_(columns),
+      data_(memory.data()),
+      codebook_(codebook.data()) {
   if (memory.size() < packed_bytes(format, rows, columns)) throw std::invalid_argument("too little memory given");
+  if (std::ssize(codebook) != (kFormats[format_].codes == Codes::kCodebook ? 1 << kFormats[format_].bits : 0))
+    throw std::invalid_argument("the codebook does not suit the format");
   outliers_.resize(panels());
 }
 
@@ -128,7 +136,8 @@ void Matrix::encode_panel_with_outliers(int index, const float* values, const fl
   PanelOutliers& kept = outliers_[index];
   kept.row_starts.assign(kPanelRows + 1, 0);
   kept.entries.reserve(places.size());
-  for (int row = 0; row < kPanelRows; row++) kernels().read_row(panel(index), row, stride, &rest[row * stride]);
+  for (int row = 0; row < kPanelRows; row++)
+    kernels().read_row(panel(index), codebook_, row, stride, &rest[row * stride]);
   for (uint32_t place : places) {
     kept.entries.push_back({uint16_t(place % stride), float_to_half(values[place] - rest[place])});
     kept.row_starts[place / stride + 1]++;
@@ -139,7 +148,7 @@ void Matrix::encode_panel_with_outliers(int index, const float* values, const fl
 void Matrix::read_row(int row, float* out) const {
   if (row < 0 || row >= rows_) throw std::out_of_range("row " + std::to_string(row) + " is outside the matrix");
   const int index = row / kPanelRows, within = row % kPanelRows;
-  kernels().read_row(panel(index), within, columns_, out);
+  kernels().read_row(panel(index), codebook_, within, columns_, out);
   const PanelOutliers& kept = outliers_[index];
   if (kept.entries.empty()) return;
   for (uint32_t i = kept.row_starts[within]; i < kept.row_starts[within + 1]; i++)

@@ -1,4 +1,4 @@
-// A weight matrix in one of the packed formats, filled a slice of rows at a time.
+// A weight matrix lies in one of the packed formats, and is filled a slice of rows at a time.
 #pragma once
 
 #include <span>
@@ -9,7 +9,7 @@
 
 namespace tokenmill {
 
-// What a weight too large for its block's range still lacks after quantisation.
+// An outlier is what a weight too large for its block's range still lacks after quantisation.
 struct Outlier {
   uint16_t column;
   uint16_t half;
@@ -25,8 +25,10 @@ class Matrix {
  public:
   static size_t packed_bytes(std::string_view format, int rows, int columns);
 
-  // `memory` holds packed_bytes() and outlives the matrix.
-  Matrix(const Kernels& kernels, std::string_view format, int rows, int columns, std::span<uint8_t> memory);
+  // `memory` holds packed_bytes(). `codebook` has a word for each index, as kernels/unpack.h reads it, and is empty if
+  // the format has none. Both must outlive the matrix.
+  Matrix(const Kernels& kernels, std::string_view format, int rows, int columns, std::span<uint8_t> memory,
+         std::span<const uint32_t> codebook);
 
   // Both pack whole panels from `first_row` on, and calls for different rows may run at once. When floats are
   // quantised, `importance` (one per column, or empty) weights the error, and `delta_ratio` of them become outliers.
@@ -43,6 +45,7 @@ class Matrix {
 
   const Format& format() const { return kFormats[format_]; }
   const FormatKernels& kernels() const { return kernels_.formats[format_]; }
+  const uint32_t* codebook() const { return codebook_; }
   int rows() const { return rows_; }
   int columns() const { return columns_; }
   int panels() const { return ceil_div(rows_, kPanelRows); }
@@ -63,6 +66,7 @@ class Matrix {
   const Kernels& kernels_;
   int format_, rows_, columns_;
   uint8_t* data_;
+  const uint32_t* codebook_;
   std::vector<PanelOutliers> outliers_;
 };
 

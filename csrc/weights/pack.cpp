@@ -42,23 +42,61 @@ void pack_pairs(const LooseBlock& loose, uint8_t* out) {
   std::memcpy(out + 3 * sizeof words[0], rest, sizeof rest);
 }
 
+// The low bytes of the indices come first, four in a word. If there are signs, a word of them follows, in which byte i
+// has the sign of column i of quad 2w + h at bit 4h + w. The high bits of the indices come last.
+void pack_codebook_indices(const Format& format, const LooseBlock& loose, uint8_t* out) {
+  uint32_t low[2][kPanelRows] = {}, signs[kPanelRows] = {};
+  uint16_t high[kPanelRows] = {};
+  for (int entry = 0; entry < format.entries(); entry++) {
+    const uint32_t* indices = loose.quads[entry * format.entry_columns / 4];
+    for (int row = 0; row < kPanelRows; row++) {
+      low[entry / 4][row] |= (indices[row] & 0xFF) << entry % 4 * 8;
+      high[row] |= (indices[row] >> 8 & 0xFF) << entry * (format.bits - 8);
+    }
+  }
+  // The multiplication copies four neighbouring bits so that each becomes the lowest bit of one byte.
+  for (int quad = 0; quad < kQuads; quad++)
+    for (int row = 0; row < kPanelRows; row++)
+      signs[row] |= ((loose.quads[quad][row] >> 16) * 0x00204081 & 0x01010101) << (quad % 2 * 4 + quad / 2);
+
+  const auto append = [&](const void* from, size_t bytes) {
+    out = std::copy_n(static_cast<const uint8_t*>(from), bytes, out);
+  };
+  append(low, format.entries() * kPanelRows);
+  if (format.has_signs) append(signs, sizeof signs);
+  if (format.high_index_bytes() == 2) append(high, sizeof high);
+  if (format.high_index_bytes() == 1) std::copy_n(high, kPanelRows, out);
+}
+
+void pack_header(const Format& format, const LooseBlock& loose, uint8_t* out) {
+  if (!format.has_wide_header()) {
+    std::memcpy(out, loose.header, format.header_bytes());
+    return;
+  }
+  uint32_t words[kPanelRows];
+  for (int row = 0; row < kPanelRows; row++) words[row] = loose.header[0][row] | uint32_t{loose.header[1][row]} << 16;
+  std::memcpy(out, words, sizeof words);
+}
+
 }  // namespace
 
 void pack_block(const Format& format, const LooseBlock& loose, int block, uint8_t* panel) {
   uint8_t* out = panel + format.block_offset(block);
   if (format.codes == Codes::kPairs) {
     pack_pairs(loose, out);
+  } else if (format.codes == Codes::kCodebook) {
+    pack_codebook_indices(format, loose, out);
   } else {
     pack_planes(format.bits, loose, out);
   }
 
   out += format.code_bytes();
-  if (!format.has_header()) {
+  if (format.field_bytes() == sizeof loose.fields[0]) {
     std::memcpy(out, loose.fields, format.fields() * format.field_bytes());
     return;
   }
   for (int field = 0; field < format.fields(); field++) out = std::copy_n(loose.fields[field], kPanelRows, out);
-  std::memcpy(panel + format.header_offset(block), loose.header, format.header_bytes());
+  pack_header(format, loose, panel + format.header_offset(block));
 }
 
 }  // namespace tokenmill

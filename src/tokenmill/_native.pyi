@@ -31,7 +31,9 @@ def read_bandwidth(isa: str, pool: ThreadPool, memory: NDArray[np.uint8], /) -> 
 def packed_bytes(dtype: str, rows: int, columns: int, /) -> int: ...
 
 class Matrix:
-    def __init__(self, isa: str, dtype: str, rows: int, columns: int, memory: NDArray[np.uint8], /) -> None: ...
+    def __init__(
+        self, isa: str, dtype: str, rows: int, columns: int, memory: NDArray[np.uint8], codebook: NDArray[np.uint32], /
+    ) -> None: ...
     def load_floats(
         self,
         first_row: int,

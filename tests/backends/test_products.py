@@ -4,6 +4,7 @@ import gguf
 import numpy as np
 import pytest
 
+from support.blocks import BLOCK_TYPES, random_blocks
 from support.graphs import (
     NUMPY_TYPES,
     REFERENCE,
@@ -23,26 +24,21 @@ from tokenmill.ops.graph import Projection
 from tokenmill.ops.weights import Encoding, Weight
 
 BITS = {"Q8": 8.5, "Q6": 6.5, "Q5": 5.5, "Q4": 4.5, "Q3H": 4, "Q3": 3.5, "Q2": 2.5}
-# Where each GGUF block keeps its F16 factors. Every other bit may be anything.
-FACTOR_OFFSETS = {
-    "Q8_0": [0], "Q5_0": [0], "Q4_0": [0], "IQ4_NL": [0], "IQ4_XS": [0], "Q5_1": [0, 2], "Q4_1": [0, 2],
-    "Q6_K": [208], "Q5_K": [0, 2], "Q4_K": [0, 2], "Q3_K": [108], "Q2_K": [80, 82],
-}  # fmt: skip
-ALL_TYPES = [*NUMPY_TYPES, *BITS, *FACTOR_OFFSETS]
+ALL_TYPES = [*NUMPY_TYPES, *BITS, *BLOCK_TYPES]
 
 pytestmark = pytest.mark.parametrize("target", TARGETS)
 
 
 def random_matrix(random, dtype, rows, columns):
-    """A matrix that can be loaded as `dtype`; GGUF types get whole blocks of random bits."""
-    if dtype not in FACTOR_OFFSETS:
+    """Makes a matrix that can be loaded as `dtype`. A stored type gets whole blocks of random bits."""
+    if dtype not in BLOCK_TYPES:
         return weight(random.standard_normal((rows, columns), np.float32))
-    block_values, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]]
-    blocks = random.integers(0, 256, (rows, -(-columns // block_values), block_bytes), np.uint8)
-    for offset in FACTOR_OFFSETS[dtype]:
-        blocks[..., offset : offset + 2] = random.normal(0, 0.01, (*blocks.shape[:2], 1)).astype("f2").view(np.uint8)
-    shape = (rows, blocks.shape[1] * block_values)
-    return Weight("test", None, shape, MemoryTensor(shape, dtype, blocks.reshape(rows, -1)))
+    raw, values = random_blocks(random, dtype, rows, columns)
+    return stored_matrix(raw, dtype, values.shape)
+
+
+def stored_matrix(raw, dtype, shape):
+    return Weight("test", None, shape, MemoryTensor(shape, dtype, raw))
 
 
 def exact_in_int8(random, tokens, columns):
@@ -66,11 +62,38 @@ def product_stage(backend, inputs, matrix, encoding):
     return load(backend, graph, {matrix: encoding})
 
 
-@pytest.mark.parametrize("dtype", FACTOR_OFFSETS)
-def test_gguf_blocks_keep_their_values(target, dtype):
-    matrix = random_matrix(np.random.default_rng(0), dtype, 37, 768)
-    expected = gguf.dequantize(matrix.stored.raw, gguf.GGMLQuantizationType[dtype])
+@pytest.mark.parametrize("dtype", BLOCK_TYPES)
+def test_stored_blocks_keep_their_values(target, dtype):
+    raw, expected = random_blocks(np.random.default_rng(0), dtype, 37, 800)
+    matrix = stored_matrix(raw, dtype, expected.shape)
     np.testing.assert_array_equal(held_values(backend_for(target), matrix, Encoding(dtype)), expected)
+
+
+def test_every_scale_of_mxfp4_is_kept_unless_it_is_subnormal(target):
+    raw = np.random.default_rng(0).integers(0, 256, (253, 17), np.uint8)  # Larger scales overflow float32.
+    raw[:, 0] = np.arange(253)
+    held = held_values(backend_for(target), stored_matrix(raw, "MXFP4", (253, 32)), Encoding("MXFP4"))
+    expected = gguf.dequantize(raw, gguf.GGMLQuantizationType.MXFP4)
+    np.testing.assert_array_equal(held[2:], expected[2:])
+    assert np.abs(held[:2]).max() < 1e-37
+
+
+@pytest.mark.parametrize("dtype", ["MXFP4", "NVFP4", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M"])
+def test_narrow_types_stay_within_15_percent_of_their_stored_size(target, dtype):
+    if target == "cuda" and dtype.startswith("IQ"):
+        pytest.skip("a GPU widens the types that have a codebook")
+    matrix = random_matrix(np.random.default_rng(0), dtype, 64, 2048)
+    assert matrix_bytes(target, matrix, dtype) <= 1.15 * matrix.stored.raw.nbytes
+
+
+@pytest.mark.parametrize("dtype", BLOCK_TYPES)
+def test_stored_blocks_do_not_saturate_under_the_largest_inputs(target, dtype):
+    raw, values = random_blocks(np.random.default_rng(11), dtype, 64, 256)
+    inputs = np.array([[1] * 256, [-1] * 256], np.float32)
+    stage = product_stage(backend_for(target), inputs, stored_matrix(raw, dtype, values.shape), Encoding(dtype))
+    # An input may be rounded by 1/127, but all by the same amount. A sum that saturated would be off by far more.
+    allowed = np.abs(inputs @ values.T) / 100 + allowed_error(target, dtype, inputs, values)
+    assert np.all(np.abs(outputs(stage, range(2)) - inputs @ values.T) <= allowed)
 
 
 @pytest.mark.parametrize("stored", NUMPY_TYPES)

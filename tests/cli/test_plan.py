@@ -96,7 +96,8 @@ def test_the_json_for_one_model():
         "version weight_bytes kv_bytes_per_token max_users memory_bytes process_bytes fits advice memories"
     )
     assert " ".join(model) == (
-        "name family parameters layers kv_heads head_dim weights weight_bytes weight_bytes_by_type kv_cache "
+        "name family parameters layers kv_heads head_dim weights weight_bytes weight_bytes_by_type "
+        "weight_conversions kv_cache "
         "kv_bytes_per_token kv_bytes_per_token_by_type scratch_bytes swap_bytes max_context request_tokens "
         "max_concurrent kv_cache_tokens max_users devices shares"
     )

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support import families, graphs
+from support import families, graphs, quantized
 from support.gguf_files import write_gguf
 from support.models import write_tiny_llama
 from tokenmill.checkpoint import open_checkpoint
@@ -90,11 +90,16 @@ def small_llama(tmp_path_factory):
     return write_tiny_llama(tmp_path_factory.mktemp("small"), vocab_size=256)
 
 
-@pytest.mark.parametrize("kind", ["Q8", "Q4", "Q3H", "GGUF"])
+@pytest.mark.parametrize("kind", ["Q8", "Q4", "Q3H", "GGUF", "IQ2_XS", "awq", "gptq-act-order", "ct-nvfp4", "ct-mxfp4"])
 def test_quantised_weights_are_rounded_as_on_one_device(small_llama, tmp_path, partitioning, kind):
     """On the reference, which does not round activations, so any difference would be in the weights."""
     if kind == "GGUF":
         settings = ModelSettings(source=str(write_gguf(small_llama, tmp_path / "model.gguf", "Q4_0")))
+    elif kind == "IQ2_XS" or kind in quantized.CASES:
+        sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "vocab_size": 256}
+        floats, source = write_tiny_llama(tmp_path / "floats", **sizes), tmp_path / "model"
+        write_gguf(floats, source, kind) if kind == "IQ2_XS" else quantized.quantize_folder(floats, source, kind)
+        settings = ModelSettings(source=str(source))
     else:
         settings = ModelSettings(source=str(small_llama), weights=kind)
     blueprint = draw_blueprint(settings)

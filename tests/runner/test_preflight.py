@@ -23,12 +23,11 @@ PUBLISHED = Path(__file__).parents[3] / "shared/data/configs"
 # With what is wrong with each. The other published configs can be run.
 REFUSED = {
     "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "architecture 'nemotron_h'",
-    "Qwen3-32B-FP8": "quantised with fp8",
     "Qwen3-VL-2B-Instruct": "architecture 'qwen3_vl'",
     "Qwen3.5-27B": "architecture 'qwen3_5'",
     "Qwen3.5-35B-A3B": "architecture 'qwen3_5_moe'",
     "gemma-4-26B-A4B": "architecture 'gemma4'",
-    "gpt-oss-20b": "architecture 'gpt_oss'",  # its MXFP4 is unsupported too, but another file of it would not help
+    "gpt-oss-20b": "architecture 'gpt_oss'",
 }
 
 
@@ -84,7 +83,7 @@ FAULTS = {
     "architecture in PyTorch's files": ([configured(model_type="mamba"), in_pytorch_files], "architecture 'mamba'"),
     "no model type": ([configured(model_type=None)], "no model_type, and the class 'LlamaForCausalLM'"),
     "variant": ([configured(rope_scaling={"rope_type": "novel"})], "rope_type = 'novel' is not supported"),
-    "quantisation": ([configured(quantization_config={"quant_method": "gptq"})], "quantised with gptq"),
+    "quantisation": ([configured(quantization_config={"quant_method": "gptq", "bits": 3})], "gptq .* bits is 3"),
     "data type": ([with_tensor("model.norm.weight", np.ones(96, ml_dtypes.float8_e4m3fn))], "as 'F8_E4M3'"),
     "left-over tensor": ([with_tensor("gate", np.ones(2, np.float32)), in_shards], "'gate' has no place"),
     "no tokenizer": ([lambda files: files.pop("tokenizer.json")], "has no tokenizer"),
@@ -129,16 +128,16 @@ def split_gguf(hub, tiny_model, tmp_path):
 
 
 def retyped(data):
-    """The header of a Q8_0 matrix of the second layer says IQ2_XS instead."""
+    """The header of a Q8_0 matrix of the second layer says TQ2_0 instead."""
     name = b"blk.1.attn_v.weight"
     place = data.index(name) + len(name) + 4 + 2 * 8  # after the number of axes and their lengths
-    return data[:place] + bytes([gguf.GGMLQuantizationType.IQ2_XS]) + data[place + 1 :]
+    return data[:place] + bytes([gguf.GGMLQuantizationType.TQ2_0]) + data[place + 1 :]
 
 
 GGUF_FAULTS = {
     "architecture": (1, lambda data: data.replace(b"llama", b"mamba", 1), "architecture 'mamba'"),
     "pre-tokeniser": (1, lambda data: data.replace(b"smollm", b"newest", 1), "pre-tokeniser 'newest'"),
-    "type in the last part": (3, retyped, "'blk.1.attn_v.weight' as 'IQ2_XS'"),
+    "type in the last part": (3, retyped, "'blk.1.attn_v.weight' as 'TQ2_0'"),
     "short part": (2, lambda data: data[:-64], "00002-of-00003.gguf is damaged or incomplete"),
 }
 

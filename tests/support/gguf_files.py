@@ -8,6 +8,8 @@ import ml_dtypes  # noqa: F401 - teaches NumPy the bfloat16 of real checkpoints
 import numpy as np
 from safetensors.numpy import load_file
 
+from support.blocks import random_blocks
+
 
 def write_gguf(hf_folder, path, dtype="Q8_0", head_dtype=None, **writer_options):
     """A Llama folder with SmolLM2's kind of tokenizer as GGUF. Vectors stay F32.
@@ -31,10 +33,17 @@ def write_gguf(hf_folder, path, dtype="Q8_0", head_dtype=None, **writer_options)
             values = values.reshape(heads, 2, -1, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
         stored = "F32" if values.ndim == 1 else (head_dtype or dtype) if name == head else dtype
         kind = gguf.GGMLQuantizationType[stored]
-        data = _quantize_q6_k(values) if stored == "Q6_K" else gguf.quantize(values, kind)
+        data = _quantize_q6_k(values) if stored == "Q6_K" else _quantize(values, kind)
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), data, raw_dtype=kind)
     finish(writer)
     return Path(path)
+
+
+def _quantize(values, kind):
+    """The gguf package cannot write the types that have a codebook, so those get small random values."""
+    if not kind.name.startswith("IQ"):
+        return gguf.quantize(values, kind)
+    return random_blocks(np.random.default_rng(0), kind.name, *values.shape, spread=0.001)[0]
 
 
 def finish(writer):

@@ -6,7 +6,7 @@ from functools import cache
 
 # How the names start of the shared suites' cases that always run there. Between them they reach every kernel.
 INTERPRETED_SAMPLE = (
-    "test_gguf_blocks_keep_their_values[",
+    "test_stored_blocks_keep_their_values[",
     "test_product_equals_the_reference[3-33-45-",
     "test_outliers_are_kept_and_take_part_in_the_product[",
     "test_bias_activation_gate_and_residual[True-",

@@ -1,4 +1,4 @@
-// The primitives of vector.h for AVX2 with FMA and F16C.
+// These are the primitives of vector.h for AVX2 with FMA and F16C.
 #pragma once
 
 #include <immintrin.h>
@@ -45,6 +45,10 @@ TOKENMILL_INLINE int32_t reduce_max(Ints x) {
 
 TOKENMILL_INLINE Words look_up(const uint8_t (&table)[16], Words indices) {
   return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(indices)));
+}
+
+TOKENMILL_INLINE Words gather(const uint32_t* table, Words indices) {
+  return Words(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(indices), 4));
 }
 
 TOKENMILL_INLINE HalfWords pair_products(Words codes, Words inputs) {

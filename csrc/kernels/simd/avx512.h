@@ -1,4 +1,4 @@
-// The primitives of vector.h for AVX-512, with or without VNNI.
+// These are the primitives of vector.h for AVX-512, with or without VNNI.
 #pragma once
 
 // GCC 12 takes the deliberately undefined registers inside its own intrinsics for mistakes.
@@ -35,9 +35,13 @@ TOKENMILL_INLINE Words look_up(const uint8_t (&table)[16], Words indices) {
   return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(indices)));
 }
 
+TOKENMILL_INLINE Words gather(const uint32_t* table, Words indices) {
+  return Words(_mm512_i32gather_epi32(__m512i(indices), table, 4));
+}
+
 #ifdef __AVX512VNNI__
 #define TOKENMILL_HAS_BYTE_DOT
-// Four quads of codes with 16 inputs.
+// Multiplies four quads of codes by 16 inputs.
 TOKENMILL_INLINE Ints add_byte_dots(Ints sum, const Words* codes, const int8_t* inputs) {
   TOKENMILL_UNROLL
   for (int i = 0; i < 4; i++)

@@ -1,4 +1,5 @@
-// The primitives of vector.h for 64-bit Arm with the dot-product extension: Apple's M1, Graviton2 and all since.
+// These are the primitives of vector.h for 64-bit Arm with the dot-product extension: Apple's M1, Graviton2 and all
+// since.
 #pragma once
 
 #include <arm_neon.h>
@@ -33,6 +34,10 @@ TOKENMILL_INLINE int32_t reduce_max(Ints x) { return vmaxvq_s32(x); }
 
 TOKENMILL_INLINE Words look_up(const uint8_t (&table)[16], Words indices) {
   return Words(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(indices)));
+}
+
+TOKENMILL_INLINE Words gather(const uint32_t* table, Words indices) {
+  return Words{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
 }
 
 // SDOT takes both sides as signed, and picks a quad of inputs out of a register that holds four.

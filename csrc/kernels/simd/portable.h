@@ -1,4 +1,4 @@
-// The primitives of vector.h in plain C++, for any little-endian processor. This is also their definition.
+// These are the primitives of vector.h in plain C++, for any little-endian processor. This is also their definition.
 #pragma once
 
 #include "kernels/simd/types.h"
@@ -24,7 +24,7 @@ TOKENMILL_INLINE Words splat_quad(const int8_t* codes) { return load<uint32_t>(c
 TOKENMILL_INLINE Words load_uint16(const void* from) { return load_widened<Words, uint16_t>(from); }
 TOKENMILL_INLINE Ints load_int8(const void* from) { return load_widened<Ints, int8_t>(from); }
 
-// half_to_float, on all lanes.
+// Does what half_to_float does, on all lanes.
 TOKENMILL_INLINE Floats load_halves(const void* from) {
   const Words half = load_uint16(from), magnitude = (half & 0x7FFF) << 13;
   const Words bits = magnitude >= 0x7C00u << 13 ? magnitude | 0x7F800000u : Words(Floats(magnitude) * 0x1p112f);
@@ -54,13 +54,18 @@ TOKENMILL_INLINE Words look_up(const uint8_t (&table)[16], Words indices) {
   return load<Words>(bytes);
 }
 
-// Unsigned bytes times signed bytes, neighbours added into signed 16 bits. The caller rules out overflow.
+// Replaces each lane with its entry.
+TOKENMILL_INLINE Words gather(const uint32_t* table, Words indices) {
+  return Words{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+}
+
+// Multiplies unsigned by signed bytes, and adds neighbours into signed 16 bits. The caller rules out overflow.
 TOKENMILL_INLINE HalfWords pair_products(Words codes, Words inputs) {
   using Shorts = int16_t __attribute__((vector_size(sizeof(Words))));
   const HalfWords even = HalfWords(Shorts(HalfWords(inputs) << 8) >> 8), odd = HalfWords(Shorts(inputs) >> 8);
   return (HalfWords(codes) & 0xFF) * even + (HalfWords(codes) >> 8) * odd;
 }
-// Neighbouring signed 16-bit values added into 32 bits.
+// Adds neighbouring signed 16-bit values into 32 bits.
 TOKENMILL_INLINE Ints add_pairs(HalfWords x) { return (Ints(Words(x) << 16) >> 16) + (Ints(x) >> 16); }
 
 }  // namespace tokenmill::TOKENMILL_ISA

@@ -1,4 +1,4 @@
-// Vector types as wide as the instruction set being compiled. The compiler provides their operators.
+// These vector types are as wide as the instruction set being compiled. The compiler provides their operators.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// What the kernels are written in: the primitives of one instruction set, and what is built from them.
+// The kernels are written in the primitives of one instruction set, and in what this file builds from them.
 // A new instruction set is one more header like portable.h, and a line each here, in dispatch.cpp and in
 // CMakeLists.txt.
 #pragma once
@@ -31,7 +31,7 @@ TOKENMILL_INLINE Ints lane_numbers() {
   return load<Ints>(kIndices);
 }
 
-// The first `count` lanes of x, and `rest` in the others.
+// Keeps the first `count` lanes of x, and puts `rest` in the others.
 TOKENMILL_INLINE Floats keep_first(Floats x, int count, float rest) { return lane_numbers() < count ? x : splat(rest); }
 
 // Touches no memory beyond `count` floats.
@@ -42,7 +42,7 @@ TOKENMILL_INLINE Floats load_first(const float* from, int count, float rest) {
   return x;
 }
 
-// Within 2 ulp. Exactly 0 under -87, which masked attention scores rely on; NaN stays NaN.
+// The result is within 2 ulp. It is exactly 0 under -87, which masked attention scores rely on, and NaN stays NaN.
 TOKENMILL_INLINE Floats exp(Floats x) {
   const Floats clamped = min(splat(88.0f), max(splat(-87.0f), x));
   const Floats shifted = fma(clamped, splat(1.44269504f), splat(0x1.8p23f));  // its low bits are round(x / ln 2)
@@ -54,7 +54,7 @@ TOKENMILL_INLINE Floats exp(Floats x) {
   return x < -87.0f ? Floats{} : series * Floats((Words(shifted) + 127) << 23);
 }
 
-// cap * tanh(x / cap). Near 0 the form with exp would cancel, so the Taylor series takes over.
+// Computes cap * tanh(x / cap). Near 0 the form with exp would cancel, so the Taylor series takes over.
 TOKENMILL_INLINE Floats soft_cap(Floats x, float cap) {
   const Floats u = x * (1 / cap);
   constexpr float kSeries[] = {-17.0f / 315, 2.0f / 15, -1.0f / 3, 1.0f};
@@ -69,15 +69,15 @@ constexpr bool needs_limited_pairs(int) { return false; }
 constexpr bool needs_limited_pairs(int max_code) { return max_code * 2 * 127 > INT16_MAX; }
 #endif
 
-// What dot() takes off every code, where a byte must be signed.
+// Where a byte must be signed, Dot takes this much off every code.
 #ifdef TOKENMILL_SIGNED_CODES
 constexpr int code_offset(int max_code) { return max_code > INT8_MAX ? 128 : 0; }
 #else
 constexpr int code_offset(int) { return 0; }
 #endif
 
-// Per lane: the exact dot product of kCount quads of codes with the same columns of one token's input. It is built up
-// kDotStep quads at a time, so that several of them can advance together and share what they load.
+// Each lane gets the exact dot product of kCount quads of codes with the same columns of one token's input. It is built
+// up kDotStep quads at a time, so that several of them can advance together and share what they load.
 #ifdef TOKENMILL_HAS_BYTE_DOT
 constexpr int kDotStep = 4;
 

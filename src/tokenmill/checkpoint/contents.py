@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from tokenmill.types.tensor import StoredTensor
+from tokenmill.types.tensor import Quantization, StoredTensor
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class Checkpoint:
     sentence_files: Mapping[str, Path] = field(default_factory=dict)  # sentence-transformers', likewise
     specification: Path | None = None  # Inferflow's file, if it named the model's files and describes the network too
     named_tokens: Mapping[str, str] = field(default_factory=dict)  # such as eos_token; they overrule every file
+    quantization: Quantization | None = None  # GGUF files have none, since each of their tensors names its own type.
+    unsupported_quantization: str | None = None  # why the quantised weights cannot be read; see support.py
     # A checkpoint that was opened without its weights may have one of these two.
     weights_on_hub: bool = False  # they are yet to be downloaded
     missing_weights: str | None = None  # why they can be had neither here nor from the hub

@@ -3,9 +3,10 @@
 from typing import Any
 
 from tokenmill.checkpoint.files import FileTensor, ReadableFile, are_sizes, damaged, parse_json
+from tokenmill.quant import STORED_TYPES
 
-# Beside their weights, checkpoints hold masks and position ids, which nobody reads but which must not be refused.
 ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "I64": 8, "I32": 4, "I16": 2, "I8": 1, "U8": 1, "BOOL": 1}
+ITEM_BYTES |= {"F8_E4M3": 1, "F8_E8M0": 1}
 
 
 def read_safetensors(file: ReadableFile) -> dict[str, FileTensor]:
@@ -26,7 +27,9 @@ def _tensor(file: ReadableFile, data_start: int, name: str, entry: Any) -> FileT
         case _:
             raise damaged(file.path, f"the entry of tensor {name!r} is malformed")
     if dtype not in ITEM_BYTES:
-        return FileTensor(file, data_start + begin, tuple(shape), dtype, row_bytes=0)  # see support.py
+        # Our own types have their own sizes, so a header must not pass a tensor off as one of them.
+        dtype = f"{dtype} in safetensors" if dtype in STORED_TYPES else dtype
+        return FileTensor(file, data_start + begin, tuple(shape), dtype, row_bytes=0)  # support.py refuses it.
     tensor = FileTensor(file, data_start + begin, tuple(shape), dtype, (shape[-1] if shape else 1) * ITEM_BYTES[dtype])
     if tensor.end != data_start + end:
         raise damaged(file.path, f"tensor {name!r} has {end - begin:,} bytes, which does not fit {dtype} {shape}")

@@ -12,6 +12,7 @@ from tokenmill.checkpoint.folder import file_names, open_folder
 from tokenmill.checkpoint.hub import HubModel
 from tokenmill.checkpoint.inferflow import open_specification
 from tokenmill.checkpoint.llama2c import is_llama2c, open_llama2c
+from tokenmill.checkpoint.quantized import join_quantized_tensors
 from tokenmill.errors import ModelError
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?", re.ASCII)
@@ -25,6 +26,10 @@ def open_checkpoint(source: str, *, weights: bool = True, model_dir: Path | None
     wherever their headers can be read. `model_dir` is where the files named by an Inferflow specification lie, if not
     beside it.
     """
+    return join_quantized_tensors(_open_source(source, weights, model_dir))
+
+
+def _open_source(source: str, weights: bool, model_dir: Path | None) -> Checkpoint:
     path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path.expanduser raises for an unknown user
     if source and os.path.exists(path):  # noqa: PTH110 - Path.exists raises for overlong and unreadable names
         return _open_path(path, weights, model_dir)

@@ -111,6 +111,7 @@ def _describe(model: "ModelPlan") -> str:
         for dtype, size in model.kv_bytes_per_token_by_type.items()
     ]
     weights_table = _table(["--weights", "Bytes", "MiB", "Bits per weight"], *weights)
+    weights_table += "".join(f"\n  {sentence}" for sentence in model.weight_conversions)
     cache_tables = [_table(["--kv-cache", "Bytes per token", "MiB per user"], *cache)] if model.request_tokens else []
     return "\n\n".join([title, weights_table, *cache_tables, *([_shares(model)] if len(model.shares) > 1 else [])])
 

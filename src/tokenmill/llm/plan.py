@@ -50,6 +50,7 @@ class ModelPlan:
     weights: str
     weight_bytes: int
     weight_bytes_by_type: dict[str, int]  # a quantised file has only its own type, and F32
+    weight_conversions: list[str]  # a sentence for each quantised type that is widened or converted at load
     kv_cache: str
     kv_bytes_per_token: int
     kv_bytes_per_token_by_type: dict[str, int]
@@ -134,6 +135,7 @@ def _plan_model(blueprint: Blueprint, pool_tokens: int, spare: budget.Bytes) -> 
         weights=blueprint.precision.label,
         weight_bytes=blueprint.weight_bytes,
         weight_bytes_by_type={each.precision.label: each.weight_bytes for each in variants},
+        weight_conversions=blueprint.conversions,
         kv_cache=settings.kv_cache,
         kv_bytes_per_token=blueprint.kv_bytes_per_token,
         kv_bytes_per_token_by_type={

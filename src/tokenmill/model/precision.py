@@ -1,10 +1,13 @@
 """Chooses the data type that each matrix is held in."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 
 from tokenmill.config.settings import MATRIX_ROLES, ModelSettings
 from tokenmill.ops.graph import Experts, Graph, Linear, Norm
 from tokenmill.ops.weights import FLOAT_TYPES, Encoding, Weight
+from tokenmill.quant import CONVERTED_TYPES
+from tokenmill.types.tensor import Quantization
 
 # These types take half a bit per weight less than their budget, which pays for one more bit in half of the weights.
 _WIDER = {"Q4": "Q5", "Q3": "Q4", "Q2": "Q3"}
@@ -23,12 +26,64 @@ class Precision:
     below_threshold: int = 0  # matrices left in F16 because they are small
 
 
-def choose_precision(graph: Graph, settings: ModelSettings, default: str) -> Precision:
-    """`default` is what `auto` means for a checkpoint of floats."""
-    matrices = [weight for weight in graph.weights() if len(weight.shape) == 2]
-    if settings.weights != "F32" and any(m.tensor and m.tensor.dtype not in FLOAT_TYPES for m in matrices):
-        return _as_stored(matrices)
+def choose_precision(
+    graph: Graph, settings: ModelSettings, default: str, quantization: Quantization | None = None
+) -> Precision:
+    """`default` is what `auto` means for floats.
 
+    Quantised matrices keep their values, since rounding them again would add a second error to the first. The floats
+    beside them stay as they are in a GGUF file, whose maker chose every tensor's type. With a `quantization` they are
+    whatever the quantiser passed over, and are treated as in any checkpoint of floats.
+    """
+    matrices = [weight for weight in graph.weights() if len(weight.shape) == 2]
+    stored = _quantized_types(graph, matrices, quantization)
+    kept = {matrix: held for matrix, dtype in stored.items() if (held := _kept_type(dtype, settings.weights))}
+    if kept and not quantization:
+        kept = {matrix: matrix.stored.dtype for matrix in matrices}
+
+    rest = [matrix for matrix in matrices if matrix not in kept]
+    precision = _for_floats(graph, rest, settings, default)
+    encodings = {
+        matrix: replace(
+            Encoding(kept[matrix]) if matrix in kept else precision.encodings[matrix], stored_type=stored.get(matrix)
+        )
+        for matrix in matrices
+    }
+    labels = [_commonest(kept)] if kept else []
+    if any(matrix.role in MATRIX_ROLES for matrix in rest) or not kept:
+        labels.append(precision.label)
+    elif rest:
+        labels.append(_commonest({matrix: encodings[matrix].dtype for matrix in rest}))
+    return replace(precision, label="+".join(dict.fromkeys(labels)), encodings=encodings)
+
+
+def _quantized_types(graph: Graph, matrices: list[Weight], quantization: Quantization | None) -> dict[Weight, str]:
+    """Finds the matrices that are stored quantised, and their types. Without tensors, it goes by the config."""
+    if any(matrix.tensor for matrix in matrices if matrix.role in MATRIX_ROLES) or not quantization:
+        return {m: m.tensor.dtype for m in matrices if m.tensor and m.tensor.dtype not in FLOAT_TYPES}
+    if quantization.experts_only:
+        experts = [expert for op in graph.all_ops() if isinstance(op, Experts) for expert in op.experts]
+        matrices = [matrix for expert in experts for matrix in (expert.gate, expert.up, expert.down)]
+    return {matrix: quantization.dtype for matrix in matrices if matrix.role in MATRIX_ROLES}
+
+
+def _kept_type(stored: str, asked: str) -> str | None:
+    """Gives the type that keeps a quantised matrix's values, or None if it is to be converted as floats are."""
+    if stored == "INT4_ACT_ORDER" and asked == "auto":
+        return "F16"  # No packed type can hold it, and F16 is what GPTQ's own kernels unpack it to.
+    return None if stored in CONVERTED_TYPES or asked == "F32" else stored
+
+
+def _commonest(dtypes: dict[Weight, str]) -> str:
+    """The attention and feed-forward matrices decide, if there are any."""
+    deciding = [matrix for matrix in dtypes if matrix.role in MATRIX_ROLES] or dtypes
+    sizes: Counter[str] = Counter()
+    for matrix in deciding:
+        sizes[dtypes[matrix]] += matrix.size
+    return sizes.most_common(1)[0][0]
+
+
+def _for_floats(graph: Graph, matrices: list[Weight], settings: ModelSettings, default: str) -> Precision:
     main = default if settings.weights == "auto" else settings.weights
     dtypes = {matrix: _asked_type(matrix, main, settings) for matrix in matrices}
     quantised = [m for m in matrices if m.role in MATRIX_ROLES and dtypes[m] not in FLOAT_TYPES]
@@ -52,14 +107,6 @@ def _label(main: str, settings: ModelSettings) -> str:
     """`auto` may mix types, as in Q8+F16. A type that was asked for by name keeps its name."""
     others = settings.weight_overrides.values() if settings.weights == "auto" else ()
     return "+".join([main, *sorted({*others} - {main, "auto"})])
-
-
-def _as_stored(matrices: list[Weight]) -> Precision:
-    """Rounding a quantised file again would add a second error to the first."""
-    sizes: dict[str, int] = {}
-    for matrix in matrices:
-        sizes[matrix.stored.dtype] = sizes.get(matrix.stored.dtype, 0) + matrix.size * (matrix.role in MATRIX_ROLES)
-    return Precision(max(sizes, key=sizes.__getitem__), {m: Encoding(m.stored.dtype) for m in matrices})
 
 
 def _asked_type(matrix: Weight, main: str, settings: ModelSettings) -> str:

@@ -26,7 +26,9 @@ _VARIANT = re.compile("^(cross|expert|shared)_")  # such a matrix is quantised a
 class TensorFinder:
     """Notes every mismatch and goes on, so that `check` can list them all. With no tensors it only gives shapes."""
 
-    def __init__(self, names: TensorNames, tensors: Mapping[str, StoredTensor]) -> None:
+    def __init__(self, names: TensorNames, tensors: Mapping[str, StoredTensor], spare: tuple[str, ...] = ()) -> None:
+        """`spare` has more patterns of tensors that may be left unused, beside those of the spec."""
+        self._ignored = (*names.ignored, *spare)
         self._names, self._tensors = names, tensors
         self._stack = "decoder"
         self._unused = set(tensors)
@@ -81,14 +83,14 @@ class TensorFinder:
 
     def check(self) -> None:
         """An unused tensor is an error too: running without it would give wrong answers that read well."""
-        unused = sorted(name for name in self._unused if not any(fnmatchcase(name, p) for p in self._names.ignored))
+        unused = sorted(name for name in self._unused if not any(fnmatchcase(name, p) for p in self._ignored))
         if problems := [*self._problems, *(f"{name!r} has no place in this architecture" for name in unused)]:
             listed = "".join(f"\n  {problem}" for problem in problems[:_MAX_LISTED])
             more = f"\n  and {len(problems) - _MAX_LISTED} more" if len(problems) > _MAX_LISTED else ""
             raise ModelError(
                 f"The model's tensors do not match its configuration:{listed}{more}\n"
-                "Check that the weights and the config belong together, and that the model is not quantised "
-                "in a format other than GGUF."
+                "Check that the weights and the config belong together, and that the config of a quantised model "
+                "has its quantization_config."
             )
 
     def _spellings(self, role: str, layer: int | None, suffix: str, expert: int | None) -> list[str]:

@@ -98,6 +98,9 @@ class Picked:
         if len(self.shape) == 1:
             return self.whole.read_rows(0, 1).reshape(self.whole.shape[0], -1)[self.indices].reshape(1, -1)
         wanted = self.indices[start:stop]
+        first, end = int(wanted.min()), int(wanted.max()) + 1
+        if end - first <= 4 * len(wanted):  # One read beats thousands, where every other row is wanted.
+            return self.whole.read_rows(first, end)[wanted - first]
         runs = np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
         return np.concatenate([self.whole.read_rows(int(run[0]), int(run[-1]) + 1) for run in runs])
 

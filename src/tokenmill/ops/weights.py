@@ -35,3 +35,4 @@ class Encoding:
     dtype: str
     gain: Weight | None = None  # of the norm that feeds the matrix: errors matter more in columns with a large one
     delta_ratio: float = 0.0
+    stored_type: str | None = None  # This is the matrix's type in its file, if that is quantised.

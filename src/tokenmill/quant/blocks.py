@@ -1,6 +1,8 @@
-"""Decodes the GGUF types that have one scale for 32 values. Scales and bases are F16."""
+"""Decodes the integer types that have one scale for a whole block. In GGUF's, scales and bases are F16."""
 
-from tokenmill.quant.fields import Bytes, Codes, Parts, halves, unpack
+import numpy as np
+
+from tokenmill.quant.fields import IQ4_LEVELS, Bytes, Codes, Parts, halves, unpack
 
 
 def q8_0(blocks: Bytes) -> Parts:
@@ -30,7 +32,14 @@ def q5_1(blocks: Bytes) -> Parts:
 
 def iq4_nl(blocks: Bytes) -> Parts:
     """A block holds a scale and 16 bytes of indices into the levels."""
-    return Parts(unpack(blocks[:, 2:], 4, 16), halves(blocks, 0), nonlinear=True)
+    return Parts(unpack(blocks[:, 2:], 4, 16), halves(blocks, 0), levels=IQ4_LEVELS)
+
+
+def int4(blocks: Bytes) -> Parts:
+    """A block holds an F32 scale whose lowest 4 bits are the code for zero, and then a byte for each code."""
+    words = blocks[:, :4].view("<u4")
+    scales = (words >> 4 << 4).view(np.float32)
+    return Parts(blocks[:, 4:], scales, -scales * (words & 15).astype(np.float32))
 
 
 def _five_bit_codes(packed: Bytes) -> Codes:

@@ -8,28 +8,32 @@ from numpy.typing import NDArray
 Bytes = NDArray[np.uint8]
 Codes = NDArray[np.integer[Any]]  # uint8 too, but NumPy's annotations lose that in a shift
 Floats = NDArray[np.float32]
+Levels = tuple[int, ...]  # what each of 16 codes stands for
 
-# What the 16 codes of the IQ4 types stand for: closer together near zero, where most weights lie.
-IQ4_LEVELS = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.float32)
+# The levels of the IQ4 types are closer together near zero, where most weights lie.
+IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
 class Parts(NamedTuple):
     """Holds the fields of some blocks, each as [blocks, n]. A value is scale · (code - zero) + base.
 
-    Without factors, scales and bases are float16. With them they are small integers, one for each group of codes, to
-    be multiplied by the first factor and by minus the second.
+    There is one scale, and in some types one base, for each group of codes. If a block has factors, its scales are to
+    be multiplied by the first and its bases by minus the second.
     """
 
     codes: Codes
     scales: NDArray[Any]
     bases: NDArray[Any] | None = None
-    factors: NDArray[np.float16] | None = None
+    factors: NDArray[Any] | None = None
     zero: int = 0
-    nonlinear: bool = False  # the codes are indices into IQ4_LEVELS
+    levels: Levels = ()  # If there are any, a code is the index of the level that takes its place.
 
     def values(self) -> Floats:
         """Computes the values, as [blocks, groups, values of a group]."""
-        levels = IQ4_LEVELS[self.codes] if self.nonlinear else np.subtract(self.codes, self.zero, dtype=np.float32)
+        if self.levels:
+            levels = np.array(self.levels, np.float32)[self.codes]
+        else:
+            levels = np.subtract(self.codes, self.zero, dtype=np.float32)
         factors = np.array([[1, -1]], np.float32) if self.factors is None else self.factors.astype(np.float32)
         values: Floats = (factors[:, :1] * self.scales)[:, :, None] * levels.reshape(*self.scales.shape, -1)
         return values if self.bases is None else values - (factors[:, 1:] * self.bases)[:, :, None]

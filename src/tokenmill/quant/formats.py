@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.errors import ModelError
-from tokenmill.quant import blocks, superblocks
+from tokenmill.quant import blocks, codebook_blocks, fp4_blocks, superblocks
 from tokenmill.quant.fields import Bytes, Floats, Parts
 
 
@@ -14,6 +14,11 @@ class _Format(NamedTuple):
     block_values: int
     block_bytes: int
     decode: Callable[[Bytes], Floats | Parts]  # It takes [blocks, block_bytes].
+    file_bits: float | None = None  # This is a weight's usual size in its file, where that is not made of these blocks.
+
+
+def _float32(raw: Bytes) -> Floats:
+    return raw.view("<f4")
 
 
 def _bfloat16(raw: Bytes) -> Floats:
@@ -21,7 +26,7 @@ def _bfloat16(raw: Bytes) -> Floats:
 
 
 _FORMATS = {
-    "F32": _Format(1, 4, lambda raw: raw.view("<f4")),
+    "F32": _Format(1, 4, _float32),
     "F16": _Format(1, 2, lambda raw: raw.view("<f2").astype(np.float32)),
     "BF16": _Format(1, 2, _bfloat16),
     "Q8_0": _Format(32, 34, blocks.q8_0),
@@ -36,8 +41,27 @@ _FORMATS = {
     "Q3_K": _Format(256, 110, superblocks.q3_k),
     "Q2_K": _Format(256, 84, superblocks.q2_k),
     "IQ4_XS": _Format(256, 136, superblocks.iq4_xs),
+    "IQ3_S": _Format(256, 110, codebook_blocks.iq3_s),
+    "IQ3_XXS": _Format(256, 98, codebook_blocks.iq3_xxs),
+    "IQ2_S": _Format(256, 82, codebook_blocks.iq2_s),
+    "IQ2_XS": _Format(256, 74, codebook_blocks.iq2_xs),
+    "IQ2_XXS": _Format(256, 66, codebook_blocks.iq2_xxs),
+    "IQ1_M": _Format(256, 56, codebook_blocks.iq1_m),
+    "IQ1_S": _Format(256, 50, codebook_blocks.iq1_s),
+    "MXFP4": _Format(32, 17, fp4_blocks.mxfp4),
+    "NVFP4": _Format(64, 36, fp4_blocks.nvfp4),
+    # Files keep the codes and the scales of the remaining types in separate tensors. tokenmill.checkpoint joins them
+    # into these blocks as it reads, so that their rows and columns can be cut like those of any other type.
+    "NVFP4_SCALED": _Format(64, 40, fp4_blocks.nvfp4_scaled, file_bits=4.5),
+    "INT4_G128": _Format(128, 132, blocks.int4, file_bits=4 + 20 / 128),
+    "INT4_G32": _Format(32, 36, blocks.int4, file_bits=4 + 20 / 32),
+    "FP8": _Format(1, 4, _float32, file_bits=8),
+    "INT8": _Format(1, 4, _float32, file_bits=8),
+    "INT4_ACT_ORDER": _Format(1, 4, _float32, file_bits=4 + 20 / 128),
 }
 STORED_TYPES = tuple(_FORMATS)
+# No backend holds these types. Their rows are read as float32, and converted as those of a checkpoint of floats are.
+CONVERTED_TYPES = ("FP8", "INT8", "INT4_ACT_ORDER")
 
 
 def _format(dtype: str) -> _Format:
@@ -49,6 +73,12 @@ def _format(dtype: str) -> _Format:
 def block_values(dtype: str) -> int:
     """Gives the number of values in a block. A stored row can be cut only at multiples of it."""
     return _format(dtype).block_values
+
+
+def file_bits(dtype: str) -> float:
+    """Gives the bits that a weight takes in its file, with its share of the scales."""
+    stored = _format(dtype)
+    return stored.file_bits or 8 * stored.block_bytes / stored.block_values
 
 
 def row_bytes(dtype: str, columns: int) -> int:

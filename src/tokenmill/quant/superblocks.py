@@ -6,7 +6,7 @@ its scales, and another for its minima.
 
 import numpy as np
 
-from tokenmill.quant.fields import Bytes, Codes, Parts, halves, unpack
+from tokenmill.quant.fields import IQ4_LEVELS, Bytes, Codes, Parts, halves, unpack
 
 
 def q2_k(blocks: Bytes) -> Parts:
@@ -40,7 +40,7 @@ def q6_k(blocks: Bytes) -> Parts:
 def iq4_xs(blocks: Bytes) -> Parts:
     """A block holds the factor, 2 bytes of the scales' high bits, 4 of their low bits, and 128 of level indices."""
     scales = unpack(blocks[:, 4:8], 4, 1) | unpack(blocks[:, 2:4], 2, 1) << 4
-    return Parts(unpack(blocks[:, 8:], 4, 16), scales.view(np.int8) - 32, factors=halves(blocks, 0), nonlinear=True)
+    return Parts(unpack(blocks[:, 8:], 4, 16), scales.view(np.int8) - 32, factors=halves(blocks, 0), levels=IQ4_LEVELS)
 
 
 def _with_six_bit_groups(blocks: Bytes, codes: Codes) -> Parts:

@@ -15,9 +15,10 @@ from tokenmill.model.precision import Precision, choose_precision
 from tokenmill.model.tensors import TensorFinder
 from tokenmill.ops.backend import BLOCK_TOKENS
 from tokenmill.ops.graph import Graph
-from tokenmill.ops.weights import Encoding, Weight
+from tokenmill.ops.weights import FLOAT_TYPES, Encoding, Weight
 from tokenmill.parallel.layers import count_layers
 from tokenmill.parallel.shares import Share, divide, host_layer_counts
+from tokenmill.runner.conversions import describe_conversions
 from tokenmill.runner.devices import choose_devices
 from tokenmill.runner.footprint import Footprint, StepSize, footprint, weight_bytes
 from tokenmill.scheduler.pacing import MAX_PREFILL_TOKENS
@@ -96,6 +97,11 @@ class Blueprint:
                 )
         return None
 
+    @property
+    def conversions(self) -> list[str]:
+        """Says in a sentence each which quantised types are widened or converted as they are loaded."""
+        return describe_conversions((share.device, share.encodings) for share in self.shares)
+
     @cached_property
     def shares(self) -> tuple[Share, ...]:
         """Raises a SettingsError if the model cannot be divided among its devices."""
@@ -156,20 +162,18 @@ class Blueprint:
         return None
 
     def _precision(self, settings: ModelSettings, device: Device) -> Precision:
-        if device == REFERENCE:
-            return choose_precision(self.graph, settings, default="F32")
-        if device.is_gpu:
-            return choose_precision(self.graph, settings, default=self._sixteen_bit_type)
-        if self.task == "embed" and settings.weights == "auto":
+        default = "F32" if device == REFERENCE else self._sixteen_bit_type if device.is_gpu else "Q8"
+        if default == "Q8" and self.task == "embed" and settings.weights == "auto":
             settings = replace(settings, weight_overrides={**_EMBEDDING_OVERRIDES, **settings.weight_overrides})
-        return choose_precision(self.graph, settings, default="Q8")
+        return choose_precision(self.graph, settings, default, self.checkpoint.quantization)
 
     @property
     def _sixteen_bit_type(self) -> str:
         """F32 values may lie outside F16's range."""
         matrix = next(weight for weight in self.graph.weights() if weight.role == "query")
         config = self.checkpoint.config
-        stored = matrix.tensor.dtype if matrix.tensor else config.get("dtype") or config.get("torch_dtype")
+        floats = matrix.tensor if matrix.tensor and matrix.tensor.dtype in FLOAT_TYPES else None
+        stored = floats.dtype if floats else config.get("dtype") or config.get("torch_dtype")
         return "F16" if stored in ("F16", "float16") else "BF16"
 
 
@@ -190,7 +194,8 @@ def _draw(settings: ModelSettings, groups: DeviceGroups, *, weights: bool) -> Bl
     refuse_unsupported_storage(checkpoint)
     task = _task(checkpoint, spec)
     pipeline = read_pipeline(checkpoint) if task == "embed" else Pipeline()
-    graph = record_forward(spec, TensorFinder(spec.tensors, checkpoint.tensors), settings.max_context)
+    spare = checkpoint.quantization.spare_tensors if checkpoint.quantization else ()
+    graph = record_forward(spec, TensorFinder(spec.tensors, checkpoint.tensors, spare), settings.max_context)
     if groups[0][0].index is not None and host_layer_counts(graph, settings)[0] >= count_layers(graph):
         groups, settings = ((HOST,),), _with_host_types(settings)
     if groups[0][0].index is None:

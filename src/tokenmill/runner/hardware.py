@@ -132,9 +132,11 @@ def _report_departures(blueprint: Blueprint) -> None:
     elif precision.below_threshold:
         message = "%s: %d tensors have fewer than %d elements (tensor_quant_threshold) and stay unquantised."
         _log.info(message, name, precision.below_threshold, settings.quant_threshold)
-    elif settings.weights not in ("auto", precision.label):
+    elif settings.weights not in ("auto", *precision.label.split("+")):
         message = "%s is already quantised and keeps its %s weights; %s applies to checkpoints of floats."
         _log.warning(message, name, precision.label, settings.weights)
+    for sentence in blueprint.conversions:
+        _log.warning("%s: %s", name, sentence)
     if (settings.max_context or 0) > blueprint.max_context:
         message = "%s was trained on %d tokens, so its context is that and not %d."
         _log.warning(message, name, blueprint.max_context, settings.max_context)

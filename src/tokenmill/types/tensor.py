@@ -1,5 +1,6 @@
-"""A tensor that still lies in a file."""
+"""Describes tensors that still lie in a file."""
 
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -7,18 +8,27 @@ from numpy.typing import NDArray
 
 
 class StoredTensor(Protocol):
-    """Read in slices of rows, so that loading never holds a second copy of the model.
+    """A stored tensor is read in slices of rows, so that loading never holds a second copy of the model.
 
     A row runs along the last axis; a vector is one row.
     """
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Outermost axis first, as in NumPy."""
+        """The outermost axis comes first, as in NumPy."""
 
     @property
     def dtype(self) -> str:
-        """F32, F16, BF16, or a GGUF block type such as Q4_0."""
+        """For weights, this is one of the types in tokenmill.quant, such as BF16 or Q4_0."""
 
     def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
-        """The stored bytes, [stop - start, bytes per row]. Safe to call from several threads."""
+        """Reads the stored bytes, as [stop - start, bytes per row]. Several threads may call it at once."""
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """This is what a config.json says about its quantised weights. It sizes a model whose tensors are not at hand."""
+
+    dtype: str  # of the attention and feed-forward matrices
+    experts_only: bool = False
+    spare_tensors: tuple[str, ...] = ()  # These patterns match tensors that the quantiser adds and no model needs.

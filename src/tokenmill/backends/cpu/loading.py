@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from tokenmill import _native
 from tokenmill.backends.cpu.memory import matrix_bytes, reserve
 from tokenmill.ops.weights import FLOAT_TYPES, Encoding, Weight
 from tokenmill.quant import as_blocks, dequantize
+from tokenmill.quant.codebooks import codebook, has_codebook
 
 # Weights are read a slice at a time. Calling malloc_trim afterwards gains nothing on Skylake-SP.
 _SLICE_ELEMENTS = 1 << 20
@@ -32,8 +34,9 @@ def load_matrices(
     matrices, slices, offset = {}, [], 0
     for weight, size in sizes.items():
         rows, columns = weight.shape
+        dtype = encodings[weight].dtype
         matrices[weight] = _native.Matrix(
-            instruction_set, encodings[weight].dtype, rows, columns, memory[offset:][:size]
+            instruction_set, dtype, rows, columns, memory[offset:][:size], _codebook_words(dtype)
         )
         offset += size
         step = max(1, _SLICE_ELEMENTS // columns // _native.PANEL_ROWS) * _native.PANEL_ROWS
@@ -53,6 +56,16 @@ def load_matrices(
     with ThreadPoolExecutor(min(threads, _MAX_THREADS), "tokenmill-load") as loaders:
         list(loaders.map(load, *zip(*slices, strict=True)))
     return memory, matrices
+
+
+@cache
+def _codebook_words(dtype: str) -> NDArray[np.uint32]:
+    """Packs each entry into a word, as csrc/kernels/unpack.h reads it. The cache keeps it alive for the matrices."""
+    if not has_codebook(dtype):
+        return np.empty(0, np.uint32)
+    entries = codebook(dtype)
+    quads = entries if entries.shape[1] == 4 else entries[:, :4] | entries[:, 4:] << 4
+    return np.ascontiguousarray(quads).view(np.uint32).ravel()
 
 
 def _importance(gain: Weight | None) -> NDArray[np.float32]:

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from tokenmill.backends.cuda.kernels.common import COMPILED, ceil_div, loop, spread, tile_rows
 from tokenmill.backends.cuda.weights.matrix import Matrix
-from tokenmill.quant.fields import IQ4_LEVELS
 
 FLOAT_SPAN = 128
 # ((twins & mask | 1024) - origin) · scale + base, on both halves at once. Left alone, the compiler pairs up halves
@@ -28,19 +27,18 @@ _SCALE_TWINS = tl.constexpr("""{
     sub.rn.f16x2 levels, levels, origin;
     fma.rn.f16x2 $0, levels, scale, base;
 }""")
-_LOW_LEVELS, _HIGH_LEVELS = map(tl.constexpr, (IQ4_LEVELS + 128).astype("u1").view("<i8").tolist())
 
 
 @triton.jit
 def _section(data, cells, cell, first_word: tl.constexpr, dtype: tl.constexpr, count: tl.constexpr):
-    """`count` values for each of the given cells. A cell is one span of one row."""
+    """Loads `count` values for each of the given cells. A cell is one span of one row."""
     start = (data + cells.to(tl.int64) * first_word).to(tl.pointer_type(dtype))
     return tl.load(start + cell[:, None] * count + tl.arange(0, count)[None, :])
 
 
 @triton.jit
 def _alternate(first, second):
-    """Two of [rows, n] -> [rows, 2n], taking four columns of each in turn."""
+    """Joins two of [rows, n] into [rows, 2n], taking four columns of each in turn."""
     rows: tl.constexpr = first.shape[0]
     count: tl.constexpr = first.shape[1]
     both = tl.reshape(tl.join(first, second), (rows, count // 4, 4, 2))
@@ -49,7 +47,7 @@ def _alternate(first, second):
 
 @triton.jit
 def _plane(data, cells, cell, form: tl.constexpr, width: tl.constexpr):
-    """This plane's share of each code, as [rows, 64] twins: words with a code in each half."""
+    """Loads this plane's bits of each code as [rows, 64] twins, which are words with a code in each half."""
     below: tl.constexpr = form.bits - form.bits % (2 * width)  # the bits that wider planes hold
     words = _section(data, cells, cell, 4 * below, tl.uint32, 4 * width)
     for halving in tl.static_range(4):
@@ -61,13 +59,14 @@ def _plane(data, cells, cell, form: tl.constexpr, width: tl.constexpr):
 
 
 @triton.jit
-def _level(index):
-    return (tl.where(index < 8, _LOW_LEVELS, _HIGH_LEVELS) >> (index % 8 * 8).to(tl.int64)).to(tl.uint32) & 255
+def _level(index, form: tl.constexpr):
+    words = tl.where(index < 8, form.level_words[0], form.level_words[1])
+    return (words >> (index % 8 * 8).to(tl.int64)).to(tl.uint32) & 255
 
 
 @triton.jit
 def _levels(data, cells, cell, form: tl.constexpr):
-    """[rows, span / 2] twins. In a plain format, the bits above each code are yet to be cleared."""
+    """Gives [rows, span / 2] twins. In a plain format, the bits above each code are yet to be cleared."""
     twins = tl.full((cell.shape[0], 64), 0, tl.uint32)
     for power in tl.static_range(4):
         if form.bits & (1 << power):
@@ -75,8 +74,8 @@ def _levels(data, cells, cell, form: tl.constexpr):
     if form.paired:
         second = twins * 187 >> 11 & 0xF000F  # a division by 11, exact up to 120
         twins = _alternate(twins - 11 * second, second)
-    if form.nonlinear:
-        twins = _level(twins & 15) | _level(twins >> 16) << 16
+    if form.has_levels:
+        twins = _level(twins & 15, form) | _level(twins >> 16, form) << 16
     return twins
 
 
@@ -88,7 +87,7 @@ def _halves(twins):
 
 @triton.jit
 def _scale(twins, scales, bases, form: tl.constexpr):
-    """The weights, in the type of the scales."""
+    """Computes the weights, in the type of the scales."""
     mask = tl.full(twins.shape, (form.max_code if form.is_plain else 255) * 0x10001, tl.uint32)
     if COMPILED and scales.dtype == tl.float16:
         origin = tl.full(twins.shape, 1024 + form.zero, tl.float16)
@@ -112,17 +111,34 @@ def _compact_scaling(fields, max_code: tl.constexpr, dtype: tl.constexpr):
 
 
 @triton.jit
+def _group_values(data, cells, cell, first_word: tl.constexpr, form: tl.constexpr, dtype: tl.constexpr):
+    """Loads a section that has a number for each group, which are the scales or the bases."""
+    if form.scale_type == "BF16":
+        values = _section(data, cells, cell, first_word, tl.uint16, form.groups).to(tl.uint32) << 16
+        values = values.to(tl.float32, bitcast=True)
+    elif form.scale_type == "F32":
+        values = _section(data, cells, cell, first_word, tl.float32, form.groups)
+    elif form.scale_type == "I8":
+        values = _section(data, cells, cell, first_word, tl.int8, form.groups)
+    else:
+        values = _section(data, cells, cell, first_word, tl.float16, form.groups)
+    return values.to(dtype)
+
+
+@triton.jit
 def _scaling(data, cells, cell, form: tl.constexpr, dtype: tl.constexpr):
-    """Each group's scale and base."""
-    stored: tl.constexpr = tl.uint16 if form.compact else tl.int8 if form.has_factors else tl.float16
-    fields = _section(data, cells, cell, form.code_words, stored, form.groups)
+    """Gives each group's scale and base."""
     if form.compact:
+        fields = _section(data, cells, cell, form.code_words, tl.uint16, form.groups)
         scales, bases = _compact_scaling(fields, form.max_code, dtype)
     else:
-        scales, bases = fields.to(dtype), tl.full(fields.shape, 0, dtype)
+        scales = _group_values(data, cells, cell, form.code_words, form, dtype)
+        bases = tl.full(scales.shape, 0, dtype)
         if form.has_bases:
-            bases = _section(data, cells, cell, form.code_words + form.scale_words, stored, form.groups).to(dtype)
-        if form.has_factors:
+            bases = _group_values(data, cells, cell, form.code_words + form.scale_words, form, dtype)
+        if form.factor_type == "F32":  # Such a factor alone may be too small for F16.
+            scales = (scales * _section(data, cells, cell, form.words - 1, tl.float32, 1)).to(dtype)
+        elif form.factor_type == "F16":
             factors = _section(data, cells, cell, form.words - 1, tl.uint32, 1)
             scales *= factors.to(tl.uint16).to(tl.float16, bitcast=True).to(dtype)
             if form.has_bases:
@@ -132,7 +148,7 @@ def _scaling(data, cells, cell, form: tl.constexpr, dtype: tl.constexpr):
 
 @triton.jit
 def load_span(data, height, width, rows, index, form: tl.constexpr, span: tl.constexpr, dtype: tl.constexpr):
-    """[rows, span] of a matrix of any type. Columns past its width are finite, and no more."""
+    """Loads [rows, span] of a matrix of any type. Columns past its width hold arbitrary finite values."""
     if form is None:
         columns = index * span + tl.arange(0, span)[None, :]
         weights = tl.load(data + rows.to(tl.int64)[:, None] * width + columns, columns < width, other=0.0).to(dtype)
@@ -145,7 +161,7 @@ def load_span(data, height, width, rows, index, form: tl.constexpr, span: tl.con
 
 @triton.jit
 def load_delta(deltas, places, ends):
-    """The column and the value of the entries at these places; zeros at or past their ends."""
+    """Gives the column and the value of the entries at these places, and zeros at or past their ends."""
     entries = tl.load(deltas + places, places < ends, other=0)
     return entries >> 16 & 0xFFFF, entries.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
 

@@ -9,7 +9,13 @@ Within a plane of w bits, code 8q + 2t + h lies in word 4 · (q // n) + t, at bi
 A thread of a tensor-core product needs just the codes of one t, and one shift and mask gives it two of them.
 """
 
+import struct
 from dataclasses import dataclass
+from typing import Literal
+
+from tokenmill.quant.codebook_blocks import IQ1_LEVELS, IQ2_LEVELS, IQ3_S_LEVELS, IQ3_XXS_LEVELS
+from tokenmill.quant.fields import IQ4_LEVELS, Levels
+from tokenmill.quant.fp4_blocks import FP4_LEVELS
 
 SPAN_CODES = 128
 PAIR_LEVELS = 11
@@ -22,10 +28,12 @@ class Format:
     bits: int
     zero: int = 0
     has_bases: bool = False
-    has_factors: bool = False  # scales and bases are int8, under two F16 factors, as in quant.fields.Parts
+    scale_type: Literal["I8", "F16", "BF16", "F32"] = "F16"  # of the bases too
+    # A span may have two F16 factors or one F32 factor, which apply as in quant.fields.Parts.
+    factor_type: Literal["F16", "F32"] | None = None
     compact: bool = False  # a scale's 16 bits also hold the base, as in csrc/weights/format.h
     paired: bool = False  # code 8q + i holds column 16q + i, plus 11 times column 16q + 8 + i
-    nonlinear: bool = False  # codes are indices into IQ4_LEVELS
+    levels: Levels = ()  # If there are any, a code is the index of a level, to which `zero` is added.
     group: int = 32  # columns that share a scale
 
     @property
@@ -44,7 +52,17 @@ class Format:
     @property
     def is_plain(self) -> bool:
         """Tells whether a single plane holds the levels themselves."""
-        return self.bits in (2, 4, 8) and not self.nonlinear
+        return self.bits in (2, 4, 8) and not self.levels
+
+    @property
+    def has_levels(self) -> bool:
+        return bool(self.levels)
+
+    @property
+    def level_words(self) -> tuple[int, int]:
+        """Packs the levels, a byte each, into the two 64-bit constants that a kernel looks them up in."""
+        low, high = struct.unpack("<2q", bytes(level + self.zero for level in self.levels))
+        return low, high
 
     @property
     def code_words(self) -> int:
@@ -53,18 +71,18 @@ class Format:
 
     @property
     def scale_words(self) -> int:
-        return self.groups // (4 if self.has_factors else 2)
+        return self.groups // {"I8": 4, "F16": 2, "BF16": 2, "F32": 1}[self.scale_type]
 
     @property
     def words(self) -> int:
-        return self.code_words + self.scale_words * (1 + self.has_bases) + self.has_factors
+        return self.code_words + self.scale_words * (1 + self.has_bases) + bool(self.factor_type)
 
     def spans(self, columns: int) -> int:
         return -(-columns // self.span)
 
 
 FORMATS = {
-    # Ours, made from floats at load.
+    # These are ours, made from floats at load.
     "Q8": Format(8, zero=128),
     "Q6": Format(6, compact=True),
     "Q5": Format(5, compact=True),
@@ -72,17 +90,30 @@ FORMATS = {
     "Q3H": Format(7, compact=True, paired=True),
     "Q3": Format(3, compact=True),
     "Q2": Format(2, compact=True),
-    # GGUF's, rearranged with every value kept.
+    # The rest are the types that files store, rearranged with every value kept.
     "Q8_0": Format(8, zero=128),
     "Q5_0": Format(5, zero=16),
     "Q4_0": Format(4, zero=8),
     "Q5_1": Format(5, has_bases=True),
     "Q4_1": Format(4, has_bases=True),
-    "Q6_K": Format(6, zero=32, has_factors=True, group=16),
-    "Q5_K": Format(5, has_bases=True, has_factors=True),
-    "Q4_K": Format(4, has_bases=True, has_factors=True),
-    "Q3_K": Format(3, zero=4, has_factors=True, group=16),
-    "Q2_K": Format(2, has_bases=True, has_factors=True, group=16),
-    "IQ4_NL": Format(4, zero=128, nonlinear=True),
-    "IQ4_XS": Format(4, zero=128, nonlinear=True, has_factors=True),
+    "Q6_K": Format(6, zero=32, scale_type="I8", factor_type="F16", group=16),
+    "Q5_K": Format(5, has_bases=True, scale_type="I8", factor_type="F16"),
+    "Q4_K": Format(4, has_bases=True, scale_type="I8", factor_type="F16"),
+    "Q3_K": Format(3, zero=4, scale_type="I8", factor_type="F16", group=16),
+    "Q2_K": Format(2, has_bases=True, scale_type="I8", factor_type="F16", group=16),
+    "IQ4_NL": Format(4, zero=128, levels=IQ4_LEVELS),
+    "IQ4_XS": Format(4, zero=128, levels=IQ4_LEVELS, scale_type="I8", factor_type="F16"),
+    "MXFP4": Format(4, zero=128, levels=FP4_LEVELS, scale_type="BF16"),
+    "NVFP4": Format(4, zero=128, levels=FP4_LEVELS, group=16),
+    "NVFP4_SCALED": Format(4, zero=128, levels=FP4_LEVELS, factor_type="F32", group=16),
+    "INT4_G128": Format(4, has_bases=True, scale_type="F32", group=128),
+    "INT4_G32": Format(4, has_bases=True, scale_type="F32"),
+    # The kernels have no codebooks, so these types are widened to a 4-bit code for each weight.
+    "IQ3_S": Format(4, zero=128, levels=IQ3_S_LEVELS, factor_type="F32"),
+    "IQ3_XXS": Format(4, zero=128, levels=IQ3_XXS_LEVELS, factor_type="F32"),
+    "IQ2_S": Format(4, zero=128, levels=IQ2_LEVELS, factor_type="F32", group=16),
+    "IQ2_XS": Format(4, zero=128, levels=IQ2_LEVELS, factor_type="F32", group=16),
+    "IQ2_XXS": Format(4, zero=128, levels=IQ2_LEVELS, factor_type="F32"),
+    "IQ1_M": Format(4, zero=128, levels=IQ1_LEVELS, factor_type="F32", group=16),
+    "IQ1_S": Format(4, zero=128, levels=IQ1_LEVELS, factor_type="F32"),
 }

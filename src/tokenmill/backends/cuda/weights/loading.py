@@ -15,7 +15,7 @@ from tokenmill.backends.cuda.weights.formats import FORMATS
 from tokenmill.backends.cuda.weights.matrix import FLOAT_DTYPES, Matrix
 from tokenmill.backends.cuda.weights.quantize import PANEL_ROWS, find_outliers, quantize
 from tokenmill.ops.weights import FLOAT_TYPES, Encoding, Weight
-from tokenmill.quant import dequantize, take_apart
+from tokenmill.quant import block_values, dequantize, take_apart
 
 _SLICE_ELEMENTS = 1 << 24  # enough that the quantiser's many small launches keep a GPU busy
 _READERS = 4
@@ -116,7 +116,20 @@ def _read(weight: Weight, dtype: str, start: int, stop: int) -> tuple[Weight, Ar
     raw, stored_type = weight.stored.read_rows(start, stop), weight.stored.dtype
     if not _is_repacked(weight, dtype):
         return weight, [raw if stored_type in FLOAT_TYPES else dequantize(raw, stored_type)]
-    parts = take_apart(raw, dtype)
-    factors = None if parts.factors is None else parts.factors[:, [0, -1, 0, -1]]  # a block is two spans
-    fields = (parts.codes, parts.scales, parts.bases, factors)
-    return weight, [field.reshape(len(raw), -1) for field in fields if field is not None]
+    return weight, [field.reshape(len(raw), -1) for field in _fields(raw, dtype) if field is not None]
+
+
+def _fields(raw: NDArray[np.uint8], dtype: str) -> list[NDArray[Any] | None]:
+    """Gives the codes, scales, bases and factors of stored rows, in the types that their format holds them in."""
+    parts, form = take_apart(raw, dtype), FORMATS[dtype]
+    scales, factors = parts.scales, parts.factors
+    if form.scale_type == "BF16":  # They are powers of two, so the high half of a float32 is all of it.
+        scales = scales.view(np.int16)[:, 1::2].copy()
+    if factors is not None and form.factor_type == "F16":
+        factors = factors[:, [0, -1, 0, -1]]  # A block is two spans.
+    elif factors is not None:
+        # A span takes the factor of the block that it begins in. Blocks that are shorter than a span all have the same.
+        columns = parts.codes.size // len(raw)
+        factors = factors.reshape(len(raw), -1)[:, np.arange(0, columns, form.span) // block_values(dtype)]
+        factors = factors.astype(np.float32)
+    return [parts.codes, scales, parts.bases, factors]

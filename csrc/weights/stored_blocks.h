@@ -1,4 +1,5 @@
-// Takes GGUF's blocks apart into codes and scales, without changing a value.
+// Takes stored blocks apart into codes and scales, without changing a value. tokenmill.quant describes each type's
+// bytes, and its decoders are the reference for these.
 #pragma once
 
 #include <string_view>
@@ -7,7 +8,7 @@
 
 namespace tokenmill {
 
-// 32 columns of one row. The fields are those that the type's entry in kFormats describes.
+// This is one row of a LooseBlock. The fields are those that the type's entry in kFormats describes.
 struct RowBlock {
   uint8_t codes[kBlockColumns];
   uint16_t fields[4];

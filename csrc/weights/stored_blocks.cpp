@@ -1,0 +1,216 @@
+#include "weights/stored_blocks.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <utility>
+
+namespace tokenmill {
+namespace {
+
+uint16_t read_u16(const uint8_t* bytes) { return bytes[0] | bytes[1] << 8; }
+uint32_t read_u32(const uint8_t* bytes) { return read_u16(bytes) | uint32_t{read_u16(bytes + 2)} << 16; }
+
+// The low halves of 16 bytes are columns 0 to 15, and the high halves 16 to 31.
+void read_nibbles(const uint8_t* __restrict bytes, RowBlock& out) {
+  for (int i = 0; i < 16; i++) {
+    out.codes[i] = bytes[i] & 15;
+    out.codes[i + 16] = bytes[i] >> 4;
+  }
+}
+
+// Takes a byte for each column, and adds `width` bits from bit `from` of it to the code, at bit `to`.
+void add_bits(const uint8_t* __restrict bytes, int from, int width, int to, RowBlock& out) {
+  for (int i = 0; i < kBlockColumns; i++) out.codes[i] |= (bytes[i] >> from & ((1 << width) - 1)) << to;
+}
+
+void read_q8_0(const uint8_t* __restrict stored, int, RowBlock& out) {
+  out.fields[0] = read_u16(stored);
+  for (int i = 0; i < kBlockColumns; i++) out.codes[i] = stored[2 + i] ^ 0x80;
+}
+
+template <bool kBase, bool kFifthBit>
+void read_small_block(const uint8_t* stored, int, RowBlock& out) {
+  out.fields[0] = read_u16(stored);
+  if (kBase) out.fields[1] = read_u16(stored + 2);
+  const uint8_t* rest = stored + (kBase ? 4 : 2);
+  read_nibbles(rest + (kFifthBit ? 4 : 0), out);
+  if (kFifthBit)
+    for (int i = 0; i < kBlockColumns; i++) out.codes[i] |= (rest[i / 8] >> i % 8 & 1) << 4;
+}
+
+void read_q2_k(const uint8_t* stored, int part, RowBlock& out) {
+  add_bits(stored + 16 + part / 4 * 32, part % 4 * 2, 2, 0, out);
+  for (int group = 0; group < 2; group++) {
+    out.fields[group] = stored[2 * part + group] & 15;
+    out.fields[2 + group] = stored[2 * part + group] >> 4;
+  }
+  std::memcpy(out.header, stored + 80, 4);
+}
+
+void read_q3_k(const uint8_t* stored, int part, RowBlock& out) {
+  add_bits(stored + 32 + part / 4 * 32, part % 4 * 2, 2, 0, out);
+  add_bits(stored, part, 1, 2, out);
+  const uint8_t* scales = stored + 96;
+  for (int group = 0; group < 2; group++) {
+    const int i = 2 * part + group;
+    out.fields[group] = ((scales[i % 8] >> i / 8 * 4 & 15) | (scales[8 + i % 4] >> i / 4 * 2 & 3) << 4) - 32;
+  }
+  out.header[0] = read_u16(stored + 108);
+}
+
+template <bool kFifthBit>
+void read_q4_k(const uint8_t* stored, int part, RowBlock& out) {
+  std::memcpy(out.header, stored, 4);
+  const uint8_t* packed = stored + 4 + part % 4;
+  out.fields[0] = part < 4 ? packed[0] & 63 : (packed[8] & 15) | packed[0] >> 6 << 4;
+  out.fields[1] = part < 4 ? packed[4] & 63 : packed[8] >> 4 | packed[4] >> 6 << 4;
+  add_bits(stored + (kFifthBit ? 48 : 16) + part / 2 * 32, part % 2 * 4, 4, 0, out);
+  if (kFifthBit) add_bits(stored + 16, part, 1, 4, out);
+}
+
+void read_q6_k(const uint8_t* stored, int part, RowBlock& out) {
+  add_bits(stored + part / 4 * 64 + part % 2 * 32, part % 4 / 2 * 4, 4, 0, out);
+  add_bits(stored + 128 + part / 4 * 32, part % 4 * 2, 2, 4, out);
+  for (int group = 0; group < 2; group++) out.fields[group] = stored[192 + 2 * part + group];
+  out.header[0] = read_u16(stored + 208);
+}
+
+void read_iq4_xs(const uint8_t* stored, int part, RowBlock& out) {
+  out.header[0] = read_u16(stored);
+  out.fields[0] = ((stored[4 + part / 2] >> part % 2 * 4 & 15) | (read_u16(stored + 2) >> part * 2 & 3) << 4) - 32;
+  read_nibbles(stored + 8 + part * 16, out);
+}
+
+// Gives eight columns their signs and their codebook entry. An entry of four columns needs a `second` index.
+void set_entries(int octet, uint32_t signs, uint32_t first, uint32_t second, RowBlock& out) {
+  const uint32_t quads[] = {first | (signs & 15) << 16, second | signs >> 4 << 16};
+  std::memcpy(out.codes + 8 * octet, quads, sizeof quads);
+}
+
+// Where only seven signs are stored, the eighth makes the number of negative ones even.
+uint32_t with_parity(uint32_t signs) { return (signs & 127) | (std::popcount(signs & 127) & 1) << 7; }
+
+void read_iq3_s(const uint8_t* stored, int part, RowBlock& out) {
+  out.header[0] = read_u16(stored);
+  out.fields[0] = stored[106 + part / 2] >> part % 2 * 4 & 15;
+  const auto index = [&](int i) { return stored[2 + 8 * part + i] | (stored[66 + part] >> i & 1) << 8; };
+  for (int i = 0; i < 4; i++) set_entries(i, stored[74 + 4 * part + i], index(2 * i), index(2 * i + 1), out);
+}
+
+void read_iq3_xxs(const uint8_t* stored, int part, RowBlock& out) {
+  const uint8_t* indices = stored + 2 + 8 * part;
+  const uint32_t word = read_u32(stored + 66 + 4 * part);
+  out.header[0] = read_u16(stored);
+  out.fields[0] = word >> 28;
+  for (int i = 0; i < 4; i++) set_entries(i, with_parity(word >> 7 * i), indices[2 * i], indices[2 * i + 1], out);
+}
+
+void read_iq2_s(const uint8_t* stored, int part, RowBlock& out) {
+  out.header[0] = read_u16(stored);
+  out.fields[0] = stored[74 + part];
+  for (int i = 0; i < 4; i++) {
+    const uint32_t index = stored[2 + 4 * part + i] | (stored[66 + part] >> 2 * i & 3) << 8;
+    set_entries(i, stored[34 + 4 * part + i], index, 0, out);
+  }
+}
+
+void read_iq2_xs(const uint8_t* stored, int part, RowBlock& out) {
+  out.header[0] = read_u16(stored);
+  out.fields[0] = stored[66 + part];
+  for (int i = 0; i < 4; i++) {
+    const uint32_t both = read_u16(stored + 2 + 8 * part + 2 * i);
+    set_entries(i, with_parity(both >> 9), both & 511, 0, out);
+  }
+}
+
+void read_iq2_xxs(const uint8_t* stored, int part, RowBlock& out) {
+  const uint8_t* indices = stored + 2 + 8 * part;
+  const uint32_t word = read_u32(indices + 4);
+  out.header[0] = read_u16(stored);
+  out.fields[0] = word >> 28;
+  for (int i = 0; i < 4; i++) set_entries(i, with_parity(word >> 7 * i), indices[i], 0, out);
+}
+
+void read_iq1_m(const uint8_t* stored, int part, RowBlock& out) {
+  for (int i = 0; i < 4; i++) out.header[0] |= stored[49 + 2 * i] >> 4 << 4 * i;
+  const uint32_t scales = read_u16(stored + 48 + part / 2 * 2) >> part % 2 * 6;
+  out.fields[0] = (scales & 7) | (scales >> 3 & 7) << 4;
+  const uint32_t high = read_u16(stored + 32 + 2 * part);
+  for (int i = 0; i < 4; i++) set_entries(i, 0, stored[4 * part + i] | (high >> 4 * i & 15) << 8, 0, out);
+}
+
+// IQ1_S is held as IQ1_M is, so both groups get the one scale, and each index the one bit that shifts its levels.
+void read_iq1_s(const uint8_t* stored, int part, RowBlock& out) {
+  const uint32_t word = read_u16(stored + 34 + 2 * part);
+  out.header[0] = read_u16(stored);
+  out.fields[0] = (word >> 12 & 7) * 0x11;
+  for (int i = 0; i < 4; i++)
+    set_entries(i, 0, stored[2 + 4 * part + i] | (word >> 3 * i & 7) << 8 | word >> 15 << 11, 0, out);
+}
+
+// The levels are twice FP4's values, so the scale is halved. The two smallest scales would then be subnormal, which
+// makes a processor crawl, and they are common because they mark blocks of zeros. They become 0.
+void read_mxfp4(const uint8_t* stored, int, RowBlock& out) {
+  out.fields[0] = std::max(stored[0] - 1, 0);
+  read_nibbles(stored + 1, out);
+}
+
+// The factor is halved because the levels are twice FP4's values.
+template <bool kHasFactor>
+void read_nvfp4(const uint8_t* stored, int part, RowBlock& out) {
+  const float factor = 0.5f * (kHasFactor ? std::bit_cast<float>(read_u32(stored)) : 1.0f);
+  std::memcpy(out.header, &factor, sizeof factor);
+  const uint8_t* block = stored + (kHasFactor ? 4 : 0);
+  for (int group = 0; group < 2; group++) {
+    const uint8_t scale = block[2 * part + group];
+    out.fields[group] = scale == 0x7F ? 0 : scale & 0x7F;  // GGML reads E4M3's NaN as 0
+    for (int i = 0; i < 8; i++) {
+      const uint8_t pair = block[4 + 16 * part + 8 * group + i];
+      out.codes[16 * group + i] = pair & 15;
+      out.codes[16 * group + 8 + i] = pair >> 4;
+    }
+  }
+}
+
+void read_int4(const uint8_t* stored, int part, RowBlock& out) {
+  std::memcpy(out.header, stored, 4);
+  std::memcpy(out.codes, stored + 4 + part * kBlockColumns, kBlockColumns);
+}
+
+constexpr std::pair<std::string_view, BlockReader> kReaders[] = {
+    {"Q8_0", read_q8_0},
+    {"Q5_0", read_small_block<false, true>},
+    {"Q4_0", read_small_block<false, false>},
+    {"Q5_1", read_small_block<true, true>},
+    {"Q4_1", read_small_block<true, false>},
+    {"Q6_K", read_q6_k},
+    {"Q5_K", read_q4_k<true>},
+    {"Q4_K", read_q4_k<false>},
+    {"Q3_K", read_q3_k},
+    {"Q2_K", read_q2_k},
+    {"IQ4_NL", read_small_block<false, false>},
+    {"IQ4_XS", read_iq4_xs},
+    {"IQ3_S", read_iq3_s},
+    {"IQ3_XXS", read_iq3_xxs},
+    {"IQ2_S", read_iq2_s},
+    {"IQ2_XS", read_iq2_xs},
+    {"IQ2_XXS", read_iq2_xxs},
+    {"IQ1_M", read_iq1_m},
+    {"IQ1_S", read_iq1_s},
+    {"MXFP4", read_mxfp4},
+    {"NVFP4", read_nvfp4<false>},
+    {"NVFP4_SCALED", read_nvfp4<true>},
+    {"INT4_G128", read_int4},
+    {"INT4_G32", read_int4},
+};
+
+}  // namespace
+
+BlockReader find_block_reader(std::string_view name) {
+  for (const auto& [type, reader] : kReaders)
+    if (type == name) return reader;
+  return nullptr;
+}
+
+}  // namespace tokenmill
