@@ -16,6 +16,7 @@ from pathlib import Path
 from tokenmill.config.settings import ServerSettings
 from tokenmill.errors import SettingsError
 from tokenmill.telemetry.documents import Document
+from tokenmill.wording import escaped
 
 MAX_WAITING_LINES = 10_000
 
@@ -55,7 +56,7 @@ class TextFormatter(logging.Formatter):
         lines = [" ".join([_timestamp(record), record.levelname, record.getMessage(), *pairs])]
         if record.exc_info:
             lines += [f"    {line}" for line in self.formatException(record.exc_info).split("\n")]
-        return "\n".join(map(_printable, lines))
+        return "\n".join(map(escaped, lines))
 
 
 class JsonFormatter(logging.Formatter):
@@ -207,10 +208,3 @@ def _quoted(value: object) -> str:
     if isinstance(value, str) and _NEEDS_NO_QUOTES.fullmatch(value):
         return value
     return json.dumps(round(value, 3) if isinstance(value, float) else value, ensure_ascii=False)
-
-
-def _printable(text: str) -> str:
-    """Escapes whatever could start a new line or drive a terminal."""
-    if text.isprintable():
-        return text
-    return "".join(character if character.isprintable() else json.dumps(character)[1:-1] for character in text)

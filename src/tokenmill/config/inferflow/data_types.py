@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from functools import partial
 
-from tokenmill.config.inferflow.problems import quoted
 from tokenmill.config.inferflow.values import Values
 from tokenmill.config.settings import KV_CACHE_TYPES, WEIGHT_TYPES
+from tokenmill.errors import quoted
 
 TENSOR_ROLES = {
     "attn_wq": "query",

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tokenmill.config.encodings import BYTE_ORDER_MARK, decode_text, with_unix_line_ends
-from tokenmill.config.inferflow.problems import Place, Problems, quoted
-from tokenmill.errors import SettingsError
+from tokenmill.config.inferflow.problems import Place, Problems
+from tokenmill.errors import SettingsError, quoted
 
 MAX_FILE_BYTES = 4 * 2**20
 

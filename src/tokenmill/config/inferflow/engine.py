@@ -7,11 +7,12 @@ from pathlib import Path
 from tokenmill.config.inferflow.environment import Environment
 from tokenmill.config.inferflow.model import read_model
 from tokenmill.config.inferflow.placement import Placement, place, read_placement, why_no_gpu
-from tokenmill.config.inferflow.problems import quoted, suggestion
+from tokenmill.config.inferflow.problems import suggestion
 from tokenmill.config.inferflow.templates import read_named_templates
 from tokenmill.config.inferflow.values import Document, Values
 from tokenmill.config.machine import usable_cores
 from tokenmill.config.settings import Settings
+from tokenmill.errors import quoted
 
 MAX_MODELS = 256
 

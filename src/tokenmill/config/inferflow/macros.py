@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping
 
 from tokenmill.config.inferflow.dialect import Entry, IniFile, Section
-from tokenmill.config.inferflow.problems import MAX_REPORTED, Place, Problems, quoted, suggestion
+from tokenmill.config.inferflow.problems import MAX_REPORTED, Place, Problems, suggestion
+from tokenmill.errors import quoted
 
 MAX_DEPTH = 50
 # This limits a whole file, because thirty macros that each double the one before would fill the memory.

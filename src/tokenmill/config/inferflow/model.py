@@ -7,10 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from tokenmill.config.inferflow.data_types import read_data_types
-from tokenmill.config.inferflow.problems import MAX_REPORTED, quoted, suggestion
+from tokenmill.config.inferflow.problems import MAX_REPORTED, suggestion
 from tokenmill.config.inferflow.templates import read_decoder_template
 from tokenmill.config.inferflow.values import Values
 from tokenmill.config.settings import MAX_DELTA_RATIO, ModelSettings
+from tokenmill.errors import quoted
 from tokenmill.types.strategy import Strategy
 
 _DOCUMENTED_DELTA_RATIO = 0.01

@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from tokenmill.config.devices import HOST, format_groups, parse_devices, read_groups
 from tokenmill.config.gpus import find_gpus
 from tokenmill.config.inferflow.data_types import DataTypes, read_data_types
-from tokenmill.config.inferflow.problems import quoted
 from tokenmill.config.inferflow.values import Values
 from tokenmill.config.settings import ModelSettings
-from tokenmill.errors import SettingsError
+from tokenmill.errors import SettingsError, quoted
 
 _MAX_LAYERS = 1_000_000
 

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tokenmill.errors import SettingsError
+from tokenmill.wording import escaped
 
 MAX_REPORTED = 50
-_MAX_QUOTED = 80
+_MAX_COMPARED_CHARS = 80  # Finding the nearest choice is slow for a long word.
 
 
 class Place(NamedTuple):
@@ -44,20 +45,12 @@ class Problems:
         return warnings
 
 
-def quoted(text: str) -> str:
-    return repr(text if len(text) <= _MAX_QUOTED else f"{text[:_MAX_QUOTED]}...")
-
-
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """Returns a sentence to append that names the nearest choice, or nothing if none is near."""
-    nearest = difflib.get_close_matches(word[:_MAX_QUOTED], choices, n=1, cutoff=0.7)
+    nearest = difflib.get_close_matches(word[:_MAX_COMPARED_CHARS], choices, n=1, cutoff=0.7)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def _lines(problems: set[tuple[Place, str]]) -> list[str]:
-    lines = [_printable(f"{place}: {message}") for place, message in sorted(problems)[:MAX_REPORTED]]
+    lines = [escaped(f"{place}: {message}") for place, message in sorted(problems)[:MAX_REPORTED]]
     return [*lines, f"... and {len(problems) - MAX_REPORTED} more."] if len(problems) > MAX_REPORTED else lines
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

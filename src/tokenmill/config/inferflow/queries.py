@@ -2,8 +2,9 @@
 
 import json
 
-from tokenmill.config.inferflow.problems import quoted, suggestion
+from tokenmill.config.inferflow.problems import suggestion
 from tokenmill.config.inferflow.values import Document
+from tokenmill.errors import quoted
 from tokenmill.types.query import Query
 
 _ESCAPES = {r"{\n}": "\n", r"{\r}": "\r", r"{\t}": "\t"}

@@ -2,8 +2,9 @@
 
 import re
 
-from tokenmill.config.inferflow.problems import quoted, suggestion
+from tokenmill.config.inferflow.problems import suggestion
 from tokenmill.config.inferflow.values import Document, Values
+from tokenmill.errors import quoted
 
 _SECTION_PREFIX = "prompt_template."
 _QUERY = re.compile(r"\{_?(query|question)\}")

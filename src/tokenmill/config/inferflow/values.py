@@ -9,7 +9,8 @@ from typing import TypeVar
 
 from tokenmill.config.inferflow.dialect import IniFile, Section
 from tokenmill.config.inferflow.macros import MacroError, Macros
-from tokenmill.config.inferflow.problems import Place, Problems, quoted
+from tokenmill.config.inferflow.problems import Place, Problems
+from tokenmill.errors import quoted
 
 T = TypeVar("T")
 
