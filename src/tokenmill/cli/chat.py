@@ -63,8 +63,10 @@ def chat(
                     conversation.reply_to(line)
                 except RequestError as error:
                     output.note(f"Error: {error}")
-            elif line and not conversation.reply_to(line).finish_reason:
-                raise KeyboardInterrupt
+            elif line:
+                answer = conversation.reply_to(line)
+                if not answer.finish_reason:  # With piped input, Ctrl-C ends the whole command.
+                    raise KeyboardInterrupt
 
 
 class _Conversation:

@@ -31,7 +31,7 @@ from tokenmill.types.timeline import now
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 
-_MAX_QUEUE = 1_000_000  # a program's own list of prompts is not an overload
+_MAX_QUEUE = 1_000_000  # A program's own list of prompts is not an overload.
 
 
 class LLM:
@@ -109,21 +109,21 @@ class LLM:
         return self._chat_request(messages, options).completions()[0]
 
     def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Iterator[str]:
-        """Like `generate` for one prompt, giving the text piece by piece. Leaving the loop stops the work."""
+        """Do as `generate` does for one prompt, but give the text piece by piece. Leaving the loop stops the work."""
         yield from _pieces(self._text_request([prompt], options))
 
     def stream_chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Iterator[str]:
-        """Like `chat`, giving the text piece by piece. Reasoning and tool calls are left out."""
+        """Do as `chat` does, but give the text piece by piece. Reasoning and tool calls are left out."""
         yield from _pieces(self._chat_request(messages, options))
 
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """The ids that `generate` makes of a text."""
+        """Give the token ids that `generate` makes of a text."""
         if not isinstance(text, str):
             raise InvalidRequestError("tokenize takes a string.", param="text")
         return self._model.tokenizer.encode(text, add_special=add_special_tokens)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
-        """Their text, with special tokens spelt out."""
+        """Give the text of these tokens, with special tokens spelt out."""
         if isinstance(ids := _text_or_ids(token_ids, "token_ids"), str):
             raise InvalidRequestError("detokenize takes a list of token ids.", param="token_ids")
         check_token_ids(self._model.info, ids, "token_ids")
@@ -132,7 +132,7 @@ class LLM:
     def embed(
         self, text: Prompt | Sequence[Prompt], *, truncate: bool = False, dimensions: int | None = None
     ) -> NDArray[np.float32]:
-        """The embedding of a text or of a list of token ids. A list of either gives a matrix, with a row for each.
+        """Embed a text or a list of token ids. A list of either gives a matrix, with a row for each.
 
         An input that is too long is refused, unless `truncate` is set. `dimensions` keeps only the leading values.
         """
@@ -148,13 +148,14 @@ class LLM:
         if not _is_list(documents) or not all(isinstance(text, str) for text in (query, *documents)):
             raise InvalidRequestError("rerank takes a string and a list of strings.", param="documents")
         model = self._model
-        return rank(
-            model.run(model.encoder("rerank").ranking(query, documents, model.info.max_context if truncate else None))
-        )
+        task = model.encoder("rerank").ranking(query, documents, model.info.max_context if truncate else None)
+        return rank(model.run(task))
 
     def fill_mask(self, text: Prompt, *, top_k: int = DEFAULT_CANDIDATES) -> list[list[MaskCandidate]]:
-        """For each mask in the text, the likeliest tokens, the best first."""
-        return self._model.run(self._model.encoder("fill-mask").mask_filling(_text_or_ids(text, "input"), top_k))[0]
+        """Give the likeliest tokens for each mask in the text, the best first."""
+        model = self._model
+        (masks,) = model.run(model.encoder("fill-mask").mask_filling(_text_or_ids(text, "input"), top_k))
+        return masks
 
     def close(self) -> None:
         """Stop the engine and free the model's memory. This also happens when the object is collected."""
@@ -197,7 +198,7 @@ class LLM:
 
 
 def served_model(llm: LLM) -> ServedModel:
-    """For the rest of the Python API, which builds on a loaded model."""
+    """Lets the rest of the Python API build on the loaded model, without making that public."""
     return llm._model
 
 
@@ -226,10 +227,14 @@ def _text_or_ids(prompt: Prompt, param: str) -> str | list[int]:
 
 
 def _checked(messages: Messages) -> Messages:
-    for message in messages if _is_list(messages) and len(messages) else [{}]:
-        match message:
-            case {"role": str(), "content": str()} | {"role": "assistant", "tool_calls": [_, *_]}:
-                continue
+    if not (_is_list(messages) and len(messages) and all(map(_is_message, messages))):
         expected = 'a list of messages such as {"role": "user", "content": "Hello"}'
         raise InvalidRequestError(f"A conversation is {expected}.", param="messages")
     return messages
+
+
+def _is_message(message: object) -> bool:
+    match message:
+        case {"role": str(), "content": str()} | {"role": "assistant", "tool_calls": [_, *_]}:
+            return True
+    return False

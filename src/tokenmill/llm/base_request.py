@@ -9,7 +9,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Generic, TypeVar
 
-from tokenmill.errors import AbortedError, OverloadedError
+from tokenmill.errors import AbortedError, OverloadedError, RequestError
 from tokenmill.llm.events import Event
 from tokenmill.types.request import AnyRequest as Work
 from tokenmill.types.request import FinishReason, Output
@@ -44,10 +44,14 @@ class BaseRequest(ABC, Generic[W]):
         self.timeline.received = self.timeline.started  # Only a request over HTTP takes time to arrive.
         self.choices: dict[int, W] = {}  # those that the engine has accepted so far
         self.is_cancelled = False
+        self.is_over = False
+        self.is_complete = False  # whether every choice has come to its proper end
+        self.finish_reason: FinishReason = "abort"  # This stands if the request is given up before it is over.
         self._ready = deque(range(0, self.num_choices, n))
         self._without_token = set(self._ready)
         self._running: set[int] = set()
-        self._ending: Arrival | None = None  # the end of the last choice, or the failure of any
+        self._last = 0
+        self._error: RequestError | None = None
         self._arrivals: SimpleQueue[Arrival] = SimpleQueue()
         self._deliver: Callable[[Arrival], None] = self._arrivals.put
 
@@ -89,7 +93,7 @@ class BaseRequest(ABC, Generic[W]):
         for position, (choice, output) in enumerate(arrivals):
             if output.finish_reason in ("abort", "error"):
                 self._running.discard(choice)
-                self._ending = choice, output
+                self._end(choice, output)
                 return arrivals[:position]
             if choice in self._without_token:
                 self._without_token.remove(choice)
@@ -99,8 +103,8 @@ class BaseRequest(ABC, Generic[W]):
         if self._ready and not self.is_cancelled:
             self._submit_ready()
         if not self._running:
-            self._ending = (0, Output(finish_reason="abort")) if self._ready else arrivals[-1]
-            self._follow_timeline_of(self.last_choice)
+            choice, output = arrivals[-1]
+            self._end(choice, Output(finish_reason="abort") if self._ready else output)
         return arrivals
 
     def cancel(self) -> None:
@@ -117,27 +121,21 @@ class BaseRequest(ABC, Generic[W]):
             raise AbortedError
 
     def raise_if_failed(self) -> None:
-        if self._ending and not self.is_complete:
-            raise self._ending[1].error or AbortedError
-
-    @property
-    def is_over(self) -> bool:
-        return self._ending is not None
-
-    @property
-    def is_complete(self) -> bool:
-        """Whether every choice has come to its proper end."""
-        return self.finish_reason in ("stop", "length")
-
-    @property
-    def finish_reason(self) -> FinishReason:
-        """The engine's reason for the end. A request that was given up before its end counts as aborted."""
-        return (self._ending and self._ending[1].finish_reason) or "abort"
+        if self.is_over and not self.is_complete:
+            raise self._error or AbortedError
 
     @property
     def last_choice(self) -> W:
         """The choice that ended last, whose timings stand for the whole request."""
-        return self.choices[self._ending[0] if self._ending else 0]
+        return self.choices[self._last]
+
+    def _end(self, choice: int, output: Output) -> None:
+        """Takes the end of the last choice, or the failure of any."""
+        assert output.finish_reason
+        self._last, self._error, self.finish_reason = choice, output.error, output.finish_reason
+        self.is_over = True
+        self.is_complete = output.finish_reason in ("stop", "length")
+        self._follow_timeline_of(self.last_choice)
 
     def _submit_ready(self) -> None:
         while self._ready and len(self._running) < self.max_in_engine:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from tokenmill.errors import InvalidRequestError
 from tokenmill.types.observation import ModelInfo, Task
 
-_MAX_CHARS_PER_TOKEN = 32  # real text averages about 4
-_ALWAYS_TOKENISED_CHARS = 2**17  # quick enough, and lets the refusal state the exact number of tokens
+_MAX_CHARS_PER_TOKEN = 32  # Real text averages about 4.
+_ALWAYS_TOKENISED_CHARS = 2**17  # This is quick enough, and lets the refusal state the exact number of tokens.
 
-# What each task is called, and where it is asked for.
+# This says what each task is called, and where it is asked for.
 _TASKS: dict[Task, tuple[str, str]] = {
     "generate": ("generate text", "/v1/completions, /v1/chat/completions or LLM.generate"),
     "embed": ("make embeddings", "/v1/embeddings or LLM.embed"),

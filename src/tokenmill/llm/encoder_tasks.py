@@ -18,12 +18,12 @@ from tokenmill.types.request import EncoderInput, EncoderTask
 
 DEFAULT_CANDIDATES = 8  # as in Inferflow
 MAX_CANDIDATES = 256
-MAX_MASKS = 64  # each needs a row of logits
+MAX_MASKS = 64  # Each needs a row of logits.
 
 
 @dataclass(frozen=True)
 class EncoderTasks:
-    """With `truncate_to`, an input is cut to that many tokens, or to the context if that is less."""
+    """Makes the tasks of one model. With `truncate_to`, an input is cut to that many tokens, or to the context."""
 
     info: ModelInfo
     tokenizer: Tokenizer
@@ -81,9 +81,8 @@ class EncoderTasks:
         ids = [*before, *next(self._encode([text], None, "input")), *after] if isinstance(text, str) else text
         self._check(ids, "The text", "input", remedy="Shorten it.")
         mask = self.tokenizer.mask_token
-        masks = [
-            position for position, token in enumerate(ids) if mask and token == self.tokenizer.special_tokens[mask]
-        ]
+        mask_id = self.tokenizer.special_tokens[mask] if mask else None
+        masks = [position for position, token in enumerate(ids) if token == mask_id]
         if not 1 <= len(masks) <= MAX_MASKS:
             message = f"The text has {len(masks)} masks. Write {mask or 'one'} for each of 1 to {MAX_MASKS} tokens."
             raise InvalidRequestError(message, param="input")
@@ -118,14 +117,14 @@ class EncoderTasks:
 
 
 def rank(logits: Sequence[float]) -> list[RankedDocument]:
-    """The best first; equals keep their order."""
-    scores = np.exp(-np.logaddexp(0, -np.array(logits))).tolist()
+    """Orders documents by their logits, the best first. Equals keep their order."""
+    scores = np.exp(-np.logaddexp(0, -np.array(logits))).tolist()  # This logistic function cannot overflow.
     order = sorted(range(len(logits)), key=lambda index: -logits[index])
     return [RankedDocument(index=index, score=scores[index], logit=logits[index]) for index in order]
 
 
 def _shorten_pair(first: list[int], second: list[int], room: int | None) -> tuple[list[int], list[int]]:
-    """The longer gives way first, as in transformers."""
+    """Cuts two texts to `room` tokens in all. The longer gives way first, as in transformers."""
     if room is None:
         return first, second
     kept_of_shorter = min(len(first), len(second), room // 2)

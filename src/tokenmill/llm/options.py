@@ -38,7 +38,7 @@ class ChatOptions(GenerateOptions, total=False):
 
 
 def split_options(options: Mapping[str, Any], accepted: type) -> tuple[SamplingOptions, OutputConstraint | None]:
-    """`accepted` is one of the classes above."""
+    """Gives the sampling options and the output constraint. `accepted` is the class above that lists the options."""
     refuse_unknown(options, accepted)
     schema = options.get("json_schema")
     if isinstance(schema, type) and hasattr(schema, "model_json_schema"):

@@ -1,4 +1,4 @@
-"""From the options that a caller gave to sampling parameters."""
+"""Turns the options that a caller gave into sampling parameters."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict

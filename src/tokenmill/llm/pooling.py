@@ -1,4 +1,4 @@
-"""From a vector per token to one embedding."""
+"""Turns a vector for each token into one embedding."""
 
 from collections.abc import Callable
 
@@ -29,7 +29,7 @@ _POOLS: dict[str, Callable[[Floats], Floats]] = {
 
 
 def pool(pipeline: Pipeline, dimensions: int | None, rows: Floats) -> Floats:
-    """The first `dimensions` values, normalised after the cut."""
+    """Pools the rows and keeps the first `dimensions` values. Any normalisation comes after that cut."""
     vector = np.concatenate([_POOLS[mode](rows) for mode in pipeline.pooling])[:dimensions]
     if pipeline.normalize:
         vector /= max(np.sqrt(np.square(vector).sum()), _LEAST_NORM)

@@ -1,4 +1,4 @@
-"""From a text, a conversation or one of Inferflow's queries to the token ids that a model takes."""
+"""Turns a text, a conversation or one of Inferflow's queries into the token ids that a model takes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -32,7 +32,7 @@ def from_text(
 
 
 def chat_template(model: "ServedModel") -> str:
-    """The checkpoint's, unless one of Inferflow's templates takes its place."""
+    """Gives the checkpoint's template, which counts as empty if one of Inferflow's templates replaces it."""
     settings = model.settings
     replacement = settings.encoder_template if model.info.is_encoder_decoder else settings.decoder_template
     return "" if replacement else model.tokenizer.chat_source

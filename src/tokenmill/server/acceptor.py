@@ -38,14 +38,14 @@ class Acceptor:
         self._tls = tls
         self._new_connection = new_connection
         self._loop = asyncio.get_running_loop()
-        self._clients: set[asyncio.Task[None]] = set()  # one for each open socket, whether it is served or refused
+        self._clients: set[asyncio.Task[None]] = set()  # Each open socket has one, whether it is served or refused.
         self._warned_at: dict[str, float] = {}
         self._is_accepting = self._is_closed = False
         listener.setblocking(False)
         self._resume()
 
     def close(self) -> None:
-        """The connections that are open stay so."""
+        """Stops accepting. The connections that are open stay open."""
         self._is_closed = True
         self._pause()
 
@@ -77,7 +77,7 @@ class Acceptor:
             client.close()
             return
         handshake_s = HEAD_TIMEOUT_S if self._tls else None
-        with suppress(OSError):  # a handshake that fails closes the socket, and is the client's business
+        with suppress(OSError):  # A handshake that fails closes the socket, and is the client's business.
             await self._loop.connect_accepted_socket(
                 lambda: connection, client, ssl=self._tls, ssl_handshake_timeout=handshake_s
             )

@@ -1,4 +1,4 @@
-"""Who may do what. A route makes one of these checks first; they raise HttpError."""
+"""Who may do what. Each operation names one of these checks, which raise HttpError."""
 
 import ipaddress
 from hmac import compare_digest
@@ -11,14 +11,17 @@ from tokenmill.server.failures import HttpError
 
 
 async def require_key(raw: RawRequest) -> None:
-    """For every route but /health and the dashboard's static files. The admin key counts as an API key."""
+    """Guards every route but /health and the dashboard's static files. The admin key counts as an API key."""
     settings = _settings(raw)
     if settings.api_key and not _presents(raw, *settings.api_keys, *settings.admin_keys):
         raise _unauthorised("API key")
 
 
 async def require_admin(raw: RawRequest) -> None:
-    """For changing documents and seeing single requests: the strongest key there is, or with none a local client."""
+    """Guards changes to documents and the records of single requests.
+
+    It takes the strongest key that the server has, or a local client if the server has none.
+    """
     settings = _settings(raw)
     if not settings.admin_key:
         require_reader(raw)
@@ -29,7 +32,7 @@ async def require_admin(raw: RawRequest) -> None:
 
 
 def require_reader(raw: RawRequest) -> None:
-    """For reading documents: either key, or a local client if there is no API key. Any thread may call it."""
+    """Guards stored documents. It takes either key, or a local client if there is no API key. It is thread-safe."""
     settings = _settings(raw)
     if _presents(raw, *settings.api_keys, *settings.admin_keys):
         return

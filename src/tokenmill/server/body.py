@@ -12,10 +12,10 @@ from tokenmill.errors import InvalidRequestError
 from tokenmill.server.failures import HttpError
 
 MAX_BODY_BYTES = 8 * 2**20  # a million token ids
-BODY_TIMEOUT_S = 60  # of silence
+BODY_TIMEOUT_S = 60  # This is how long a body may stall.
 MIN_BYTES_PER_S = 8 * 2**10  # on average, after the first BODY_TIMEOUT_S
 MAX_HELD_BYTES = 512 * 2**20  # the bodies of all unfinished requests together
-SMALL_BODY_BYTES = 64 * 2**10  # accepted whatever others hold, so that large requests cannot lock out ordinary ones
+SMALL_BODY_BYTES = 64 * 2**10  # These are always accepted, so that large requests cannot lock out ordinary ones.
 
 
 async def read_body(raw: RawRequest, max_bytes: int = MAX_BODY_BYTES) -> bytes:
@@ -37,7 +37,7 @@ async def read_body(raw: RawRequest, max_bytes: int = MAX_BODY_BYTES) -> bytes:
 
 
 def parse_object(body: bytes) -> dict[str, Any]:
-    """The body's JSON object without its nulls, which mean the same as leaving a field out.
+    """Gives the body's JSON object without its nulls, which mean the same as leaving a field out.
 
     The parser refuses NaN, lone surrogates and nesting deeper than 200.
     """
@@ -51,7 +51,7 @@ def parse_object(body: bytes) -> dict[str, Any]:
 
 
 class BodyBudget:
-    """Middleware that bounds the memory of many large bodies, each of which is within its own limit."""
+    """This middleware bounds the memory of many large bodies, each of which is within its own limit."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

@@ -16,15 +16,15 @@ from tokenmill.server.failures import HttpError, error_response
 MAX_HEAD_BYTES = 64 * 2**10
 HEAD_TIMEOUT_S = 30
 
-_LINGER_S = 1  # closing with unread data resets the connection, which may discard the refusal before it is read
+_LINGER_S = 1  # Closing with unread data resets the connection, which may discard the refusal before it is read.
 
 
 class Connection(H11Protocol):
-    """Uvicorn's, with limits, and with refusals in the shape of every other error."""
+    """Adds limits to uvicorn's protocol, and gives its refusals the shape of every other error."""
 
     def __init__(self, config: Config, server_state: ServerState) -> None:
         super().__init__(config, server_state, app_state={})
-        self.admits: Callable[[int], bool] = lambda _: True  # is given the number of other connections being served
+        self.admits: Callable[[int], bool] = lambda _: True  # It is given the number of other open connections.
         self.linger_s: float = _LINGER_S
         self.lost = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
@@ -59,7 +59,7 @@ class Connection(H11Protocol):
             self._refuse(HttpError(400, "invalid_http", message))
 
     def _should_upgrade(self) -> bool:
-        return False  # without a warning in the log: Java's client offers HTTP/2 in every request
+        return False  # Uvicorn would log a warning, and Java's client offers HTTP/2 in every request.
 
     def _time_the_head(self) -> None:
         """The clock runs from a head's first byte, and over whatever is left of a body that was refused."""
@@ -84,7 +84,7 @@ class Connection(H11Protocol):
         if self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE):
             self.transport.write(_last_response(error))
         if self.transport.can_write_eof():
-            with suppress(OSError):  # the client may have left while it waited in the backlog
+            with suppress(OSError):  # The client may have left while it waited in the backlog.
                 self.transport.write_eof()
         self._stop_timer()
         self._timer = self.loop.call_later(self.linger_s, self.transport.abort)

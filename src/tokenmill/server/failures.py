@@ -28,7 +28,7 @@ _MAX_MESSAGE_CHARS = 4000  # A message may quote the request, which may be megab
 
 @dataclass(eq=False)
 class HttpError(Exception):
-    """A failure with its status. Raise it from any route."""
+    """This is a failure with its status. Any route may raise it."""
 
     status: int
     code: str  # a short fixed word, safe to log

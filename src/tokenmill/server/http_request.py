@@ -56,6 +56,7 @@ class HttpRequest(Response):
         self._dialect = dialect
         self._traffic: Traffic = raw.app.state.traffic
         self._request: AnyRequest | None = None  # set once the body has been translated
+        self._scores_prompts = False
         self._error: HttpError | None = None
         self._is_abandoned = (
             False  # Nobody will read the answer, because the client has left or the server is stopping.
@@ -84,6 +85,8 @@ class HttpRequest(Response):
             del self._traffic.in_flight[self.id]
             self.timeline.sent = now()
             self.raw.app.state.telemetry.record(self._record())
+            # Both point back here, and a cycle would keep the prompt in memory until the garbage collector runs.
+            self.raw.state.http_request = self.stream_writer = None
 
     async def _serve(self, receive: Receive) -> None:
         await require_key(self.raw)
@@ -114,6 +117,7 @@ class HttpRequest(Response):
         run = asyncio.get_running_loop().run_in_executor
         request, writer = await run(self._traffic.workers_for(body), self._translate, body)
         self._request = request
+        self._scores_prompts = isinstance(request, Request) and request.params.prompt_logprobs
         if self.documents and not self._is_abandoned:
             await run(self.documents.workers, self.documents.run)
         if self._is_abandoned:
@@ -141,7 +145,8 @@ class HttpRequest(Response):
         while not request.is_over:
             unwritten += request.accept(await take())
             if self.stream and unwritten and not request.is_complete:
-                await self._begin_stream(writer)
+                if not self.stream_writer:
+                    await self._begin_stream(writer)
                 if chunk := await self._write(request, unwritten, writer.chunk):
                     await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
                 unwritten = []
@@ -155,7 +160,8 @@ class HttpRequest(Response):
             self.documents.finish()
         if self.stream:
             body = await self._write(request, unwritten, writer.last_chunk)
-            await self._begin_stream(writer)
+            if not self.stream_writer:
+                await self._begin_stream(writer)
         else:
             body = await self._write(request, unwritten, lambda events: writer.encode(writer.whole(events)))
             await self._send_head(200, {**writer.headers, "content-length": str(len(body))})
@@ -164,7 +170,8 @@ class HttpRequest(Response):
     async def _write(
         self, request: AnyRequest, arrivals: list[Arrival], write: Callable[[Sequence[Event]], bytes]
     ) -> bytes:
-        if len(arrivals) <= _MAX_EVENTS_ON_LOOP and not any(output.prompt_logprobs for _, output in arrivals):
+        has_prompt_scores = self._scores_prompts and any(output.prompt_logprobs for _, output in arrivals)
+        if len(arrivals) <= _MAX_EVENTS_ON_LOOP and not has_prompt_scores:
             return write(request.read(arrivals))
         run = asyncio.get_running_loop().run_in_executor
         return await run(self._traffic.workers, lambda: write(request.read(arrivals)))
@@ -183,10 +190,8 @@ class HttpRequest(Response):
             await self._send_last(bytes(response.body))
 
     async def _begin_stream(self, writer: ReplyWriter) -> None:
-        """Sends the status, unless that is done."""
-        if not self.stream_writer:
-            self.stream_writer = writer
-            await self._send_head(200, writer.headers)
+        self.stream_writer = writer
+        await self._send_head(200, writer.headers)
 
     async def _send_head(self, status: int, headers: Mapping[str, str]) -> None:
         pairs = [(name.encode(), value.encode()) for name, value in (*headers.items(), ("x-request-id", self.id))]

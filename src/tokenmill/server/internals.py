@@ -12,7 +12,7 @@ from types import CodeType
 
 from tokenmill.errors import SettingsError
 
-# From a function of the library, as "module:Class.method", to the names that its code must use.
+# This maps a function of the library, written as "module:Class.method", to the names that its code must use.
 Uses = Mapping[str, Sequence[str]]
 
 
@@ -39,6 +39,6 @@ def _change(function: str, names: Sequence[str]) -> str | None:
 
 
 def _names_in(code: CodeType) -> set[str]:
-    """The globals and attributes that it uses, in its inner functions and comprehensions too."""
+    """Lists the globals and attributes that the code uses, in its inner functions and comprehensions too."""
     inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
     return set(code.co_names).union(*inner)

@@ -26,13 +26,13 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("tokenmill.server")
 
-FAULT_NOTICE_S = 5.0  # for which /health tells monitors of a fatal fault, before the exit that brings a restart
+FAULT_NOTICE_S = 5.0  # For this long /health tells monitors of a fatal fault, before the exit that brings a restart.
 
-_KEEP_ALIVE_S = 75  # longer than clients and load balancers keep theirs, so we never close one that is being reused
-_LAST_WORDS_S = 2  # for telling the clients of aborted answers why
+_KEEP_ALIVE_S = 75  # Clients and load balancers wait less, so we never close a connection that is being reused.
+_LAST_WORDS_S = 2  # This is the time for telling the clients of aborted answers why.
 
 _H11 = "uvicorn.protocols.http.h11_impl"
-# What `Connection` and `_Server` override, read or set, by the function of uvicorn's that gives it its effect.
+# This lists what `Connection` and `_Server` override, read or set, under the function of uvicorn's that relies on it.
 UVICORN_USES: Uses = {
     f"{_H11}:H11Protocol.connection_made": ["connections", "transport", "scheme"],
     f"{_H11}:H11Protocol.handle_events": ["_should_upgrade", "send_400_response", "conn", "cycle", "loop"],
@@ -117,14 +117,15 @@ class _Server(uvicorn.Server):
         self._signalled = False
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup([])  # it gets no socket to accept from, since the acceptor does that
+        await super().startup([])  # Uvicorn gets no socket to accept from, since the acceptor does that.
         new_connection = partial(Connection, self.config, self.server_state)
         self._acceptor = Acceptor(self._listener, self._room, self._tls, new_connection)
         self._on_ready()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second signal ends the wait."""
-        self._deadline = time.monotonic() + (self._grace_s if self._deadline == math.inf else 0)
+        is_waiting = self._deadline < math.inf
+        self._deadline = time.monotonic() + (0 if is_waiting else self._grace_s)
         self._signalled = True
         self._traffic.draining = True
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import ssl
 
 BACKLOG = 2048
-_SPARE_FILES = 256  # a quarter for connections that are being refused, and the rest for logs, databases and models
+_SPARE_FILES = 256  # A quarter is for connections that are being refused, and the rest for logs, databases and models.
 _STALLED_CLIENT_MS = 120_000
 _REMEDIES = {
     errno.EADDRINUSE: "the port is already in use. Stop the program that holds it, or choose another with --port.",
@@ -26,11 +26,11 @@ _REMEDIES = {
 
 @dataclass(frozen=True)
 class Room:
-    """How the limit on open files is shared out."""
+    """Says how the limit on open files is divided."""
 
     connections: int
-    refusals: int  # a connection past the limit needs a descriptor too, for as long as it takes to send it a 503
-    first_reserved_descriptor: int  # no connection keeps one from here up
+    refusals: int  # A connection past the limit needs a descriptor too, for as long as it takes to send it a 503.
+    first_reserved_descriptor: int  # No connection keeps a descriptor from this one up.
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -59,7 +59,8 @@ def tls_context(settings: ServerSettings) -> "ssl.SSLContext | None":
 
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
-        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")  # or OpenSSL would prompt for one
+        # Without the empty password, OpenSSL would prompt for one.
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
     except OSError as error:
         files = " and ".join(str(path) for path in (settings.tls_cert, settings.tls_key) if path)
         unusable = "they must be a PEM certificate and its own key, without a passphrase"
@@ -73,14 +74,15 @@ def make_room_for(connections: int) -> Room:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft == resource.RLIM_INFINITY:
         soft = sys.maxsize
-    wanted = 2 * connections + _SPARE_FILES  # so that as many can be refused at once as are served
+    wanted = 2 * connections + _SPARE_FILES  # This lets as many be refused at once as are served.
     raised = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
     if raised > soft:
         with suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
             soft = raised
     spare = min(_SPARE_FILES, soft // 2)
-    for_sockets, fitting = soft - spare * 3 // 4, min(connections, soft - spare)
+    for_sockets = soft - spare * 3 // 4
+    fitting = min(connections, soft - spare)
     return Room(fitting, for_sockets - fitting, first_reserved_descriptor=for_sockets)
 
 

@@ -39,12 +39,12 @@ _SELECTION: dict[str, Schema] = {
 }
 _Choice = TypeVar("_Choice", bound=str)
 
-# One thread, so that no number of open dashboards can take more than one core, or the threads that requests need.
+# There is one thread, so that no number of open dashboards can take more than one core, or a request's thread.
 _reporter = ThreadPoolExecutor(1, "tokenmill-stats")
 
 
 def is_monitoring(path: str) -> bool:
-    """Whether the path belongs to these routes, which in a cluster no replica answers."""
+    """Tells whether the path belongs to these routes, which in a cluster no replica answers."""
     return path.removeprefix("/").partition("/")[0] in ("metrics", "stats", "dashboard")
 
 

@@ -14,8 +14,8 @@ class Traffic:
         self.workers = ThreadPoolExecutor(worker_threads, thread_name_prefix="tokenmill-request")
         self._bulk_workers = ThreadPoolExecutor(min(worker_threads, _BULK_THREADS), thread_name_prefix="tokenmill-bulk")
         self.relay = Relay()
-        self.in_flight: dict[str, Callable[[], None]] = {}  # request id -> what stops its generation
-        self.draining = False  # the server is shutting down and admits nothing new
+        self.in_flight: dict[str, Callable[[], None]] = {}  # This maps a request's id to the function that stops it.
+        self.draining = False  # The server is shutting down, and admits nothing new.
 
     def workers_for(self, body: bytes) -> ThreadPoolExecutor:
         """Large bodies have threads of their own, so they neither delay ordinary ones nor are all parsed at once."""

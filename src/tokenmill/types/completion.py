@@ -39,7 +39,7 @@ class Completion:
 
 
 def assistant_message(content: str, reasoning: str, calls: list[ToolCall]) -> dict[str, Any]:
-    """In OpenAI's shape."""
+    """Makes the assistant's turn in OpenAI's shape."""
     message: dict[str, Any] = {"role": "assistant", "content": content or (None if calls else "")}
     if reasoning:
         message["reasoning_content"] = reasoning

@@ -11,12 +11,12 @@ class Query:
     text: str = ""
     system_prompt: str = ""
     res_prefix: str = ""  # the start of the answer, which the model continues
-    encoder_input_template: str = ""  # empty: the model's
+    encoder_input_template: str = ""  # An empty template means the model's own.
     decoder_input_template: str = ""
 
     @classmethod
     def from_fields(cls, given: Mapping[str, object]) -> "Query":
-        """From a JSON object, whose other members are ignored."""
+        """Reads a JSON object, and ignores its other members."""
         texts = {}
         for name in (field.name for field in fields(cls) if given.get(field.name) is not None):
             text = given[name]

@@ -42,24 +42,25 @@ _RANGES = {
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    max_tokens: int | None = None  # None: until an end token or the end of the context
-    temperature: float = 1.0  # 0: always the most likely token
-    top_k: int = 0  # 0 or -1: no limit
+    max_tokens: int | None = None  # None runs until an end token or the end of the context.
+    temperature: float = 1.0  # 0 always takes the most likely token.
+    top_k: int = 0  # 0 and -1 mean no limit.
     top_p: float = 1.0
     min_p: float = 0.0  # Tokens that are less than this share as likely as the best are never drawn.
     seed: int | None = None
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
-    strategy: Strategy | None = None  # takes the place of top_k, top_p and min_p
+    strategy: Strategy | None = None  # It takes the place of top_k, top_p and min_p.
     return_logits: bool = False
-    min_tokens: int = 0  # nothing but a length limit ends the answer before it has this many
+    min_tokens: int = 0  # Nothing but a length limit ends the answer before it has this many tokens.
     stop_token_ids: tuple[int, ...] = ()  # end tokens besides the model's own
-    logit_bias: Mapping[int, float] = field(default_factory=dict)  # added to logits; -100 to 100
-    presence_penalty: float = 0.0  # taken from the logit of each token that the answer holds
-    frequency_penalty: float = 0.0  # likewise, for every time that it does
-    repetition_penalty: float = 1.0  # for tokens of the prompt too: divides a positive logit, multiplies a negative one
+    logit_bias: Mapping[int, float] = field(default_factory=dict)  # These are added to logits, and lie in -100 to 100.
+    presence_penalty: float = 0.0  # It is subtracted from the logit of each token that the answer holds.
+    frequency_penalty: float = 0.0  # It is subtracted once for every time that the answer holds the token.
+    # It divides a positive logit and multiplies a negative one, and applies to the tokens of the prompt too.
+    repetition_penalty: float = 1.0
     top_logprobs: int = 0  # how many of the most likely tokens to report at each position
-    prompt_logprobs: bool = False  # score the prompt too; max_tokens may then be 0
+    prompt_logprobs: bool = False  # This scores the prompt too, and max_tokens may then be 0.
 
     def __post_init__(self) -> None:
         self._check_types()

@@ -16,7 +16,7 @@ class _Range(NamedTuple):
 
 
 _SHARE = _Range(0, 1)
-_CANDIDATES = _Range(1, 4096, whole=True)  # Python works on every candidate at every token, on the engine's thread
+_CANDIDATES = _Range(1, 4096, whole=True)  # Python goes over every candidate at every token, on the engine's thread.
 _RANGES = {
     "pool_size": _CANDIDATES,
     "max_k": _CANDIDATES,
@@ -53,7 +53,7 @@ STRATEGY_NAMES = tuple(_DEFAULTS)
 
 @dataclass(frozen=True)
 class Strategy:
-    """Such as `Strategy("min_p", {"min_p": 0.1})`. Names may be written as Inferflow does: `sample.top_p`."""
+    """An example is `Strategy("min_p", {"min_p": 0.1})`. A name may be written as Inferflow does: `sample.top_p`."""
 
     name: str
     parameters: Mapping[str, float] = field(default_factory=dict, hash=False)  # only those that were given
@@ -65,7 +65,7 @@ class Strategy:
 
     @classmethod
     def parse(cls, value: object) -> "Strategy":
-        """From a name, a mapping of `name` and parameters, or such a mapping as JSON text."""
+        """Takes a name, a mapping of `name` and parameters, or such a mapping as JSON text."""
         if isinstance(value, Strategy):
             return value
         if isinstance(value, str):

@@ -23,7 +23,7 @@ class Timeline:
     sent: float | None = None  # the request is over, whether it succeeded or not
 
     def stages(self) -> dict[str, float]:
-        """Seconds per stage, adding up to `end_to_end_s`. A request cut short ends in the stage it had reached."""
+        """Gives the seconds of each stage, which add up to `end_to_end_s`. A request cut short ends where it was."""
         first, last = (self.tokens[0], self.tokens[-1]) if self.tokens else (None, None)
         end = self._end()
         stamps = [self.started, self.received, self.queued, self.scheduled, first, last, self.post_processed]
@@ -46,6 +46,6 @@ class Timeline:
         return [later - earlier for earlier, later in pairwise(self.tokens)]
 
     def _end(self) -> float:
-        """The latest stamp so far, which lets a reply report its own timings before it is sent."""
+        """Gives the latest stamp so far, which lets a reply report its own timings before it is sent."""
         stamps = (self.started, self.received, self.queued, self.scheduled, *self.tokens[-1:], self.post_processed)
         return self.sent if self.sent is not None else max(stamp for stamp in stamps if stamp is not None)

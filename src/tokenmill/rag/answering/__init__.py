@@ -1,1 +1,1 @@
-"""From a question and its sources to a prompt that fits the model, with every step timed. Internal."""
+"""Turns a question and its sources into a prompt that fits the model, and times every step."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 def list_sources(passages: Iterable[tuple[int, str]]) -> list[str]:
-    """A line for each document, such as "[1][2] notes.md", from the number and document of each passage."""
+    """Makes a line for each document, such as "[1][2] notes.md", from the number and document of each passage."""
     marks: defaultdict[str, str] = defaultdict(str)
     for number, document_id in sorted(passages):
         marks[document_id] += f"[{number}]"

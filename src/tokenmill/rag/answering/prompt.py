@@ -76,16 +76,18 @@ class PromptBuilder:
         try:
             prompt = self.prompt(passages)
         except InvalidRequestError as error:
-            if passages and error.code == "context_length_exceeded":  # too long even to be tokenised
+            if passages and error.code == "context_length_exceeded":  # It is too long even to be tokenised.
                 return -1
             raise
-        answer_tokens = 0 if self.model.info.is_encoder_decoder else self.answer_tokens  # it has a context of its own
+        # An encoder-decoder model's answer has a context of its own.
+        answer_tokens = 0 if self.model.info.is_encoder_decoder else self.answer_tokens
         return self.context - answer_tokens - len(prompt.ids)
 
     def num_fitting(self, passages: Sequence[Passage]) -> int:
         """Counts how many of the leading passages fit."""
         if self.room(passages) >= 0:
             return len(passages)
+        # The counts start at 1, so the index of the first that is too many is the largest that fits.
         return bisect_left(range(1, len(passages)), True, key=lambda count: self.room(passages[:count]) < 0)
 
     def count_tokens(self, texts: Sequence[str]) -> list[int]:

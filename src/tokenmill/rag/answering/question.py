@@ -18,9 +18,9 @@ Message = Mapping[str, Any]
 
 @dataclass(frozen=True, kw_only=True)
 class Question:
-    messages: Sequence[Message]  # the conversation; its last message from the user is the question
+    messages: Sequence[Message]  # The user's last message in this conversation is the question.
     task: Literal["generate", "summarize"] = "generate"
-    document_ids: Sequence[str] | None = None  # None: the whole store. Empty: none of it
+    document_ids: Sequence[str] | None = None  # None means the whole store, and an empty list none of it.
     where: Mapping[str, Any] = field(default_factory=dict)
     raw_texts: Sequence[str] = ()  # sources that never enter the store
     num_hits: int = DEFAULT_HITS
@@ -29,8 +29,8 @@ class Question:
     rerank: bool | None = None
     min_similarity: float | None = None
     search_text: str | None = None  # what to search for, if not the question
-    skip_search: bool = False  # put the documents into the prompt whole, if they fit
-    instructions: str | None = None  # instead of ours
+    skip_search: bool = False  # This puts the documents into the prompt whole, if they fit.
+    instructions: str | None = None  # These replace our own instructions to the model.
 
     def __post_init__(self) -> None:
         if not self.asked or not self.asked[-1].strip():
@@ -39,7 +39,7 @@ class Question:
             raise InvalidRequestError(f"A request may bring at most {MAX_RAW_TEXTS} texts.", param="sources")
         if not all(isinstance(text, str) and text.strip() for text in self.raw_texts):
             raise InvalidRequestError("A source's text is blank. Leave that source out.", param="sources")
-        self.query(self.asked[-1])  # checks the search options, whether or not there will be a search
+        self.query(self.asked[-1])  # This checks the search options, whether or not there will be a search.
 
     @property
     def asked(self) -> list[str]:

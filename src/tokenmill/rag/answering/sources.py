@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from itertools import chain, zip_longest
+from itertools import zip_longest
 
 from tokenmill.rag.answering.prompt import whole
 from tokenmill.rag.answering.question import Question
@@ -31,7 +31,7 @@ class Sources:
         self._stopwatch.lap("index_and_retrieve", "check_indexed_documents")
 
     def stored(self, max_chars: int) -> list[Passage] | None:
-        """The stored sources whole, or None if they are longer than that."""
+        """Gives the stored sources whole, or None if they are longer than that."""
         named, library = self._question.document_ids, self._library
         ids, num_chars = [], 0
         for info in every_document(library) if named is None else library.describe(list(dict.fromkeys(named))):
@@ -44,7 +44,7 @@ class Sources:
         return passages
 
     def search(self, raw: Sequence[Passage], *, in_store: bool) -> list[Passage]:
-        """The best first, each numbered with its place in the prompt.
+        """Gives the hits with the best first, each numbered with its place in the prompt.
 
         "And when was that?" finds nothing by itself, while a new topic is drowned by the question before it. So a
         follow-up is searched both ways, and the two lists take turns.
@@ -54,8 +54,9 @@ class Sources:
         find = cache(lambda text: self._find(text, passing, in_store=in_store))
         texts = [question.search_text] if question.search_text else [asked[-1], "\n".join(asked[-2:])]
         hits: dict[_Place, Hit] = {}
-        for hit in filter(None, chain.from_iterable(zip_longest(*map(find, texts)))):
-            hits.setdefault(_place(hit), hit)
+        for same_rank in zip_longest(*map(find, texts)):
+            for hit in filter(None, same_rank):
+                hits.setdefault(_place(hit), hit)
         chosen = list(hits)[: question.num_hits]
         # The prefix cache holds the earlier prompts, so the hits of the first question keep the lead. If a search
         # finds all there is, every question finds the same, and the documents' own order serves them all.
@@ -69,14 +70,14 @@ class Sources:
         grown: dict[Passage, Passage] = {}
         for document_id in {hit.document_id for hit in hits}:
             own = [hit for hit in hits if hit.document_id == document_id]
-            with suppress(DocumentNotFoundError):  # deleted since the search
+            with suppress(DocumentNotFoundError):  # It may have been deleted since the search.
                 text = raw_texts.get(document_id) or self._library.get(document_id).text
                 grown |= zip(own, widen(own, text, max_tokens, count_tokens), strict=True)
         return [grown.get(hit, hit) for hit in hits]
 
     def _whole(self, ids: Sequence[str]) -> Iterator[Passage]:
         for document_id in ids:
-            with suppress(DocumentNotFoundError):  # deleted since it was listed
+            with suppress(DocumentNotFoundError):  # It may have been deleted since it was listed.
                 yield whole(document_id, self._library.get(document_id).text)
 
     def _find(self, text: str, passing: Sequence[Document], *, in_store: bool) -> list[Hit]:

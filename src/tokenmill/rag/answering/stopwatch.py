@@ -17,11 +17,13 @@ class Stopwatch:
 
     def lap(self, *steps: str, parts: Mapping[str, float] | None = None, until: float | None = None) -> None:
         """The lap counts in full for each of `steps`. `parts` lay inside it, and were timed by others."""
-        for step, seconds in (dict.fromkeys(steps, self._advance(until)) | dict(parts or {})).items():
+        seconds_by_step = dict.fromkeys(steps, self._advance(until))
+        seconds_by_step.update(parts or {})
+        for step, seconds in seconds_by_step.items():
             self._seconds[step] += seconds
 
     def lap_shared(self, timelines: list[Timeline]) -> None:
-        """For generations that ran side by side: the lap is shared out as their own time was."""
+        """Ends a lap in which generations ran side by side. It is divided among the steps as their own time was."""
         stages = [timeline.stages() for timeline in timelines]
         weights = {step: sum(each[step] for each in stages) for step in MODEL_STEPS}
         seconds = self._advance(None)
@@ -29,7 +31,7 @@ class Stopwatch:
             self._seconds[step] += seconds * weight / (sum(weights.values()) or 1)
 
     def finish(self, timeline: Timeline) -> dict[str, float]:
-        """Seconds per step, given the timeline of the generation that wrote the answer."""
+        """Gives the seconds of each step. It takes the timeline of the generation that wrote the answer."""
         self.lap("create_prompt", until=timeline.queued)
         self.lap("queue", until=timeline.scheduled)
         if timeline.tokens:
@@ -39,5 +41,7 @@ class Stopwatch:
         return {**self._seconds, "overall": self._lap_started - self._started}
 
     def _advance(self, until: float | None) -> float:
-        began, self._lap_started = self._lap_started, max(self._lap_started, now() if until is None else until)
+        """Ends the lap, now or at `until`, and gives its length. The clock never goes back."""
+        began = self._lap_started
+        self._lap_started = max(began, now() if until is None else until)
         return self._lap_started - began

@@ -12,25 +12,26 @@ from tokenmill.rag.results import Passage
 from tokenmill.types.sampling import SamplingParams
 
 MIN_PART_TOKENS = 64
-_DEFAULT_PART_TOKENS = 2048  # attention makes longer parts slower per token, and small models lose their middle
+_DEFAULT_PART_TOKENS = 2048  # Attention makes longer parts slower per token, and small models lose their middle.
 _MAX_NOTE_TOKENS = 256
-_SHRINKAGE = 4  # a note is at least this many times shorter than a full part
-_SEAM_TOKENS = 8  # a text's tokens differ a little between standing alone and standing in a prompt
-_SIDE_BY_SIDE = 4  # leaves most of the engine's places to other users
+_SHRINKAGE = 4  # A note is at least this many times shorter than a full part.
+_SEAM_TOKENS = 8  # A text's tokens differ a little between standing alone and standing in a prompt.
+_SIDE_BY_SIDE = 4  # This leaves most of the engine's places to other users.
 
 
 @dataclass(frozen=True)
 class Summariser:
     builder: PromptBuilder
     stopwatch: Stopwatch
-    check_wanted: Callable[[], None]  # raises once nobody waits for the answer
+    check_wanted: Callable[[], None]  # It raises once nobody waits for the answer.
     requests: list[Request]  # Each request for notes is added here, so that its tokens are counted.
 
     def condense(self, sources: Sequence[Passage], part_tokens: int | None) -> tuple[list[Passage], list[Passage]]:
         """Gives the parts of the sources, and notes on them that fit into one prompt."""
         builder = self.builder
         room = builder.room([whole("", ".")]) - _SEAM_TOKENS
-        room -= max(0, min(_MAX_NOTE_TOKENS, room // _SHRINKAGE) - builder.answer_tokens)  # a note may be the longer
+        note_tokens = min(_MAX_NOTE_TOKENS, room // _SHRINKAGE)
+        room -= max(0, note_tokens - builder.answer_tokens)  # A note may need more room than the answer.
         if room < MIN_PART_TOKENS:
             raise builder.no_room()
         size = min(room, max(part_tokens or _DEFAULT_PART_TOKENS, MIN_PART_TOKENS))

@@ -11,13 +11,14 @@ _CHARS_PER_TOKEN = 6  # more than prose has
 
 
 def widen(hits: Sequence[Passage], text: str, max_tokens: int, count_tokens: CountTokens) -> list[Passage]:
-    """For the hits in one document. The better ones grow first, and none grows into another."""
+    """Widens the hits in one document. The better ones grow first, and none grows into another."""
     grown = list(hits)
     for index, hit in enumerate(hits):
-        if text[hit.start : hit.end] != hit.text:  # the document was replaced since the search
+        if text[hit.start : hit.end] != hit.text:  # The document was replaced since the search.
             continue
-        (spare,) = (max_tokens - count for count in count_tokens([hit.text]))
-        others, reach = grown[:index] + grown[index + 1 :], max(spare, 0) * _CHARS_PER_TOKEN
+        spare = max_tokens - count_tokens([hit.text])[0]
+        reach = max(spare, 0) * _CHARS_PER_TOKEN
+        others = grown[:index] + grown[index + 1 :]
         low = max(0, hit.start - reach, *(other.end for other in others if other.start < hit.start))
         high = min(len(text), hit.end + reach, *(other.start for other in others if other.start >= hit.start))
         start, end = hit.start, hit.end

@@ -13,7 +13,7 @@ from tokenmill.server.operation import Operation
 
 _STATIC = Path(__file__).parent / "static"
 
-# Stated here, since some systems' tables give `.js` a type that browsers refuse for modules.
+# These are stated here, since some systems' tables give `.js` a type that browsers refuse for modules.
 _MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 
 # Plotly adds an empty style element and fills it through the CSS object model. This is the hash of nothing.
@@ -27,7 +27,7 @@ _HEADERS = {
     ),
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
-    "Cache-Control": "no-cache",  # browsers check the tag each time, so an upgrade shows at once
+    "Cache-Control": "no-cache",  # Browsers check the tag each time, so an upgrade shows at once.
 }
 
 
@@ -36,7 +36,7 @@ def page(_: RawRequest) -> Response:
 
 
 def page_with_slash(_: RawRequest) -> Response:
-    return RedirectResponse("../dashboard")  # the page's addresses are relative, to work under a proxy's prefix
+    return RedirectResponse("../dashboard")  # The page's addresses are relative, to work under a proxy's prefix.
 
 
 def asset(raw: RawRequest) -> Response:
@@ -63,7 +63,7 @@ def _page() -> str:
 @cache
 def _files() -> dict[str, Path]:
     files = {path.name: path for path in _STATIC.iterdir() if path.suffix in _MEDIA_TYPES}
-    plotly = find_spec("plotly")  # found, not imported: only its script is needed
+    plotly = find_spec("plotly")  # Only its script is needed, so it is found without being imported.
     if plotly and plotly.origin:
         files["plotly.min.js"] = Path(plotly.origin).parent / "package_data" / "plotly.min.js"
     return files

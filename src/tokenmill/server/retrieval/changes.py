@@ -34,10 +34,10 @@ T = TypeVar("T")
 NOT_DURABLE = "The server keeps documents in memory only, and loses them when it stops. Start it with --data-dir."
 
 SIZE_BOUNDS = (16 * 2**10, 512 * 2**10)  # between the classes, in bytes of a body or characters of a text
-TURNS = 4  # of each class. All classes together leave 4 of the embedder's 16 slots to the queries of searches
+TURNS = 4  # Each class has this many. Together they leave 4 of the embedder's 16 slots to the queries of searches.
 
 _NUM_CLASSES = len(SIZE_BOUNDS) + 1
-# What a GET adds to a document, so that its reply can be changed and sent back.
+# A GET adds these to a document. They are ignored, so that its reply can be changed and sent back.
 _READ_ONLY = ListedDocument.__required_keys__ - {"id", "metadata"}
 
 

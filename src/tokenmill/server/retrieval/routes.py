@@ -92,13 +92,13 @@ async def _while_wanted(raw: RawRequest, work: Callable[[CheckWanted], Coroutine
 
     def check_wanted() -> None:
         if abandoned.is_set():
-            raise shutting_down()  # the only cause that a client can still hear of
+            raise shutting_down()  # This is the only cause that a client can still hear of.
 
     working, leaving = asyncio.create_task(work(check_wanted)), asyncio.create_task(_departure(raw))
 
     def stop() -> None:
-        abandoned.set()  # for what runs on a thread
-        working.cancel()  # for what waits on the loop
+        abandoned.set()  # This stops what runs on a thread.
+        working.cancel()  # This stops what waits on the loop.
 
     traffic.in_flight[key := secrets.token_hex(12)] = stop
     try:
@@ -108,7 +108,7 @@ async def _while_wanted(raw: RawRequest, work: Callable[[CheckWanted], Coroutine
         leaving.cancel()
         stop()
     if not working.done():
-        raise leaving.exception() or ClientDisconnect()  # an unread body can still exceed the budget for bodies
+        raise leaving.exception() or ClientDisconnect()  # An unread body can still exceed the budget for bodies.
     if working.cancelled():
         raise shutting_down()
     return working.result()

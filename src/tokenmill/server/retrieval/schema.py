@@ -44,7 +44,7 @@ class SearchBody(SearchOptions):
 
 
 class ChatExtras(Body):
-    """What a chat request to NAME+documents may add to OpenAI's fields."""
+    """These are the fields that a chat request to NAME+documents may add to OpenAI's."""
 
     retrieval: SearchOptions = SearchOptions()
     num_hits: int | None = None

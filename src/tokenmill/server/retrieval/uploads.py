@@ -21,7 +21,7 @@ class Upload:
     metadata: dict[str, Any]
 
     def read(self, check_wanted: CheckWanted) -> tuple[Document, str | None]:
-        """With a warning, if part of the file is left out."""
+        """Gives the document, and a warning if part of the file is left out."""
         try:
             contents = read_file(self.filename, self.data, check_wanted)
         except UnreadableFileError as error:
@@ -30,7 +30,7 @@ class Upload:
 
 
 def parse_form(content_type: str, body: bytes, document_id: str | None) -> list[Upload]:
-    """At least one. `document_id` is that of the request's path."""
+    """Gives the form's files, of which there is at least one. `document_id` is the id in the request's path, if any."""
     fields, files = _parts(content_type, body)
     document_id = document_id or fields.pop("id", b"").decode(errors="replace")
     if not files or fields.keys() - {"id", "metadata"}:
@@ -54,7 +54,7 @@ def _parts(content_type: str, body: bytes) -> tuple[dict[str, bytes], list[tuple
     if body.count(b"--" + boundary) > MAX_PARTS + 1 and boundary:
         raise InvalidRequestError(f"A form may have at most {MAX_PARTS} parts.", param="file")
     try:
-        config = {"MAX_MEMORY_FILE_SIZE": len(body)}  # so that nothing is spooled to a disk
+        config = {"MAX_MEMORY_FILE_SIZE": len(body)}  # With this, nothing is spooled to a disk.
         parser = FormParser(
             "multipart/form-data", fields.append, files.append, boundary=boundary or None, config=config
         )

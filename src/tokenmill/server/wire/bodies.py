@@ -81,7 +81,7 @@ class StructuredOutputs(Strict):
 
 
 class GenerationBody(Body):
-    """How to sample, which is the same on every route that generates."""
+    """These fields say how to sample, and are the same on every route that generates."""
 
     model: ModelName = None
     max_tokens: TokenCount | None = None
@@ -120,7 +120,7 @@ class GenerationBody(Body):
 
 
 class ConstrainedBody(GenerationBody):
-    """The ways to ask for structured output, of which a request may use one."""
+    """These are the ways to ask for structured output, of which a request may use one."""
 
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
@@ -134,7 +134,7 @@ class ChoicesBody(ConstrainedBody):
 
 
 class ConversationBody(Body):
-    """What goes into a chat prompt."""
+    """These fields go into a chat prompt."""
 
     messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
     tools: Annotated[list[JsonObject], Field(fail_fast=True)] = []

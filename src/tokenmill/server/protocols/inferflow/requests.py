@@ -64,12 +64,13 @@ def in_openai_terms(
         raise InvalidRequestError("The output limit must be 1 or more, or negative for none.", param="max_output_len")
     supported = set(supported) - {"min_p"}  # Inferflow's requests sample by a strategy, which takes its place.
     kept = without_unsupported(fields, supported)
-    translated = {name: value for name, value in kept.items() if name not in (*_MAX_TOKENS, "model")} | {
-        "max_tokens": context if max_tokens < 0 else min(max_tokens, context),
-        "temperature": max(_number(fields, ("temperature",), 1.0), 0.0) if "temperature" in fields else None,
-        "seed": int(_number(fields, _SEED, 0)) % 2**64 or None,
-        "stream": stream,
-    }
+    translated = {name: value for name, value in kept.items() if name not in (*_MAX_TOKENS, "model")}
+    translated["max_tokens"] = context if max_tokens < 0 else min(max_tokens, context)
+    if "temperature" in fields:
+        translated["temperature"] = max(_number(fields, ("temperature",), 1.0), 0.0)
+    seed = int(_number(fields, _SEED, 0)) % 2**64
+    translated["seed"] = seed or None  # In Inferflow, 0 asks for a random seed.
+    translated["stream"] = stream
     strategy, warning = _strategy(fields.get("decoding_alg"))
     if strategy is None and not model.settings.strategy and not {"top_k", "top_p"} & fields.keys():
         strategy = Strategy("top_p")
@@ -107,7 +108,7 @@ def _number(fields: Mapping[str, Any], names: tuple[str, ...], default: float) -
         return default
     value = fields[name]
     if isinstance(value, int) and abs(value) < 2**64:
-        return value  # a float would round a long seed
+        return value  # A float would round a long seed.
     try:
         number = float({"true": 1, "false": 0, "": default}.get(value, value))
     except (TypeError, ValueError, OverflowError):

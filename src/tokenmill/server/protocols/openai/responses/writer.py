@@ -1,7 +1,7 @@
 """Writes a response, whole or as a stream of named events."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
@@ -25,7 +25,6 @@ from tokenmill.server.replies import to_json
 from tokenmill.server.schema import JsonObject
 from tokenmill.server.wire.logprobs import ScoredToken, chat_logprobs
 from tokenmill.server.wire.usage import Timings, timings
-from tokenmill.text.structure.reader import Part
 
 
 class ResponseUsage(TypedDict):
@@ -68,6 +67,7 @@ class ResponseWriter(ReplyWriter):
     def __init__(self, http: HttpRequest, request: Request, body: ResponsesBody) -> None:
         super().__init__(http)
         self._request, self._body = request, body
+        self._wants_logprobs = body.wants_logprobs
         self._items: list[OutputItem] = []
         self._unsent_logprobs: list[ScoredToken] = []  # of tokens whose text is still held back
         self._sequence_number = 0
@@ -77,7 +77,7 @@ class ResponseWriter(ReplyWriter):
         return response
 
     def chunk(self, events: Sequence[Event]) -> bytes:
-        return self._serialise(list(self._take(events)))
+        return self._serialise(self._take(events))
 
     def last_chunk(self, events: Sequence[Event]) -> bytes:
         stream_events, response = self._end(events)
@@ -91,7 +91,7 @@ class ResponseWriter(ReplyWriter):
 
     def _end(self, events: Sequence[Event]) -> tuple[list[StreamEvent], ResponsesReply]:
         """Takes the last events, and closes the last item. Gives what a stream says of that, and the whole response."""
-        stream_events = list(self._take(events))
+        stream_events = self._take(events)
         if not self._items:
             stream_events += self._begin(TextItem(0, "content"))
         is_cut_short = events[-1].finish_reason == "length"
@@ -105,21 +105,21 @@ class ResponseWriter(ReplyWriter):
         response["timings"] = timings(self._request)
         return stream_events, response
 
-    def _take(self, events: Sequence[Event]) -> Iterator[StreamEvent]:
+    def _take(self, events: Sequence[Event]) -> list[StreamEvent]:
+        """Adds the events to the output items, and gives what a stream says of them."""
+        items, stream_events = self._items, []
         for event in events:
-            if self._body.wants_logprobs:
+            if self._wants_logprobs:
                 self._unsent_logprobs += chat_logprobs(self._request.model.tokenizer, event)
-            for part in event.parts:
-                yield from self._take_part(part)
-
-    def _take_part(self, part: Part) -> Iterator[StreamEvent]:
-        logprobs, self._unsent_logprobs = self._unsent_logprobs, []
-        if part.kind == "call":
-            yield from self._begin(CallItem(len(self._items), part.text))
-            return
-        if not self._items or self._items[-1].kind != part.kind:
-            yield from self._begin(TextItem(len(self._items), part.kind))
-        yield self._items[-1].extend(part.text, logprobs)
+            for kind, text in event.parts:
+                logprobs, self._unsent_logprobs = self._unsent_logprobs, []
+                if kind == "call":
+                    stream_events += self._begin(CallItem(len(items), text))
+                    continue
+                if not items or items[-1].kind != kind:
+                    stream_events += self._begin(TextItem(len(items), kind))
+                stream_events.append(items[-1].extend(text, logprobs))
+        return stream_events
 
     def _begin(self, item: OutputItem) -> list[StreamEvent]:
         if self._items:
