@@ -11,7 +11,7 @@ from tokenmill.errors import InvalidRequestError
 from tokenmill.text.chat import ChatTemplate
 
 VOCABULARIES = ["bert-bge", "command-r", "deepseek-coder", "deepseek-llm", "falcon", "gpt-2", "llama-bpe", "llama-spm"]
-VOCABULARIES += ["mpt", "phi-3", "qwen2", "qwen35", "refact", "starcoder"]
+VOCABULARIES += ["gemma-4", "mpt", "phi-3", "qwen2", "qwen35", "refact", "starcoder"]
 CALL = {"id": "123456789", "type": "function", "function": {"name": "weather", "arguments": {"city": "Brno <cz>"}}}
 QUESTION = {"role": "user", "content": " Is 1 < 2 [really]? ž\n"}
 CONVERSATIONS = [

@@ -16,7 +16,7 @@ from tokenmill.checkpoint import Checkpoint, open_checkpoint
 from tokenmill.errors import InvalidRequestError, ModelError
 from tokenmill.text import load_tokenizer
 
-# The repository, and the files of its vocabulary's older form.
+# The repository, and the files of its vocabulary in the older format.
 REAL = {
     "gpt2": (GPT2, ["vocab.json", "merges.txt"]),
     "roberta": ("FacebookAI/roberta-base", ["vocab.json", "merges.txt"]),
@@ -26,7 +26,7 @@ REAL = {
 
 
 @pytest.mark.parametrize(("repository", "older_files"), REAL.values(), ids=REAL)
-def test_both_forms_of_a_real_vocabulary_agree_with_transformers(repository, older_files):
+def test_both_kinds_of_files_of_a_real_vocabulary_agree_with_transformers(repository, older_files):
     checkpoint = open_checkpoint(repository, weights=False)
     files = {name: path for name, path in checkpoint.tokenizer_files.items() if name != "tokenizer.json"}
     snapshot = checkpoint.tokenizer_files["tokenizer.json"].parent
@@ -157,6 +157,23 @@ def test_only_the_turn_markers_of_phi3_swallow_white_space(architecture, expecte
     }
     tokenizer = load_tokenizer(Checkpoint("model", "gguf", architecture, metadata, {}))
     assert (tokenizer.encode("<|end|>\na"), tokenizer.end_ids) == (expected, {2, 5})
+
+
+@pytest.mark.parametrize(
+    ("controls", "ends"),
+    [
+        (["<|return|>", "<|call|>", "<|end|>"], {"<|return|>", "<|call|>"}),
+        (["<|endoftext|>", "<|user|>", "<|observation|>"], {"<|endoftext|>", "<|user|>", "<|observation|>"}),
+        (["<|end|>", "<|user|>"], {"<|end|>"}),
+    ],
+    ids=["gpt-oss", "GLM", "Phi"],
+)
+def test_a_gguf_file_ends_an_answer_where_its_family_does(controls, ends):
+    fields = {"model": "gpt2", "pre": "gpt-4o", "tokens": [*controls, "a"], "merges": [], "eos_token_id": 0}
+    fields["token_type"] = [3] * len(controls) + [1]
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in fields.items()}
+    tokenizer = load_tokenizer(Checkpoint("model", "gguf", "llama", metadata, {}))
+    assert {controls[token] for token in tokenizer.end_ids} == ends
 
 
 @given(model=damaged_copies(sentencepiece_model("bpe")))

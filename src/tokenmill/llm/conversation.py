@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tokenmill.errors import InvalidRequestError
 from tokenmill.llm import prompts
 from tokenmill.llm.checks import check_prompt_chars
-from tokenmill.text.structure.answer_format import AnswerFormat, thought_after, thought_within
+from tokenmill.text.structure.answer_format import AnswerFormat
 from tokenmill.text.structure.call_formats import GENERIC, call_format_of
 from tokenmill.text.structure.history import for_template, tools_for_template
 from tokenmill.text.structure.output_constraints import OutputConstraint
@@ -30,17 +30,24 @@ class Conversation:
     output_constraint: OutputConstraint | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template, such as enable_thinking
     continues: bool = False  # whether the answer goes on from the end of the last message
+    reasoning_budget: int | None = None  # The model may reason for this many tokens.
 
     def encode(self, model: "ServedModel") -> tuple[Prompt, AnswerFormat]:
         self._check(model)
         template = prompts.chat_template(model)
-        style = call_format_of(template)
-        offered = {"tools": tools_for_template(self.tools, template)} if self.tools and style is not GENERIC else {}
-        messages = for_template(self.messages, self.tools, style)
+        shows_tools = call_format_of(template) is not GENERIC
+        offered = {"tools": tools_for_template(self.tools, template)} if self.tools and shows_tools else {}
+        messages = for_template(self.messages, self.tools, template)
         prompt = prompts.from_messages(model, messages, {**self.variables, **offered}, continues=self.continues)
-        begun = self.messages[-1].get("content") if self.continues else None
-        thought = thought_within(begun, template) if begun else thought_after(prompt.ids, model.tokenizer, template)
-        return prompt, AnswerFormat(model.tokenizer, self.output_constraint, self.tools, style, thought)
+        return prompt, AnswerFormat.after_prompt(
+            prompt.ids,
+            model.tokenizer,
+            template,
+            output_constraint=self.output_constraint,
+            tools=self.tools,
+            reasoning_budget=self.reasoning_budget,
+            begun=(self.messages[-1].get("content") or "") if self.continues else None,
+        )
 
     def _check(self, model: "ServedModel") -> None:
         if not isinstance(self.variables, Mapping):

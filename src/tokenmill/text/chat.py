@@ -16,13 +16,13 @@ from jinja2 import TemplateError, nodes
 from tokenmill.errors import InvalidRequestError
 from tokenmill.text.controls import any_of
 from tokenmill.text.jinja import chat_environment
+from tokenmill.text.messages import REASONING_FIELDS, MarkedText
 from tokenmill.text.unicode import require_unicode
 
 _MAX_NESTING = 64
 _FIRST_MASK = 0xD800  # masks are surrogates, which no accepted message holds
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _DEFAULTS = {"tools": None, "documents": None, "add_generation_prompt": True}
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
 class ChatTemplate:
@@ -52,9 +52,10 @@ class ChatTemplate:
         self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None
     ) -> tuple[str, list[str] | None]:
         """The prompt and, if a message put a control string into it, its parts: text, real control, text..."""
-        plain = _map_strings({**(variables or {}), "messages": list(map(_as_templates_expect, messages))}, _checked)
+        given = {**(variables or {}), "messages": list(map(_as_templates_expect, messages))}
+        plain = _map_strings(given, _checked)
         prompt = self._render(plain)
-        masked = {name: _map_strings(value, self._mask) for name, value in plain.items()}
+        masked = {name: _map_strings(value, self._mask) for name, value in given.items()}
         if masked == plain:
             return prompt, None
         parts = self._controls.split(self._render(masked))
@@ -117,7 +118,7 @@ class ChatTemplate:
 def _as_templates_expect(message: Mapping[str, Any]) -> dict[str, Any]:
     """Like transformers, leaves out null fields and offers the reasoning under both names that templates read."""
     fields = {key: value for key, value in message.items() if value is not None}
-    for name in _REASONING_FIELDS:
+    for name in REASONING_FIELDS:
         if name in fields:
             return {"thinking": fields[name], **fields, "reasoning_content": fields[name]}
     return fields
@@ -136,6 +137,8 @@ def _map_strings(value: Any, change: Callable[[str], str], depth: int = 0) -> An
         )
     if isinstance(value, str):
         return change(value)
+    if isinstance(value, MarkedText):
+        return "".join(part if index % 2 else _map_strings(part, change) for index, part in enumerate(value.parts))
     if isinstance(value, Mapping):
         return {_map_strings(key, change): _map_strings(item, change, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):

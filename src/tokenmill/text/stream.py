@@ -33,7 +33,10 @@ class TextStream:
         if self.stopped:
             return ""
         piece = self._pieces[token_id]
-        if self._at_start and piece:
+        if not piece:  # A special token ends whatever stop string had begun, so its place in the text is known.
+            text, self._held = self._held, ""
+            return text
+        if self._at_start:
             piece, self._at_start = self._pieces.opening(token_id), False
         text = self._utf8.decode(piece)
         return self._release(text, may_stop) if self._stop else text

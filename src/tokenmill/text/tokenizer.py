@@ -10,6 +10,7 @@ import tokenizers
 from tokenmill.errors import InvalidRequestError
 from tokenmill.text.controls import LiteralEncoder, any_of, is_control
 from tokenmill.text.pieces import Pieces
+from tokenmill.text.template_repairs import repaired
 from tokenmill.text.unicode import require_unicode
 from tokenmill.text.windows import encode_all
 
@@ -156,4 +157,4 @@ class Tokenizer:
             )
         from tokenmill.text.chat import ChatTemplate  # Jinja is slow to import
 
-        return ChatTemplate(self.chat_source, self.named_tokens, self._controls)
+        return ChatTemplate(repaired(self.chat_source), self.named_tokens, self._controls)

@@ -23,10 +23,11 @@ from support.calling import (
 )
 from tokenmill.errors import InvalidRequestError
 from tokenmill.llm.conversation import Conversation
-from tokenmill.text.structure.answer_format import AnswerFormat, Thought
+from tokenmill.text.structure.answer_format import AnswerFormat
 from tokenmill.text.structure.matcher import compile_grammar
 from tokenmill.text.structure.output_constraints import json_constraint
 from tokenmill.text.structure.reader import AnswerReader, calls_in, text_of
+from tokenmill.text.structure.reasoning import Reasoning
 from tokenmill.text.structure.tools import parse_tools
 from tokenmill.types.request import Output
 
@@ -161,7 +162,7 @@ def test_the_spelling_of_a_special_marker_is_only_text():
 
 
 @pytest.mark.parametrize("family", THINKERS)
-def test_reasoning_is_free_and_kept_apart_and_the_form_applies_after_it(family):
+def test_reasoning_is_free_and_kept_apart_and_the_constraint_applies_after_it(family):
     opening = "" if family == "reasoning from the start" else "<think>\n"
     thought = f"{opening}Not {{JSON}}, nor </think.\n</think>\n\n"
     constrained, auto = (
@@ -190,7 +191,7 @@ def test_reasoning_that_is_turned_off_cannot_begin():
 @given(st.lists(st.sampled_from(["<think>", "</think>", "</", "<", "think>", "\n", " ", "a"]), max_size=8), st.data())
 def test_how_tokens_divide_the_text_makes_no_difference(pieces, data):
     def parts_of(texts):
-        reader = AnswerReader(AnswerFormat(tokenizer_of("qwen"), thought=Thought("<think>", "</think>", is_open=False)))
+        reader = AnswerReader(AnswerFormat(tokenizer_of("qwen"), reasoning=Reasoning("<think>", "</think>")))
         parts = [
             part for output in (*map(Output, texts), Output(finish_reason="length")) for part in reader.read(output)
         ]

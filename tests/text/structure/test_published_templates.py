@@ -8,7 +8,7 @@ import pytest
 from support.calling import CLOCK, WEATHER, is_allowed, model_with, outputs_of, small_tokenizer
 from support.llama_cpp_samples import TEMPLATES, require_samples
 from tokenmill.llm.conversation import Conversation
-from tokenmill.text.structure.call_formats import GENERIC, call_format_of
+from tokenmill.text.structure.call_formats import call_format_of
 from tokenmill.text.structure.reader import AnswerReader, calls_in
 from tokenmill.text.structure.tools import parse_tools
 
@@ -24,7 +24,9 @@ TURN_ENDS = ["<|im_end|>", "<|eot_id|>", "<|end_of_text|>"]
 SOURCES = {path.stem: path.read_text(encoding="utf-8") for path in TEMPLATES}
 NEED_OWN_VARIABLES = {"CohereForAI-c4ai-command-r-plus-tool_use", "fireworks-ai-llama-3-firefunction-v2"}
 # Reka's writes no newline between two calls, and the grammar makes the model write one.
-IN_KNOWN_FORMATS = {name for name, source in SOURCES.items() if call_format_of(source) is not GENERIC} - {"Reka-Edge"}
+IN_JSON_FORMATS = {
+    name for name, source in SOURCES.items() if call_format_of(source).name in ("hermes", "llama3", "mistral")
+} - {"Reka-Edge"}
 
 
 def setup_module():
@@ -48,7 +50,11 @@ def encode(source, messages):
         ("meta-llama-Llama-3.3-70B-Instruct", "llama3"),
         ("mistralai-Mistral-Nemo-Instruct-2407", "mistral"),
         ("Mistral-Small-3.2-24B-Instruct-2506", "mistral"),
-        ("Qwen3-Coder", "generic"),
+        ("Qwen3-Coder", "qwen-xml"),
+        ("NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "qwen-xml"),
+        ("ibm-granite-granite-4.0", "hermes"),
+        ("ByteDance-Seed-OSS", "generic"),
+        ("upstage-Solar-Open-100B", "generic"),
         ("MiniMax-M3", "generic"),
     ],
 )
@@ -58,22 +64,26 @@ def test_the_format_is_recognised(name, family):
 
 @pytest.mark.parametrize("name", sorted(SOURCES.keys() - NEED_OWN_VARIABLES))
 def test_the_prompt_shows_the_tools_the_calls_and_their_results(name):
-    prompt, layout = encode(SOURCES[name], HISTORY)
-    text = layout.tokenizer.decode(prompt.ids)
+    prompt, answer_format = encode(SOURCES[name], HISTORY)
+    text = answer_format.tokenizer.decode(prompt.ids)
     assert "The weather in a city" in text
     assert text.index("Rain?") < text.index("Brno") < text.index("Wet") < text.index("Noon")
 
 
-@pytest.mark.parametrize("name", sorted(IN_KNOWN_FORMATS))
+@pytest.mark.parametrize("name", sorted(IN_JSON_FORMATS))
 def test_calls_as_the_template_writes_them_are_allowed_and_read_back(name):
-    prompt, layout = encode(SOURCES[name], HISTORY)
-    tokenizer, style = layout.tokenizer, layout.style
+    prompt, answer_format = encode(SOURCES[name], HISTORY)
+    tokenizer, call_format = answer_format.tokenizer, answer_format.call_format
     text = tokenizer.decode(prompt.ids, keep_special=True)
-    start = text.rindex(style.openings[0], 0, text.index("Brno"))
+    start = text.rindex(call_format.openings[0], 0, text.index("Brno"))
     turn = text[start : text.index("</s>", start)] + "</s>"
-    ids = tokenizer.encode(("Hm.</think>" if layout.thought and layout.thought.is_open else "") + turn)
-    assert is_allowed(layout, ids), turn
-    reader = AnswerReader(layout)
+    ids = tokenizer.encode(
+        ("Hm.</think>" if answer_format.reasoning and answer_format.reasoning.state == "open" else "") + turn
+    )
+    assert is_allowed(answer_format, ids), turn
+    reader = AnswerReader(answer_format)
     calls = calls_in(part for output in outputs_of(tokenizer, ids) for part in reader.read(output))
-    assert [(call.name, json.loads(call.arguments)) for call in calls] == CALLS[: 1 if style.name == "llama3" else 2]
+    assert [(call.name, json.loads(call.arguments)) for call in calls] == CALLS[
+        : 1 if call_format.name == "llama3" else 2
+    ]
     assert reader.finish_reason == "tool_calls"

@@ -4,20 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from tokenmill.text.structure.call_formats import GENERIC, CallFormat
+from tokenmill.text.structure import harmony
+from tokenmill.text.structure.call_formats import GENERIC, HARMONY, CallFormat, call_format_of
 from tokenmill.text.structure.output_constraints import OutputConstraint
+from tokenmill.text.structure.reasoning import HARMONY_REASONING, Reasoning, reasoning_after, reasoning_within
 from tokenmill.text.structure.tools import Toolset
 from tokenmill.text.tokenizer import Tokenizer
-
-_THOUGHT_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
-_PROMPT_TAIL_TOKENS = 16  # enough for a tag that is spelt letter by letter
-
-
-@dataclass(frozen=True)
-class Thought:
-    opening: str
-    closing: str
-    is_open: bool  # the prompt ends with the opening; otherwise the model may write it
 
 
 @dataclass(frozen=True)
@@ -25,46 +17,68 @@ class AnswerFormat:
     tokenizer: Tokenizer
     output_constraint: OutputConstraint | None = None
     tools: Toolset | None = None
-    style: CallFormat = GENERIC
-    thought: Thought | None = None
-    opens_with_word_mark: bool = False  # the first token has a space that is no part of the text
+    call_format: CallFormat = GENERIC
+    reasoning: Reasoning | None = None
+    reasoning_budget: int | None = None  # After this many tokens of reasoning, the model is made to close it.
+    opens_with_word_mark: bool = False  # If so, the first token has a space that is no part of the text.
+
+    @classmethod
+    def after_prompt(
+        cls,
+        prompt_ids: Sequence[int],
+        tokenizer: Tokenizer,
+        template: str,
+        *,
+        output_constraint: OutputConstraint | None,
+        tools: Toolset | None,
+        reasoning_budget: int | None,
+        begun: str | None,
+    ) -> "AnswerFormat":
+        """Gives the format of a chat's next answer. `begun` is the text that the answer goes on from, if any."""
+        call_format = call_format_of(template)
+        if call_format is not HARMONY:
+            reasoning = reasoning_within(begun, template) if begun else reasoning_after(prompt_ids, tokenizer, template)
+        elif begun is None:
+            reasoning = HARMONY_REASONING
+        else:  # The prompt ends inside the final message, which no call can follow.
+            reasoning, tools = None, None
+        return cls(tokenizer, output_constraint, tools, call_format, reasoning, reasoning_budget)
 
     @property
     def is_constrained(self) -> bool:
-        return bool(self.output_constraint or self.tools)
+        return bool(self.output_constraint or self.tools or self.limits_reasoning)
+
+    @property
+    def limits_reasoning(self) -> bool:
+        return self.reasoning_budget is not None and self.reasoning is not None and self.reasoning.state != "closed"
+
+    @property
+    def has_channels(self) -> bool:
+        """Whether the answer is a series of Harmony messages."""
+        return self.reasoning == HARMONY_REASONING
 
     @property
     def sole_pattern(self) -> str | None:
         """The regular expression that is the whole grammar, if there is one."""
-        has_more = self.tools or self.thought or self.opens_with_word_mark
+        has_more = self.tools or self.reasoning or self.opens_with_word_mark
         return self.output_constraint.pattern if self.output_constraint and not has_more else None
 
     @property
     def call_openings(self) -> list[str]:
-        """Beside an output constraint, not those that an answer in JSON could begin with too."""
-        return [opening for opening in self.style.openings if not (self.output_constraint and opening.startswith("{"))]
+        """The texts that begin a call. Beside an output constraint, those that could begin JSON too are left out."""
+        openings = self.call_format.openings
+        return [opening for opening in openings if not (self.output_constraint and opening.startswith("{"))]
+
+    @property
+    def call_in_reasoning(self) -> str | None:
+        """The text that begins a call and ends the reasoning at once, in a format that allows it."""
+        return self.call_format.openings[0] if self.tools and self.call_format.ends_reasoning else None
 
     @cached_property
     def special_markers(self) -> dict[str, int]:
-        """The markers that are special tokens in this vocabulary. They add nothing to the text."""
-        markers = [*self.style.markers] if self.tools else []
-        if self.thought:
-            markers += [self.thought.opening, self.thought.closing]
-        return {each: self.tokenizer.special_tokens[each] for each in markers if each in self.tokenizer.special_tokens}
-
-
-def thought_after(prompt_ids: Sequence[int], tokenizer: Tokenizer, template: str) -> Thought | None:
-    """None if the template knows no reasoning, or has just closed it, as it does when that is turned off."""
-    for opening, closing in _THOUGHT_TAGS:
-        if closing in template:
-            tail = tokenizer.decode(prompt_ids[-_PROMPT_TAIL_TOKENS:], keep_special=True).rstrip()
-            return None if tail.endswith(closing) else Thought(opening, closing, is_open=tail.endswith(opening))
-    return None
-
-
-def thought_within(begun: str, template: str) -> Thought | None:
-    """For an answer that goes on from the text `begun`: it is reasoning only if that text has left some open."""
-    for opening, closing in _THOUGHT_TAGS:
-        if closing in template and begun.rfind(opening) > begun.rfind(closing):
-            return Thought(opening, closing, is_open=True)
-    return None
+        """The parts of the format that are special tokens in this vocabulary. They add nothing to the text."""
+        texts = self.call_format.texts if self.tools and self.call_format is not GENERIC else []
+        if self.reasoning:
+            texts += harmony.TEXTS if self.has_channels else (self.reasoning.opening, self.reasoning.closing)
+        markers = (marker for text in texts for marker in self.tokenizer.special_pattern.findall(text))
+        return {marker: self.tokenizer.special_tokens[marker] for marker in markers}

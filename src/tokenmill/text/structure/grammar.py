@@ -1,94 +1,98 @@
-"""Writes an answer format as a grammar, in llguidance's dialect of Lark.
+"""Writes an answer format as a grammar."""
 
-Free text must be one terminal, and the lexer never backtracks. So text that ends at a marker is a lazy terminal which
-includes the marker, unless that is a special token, which ends any terminal by itself.
-"""
-
-import json
-
-from tokenmill.text.controls import any_of
-from tokenmill.text.structure.answer_format import AnswerFormat, Thought
+from tokenmill.text.structure import harmony
+from tokenmill.text.structure.answer_format import AnswerFormat
+from tokenmill.text.structure.argument_grammar import arguments_rule
 from tokenmill.text.structure.call_formats import MISTRAL_ID
-from tokenmill.text.structure.output_constraints import escaped
+from tokenmill.text.structure.lark import Lark
+from tokenmill.text.structure.reasoning import Reasoning
 from tokenmill.text.structure.tools import Toolset
 
-# Otherwise each step works out all the text that is certain to come, which for `a{9999999}` would stall the engine.
-_OPTIONS = '%llguidance {"no_forcing": true}'
-_ANY = "(?s:.*)"
+_AFTER_REASONING = r"/\n{1,2}/?"
 
 
 def write_grammar(answer_format: AnswerFormat) -> str:
-    return _Grammar(answer_format).text
+    return _Grammar(answer_format).source()
 
 
 class _Grammar:
     def __init__(self, answer_format: AnswerFormat) -> None:
-        self._format = answer_format
-        self._markers = any_of(answer_format.special_markers)
-        self._rules: list[str] = []
-        start = self._after_thought(answer_format.thought) if answer_format.thought else self._answer(())
-        if answer_format.opens_with_word_mark:
-            start = f'" " {start}'
-        self.text = "\n".join([_OPTIONS, f"start: {start}", *self._rules])
+        self._format, self._call_format = answer_format, answer_format.call_format
+        self._lark = Lark(answer_format.special_markers)
+        self._calls = self._calls_of(answer_format.tools) if answer_format.tools else ""
 
-    def _after_thought(self, thought: Thought) -> str:
-        rest = f"{self._text_until(thought.closing, f'/{_ANY}/')} /\\n{{1,2}}/?"
-        if thought.is_open:
-            return f"{rest} {self._answer(())}"
-        return f"({self._literal(thought.opening)} {rest})? {self._answer((thought.opening,))}"
+    def source(self) -> str:
+        if self._format.has_channels:
+            start = self._harmony_messages()
+        else:
+            start = self._with_reasoning(self._format.reasoning) if self._format.reasoning else self._answer(())
+        return self._lark.source(f'" " {start}' if self._format.opens_with_word_mark else start)
+
+    def _with_reasoning(self, reasoning: Reasoning) -> str:
+        lark = self._lark
+        answer = f"{_AFTER_REASONING} {self._answer(())}"
+        if reasoning.state == "closed":
+            return answer
+        endings = [f"{lark.text_until(reasoning.closing)} {answer}"]
+        if opening := self._format.call_in_reasoning:
+            endings.append(f"{lark.text_until(opening)} {self._calls}")
+        if reasoning.state == "open":
+            return lark.one_of(endings)
+        opened = f"{lark.one_of(map(lark.literal, reasoning.openings))} {lark.one_of(endings)}"
+        return lark.one_of([opened, self._answer(reasoning.openings)])
 
     def _answer(self, barred_starts: tuple[str, ...]) -> str:
-        output_constraint, tools, style = self._format.output_constraint, self._format.tools, self._format.style
+        lark, constraint, tools = self._lark, self._format.output_constraint, self._format.tools
         if not tools:
-            assert output_constraint is not None
-            return self._rule(output_constraint.rule)
-        calls = self._calls(tools)
-        only_calls = f"({' | '.join(map(self._literal, self._format.call_openings))}) {calls}"
+            return lark.rule(constraint.rule) if constraint else lark.free_text(barred_starts)
+        only_calls = f"{lark.one_of(map(lark.literal, self._format.call_openings))} {self._calls}"
         if tools.required:
-            return self._rule(only_calls)
-        if output_constraint:
-            return self._rule(f"{self._rule(output_constraint.rule)} | {only_calls}")
-        if not style.follows_text:
-            return self._rule(f"{self._free_text((*barred_starts, *style.openings))} | {only_calls}")
-        text = self._free_text(barred_starts)
-        return self._rule(f"{text} | {self._text_until(style.openings[0], text)} {calls}")
+            return lark.rule(only_calls)
+        if constraint:
+            return lark.one_of([lark.rule(constraint.rule), only_calls])
+        if not self._call_format.follows_text:
+            return lark.one_of([lark.free_text((*barred_starts, *self._call_format.openings)), only_calls])
+        text = lark.free_text(barred_starts)
+        return lark.one_of([text, f"{lark.text_until(self._call_format.openings[0], text)} {self._calls}"])
 
-    def _calls(self, tools: Toolset) -> str:
-        style = self._format.style
-        each = [f"{self._call_head(name)} {self._rule(rule)}" for name, rule in tools.rules.items()]
-        id_field = f'/, "id": "{MISTRAL_ID}"/?' if style.has_id_field else ""
-        call = self._rule(f"({' | '.join(each)}) {id_field} {self._literal(style.after_arguments)}")
-        more = f"({self._literal(style.between)} {call})*" if tools.parallel else ""
+    def _harmony_messages(self) -> str:
+        """Allows one message of reasoning, so that a model cannot get around its budget by starting another."""
+        lark, constraint, tools = self._lark, self._format.output_constraint, self._format.tools
+        body = f"{lark.text_until(harmony.END)} {lark.literal(harmony.NEXT_MESSAGE)}"
+        last_messages = [self._calls] if tools else []
+        remark = ""
+        if not (tools and tools.required):
+            if constraint:
+                header = lark.one_of(map(lark.literal, (harmony.FINAL, harmony.FINAL_IN_JSON)))
+                last_messages.append(f"{header} {lark.rule(constraint.rule)}")
+            else:
+                last_messages.append(f"{lark.literal(harmony.FINAL)} {lark.free_text()}")
+                remark = f"({lark.literal(harmony.COMMENTARY)} {body})?" if tools else ""
+        return f"({lark.literal(harmony.ANALYSIS)} {body})? {remark} {lark.one_of(last_messages)}"
+
+    def _calls_of(self, tools: Toolset) -> str:
+        """Matches what follows the opening of the calls or, in Harmony, a call's whole message."""
+        lark, call_format = self._lark, self._call_format
+        call = lark.one_of(
+            f"{self._call_head(name)} {arguments_rule(lark, call_format.arguments, tool)}"
+            for name, tool in tools.callable.items()
+        )
+        if self._format.has_channels:
+            return call
+        id_field = f'/, "id": "{MISTRAL_ID}"/?' if call_format.has_id_field else ""
+        call = lark.rule(f"{call} {id_field} {lark.literal(call_format.after_arguments)}")
+        more = f"({lark.literal(call_format.between)} {call})*" if tools.parallel else ""
         # A last newline is allowed, or a model that likes to write one would be committed to another call.
-        return self._rule(f"{self._literal(style.lead)} {call} {more} {self._literal(style.closing)} /\\n/?")
+        return lark.rule(f"{lark.literal(call_format.lead)} {call} {more} {lark.literal(call_format.closing)} /\\n/?")
 
     def _call_head(self, name: str) -> str:
-        style = self._format.style
-        if not style.id_marker:
-            return self._literal(name + style.after_name)
-        call_id = f"({self._literal(style.id_marker)} /{MISTRAL_ID}/)?"
-        return f"{self._literal(name)} {call_id} {self._literal(style.after_name)}"
-
-    def _free_text(self, barred_starts: tuple[str, ...]) -> str:
-        spelt = [escaped(start) for start in barred_starts if not self._markers.search(start)]
-        return self._terminal(f"/{_ANY}/ & ~/({'|'.join(spelt)}){_ANY}/" if spelt else f"/{_ANY}/")
-
-    def _text_until(self, marker: str, text: str) -> str:
-        if marker in self._format.special_markers:
-            return f"{text} {self._literal(marker)}"
-        return self._rule(self._terminal(f"{text} & /{_ANY}{escaped(marker)}/"), "[lazy]")
-
-    def _literal(self, text: str) -> str:
-        special = self._format.special_markers
-        parts = filter(None, self._markers.split(text))
-        return " ".join(f"<[{special[part]}]>" if part in special else json.dumps(part) for part in parts)
-
-    def _rule(self, body: str, options: str = "") -> str:
-        name = f"rule{len(self._rules)}"
-        self._rules.append(f"{name}{options}: {body}")
-        return name
-
-    def _terminal(self, body: str) -> str:
-        name = f"TEXT{len(self._rules)}"
-        self._rules.append(f"{name}: {body}")
-        return name
+        lark, call_format = self._lark, self._call_format
+        if self._format.has_channels:
+            opening = lark.one_of(map(lark.literal, call_format.openings))
+            channel_first = f"{opening} {lark.literal(name + call_format.after_name)}"
+            channel = lark.one_of(map(lark.literal, harmony.AFTER_RECIPIENT))
+            return lark.one_of([channel_first, f"{lark.literal(harmony.RECIPIENT + name)} {channel}"])
+        if not call_format.id_marker:
+            return lark.literal(name + call_format.after_name)
+        call_id = f"({lark.literal(call_format.id_marker)} /{MISTRAL_ID}/)?"
+        return f"{lark.literal(name)} {call_id} {lark.literal(call_format.after_name)}"

@@ -1,4 +1,4 @@
-"""Puts tools, earlier calls and their results into a form that the model's template can show."""
+"""Rewrites tools, earlier calls, their results and earlier reasoning so that the model's template can show them."""
 
 import hashlib
 import json
@@ -7,7 +7,10 @@ from itertools import groupby
 from typing import Any
 
 from tokenmill.errors import InvalidRequestError
-from tokenmill.text.structure.call_formats import GENERIC, LLAMA3, MISTRAL, MISTRAL_ID_LENGTH, CallFormat
+from tokenmill.text.messages import REASONING_FIELDS, MarkedText
+from tokenmill.text.structure import harmony
+from tokenmill.text.structure.argument_syntax import NamedArguments
+from tokenmill.text.structure.call_formats import GENERIC, MISTRAL_ID_LENGTH, CallFormat, call_format_of
 from tokenmill.text.structure.tools import Toolset
 
 Message = Mapping[str, Any]
@@ -22,44 +25,61 @@ If no function is needed, answer in plain words."""
 _OPTIONAL_FIELDS = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
-def for_template(messages: Sequence[Message], tools: Toolset | None, style: CallFormat) -> list[Message]:
-    history = [_with_parsed_calls(message, index) for index, message in enumerate(messages)]
+def for_template(messages: Sequence[Message], tools: Toolset | None, template: str) -> list[Message]:
+    call_format = call_format_of(template)
+    history = [_with_parsed_calls(message, index, call_format) for index, message in enumerate(messages)]
     history = list(_results_in_call_order(history))
-    if style is GENERIC:
-        history = list(_as_plain_turns(history))
-        return _with_instructions(history, tools) if tools else history
-    if style is LLAMA3:
-        return list(_one_call_a_turn(history))
-    return list(map(_with_short_ids, history)) if style.name == MISTRAL.name else history
+    if "[THINK]" in template and "reasoning_content" not in template:
+        history[:-1] = map(_with_reasoning_in_content, history[:-1])  # The last message may be one to continue.
+    match call_format.name:
+        case "generic":
+            history = list(_as_plain_turns(history))
+            return _with_instructions(history, tools) if tools else history
+        case "llama3":
+            return list(_one_call_a_turn(history))
+        case "harmony":
+            return list(_one_call_a_turn(list(map(_with_remark_after_reasoning, history))))
+        case "mistral":
+            return list(map(_with_short_ids, history))
+        case "lfm2":
+            return [_with_calls_in_content(message, call_format) for message in history]
+        case "gemma4" if "tool_call_id" not in template:
+            return _with_results_beside_calls(history)
+    return history
 
 
 def tools_for_template(tools: Toolset, template: str) -> list[Mapping[str, Any]]:
     """A template that reads an optional field by name, as Hermes's does, fails on a function without it."""
-    needed = {name: value for name, value in _OPTIONAL_FIELDS.items() if f".{name}" in template}
+    needed = {
+        name: value for name, value in _OPTIONAL_FIELDS.items() if f".{name}" in template or f"'{name}']" in template
+    }
     functions = (tool["function"] for tool in tools.offered)
     return [{"type": "function", "function": {**function, **needed, **function}} for function in functions]
 
 
-def _with_parsed_calls(message: Message, index: int) -> Message:
+def _with_parsed_calls(message: Message, index: int, call_format: CallFormat) -> Message:
     """Clients send arguments as JSON text, and templates expect the object."""
     calls = []
     for call in message.get("tool_calls") or ():
         match call:
             case {"function": {"name": str(name)} as function}:
-                parsed = {"name": name, "arguments": _parsed(function.get("arguments") or {})}
+                arguments = _parsed(function.get("arguments") or {})
+                if isinstance(call_format.arguments, NamedArguments) and not isinstance(arguments, Mapping):
+                    arguments = {}  # These formats cannot show the arguments of a call that was cut off.
+                parsed = {"name": name, "arguments": arguments}
                 calls.append({"id": str(call.get("id", "")), "type": "function", "function": parsed})
             case _:
                 param = f"messages[{index}].tool_calls"
                 example = '{"id": "call_1", "type": "function", "function": {"name": "f", "arguments": "{}"}}'
                 raise InvalidRequestError(f"Each of {param} must look like {example}.", param=param)
-    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    rest = _without(message, "tool_calls")
     return {**rest, "tool_calls": calls} if calls else rest
 
 
 def _parsed(arguments: Any) -> Any:
     try:
         return json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):  # a call that was cut off
+    except (ValueError, RecursionError):  # The call was cut off.
         return arguments
 
 
@@ -88,21 +108,73 @@ def _as_plain_turns(history: Sequence[Message]) -> Iterator[Message]:
 def _with_calls_as_text(message: Message) -> Message:
     if "tool_calls" not in message:
         return message
-    functions = [call["function"] for call in message["tool_calls"]]
-    calls = [_written_call(each["name"], json.dumps(each["arguments"], ensure_ascii=False)) for each in functions]
-    return {"role": message["role"], "content": "\n".join(filter(None, [message.get("content"), *calls]))}
+    calls = _written_calls(message, GENERIC)
+    return {"role": message["role"], "content": "\n".join(filter(None, [message.get("content"), calls]))}
 
 
-def _written_call(name: str, arguments: str) -> str:
-    return f"{GENERIC.openings[0]}{GENERIC.lead}{name}{GENERIC.after_name}{arguments}{GENERIC.after_arguments}"
+def _written_calls(message: Message, call_format: CallFormat) -> str:
+    functions = (call["function"] for call in message["tool_calls"])
+    try:
+        return call_format.write((function["name"], function["arguments"]) for function in functions)
+    except RecursionError:
+        raise InvalidRequestError("The arguments of a tool call are nested too deeply.", param="messages") from None
+
+
+def _with_calls_in_content(message: Message, call_format: CallFormat) -> Message:
+    """Most of LFM2's templates do not show calls, and those that do leave the quotes in a string unescaped."""
+    if "tool_calls" not in message:
+        return message
+    opening, closing = call_format.openings[0], call_format.closing
+    calls = _written_calls(message, call_format).removeprefix(opening).removesuffix(closing)
+    content = MarkedText((message.get("content") or "", opening, calls, closing))
+    return {**_without(message, "tool_calls"), "content": content}
+
+
+def _with_reasoning_in_content(message: Message) -> Message:
+    """Mistral's templates look for reasoning only among the parts of a message's content."""
+    if not (reasoning := _reasoning_of(message)) or not isinstance(content := message.get("content") or "", str):
+        return message
+    return {**message, "content": MarkedText(("", "[THINK]", reasoning, "[/THINK]", content))}
+
+
+def _with_remark_after_reasoning(message: Message) -> Message:
+    """Harmony's template refuses a call with both reasoning and text. The model wrote them as two messages."""
+    if not ("tool_calls" in message and message.get("content") and (reasoning := _reasoning_of(message))):
+        return message
+    both = MarkedText((reasoning, harmony.END + harmony.NEXT_MESSAGE + harmony.COMMENTARY, message["content"]))
+    return {**_without(message, "content", *REASONING_FIELDS), "thinking": both}
+
+
+def _with_results_beside_calls(history: Sequence[Message]) -> list[Message]:
+    """Gemma 4's first templates know no tool messages. They look for the results in the message that has the calls."""
+    merged: list[dict[str, Any]] = []
+    for message in history:
+        if message["role"] != "tool" or not (merged and (calls := merged[-1].get("tool_calls"))):
+            merged.append(dict(message))
+            continue
+        results = merged[-1].get("tool_responses") or []
+        in_place = calls[min(len(results), len(calls) - 1)]
+        call = next((call for call in calls if call["id"] and call["id"] == message.get("tool_call_id")), in_place)
+        result = {"name": call["function"]["name"], "response": message.get("content") or ""}
+        merged[-1]["tool_responses"] = [*results, result]
+    return [*merged]
+
+
+def _reasoning_of(message: Message) -> str:
+    texts = (message.get(field) for field in REASONING_FIELDS if message["role"] == "assistant")
+    return next((text for text in texts if isinstance(text, str)), "")
+
+
+def _without(message: Message, *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in message.items() if key not in keys}
 
 
 def _with_instructions(history: Sequence[Message], tools: Toolset) -> list[Message]:
-    """In the first message, whichever role it has: some templates refuse a system message."""
-    shown = ({key: value for key, value in tool["function"].items() if key != "strict"} for tool in tools.offered)
+    """Puts them in the first message, whichever role it has, since some templates refuse a system message."""
+    shown = (_without(tool["function"], "strict") for tool in tools.offered)
     instructions = _INSTRUCTIONS.format(
         functions="\n".join(json.dumps(function, ensure_ascii=False) for function in shown),
-        example=_written_call("function_name", '{"parameter": "value"}'),
+        example=GENERIC.write([("function_name", {"parameter": "value"})]),
     )
     first, *rest = history or [{"role": "system"}]
     paragraphs = [instructions, first.get("content") or ""]
@@ -110,7 +182,7 @@ def _with_instructions(history: Sequence[Message], tools: Toolset) -> list[Messa
 
 
 def _one_call_a_turn(history: Sequence[Message]) -> Iterator[Message]:
-    """Llama 3's template refuses parallel calls, so each goes just before its result."""
+    """The templates of Llama 3 and Harmony show one call in a message, so each goes just before its result."""
     waiting: dict[str, list[Message]] = {}
     for message in history:
         if message["role"] == "tool":
@@ -119,8 +191,9 @@ def _one_call_a_turn(history: Sequence[Message]) -> Iterator[Message]:
             continue
         yield from (turn for turns in waiting.values() for turn in turns)
         waiting = {}
-        for call in message.get("tool_calls", ()):
-            waiting.setdefault(call["id"], []).append({**message, "tool_calls": [call]})
+        for index, call in enumerate(message.get("tool_calls", ())):
+            said = _without(message, "content", *REASONING_FIELDS) if index else message
+            waiting.setdefault(call["id"], []).append({**said, "tool_calls": [call]})
         if not waiting:
             yield message
     yield from (turn for turns in waiting.values() for turn in turns)

@@ -13,11 +13,16 @@ from tokenmill.errors import InvalidRequestError
 from tokenmill.ops.batch import mask_words
 from tokenmill.text.structure.alphabet import stand_ins
 from tokenmill.text.structure.answer_format import AnswerFormat
+from tokenmill.text.structure.argument_grammar import arguments_rule
+from tokenmill.text.structure.call_formats import CallFormat
 from tokenmill.text.structure.grammar import write_grammar
-from tokenmill.text.structure.output_constraints import ANY_OBJECT, json_rule
+from tokenmill.text.structure.lark import Lark
+from tokenmill.text.structure.reasoning_budget import ReasoningBudget
+from tokenmill.text.structure.schema_cases import UnenforceableError
 from tokenmill.text.structure.token_index import TokenIndex, token_index
-from tokenmill.text.structure.tools import Toolset
+from tokenmill.text.structure.tools import Tool, Toolset
 from tokenmill.text.structure.trial import LIMITS, MAX_COMPILE_SECONDS, byte_matcher, survives_compiling
+from tokenmill.types.request import Constraint
 
 _MAX_REASON_CHARS = 400
 _POSITION = re.compile(r"^at \d+\(\d+\): ")
@@ -25,7 +30,6 @@ _MAX_CRASHED_TRIALS = 2  # Each costs seconds, so after these the remaining tool
 _TOO_COMPLEX = (
     f"it is too complex: it chains too many references, or takes over {MAX_COMPILE_SECONDS} s to compile. Simplify it."
 )
-_ANY_ARGUMENTS = json_rule(ANY_OBJECT, "tools", strict=False)
 
 
 class GrammarConstraint:
@@ -49,29 +53,39 @@ class GrammarConstraint:
             raise _unenforceable(self._param, _reason(self._matcher))
 
 
-def compile_grammar(answer_format: AnswerFormat, vocab_size: int) -> Callable[[], GrammarConstraint]:
-    """Gives what makes a fresh constraint. Slow, so not for the I/O loop or the engine's thread.
+def compile_grammar(answer_format: AnswerFormat, vocab_size: int) -> Callable[[], Constraint]:
+    """Gives a function that makes a fresh constraint. This is too slow for the I/O loop or the engine's thread."""
+    new_constraint = _compile_leniently(answer_format, vocab_size)
+    if not answer_format.limits_reasoning:
+        return new_constraint
+    budget = ReasoningBudget(answer_format)
+    return lambda: budget.around(new_constraint())
 
-    A tool that is not strict never fails a request: if its schema cannot be enforced, its arguments are any object.
-    """
+
+def _compile_leniently(answer_format: AnswerFormat, vocab_size: int) -> Callable[[], GrammarConstraint]:
+    """A tool that is not strict never fails a request: if its schema cannot be enforced, it takes any arguments."""
     if not (tools := answer_format.tools):
         return _compile(answer_format, vocab_size)
     with suppress(InvalidRequestError):
         return _compile(answer_format, vocab_size)
-    tools = _loosened(tools, _faulty_tools(tools))
+    tools = _loosened(tools, _faulty_tools(tools, answer_format.call_format))
     with suppress(InvalidRequestError):
         return _compile(replace(answer_format, tools=tools), vocab_size)
     # Each can be enforced alone, but not all of them together.
-    return _compile(
-        replace(answer_format, tools=_loosened(tools, tools.rules.keys() - tools.strict.keys())), vocab_size
-    )
+    lenient = {name for name, tool in tools.callable.items() if not tool.is_strict}
+    return _compile(replace(answer_format, tools=_loosened(tools, lenient)), vocab_size)
 
 
 def _compile(answer_format: AnswerFormat, vocab_size: int) -> Callable[[], GrammarConstraint]:
-    param = answer_format.output_constraint.param if answer_format.output_constraint else "tools"
+    param = "tools" if answer_format.tools else "reasoning_budget"
+    if answer_format.output_constraint:
+        param = answer_format.output_constraint.param
     if not any(token < vocab_size for token in answer_format.tokenizer.end_ids):
         raise InvalidRequestError(f"The model has no end token, so it cannot follow {param}.", param=param)
-    grammar = write_grammar(answer_format)
+    try:
+        grammar = write_grammar(answer_format)
+    except UnenforceableError as error:
+        raise _unenforceable(param, str(error)) from None
     if not survives_compiling(grammar):
         raise _unenforceable(param, _TOO_COMPLEX)
     pattern = answer_format.sole_pattern
@@ -82,22 +96,27 @@ def _compile(answer_format: AnswerFormat, vocab_size: int) -> Callable[[], Gramm
     return lambda: GrammarConstraint(matcher.deep_copy(), index, param)
 
 
-def _faulty_tools(tools: Toolset) -> set[str]:
+def _faulty_tools(tools: Toolset, call_format: CallFormat) -> set[str]:
     """Tries each schema alone. If a strict one is at fault, the error names its tool."""
     faulty, crashes = set(), 0
-    for name in sorted(tools.rules, key=lambda name: name not in tools.strict):
-        reason = _TOO_COMPLEX if crashes >= _MAX_CRASHED_TRIALS else _fault_of(tools.rules[name])
-        if reason and name in tools.strict:
+    for name, tool in sorted(tools.callable.items(), key=lambda named: not named[1].is_strict):
+        reason = _TOO_COMPLEX if crashes >= _MAX_CRASHED_TRIALS else _fault_of(tool, call_format)
+        if reason and tool.is_strict:
             message = f"The tool {name} is strict, and its parameters cannot be enforced: {reason}"
-            raise InvalidRequestError(message, param=tools.strict[name])
+            raise InvalidRequestError(message, param=tool.param)
         if reason:
             faulty.add(name)
             crashes += reason == _TOO_COMPLEX
     return faulty
 
 
-def _fault_of(rule: str) -> str | None:
-    if not survives_compiling(grammar := f"start: {rule}"):
+def _fault_of(tool: Tool, call_format: CallFormat) -> str | None:
+    lark = Lark({})
+    try:
+        grammar = lark.source(arguments_rule(lark, call_format.arguments, tool))
+    except UnenforceableError as error:
+        return str(error)
+    if not survives_compiling(grammar):
         return _TOO_COMPLEX
     matcher = byte_matcher(grammar)
     matcher.compute_bitmask()
@@ -105,7 +124,8 @@ def _fault_of(rule: str) -> str | None:
 
 
 def _loosened(tools: Toolset, names: set[str]) -> Toolset:
-    return replace(tools, rules={**tools.rules, **dict.fromkeys(sorted(names), _ANY_ARGUMENTS)})
+    loosened = {name: replace(tools.callable[name], is_loosened=True) for name in names}
+    return replace(tools, callable={**tools.callable, **loosened})
 
 
 def _unenforceable(param: str, reason: str) -> InvalidRequestError:

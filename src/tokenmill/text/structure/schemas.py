@@ -7,13 +7,14 @@ llguidance to refuse by name. Otherwise, what cannot be enforced is dropped.
 import re
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.text.structure import string_formats
 
 Schema = dict[str, Any]
 
-MAX_OPTIONAL_PROPERTIES = 1000  # In one object. The time to compile grows with the square of their number.
+MAX_OPTIONAL_PROPERTIES = 1000  # The time to compile an object grows with the square of their number.
 
 _HOLD_ONE = ("items", "additionalItems", "additionalProperties", "contentSchema")
 _HOLD_A_LIST = ("items", "prefixItems", "allOf", "anyOf", "oneOf")
@@ -24,8 +25,22 @@ _FINITE_PATTERN = re.compile(r"\^[^*+{]{0,256}\$")
 
 
 def enforceable(schema: Mapping[str, Any], param: str, *, strict: bool) -> Schema:
-    rewritten: Schema = _Rewriter(schema, param, strict).rewrite(schema)
+    try:
+        rewritten: Schema = _Rewriter(schema, param, strict).rewrite(schema)
+    except RecursionError:
+        raise InvalidRequestError(f"{param} is nested too deeply.", param=param) from None
     return rewritten
+
+
+def target_of(root: Mapping[str, Any], reference: object) -> Any:
+    """Gives the part of a schema that a local `$ref` points to, or None if there is none."""
+    found: Any = root
+    for step in unquote(str(reference)).split("/")[1:]:
+        step = step.replace("~1", "/").replace("~0", "~")
+        if isinstance(found, list):
+            found = {str(index): item for index, item in enumerate(found)}
+        found = found.get(step) if isinstance(found, Mapping) else None
+    return found
 
 
 class _Rewriter:
@@ -55,7 +70,7 @@ class _Rewriter:
         if not self._strict:
             if _has_look_around(schema):
                 del schema["pattern"]
-            if str(schema.get("$ref")).startswith("#/") and self._target(schema["$ref"]) is None:
+            if str(schema.get("$ref")).startswith("#/") and target_of(self._root, schema["$ref"]) is None:
                 del schema["$ref"]
         return schema
 
@@ -63,7 +78,7 @@ class _Rewriter:
         """pydantic and zod describe a dictionary's keys with `propertyNames`, and its values as additional."""
         names = schema.get("propertyNames")
         if isinstance(names, Mapping) and names.keys() == {"$ref"}:
-            names = self._target(names["$ref"])
+            names = target_of(self._root, names["$ref"])
         if not (names is True or (isinstance(names, Mapping) and names.get("type", "string") == "string")):
             return
         rules = {} if names is True else {key: value for key, value in names.items() if key not in _ANNOTATIONS}
@@ -94,15 +109,6 @@ class _Rewriter:
             raise InvalidRequestError(message, param=self._param)
         schema["properties"] = {name: rule for name, rule in declared.items() if name in needed}
         schema["additionalProperties"] = True
-
-    def _target(self, reference: object) -> Any:
-        found: Any = self._root
-        for step in str(reference).split("/")[1:]:
-            step = step.replace("~1", "/").replace("~0", "~")
-            if isinstance(found, list):
-                found = {str(index): item for index, item in enumerate(found)}
-            found = found.get(step) if isinstance(found, Mapping) else None
-        return found
 
 
 def _pattern_of_names(rules: Mapping[str, Any]) -> str | None:

@@ -1,9 +1,7 @@
-"""Patterns for the string formats that pydantic and zod write and llguidance lacks.
+"""Patterns for the string formats that pydantic and zod write.
 
 A pattern may allow less than its format does, but never more: every answer must pass the client's own validation.
 """
-
-BUILT_IN = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 
 _HEX = "[0-9a-fA-F]"
 _OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
@@ -19,6 +17,33 @@ def _base64(digit: str) -> str:
     return f"({digit}{{4}})*({digit}[AQgw]==|{digit}{{2}}[AEIMQUYcgkosw048]=)?"
 
 
+_MONTH_AND_DAY = "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
+_FOURS = "(0[48]|[2468][048]|[13579][26])"
+_DATE = f"([1-9][0-9]{{3}}-({_MONTH_AND_DAY})|([0-9]{{2}}{_FOURS}|{_FOURS}00)-02-29)"
+_HOURS_AND_MINUTES = "([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_HOURS_AND_MINUTES}:[0-5][0-9](\.[0-9]+)?(Z|[+-]{_HOURS_AND_MINUTES})"
+# RFC 3339, unlike zod, lets a duration skip no unit between two others.
+_FULL_CALENDAR = "([0-9]+Y([0-9]+M([0-9]+D)?)?|[0-9]+M([0-9]+D)?|[0-9]+D)"
+_FULL_CLOCK = "T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
+_URI_CHARACTER = f"([A-Za-z0-9._~!$&'()*+,;=:@/?-]|%{_HEX}{{2}})"
+_URI_REST = (
+    f"(//[A-Za-z0-9.-]*(:[0-9]{{1,5}})?([/?]{_URI_CHARACTER}*)?|[A-Za-z0-9+]{_URI_CHARACTER}*)(#{_URI_CHARACTER}*)?"
+)
+
+# llguidance knows these formats in JSON. Their patterns are for tool calls that write a string in another way.
+BUILT_IN = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "duration": f"P({_FULL_CALENDAR}({_FULL_CLOCK})?|{_FULL_CLOCK}|[0-9]+W)",
+    "email": _EMAIL,
+    "hostname": rf"{_LABEL}(\.{_LABEL}){{0,6}}",
+    "ipv4": _IPV4,
+    "ipv6": _IPV6,
+    "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+    "uri": f"[A-Za-z][A-Za-z0-9+.-]*:{_URI_REST}",
+}
+# llguidance lacks these.
 PATTERNS = {
     **{
         f"uuid{version}": f"{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}"
@@ -38,11 +63,8 @@ PATTERNS = {
 # zod defines these formats by patterns with look-ahead, which no grammar can follow. Each is known by its beginning.
 _ZOD_PATTERNS = {
     ("email", r"^(?!\.)(?!.*\.\.)"): _EMAIL,
-    ("hostname", "^(?=.{1,253}"): rf"{_LABEL}(\.{_LABEL}){{0,6}}",
-    (
-        "duration",
-        r"^P(?:(\d+W)|(?!",
-    ): f"P({_CALENDAR}({_CLOCK})?|{_CLOCK}|[0-9]+W)",
+    ("hostname", "^(?=.{1,253}"): BUILT_IN["hostname"],
+    ("duration", r"^P(?:(\d+W)|(?!"): f"P({_CALENDAR}({_CLOCK})?|{_CLOCK}|[0-9]+W)",
     ("emoji", "^(?="): r"\p{Extended_Pictographic}+",
 }
 

@@ -6,24 +6,33 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.errors import InvalidRequestError, quoted
-from tokenmill.text.structure.output_constraints import check_size, json_rule
+from tokenmill.text.structure.output_constraints import check_size
+from tokenmill.text.structure.schemas import Schema, enforceable
 
 MAX_TOOLS = 512
-NAME = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
+NAME_CHARACTER = "[A-Za-z0-9_.:-]"
+NAME = re.compile(f"{NAME_CHARACTER}{{1,128}}")
 _COMBINING_KEYWORDS = {"$ref", "allOf", "anyOf", "oneOf"}
 
 
 @dataclass(frozen=True)
+class Tool:
+    parameters: Schema  # This is the function's schema, rewritten into keywords that a grammar can enforce.
+    is_strict: bool
+    param: str  # This is the tool's place in the request, for error messages.
+    is_loosened: bool = False  # If so, its schema could not be compiled and it takes any arguments.
+
+
+@dataclass(frozen=True)
 class Toolset:
-    offered: Sequence[Mapping[str, Any]]  # what the prompt shows, in the chat route's shape
-    rules: Mapping[str, str]  # for each function that may be called, the grammar of its arguments
+    offered: Sequence[Mapping[str, Any]]  # The prompt shows these, in the shape that the chat route takes.
+    callable: Mapping[str, Tool]  # The answer may call these, by name.
     required: bool
     parallel: bool
-    strict: Mapping[str, str]  # for each function whose schema must be enforced, its place in the request
 
 
 def parse_tools(tools: Sequence[Any] | None, choice: Any = None, *, parallel: bool = True) -> Toolset | None:
-    """From `tools` and `tool_choice` as the chat route takes them. None if nothing may be called."""
+    """Reads `tools` and `tool_choice` as the chat route takes them. Gives None if nothing may be called."""
     functions = _functions(tools or [])
     mode, names = _choice(choice or "auto")
     if unknown := [name for name in names or () if not isinstance(name, str) or name not in functions]:
@@ -38,10 +47,9 @@ def parse_tools(tools: Sequence[Any] | None, choice: Any = None, *, parallel: bo
     is_one_call = isinstance(choice, Mapping) and choice.get("type") == "function"
     return Toolset(
         offered=[{"type": "function", "function": function} for function in functions.values()],
-        rules={name: _arguments_rule(function, places[name]) for name, function in allowed.items()},
+        callable={name: _tool(function, places[name]) for name, function in allowed.items()},
         required=mode == "required",
         parallel=parallel and not is_one_call,
-        strict={name: places[name] for name, function in allowed.items() if _is_strict(function)},
     )
 
 
@@ -67,7 +75,7 @@ def _functions(tools: Sequence[Any]) -> dict[str, Mapping[str, Any]]:
 
 
 def _choice(choice: object) -> tuple[str, list[Any] | None]:
-    """The mode, and the names that it is limited to."""
+    """Gives the mode, and the names that it is limited to."""
     match choice:
         case str("none" | "auto" | "required" as mode):
             return mode, None
@@ -91,18 +99,15 @@ def _name_in(reference: object) -> object:
     return None
 
 
-def _arguments_rule(function: Mapping[str, Any], param: str) -> str:
+def _tool(function: Mapping[str, Any], param: str) -> Tool:
     schema = {**(function.get("parameters") or {"properties": {}}), "type": "object"}
     match schema.get("properties"), schema.get("required", []):
         # A schema allows undeclared properties unless it says otherwise, but a function has no use for them.
         case dict(declared), list(required) if not schema.keys() & _COMBINING_KEYWORDS:
             if all(isinstance(name, str) and name in declared for name in required):
                 schema.setdefault("additionalProperties", False)
+    is_strict = function.get("strict") is True
     try:
-        return json_rule(schema, param, strict=_is_strict(function))
+        return Tool(enforceable(schema, param, strict=is_strict), is_strict, param)
     except InvalidRequestError as error:
         raise InvalidRequestError(f"The tool {function['name']} cannot be enforced: {error}", param=param) from None
-
-
-def _is_strict(function: Mapping[str, Any]) -> bool:
-    return function.get("strict") is True

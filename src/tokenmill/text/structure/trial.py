@@ -15,11 +15,11 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 # The parser holds four items for each property that may come next. This leaves room for MAX_OPTIONAL_PROPERTIES.
 LIMITS = LLParserLimits(max_items_in_row=10_000, step_max_items=200_000, verbose_errors=False)
-MAX_COMPILE_SECONDS = 3  # of processor time, so that a busy machine refuses no more than an idle one
-# Short grammars are harmless, but for keywords whose patterns must be intersected with each other.
+MAX_COMPILE_SECONDS = 3  # This is processor time, so that a busy machine refuses no more than an idle one.
+# A short grammar is harmless, unless it has keywords or terminals whose patterns must be intersected with each other.
 _HARMLESS_CHARS = 4096
-_COSTLY_KEYWORD = re.compile(r'"(pattern|patternProperties|format|multipleOf)": ')
-_STACK_BYTES = 2**21  # a quarter of a thread's usual stack, as a margin for the real compilation
+_COSTLY_KEYWORD = re.compile(r'"(pattern|patternProperties|format|multipleOf)": |^PATTERN', re.MULTILINE)
+_STACK_BYTES = 2**21  # This is a quarter of a thread's usual stack, which leaves the real compilation a margin.
 
 
 def survives_compiling(grammar: str) -> bool:
@@ -27,7 +27,7 @@ def survives_compiling(grammar: str) -> bool:
     return is_harmless or _survives_trial(grammar)
 
 
-@lru_cache(maxsize=128)  # an agent sends the same tools with every turn
+@lru_cache(maxsize=128)  # An agent sends the same tools with every turn.
 def _survives_trial(grammar: str) -> bool:
     trial = subprocess.run([sys.executable, "-P", __file__], input=grammar.encode(), capture_output=True)
     if trial.returncode > 0:

@@ -84,6 +84,12 @@ def scored_bpe(
     return _with_spaces(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True), rules)
 
 
+def merged_bpe(tokens: Sequence[str], merges: list[tuple[str, str]], unknown: str, rules: SpaceRules) -> Tokenizer:
+    """Sets up SentencePiece's BPE from a list of merges instead of scores, which is how Gemma 4's files store it."""
+    model = models.BPE(ids_by_spelling(tokens), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    return _with_spaces(model, rules)
+
+
 def unigram(tokens: Sequence[str], scores: Sequence[float], types: Sequence[int], rules: SpaceRules) -> Tokenizer:
     unknown = types.index(TokenType.UNKNOWN) if TokenType.UNKNOWN in types else None
     return _with_spaces(models.Unigram(list(zip(tokens, scores, strict=True)), unknown, "<0x00>" in tokens), rules)

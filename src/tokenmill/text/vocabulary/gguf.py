@@ -16,13 +16,14 @@ _ID_KEYS = {
     "bos_token": "bos_token_id",
     "eos_token": "eos_token_id",
     "unk_token": "unknown_token_id",
-    "sep_token": "seperator_token_id",  # so spelled in the format
+    "sep_token": "seperator_token_id",  # The format spells it so.
     "pad_token": "padding_token_id",
     "mask_token": "mask_token_id",
 }
 _DEFAULT_IDS = {
     "llama": {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2},
     "gpt2": {},
+    "gemma4": {"eos_token_id": 1, "bos_token_id": 2, "unknown_token_id": 3},
     "bert": {"unknown_token_id": 100, "bos_token_id": 101, "seperator_token_id": 102},
     "t5": {"eos_token_id": 1, "unknown_token_id": 2},
 }
@@ -54,6 +55,8 @@ def read_gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
             types[token_id] = TokenType.USER_DEFINED
             inline.add(tokens[token_id])
         fields = {"add_space_prefix": not _is_trained_without_prefix(architecture, tokens)} | fields
+    if kind == "gemma4":  # The converter files the markers of calls and reasoning as text, for llama.cpp's own parser.
+        types = [TokenType.CONTROL if each == TokenType.USER_DEFINED else each for each in types]
     named_ids = {name: fields[key] for name, key in _ID_KEYS.items() if 0 <= fields.get(key, -1) < len(tokens)}
     named = {name: tokens[token_id] for name, token_id in named_ids.items()}
 
@@ -78,7 +81,7 @@ def read_gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
 def _backend(
     fields: Mapping[str, Any], tokens: list[str], types: list[int], named: Mapping[str, str]
 ) -> tuple[Tokenizer, bool]:
-    """With whether texts begin with BOS if the file does not say."""
+    """Also tells whether texts begin with BOS if the file does not say."""
     kind = fields["model"]
     if kind == "gpt2":
         splitter = splitter_named(fields.get("pre") or "default")
@@ -89,6 +92,9 @@ def _backend(
             whole_words_first=splitter.whole_words_first,
         )
         return backend, splitter.adds_bos
+    if kind == "gemma4":
+        merges = algorithms.split_merges(fields["merges"])
+        return algorithms.merged_bpe(tokens, merges, named["unk_token"], SpaceRules(add_prefix=False)), True
     if kind == "bert":
         lowercase = fields.get("normalizer.lowercase", True)
         accents = fields.get("normalizer.strip_accents")

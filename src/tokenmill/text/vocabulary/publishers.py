@@ -31,6 +31,14 @@ _M2M100_LANGUAGES = {
     "wmt21": "en ha is ja cs ru zh de",
 }
 
+# A vocabulary that has all the tokens of a group ends an answer at any of them. A GGUF file keeps only one end token,
+# and some generation configs lack the one that follows a tool call.
+_END_TOKEN_GROUPS = (
+    ("<|return|>", "<|call|>"),  # gpt-oss
+    ("<turn|>", "<|tool_response>", "<eos>"),  # Gemma 4
+    ("<|user|>", "<|observation|>"),  # GLM and ChatGLM3 end an answer by opening the next turn.
+)
+
 _CHATGLM2_TEMPLATE = (
     "[gMASK]<sop>{% set turn = namespace(number=0) %}{% for message in messages %}"
     "{% if message.role == 'user' %}{% set turn.number = turn.number + 1 %}"
@@ -72,6 +80,12 @@ def follow_publisher(vocabulary: Vocabulary, checkpoint: Checkpoint) -> None:
     """Completes a vocabulary that has been read from any kind of file. A chat template in the files is kept."""
     if complete := _FAMILIES.get(checkpoint.architecture):
         complete(vocabulary, checkpoint)
+    controls = {token.content: id_ for id_, token in vocabulary.backend.get_added_tokens_decoder().items()}
+    for group in _END_TOKEN_GROUPS:
+        if controls.keys() >= set(group):
+            vocabulary.end_ids.update(controls[spelling] for spelling in group)
+    if "<|return|>" in controls and "<|end|>" in controls:  # In Harmony, <|end|> ends one message of an answer.
+        vocabulary.end_ids.discard(controls["<|end|>"])
     template = vocabulary.chat_template or ""
     # MiniCPM's template, also in its releases as Llama, counts on the tokenizer to add BOS to the rendered text.
     if "'<用户>'" in template and "bos_token" not in template and "<s>" not in template:
@@ -83,8 +97,6 @@ def _chatglm(vocabulary: Vocabulary, checkpoint: Checkpoint) -> None:
     if backend.token_to_id("<sop>") is None:
         return  # someone's own tokenizer.json, which is followed as it is
     algorithms.frame(backend, ["[gMASK]", "<sop>"], [])
-    # ChatGLM3 ends its answer by opening the next turn.
-    vocabulary.end_ids.update(filter(None, map(backend.token_to_id, ("<|user|>", "<|observation|>"))))
     names = _names(checkpoint, settings)
     if template := vocabulary.chat_template:
         # One revision of ChatGLM3's template has a space after the role, which the publisher's own prompts lack.

@@ -49,17 +49,20 @@ _DEEPSEEK_LLM = (
 )
 _FAMILIES = {
     "default": Splitter((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
-    "gpt-2 phi-2 roberta-bpe jina-v2-code jina-v2-de jina-v2-es exaone4 jais mpt olmo modern-bert": Splitter((_GPT2,)),
+    "gpt-2 phi-2 roberta-bpe jina-v2-code jina-v2-de jina-v2-es exaone4 jais mpt olmo": Splitter((_GPT2,)),
+    "modern-bert granite-docling": Splitter((_GPT2,)),
     "smollm starcoder refact command-r codeshell exaone minerva-7b": Splitter((r"\p{N}", _GPT2)),
-    "llama3 llama-v3 llama-bpe falcon3 falcon-h1 pixtral lfm2": Splitter(
+    "llama3 llama-v3 llama-bpe falcon3 falcon-h1 lfm2": Splitter(
         (_gpt4(r"\p{N}{1,3}"),), whole_words_first=True, adds_bos=True
     ),
     "dbrx smaug-bpe chatglm-bpe": Splitter((_gpt4(r"\p{N}{1,3}"),)),
     "glm4": Splitter((_gpt4(r"\p{N}{1,3}"),), whole_words_first=True),
     "qwen2 deepseek-r1-qwen stablelm2 hunyuan megrez": Splitter((_gpt4(r"\p{N}"),)),
     "qwen35": Splitter((_gpt4(r"\p{N}", r"\p{L}\p{M}"),)),
-    "gpt-4o llama4": Splitter((_cased(r"\p{N}{1,3}", f"{_CONTRACTION}?"),)),
-    "tekken": Splitter((_cased(r"\p{N}"),), whole_words_first=True, adds_bos=True),
+    "gpt-4o llama4": Splitter((_cased(r"\p{N}{1,3}", f"{_CONTRACTION}?"),), whole_words_first=True),
+    # The converter calls Tekken "pixtral" where it adds no BOS, as in Nemotron 3. llama.cpp then splits by Llama 3's
+    # rule, which is not the one that the vocabulary was trained with.
+    "tekken pixtral": Splitter((_cased(r"\p{N}"),), whole_words_first=True, adds_bos=True),
     "falcon": Splitter((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
     "bloom poro-chat gpt3-finnish": Splitter((r" ?[^(\s|.,!?…。，、।۔،)]+",)),
     "deepseek-llm": Splitter(_DEEPSEEK_LLM),
