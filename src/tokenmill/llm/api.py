@@ -194,7 +194,9 @@ class LLM:
         tools = parse_tools(options.get("tools"), options.get("tool_choice"), parallel=parallel)
         variables = options.get("chat_template_kwargs") or {}
         continues = bool(options.get("continue_final_message"))
-        return Request(model, Conversation(_checked(messages), tools, output_constraint, variables, continues), params)
+        budget = options.get("reasoning_budget_tokens")
+        conversation = Conversation(_checked(messages), tools, output_constraint, variables, continues, budget)
+        return Request(model, conversation, params)
 
 
 def served_model(llm: LLM) -> ServedModel:

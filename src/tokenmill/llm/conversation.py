@@ -54,6 +54,10 @@ class Conversation:
             raise InvalidRequestError("chat_template_kwargs must be a dict.", param="chat_template_kwargs")
         if self.variables and (taken := self.variables.keys() & {*_RESERVED_VARIABLES, *model.tokenizer.named_tokens}):
             raise InvalidRequestError(f"chat_template_kwargs cannot set {min(taken)}.", param="chat_template_kwargs")
+        budget = self.reasoning_budget
+        if budget is not None and (type(budget) is not int or budget < 0):
+            message = "reasoning_budget_tokens must be a whole number, 0 or more."
+            raise InvalidRequestError(message, param="reasoning_budget_tokens")
         is_constrained = self.output_constraint or (self.tools and self.tools.required)
         if self.continues and (is_constrained or self.messages[-1].get("tool_calls")):
             message = "continue_final_message continues plain text only, not a format or a tool call."
@@ -71,7 +75,9 @@ def constraint_maker(
         return lambda: None
     for name in ("ignore_eos", "min_tokens"):
         if getattr(params, name):
-            message = f"With tools or structured output the grammar decides when an answer ends, so leave {name} out."
+            message = (
+                f"Tools, structured output and a reasoning budget decide when an answer ends, so leave {name} out."
+            )
             raise InvalidRequestError(message, param=name)
     from tokenmill.text.structure.matcher import compile_grammar  # loads llguidance
 

@@ -35,6 +35,7 @@ class ChatOptions(GenerateOptions, total=False):
     parallel_tool_calls: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
     continue_final_message: bool | None
+    reasoning_budget_tokens: int | None
 
 
 def split_options(options: Mapping[str, Any], accepted: type) -> tuple[SamplingOptions, OutputConstraint | None]:

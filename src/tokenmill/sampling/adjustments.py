@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from tokenmill.ops.batch import ADJUSTMENT
 from tokenmill.types.sampling import SamplingParams
 
-# A row for each token that is treated specially. `count` is how often the answer holds it.
+# There is a row for each token that is treated specially. `count` is how often the answer holds it.
 _ROW = np.dtype([("token", "i4"), ("repeated", "?"), ("ends", "?"), ("count", "i4"), ("bias", "f4")])
 
 
@@ -25,11 +25,11 @@ class Adjuster:
         self._rows = np.array([(t, t in repeated, t in barred, 0, params.logit_bias.get(t, 0)) for t in tokens], _ROW)
 
     def add(self, token: int) -> None:
-        """The answer has grown."""
+        """Counts a token that the answer has gained."""
         self._rows = self._with(self._rows, token)
 
     def adjustments(self, first_output: int, answered: int, draft: Sequence[int]) -> list[NDArray[np.void]]:
-        """For the token after `answered` others, and then for the one after each drafted token."""
+        """Gives the changes for the token after `answered` others, and then for the one after each drafted token."""
         params, rows, outputs = self._params, self._rows, []
         for index in range(len(draft) + 1):
             if index:
@@ -45,7 +45,7 @@ class Adjuster:
         return outputs
 
     def _with(self, rows: NDArray[np.void], token: int) -> NDArray[np.void]:
-        """Leaves `rows` alone, so a draft needs no undoing."""
+        """Gives the rows with one more token counted. It leaves `rows` alone, so a draft needs no undoing."""
         if not self._is_counting:
             return rows
         place = rows["token"] == token

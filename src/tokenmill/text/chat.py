@@ -20,7 +20,7 @@ from tokenmill.text.messages import REASONING_FIELDS, MarkedText
 from tokenmill.text.unicode import require_unicode
 
 _MAX_NESTING = 64
-_FIRST_MASK = 0xD800  # masks are surrogates, which no accepted message holds
+_FIRST_MASK = 0xD800  # Masks are surrogates, which no accepted message holds.
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _DEFAULTS = {"tools": None, "documents": None, "add_generation_prompt": True}
 
@@ -51,7 +51,10 @@ class ChatTemplate:
     def render(
         self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None
     ) -> tuple[str, list[str] | None]:
-        """The prompt and, if a message put a control string into it, its parts: text, real control, text..."""
+        """Gives the prompt and, if a message put a control string into it, also its parts.
+
+        The parts alternate between text and the template's own control strings, and begin with text.
+        """
         given = {**(variables or {}), "messages": list(map(_as_templates_expect, messages))}
         plain = _map_strings(given, _checked)
         prompt = self._render(plain)
@@ -66,7 +69,7 @@ class ChatTemplate:
     def render_open(
         self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None
     ) -> tuple[str, list[str] | None]:
-        """Like `render`, but the prompt ends inside the last message, so that the model continues it."""
+        """Works like `render`, but the prompt ends inside the last message, so that the model continues it."""
         *earlier, last = messages
         mark = secrets.token_hex(16)
         # The space after the mark tells whether the template trims its messages, as it then must this one.
@@ -92,14 +95,14 @@ class ChatTemplate:
                 # Templates that know nothing of tool calls take it for granted that every message has content.
                 filled = [{"content": "", **message} for message in messages]
                 return self._template.render(variables, messages=filled)
-        except Exception as error:  # a template is a program, and can fail in any way
+        except Exception as error:  # A template is a program, and can fail in any way.
             reason = str(error).encode(errors="replace").decode()
             raise InvalidRequestError(
                 f"The model's chat template does not accept these messages: {reason}", param="messages"
             ) from None
 
     def _mask(self, text: str) -> str:
-        if text in _ROLES:  # some templates make a control token of the role, as in '<|' + role + '|>'
+        if text in _ROLES:  # Some templates make a control token of the role, as in '<|' + role + '|>'.
             return text
         text = self._controls.sub(lambda control: control[0].translate(self._masking), text)
         parts = self._tags.split(text)
@@ -130,7 +133,7 @@ def _checked(text: str) -> str:
 
 
 def _map_strings(value: Any, change: Callable[[str], str], depth: int = 0) -> Any:
-    """A copy of plain data with every string changed, keys included."""
+    """Copies plain data with every string changed, keys included."""
     if depth > _MAX_NESTING:
         raise InvalidRequestError(
             f"A message or tool is nested more than {_MAX_NESTING} levels deep.", param="messages"

@@ -35,7 +35,7 @@ def _prefix_tree(ordered: list[str]) -> str:
 
 
 class LiteralEncoder:
-    """A twin of a tokenizer that knows its control tokens only by secret aliases.
+    """Encodes with a twin of the tokenizer that knows its control tokens only by secret aliases.
 
     A text with some real control tokens is therefore still encoded in one piece, which matters to tokenizers that
     treat the start of a text, or the spaces beside a control token, specially. The twin shares the vocabulary's memory.

@@ -27,7 +27,7 @@ class _Slot(Enum):
 
 @dataclass(frozen=True)
 class _Token:
-    id: int | None  # None: the vocabulary lacks it; it ends a run of text and produces nothing
+    id: int | None  # A token that the vocabulary lacks has no id. It only ends a run of text.
     spelling: str = ""
 
 
@@ -46,11 +46,11 @@ _FIXED: dict[str, tuple[_Part, ...]] = {
     r"\n": ("\n",),
 }
 _ROLE_TOKENS = ("user_token", "assistant_token")
-_LANGUAGE = re.compile(r"__[a-z]{2,3}__|[a-z]{3}_[A-Z][a-z]{3}")  # as M2M100 and NLLB spell their tokens
+_LANGUAGE = re.compile(r"__[a-z]{2,3}__|[a-z]{3}_[A-Z][a-z]{3}")  # M2M100 and NLLB spell their languages so.
 
 
 def encode_query(tokenizer: Tokenizer, decoder_template: str | None, query: Query) -> list[int]:
-    """A decoder's prompt, by the query's own template, else the model's, else the checkpoint's, else as it is."""
+    """Encodes a decoder's prompt with the first template there is: the query's, the model's or the checkpoint's."""
     if template := query.decoder_input_template or decoder_template:
         parts = _fill(_decoder_parts(tokenizer, template), query.text, query.system_prompt)
         return _encode(tokenizer, [*parts, _BREAK, query.res_prefix])
@@ -62,7 +62,7 @@ def encode_query(tokenizer: Tokenizer, decoder_template: str | None, query: Quer
 
 
 def encode_encoder_input(tokenizer: Tokenizer, encoder_template: str | None, query: Query) -> list[int]:
-    """An encoder's input. Here `{res_prefix}` stands in place."""
+    """Encodes an encoder's input. Unlike a decoder's template, this one may go on after `{res_prefix}`."""
     template = query.encoder_input_template or encoder_template
     if not template:
         return tokenizer.encode(_paragraphs(query.system_prompt, query.text), parse_special=False)
@@ -70,7 +70,7 @@ def encode_encoder_input(tokenizer: Tokenizer, encoder_template: str | None, que
 
 
 def encode_masked_input(tokenizer: Tokenizer, encoder_template: str | None, query: Query) -> list[int]:
-    """An encoder's input, in which the mask is the one control token that a user may write."""
+    """Encodes an encoder's input, in which the mask is the one control token that a user may write."""
     template = query.encoder_input_template or encoder_template
     before, after = ([], []) if template else tokenizer.frame
     parts = _fill(_parse(tokenizer, template or "{query}"), query.text, query.system_prompt, query.res_prefix)
@@ -78,7 +78,7 @@ def encode_masked_input(tokenizer: Tokenizer, encoder_template: str | None, quer
 
 
 def encode_chat(tokenizer: Tokenizer, decoder_template: str, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-    """The history, through the template once for each turn. A last message from the assistant starts the answer."""
+    """Applies the template once for each turn. A last message from the assistant starts the answer."""
     first = _decoder_parts(tokenizer, decoder_template)
     later = _without_preamble(tokenizer, first)
     closing = _closing(tokenizer, first)
@@ -101,7 +101,7 @@ def with_role_tokens(template: str, generation_config: Mapping[str, Any]) -> str
 
 
 def unknown_tokens(tokenizer: Tokenizer, template: str) -> list[str]:
-    """The placeholders that this vocabulary cannot fill, and that are therefore dropped."""
+    """Lists the placeholders that this vocabulary cannot fill, and that are therefore dropped."""
     parts = _parse(tokenizer, template)
     return [f"{{{p.spelling}}}" for p in parts if isinstance(p, _Token) and p.id is None and p is not _BREAK]
 
@@ -114,8 +114,9 @@ def _decoder_parts(tokenizer: Tokenizer, template: str) -> list[_Part]:
 def _parse(tokenizer: Tokenizer, template: str) -> list[_Part]:
     if len(template) > MAX_TEMPLATE_CHARACTERS:
         raise InvalidRequestError(f"A template may have {MAX_TEMPLATE_CHARACTERS} characters, not {len(template)}.")
-    end = template.rfind("}") + 1  # beyond it, the search for each unclosed brace's partner would take quadratic time
-    pieces = _PLACEHOLDER.split(template[:end])  # text, placeholder, text, ..., text
+    # Beyond the last closing brace, the search for each open brace's partner would take quadratic time.
+    end = template.rfind("}") + 1
+    pieces = _PLACEHOLDER.split(template[:end])  # Text and placeholders alternate, with text at both ends.
     pieces[-1] += template[end:]
     parts: list[_Part] = []
     for index, piece in enumerate(pieces):
@@ -125,7 +126,7 @@ def _parse(tokenizer: Tokenizer, template: str) -> list[_Part]:
             parts += _FIXED.get(piece) or [_Token(_token_id(tokenizer, piece), piece)]
     if sum(isinstance(part, _Slot) for part in parts) > MAX_SLOTS:
         raise InvalidRequestError(f"A template may have {MAX_SLOTS} placeholders for the request's text.")
-    for part in parts:  # dropped like other unknown tokens, it would give a fluent answer in the wrong language
+    for part in parts:  # If an unknown language were dropped, the answer would be fluent but in the wrong one.
         if isinstance(part, _Token) and part.id is None and _LANGUAGE.fullmatch(part.spelling):
             raise InvalidRequestError(f"The model has no language {part.spelling}. Check the code in the template.")
     return _without_second_spaces(tokenizer, parts)
@@ -155,7 +156,7 @@ def _split_at_special_tokens(tokenizer: Tokenizer, text: str) -> Iterator[_Part]
 def _split_at_masks(tokenizer: Tokenizer, part: str | _Token) -> Iterator[str | _Token]:
     if isinstance(part, str) and (mask := tokenizer.mask_token):
         *texts, part = part.split(mask)
-        for text in texts:  # a mask stands for a word with the space before it
+        for text in texts:  # A mask stands for a word with the space before it.
             yield from (text.rstrip(), _Token(tokenizer.special_tokens[mask]))
     yield part
 
@@ -164,13 +165,13 @@ def _token_id(tokenizer: Tokenizer, name: str) -> int | None:
     if name in ("bos", "eos"):
         return tokenizer.bos_id if name == "bos" else tokenizer.eos_id
     if name in _ROLE_TOKENS:
-        return None  # unless `with_role_tokens` has replaced it
+        return None  # `with_role_tokens` has replaced those that the model has.
     if re.fullmatch("#[0-9]{1,9}", name):
         return int(name[1:])
     for spelling in (name, name.replace(" ", "▁")):
         if (token := tokenizer.token_id(spelling)) is not None:
             return token
-    ids = _encode(tokenizer, [name])  # a byte-level vocabulary has spellings of its own for spaces and for non-ASCII
+    ids = _encode(tokenizer, [name])  # A byte-level vocabulary spells spaces and non-ASCII text in its own way.
     return ids[0] if len(ids) == 1 and ids[0] != tokenizer.unk_id else None
 
 
@@ -196,7 +197,7 @@ def _encode(tokenizer: Tokenizer, parts: Iterable[str | _Token]) -> list[int]:
 
 
 def _turns(messages: Sequence[Mapping[str, Any]]) -> tuple[str, list[tuple[str, str]]]:
-    """The system prompt, and at least one pair of question and answer. A tool's result counts as a question."""
+    """Gives the system prompt, and one or more pairs of question and answer. A tool's result counts as a question."""
     system = [message for message in messages if message["role"] in ("system", "developer")]
     dialogue = [message for message in messages if message["role"] not in ("system", "developer")]
     turns: list[tuple[str, str]] = []
@@ -217,7 +218,7 @@ def _paragraphs(*texts: str) -> str:
 
 
 def _end_of_message(tokenizer: Tokenizer, parts: list[_Part], slot: _Slot) -> slice:
-    """Where the end token that follows a slot lies, with the blank text after it. Empty if there is none."""
+    """Finds the end token that follows a slot, with the blanks after it. The slice is empty if there is none."""
     start = stop = parts.index(slot) + 1 if slot in parts else len(parts)
     if start < len(parts) and isinstance(token := parts[start], _Token) and token.id in tokenizer.end_ids:
         stop += 1
@@ -227,14 +228,14 @@ def _end_of_message(tokenizer: Tokenizer, parts: list[_Part], slot: _Slot) -> sl
 
 
 def _closing(tokenizer: Tokenizer, parts: list[_Part]) -> list[str | _Token]:
-    """What ends an earlier answer. Templates do not say, so it is what ends a question, else the end token."""
+    """Templates do not say what ends an earlier answer, so this gives what ends a question, or else the end token."""
     if closing := parts[_end_of_message(tokenizer, parts, _Slot.QUERY)]:
         return _fill(closing, "", "")
     return ["\n" if tokenizer.eos_id is None else _Token(tokenizer.eos_id)]
 
 
 def _without_preamble(tokenizer: Tokenizer, parts: list[_Part]) -> list[_Part]:
-    """The template of later turns, which repeat neither `{bos}` nor a system message that stands on its own."""
+    """Gives the template of later turns, which repeat neither `{bos}` nor a system message that stands on its own."""
     end = _end_of_message(tokenizer, parts, _Slot.SYSTEM)
     if parts[end] and _Slot.QUERY in parts[end.stop :]:
         return parts[end.stop :]

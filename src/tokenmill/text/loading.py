@@ -18,7 +18,7 @@ def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
         return _load(checkpoint)
     except (ModelError, KeyboardInterrupt, SystemExit, MemoryError):
         raise
-    except BaseException as error:  # the library raises bare Exception, and BaseException when its Rust code panics
+    except BaseException as error:  # The library raises bare Exception, and BaseException when its Rust code panics.
         files = ", ".join(str(path) for path in checkpoint.tokenizer_files.values()) or "in the model's file"
         fault = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise ModelError(
@@ -33,7 +33,7 @@ def _load(checkpoint: Checkpoint) -> Tokenizer:
         vocabulary = read_folder_vocabulary(checkpoint)
     follow_publisher(vocabulary, checkpoint)
     backend, named = vocabulary.backend, vocabulary.named_tokens
-    backend.encode("ꙮ")  # a vocabulary without its unknown token should fail now, and not in some request
+    backend.encode("ꙮ")  # A vocabulary without its unknown token should fail now, and not in some request.
 
     configs = (checkpoint.generation_config, checkpoint.config)
     for name in ("bos_token", "eos_token"):

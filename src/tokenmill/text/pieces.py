@@ -19,7 +19,7 @@ _BYTE_OF = _byte_level_alphabet()
 
 
 class Pieces(dict[int, bytes]):
-    """By token id, worked out on first use. A token may hold part of a character, which no `str` can express."""
+    """Maps a token id to its bytes, on first use. A token may hold part of a character, which no `str` can express."""
 
     def __init__(self, backend: tokenizers.Tokenizer, size: int, silent_ids: Collection[int]) -> None:
         self._backend = backend
@@ -30,13 +30,13 @@ class Pieces(dict[int, bytes]):
         self._has_byte_tokens = self._decode("<0x41>") == "A"
 
     def __missing__(self, token_id: int) -> bytes:
-        if not 0 <= token_id < self._size:  # embeddings are often padded beyond the vocabulary
+        if not 0 <= token_id < self._size:  # Embeddings are often padded beyond the vocabulary.
             return b""
         piece = self[token_id] = self._piece(token_id)
         return piece
 
     def opening(self, token_id: int) -> bytes:
-        """The piece at the very start of a text, where some tokenizers drop the space that marks a word."""
+        """Gives the piece at the very start of a text, where some tokenizers drop the space that marks a word."""
         piece = self[token_id]
         if piece.startswith(b" ") and not self._decode(self._backend.id_to_token(token_id)).startswith(
             " " * (len(piece) - len(piece.lstrip(b" ")))

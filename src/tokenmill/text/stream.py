@@ -10,14 +10,14 @@ _MAX_PARTIAL_BYTES = 3
 
 
 class TextStream:
-    """The continuation of a prompt. The work for a token does not depend on how many came before it."""
+    """Decodes the continuation of a prompt. The work for a token does not depend on how many came before it."""
 
     def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str] = ()) -> None:
         self.stopped = False
         self._pieces = tokenizer.pieces
         self._stop = [string for string in stop if string]
         self._initials = {string[0] for string in self._stop}
-        self._held = ""  # could still grow into a stop string
+        self._held = ""  # This could still grow into a stop string.
         self._utf8 = _Utf8Decoder("replace")
 
         tail = b""
@@ -26,10 +26,10 @@ class TextStream:
             if len(tail) >= _MAX_PARTIAL_BYTES:
                 break
         self._at_start = not tail
-        self._utf8.decode(tail)  # a prompt given as ids may end inside a character
+        self._utf8.decode(tail)  # A prompt given as ids may end inside a character.
 
     def push(self, token_id: int, *, may_stop: bool = True) -> str:
-        """The text that this token makes safe to send. Unless it `may_stop`, a stop string that ends in it is text."""
+        """Gives the text that is now safe to send. Without `may_stop`, a stop string that ends here is only text."""
         if self.stopped:
             return ""
         piece = self._pieces[token_id]
@@ -42,7 +42,7 @@ class TextStream:
         return self._release(text, may_stop) if self._stop else text
 
     def finish(self) -> str:
-        """What was still held back. A character that was cut short becomes U+FFFD."""
+        """Gives what was still held back. A character that was cut short becomes U+FFFD."""
         if self.stopped:
             return ""
         text = self._release(self._utf8.decode(b"", final=True)) + self._held

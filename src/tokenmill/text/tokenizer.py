@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Tokenizer:
-    """Safe to use from several threads. Encoding releases the GIL."""
+    """A tokenizer is safe to use from several threads, and releases the GIL while it encodes."""
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class Tokenizer:
     def token_id(self, spelling: str) -> int | None:
         try:
             token_id: int | None = self._backend.token_to_id(spelling)
-        except (TypeError, UnicodeError):  # a lone surrogate
+        except (TypeError, UnicodeError):  # The spelling holds a lone surrogate.
             return None
         return token_id
 
@@ -79,7 +79,7 @@ class Tokenizer:
         return encode_all(self._backend, texts)
 
     def join_pair(self, first: list[int], second: list[int]) -> tuple[list[int], list[int]]:
-        """Two unframed texts as one input: its token ids, and the token type of each."""
+        """Joins two unframed texts into one input, and gives its token ids and the token type of each."""
         ids: list[int] = []
         types: list[int] = []
         for text, token_id, token_type in self._pair_frame:
@@ -95,7 +95,7 @@ class Tokenizer:
         *,
         continues: bool = False,
     ) -> list[int]:
-        """The prompt for the assistant's next turn. The template writes BOS itself if the model wants one.
+        """Encodes the prompt for the assistant's next turn. The template writes BOS itself if the model wants one.
 
         `variables` are what else it may read, such as `tools`. With `continues`, the last message is left open.
         """
@@ -117,7 +117,7 @@ class Tokenizer:
         return text.decode(errors="replace")
 
     def spelling(self, token_id: int) -> bytes:
-        """A token's piece or, since a special token has none, its name."""
+        """Gives a token's piece or, since a special token has none, its name."""
         return self.pieces[token_id] or self._special_names.get(token_id, b"")
 
     @cached_property
@@ -142,7 +142,7 @@ class Tokenizer:
 
     @cached_property
     def _pair_frame(self) -> list[tuple[int | None, int, int]]:
-        """For each place in a pair: which text goes there, or else which token; and its token type."""
+        """Gives for each place in a pair the index of the text that goes there (or None), a token id and a type."""
         probe = self._backend.encode("a", "a")
         places = list(zip(probe.sequence_ids, probe.ids, probe.type_ids, strict=True))
         return [place for i, place in enumerate(places) if place[0] is None or not i or places[i - 1][0] != place[0]]
@@ -155,6 +155,6 @@ class Tokenizer:
                 "Send a plain prompt instead, or use the model's instruct or chat variant.",
                 param="messages",
             )
-        from tokenmill.text.chat import ChatTemplate  # Jinja is slow to import
+        from tokenmill.text.chat import ChatTemplate  # Jinja is slow to import.
 
         return ChatTemplate(repaired(self.chat_source), self.named_tokens, self._controls)

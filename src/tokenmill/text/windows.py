@@ -72,7 +72,7 @@ _Token = tuple[int, int, int]  # These are its first character, the character af
 
 
 class _Window:
-    """The ids of `text[start:end]`. It keeps the places of only those tokens that a neighbour may overlap."""
+    """Holds the ids of `text[start:end]`, and the places of only those tokens that a neighbour may overlap."""
 
     def __init__(self, backend: tokenizers.Tokenizer, text: str, start: int, end: int) -> None:
         self.start, self.end = start, min(end, len(text))

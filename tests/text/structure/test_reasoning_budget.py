@@ -1,10 +1,17 @@
 """A model that would reason for ever is made to close its reasoning, and then answers as usual."""
 
+import json
+import shutil
+
+import jsonschema
 import pytest
 
 from support.calling import allowed_tokens, is_allowed
 from support.llama_cpp_samples import require_samples
-from support.published_formats import encode, function, read, tokenizer_for
+from support.published_formats import QUESTION, encode, function, read, source_of, tokenizer_for
+from support.vocabularies import tokenizer_of
+from tokenmill import LLM
+from tokenmill.errors import InvalidRequestError
 from tokenmill.text.structure.matcher import compile_grammar
 
 # Each model has the text that opens its reasoning, the closing that is forced on it, and what leads on to its answer.
@@ -78,3 +85,19 @@ def test_the_budget_does_not_reach_into_a_call_or_an_answer_without_reasoning():
     tokenizer, answer_format, _, _ = started("Qwen-Qwen3-0.6B", 0)
     assert is_allowed(answer_format, tokenizer.encode("It writes <think> first.</s>"))
     assert not encode(qwen, variables={"enable_thinking": False}, reasoning_budget=4)[1].is_constrained
+
+
+def test_a_model_reasons_within_its_budget_and_then_calls_a_tool(tiny_model, tmp_path):
+    shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text(source_of("Qwen3.5-4B"))
+    tools = [function("paint", {"colour": {"enum": ["red", "12"]}, "dry": {"type": "boolean"}}, ["colour", "dry"])]
+    options = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False, "temperature": 0}
+    with LLM(str(tmp_path)) as llm:
+        answer = llm.chat([QUESTION], reasoning_budget_tokens=3, max_tokens=200, **options)
+        [call] = answer.tool_calls
+        jsonschema.validate(json.loads(call.arguments), tools[0]["function"]["parameters"])
+        assert answer.finish_reason == "tool_calls"
+        assert answer.reasoning == tokenizer_of(tiny_model).decode(answer.token_ids[:3]).strip()
+        for budget in (-1, 1.5, True):
+            with pytest.raises(InvalidRequestError, match="reasoning_budget_tokens"):
+                llm.chat([QUESTION], reasoning_budget_tokens=budget)

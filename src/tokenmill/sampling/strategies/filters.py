@@ -1,7 +1,7 @@
-"""Which candidates stay in the draw. Probabilities come in falling order; each filter keeps at least one index.
+"""Filters decide which candidates may be sampled. They take probabilities in falling order, and keep at least one.
 
-Lists, not arrays: there are a few dozen values, and after a step has flushed the caches each NumPy call costs more than
-a loop over them.
+They work on lists rather than arrays. There are only a few dozen values, and after a step has flushed the processor's
+caches, each NumPy call costs more than a loop over them.
 """
 
 import math
@@ -13,7 +13,7 @@ from itertools import accumulate
 Probabilities = list[float]
 Indices = Sequence[int]
 
-_FLAT_CURVE = 1e-6  # total curvature below which tail-free sampling sees no tail
+_FLAT_CURVE = 1e-6  # Below this total curvature, tail-free sampling sees no tail.
 
 
 def top_k(p: Probabilities, count: int) -> Indices:
@@ -21,13 +21,13 @@ def top_k(p: Probabilities, count: int) -> Indices:
 
 
 def top_p(p: Probabilities, mass: float, min_k: int, max_k: int) -> Indices:
-    """The shortest prefix that holds `mass`, within the two bounds."""
+    """Keeps the shortest prefix that holds `mass`, within the two bounds."""
     needed = bisect_left(list(accumulate(p)), mass) + 1
     return top_k(p, min(max(needed, min_k), max_k))
 
 
-def min_p(p: Probabilities, share: float) -> Indices:
-    return _at_least(p, share * p[0])
+def min_p(p: Probabilities, fraction: float) -> Indices:
+    return _at_least(p, fraction * p[0])
 
 
 def tail_free(p: Probabilities, z: float) -> Indices:
@@ -39,8 +39,8 @@ def tail_free(p: Probabilities, z: float) -> Indices:
 
 
 def typical(p: Probabilities, mass: float) -> Indices:
-    """The tokens whose surprise is nearest to the entropy. As in Inferflow, the nearest one's mass does not count."""
-    surprises = [-math.log(each or sys.float_info.min) for each in p]  # a probability may have underflowed
+    """Keeps the tokens whose surprise is nearest the entropy. As in Inferflow, the first one's mass does not count."""
+    surprises = [-math.log(each or sys.float_info.min) for each in p]  # A probability may have underflowed.
     entropy = sum(each * surprise for each, surprise in zip(p, surprises, strict=True))
     order = sorted(range(len(p)), key=lambda index: abs(surprises[index] - entropy))
     return order[: 1 + bisect_right(list(accumulate(p[index] for index in order[1:])), mass)]

@@ -23,7 +23,7 @@ class RepetitionModel:
             self._counts[self._tail[start:]] += 1
 
     def penalty(self, token: int) -> float:
-        """How likely the text so far makes `token`, from 0 to 1. Longer contexts weigh more."""
+        """Says how likely the text so far makes `token`, from 0 to 1. Longer contexts weigh more."""
         occurrences = self._counts.get((token,), 0)
         if not occurrences or self._length < self._n - 1:
             return 0.0

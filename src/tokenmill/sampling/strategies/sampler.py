@@ -15,7 +15,7 @@ from tokenmill.sampling.strategies.fsd import RepetitionModel
 from tokenmill.types.strategy import Strategy
 
 _MIN_TEMPERATURE = 0.001
-_RANDOM_FSD_STEPS = 10  # random_fsd tosses a coin for this many tokens, and is plain FSD from then on
+_RANDOM_FSD_STEPS = 10  # random_fsd tosses a coin for this many tokens, and is plain FSD from then on.
 _COIN_STREAM = 1
 
 
@@ -47,18 +47,18 @@ class StrategySampler:
         self.num_candidates = self._pool_size + len(banned_ids)
 
     def choose(self, ids: NDArray[np.int32], logits: NDArray[np.float32]) -> int:
-        """An index into the candidates, which come by falling raw logit. Call it once for each generated token."""
+        """Gives an index into the candidates, which come by falling raw logit. Call it once for each new token."""
         all_ids, all_logits = ids.tolist(), logits.tolist()
         pool = [index for index, token in enumerate(all_ids) if token not in self._banned_ids][: self._pool_size] or [0]
         tokens = [all_ids[index] for index in pool]
         p = self._softmax([all_logits[index] for index in pool])
 
-        if self._repetition is not None and not self._coin_says_draw():
+        if self._repetition is not None and not self._coin_says_sample():
             kept = filters.top_k(p, int(self._parameters["k"]))
             choice = self._least_repetitive(self._repetition, tokens, p[: len(kept)])
         else:
             kept = self._filter(p)
-            choice = self._draw(p, kept)
+            choice = self._sample(p, kept)
         if self._bypasses_left and tokens[choice] in self._end_ids:
             choice = self._bypass_end(tokens, kept, choice)
 
@@ -75,7 +75,7 @@ class StrategySampler:
         total = sum(weights)
         return [weight / total for weight in weights]
 
-    def _coin_says_draw(self) -> bool:
+    def _coin_says_sample(self) -> bool:
         tosses = self._name == "random_fsd" and self._position < _RANDOM_FSD_STEPS
         return tosses and uniform(self._seed, self._position, _COIN_STREAM) < 0.5
 
@@ -98,10 +98,10 @@ class StrategySampler:
                 return filters.typical(p, parameters["p"])
             case "mirostat":
                 return filters.at_most_surprising(p, self._max_surprise_bits)
-            case _:  # top_k, and greedy with its pool of one
+            case _:  # This is top_k, or greedy with its pool of one.
                 return filters.top_k(p, int(parameters["max_k"]))
 
-    def _draw(self, p: Probabilities, kept: Indices) -> int:
+    def _sample(self, p: Probabilities, kept: Indices) -> int:
         edges = list(accumulate(p[index] for index in kept))
         point = uniform(self._seed, self._position) * edges[-1]
         choice = kept[bisect_right(edges, point, hi=len(edges) - 1)]
@@ -111,7 +111,7 @@ class StrategySampler:
         return choice
 
     def _bypass_end(self, tokens: list[int], kept: Indices, choice: int) -> int:
-        """The likeliest kept token that would not end the text, if there is one."""
+        """Gives the likeliest kept token that would not end the text, if there is one."""
         others = [index for index in kept if tokens[index] not in self._end_ids]
         if not others:
             return choice

@@ -17,6 +17,7 @@ from tokenmill.types.strategy import Strategy
 MAX_COPIES = 128  # the most that `n` may be
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
 
+ReasoningBudget = Annotated[int, Field(ge=-1)]  # -1 sets no limit.
 TokenCount = Annotated[int, Field(ge=1, lt=2**63)]
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
@@ -141,6 +142,8 @@ class ConversationBody(Body):
     tool_choice: str | JsonObject = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
+    reasoning_budget_tokens: ReasoningBudget = -1
+    thinking_token_budget: ReasoningBudget = -1  # This is vLLM's name for llama.cpp's reasoning_budget_tokens.
     chat_template_kwargs: JsonObject = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False

@@ -25,6 +25,7 @@ from tokenmill.text.structure.output_constraints import (
     only_constraint,
     regex_constraint,
 )
+from tokenmill.text.structure.reasoning import knows_reasoning
 from tokenmill.text.structure.tools import parse_tools
 from tokenmill.types.sampling import SamplingParams
 
@@ -104,6 +105,7 @@ def conversation_of(
         output_constraint,
         variables,
         body.continue_final_message,
+        next((each for each in (body.reasoning_budget_tokens, body.thinking_token_budget) if each >= 0), None),
     )
 
 
@@ -132,7 +134,7 @@ def _effort_variables(effort: str | None, model: "ServedModel") -> dict[str, Any
     template = prompts.chat_template(model)
     if "reasoning_effort" in template or "enable_thinking" in template:
         return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-    if effort == "medium" or (effort == "none" and "</think>" not in template):
+    if effort == "medium" or (effort == "none" and not knows_reasoning(template)):
         return {}
     message = f"{model.info.name} has no way to set its reasoning_effort; leave it out."
     raise InvalidRequestError(message, param="reasoning_effort", code="unsupported_parameter")

@@ -9,24 +9,24 @@ from string import ascii_lowercase
 
 from llguidance import LLMatcher, LLTokenizer
 
-NEVER = 0xFE  # stands for the bytes that a pattern has no use for, since no UTF-8 text holds it
+NEVER = 0xFE  # No UTF-8 text holds this byte, so it stands for those that a pattern has no use for.
 
 _BYTES = LLTokenizer("byte")
 _MAX_PATTERN_CHARS = 4096
-_MAX_SETS = 64  # each is compiled on its own
-_MAX_LEAD_BYTES = 8  # characters beyond ASCII are not merged, so most scripts must be barred
+_MAX_SETS = 64  # Each set is compiled on its own.
+_MAX_LEAD_BYTES = 8  # Characters beyond ASCII are not merged, so the pattern must bar most scripts.
 _CONTINUATION_BYTES = range(0x80, 0xC0)
 _FLAT_CLASS = r"\[\^?+\]?+(?:\\.|[^\[\]\\])*+\]"
 _CLASS = rf"\[\^?+\]?+(?:\\.|[^\[\]\\]|{_FLAT_CLASS})*+\]"
 _ESCAPE = r"\\(?:[pPxuU]\{[^}]*\}|[pP].|x..|u.{4}|U.{8}|.)"
 _ATOM = re.compile(f"{_CLASS}|{_ESCAPE}|.", re.DOTALL)
-_FLAGS = re.compile(r"\(\?(?!:|P?<\w+>)")  # such as (?i): they change what an atom matches, or where it ends
+_FLAGS = re.compile(r"\(\?(?!:|P?<\w+>)")  # Flags such as (?i) change what an atom matches, or where it ends.
 
 
 def stand_ins(pattern: str) -> bytes | None:
-    """A table for `bytes.translate` that changes no text's standing with the pattern, which is in Lark's spelling.
+    """Gives a table for `bytes.translate` after which the pattern, in Lark's spelling, matches just the same texts.
 
-    None if there is little to gain, or the pattern has syntax that is not read here.
+    It gives None if there is little to gain, or if the pattern has syntax that is not read here.
     """
     sets = _character_sets(pattern)
     if not any(members.issuperset(ascii_lowercase.encode()) for members in sets):
@@ -41,7 +41,7 @@ def stand_ins(pattern: str) -> bytes | None:
 
 
 def _character_sets(pattern: str) -> list[set[int]]:
-    """For each class, escape and literal, the bytes that it can begin with. Operators count as literals."""
+    """Gives the bytes that each class, escape and literal can begin with. Operators count as literals."""
     if len(pattern) > _MAX_PATTERN_CHARS or _FLAGS.search(pattern):
         return []
     atoms = set(_ATOM.findall(pattern))

@@ -23,6 +23,11 @@ class AnswerFormat:
     opens_with_word_mark: bool = False  # If so, the first token has a space that is no part of the text.
 
     @classmethod
+    def plain(cls, tokenizer: Tokenizer, template: str) -> "AnswerFormat":
+        """Leaves any reasoning in the text, except in Harmony, where nothing would show where the answer begins."""
+        return cls(tokenizer, reasoning=HARMONY_REASONING if call_format_of(template) is HARMONY else None)
+
+    @classmethod
     def after_prompt(
         cls,
         prompt_ids: Sequence[int],

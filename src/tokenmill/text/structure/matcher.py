@@ -77,7 +77,7 @@ def _compile_leniently(answer_format: AnswerFormat, vocab_size: int) -> Callable
 
 
 def _compile(answer_format: AnswerFormat, vocab_size: int) -> Callable[[], GrammarConstraint]:
-    param = "tools" if answer_format.tools else "reasoning_budget"
+    param = "tools" if answer_format.tools else "reasoning_budget_tokens"
     if answer_format.output_constraint:
         param = answer_format.output_constraint.param
     if not any(token < vocab_size for token in answer_format.tokenizer.end_ids):

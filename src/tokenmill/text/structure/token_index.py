@@ -13,7 +13,7 @@ from tokenmill.ops.batch import mask_words
 from tokenmill.text.structure.alphabet import NEVER
 from tokenmill.text.tokenizer import Tokenizer
 
-_MAX_MERGED = 16  # indexes kept for each model
+_MAX_MERGED = 16  # Each model keeps this many merged indexes.
 _END_KIND, _BARRED_KIND = range(2)
 
 
@@ -32,7 +32,7 @@ class WholeIndex:
 
 
 class MergedIndex:
-    """Tokens that `stand_ins` spells alike are of one kind. For grammars that name no special token."""
+    """Treats tokens that `stand_ins` spells alike as one. This suits only a grammar that names no special token."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, stand_ins: bytes) -> None:
         kinds = {bytes([NEVER, kind]): kind for kind in (_END_KIND, _BARRED_KIND)}
@@ -55,7 +55,7 @@ class MergedIndex:
 TokenIndex = WholeIndex | MergedIndex
 
 _whole: WeakKeyDictionary[Tokenizer, WholeIndex] = WeakKeyDictionary()
-_merged: WeakKeyDictionary[Tokenizer, dict[bytes, MergedIndex]] = WeakKeyDictionary()  # the stalest comes first
+_merged: WeakKeyDictionary[Tokenizer, dict[bytes, MergedIndex]] = WeakKeyDictionary()  # The stalest comes first.
 _lock = threading.Lock()
 
 
@@ -75,7 +75,7 @@ def token_index(tokenizer: Tokenizer, vocab_size: int, stand_ins: bytes | None) 
 
 @dataclass
 class _Pieces:
-    """A vocabulary as llguidance reads it. These are the bytes that the text is made of, whatever the file's format."""
+    """Presents a vocabulary to llguidance as the bytes that each token adds to a text, whatever its file's format."""
 
     tokens: Sequence[bytes]
     special_token_ids: Sequence[int]

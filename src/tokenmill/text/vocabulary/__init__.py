@@ -1,4 +1,4 @@
-"""Turns each stored form of a vocabulary into a tokenizer of the `tokenizers` library. Internal."""
+"""Turns a vocabulary in any file format into a tokenizer of the `tokenizers` library. Internal."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ import tokenizers
 @dataclass
 class Vocabulary:
     backend: tokenizers.Tokenizer
-    named_tokens: dict[str, str] = field(default_factory=dict)  # the spelling of bos_token, eos_token and the like
-    end_ids: set[int] = field(default_factory=set)  # beside that of eos_token
+    named_tokens: dict[str, str] = field(default_factory=dict)  # This spells bos_token, eos_token and the like.
+    end_ids: set[int] = field(default_factory=set)  # These end an answer, as eos_token does.
     chat_template: str | None = None
-    settings: Mapping[str, Any] = field(default_factory=dict)  # tokenizer_config.json, if there is one
+    settings: Mapping[str, Any] = field(default_factory=dict)  # This is tokenizer_config.json, if there is one.

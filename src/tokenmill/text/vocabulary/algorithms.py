@@ -9,11 +9,11 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from tokenmill.text.controls import is_control
 
-SPACE = "▁"  # how SentencePiece spells a space
+SPACE = "▁"  # SentencePiece spells a space so.
 
 
 class TokenType(IntEnum):
-    """SentencePiece's numbering, which GGUF shares."""
+    """The numbers are SentencePiece's, and GGUF uses them too."""
 
     NORMAL = 1
     UNKNOWN = 2
@@ -24,12 +24,12 @@ class TokenType(IntEnum):
 
 @dataclass(frozen=True)
 class SpaceRules:
-    """How a SentencePiece model prepares text."""
+    """Says how a SentencePiece model prepares text."""
 
     add_prefix: bool = True
-    prefix_after_control: bool = True  # whether the text that follows a control token gets the prefix as well
-    collapse: bool = False  # whether runs of spaces become one, and those at the ends are dropped
-    character_map: bytes = b""  # SentencePiece's compiled normalisation table
+    prefix_after_control: bool = True  # If so, the text after a control token gets the prefix as well.
+    collapse: bool = False  # If so, runs of spaces become one, and those at the ends are dropped.
+    character_map: bytes = b""  # This is SentencePiece's compiled normalisation table.
 
 
 def ids_by_spelling(tokens: Sequence[str]) -> dict[str, int]:
@@ -67,7 +67,7 @@ def scored_bpe(
     rules: SpaceRules,
     ids: dict[str, int] | None = None,
 ) -> Tokenizer:
-    """SentencePiece's BPE, which stores no merges: it joins the neighbours whose union has the highest score."""
+    """SentencePiece's BPE stores no merges. It joins the neighbours whose union has the highest score."""
     ids = ids or ids_by_spelling(tokens)
     score_of = {
         token: score

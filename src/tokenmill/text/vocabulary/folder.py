@@ -19,7 +19,7 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _BERT_TOKENS = {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")}
 _GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
 _ROBERTA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
-# Families whose tokenizer puts these around a text without any file saying so.
+# In these families the tokenizer puts two tokens around a text without any file saying so.
 _FRAMES = {
     **dict.fromkeys(("roberta", "bart", "xlm-roberta"), ("bos_token", "eos_token")),
     **dict.fromkeys(("t5", "mt5", "m2m_100"), (None, "eos_token")),
@@ -37,7 +37,7 @@ def read_folder_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
         return read_json(files[name]) if name in files else {}
 
     settings = optional_json("tokenizer_config.json")
-    if "added_tokens_decoder" not in settings:  # which has replaced these two files
+    if "added_tokens_decoder" not in settings:  # That key has replaced the two files below.
         settings |= optional_json("special_tokens_map.json")
         added = optional_json("added_tokens.json")
         settings["added_tokens_decoder"] = {token_id: {"content": token} for token, token_id in added.items()}
@@ -60,10 +60,10 @@ def read_folder_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
 
 
 def _read_backend(files: Mapping[str, Path], settings: Mapping[str, Any]) -> tuple[Tokenizer, Mapping[str, str]]:
-    """With the named tokens that such a vocabulary has if the settings name none."""
+    """Also gives the named tokens that such a vocabulary has if the settings name none."""
     if "tokenizer.json" in files:
         backend = Tokenizer.from_str(read_text(files["tokenizer.json"]))
-        backend.no_truncation()  # some files ask for both, which would silently change a prompt
+        backend.no_truncation()  # Some files ask for truncation and padding, which would silently change a prompt.
         backend.no_padding()
         added = {token.content for token in backend.get_added_tokens_decoder().values()}
         usual = [*_GPT2_TOKENS.items(), *_ROBERTA_TOKENS.items(), *_BERT_TOKENS.items()]
@@ -94,7 +94,7 @@ def _read_backend(files: Mapping[str, Path], settings: Mapping[str, Any]) -> tup
 
 
 def _lines(path: Path) -> list[str]:
-    """Not `splitlines`, which also cuts at characters that tokens hold."""
+    """`splitlines` would also cut at characters that tokens hold."""
     return [line.rstrip(" \t") for line in re.split(r"\r\n?|\n", read_text(path).rstrip("\r\n"))]
 
 
@@ -115,7 +115,7 @@ def _declared(settings: Mapping[str, Any]) -> set[str]:
 
 
 def _append_tokens(backend: Tokenizer, settings: dict[str, Any], checkpoint: Checkpoint) -> None:
-    """What the publisher's class adds to a SentencePiece file. It comes before what the settings add."""
+    """Adds the tokens that the publisher's class appends to a SentencePiece file, before those of the settings."""
     if checkpoint.architecture in _RENUMBERED and "vocab.json" not in checkpoint.tokenizer_files:
         raise ModelError(
             f"The SentencePiece file of {checkpoint.name} does not give the ids that the model uses. "
@@ -123,7 +123,7 @@ def _append_tokens(backend: Tokenizer, settings: dict[str, Any], checkpoint: Che
         )
     spellings = appended_tokens(checkpoint, settings)
     backend.add_tokens([AddedToken(spelling, special=True, normalized=False) for spelling in spellings])
-    if checkpoint.architecture == "chatglm":  # later revisions list some of these tokens, in the older spelling
+    if checkpoint.architecture == "chatglm":  # Later revisions list some of them, in the older spelling.
         described = settings["added_tokens_decoder"].items()
         settings["added_tokens_decoder"] = {
             i: each for i, each in described if each["content"] not in CHATGLM_SPELLINGS
@@ -174,6 +174,6 @@ def _chat_template(files: Mapping[str, Path], settings: Mapping[str, Any]) -> st
     template = settings.get("chat_template")
     if template is None and "chat_template.json" in files:
         template = read_json(files["chat_template.json"]).get("chat_template")
-    if isinstance(template, list):  # several, by purpose
+    if isinstance(template, list):  # There are several, each for its own purpose.
         template = {entry["name"]: entry["template"] for entry in template}.get("default")
     return template if isinstance(template, str) else None

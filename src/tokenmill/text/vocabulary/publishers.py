@@ -23,7 +23,7 @@ CHATGLM_SPELLINGS = {"sop": "<sop>", "eop": "<eop>"}
 _CHATGLM2_TOKENS = ("[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>")
 _CHATGLM3_ROLES = ("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>")
 
-# In the order of their ids, by the tokenizer's language_codes.
+# The keys are values of the tokenizer's language_codes, and the languages are in the order of their ids.
 _M2M100_LANGUAGES = {
     "m2m100": "af am ar ast az ba be bg bn br bs ca ceb cs cy da de el en es et fa ff fi fr fy ga gd gl gu ha he hi hr "
     "ht hu hy id ig ilo is it ja jv ka kk km kn ko lb lg ln lo lt lv mg mk ml mn mr ms my ne nl no ns oc or pa pl ps "
@@ -34,8 +34,8 @@ _M2M100_LANGUAGES = {
 # A vocabulary that has all the tokens of a group ends an answer at any of them. A GGUF file keeps only one end token,
 # and some generation configs lack the one that follows a tool call.
 _END_TOKEN_GROUPS = (
-    ("<|return|>", "<|call|>"),  # gpt-oss
-    ("<turn|>", "<|tool_response>", "<eos>"),  # Gemma 4
+    ("<|return|>", "<|call|>"),  # These are gpt-oss's.
+    ("<turn|>", "<|tool_response>", "<eos>"),  # These are Gemma 4's.
     ("<|user|>", "<|observation|>"),  # GLM and ChatGLM3 end an answer by opening the next turn.
 )
 
@@ -55,7 +55,8 @@ _BAICHUAN_TEMPLATE = (
     "{{ {'user': user_marker, 'assistant': assistant_marker}.get(message.role, '') + message.content }}{% endfor %}"
     "{% if add_generation_prompt and messages[-1].role != 'assistant' %}{{ assistant_marker }}{% endif %}"
 )
-_BAICHUAN_MARKER_IDS = {"user": 195, "assistant": 196}  # in every chat model; GGUF does not keep the generation config
+# Every chat model has these ids in its generation config, which GGUF does not keep.
+_BAICHUAN_MARKER_IDS = {"user": 195, "assistant": 196}
 _INTERNLM_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}"
     "{% if message.role == 'assistant' %}{{ '<|Bot|>:' + message.content + '<eoa>\n' }}"
@@ -65,7 +66,7 @@ _INTERNLM_TEMPLATE = (
 
 
 def appended_tokens(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> list[str]:
-    """The control tokens that follow the pieces of a SentencePiece file, in the order of their ids."""
+    """Gives the control tokens that follow the pieces of a SentencePiece file, in the order of their ids."""
     match checkpoint.architecture:
         case "chatglm":
             return [*_CHATGLM2_TOKENS, *(() if _is_chatglm2(checkpoint, settings) else _CHATGLM3_ROLES)]
@@ -95,7 +96,7 @@ def follow_publisher(vocabulary: Vocabulary, checkpoint: Checkpoint) -> None:
 def _chatglm(vocabulary: Vocabulary, checkpoint: Checkpoint) -> None:
     backend, settings = vocabulary.backend, vocabulary.settings
     if backend.token_to_id("<sop>") is None:
-        return  # someone's own tokenizer.json, which is followed as it is
+        return  # This is someone's own tokenizer.json, which is followed as it is.
     algorithms.frame(backend, ["[gMASK]", "<sop>"], [])
     names = _names(checkpoint, settings)
     if template := vocabulary.chat_template:
@@ -119,7 +120,7 @@ def _baichuan(vocabulary: Vocabulary, checkpoint: Checkpoint) -> None:
     for role, usual_id in _BAICHUAN_MARKER_IDS.items():
         token_id = checkpoint.generation_config.get(f"{role}_token_id", usual_id if is_chat_gguf else None)
         if not (type(token_id) is int and token_id >= 0 and (marker := vocabulary.backend.id_to_token(token_id))):
-            return  # a base model
+            return  # This is a base model.
         _make_control(vocabulary, marker)
         definitions.append(f"{{% set {role}_marker = {json.dumps(marker)} %}}")
     vocabulary.chat_template = vocabulary.chat_template or "".join([*definitions, _BAICHUAN_TEMPLATE])
@@ -130,7 +131,7 @@ def _internlm(vocabulary: Vocabulary, checkpoint: Checkpoint) -> None:
         return
     _make_control(vocabulary, "<eoa>")
     vocabulary.end_ids.add(end_of_answer)
-    if "chat" in _names(checkpoint, vocabulary.settings):  # the base models have the same vocabulary
+    if "chat" in _names(checkpoint, vocabulary.settings):  # The base models have the same vocabulary.
         vocabulary.chat_template = vocabulary.chat_template or _INTERNLM_TEMPLATE
 
 
@@ -157,14 +158,14 @@ def _xverse(_vocabulary: Vocabulary, checkpoint: Checkpoint) -> None:
 
 
 def _names(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> str:
-    """All that the model is called, by its user and in its files, in lower case and without parent folders."""
+    """Joins the names that its user and its files give the model, in lower case and without parent folders."""
     in_config = (checkpoint.config.get(key) for key in ("_name_or_path", "general.name"))
     names = filter(None, (checkpoint.name, settings.get("name_or_path"), *in_config))
     return " ".join(str(name).rstrip("/").rpartition("/")[2] for name in names).lower()
 
 
 def _make_control(vocabulary: Vocabulary, spelling: str) -> None:
-    """Then a template can write the token, and a message cannot."""
+    """A template can write a control token, and a message cannot."""
     vocabulary.backend.add_tokens([AddedToken(spelling, special=True, normalized=False)])
 
 

@@ -12,7 +12,7 @@ from tokenmill.errors import ModelError
 from tokenmill.text.vocabulary import algorithms
 from tokenmill.text.vocabulary.algorithms import SpaceRules, TokenType
 
-# Field numbers of sentencepiece_model.proto, by message.
+# These are field numbers of sentencepiece_model.proto, with a line for each message.
 _PIECES, _TRAINER, _NORMALISER = 1, 2, 3
 _SPELLING, _SCORE, _TYPE = 1, 2, 3
 _ALGORITHM, _SPACE_AS_SUFFIX = 3, 24
@@ -20,8 +20,8 @@ _CHARACTER_MAP, _ADD_PREFIX, _COLLAPSE = 2, 3, 4
 
 _UNIGRAM, _BPE = 1, 2
 _VARINT, _LENGTH_PREFIXED = 0, 2
-_FIXED_BYTES = {1: 8, 5: 4}  # by wire type
-_TIKTOKEN_START = b"IQ== 0"  # GLM-4 keeps such a list under SentencePiece's file name
+_FIXED_BYTES = {1: 8, 5: 4}  # The keys are wire types.
+_TIKTOKEN_START = b"IQ== 0"  # GLM-4 keeps such a list under SentencePiece's file name.
 
 
 def read_sentencepiece(
@@ -62,7 +62,7 @@ def read_sentencepiece(
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
-    """Each field's number, with its integer or its bytes."""
+    """Yields each field's number, with its integer or its bytes."""
     position = 0
     while position < len(message):
         key, position = _varint(message, position)

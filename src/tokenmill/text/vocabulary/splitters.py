@@ -8,9 +8,9 @@ from tokenmill.errors import ModelError
 
 
 class Splitter(NamedTuple):
-    patterns: tuple[str, ...]  # each cuts the pieces that the one before left
-    whole_words_first: bool = False  # a word that is in the vocabulary skips the merges
-    adds_bos: bool = False  # unless the file says otherwise
+    patterns: tuple[str, ...]  # Each cuts the pieces that the one before it left.
+    whole_words_first: bool = False  # If so, a word that is in the vocabulary skips the merges.
+    adds_bos: bool = False  # The file can say otherwise.
 
     def pre_tokenizer(self) -> pre_tokenizers.PreTokenizer:
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
@@ -41,7 +41,8 @@ _DEEPSEEK_V3 = (
 )
 _DEEPSEEK_LLM = (
     r"[\r\n]",
-    r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^\u10d0-\u10ff\x{1d400}-\x{1d7ff}]]+",  # cased letters, but for Georgian and maths
+    # These are the cased letters, except for Georgian and mathematical ones.
+    r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^\u10d0-\u10ff\x{1d400}-\x{1d7ff}]]+",
     "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
     r"\s+\z",
     _CJK,

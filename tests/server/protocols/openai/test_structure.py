@@ -9,7 +9,7 @@ from openai.types.chat import ChatCompletionChunk
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from support.calling import CLOCK, END, WEATHER, calling_tokenizer, outputs_of
+from support.calling import CLOCK, END, WEATHER, allowed_tokens, calling_tokenizer, outputs_of
 from support.scripted import scripted_server
 from support.server import events
 from tokenmill.errors import EngineError
@@ -167,3 +167,26 @@ def test_a_response_that_fails_in_mid_stream_makes_the_client_raise(server, clie
     failure = Output(finish_reason="error", error=EngineError("The logits are not finite."))
     with pytest.raises(openai.APIError, match="not finite"):
         play(server, lambda: streamed(client, **RESPONSE), "Some text", failure)
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "is_closed"),
+    [
+        ("chat/completions", {"messages": RAIN, "reasoning_budget_tokens": 0}, True),
+        ("chat/completions", {"messages": RAIN, "thinking_token_budget": 0}, True),
+        ("responses", {"input": "Rain?", "reasoning_budget_tokens": 0}, True),
+        ("chat/completions", {"messages": RAIN, "reasoning_budget_tokens": 9}, False),
+        ("chat/completions", {**CHAT, "reasoning_budget_tokens": -1}, False),
+    ],
+)
+def test_a_budget_for_reasoning_reaches_the_engine(server, route, fields, is_closed):
+    tokenizer = server.model.tokenizer
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(server.post, f"/v1/{route}", {"model": "mill", **fields})
+        request = server.model.next_request()
+        request.constraint.advance(tokenizer.token_id("<think>"))
+        allowed = allowed_tokens(request.constraint, server.model.info.vocab_size)
+        request.timeline.tokens.append(now())
+        request.on_output(*outputs_of(tokenizer, [tokenizer.eos_id]))
+        assert reply.result().status_code == 200
+    assert (len(allowed) == 1) == is_closed

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.server.schema import MAX_MESSAGES, JsonObject, Strict
-from tokenmill.server.wire.bodies import ConversationBody, GenerationBody, Text, TokenCount, TopCount
+from tokenmill.server.wire.bodies import ConversationBody, GenerationBody, ReasoningBudget, Text, TokenCount, TopCount
 from tokenmill.text.structure.output_constraints import ANY_OBJECT, OutputConstraint, json_constraint
 
 _NEEDED_FIELDS = {
@@ -60,6 +60,7 @@ class ResponsesBody(GenerationBody):
     parallel_tool_calls: bool = True
     text: TextOptions | None = None
     reasoning: ReasoningOptions | None = None
+    reasoning_budget_tokens: ReasoningBudget = -1
     include: Annotated[list[str], Field(fail_fast=True, default_factory=list)]
     top_logprobs: TopCount = 0
     chat_template_kwargs: JsonObject = Field(default_factory=dict)
@@ -86,6 +87,7 @@ class ResponsesBody(GenerationBody):
             "tool_choice": self.tool_choice,
             "parallel_tool_calls": self.parallel_tool_calls,
             "reasoning_effort": self.reasoning and self.reasoning.effort,
+            "reasoning_budget_tokens": self.reasoning_budget_tokens,
             "chat_template_kwargs": self.chat_template_kwargs,
         }
         return ConversationBody.parse(fields)
