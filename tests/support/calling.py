@@ -106,6 +106,20 @@ def is_allowed(answer_format, ids):
     return True
 
 
+def check_rollback(answer_format, ids):
+    """Takes a draft of three tokens and rolls it back before each token, which must leave the mask as it was."""
+    size = answer_format.tokenizer.vocab_size
+    constraint = compile_grammar(answer_format, size)()
+    for position, token in enumerate(ids):
+        before, draft = allowed_tokens(constraint, size).tolist(), ids[position : position + 3]
+        for guess in draft:
+            constraint.advance(guess)
+            allowed_tokens(constraint, size)
+        constraint.rollback(len(draft))
+        assert allowed_tokens(constraint, size).tolist() == before
+        constraint.advance(token)
+
+
 def random_answer(constraint, tokenizer, seed, max_tokens=2000):
     """The ids of a model that takes any allowed token, and is keen to finish. The last is an end token."""
     chance, ids = random.Random(seed), []

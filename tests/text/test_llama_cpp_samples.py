@@ -12,6 +12,7 @@ from tokenmill.text.chat import ChatTemplate
 
 VOCABULARIES = ["bert-bge", "command-r", "deepseek-coder", "deepseek-llm", "falcon", "gpt-2", "llama-bpe", "llama-spm"]
 VOCABULARIES += ["gemma-4", "mpt", "phi-3", "qwen2", "qwen35", "refact", "starcoder"]
+SEPARATOR = "\n__ggml_vocab_test__\n"
 CALL = {"id": "123456789", "type": "function", "function": {"name": "weather", "arguments": {"city": "Brno <cz>"}}}
 QUESTION = {"role": "user", "content": " Is 1 < 2 [really]? ž\n"}
 CONVERSATIONS = [
@@ -34,7 +35,7 @@ def setup_module():
 def test_ids_are_those_that_llama_cpp_expects(name):
     path = MODELS / f"ggml-vocab-{name}.gguf"
     tokenizer = tokenizer_of.__wrapped__(path)  # too large to keep
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     expected = [[int(word) for word in line.split()] for line in Path(f"{path}.out").read_text().splitlines()]
     assert len(texts) > 40
     for text, ids in zip(texts, expected, strict=True):

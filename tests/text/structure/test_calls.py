@@ -13,8 +13,8 @@ from support.calling import (
     END,
     FAMILIES,
     WEATHER,
-    allowed_tokens,
     calling_tokenizer,
+    check_rollback,
     is_allowed,
     model_with,
     outputs_of,
@@ -241,17 +241,7 @@ def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced():
 
 @every_family
 def test_a_draft_can_be_rolled_back_across_any_marker(family):
-    answer_format, ids = encode(family)[1], as_the_template_writes(family, PARALLEL[1:])[:-1]
-    size = answer_format.tokenizer.vocab_size
-    constraint = compile_grammar(answer_format, size)()
-    for position, token in enumerate(ids):
-        before, draft = allowed_tokens(constraint, size).tolist(), ids[position : position + 3]
-        for guess in draft:
-            constraint.advance(guess)
-            allowed_tokens(constraint, size)
-        constraint.rollback(len(draft))
-        assert allowed_tokens(constraint, size).tolist() == before
-        constraint.advance(token)
+    check_rollback(encode(family)[1], as_the_template_writes(family, PARALLEL[1:])[:-1])
 
 
 @pytest.mark.parametrize(

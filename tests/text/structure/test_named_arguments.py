@@ -260,6 +260,7 @@ def test_a_built_in_format_allows_no_more_than_it_does_in_json(name):
         ({"type": "array", "items": {"type": "string", "pattern": "("}}, "cannot be enforced"),
         ({"type": "array", "minItems": 2, "maxItems": 1}, "no arguments"),
         ({"$ref": "#/properties/a"}, "without end"),
+        ({"allOf": [{"anyOf": [{"type": "array"}, {"title": "Any"}]}] * 40}, "too many alternatives"),
     ],
 )
 def test_only_a_strict_tool_is_refused_for_a_schema_that_cannot_be_enforced(vocabulary, schema, reason):

@@ -7,12 +7,11 @@ import pytest
 from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from support.calling import allowed_tokens, is_allowed, outputs_of
+from support.calling import check_rollback, is_allowed, outputs_of
 from support.llama_cpp_samples import MODELS, require_samples
 from support.published_formats import QUESTION, Answer, encode, function, read, source_of, tokenizer_for
 from support.vocabularies import tokenizer_of
 from tokenmill.text import TextStream
-from tokenmill.text.structure.matcher import compile_grammar
 from tokenmill.text.structure.output_constraints import json_constraint
 from tokenmill.text.structure.reader import AnswerReader, calls_in, text_of
 from tokenmill.types.request import Output
@@ -230,17 +229,7 @@ def test_a_call_that_was_cut_off_can_be_sent_back(name):
 @every_answer
 def test_a_draft_can_be_rolled_back_across_any_marker(name, variables, text):
     tokenizer = tokenizer_for(name)
-    answer_format = encode(tokenizer, TOOLS, variables=variables, reasoning_budget=50)[1]
-    ids, size = tokenizer.encode(text)[:-1], tokenizer.vocab_size
-    constraint = compile_grammar(answer_format, size)()
-    for position, token in enumerate(ids):
-        before, draft = allowed_tokens(constraint, size).tolist(), ids[position : position + 3]
-        for guess in draft:
-            constraint.advance(guess)
-            allowed_tokens(constraint, size)
-        constraint.rollback(len(draft))
-        assert allowed_tokens(constraint, size).tolist() == before
-        constraint.advance(token)
+    check_rollback(encode(tokenizer, TOOLS, variables=variables, reasoning_budget=50)[1], tokenizer.encode(text)[:-1])
 
 
 @every_answer

@@ -109,6 +109,7 @@ class _NamedGrammar:
 
     def _value(self, schema: Any) -> str | None:
         key = json.dumps(schema)
+        self._cases.spend(1 + len(key) // 64)
         if key not in self._values:
             # The name is known before the rule is, because the schema may refer to itself.
             name = self._values[key] = self._lark.new_name()

@@ -72,6 +72,8 @@ def _with_parsed_calls(message: Message, index: int, call_format: CallFormat) ->
                 param = f"messages[{index}].tool_calls"
                 example = '{"id": "call_1", "type": "function", "function": {"name": "f", "arguments": "{}"}}'
                 raise InvalidRequestError(f"Each of {param} must look like {example}.", param=param)
+    if calls and not isinstance(message.get("content") or "", str):
+        raise InvalidRequestError(f"messages[{index}].content must be text.", param=f"messages[{index}].content")
     rest = _without(message, "tool_calls")
     return {**rest, "tool_calls": calls} if calls else rest
 

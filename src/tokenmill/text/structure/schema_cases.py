@@ -13,7 +13,8 @@ from tokenmill.text.structure.argument_syntax import WORDS_IN_JSON
 from tokenmill.text.structure.schemas import Schema, target_of
 
 TYPES = ("string", "number", "boolean", "null", "array", "object")
-_MAX_STEPS = 20_000  # This bounds the work for one function. Nested alternatives multiply.
+# Nested alternatives multiply, so a short schema could keep a thread busy for ever. A step handles about one keyword.
+_FREE_STEPS, _STEPS_PER_CHARACTER = 5000, 8
 _COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
 _UNENFORCED = {
     *("not", "if", "uniqueItems", "contains", "propertyNames", "minProperties", "maxProperties", "$dynamicRef"),
@@ -31,18 +32,28 @@ class SchemaCases:
 
     def __init__(self, root: Schema, *, strict: bool = False) -> None:
         self._root, self._strict = root, strict
-        self._steps = 0
+        self._steps_left = _FREE_STEPS + _STEPS_PER_CHARACTER * len(json.dumps(root))
 
     def of(self, schema: Any) -> list[Schema]:
         """Gives cases that hold either "const" or a single "type", and that refer to nothing at their top level."""
-        return [case for plain in self._uncombined(schema) for case in _by_type(plain)]
+        cases: list[Schema] = []
+        for plain in self._uncombined(schema):
+            self.spend(len(plain) + len(_listed(plain, "enum")) + len(_declared(plain)))
+            cases += _by_type(plain)
+        return cases
+
+    def spend(self, steps: int) -> None:
+        """Counts work against a limit that grows with the size of the whole schema."""
+        self._steps_left -= steps
+        if self._steps_left < 0:
+            raise UnenforceableError("it has too many alternatives. Simplify it.")
 
     def cannot_enforce(self, what: str) -> None:
         if self._strict:
             raise UnenforceableError(f"the model's call format has no grammar for {what}.")
 
     def _uncombined(self, schema: Any) -> list[Schema]:
-        self._count_step()
+        self.spend(len(schema) + 1 if isinstance(schema, Mapping) else 1)
         if not isinstance(schema, Mapping):
             return [] if schema is False else [{}]
         for keyword in sorted(_UNENFORCED & schema.keys()):
@@ -64,7 +75,9 @@ class SchemaCases:
         return merged
 
     def _both(self, first: Schema, second: Schema) -> Schema:
-        self._count_step()
+        self.spend(
+            sum(1 + len(each) + len(_declared(each)) + len(_listed(each, "required")) for each in (first, second))
+        )
         for one, other in ((first, second), (second, first)):
             if one.get("additionalProperties", True) is not True and _declared(other).keys() - _declared(one).keys():
                 self.cannot_enforce("additionalProperties beside properties that are declared elsewhere")
@@ -90,18 +103,13 @@ class SchemaCases:
 
     def _differ(self, one: Schema, other: Schema) -> bool:
         """Tells cases apart by their constants, by their types, or by a required property such as a discriminator."""
-        self._count_step()
+        self.spend(1 + len(_listed(one, "required")))
         if "const" in one and "const" in other:
             return bool(one["const"] != other["const"])
         if type_of(one) != "object" or type_of(other) != "object":
             return type_of(one) != type_of(other)
         shared = [name for name in required_of(one) if name in _declared(one) and name in _declared(other)]
         return any(self._are_disjoint(_declared(one)[name], _declared(other)[name]) for name in shared)
-
-    def _count_step(self) -> None:
-        self._steps += 1
-        if self._steps > _MAX_STEPS:
-            raise UnenforceableError("it has too many alternatives. Simplify it.")
 
 
 def type_of(case: Schema) -> str:
@@ -146,12 +154,11 @@ class ArgumentTypes:
     """Knows the types that each argument of a function may have. It allows any where the schema is unclear."""
 
     def __init__(self, parameters: Schema) -> None:
-        cases = SchemaCases(parameters)
         self.declared: dict[str, set[str]] = {}
         self._others: set[str] = set()
         try:
-            objects = cases.of(parameters)
-            for case in objects:
+            cases = SchemaCases(parameters)
+            for case in cases.of(parameters):
                 patterns = case.get("patternProperties")
                 others = [*(patterns.values() if isinstance(patterns, Mapping) else ())]
                 others.append(case.get("additionalProperties", True))
