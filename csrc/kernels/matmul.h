@@ -217,13 +217,14 @@ TOKENMILL_INLINE void multiply_float_block(const uint8_t* weights, Upcoming upco
 
 template <int kFormat>
 void multiply_strip(const Strip& arguments) {
-  constexpr Format kIs = kFormats[kFormat];
+  static constexpr Format kIs = kFormats[kFormat];
+  constexpr int kInputBytes = input_format(kIs).block_bytes();
   const Strip strip = arguments;  // a copy, which stores to the sums cannot alias
   const size_t panel_bytes = kIs.panel_bytes(strip.blocks);
   std::memset(strip.sums, 0, strip.tokens * kStripRows * sizeof(float));
 
   for (int block = 0; block < strip.blocks; block++) {
-    const uint8_t* input = strip.input + size_t(block) * strip.tokens * input_format(kIs).block_bytes();
+    const uint8_t* input = strip.input + size_t(block) * strip.tokens * kInputBytes;
     // Near its end, a stream looks ahead into the next strip, which this thread will most likely take too.
     const auto ahead = [&](int bytes) {
       const size_t offset = kIs.block_offset(block) + (kIs.block_bytes() > bytes ? kIs.block_bytes() : bytes);

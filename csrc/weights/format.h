@@ -15,13 +15,17 @@
 #include <cstdint>
 #include <iterator>
 
+// The kernels call a format's functions in their inner loops, where most of each must fold into a constant. Left to
+// itself GCC keeps some of the calls, which can double the instructions of a product with one token.
+#define TOKENMILL_FOLDED __attribute__((always_inline)) constexpr
+
 namespace tokenmill {
 
 constexpr int kPanelRows = 32;
 constexpr int kBlockColumns = 32;
 constexpr int kQuads = kBlockColumns / 4;  // a quad is four neighbouring columns, a byte each
 
-constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
+TOKENMILL_FOLDED int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
 constexpr int round_up(int value, int multiple) { return ceil_div(value, multiple) * multiple; }
 
 enum class Codes {
@@ -80,14 +84,16 @@ struct Packing {
 
   bool operator==(const Packing&) const = default;
 
-  constexpr bool is_float() const { return scaling == Scaling::kNone; }
-  constexpr bool has_base() const {
+  TOKENMILL_FOLDED bool is_float() const { return scaling == Scaling::kNone; }
+  TOKENMILL_FOLDED bool has_base() const {
     return scaling == Scaling::kScaleBase || scaling == Scaling::kCompact || scaling == Scaling::kSubScaleBase ||
            scaling == Scaling::kScaleZero;
   }
-  constexpr bool has_wide_header() const { return scaling == Scaling::kFloat8 || scaling == Scaling::kScaleZero; }
-  constexpr int groups() const { return kBlockColumns / group; }
-  constexpr int max_code() const {
+  TOKENMILL_FOLDED bool has_wide_header() const {
+    return scaling == Scaling::kFloat8 || scaling == Scaling::kScaleZero;
+  }
+  TOKENMILL_FOLDED int groups() const { return kBlockColumns / group; }
+  TOKENMILL_FOLDED int max_code() const {
     if (codes == Codes::kPlanes) return (1 << bits) - 1;
     if (codes == Codes::kPairs) return 10;
     int highest = 0;
@@ -96,33 +102,35 @@ struct Packing {
   }
 
   // A codebook index has a low byte, and the high bits of all indices of a block share one or two more bytes.
-  constexpr int entries() const { return kBlockColumns / entry_columns; }
-  constexpr int high_index_bytes() const { return ceil_div(entries() * (bits - 8), 8); }
+  TOKENMILL_FOLDED int entries() const { return kBlockColumns / entry_columns; }
+  TOKENMILL_FOLDED int high_index_bytes() const { return ceil_div(entries() * (bits - 8), 8); }
 
-  constexpr int fields() const {
+  TOKENMILL_FOLDED int fields() const {
     if (is_float() || scaling == Scaling::kScaleZero) return 0;
     if (scaling == Scaling::kCompact || scaling == Scaling::kOddSubScale) return 1;
     return groups() * (has_base() ? 2 : 1);
   }
 
   // Sizes and offsets are in bytes, for all rows of a panel.
-  constexpr int header_bytes() const {
+  TOKENMILL_FOLDED int header_bytes() const {
     if (has_wide_header() || scaling == Scaling::kSubScaleBase) return kPanelRows * 4;
     return scaling == Scaling::kSubScale || scaling == Scaling::kOddSubScale ? kPanelRows * 2 : 0;
   }
-  constexpr int field_bytes() const { return kPanelRows * (header_bytes() || scaling == Scaling::kPowerOfTwo ? 1 : 2); }
-  constexpr int code_bytes() const {
+  TOKENMILL_FOLDED int field_bytes() const {
+    return kPanelRows * (header_bytes() || scaling == Scaling::kPowerOfTwo ? 1 : 2);
+  }
+  TOKENMILL_FOLDED int code_bytes() const {
     if (codes == Codes::kCodebook) return kPanelRows * (entries() + 4 * has_signs + high_index_bytes());
     return kPanelRows * (codes == Codes::kPairs ? 14 : bits * 4);
   }
-  constexpr int block_bytes() const { return code_bytes() + fields() * field_bytes(); }
-  constexpr size_t header_offset(size_t block) const {
+  TOKENMILL_FOLDED int block_bytes() const { return code_bytes() + fields() * field_bytes(); }
+  TOKENMILL_FOLDED size_t header_offset(size_t block) const {
     return block / header_blocks * (header_bytes() + header_blocks * block_bytes());
   }
-  constexpr size_t block_offset(size_t block) const {
+  TOKENMILL_FOLDED size_t block_offset(size_t block) const {
     return (block / header_blocks + 1) * header_bytes() + block * block_bytes();
   }
-  constexpr size_t panel_bytes(int blocks) const { return block_offset(blocks - 1) + block_bytes(); }
+  TOKENMILL_FOLDED size_t panel_bytes(int blocks) const { return block_offset(blocks - 1) + block_bytes(); }
 };
 
 struct Format : Packing {
