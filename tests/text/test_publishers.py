@@ -77,17 +77,17 @@ def chatglm3_prompt(pieces, messages):
 
 
 @pytest.mark.skipif(not CHATGLM3.is_dir(), reason="ChatGLM3's tokenizer is not here")
-@pytest.mark.parametrize("form", ["folder", "Inferflow", "GGUF"])
-def test_the_real_chatglm3(tmp_path, form):
+@pytest.mark.parametrize("stored_as", ["folder", "Inferflow", "GGUF"])
+def test_the_real_chatglm3(tmp_path, stored_as):
     model = (CHATGLM3 / "tokenizer.model").read_bytes()
-    if form == "GGUF":
+    if stored_as == "GGUF":
         template = json.loads((CHATGLM3 / "tokenizer_config.json").read_bytes())["chat_template"]
         more = {"tokenizer.chat_template": template, "tokenizer.ggml.add_bos_token": False}
         tokenizer = as_gguf(model, "chatglm", CHATGLM_TOKENS, **more)
     else:
         folder = shutil.copytree(CHATGLM3, tmp_path / "model", copy_function=shutil.copyfile)
         folder.chmod(0o755)
-        tokenizer = tokenizer_of(folder) if form == "folder" else through_inferflows_spec(folder)
+        tokenizer = tokenizer_of(folder) if stored_as == "folder" else through_inferflows_spec(folder)
     pieces = oracle(model)
     for text in [*TEXTS, TRICKY]:
         assert tokenizer.encode(text) == [64790, 64792, *pieces.encode(text)]
@@ -147,12 +147,12 @@ def test_user_defined_pieces_are_followed_by_no_space(with_own_pieces, parts):
 
 
 @pytest.mark.parametrize("prefix", [True, False], ids=["Baichuan 1", "Baichuan 2"])
-@pytest.mark.parametrize("form", ["folder", "GGUF"])
-def test_baichuan_marks_turns_with_reserved_tokens(tmp_path, form, prefix):
+@pytest.mark.parametrize("stored_as", ["folder", "GGUF"])
+def test_baichuan_marks_turns_with_reserved_tokens(tmp_path, stored_as, prefix):
     reserved = ",".join(f"<reserved_{number}>" for number in range(200))
     model = sentencepiece_model("bpe", user_defined_symbols=reserved, add_dummy_prefix=prefix, vocab_size=540)
     pieces, files = oracle(model), {"tokenizer.model": model}
-    if form == "GGUF":
+    if stored_as == "GGUF":
         more = {"tokenizer.ggml.add_space_prefix": prefix}
         base, chat = (as_gguf(model, "baichuan", name=name, **more) for name in ("Baichuan-13B", "Baichuan-13B-Chat"))
     else:

@@ -12,7 +12,7 @@ from tokenmill.types.strategy import STRATEGY_NAMES, Strategy
 
 HISTORY = [1, 2, 3, 2, 4, 1, 2]
 CURVE = [0.4, 0.25, 0.15, 0.1, 0.06, 0.04]
-DRAWS = 1500
+SAMPLES = 1500
 
 
 def sampler(name, *, seed=0, temperature=1.0, history=(), banned=(), end=(), **parameters):
@@ -32,7 +32,7 @@ def choose(sampler, probabilities, ids=None):
     return int(ids[sampler.choose(ids, np.log(np.array(probabilities, np.float32))[:count] + 7)])
 
 
-def assert_drawn_in_proportion(tokens, weights):
+def assert_sampled_in_proportion(tokens, weights):
     counts = Counter(tokens)
     assert set(counts) == set(weights)
     for token, weight in weights.items():
@@ -59,19 +59,19 @@ def assert_drawn_in_proportion(tokens, weights):
     ],
 )
 def test_first_token_follows_the_worked_distribution(name, parameters, kept):
-    tokens = [choose(sampler(name, seed=seed, **parameters), CURVE) for seed in range(DRAWS)]
-    assert_drawn_in_proportion(tokens, {token: CURVE[token] for token in kept})
+    tokens = [choose(sampler(name, seed=seed, **parameters), CURVE) for seed in range(SAMPLES)]
+    assert_sampled_in_proportion(tokens, {token: CURVE[token] for token in kept})
 
 
 @pytest.mark.parametrize(("name", "kept"), [("top_k", 8), ("top_p", 8), ("min_p", 50), ("mirostat", 50), ("tfs", 46)])
 def test_default_caps_on_a_flat_distribution(name, kept):
     one = sampler(name)
-    assert {choose(one, [0.01] * 100) for _ in range(DRAWS)} == set(range(kept))
+    assert {choose(one, [0.01] * 100) for _ in range(SAMPLES)} == set(range(kept))
 
 
-def test_temperature_reshapes_the_draw():
+def test_temperature_reshapes_the_distribution():
     one = sampler("top_k", temperature=0.5, max_k=3)
-    assert_drawn_in_proportion([choose(one, CURVE) for _ in range(DRAWS)], {i: CURVE[i] ** 2 for i in range(3)})
+    assert_sampled_in_proportion([choose(one, CURVE) for _ in range(SAMPLES)], {i: CURVE[i] ** 2 for i in range(3)})
 
 
 def test_mirostat_lowers_its_bound_after_a_surprising_token():
@@ -124,11 +124,11 @@ def test_fsd_counts_its_own_output():
 
 def test_random_fsd_is_half_top_p_and_half_fsd():
     p, ids = [0.4, 0.3, 0.2, 0.1], [3, 4, 1, 5]
-    tokens = [choose(sampler("random_fsd", seed=seed, history=HISTORY, top_p=0.8), p, ids) for seed in range(DRAWS)]
-    assert_drawn_in_proportion(tokens, {3: 0.4, 4: 0.3, 1: 0.2, 5: 0.9})
+    tokens = [choose(sampler("random_fsd", seed=seed, history=HISTORY, top_p=0.8), p, ids) for seed in range(SAMPLES)]
+    assert_sampled_in_proportion(tokens, {3: 0.4, 4: 0.3, 1: 0.2, 5: 0.9})
 
 
-def test_random_fsd_draws_for_ten_tokens_only():
+def test_random_fsd_samples_for_ten_tokens_only():
     drawn_at = set()
     for seed in range(40):
         one = sampler("random_fsd", seed=seed, alpha=0)

@@ -61,7 +61,7 @@ def read(answer_format, ids):
 
 
 def ids_of(family, text):
-    """After a thought, for the family that must begin with one."""
+    """Puts some reasoning first for the family that must begin with it."""
     return tokenizer_of(family).encode(("Hm.</think>" if family == "reasoning from the start" else "") + text)
 
 

@@ -147,8 +147,8 @@ class _NamedGrammar:
             case "array":
                 return self._array(case)
             case "object":
-                layout = NamedArguments(after_key=self._notation.colon, separator=self._notation.comma, closing="}")
-                pairs = self._pairs(case, layout, self._value, bare_keys=self._notation.has_bare_keys)
+                syntax = NamedArguments(after_key=self._notation.colon, separator=self._notation.comma, closing="}")
+                pairs = self._pairs(case, syntax, self._value, bare_keys=self._notation.has_bare_keys)
                 return pairs and f'"{{" {pairs}'
         return self._as_json(case, _NUMBER_KEYWORDS)
 
@@ -198,7 +198,7 @@ class _NamedGrammar:
         return f'"[" {tail} "]"'
 
     def _pairs(
-        self, case: Schema, layout: NamedArguments, value_of: Callable[[Any], str | None], *, bare_keys: bool
+        self, case: Schema, syntax: NamedArguments, value_of: Callable[[Any], str | None], *, bare_keys: bool
     ) -> str | None:
         """Matches the declared properties, then any others, then the closing."""
         lark, declared, required = self._lark, properties_of(case), required_of(case)
@@ -206,19 +206,19 @@ class _NamedGrammar:
         def pair(key: str | None, schema: Any) -> str | None:
             if not (key and (value := value_of(schema))):
                 return None
-            return lark.rule(f"{lark.literal(layout.before_key)} {key} {lark.literal(layout.after_key)} {value}")
+            return lark.rule(f"{lark.literal(syntax.before_key)} {key} {lark.literal(syntax.after_key)} {value}")
 
         # A key without quotes runs to the first character of what follows it, and must not look like the closing.
-        stop = escaped(layout.after_key[0])
-        bare = rf"[^{stop}{escaped(layout.closing)}\x00-\x20][^{stop}\x00-\x1f]*" if bare_keys else None
+        stop = escaped(syntax.after_key[0])
+        bare = rf"[^{stop}{escaped(syntax.closing)}\x00-\x20][^{stop}\x00-\x1f]*" if bare_keys else None
         each = {
-            name: pair(self._key(name, layout, bare_keys), declared[name]) for name in self._notation.ordered(declared)
+            name: pair(self._key(name, syntax, bare_keys), declared[name]) for name in self._notation.ordered(declared)
         }
         pairs = {name: rule for name, rule in each.items() if rule}
         if not pairs.keys() >= set(required):
             return None
         other = self._one_of(pair(key, schema) for key, schema in self._other_keys(case, bare))
-        separator, closing = lark.literal(layout.separator), lark.literal(layout.closing)
+        separator, closing = lark.literal(syntax.separator), lark.literal(syntax.closing)
         end = f"({separator} {other})* {closing}" if other else closing
         without_declared = [] if required else [closing, *([f"{other} {end}"] if other else [])]
         in_order = self._notation.sorts_keys or len(pairs) > _MAX_UNORDERED
@@ -248,10 +248,10 @@ class _NamedGrammar:
         self._lark.define(f"{rest}::_", " | ".join([*steps, self._lark.rule(end) + condition]))
         return [f"{pair} {rest}::{1 << bit:#x}" for bit, pair in enumerate(rules)]
 
-    def _key(self, name: str, layout: NamedArguments, is_bare: bool) -> str | None:
+    def _key(self, name: str, syntax: NamedArguments, is_bare: bool) -> str | None:
         if not is_bare:
             return self._one_of(self._constants([name]))
-        is_readable = name[:1] not in ("", " ", layout.closing) and layout.after_key[0] not in name
+        is_readable = name[:1] not in ("", " ", syntax.closing) and syntax.after_key[0] not in name
         return json.dumps(name) if is_readable else None
 
     def _other_keys(self, case: Schema, bare: str | None) -> Iterable[tuple[str, Any]]:
