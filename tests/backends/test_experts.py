@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
+from support.blocks import random_blocks
 from support.graphs import (
     REFERENCE,
     TARGETS,
+    MemoryTensor,
     assert_repeats,
     backend_for,
     encoder_batch,
@@ -17,7 +19,7 @@ from support.graphs import (
     weight,
 )
 from tokenmill.ops.graph import Expert, Projection
-from tokenmill.ops.weights import Encoding
+from tokenmill.ops.weights import Encoding, Weight
 
 pytestmark = pytest.mark.parametrize("target", TARGETS)
 
@@ -69,6 +71,21 @@ def test_a_quantised_expert_is_exactly_its_two_products(target, dtypes):
         graph.linear(inner, Projection(expert.down))
         tokens = np.flatnonzero(LOGITS.argmax(1) == index)
         assert_repeats(target, mixed[tokens], outputs(load(backend_for(target), graph, held), tokens), has_halves=True)
+
+
+@pytest.mark.parametrize("dtypes", [("MXFP4", "MXFP4", "MXFP4"), ("IQ2_XXS", "INT4_G128", "IQ3_S")])
+def test_experts_run_on_stored_blocks(target, dtypes):
+    random = np.random.default_rng(3)
+
+    def matrix(dtype):
+        raw, values = random_blocks(random, dtype, 256, 256, spread=0.001)
+        return Weight("test", None, values.shape, MemoryTensor(values.shape, dtype, raw))
+
+    graph, experts = new_graph(), [Expert(*map(matrix, dtypes)) for _ in range(3)]
+    x, logits = feed(graph, random.standard_normal((6, 256)) / 10), feed(graph, random.standard_normal((6, 3)))
+    graph.experts(x, logits, experts, activation="silu", top_k=2, renormalize=True)
+    found, expected = (outputs(load(each, graph), range(6)) for each in (backend_for(target), REFERENCE))
+    assert np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected), "a CPU rounds activations to 8 bits"
 
 
 @pytest.mark.parametrize("dtypes", [("F32", "F32", "F32"), ("Q4", "F16", "Q8")])

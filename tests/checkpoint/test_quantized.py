@@ -132,6 +132,19 @@ def test_the_plan_names_what_is_held_and_is_the_same_from_the_config_alone(
     assert [sentence[: len(note or "")] for sentence in whole.weight_conversions] == ([note] if note else [])
 
 
+def test_mxfp4_in_a_config_sizes_only_the_experts(floats, tmp_path):
+    experts = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
+    config = json.loads((floats / "config.json").read_text()) | experts
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}}))
+    precision = draw_blueprint(ModelSettings(source=str(tmp_path)), weights=False).precision
+    assert precision.label == "MXFP4+Q8"
+    assert {matrix.role for matrix, each in precision.encodings.items() if each.dtype == "MXFP4"} == {
+        "gate",
+        "up",
+        "down",
+    }
+
+
 def test_a_widened_type_is_reported_at_start_up(quantized, caplog):
     model = ModelSettings(source=str(quantized("gptq-act-order")[0]), max_context=32)
     ModelHost(Settings(models=(model,), devices="cpu", threads=1)).close()

@@ -56,6 +56,7 @@ class Format:
 
     @property
     def has_levels(self) -> bool:
+        """Tells a kernel whether it must look each code up among the levels."""
         return bool(self.levels)
 
     @property
