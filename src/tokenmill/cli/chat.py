@@ -84,10 +84,12 @@ class _Conversation:
 
     def reply_to(self, text: str) -> "Event":
         """A message that fails leaves the history as it was."""
+        from tokenmill.llm.prompts import plain_chat_format
         from tokenmill.llm.request import Request
 
         messages, prompt = self._fit([*self._history, {"role": "user", "content": text}])
-        request = Request(self._model, [prompt], sampling_params(self._options, self._model))
+        params = sampling_params(self._options, self._model)
+        request = Request(self._model, [prompt], params, answer_format=plain_chat_format(self._model))
         answer = terminal.answer(request, output.write)
         print(flush=True)
         if dropped := len(self._history) + 1 - len(messages):

@@ -71,11 +71,12 @@ def generate(
         if served.info.task == "fill-mask":
             _fill_masks(served, text, top_k, as_json=as_json)
             return
+        params = sampling_params(options, served)
         if chat:
             encoded = prompts.from_messages(served, [{"role": "user", "content": text}])
+            request = Request(served, [encoded], params, answer_format=prompts.plain_chat_format(served))
         else:
-            encoded = prompts.from_text(served, text)
-        request = Request(served, [encoded], sampling_params(options, served))
+            request = Request(served, [prompts.from_text(served, text)], params)
         answer = terminal.answer(request, (lambda _: None) if as_json else output.write)
         print(json.dumps({"model": served.info.name} | terminal.answer_document(request, answer)) if as_json else "")
     if not answer.finish_reason:

@@ -22,6 +22,7 @@ from tokenmill.llm.options import ChatOptions, GenerateOptions, split_options
 from tokenmill.llm.params import sampling_params
 from tokenmill.llm.request import Request
 from tokenmill.llm.served import ServedModel
+from tokenmill.text.structure.answer_format import AnswerFormat
 from tokenmill.text.structure.tools import parse_tools
 from tokenmill.types.completion import Completion
 from tokenmill.types.predictions import MaskCandidate, RankedDocument
@@ -180,7 +181,7 @@ class LLM:
         sampling, output_constraint = split_options(options, GenerateOptions)
         params = sampling_params(sampling, model)
         encoded = [prompts.from_text(model, _text_or_ids(text, "prompt")) for text in texts]
-        request = Request(model, encoded, params, output_constraint=output_constraint)
+        request = Request(model, encoded, params, answer_format=AnswerFormat(model.tokenizer, output_constraint))
         request.timeline.started = request.timeline.received = started  # Tokenising counts as validation.
         # The engine is this program's own, so the whole list goes in, and no place stays empty until this thread wakes.
         request.max_in_engine = len(encoded)

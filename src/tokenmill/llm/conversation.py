@@ -1,4 +1,4 @@
-"""From a conversation with its tools and its output constraint to a prompt, and to what the answer may hold."""
+"""Turns a conversation, with its tools and its output constraint, into a prompt and the format of the answer."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -79,12 +79,12 @@ def constraint_maker(
                 f"Tools, structured output and a reasoning budget decide when an answer ends, so leave {name} out."
             )
             raise InvalidRequestError(message, param=name)
-    from tokenmill.text.structure.matcher import compile_grammar  # loads llguidance
+    from tokenmill.text.structure.matcher import compile_grammar  # This loads llguidance.
 
     tokenizer = model.tokenizer
     begins_a_text = model.info.is_encoder_decoder and not any(tokenizer.pieces[token] for token in prompt.decoder_ids)
     if begins_a_text and (word := tokenizer.encode("a", add_special=False)):
-        answer_format = replace(
-            answer_format, opens_with_word_mark=tokenizer.pieces[word[0]] != tokenizer.pieces.opening(word[0])
-        )
+        # Some tokenizers put a space before the first word, which is no part of the text. The grammar must allow it.
+        has_word_mark = tokenizer.pieces[word[0]] != tokenizer.pieces.opening(word[0])
+        answer_format = replace(answer_format, opens_with_word_mark=has_word_mark)
     return compile_grammar(answer_format, model.info.vocab_size)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from tokenmill.llm.checks import require_task
 from tokenmill.text import inferflow_template
+from tokenmill.text.structure.answer_format import AnswerFormat
 from tokenmill.types.predictions import MaskCandidate
 from tokenmill.types.query import Query
 from tokenmill.types.request import EncoderTask, Prompt
@@ -36,6 +37,11 @@ def chat_template(model: "ServedModel") -> str:
     settings = model.settings
     replacement = settings.encoder_template if model.info.is_encoder_decoder else settings.decoder_template
     return "" if replacement else model.tokenizer.chat_source
+
+
+def plain_chat_format(model: "ServedModel") -> AnswerFormat:
+    """Gives the format of a chat's answer for a caller that has one text to show, and no place for reasoning."""
+    return AnswerFormat.plain(model.tokenizer, chat_template(model))
 
 
 def from_messages(

@@ -8,7 +8,6 @@ from tokenmill.llm.base_request import Arrival, BaseRequest
 from tokenmill.llm.conversation import Conversation, constraint_maker
 from tokenmill.llm.events import Event, whole_answers
 from tokenmill.text.structure.answer_format import AnswerFormat
-from tokenmill.text.structure.output_constraints import OutputConstraint
 from tokenmill.text.structure.reader import AnswerReader, Part, calls_in, text_of
 from tokenmill.types.completion import Completion
 from tokenmill.types.request import Constraint, EncoderTask, Output, Prompt
@@ -29,7 +28,7 @@ class Request(BaseRequest[Generation]):
     """Asks for `n` answers to a conversation, or `n` continuations of each of some prompts.
 
     The choices are numbered prompt by prompt. Until `prepare` has run, a step such as answering from documents may
-    still replace the `input`. A conversation carries its own output constraint, so `output_constraint` is for prompts.
+    still replace the `input`. A conversation implies the format of its answer, so `answer_format` is for prompts.
     """
 
     def __init__(
@@ -39,14 +38,14 @@ class Request(BaseRequest[Generation]):
         params: SamplingParams,
         *,
         n: int = 1,
-        output_constraint: OutputConstraint | None = None,
+        answer_format: AnswerFormat | None = None,
     ) -> None:
         super().__init__(model, 1 if isinstance(input, Conversation) else len(input), n)
         self.input = input
         self.params = params
         self.footer = ""  # This text follows each answer that is free text, and neither a call nor constrained output.
         self.prompts: Sequence[Prompt] = ()  # known once `prepare` has run
-        self._format = AnswerFormat(model.tokenizer, output_constraint)
+        self._format = answer_format or AnswerFormat(model.tokenizer)
         self._constraints: list[Constraint | None] = []
         self._readers: list[AnswerReader] = []
         self._group = object()

@@ -35,7 +35,7 @@ class PlainConversation(Conversation):
         else:
             text = "\n\n".join([*(message.get("content") or "" for message in self.messages), "Answer:"])
             prompt = Prompt(model.tokenizer.encode(text, parse_special=False))
-        return prompt, AnswerFormat.plain(model.tokenizer, prompts.chat_template(model))
+        return prompt, prompts.plain_chat_format(model)
 
 
 class PromptBuilder:

@@ -99,13 +99,14 @@ def conversation_of(
     elif body.continue_final_message and "add_generation_prompt" in body.model_fields_set:
         message = "add_generation_prompt opens a new message, so set it to false beside continue_final_message."
         raise InvalidRequestError(message, param="continue_final_message")
+    budgets = [budget for budget in (body.reasoning_budget_tokens, body.thinking_token_budget) if budget >= 0]
     return Conversation(
         [_template_input(message, index) for index, message in enumerate(body.messages)],
         parse_tools(body.tools, body.tool_choice, parallel=body.parallel_tool_calls),
         output_constraint,
         variables,
         body.continue_final_message,
-        next((each for each in (body.reasoning_budget_tokens, body.thinking_token_budget) if each >= 0), None),
+        budgets[0] if budgets else None,
     )
 
 

@@ -51,7 +51,7 @@ def _native(http: HttpRequest, fields: dict[str, Any]) -> tuple[AnyRequest, Nati
         body = ChatBody.parse(translated)
         params = chat_params(body, model)
         prompt, _ = _conversation(body, model).encode(model)
-        request = Request(model, [prompt], params)
+        request = Request(model, [prompt], params, answer_format=prompts.plain_chat_format(model))
     else:
         request = _query_request(model, fields, translated)
     return request, NativeWriter(http, request, warning)

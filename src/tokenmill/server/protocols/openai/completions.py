@@ -20,6 +20,7 @@ from tokenmill.server.wire.logprobs import CompletionLogprobs, CompletionScorer
 from tokenmill.server.wire.requests import output_constraint_of, sampling_params
 from tokenmill.server.wire.unsupported import refuse_unsupported
 from tokenmill.server.wire.usage import Timings, Usage, timings, usage
+from tokenmill.text.structure.answer_format import AnswerFormat
 from tokenmill.types.completion import AnswerEnd
 from tokenmill.types.query import Query
 from tokenmill.types.request import Prompt
@@ -141,7 +142,8 @@ def translate(http: HttpRequest, fields: dict[str, Any]) -> tuple[Request, Compl
     if body.echo:
         _check_echo(encoded, body.n * (1 + params.top_logprobs))
         echoes = [_echo(model, given, prompt) for given, prompt in zip(body.prompt, encoded, strict=True)]
-    request = Request(model, encoded, params, n=body.n, output_constraint=output_constraint_of(body))
+    answer_format = AnswerFormat(model.tokenizer, output_constraint_of(body))
+    request = Request(model, encoded, params, n=body.n, answer_format=answer_format)
     return request, CompletionWriter(http, request, body, echoes)
 
 
