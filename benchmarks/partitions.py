@@ -17,7 +17,7 @@ import psutil
 from tokenmill.config.machine import processor_name
 from tokenmill.config.settings import ModelSettings, Settings
 from tokenmill.llm.host import ModelHost
-from tokenmill.runner.blueprint import draw_blueprint
+from tokenmill.runner.blueprint import make_blueprint
 from tokenmill.runner.hardware import Hardware
 from tokenmill.types.request import Request
 from tokenmill.types.sampling import SamplingParams
@@ -68,17 +68,17 @@ def print_speeds(model, arguments):
 
 
 def print_memory(model):
-    whole = draw_blueprint(model)
+    whole = make_blueprint(model)
     print(
         f"One device: {whole.weight_bytes / 2**20:,.0f} MiB of weights, {whole.kv_bytes_per_token:,} KV bytes a token\n"
     )
     print("| Partition | Worker | Weights, MiB | KV bytes per token | Resident, MiB |\n|---|---|---|---|---|")
     for name, devices in PARTITIONS.items():
         with closing(Hardware(threads=2)) as hardware:
-            (loaded,) = hardware.load([blueprint := draw_blueprint(model, devices)])
+            (loaded,) = hardware.load([blueprint := make_blueprint(model, devices)])
             workers = sorted(psutil.Process().children(), key=lambda worker: worker.pid)
             for share, sizes, facts, worker in zip(
-                blueprint.shares, blueprint.footprints, loaded.facts(), workers, strict=True
+                blueprint.shards, blueprint.footprints, loaded.facts(), workers, strict=True
             ):
                 weights = f"{facts.weight_bytes / 2**20:,.0f} ({facts.weight_bytes / whole.weight_bytes:.1%})"
                 cache = f"{sizes.kv_bytes_per_token:,} ({sizes.kv_bytes_per_token / whole.kv_bytes_per_token:.1%})"

@@ -58,9 +58,9 @@ void bind_machine(nb::module_& module) {
   });
   module.def(
       "meet",
-      [](Array<uint64_t> arrivals, int members) {
-        require(arrivals.size() == 1 && members > 0, "a meeting needs one counter and some members");
-        meet(arrivals.data(), members);
+      [](Array<uint64_t> arrivals, int group_size) {
+        require(arrivals.size() == 1 && group_size > 0, "a meeting needs one counter and some ranks");
+        meet(arrivals.data(), group_size);
       },
       WithoutGil());
   nb::class_<ThreadPool>(module, "ThreadPool", nb::is_weak_referenceable()).def(nb::init<int>());
@@ -111,14 +111,14 @@ void bind_cache(nb::module_& module) {
 }
 
 void run_program(Program& program, const Indices& token_ids, const Indices& chunks, const Indices& block_table,
-                 const Indices& output_rows, const Indices& sources, const Array<const uint8_t>& draws,
+                 const Indices& output_rows, const Indices& sources, const Array<const uint8_t>& rows,
                  const Array<const uint8_t>& adjustments, const Indices& masked_outputs,
                  const Array<const uint32_t>& masks, const Array<int32_t>& tokens, const Array<float>& logprobs,
                  const Array<int32_t>& candidate_ids, const Array<float>& candidate_logits,
                  const Array<float>& candidate_logprobs, const Array<int32_t>& top_ids,
                  const Array<float>& top_logprobs, const Array<float>& logits) {
   program.run({view(token_ids), view_as<Chunk>(chunks), view(block_table), view(output_rows), view_as<Source>(sources)},
-              {view_as<Draw>(draws), view_as<Adjustment>(adjustments), view(masked_outputs), view(masks)},
+              {view_as<SamplingRow>(rows), view_as<Adjustment>(adjustments), view(masked_outputs), view(masks)},
               {view(tokens), view(logprobs), view(candidate_ids), view(candidate_logits), view(candidate_logprobs),
                view(top_ids), view(top_logprobs), view(logits)});
 }

@@ -3,7 +3,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/arrays.h"
-#include "bindings/exchange.h"
+#include "bindings/collective.h"
 #include "runtime/attention.h"
 #include "runtime/encoder_attention.h"
 #include "runtime/experts.h"
@@ -82,7 +82,7 @@ void bind_attention(nb::module_& module) {
 void bind_ops(nb::module_& module) {
   nb::class_<Buffer>(module, "Buffer").def(nb::init<int>()).def_prop_ro("nbytes", &Buffer::bytes);
   nb::class_<Op>(module, "Op");
-  nb::class_<Exchange, Op>(module, "Exchange")
+  nb::class_<Collective, Op>(module, "Collective")
       .def(nb::init<std::vector<Buffer*>, nb::callable, bool, std::vector<Buffer*>>());
   bind_row_ops(module);
   bind_products(module);

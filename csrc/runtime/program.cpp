@@ -12,9 +12,9 @@ Program::Program(const Kernels& kernels, ThreadPool& pool, const KvCache* cache,
   for (int thread = 0; thread < pool.size(); thread++) samplers_.emplace_back(kernels, output.width());
 }
 
-void Program::run(const Batch& batch, const Choices& choices, const Results& results) {
+void Program::run(const Batch& batch, const SamplingMetadata& sampling, const Results& results) {
   replay(batch, [&] {
-    if (output_.width() > 0) sample_rows(step_.pool, samplers_, output_, choices, results);
+    if (output_.width() > 0) sample_rows(step_.pool, samplers_, output_, sampling, results);
   });
 }
 

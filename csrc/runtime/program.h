@@ -23,7 +23,7 @@ class Program {
   Program(const Program&) = delete;
 
   // Samples nothing if the output has no width.
-  void run(const Batch& batch, const Choices& choices, const Results& results);
+  void run(const Batch& batch, const SamplingMetadata& sampling, const Results& results);
   // Copies the output's rows, unless `rows` is empty.
   void encode(const Batch& batch, std::span<float> rows);
 

@@ -29,13 +29,13 @@ void Sampler::sample(const float* logits, const RowChoice& choice, const RowResu
   const auto logprob = [&](int32_t id) { return logits[id] - highest - log_total; };
 
   const float* adjusted = adjust(logits, choice);
-  if (choice.draw.given_token >= 0) {
-    result.token = choice.draw.given_token;
+  if (choice.params.given_token >= 0) {
+    result.token = choice.params.given_token;
   } else if (adjusted == logits) {
-    result.token = choose(logits, highest, choice.draw, choice.draw.temperature == 1);
+    result.token = choose(logits, highest, choice.params, choice.params.temperature == 1);
   } else {
     const float best = kernels_.finite_max(adjusted, vocabulary_);
-    result.token = best > kBarred ? choose(adjusted, best, choice.draw, false) : kNoToken;
+    result.token = best > kBarred ? choose(adjusted, best, choice.params, false) : kNoToken;
   }
   result.logprob = result.token == kNoToken ? 0 : logprob(result.token);
 
@@ -76,35 +76,35 @@ void Sampler::rank_best(const float* logits, std::span<int32_t> ids) {
 }
 
 // `has_weights`: weights_ already belong to these logits and this temperature.
-int32_t Sampler::choose(const float* logits, float highest, const Draw& draw, bool has_weights) {
-  if (draw.temperature == 0) return std::find(logits, logits + vocabulary_, highest) - logits;
+int32_t Sampler::choose(const float* logits, float highest, const SamplingRow& params, bool has_weights) {
+  if (params.temperature == 0) return std::find(logits, logits + vocabulary_, highest) - logits;
   if (!has_weights)
-    kernels_.exponentiate(logits, vocabulary_, highest, std::clamp(1 / draw.temperature, FLT_MIN, FLT_MAX), weights_);
+    kernels_.exponentiate(logits, vocabulary_, highest, std::clamp(1 / params.temperature, FLT_MIN, FLT_MAX), weights_);
 
   double total = 0;
-  if (draw.top_k > 0 && draw.top_k < vocabulary_) {
-    keep_best(logits, draw.top_k);
+  if (params.top_k > 0 && params.top_k < vocabulary_) {
+    keep_best(logits, params.top_k);
     std::sort(kept_.begin(), kept_.end(), [](Candidate a, Candidate b) { return a.id < b.id; });
     total = kept_mass();
   } else {
     for (int id = 0; id < vocabulary_; id++) total += weights_[id];
     // Even all tokens this light together weigh less than what top-p cuts off.
-    const float negligible = (1 - draw.top_p) * total / vocabulary_ / 2;
+    const float negligible = (1 - params.top_p) * total / vocabulary_ / 2;
     kept_.clear();
     for (int id = 0; id < vocabulary_; id++)
       if (weights_[id] > negligible) kept_.push_back({logits[id], id});
   }
-  if (draw.top_p < 1) {
-    keep_mass(draw.top_p * total);
+  if (params.top_p < 1) {
+    keep_mass(params.top_p * total);
     total = kept_mass();
   }
-  if (draw.min_p > 0) {
-    const float least = draw.min_p * weights_[std::min_element(kept_.begin(), kept_.end(), is_better)->id];
+  if (params.min_p > 0) {
+    const float least = params.min_p * weights_[std::min_element(kept_.begin(), kept_.end(), is_better)->id];
     std::erase_if(kept_, [&](Candidate candidate) { return weights_[candidate.id] < least; });
     total = kept_mass();
   }
 
-  double remaining = draw.uniform * total;
+  double remaining = params.uniform * total;
   for (Candidate candidate : kept_)
     if ((remaining -= weights_[candidate.id]) < 0) return candidate.id;
   return std::min_element(kept_.begin(), kept_.end(), is_better)->id;  // rounding left a crumb

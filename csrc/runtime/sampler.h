@@ -9,8 +9,8 @@
 
 namespace tokenmill {
 
-// DRAW in tokenmill/ops/batch.py, which says what the fields mean.
-struct Draw {
+// SAMPLING_ROW in tokenmill/ops/batch.py, which says what the fields mean.
+struct SamplingRow {
   double uniform;
   float temperature;
   float top_p;
@@ -31,7 +31,7 @@ constexpr int kMaskBits = 32;
 constexpr int32_t kNoToken = -1;
 
 struct RowChoice {
-  Draw draw;
+  SamplingRow params;
   std::span<const Adjustment> adjustments;
   const uint32_t* mask;  // or null
 };
@@ -62,7 +62,7 @@ class Sampler {
 
   const float* adjust(const float* logits, const RowChoice& choice);
   void rank_best(const float* logits, std::span<int32_t> ids);
-  int32_t choose(const float* logits, float highest, const Draw& draw, bool has_weights);
+  int32_t choose(const float* logits, float highest, const SamplingRow& params, bool has_weights);
   void keep_best(const float* logits, int count);
   void keep_mass(double mass);
   double kept_mass() const;

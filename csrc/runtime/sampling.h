@@ -6,8 +6,8 @@
 
 namespace tokenmill {
 
-struct Choices {
-  std::span<const Draw> draws;  // per output row
+struct SamplingMetadata {
+  std::span<const SamplingRow> rows;  // per output row
   std::span<const Adjustment> adjustments;
   std::span<const int32_t> masked_outputs;
   std::span<const uint32_t> masks;
@@ -25,7 +25,7 @@ struct Results {
 };
 
 // Takes a sampler for each of the pool's threads.
-void sample_rows(ThreadPool& pool, std::span<Sampler> samplers, const Buffer& logits, const Choices& choices,
+void sample_rows(ThreadPool& pool, std::span<Sampler> samplers, const Buffer& logits, const SamplingMetadata& sampling,
                  const Results& results);
 
 }  // namespace tokenmill

@@ -16,7 +16,7 @@ def instruction_sets() -> list[str]:
 class ThreadPool:
     def __init__(self, threads: int, /) -> None: ...
 
-def meet(arrivals: NDArray[np.uint64], members: int, /) -> None:
+def meet(arrivals: NDArray[np.uint64], group_size: int, /) -> None:
     """A barrier between processes that share this counter."""
 
 def int8_peak(isa: str, pool: ThreadPool, /) -> float:
@@ -91,7 +91,7 @@ class Add(Op):
 class SelectOutputs(Op):
     def __init__(self, source: Buffer, output: Buffer, /) -> None: ...
 
-class Exchange(Op):
+class Collective(Op):
     def __init__(
         self,
         inputs: Sequence[Buffer],
@@ -197,7 +197,7 @@ class Program:
         block_table: NDArray[np.int32],
         output_rows: NDArray[np.int32],
         sources: NDArray[np.int32],
-        draws: NDArray[np.uint8],
+        sampling_rows: NDArray[np.uint8],
         adjustments: NDArray[np.uint8],
         masked_outputs: NDArray[np.int32],
         masks: NDArray[np.uint32],

@@ -35,9 +35,9 @@ def attention_graph(heads, kv_heads, head_dim, variant="plain", **rules):
     return graph
 
 
-def in_chunks(stage, borders):
+def in_chunks(runner, borders):
     pieces = np.split(np.arange(TOKENS), borders)
-    return np.concatenate([stage.run(batch_of([(piece, piece[0], BLOCKS[:40])])).logits for piece in pieces])
+    return np.concatenate([runner.run(batch_of([(piece, piece[0], BLOCKS[:40])])).logits for piece in pieces])
 
 
 @pytest.mark.parametrize("kv_cache", ["F32", "F16", "Q8"])
@@ -85,9 +85,9 @@ def test_a_window_reads_nothing_before_it(target):
 def test_attention_does_not_depend_on_chunks_neighbours_or_threads(target, kv_cache, heads, kv_heads, variant):
     graph = attention_graph(heads, kv_heads, 64, variant)
     whole = in_chunks(load(backend_for(target, threads=1), graph, kv_cache=kv_cache), [])
-    stage = load(backend_for(target, threads=3), graph, kv_cache=kv_cache)
-    assert_repeats(target, in_chunks(stage, [1, 2, 17, 255, 256, 257, 300, 509, 515, 598, 599]), whole)
-    beside_another = stage.run(batch_of([(np.arange(50, 90), 0, BLOCKS[40:]), ([599], 599, BLOCKS[:40])])).logits
+    runner = load(backend_for(target, threads=3), graph, kv_cache=kv_cache)
+    assert_repeats(target, in_chunks(runner, [1, 2, 17, 255, 256, 257, 300, 509, 515, 598, 599]), whole)
+    beside_another = runner.run(batch_of([(np.arange(50, 90), 0, BLOCKS[40:]), ([599], 599, BLOCKS[:40])])).logits
     assert_repeats(target, beside_another[-1], whole[-1])
 
 
@@ -98,10 +98,10 @@ def test_what_a_block_held_before_has_no_effect(target, kv_cache):
     graph = new_graph(1, 32)
     x = feed(graph, rows)
     graph.attention(x, x, x, Scoring(0.2), layer=0)
-    stage = load(backend_for(target), graph, kv_cache=kv_cache)
-    clean = outputs(stage, range(5))
-    assert np.isnan(outputs(stage, [5] * 64)).all()
-    np.testing.assert_array_equal(outputs(stage, range(5)), clean)
+    runner = load(backend_for(target), graph, kv_cache=kv_cache)
+    clean = outputs(runner, range(5))
+    assert np.isnan(outputs(runner, [5] * 64)).all()
+    np.testing.assert_array_equal(outputs(runner, range(5)), clean)
 
 
 @pytest.mark.parametrize(

@@ -69,9 +69,9 @@ def test_an_encoder_gives_only_the_selected_rows(target, rows):
     graph = encoder_graph(1, 1, 16, "plain")
     every_row = encode(backend_for(target), graph, SEQUENCES)
     graph.select_outputs(graph.ops[-1].outputs[0])
-    stage = load(backend_for(target), graph, blocks=0)
-    np.testing.assert_array_equal(stage.encode(encoder_batch(SEQUENCES, output_rows=rows)), every_row[rows])
-    assert [trace.name for trace in stage.traces()] == ["embed"] * 3 + ["attention", "select"]
+    runner = load(backend_for(target), graph, blocks=0)
+    np.testing.assert_array_equal(runner.encode(encoder_batch(SEQUENCES, output_rows=rows)), every_row[rows])
+    assert [trace.name for trace in runner.traces()] == ["embed"] * 3 + ["attention", "select"]
 
 
 def cross_graph(head_dim):
@@ -87,32 +87,32 @@ def cross_graph(head_dim):
     return graph
 
 
-def translate(stage, sources, targets, first_position=0):
+def translate(runner, sources, targets, first_position=0):
     """Encodes the sources into scattered blocks, then decodes the targets in one step."""
     counts = np.array([-(-len(source) // 16) for source in sources])
     blocks = np.random.default_rng(len(sources)).permutation(96)[: counts.sum()].astype(np.int32)
-    assert stage.encode(encoder_batch(sources, block_table=blocks)).size == 0
+    assert runner.encode(encoder_batch(sources, block_table=blocks)).size == 0
     batch = batch_of([(target, first_position, [0] * 10) for target in targets])
     starts = len(batch.block_table) + counts.cumsum() - counts
     batch.sources = np.stack([[*map(len, sources)], starts], axis=1, dtype=np.int32)
     batch.block_table = np.concatenate([batch.block_table, blocks])
-    return stage.run(batch).logits
+    return runner.run(batch).logits
 
 
 @pytest.mark.parametrize("kv_cache", ["F32", "F16"])
 @pytest.mark.parametrize("head_dim", [20, 64])
 def test_cross_attention_equals_the_reference(target, kv_cache, head_dim):
-    stages = (load(each, cross_graph(head_dim), kv_cache=kv_cache) for each in (backend_for(target), REFERENCE))
-    np.testing.assert_allclose(*(translate(stage, SEQUENCES, TARGETS) for stage in stages), atol=2e-5)
+    runners = (load(each, cross_graph(head_dim), kv_cache=kv_cache) for each in (backend_for(target), REFERENCE))
+    np.testing.assert_allclose(*(translate(runner, SEQUENCES, TARGETS) for runner in runners), atol=2e-5)
 
 
 @pytest.mark.parametrize("kv_cache", ["F32", "F16", "Q8"])
 def test_cross_attention_does_not_depend_on_chunks_neighbours_or_threads(target, kv_cache):
     graph = cross_graph(32)
     together = translate(load(backend_for(target, threads=1), graph, kv_cache=kv_cache), SEQUENCES, TARGETS)
-    stage = load(backend_for(target, threads=3), graph, kv_cache=kv_cache)
+    runner = load(backend_for(target, threads=3), graph, kv_cache=kv_cache)
     alone = [
-        translate(stage, [source], [piece], first)
+        translate(runner, [source], [piece], first)
         for source, target in zip(SEQUENCES, TARGETS, strict=True)
         for first, piece in ((0, target[:1]), (1, target[1:]))
         if len(piece)

@@ -93,21 +93,21 @@ def test_experts_do_not_depend_on_the_batch_or_threads(target, dtypes):
     experts = random_experts()
     graph, held = mixture(experts, top_k=4), encodings(experts, dtypes)
     whole = outputs(load(backend_for(target, threads=1), graph, held), range(TOKENS))
-    stage = load(backend_for(target, threads=3), graph, held)
+    runner = load(backend_for(target, threads=3), graph, held)
     pieces = np.split(np.arange(TOKENS), [1, 2, 5, 40])
-    assert_repeats(target, np.concatenate([outputs(stage, piece) for piece in pieces]), whole, "F16" in dtypes)
+    assert_repeats(target, np.concatenate([outputs(runner, piece) for piece in pieces]), whole, "F16" in dtypes)
 
 
 def test_a_step_reads_only_the_chosen_experts(target):
     tokens = [3, 4]
     chosen = set(np.argsort(-LOGITS[tokens], kind="stable")[:, :2].ravel())
     clean = load(backend_for(target), mixture(random_experts()))
-    stage = load(backend_for(target), mixture(random_experts(poisoned=set(range(EXPERTS)) - chosen)))
-    np.testing.assert_array_equal(outputs(stage, tokens), outputs(clean, tokens))
+    runner = load(backend_for(target), mixture(random_experts(poisoned=set(range(EXPERTS)) - chosen)))
+    np.testing.assert_array_equal(outputs(runner, tokens), outputs(clean, tokens))
     expert_bytes = sum(matrix_bytes(target, weight(np.ones(shape)), "F32") for shape in SHAPES)
-    assert stage.weight_bytes_read == len(chosen) * expert_bytes
-    assert np.isnan(outputs(stage, range(TOKENS))).any()
-    assert stage.weight_bytes_read == EXPERTS * expert_bytes
+    assert runner.weight_bytes_read == len(chosen) * expert_bytes
+    assert np.isnan(outputs(runner, range(TOKENS))).any()
+    assert runner.weight_bytes_read == EXPERTS * expert_bytes
 
 
 @pytest.mark.parametrize("column", [0, EXPERTS - 1])
@@ -125,6 +125,6 @@ def test_experts_with_no_rows_read_nothing(target):
     graph = new_graph()
     x, logits = (graph.select_outputs(feed(graph, rows)) for rows in (ROWS, LOGITS))
     graph.experts(x, logits, random_experts(), activation="silu", top_k=2, renormalize=True)
-    stage = load(backend_for(target), graph)
-    assert stage.encode(encoder_batch([range(5)])).shape == (0, WIDTH)
-    assert stage.weight_bytes_read == 0
+    runner = load(backend_for(target), graph)
+    assert runner.encode(encoder_batch([range(5)])).shape == (0, WIDTH)
+    assert runner.weight_bytes_read == 0

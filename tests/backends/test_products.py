@@ -56,7 +56,7 @@ def allowed_error(target, dtype, inputs, held):
     return 2.0**-9 * np.linalg.norm(inputs, axis=1)[:, None] * np.abs(held).max(1)
 
 
-def product_stage(backend, inputs, matrix, encoding):
+def product_runner(backend, inputs, matrix, encoding):
     graph = new_graph()
     graph.linear(feed(graph, inputs), Projection(matrix))
     return load(backend, graph, {matrix: encoding})
@@ -114,8 +114,8 @@ def test_product_equals_the_reference(target, dtype, tokens, rows, columns):
     matrix, encoding = random_matrix(random, dtype, rows, columns), Encoding(dtype)
     held = held_values(backend_for(target), matrix, encoding)
     inputs = exact_in_int8(random, tokens, matrix.shape[1])
-    expected = outputs(product_stage(REFERENCE, inputs, weight(held), Encoding("F32")), range(tokens))
-    found = outputs(product_stage(backend_for(target), inputs, matrix, encoding), range(tokens))
+    expected = outputs(product_runner(REFERENCE, inputs, weight(held), Encoding("F32")), range(tokens))
+    found = outputs(product_runner(backend_for(target), inputs, matrix, encoding), range(tokens))
     assert np.all(np.abs(found - expected) <= allowed_error(target, dtype, inputs, held))
 
 
@@ -125,8 +125,8 @@ def test_a_row_does_not_depend_on_its_batch_or_the_threads(target, dtype):
     matrix = random_matrix(random, dtype, 130, 300)
     inputs = random.standard_normal((70, matrix.shape[1]), np.float32)
     encoding = Encoding(dtype, delta_ratio=0.01)
-    together = outputs(product_stage(backend_for(target, threads=3), inputs, matrix, encoding), range(70))
-    alone = product_stage(backend_for(target, threads=1), inputs, matrix, encoding)
+    together = outputs(product_runner(backend_for(target, threads=3), inputs, matrix, encoding), range(70))
+    alone = product_runner(backend_for(target, threads=1), inputs, matrix, encoding)
     for tokens in ([0], [69], [40, 3], [8, 1, 55], range(4), range(9, 16), range(17, 34)):
         assert_repeats(target, outputs(alone, tokens), together[list(tokens)])
 
@@ -136,14 +136,14 @@ def test_the_largest_codes_and_inputs_do_not_saturate(target, dtype):
     matrix, encoding = weight(np.ones((32, 64), np.float32)), Encoding(dtype)
     inputs = np.array([[1] * 64, [-1] * 64, [1, -1] * 32], np.float32)
     expected = inputs @ held_values(backend_for(target), matrix, encoding).T
-    found = outputs(product_stage(backend_for(target), inputs, matrix, encoding), range(3))
+    found = outputs(product_runner(backend_for(target), inputs, matrix, encoding), range(3))
     np.testing.assert_allclose(found, expected, rtol=1 / 127, atol=1e-5)
 
 
 def test_rounding_the_input_costs_at_most_half_a_step(target):
     inputs = np.random.default_rng(4).standard_t(2, (9, 96)).astype(np.float32)
     identity = weight(np.eye(96, dtype=np.float32) * 127)
-    found = outputs(product_stage(backend_for(target), inputs, identity, Encoding("Q8")), range(9)) / 127
+    found = outputs(product_runner(backend_for(target), inputs, identity, Encoding("Q8")), range(9)) / 127
     blocks = inputs.reshape(9, 3, 16, 2)
     steps = np.maximum(np.abs(blocks).max((2, 3)), np.abs(blocks.sum(3)).max(2)) / 127
     assert np.all(np.abs(found - inputs) <= 0.501 * steps.repeat(32, axis=1))
@@ -156,7 +156,7 @@ def test_an_input_that_is_not_finite_stays_visible_in_its_row_alone(target, dtyp
     inputs = random.standard_normal((2, 64), np.float32)
     inputs[0, 21] = poison
     found = outputs(
-        product_stage(backend_for(target), inputs, random_matrix(random, dtype, 8, 64), Encoding(dtype)), range(2)
+        product_runner(backend_for(target), inputs, random_matrix(random, dtype, 8, 64), Encoding(dtype)), range(2)
     )
     assert np.isfinite(found).tolist() == [[False] * 8, [True] * 8]
 
@@ -199,7 +199,7 @@ def test_outliers_are_kept_and_take_part_in_the_product(target):
     np.testing.assert_allclose(held[largest], values[largest], rtol=1e-3)
     assert np.square(held - values).mean() < 0.75 * np.square(plain - values).mean()
     inputs = exact_in_int8(random, 4, 200)
-    found = outputs(product_stage(backend_for(target), inputs, matrix, encoding), range(4))
+    found = outputs(product_runner(backend_for(target), inputs, matrix, encoding), range(4))
     atol = allowed_error(target, "Q3", inputs, held).max() if target == "cuda" else 1e-4
     np.testing.assert_allclose(found, inputs @ held.T, atol=atol)
 

@@ -90,7 +90,7 @@ def test_a_listener_that_raises_loses_only_its_own_request(tiny_model):
 
 def test_a_fault_in_a_step_fails_the_requests_and_the_health(tiny_model, monkeypatch):
     with host_of(ModelSettings(source=str(tiny_model))) as host:
-        monkeypatch.setattr("tokenmill.backends.cpu.stage.CpuStage.run", lambda *_: 1 / 0)
+        monkeypatch.setattr("tokenmill.backends.cpu.model_runner.CpuRunner.run", lambda *_: 1 / 0)
         assert isinstance(Answer(host.models["tiny"], [1]).wait().error, EngineError)
         assert "ZeroDivisionError" in host.health()
         with pytest.raises(EngineError):

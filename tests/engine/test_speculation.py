@@ -57,15 +57,15 @@ def always_drafting(monkeypatch):
 @pytest.mark.parametrize(("depth", "carries"), [(1, False), (2, True), (3, False)], ids=["cpu", "gpu", "pipeline"])
 @pytest.mark.usefixtures("steady_pace")
 def test_the_outputs_are_those_of_plain_steps(tiny_model, expected, monkeypatch, settings, draft, depth, carries):
-    stages = defer_steps(monkeypatch, depth, carries)
+    runners = defer_steps(monkeypatch, depth, carries)
     with hosting(tiny_model, draft=draft, **settings) as model:
         assert outputs(answers := run_together(model, JOBS)) == expected
         assert outputs(run_together(model, [JOBS[2], JOBS[4]])) == [expected[2], expected[4]]
         snapshot = model.snapshot()
     assert (snapshot.kv_usage, snapshot.swap_usage, snapshot.running) == (0, 0, 0)
     assert (snapshot.preemptions_total > 0) == bool(settings)
-    assert stages[0].most_in_flight == depth
-    assert (stages[0].carried > 0) == carries
+    assert runners[0].most_in_flight == depth
+    assert (runners[0].carried > 0) == carries
     if draft == "ngram":
         assert 0 < snapshot.accepted_tokens_total < snapshot.drafted_tokens_total
         assert all(0 < each.request.accepted_tokens < each.request.drafted_tokens for each in answers[2:])

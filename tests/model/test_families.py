@@ -51,7 +51,7 @@ def test_longrope_takes_the_short_factors_for_a_short_context(family_model):
         graph = record_forward(spec, TensorFinder(spec.tensors, {}), context)
         return next(op.scoring.rotary.frequencies for op in graph.ops if isinstance(op, Attention))
 
-    ratios = np.divide(spec.blocks.rope_long_factors, spec.blocks.rope_short_factors)
+    ratios = np.divide(spec.config.rope_long_factors, spec.config.rope_short_factors)
     np.testing.assert_allclose(frequencies(16) / frequencies(17), ratios, rtol=1e-6)
 
 

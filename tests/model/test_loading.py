@@ -7,7 +7,7 @@ from support.gguf_files import write_gguf
 from support.models import SMOL, edit_tensors, logits_of, write_tiny_llama
 from tokenmill import LLM, ModelError
 from tokenmill.config.settings import ModelSettings, RetrievalSettings
-from tokenmill.runner.blueprint import draw_blueprint
+from tokenmill.runner.blueprint import make_blueprint
 
 IDS = np.random.default_rng(0).integers(0, 300, 1200).tolist()
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 256}
@@ -51,7 +51,7 @@ def test_a_gguf_file_runs_on_its_own_values(tmp_path, dtype, head):
 def test_a_quantised_file_is_never_rounded_again(tiny_model, tmp_path):
     file = write_gguf(tiny_model, tmp_path / "tiny.gguf", "Q4_0", "Q8_0")
     for weights in ("auto", "Q8", "Q2", "F16"):
-        precision = draw_blueprint(ModelSettings(source=str(file), weights=weights)).precision
+        precision = make_blueprint(ModelSettings(source=str(file), weights=weights)).precision
         assert precision.label == "Q4_0"
         assert all(encoding.dtype == matrix.stored.dtype for matrix, encoding in precision.encodings.items())
 
@@ -60,7 +60,7 @@ def test_a_quantised_file_is_never_rounded_again(tiny_model, tmp_path):
     ("weights", "budget"), [("Q8", 8.5), ("Q6", 6.5), ("Q5", 5.5), ("Q4", 5), ("Q3H", 4), ("Q3", 4), ("Q2", 3)]
 )
 def test_each_type_uses_its_budget_of_bits_and_no_more(weights, budget):
-    blueprint = draw_blueprint(ModelSettings(source=SMOL, weights=weights), weights=False)
+    blueprint = make_blueprint(ModelSettings(source=SMOL, weights=weights), weights=False)
     assert budget - 0.01 < blueprint.bits_per_weight <= budget
     tables = [each.dtype for matrix, each in blueprint.precision.encodings.items() if matrix.layer is None]
     assert tables == ["Q8"], "the tied embedding and head are held once, as Q8"
@@ -68,7 +68,7 @@ def test_each_type_uses_its_budget_of_bits_and_no_more(weights, budget):
 
 @pytest.mark.parametrize(("weights", "label", "types"), [("auto", "Q8+F16", {"Q8", "F16"}), ("Q8", "Q8", {"Q8"})])
 def test_an_embedders_label_names_every_type_that_auto_chose(weights, label, types):
-    precision = draw_blueprint(ModelSettings(source=RetrievalSettings.embedder, weights=weights)).precision
+    precision = make_blueprint(ModelSettings(source=RetrievalSettings.embedder, weights=weights)).precision
     assert precision.label == label
     assert {each.dtype for matrix, each in precision.encodings.items() if matrix.layer is not None} == types
 

@@ -16,7 +16,7 @@ from tokenmill.config.gpus import Gpu
 from tokenmill.config.settings import ModelSettings, Settings
 from tokenmill.errors import ModelError, SettingsError
 from tokenmill.llm.host import ModelHost
-from tokenmill.runner.blueprint import draw_blueprint
+from tokenmill.runner.blueprint import make_blueprint
 from tokenmill.runner.devices import choose_devices
 from tokenmill.runner.hardware import Hardware
 
@@ -41,17 +41,17 @@ def small_llama(tmp_path_factory):
 
 
 @pytest.fixture
-def gpu_stages(monkeypatch):
-    """Every stage that the CUDA backend loads in this process."""
-    stages, load = [], CudaBackend.load
-    monkeypatch.setattr(CudaBackend, "load", lambda *given: stages.append(load(*given)) or stages[-1])
-    return stages
+def gpu_runners(monkeypatch):
+    """Every runner that the CUDA backend loads in this process."""
+    runners, load = [], CudaBackend.load
+    monkeypatch.setattr(CudaBackend, "load", lambda *given: runners.append(load(*given)) or runners[-1])
+    return runners
 
 
 @contextmanager
 def loaded(folder, devices="0", **settings):
     with closing(Hardware(threads=1)) as hardware:
-        yield hardware.load([draw_blueprint(ModelSettings(source=str(folder), **settings), devices)])[0]
+        yield hardware.load([make_blueprint(ModelSettings(source=str(folder), **settings), devices)])[0]
 
 
 @pytest.mark.parametrize(
@@ -63,40 +63,40 @@ def loaded(folder, devices="0", **settings):
     ],
 )
 def test_the_bytes_move_and_the_answers_hold(
-    llama, gpu_stages, placement, gpu_weight_bytes, gpu_cache_layers, pinned_cache_layers
+    llama, gpu_runners, placement, gpu_weight_bytes, gpu_cache_layers, pinned_cache_layers
 ):
     folder, expected = llama
     with loaded(folder, kv_cache_tokens=64, **EXACT, **placement) as model:
-        families.assert_same(graphs.outputs(model.stage, TOKENS), expected[: len(TOKENS)])
-    (stage,), planned = gpu_stages, model.blueprint.footprints[-1]
-    assert stage.weight_bytes == gpu_weight_bytes
-    assert model.stage.weight_bytes == model.blueprint.weight_bytes >= WHOLE_BYTES
-    assert stage.pool_bytes == gpu_cache_layers * LAYER_CACHE_BYTES
-    assert stage.host_pool_bytes == pinned_cache_layers * LAYER_CACHE_BYTES == 64 * planned.host_kv_bytes_per_token
+        families.assert_same(graphs.outputs(model.runner, TOKENS), expected[: len(TOKENS)])
+    (runner,), planned = gpu_runners, model.blueprint.footprints[-1]
+    assert runner.weight_bytes == gpu_weight_bytes
+    assert model.runner.weight_bytes == model.blueprint.weight_bytes >= WHOLE_BYTES
+    assert runner.pool_bytes == gpu_cache_layers * LAYER_CACHE_BYTES
+    assert runner.host_pool_bytes == pinned_cache_layers * LAYER_CACHE_BYTES == 64 * planned.host_kv_bytes_per_token
     assert (planned.weight_bytes, 64 * planned.kv_bytes_per_token) == (
-        stage.weight_bytes,
-        stage.pool_bytes + stage.host_pool_bytes,
+        runner.weight_bytes,
+        runner.pool_bytes + runner.host_pool_bytes,
     )
 
 
 def test_each_side_has_its_own_data_types(llama):
     settings = {"cpu_layers": 1, "weights": "Q5", "kv_cache": "Q8", "host_weights": "Q6", "host_kv_cache": "F32"}
-    shares = draw_blueprint(ModelSettings(source=str(llama[0]), **settings), "0").shares
-    types = [({each.dtype for w, each in s.encodings.items() if w.layer is not None}, s.kv_cache) for s in shares]
+    shards = make_blueprint(ModelSettings(source=str(llama[0]), **settings), "0").shards
+    types = [({each.dtype for w, each in s.encodings.items() if w.layer is not None}, s.kv_cache) for s in shards]
     assert types == [({"Q6"}, "F32"), ({"Q5"}, "Q8")]
 
 
 def test_with_every_layer_on_the_cpu_the_gpu_is_not_used(llama):
-    blueprint = draw_blueprint(ModelSettings(source=str(llama[0]), cpu_layers=2, host_weights="Q6"), "0")
+    blueprint = make_blueprint(ModelSettings(source=str(llama[0]), cpu_layers=2, host_weights="Q6"), "0")
     assert (blueprint.on_gpu, blueprint.precision.label) == (False, "Q6")
 
 
 def test_a_table_that_is_also_the_head_stays_on_the_gpu(small_llama):
-    assert len(draw_blueprint(ModelSettings(source=str(small_llama), host_embeddings=True), "0").shares) == 1
+    assert len(make_blueprint(ModelSettings(source=str(small_llama), host_embeddings=True), "0").shards) == 1
 
 
 @pytest.mark.usefixtures("steady_pace")
-def test_requests_swap_to_the_host_and_come_back_the_same(small_llama, gpu_stages):
+def test_requests_swap_to_the_host_and_come_back_the_same(small_llama, gpu_runners):
     """Two requests outgrow a pool of three blocks, on both sides of the cut."""
     jobs = [(range(first, first + 15), {"max_tokens": 4, "temperature": 0, "ignore_eos": True}) for first in (3, 30)]
     model = ModelSettings(
@@ -111,25 +111,25 @@ def test_requests_swap_to_the_host_and_come_back_the_same(small_llama, gpu_stage
             alone = Answer(on_cpu, prompt, **options).wait()
             assert answer.token_ids == alone.token_ids
             np.testing.assert_allclose(answer.logprobs, alone.logprobs, atol=1e-3)
-    info, (stage,) = placed.info, gpu_stages
-    assert stage.swap_bytes == 32 * info.host_kv_bytes_per_token == 16 * info.kv_bytes_per_token
+    info, (runner,) = placed.info, gpu_runners
+    assert runner.swap_bytes == 32 * info.host_kv_bytes_per_token == 16 * info.kv_bytes_per_token
     assert (info.device, len(info.gpu_uuids)) == ("cuda:0", 1)
 
 
-def test_pools_divide_what_is_really_free_once_all_models_are_warm(small_llama, gpu_stages, monkeypatch):
-    blueprints = [draw_blueprint(ModelSettings(source=str(small_llama), **EXACT), "0") for _ in range(2)]
+def test_pools_divide_what_is_really_free_once_all_models_are_warm(small_llama, gpu_runners, monkeypatch):
+    blueprints = [make_blueprint(ModelSettings(source=str(small_llama), **EXACT), "0") for _ in range(2)]
     spare_bytes = 64 << 20
     free_bytes = spare_bytes + sum(each.scratch_bytes for each in blueprints)
-    monkeypatch.setattr(CudaBackend, "free_bytes", lambda _: free_bytes if len(gpu_stages) == 2 else 0)
+    monkeypatch.setattr(CudaBackend, "free_bytes", lambda _: free_bytes if len(gpu_runners) == 2 else 0)
     Hardware(threads=1).load(blueprints)
-    first, second = (stage.pool_bytes for stage in gpu_stages)
+    first, second = (runner.pool_bytes for runner in gpu_runners)
     assert first == second
     assert 0.85 * spare_bytes < first + second < 0.91 * spare_bytes
 
 
 def test_a_later_model_goes_to_the_cpu_if_the_gpu_is_full(small_llama, tiny_model):
     model = ModelSettings(source=str(small_llama), kv_cache_tokens=32, cpu_layers=1)
-    blueprint = draw_blueprint(model, "0")
+    blueprint = make_blueprint(model, "0")
     cap_bytes = CONTEXT_BYTES + blueprint.footprints[1].scratch_bytes + (1 << 20)
     model = blueprint.with_settings(device_memory_gib=cap_bytes / 2**30).settings
     with closing(ModelHost(Settings(models=(model,), devices="0", threads=1))) as host:
@@ -137,13 +137,13 @@ def test_a_later_model_goes_to_the_cpu_if_the_gpu_is_full(small_llama, tiny_mode
 
 
 @pytest.mark.parametrize("cpu_layers", [0, 1])
-def test_a_fault_on_the_gpu_fails_the_request_and_the_health_check(small_llama, gpu_stages, cpu_layers):
+def test_a_fault_on_the_gpu_fails_the_request_and_the_health_check(small_llama, gpu_runners, cpu_layers):
     def fail(_):
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
     model = ModelSettings(source=str(small_llama), kv_cache_tokens=32, cpu_layers=cpu_layers)
     with closing(ModelHost(Settings(models=(model,), devices="0", threads=1))) as host:
-        gpu_stages[0].launch = fail
+        gpu_runners[0].launch = fail
         assert Answer(*host.models.values(), [1, 2]).wait().finish_reason == "error"
         assert host.health()
         assert host.has_failed
@@ -156,8 +156,8 @@ def test_auto_is_a_real_gpu_with_sixteen_bit_weights(small_llama, tmp_path, monk
     for is_interpreted, expected in ((False, ("cuda:3", chosen)), (True, ("cpu", "Q8"))):
         gpus = [Gpu(3, "A card", "GPU-3", 1, 1, is_interpreted)]
         monkeypatch.setattr("tokenmill.runner.devices.find_gpus", gpus.copy)
-        blueprint = draw_blueprint(ModelSettings(source=str(tmp_path)), "auto", weights=False)
-        assert (str(blueprint.shares[0].device), blueprint.precision.label) == expected
+        blueprint = make_blueprint(ModelSettings(source=str(tmp_path)), "auto", weights=False)
+        assert (str(blueprint.shards[0].device), blueprint.precision.label) == expected
 
 
 def test_without_a_gpu_the_default_is_the_cpu_and_torch_is_not_imported(small_llama):
@@ -180,13 +180,13 @@ def test_a_named_gpu_is_an_order(monkeypatch):
         open_on("0")
 
 
-def test_a_model_that_does_not_fit_is_refused_before_loading(tiny_model, gpu_stages):
+def test_a_model_that_does_not_fit_is_refused_before_loading(tiny_model, gpu_runners):
     with (
         pytest.raises(ModelError, match=r"Not enough memory on GPU 0: .* only 512 MiB is available"),
         loaded(tiny_model, device_memory_gib=0.5),
     ):
         pass
-    assert not gpu_stages
+    assert not gpu_runners
 
 
 @pytest.mark.parametrize(
@@ -200,7 +200,7 @@ def test_a_model_that_does_not_fit_is_refused_before_loading(tiny_model, gpu_sta
 def test_several_ranks_on_one_gpu_meet_in_host_memory(llama, devices, placement):
     folder, expected = llama
     with loaded(folder, devices, kv_cache_tokens=64, **EXACT, **placement) as model:
-        families.assert_same(graphs.outputs(model.stage, TOKENS), expected[: len(TOKENS)])
+        families.assert_same(graphs.outputs(model.runner, TOKENS), expected[: len(TOKENS)])
         assert [facts.weight_bytes for facts in model.facts()] == [
             each.weight_bytes for each in model.blueprint.footprints
         ]

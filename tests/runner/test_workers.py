@@ -17,8 +17,8 @@ from tokenmill.config.machine import usable_cores
 from tokenmill.config.settings import ModelSettings, Settings
 from tokenmill.errors import ModelError
 from tokenmill.llm.host import ModelHost
-from tokenmill.runner.blueprint import draw_blueprint
-from tokenmill.runner.crews import Crews
+from tokenmill.runner.blueprint import make_blueprint
+from tokenmill.runner.worker_groups import WorkerGroups
 
 BY_LAYER, BY_TENSOR, BOTH = "cpu:0;cpu:1", "cpu:0&cpu:1", "cpu:0&cpu:1;cpu:2&cpu:3"
 EXACT = {"weights": "F32", "kv_cache": "F32", "draft": "none"}
@@ -96,13 +96,13 @@ def test_an_answer_is_the_same_batched_cached_and_swapped(load, devices):
 
 def test_each_worker_holds_what_the_plan_gives_it(load, folder):
     for devices in (BY_LAYER, BY_TENSOR):
-        planned = draw_blueprint(ModelSettings(source=str(folder)), devices)
+        planned = make_blueprint(ModelSettings(source=str(folder)), devices)
         info = load(devices).info
         assert (info.weight_bytes, info.device) == (planned.weight_bytes, devices)
         assert info.kv_bytes_per_token == load("cpu").info.kv_bytes_per_token
 
 
-def test_workers_are_pinned_to_their_own_cores_or_share_too_few(host):
+def test_workers_are_pinned_to_their_own_cores_or_shard_too_few(host):
     pinned = [frozenset(worker.cpu_affinity()) for worker in workers_of(os.getpid())]
     assert len(pinned) == 4
     assert set().union(*pinned) <= os.sched_getaffinity(0)
@@ -117,8 +117,8 @@ def test_workers_listen_on_loopback_only(host):
 
 
 def test_a_model_that_the_workers_cannot_load_harms_no_other(host, tmp_path, monkeypatch):
-    vanishing, load = write_tiny_llama(tmp_path, vocab_size=500), Crews.load
-    monkeypatch.setattr(Crews, "load", lambda *given: (vanishing / "model.safetensors").unlink() or load(*given))
+    vanishing, load = write_tiny_llama(tmp_path, vocab_size=500), WorkerGroups.load
+    monkeypatch.setattr(WorkerGroups, "load", lambda *given: (vanishing / "model.safetensors").unlink() or load(*given))
     with pytest.raises(ModelError, match=tmp_path.name):
         host.add(ModelSettings(source=str(vanishing), devices=BY_TENSOR))
     assert host.health() is None

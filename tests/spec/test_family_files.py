@@ -50,8 +50,8 @@ def test_the_docs_name_every_block_and_architecture():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_spec_overrides_what_it_extends(tmp_path, encoding):
     text = START + '[blocks]\nwindow = 8\nkv_heads = { formula = "heads // 2" }\nunwindowed_layers = [1]\n'
-    blocks = resolve_text(tmp_path, text.replace("\n", "\r\n"), encoding).blocks
-    assert (blocks.window, blocks.kv_heads, blocks.unwindowed_layers, blocks.norm) == (8, 3, {1}, "rms")
+    config = resolve_text(tmp_path, text.replace("\n", "\r\n"), encoding).config
+    assert (config.window, config.kv_heads, config.unwindowed_layers, config.norm) == (8, 3, {1}, "rms")
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_gemma3_is_found_inside_a_model_that_also_sees():
     spec = resolve_spec("hf", "gemma3", config, {})
     graph = record_forward(spec, TensorFinder(spec.tensors, {}))
     assert round(sum(weight.size for weight in graph.weights()) / 1e9, 2) == 3.88
-    assert (spec.blocks.rope_factor, spec.blocks.unwindowed_layers) == (8, {5, 11, 17, 23, 29})
+    assert (spec.config.rope_factor, spec.config.unwindowed_layers) == (8, {5, 11, 17, 23, 29})
 
 
 FAMILY_FILES = "".join(file.read_text() for file in sorted(set(known_architectures("hf").values())))

@@ -85,7 +85,7 @@ def test_predefined_spec(family_model, tmp_path, path):
         config = {key.replace("llama.", "novel."): value for key, value in checkpoint.config.items()}
         checkpoint = replace(checkpoint, config=config)
     translated = families.spec_of(of_no_family(checkpoint), resized)
-    expected = families.run(replace(own, blocks=replace(own.blocks, **differences)), checkpoint)
+    expected = families.run(replace(own, config=replace(own.config, **differences)), checkpoint)
     families.assert_same(families.run(translated, checkpoint), expected)
 
 

@@ -30,7 +30,7 @@ from tokenmill.backends.cuda.weights.matrix import Matrix
 from tokenmill.model.forward import record_forward
 from tokenmill.model.tensors import TensorFinder
 from tokenmill.ops.backend import KvPool
-from tokenmill.ops.batch import DRAW, Batch, EncoderBatch
+from tokenmill.ops.batch import SAMPLING_ROW, Batch, EncoderBatch
 from tokenmill.ops.weights import Encoding
 from tokenmill.spec import resolve_spec
 
@@ -93,7 +93,9 @@ def batch_of(tokens):
     """So many users decoding or, from 1,000 on, one prompt."""
     chunks = np.array([[0, tokens, 0]] if tokens >= 1000 else [[100, 1, 0]] * tokens, np.int32)
     outputs = np.arange(len(chunks), dtype=np.int32)
-    batch = Batch(np.zeros(tokens, np.int32), chunks, np.zeros(512, np.int32), outputs, np.zeros(len(outputs), DRAW))
+    batch = Batch(
+        np.zeros(tokens, np.int32), chunks, np.zeros(512, np.int32), outputs, np.zeros(len(outputs), SAMPLING_ROW)
+    )
     batch.sources = np.array([[100, 0]] * len(chunks), np.int32)
     return batch
 
@@ -108,7 +110,7 @@ def run_step(family, weights, kv_cache, tokens):
     device = SimpleNamespace(memory=META, pinned=lambda shape, dtype: torch.empty(shape, dtype=dtype, device=META))
     cache = KvCache(graph.kv_shape, KvPool(kv_cache, 512), device, None)
     batch = batch_of(int(tokens))
-    if spec.blocks.network == "encoder":
+    if spec.config.network == "encoder":
         batch = EncoderBatch(batch.token_ids, batch.chunks[:, 1])
     inputs = Inputs(batch, program.demands, cache.blocks, least_rows=int(program.is_capturable))
     sections = inputs.views(torch.empty(inputs.words, dtype=torch.int32, device=META))
@@ -118,7 +120,7 @@ def run_step(family, weights, kv_cache, tokens):
 def run_sampling():
     batch, words = batch_of(4), torch.empty(32, dtype=torch.int32, device=META)
     batch.num_top = 5
-    sections = SimpleNamespace(draws=words, adjustments=[], masked_outputs=[])
+    sections = SimpleNamespace(sampling_rows=words, adjustments=[], masked_outputs=[])
     carry_tokens(words, sample(torch.empty((4, VOCABULARY), device=META), batch, sections))
 
 

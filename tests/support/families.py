@@ -276,18 +276,18 @@ def spec_of(checkpoint, spec_file=None):
 def run(spec, checkpoint, backend=graphs.REFERENCE):
     """Our result for TOKENS in F32. A decoder takes most of them at once, and the rest one by one from its cache."""
     graph = record_forward(spec, TensorFinder(spec.tensors, checkpoint.tensors))
-    stage = graphs.load(backend, graph, {w: Encoding("F32") for w in graph.weights() if len(w.shape) == 2}, blocks=8)
-    if spec.blocks.network == "encoder":
-        rows = [0] if spec.blocks.head == "classifier" else range(len(TOKENS))
-        return stage.encode(graphs.encoder_batch([TOKENS], token_types=TOKEN_TYPES, output_rows=rows))
+    runner = graphs.load(backend, graph, {w: Encoding("F32") for w in graph.weights() if len(w.shape) == 2}, blocks=8)
+    if spec.config.network == "encoder":
+        rows = [0] if spec.config.head == "classifier" else range(len(TOKENS))
+        return runner.encode(graphs.encoder_batch([TOKENS], token_types=TOKEN_TYPES, output_rows=rows))
     blocks, source_blocks, logits = [2, 0, 1], [5, 3, 4], []
     if graph.encoder:
-        stage.encode(graphs.encoder_batch([SOURCE], block_table=source_blocks))
+        runner.encode(graphs.encoder_batch([SOURCE], block_table=source_blocks))
     for start, stop in [(0, _PREFILLED), *((at, at + 1) for at in range(_PREFILLED, len(TOKENS)))]:
         batch = graphs.batch_of([(TOKENS[start:stop], start, blocks + source_blocks)])
         if graph.encoder:
             batch.sources = np.array([[len(SOURCE), len(blocks)]], np.int32)
-        logits.append(stage.run(batch).logits)
+        logits.append(runner.run(batch).logits)
     return np.concatenate(logits)
 
 

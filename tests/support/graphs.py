@@ -13,7 +13,7 @@ from tokenmill.backends.cuda import CudaBackend
 from tokenmill.backends.cuda import memory as cuda_memory
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.ops.backend import BLOCK_TOKENS, KvPool
-from tokenmill.ops.batch import DRAW, Batch, EncoderBatch
+from tokenmill.ops.batch import SAMPLING_ROW, Batch, EncoderBatch
 from tokenmill.ops.graph import Graph, KvShape, Rotary, Scoring
 from tokenmill.ops.weights import Encoding, Weight
 
@@ -120,7 +120,7 @@ def load(backend, graph, encodings=None, kv_cache="F32", blocks=96):
     return backend.load(graph, as_stored | (encodings or {}), KvPool(kv_cache, blocks))
 
 
-def batch_of(chunks, draws=None, num_candidates=0):
+def batch_of(chunks, sampling_rows=None, num_candidates=0):
     """Each chunk is (token ids, first position, blocks). Every row is an output."""
     token_ids = np.concatenate([ids for ids, _, _ in chunks]).astype(np.int32)
     starts = np.cumsum([0] + [len(blocks) for _, _, blocks in chunks])
@@ -128,8 +128,12 @@ def batch_of(chunks, draws=None, num_candidates=0):
         [(first, len(ids), start) for (ids, first, _), start in zip(chunks, starts, strict=False)], np.int32
     )
     blocks = np.concatenate([blocks for _, _, blocks in chunks]).astype(np.int32)
-    draws = np.zeros(len(token_ids), DRAW) if draws is None else np.array(draws, DRAW)
-    return Batch(token_ids, table, blocks, np.arange(len(token_ids), dtype=np.int32), draws, num_candidates, True)
+    sampling_rows = (
+        np.zeros(len(token_ids), SAMPLING_ROW) if sampling_rows is None else np.array(sampling_rows, SAMPLING_ROW)
+    )
+    return Batch(
+        token_ids, table, blocks, np.arange(len(token_ids), dtype=np.int32), sampling_rows, num_candidates, True
+    )
 
 
 def encoder_batch(sequences, **arrays):
@@ -138,10 +142,10 @@ def encoder_batch(sequences, **arrays):
     return EncoderBatch(token_ids, lengths, **{name: np.array(values, np.int32) for name, values in arrays.items()})
 
 
-def outputs(stage, token_ids):
+def outputs(runner, token_ids):
     """The last op's output for these tokens, run as one sequence."""
     token_ids = np.asarray(token_ids)
-    return stage.run(batch_of([(token_ids, 0, np.arange(len(token_ids) // BLOCK_TOKENS + 1))])).logits
+    return runner.run(batch_of([(token_ids, 0, np.arange(len(token_ids) // BLOCK_TOKENS + 1))])).logits
 
 
 def held_values(backend, matrix, encoding):

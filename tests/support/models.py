@@ -9,8 +9,8 @@ from safetensors.numpy import load_file, save_file
 from tokenmill.checkpoint import open_checkpoint
 from tokenmill.config.settings import ModelSettings
 from tokenmill.ops.backend import KvPool
-from tokenmill.runner.blueprint import draw_blueprint
-from tokenmill.runner.loading import Allowance, load_share
+from tokenmill.runner.blueprint import make_blueprint
+from tokenmill.runner.loading import Allowance, load_shard
 from tokenmill.runner.scoring import score
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -81,5 +81,5 @@ def logits_of(source, token_ids, *, devices="cpu", weights="F32", kv_cache="F32"
     """The logits that predict each token but the first."""
     model = ModelSettings(source=str(source), weights=weights, kv_cache=kv_cache)
     pool = KvPool(kv_cache, len(token_ids) // 16 + 1)
-    stage = load_share(draw_blueprint(model, devices), 0, pool, Allowance(threads=2)).stage
-    return np.concatenate([chunk.logits for chunk in score(stage, token_ids, keep_logits=True)])
+    runner = load_shard(make_blueprint(model, devices), 0, pool, Allowance(threads=2)).runner
+    return np.concatenate([chunk.logits for chunk in score(runner, token_ids, keep_logits=True)])

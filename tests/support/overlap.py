@@ -1,4 +1,4 @@
-"""A stage that puts off each step for as long as the engine lets it, as a GPU or a pipeline might."""
+"""A runner that puts off each step for as long as the engine lets it, as a GPU or a pipeline might."""
 
 from collections import deque
 from dataclasses import replace
@@ -6,16 +6,16 @@ from dataclasses import replace
 import numpy as np
 
 
-class DeferringStage:
+class DeferringRunner:
     step_tokens = 512
 
-    def __init__(self, stage, steps_in_flight, carries_tokens):
-        self._stage, self.steps_in_flight, self.carries_tokens = stage, steps_in_flight, carries_tokens
+    def __init__(self, runner, steps_in_flight, carries_tokens):
+        self._runner, self.steps_in_flight, self.carries_tokens = runner, steps_in_flight, carries_tokens
         self._orders, self._samples = deque(), deque()
         self._last_tokens = None
         self.in_flight = self.most_in_flight = self.carried = 0
         for name in ("weight_bytes", "scratch_bytes", "weight_bytes_read", "traces", "measure_read_bandwidth"):
-            setattr(self, name, getattr(stage, name))
+            setattr(self, name, getattr(runner, name))
 
     def launch(self, batch):
         self._orders.append(lambda: self._compute(batch))
@@ -29,13 +29,13 @@ class DeferringStage:
     def encode(self, batch):
         while self._orders:
             self._orders.popleft()()
-        return self._stage.encode(batch)
+        return self._runner.encode(batch)
 
     def swap_out(self, block, swap_block):
-        self._orders.append(lambda: self._stage.swap_out(block, swap_block))
+        self._orders.append(lambda: self._runner.swap_out(block, swap_block))
 
     def swap_in(self, swap_block, block):
-        self._orders.append(lambda: self._stage.swap_in(swap_block, block))
+        self._orders.append(lambda: self._runner.swap_in(swap_block, block))
 
     def _wait(self):
         while not self._samples:
@@ -47,19 +47,19 @@ class DeferringStage:
         assert self.carries_tokens or (batch.token_ids >= 0).all()
         self.carried += (batch.token_ids < 0).sum()
         ids = [self._last_tokens[~token] if token < 0 else token for token in batch.token_ids]
-        self._samples.append(self._stage.run(replace(batch, token_ids=np.array(ids, np.int32))))
+        self._samples.append(self._runner.run(replace(batch, token_ids=np.array(ids, np.int32))))
         self._last_tokens = self._samples[-1].tokens
 
 
 def defer_steps(monkeypatch, steps_in_flight, carries_tokens):
-    """Gives the list of the stages that CPU backends load from now on."""
+    """Gives the list of the runners that CPU backends load from now on."""
     from tokenmill.backends.cpu import CpuBackend
 
-    stages, load = [], CpuBackend.load
+    runners, load = [], CpuBackend.load
 
     def load_deferring(*arguments):
-        stages.append(DeferringStage(load(*arguments), steps_in_flight, carries_tokens))
-        return stages[-1]
+        runners.append(DeferringRunner(load(*arguments), steps_in_flight, carries_tokens))
+        return runners[-1]
 
     monkeypatch.setattr(CpuBackend, "load", load_deferring)
-    return stages
+    return runners

@@ -165,11 +165,11 @@ def _with_role_tokens(model: ModelSettings) -> ModelSettings:
 def _model_problems(model: ModelSettings) -> list[str]:
     if not os.path.exists(model.source):  # noqa: PTH110 - Path.exists raises for overlong and unreadable names
         return []  # a hub name, or a folder that the ini's reader has already missed
-    from tokenmill.runner.blueprint import draw_blueprint
+    from tokenmill.runner.blueprint import make_blueprint
     from tokenmill.text import load_tokenizer
 
     try:
-        blueprint = draw_blueprint(replace(model, devices=None))
+        blueprint = make_blueprint(replace(model, devices=None))
         tokenizer = load_tokenizer(blueprint.checkpoint)
     except TokenmillError as error:
         return [f"{model.name or model.source} cannot be loaded yet: {error}"]

@@ -113,19 +113,19 @@ def _describe(model: "ModelPlan") -> str:
     weights_table = _table(["--weights", "Bytes", "MiB", "Bits per weight"], *weights)
     weights_table += "".join(f"\n  {sentence}" for sentence in model.weight_conversions)
     cache_tables = [_table(["--kv-cache", "Bytes per token", "MiB per user"], *cache)] if model.request_tokens else []
-    return "\n\n".join([title, weights_table, *cache_tables, *([_shares(model)] if len(model.shares) > 1 else [])])
+    return "\n\n".join([title, weights_table, *cache_tables, *([_shards(model)] if len(model.shares) > 1 else [])])
 
 
-def _shares(model: "ModelPlan") -> str:
+def _shards(model: "ModelPlan") -> str:
     rows = [
         [
-            share.device,
-            f"{share.first_layer} to {share.first_layer + share.layers - 1}" if share.layers else "none",
-            str(share.kv_heads if share.layers else 0),
-            _mib(share.weight_bytes),
-            f"{share.kv_bytes_per_token:,}",
+            shard.device,
+            f"{shard.first_layer} to {shard.first_layer + shard.layers - 1}" if shard.layers else "none",
+            str(shard.kv_heads if shard.layers else 0),
+            _mib(shard.weight_bytes),
+            f"{shard.kv_bytes_per_token:,}",
         ]
-        for share in model.shares
+        for shard in model.shares
     ]
     return _table(["Device", "Layers", "KV heads", "Weights, MiB", "KV bytes per token"], *rows)
 
@@ -145,14 +145,14 @@ def _budget(result: "Plan", memory: "MemoryPlan") -> str:
 
 
 def _uses(model: "ModelPlan", memory: str) -> list[tuple[str, int]]:
-    own = [share for share in model.shares if share.memory == memory]
-    token_bytes = sum(share.kv_bytes_per_token - share.host_kv_bytes_per_token for share in own)
+    own = [shard for shard in model.shares if shard.memory == memory]
+    token_bytes = sum(shard.kv_bytes_per_token - shard.host_kv_bytes_per_token for shard in own)
     if memory == _HOST:
-        token_bytes = sum(share.host_kv_bytes_per_token for share in model.shares)
+        token_bytes = sum(shard.host_kv_bytes_per_token for shard in model.shares)
     has_own_types = memory == _HOST and len(model.shares) > 1 and model.shares[0].device == _HOST
     return [
-        ("Weights" if has_own_types else f"Weights, {model.weights}", sum(share.weight_bytes for share in own)),
-        ("Step buffers", sum(share.scratch_bytes for share in own)),
+        ("Weights" if has_own_types else f"Weights, {model.weights}", sum(shard.weight_bytes for shard in own)),
+        ("Step buffers", sum(shard.scratch_bytes for shard in own)),
         (f"KV cache, {model.kv_cache_tokens:,} tokens", model.kv_cache_tokens * token_bytes),
         ("Swap pool", model.swap_bytes * (memory == _HOST)),
     ]

@@ -24,7 +24,7 @@ class Device:
         return self.kind == "cuda"
 
 
-DeviceGroups = tuple[tuple[Device, ...], ...]  # groups take consecutive layers; the members of one share each tensor
+DeviceGroups = tuple[tuple[Device, ...], ...]  # groups take consecutive layers; the ranks of one share each tensor
 
 HOST = Device("cpu")
 REFERENCE = Device("reference")

@@ -11,7 +11,7 @@ from tokenmill.config.settings import ModelSettings
 from tokenmill.engine.op_times import OpTimes
 from tokenmill.engine.study import Study
 from tokenmill.errors import EngineError, OverloadedError, RequestError, RequestTimeoutError
-from tokenmill.ops.backend import OverlappingStage, Stage
+from tokenmill.ops.backend import ModelRunner, OverlappingRunner
 from tokenmill.scheduler import PrefillPacer
 from tokenmill.types.observation import EngineSnapshot
 from tokenmill.types.request import AnyRequest, Output
@@ -49,10 +49,10 @@ class _Totals:
 class BaseBatcher(ABC, Generic[W]):
     """`add`, `cancel` and `snapshot` are for any thread, the rest for the engine's. No lock is held while computing."""
 
-    def __init__(self, name: str, stage: Stage, settings: ModelSettings) -> None:
-        self._stage, self._settings = stage, settings
-        self._pacer = PrefillPacer(stage.step_tokens) if isinstance(stage, OverlappingStage) else PrefillPacer()
-        self._op_times = OpTimes(stage)
+    def __init__(self, name: str, runner: ModelRunner, settings: ModelSettings) -> None:
+        self._runner, self._settings = runner, settings
+        self._pacer = PrefillPacer(runner.step_tokens) if isinstance(runner, OverlappingRunner) else PrefillPacer()
+        self._op_times = OpTimes(runner)
         self._study = Study(name, settings.tensor_dump) if settings.study_mode else None
         self._lock = threading.Lock()
         self._by_request: dict[AnyRequest, W] = {}

@@ -8,9 +8,9 @@ from tokenmill.config.settings import ModelSettings
 from tokenmill.engine.base import BaseBatcher, stamp
 from tokenmill.engine.generation import Generation
 from tokenmill.engine.speculation import DraftModel, Speculator
-from tokenmill.ops.backend import BLOCK_TOKENS, KvPool, OverlappingStage, Stage
+from tokenmill.ops.backend import BLOCK_TOKENS, KvPool, ModelRunner, OverlappingRunner
 from tokenmill.ops.batch import Samples
-from tokenmill.runner.steps import Choices, prepare_cache, to_batch
+from tokenmill.runner.steps import SamplingMetadata, prepare_cache, to_batch
 from tokenmill.scheduler import Scheduler, Sequence, Step
 from tokenmill.types.observation import EngineSnapshot
 from tokenmill.types.request import Output
@@ -40,26 +40,26 @@ class _Flight:
 
 
 class Batcher(BaseBatcher[Generation]):
-    """On a CPU, each step lands before the next is launched. An OverlappingStage has several in flight."""
+    """On a CPU, each step lands before the next is launched. An OverlappingRunner has several in flight."""
 
     def __init__(
         self,
         name: str,
-        stage: Stage,
+        runner: ModelRunner,
         pool: KvPool,
         settings: ModelSettings,
         kv_bytes_per_token: int,
         draft: DraftModel | None = None,
     ) -> None:
-        super().__init__(name, stage, settings)
+        super().__init__(name, runner, settings)
         self._kv_bytes_per_token = kv_bytes_per_token
-        self._overlapping = stage if isinstance(stage, OverlappingStage) else None
+        self._overlapping = runner if isinstance(runner, OverlappingRunner) else None
         self._depth = self._overlapping.steps_in_flight if self._overlapping else 1
         self._carries_tokens = self._overlapping is not None and self._overlapping.carries_tokens
         micro_batches = 1 if self._carries_tokens else self._depth
         self._scheduler = Scheduler(pool.blocks, pool.swap_blocks, settings.max_concurrent, micro_batches)
         self._speculator = None if settings.draft == "none" else Speculator(draft)
-        self._draft_weight_bytes = draft.stage.weight_bytes if draft else 0
+        self._draft_weight_bytes = draft.runner.weight_bytes if draft else 0
         self._by_sequence: dict[Sequence, Generation] = {}
         self._flights: deque[_Flight] = deque()
         self._last_landing = 0.0
@@ -89,11 +89,11 @@ class Batcher(BaseBatcher[Generation]):
                 kv_usage=scheduler.pool.num_used / scheduler.pool.size,
                 swap_usage=scheduler.swap_pool.num_used / max(1, scheduler.swap_pool.size),
                 memory_bytes={
-                    "weights": self._stage.weight_bytes + self._draft_weight_bytes,
+                    "weights": self._runner.weight_bytes + self._draft_weight_bytes,
                     "kv_live": scheduler.pool.num_used * block_bytes,
                     "kv_cached": scheduler.pool.num_idle * block_bytes,
                     "swap": scheduler.swap_pool.num_used * block_bytes,
-                    "scratch": self._stage.scratch_bytes,
+                    "scratch": self._runner.scratch_bytes,
                 },
                 prefix_queries_total=scheduler.prefix_queries,
                 prefix_hits_total=scheduler.prefix_hits,
@@ -125,15 +125,15 @@ class Batcher(BaseBatcher[Generation]):
             self._stamp(step)
         self._deliver()
         begun = now()
-        prepare_cache(self._stage, step)
+        prepare_cache(self._runner, step)
         if not step.chunks:
             return False
 
         self._add_drafts(step)
-        choices = Choices()
-        shares = [self._add_outputs(sequence, count, choices) for sequence, count in step.chunks]
-        batch, launched = to_batch(step, choices), now()
-        wait = self._overlapping.launch(batch) if self._overlapping else lambda: self._stage.run(batch)
+        sampling = SamplingMetadata()
+        shares = [self._add_outputs(sequence, count, sampling) for sequence, count in step.chunks]
+        batch, launched = to_batch(step, sampling), now()
+        wait = self._overlapping.launch(batch) if self._overlapping else lambda: self._runner.run(batch)
         with self._lock:
             self._scheduler.commit(step)
         self._flights.append(flight := _Flight(step, shares, wait, begun, launched))
@@ -160,21 +160,21 @@ class Batcher(BaseBatcher[Generation]):
                 for generation, draft in drafts.items():
                     self._scheduler.attach_draft(generation.sequence, draft)
 
-    def _add_outputs(self, sequence: Sequence, count: int, choices: Choices) -> _Share:
-        generation, first = self._by_sequence[sequence], len(choices.draws)
+    def _add_outputs(self, sequence: Sequence, count: int, sampling: SamplingMetadata) -> _Share:
+        generation, first = self._by_sequence[sequence], len(sampling.rows)
         if positions := sequence.scored_positions(count):
-            generation.add_scoring(choices, positions)
+            generation.add_scoring(sampling, positions)
         if count == sequence.pending:
-            generation.add_draws(choices)
+            generation.add_sampling_rows(sampling)
         middle = first + len(positions)
-        return _Share(generation, range(first, middle), range(middle, len(choices.draws)), sequence.draft)
+        return _Share(generation, range(first, middle), range(middle, len(sampling.rows)), sequence.draft)
 
     def _carry_tokens(self, flight: _Flight) -> None:
         """Lets the next step take this one's tokens from the device, if no request needs to see them first."""
         going_on = [share for share in flight.shares if share.drawn and share.generation.tokens_left > 1]
         flight.holds_up_next = any(
             share.draft
-            or share.generation.draws_depend_on_tokens
+            or share.generation.sampling_depends_on_tokens
             or (self._speculator and self._speculator.is_promising(share.generation, len(going_on)))
             for share in going_on
         )
@@ -196,7 +196,7 @@ class Batcher(BaseBatcher[Generation]):
             self._speculator.observe(len(step.chunks), drafted, accepted, end - max(flight.launched, earlier))
         if self._study:
             self._study.report(
-                len(step.chunks), step.source_tokens + step.prefill_tokens, seconds, self._stage.traces()
+                len(step.chunks), step.source_tokens + step.prefill_tokens, seconds, self._runner.traces()
             )
 
     def _account_step(self, step: Step, drafted: int, seconds: float) -> None:
@@ -204,7 +204,7 @@ class Batcher(BaseBatcher[Generation]):
         self._account(step.source_tokens + step.prefill_tokens, decode_tokens, seconds)
         if not step.prefill_tokens:
             context_tokens = sum(len(sequence.source) + sequence.computed for sequence, _ in step.chunks)
-            self._totals.decode_bytes += self._stage.weight_bytes_read + context_tokens * self._kv_bytes_per_token
+            self._totals.decode_bytes += self._runner.weight_bytes_read + context_tokens * self._kv_bytes_per_token
 
     def _take(self, share: _Share, samples: Samples, time: float) -> int:
         """Gives how many drafted tokens were right."""

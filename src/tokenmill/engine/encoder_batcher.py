@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tokenmill.config.settings import ModelSettings
 from tokenmill.engine.base import BaseBatcher, not_finite, stamp
-from tokenmill.ops.backend import Stage
+from tokenmill.ops.backend import ModelRunner
 from tokenmill.runner.steps import run_encoder
 from tokenmill.types.observation import EngineSnapshot
 from tokenmill.types.request import EncoderInput, EncoderRequest, Output
@@ -26,8 +26,8 @@ _Step = list[tuple[EncoderWork, EncoderInput]]
 
 
 class EncoderBatcher(BaseBatcher[EncoderWork]):
-    def __init__(self, name: str, stage: Stage, settings: ModelSettings) -> None:
-        super().__init__(name, stage, settings)
+    def __init__(self, name: str, runner: ModelRunner, settings: ModelSettings) -> None:
+        super().__init__(name, runner, settings)
         self._waiting: deque[EncoderWork] = deque()
         self._running: deque[EncoderWork] = deque()  # the one whose turn it is comes first
 
@@ -40,7 +40,7 @@ class EncoderBatcher(BaseBatcher[EncoderWork]):
             return
 
         start = now()
-        outputs = run_encoder(self._stage, [each for _, each in step])
+        outputs = run_encoder(self._runner, [each for _, each in step])
         seconds, num_tokens = now() - start, sum(len(each.token_ids) for _, each in step)
 
         with self._lock:
@@ -50,10 +50,10 @@ class EncoderBatcher(BaseBatcher[EncoderWork]):
                     self._advance(work, rows)
         self._deliver()
         if self._study:
-            self._study.report(len(step), num_tokens, seconds, self._stage.traces())
+            self._study.report(len(step), num_tokens, seconds, self._runner.traces())
 
     def snapshot(self) -> EngineSnapshot:
-        memory = {"weights": self._stage.weight_bytes, "scratch": self._stage.scratch_bytes}
+        memory = {"weights": self._runner.weight_bytes, "scratch": self._runner.scratch_bytes}
         with self._lock:
             return self._with_totals(
                 running=len(self._running),

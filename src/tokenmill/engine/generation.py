@@ -9,7 +9,7 @@ import numpy as np
 from tokenmill.engine.base import not_finite
 from tokenmill.errors import InvalidRequestError
 from tokenmill.ops.batch import NO_TOKEN, Samples, mask_words
-from tokenmill.runner.steps import GREEDY, Choices, Draw, scoring
+from tokenmill.runner.steps import GREEDY, SamplingMetadata, SamplingRow, scoring
 from tokenmill.sampling.adjustments import Adjuster, has_penalties
 from tokenmill.sampling.random import uniform
 from tokenmill.sampling.strategies import StrategySampler
@@ -50,39 +50,41 @@ class Generation:
         self._prompt_scores = PromptScores() if params.prompt_logprobs else None
         self._fault: Exception | None = None  # found while a step was being prepared
         # If not, the next draw can be prepared before this one's token is known.
-        self.draws_depend_on_tokens = bool(self._strategy or request.constraint or has_penalties(params))
+        self.sampling_depends_on_tokens = bool(self._strategy or request.constraint or has_penalties(params))
 
     @property
     def tokens_left(self) -> int:
         """At most, after those that the sequence holds."""
         return self._max_tokens - (len(self.sequence.tokens) - self.sequence.prompt_length)
 
-    def draw_at(self, position: int) -> Draw:
+    def sampling_row_at(self, position: int) -> SamplingRow:
         """A strategy chooses among the candidates itself."""
         return GREEDY if self._strategy else (uniform(self._seed, position), *self._filters)
 
-    def add_scoring(self, choices: Choices, positions: range) -> None:
+    def add_scoring(self, sampling: SamplingMetadata, positions: range) -> None:
         """Outputs at these positions of the prompt, each to score the token after it."""
-        choices.draws += [scoring(self.sequence.tokens[position + 1]) for position in positions]
-        choices.num_top = max(choices.num_top, self.request.params.top_logprobs)
+        sampling.rows += [scoring(self.sequence.tokens[position + 1]) for position in positions]
+        sampling.num_top = max(sampling.num_top, self.request.params.top_logprobs)
 
-    def add_draws(self, choices: Choices) -> None:
+    def add_sampling_rows(self, sampling: SamplingMetadata) -> None:
         """An output for the next token, and one after each drafted token. Cuts the draft where it cannot be right."""
-        params, sequence, first = self.request.params, self.sequence, len(choices.draws)
+        params, sequence, first = self.request.params, self.sequence, len(sampling.rows)
         if sequence.draft:
             sequence.draft = [*takewhile(lambda t: t < self._vocab_size and t not in self._end_ids, sequence.draft)]
         if constraint := self.request.constraint:
             try:
-                self._add_masks(constraint, choices)
+                self._add_masks(constraint, sampling)
             except Exception as error:
                 self._fault = error
         if self._adjuster:
             answered = len(sequence.tokens) - sequence.prompt_length
-            choices.adjustments += self._adjuster.adjustments(first, answered, sequence.draft)
-        choices.draws += [self.draw_at(len(sequence.tokens) + index) for index in range(len(sequence.draft) + 1)]
-        choices.num_candidates = max(choices.num_candidates, self._num_candidates)
-        choices.num_top = max(choices.num_top, params.top_logprobs)
-        choices.keep_logits |= params.return_logits
+            sampling.adjustments += self._adjuster.adjustments(first, answered, sequence.draft)
+        sampling.rows += [
+            self.sampling_row_at(len(sequence.tokens) + index) for index in range(len(sequence.draft) + 1)
+        ]
+        sampling.num_candidates = max(sampling.num_candidates, self._num_candidates)
+        sampling.num_top = max(sampling.num_top, params.top_logprobs)
+        sampling.keep_logits |= params.return_logits
 
     def take_scores(self, samples: Samples, rows: range) -> None:
         assert self._prompt_scores is not None
@@ -113,12 +115,12 @@ class Generation:
         top = (self._alternatives(samples, row),) if params.top_logprobs else ()
         return Output(text, (token,), (logprob,), kept_logits, reason, None, top, prompt_scores)
 
-    def _add_masks(self, constraint: Constraint, choices: Choices) -> None:
+    def _add_masks(self, constraint: Constraint, sampling: SamplingMetadata) -> None:
         draft, taken = self.sequence.draft, 0
         while True:
             mask = np.empty(mask_words(self._vocab_size), np.uint32)
             constraint.fill_mask(mask)
-            choices.masks[len(choices.draws) + taken] = mask
+            sampling.masks[len(sampling.rows) + taken] = mask
             if taken == len(draft) or not mask.item(draft[taken] // 32) >> draft[taken] % 32 & 1:
                 break
             constraint.advance(draft[taken])

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from tokenmill.ops.backend import Stage
+from tokenmill.ops.backend import ModelRunner
 
 _READING_EVERY_S = 0.25  # of stepping; a reading costs about a thousandth of that
 
@@ -10,8 +10,8 @@ _READING_EVERY_S = 0.25  # of stepping; a reading costs about a thousandth of th
 class OpTimes:
     """Reads a step's traces now and then, and divides the time since the last reading as that step did its own."""
 
-    def __init__(self, stage: Stage) -> None:
-        self._stage = stage
+    def __init__(self, runner: ModelRunner) -> None:
+        self._runner = runner
         self._seconds: dict[str, defaultdict[str, float]] = {}
         self._undivided_s: defaultdict[str, float] = defaultdict(float)
 
@@ -20,7 +20,7 @@ class OpTimes:
         if (self._undivided_s[phase] < _READING_EVERY_S and phase in self._seconds) or not seconds:
             return
         steps, by_op = self._undivided_s.pop(phase) / seconds, self._seconds.setdefault(phase, defaultdict(float))
-        for trace in self._stage.traces():
+        for trace in self._runner.traces():
             by_op[trace.name] += trace.seconds * steps
 
     def totals(self) -> dict[str, dict[str, float]]:

@@ -22,7 +22,7 @@ from tokenmill.llm.served import ServedModel
 from tokenmill.ops.backend import BLOCK_TOKENS
 from tokenmill.runner.blueprint import Blueprint
 from tokenmill.runner.devices import choose_devices, gpus_among
-from tokenmill.runner.drafts import draw_draft
+from tokenmill.runner.drafts import draft_blueprint
 from tokenmill.runner.hardware import Hardware, LoadedModel
 from tokenmill.runner.preflight import fetch_weights, load_shared_tokenizer, preview
 from tokenmill.text import Tokenizer
@@ -76,7 +76,7 @@ class ModelHost:
         self, blueprints: Sequence[Blueprint], wait_for_quiet: Callable[[], None] = lambda: None
     ) -> list[ServedModel]:
         blueprints = fetch_weights(blueprints)
-        drafts = [draw_draft(blueprint) for blueprint in blueprints]
+        drafts = [draft_blueprint(blueprint) for blueprint in blueprints]
         with ThreadPoolExecutor(1) as background:
             tokenizers = background.map(load_shared_tokenizer, blueprints, drafts)
             loaded = self._hardware.load([*blueprints, *filter(None, drafts)])
@@ -100,13 +100,13 @@ class ModelHost:
 def _batcher(model: LoadedModel, draft: LoadedModel | None) -> BaseBatcher[Any]:
     blueprint = model.blueprint
     if blueprint.is_encoder_only:
-        return EncoderBatcher(blueprint.name, model.stage, blueprint.settings)
+        return EncoderBatcher(blueprint.name, model.runner, blueprint.settings)
     drafter = None
     if draft:
-        vocab_size = draft.blueprint.spec.blocks.vocab_size
-        drafter = DraftModel(draft.stage, draft.pool.blocks, draft.blueprint.max_context, vocab_size)
+        vocab_size = draft.blueprint.spec.config.vocab_size
+        drafter = DraftModel(draft.runner, draft.pool.blocks, draft.blueprint.max_context, vocab_size)
     return Batcher(
-        blueprint.name, model.stage, model.pool, blueprint.settings, blueprint.kv_bytes_per_token, draft=drafter
+        blueprint.name, model.runner, model.pool, blueprint.settings, blueprint.kv_bytes_per_token, draft=drafter
     )
 
 
@@ -128,16 +128,16 @@ def _describe(model: LoadedModel, tokenizer: Tokenizer) -> ModelInfo:
         hardware=facts[-1].hardware,
         instruction_set=facts[-1].instruction_set,
         threads=sum(each.threads for each in facts),
-        vocab_size=blueprint.spec.blocks.vocab_size,
+        vocab_size=blueprint.spec.config.vocab_size,
         max_context=blueprint.max_context,
         max_concurrent=settings.max_concurrent,
         max_queue=settings.max_queue,
         block_tokens=BLOCK_TOKENS,
         kv_cache_tokens=pool.blocks * BLOCK_TOKENS,
         swap_tokens=pool.swap_blocks * BLOCK_TOKENS,
-        weight_bytes=model.stage.weight_bytes,
+        weight_bytes=model.runner.weight_bytes,
         kv_bytes_per_token=blueprint.kv_bytes_per_token,
-        read_bytes_per_s=model.stage.measure_read_bandwidth(),
+        read_bytes_per_s=model.runner.measure_read_bandwidth(),
         load_s=model.load_s,
         warm_up_s=model.warm_up_s,
         gpu_uuids=tuple(gpu.uuid for gpu in gpus_among(blueprint.groups)),
@@ -147,5 +147,5 @@ def _describe(model: LoadedModel, tokenizer: Tokenizer) -> ModelInfo:
 
 
 def _encoder_tasks(blueprint: Blueprint, info: ModelInfo, tokenizer: Tokenizer) -> EncoderTasks:
-    blocks = blueprint.spec.blocks
-    return EncoderTasks(info, tokenizer, blueprint.pipeline, blocks.width, has_token_types=blocks.token_types > 1)
+    config = blueprint.spec.config
+    return EncoderTasks(info, tokenizer, blueprint.pipeline, config.width, has_token_types=config.token_types > 1)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tokenmill.config.settings import ModelSettings, Settings
 from tokenmill.errors import EngineError, SettingsError
-from tokenmill.ops.backend import BLOCK_TOKENS, Stage
+from tokenmill.ops.backend import BLOCK_TOKENS, ModelRunner
 from tokenmill.runner.blueprint import Blueprint
 from tokenmill.runner.hardware import Hardware
 from tokenmill.runner.preflight import fetch_weights, preview
@@ -72,22 +72,22 @@ def measure_perplexity(
     blueprints = fetch_weights(blueprints)
     windows = _windows(load_tokenizer(blueprints[0].checkpoint), text, method)
     with closing(Hardware(settings.threads)) as hardware:
-        stages = [loaded.stage for loaded in hardware.load(blueprints)]
-        return _measure(blueprints, stages, track(windows), method)
+        runners = [loaded.runner for loaded in hardware.load(blueprints)]
+        return _measure(blueprints, runners, track(windows), method)
 
 
 def _measure(
-    blueprints: Sequence[Blueprint], stages: Sequence[Stage], windows: Iterable[list[int]], method: Method
+    blueprints: Sequence[Blueprint], runners: Sequence[ModelRunner], windows: Iterable[list[int]], method: Method
 ) -> Report:
     """Of the first model, against the second if there is one."""
     tested, against = blueprints[0], blueprints[1].precision.label if blueprints[1:] else None
     started, first_scored = now(), method.context // 2 + 1 if method.last_half else 1
-    losses: list[list[float]] = [[] for _ in stages]
+    losses: list[list[float]] = [[] for _ in runners]
     divergence = agreements = 0.0
     num_windows = 0
     for window in windows:
         num_windows += 1
-        for chunks in zip(*(score(stage, window, first_scored, bool(against)) for stage in stages), strict=True):
+        for chunks in zip(*(score(runner, window, first_scored, bool(against)) for runner in runners), strict=True):
             for kept, chunk in zip(losses, chunks, strict=True):
                 if np.isnan(chunk.logprobs).any():
                     raise EngineError("The model produced logits that are not finite. Try --kv-cache F32.")

@@ -8,7 +8,7 @@ from tokenmill.config.settings import KV_CACHE_TYPES, WEIGHT_TYPES, Settings
 from tokenmill.errors import SettingsError
 from tokenmill.ops.backend import BLOCK_TOKENS
 from tokenmill.runner import budget
-from tokenmill.runner.blueprint import Blueprint, draw_blueprint
+from tokenmill.runner.blueprint import Blueprint, make_blueprint
 from tokenmill.runner.devices import available_bytes
 from tokenmill.runner.preflight import check_models
 from tokenmill.runner.remedies import advise
@@ -17,7 +17,7 @@ PROCESS_BYTES = 128 << 20  # Python, the server and a tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
-class SharePlan:
+class ShardPlan:
     """What one device holds of a model."""
 
     device: str
@@ -62,7 +62,7 @@ class ModelPlan:
     kv_cache_tokens: int  # the pool that `serve` would take with these settings and this memory; 0 if it would refuse
     max_users: int | None  # each with a full context, in --kv-cache-tokens or else in all memory left; None: no limit
     devices: str
-    shares: list[SharePlan]
+    shares: list[ShardPlan]  # The released JSON calls the shards so.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +80,7 @@ def plan(settings: Settings, memory_bytes: int | None = None, host_memory_bytes:
 
     Pools of no given size share what is left evenly.
     """
-    blueprints = check_models([draw_blueprint(model, settings.devices, weights=False) for model in settings.models])
+    blueprints = check_models([make_blueprint(model, settings.devices, weights=False) for model in settings.models])
     sizes = _memory_sizes(blueprints, memory_bytes, host_memory_bytes)
     available = sizes | {HOST: sizes[HOST] - PROCESS_BYTES}
     fits = not budget.overfull(blueprints, available)
@@ -90,7 +90,7 @@ def plan(settings: Settings, memory_bytes: int | None = None, host_memory_bytes:
         else [0] * len(blueprints)
     )
     given = budget.taken_bytes(blueprints, [each.settings.kv_cache_tokens or 0 for each in blueprints])
-    spare = budget.spare_shares(blueprints, available, given)
+    spare = budget.spare_bytes(blueprints, available, given)
     memories = _plan_memories(blueprints, pools, sizes)
     return Plan(
         memory_bytes=memories[:2][-1].available_bytes,
@@ -129,7 +129,7 @@ def _plan_model(blueprint: Blueprint, pool_tokens: int, spare: budget.Bytes) -> 
         name=blueprint.name,
         family=spec.family,
         parameters=blueprint.parameters,
-        layers=spec.blocks.layers,
+        layers=spec.config.layers,
         kv_heads=spec.kv_heads,
         head_dim=spec.head_dim,
         weights=blueprint.precision.label,
@@ -149,24 +149,24 @@ def _plan_model(blueprint: Blueprint, pool_tokens: int, spare: budget.Bytes) -> 
         kv_cache_tokens=pool_tokens,
         max_users=_max_users(blueprint, pool_tokens, spare),
         devices=format_groups(blueprint.groups),
-        shares=_plan_shares(blueprint),
+        shares=_plan_shards(blueprint),
     )
 
 
-def _plan_shares(blueprint: Blueprint) -> list[SharePlan]:
+def _plan_shards(blueprint: Blueprint) -> list[ShardPlan]:
     return [
-        SharePlan(
-            device=str(share.device),
+        ShardPlan(
+            device=str(shard.device),
             memory=str(sizes.memory),
-            first_layer=share.layers.start,
-            layers=len(share.layers),
-            kv_heads=share.graph.kv_shape.kv_heads,
+            first_layer=shard.layers.start,
+            layers=len(shard.layers),
+            kv_heads=shard.graph.kv_shape.kv_heads,
             weight_bytes=sizes.weight_bytes,
             scratch_bytes=sizes.scratch_bytes,
             kv_bytes_per_token=sizes.kv_bytes_per_token,
             host_kv_bytes_per_token=sizes.host_kv_bytes_per_token,
         )
-        for share, sizes in zip(blueprint.shares, blueprint.footprints, strict=True)
+        for shard, sizes in zip(blueprint.shards, blueprint.footprints, strict=True)
     ]
 
 

@@ -11,17 +11,17 @@ from tokenmill.model.tensors import TensorFinder
 from tokenmill.model.views import Computed
 from tokenmill.ops.graph import Scoring
 from tokenmill.ops.weights import Weight
-from tokenmill.spec.schema import Blocks
+from tokenmill.spec.schema import ModelConfig
 
 
-def position_table(blocks: Blocks, tensors: TensorFinder) -> Weight | None:
-    shape = (blocks.trained_context + blocks.position_offset, blocks.width)
-    if blocks.positions == "learned":
+def position_table(config: ModelConfig, tensors: TensorFinder) -> Weight | None:
+    shape = (config.trained_context + config.position_offset, config.width)
+    if config.positions == "learned":
         return tensors.weight("position_embedding", None, *shape)
-    if not blocks.positions.startswith("sinusoidal"):
+    if not config.positions.startswith("sinusoidal"):
         return None
-    half = blocks.width // 2
-    step = math.log(10000) / (half if blocks.positions == "sinusoidal_even" else half - 1)
+    half = config.width // 2
+    step = math.log(10000) / (half if config.positions == "sinusoidal_even" else half - 1)
 
     def waves(start: int, stop: int) -> NDArray[np.floating]:
         frequencies = np.exp(np.arange(half, dtype=np.float32) * -step)
@@ -31,20 +31,22 @@ def position_table(blocks: Blocks, tensors: TensorFinder) -> Weight | None:
     return Weight("position_embedding", None, shape, Computed(shape, waves))
 
 
-def layer_scorings(blocks: Blocks, tensors: TensorFinder, layers: int, context: int, causal: bool) -> list[Scoring]:
-    rotary = blocks.positions == "rotary"
+def layer_scorings(
+    config: ModelConfig, tensors: TensorFinder, layers: int, context: int, causal: bool
+) -> list[Scoring]:
+    rotary = config.positions == "rotary"
     full = Scoring(
-        blocks.attention_scale,
-        rotary=scaled_rotary(blocks, tensors, context) if rotary else None,
-        soft_cap=blocks.attention_soft_cap,
-        slopes=_alibi_slopes(blocks.heads) if blocks.positions == "alibi" else None,
-        distance_bias=_distance_bias(blocks, tensors, causal) if blocks.positions == "relative" else None,
+        config.attention_scale,
+        rotary=scaled_rotary(config, tensors, context) if rotary else None,
+        soft_cap=config.attention_soft_cap,
+        slopes=_alibi_slopes(config.heads) if config.positions == "alibi" else None,
+        distance_bias=_distance_bias(config, tensors, causal) if config.positions == "relative" else None,
     )
-    windowed = replace(full, window=blocks.window)
-    if rotary and blocks.window and blocks.rope_window_theta:
-        windowed = replace(windowed, rotary=plain_rotary(blocks, blocks.rope_window_theta))
-    scorings = (full if layer in blocks.unwindowed_layers else windowed for layer in range(layers))
-    return [replace(s, rotary=None) if layer in blocks.unrotated_layers else s for layer, s in enumerate(scorings)]
+    windowed = replace(full, window=config.window)
+    if rotary and config.window and config.rope_window_theta:
+        windowed = replace(windowed, rotary=plain_rotary(config, config.rope_window_theta))
+    scorings = (full if layer in config.unwindowed_layers else windowed for layer in range(layers))
+    return [replace(s, rotary=None) if layer in config.unrotated_layers else s for layer, s in enumerate(scorings)]
 
 
 def _alibi_slopes(heads: int) -> NDArray[np.float32]:
@@ -54,15 +56,15 @@ def _alibi_slopes(heads: int) -> NDArray[np.float32]:
     return np.asarray(2 ** (-8 * steps / whole), np.float32)
 
 
-def _distance_bias(blocks: Blocks, tensors: TensorFinder, causal: bool) -> NDArray[np.float32]:
+def _distance_bias(config: ModelConfig, tensors: TensorFinder, causal: bool) -> NDArray[np.float32]:
     """T5's buckets: one for each near distance, then ever wider ones. An encoder gives half of them to later keys."""
-    reach = blocks.relative_max_distance
+    reach = config.relative_max_distance
     distances = np.arange(-reach, reach + 1)
-    count = blocks.relative_buckets if causal else blocks.relative_buckets // 2
+    count = config.relative_buckets if causal else config.relative_buckets // 2
     near, gaps = count // 2, np.abs(distances)
     # In float32, as in training: some distances lie exactly on the edge of a bucket.
     share = np.log(np.maximum(gaps, near).astype(np.float32) / near) / math.log(reach / near)
     buckets = np.where(gaps < near, gaps, np.minimum(near + (share * (count - near)).astype(int), count - 1))
     if not causal:
         buckets += count * (distances > 0)
-    return np.ascontiguousarray(tensors.values("relative_positions", blocks.relative_buckets, blocks.heads)[buckets].T)
+    return np.ascontiguousarray(tensors.values("relative_positions", config.relative_buckets, config.heads)[buckets].T)

@@ -35,7 +35,7 @@ def whole_chunks(batch: EncoderBatch) -> NDArray[np.int32]:
     return np.stack([np.zeros_like(blocks), batch.lengths, blocks.cumsum() - blocks], axis=1, dtype=np.int32)
 
 
-class Stage(Protocol):
+class ModelRunner(Protocol):
     """A loaded graph with its KV cache."""
 
     @property
@@ -68,7 +68,7 @@ class Stage(Protocol):
 
 
 @runtime_checkable
-class OverlappingStage(Stage, Protocol):
+class OverlappingRunner(ModelRunner, Protocol):
     """Computes while the engine goes on: a GPU, or a pipeline of workers.
 
     Steps, swaps and `encode` take effect on the cache in the order of the calls, whatever is still in flight.
@@ -101,4 +101,4 @@ class Backend(Protocol):
     @property
     def threads(self) -> int: ...
 
-    def load(self, graph: Graph, encodings: Mapping[Weight, Encoding], pool: KvPool) -> Stage: ...
+    def load(self, graph: Graph, encodings: Mapping[Weight, Encoding], pool: KvPool) -> ModelRunner: ...

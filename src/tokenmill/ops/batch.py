@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 # How to choose the token of one output row. Tokens rank by logit, and by id among equals. Top-k comes first; top-p then
 # keeps the fewest that hold that share of what is left; min-p drops those that are less than that share as likely as
 # the best. The draw walks the survivors in the order of their ids.
-DRAW = np.dtype(
+SAMPLING_ROW = np.dtype(
     [
         ("uniform", "f8"),  # in [0, 1)
         ("temperature", "f4"),  # 0: the best token
@@ -41,7 +41,7 @@ class Batch:
     chunks: NDArray[np.int32]  # [sequences, 3]: first position, tokens, where its blocks start in block_table
     block_table: NDArray[np.int32]
     output_rows: NDArray[np.int32]  # [outputs], rising indices into token_ids; a chunk may have none, or several
-    draws: NDArray[np.void]  # [outputs] of DRAW
+    sampling_rows: NDArray[np.void]  # [outputs] of SAMPLING_ROW
     num_candidates: int = 0
     keep_logits: bool = False
     # For cross-attention, [sequences, 2]: how many tokens were encoded, and where their blocks start in block_table.

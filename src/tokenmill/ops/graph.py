@@ -152,7 +152,7 @@ class SelectOutputs(_Op):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Exchange(_Op):
+class Collective(_Op):
     """Leaves the backend: `handler(inputs, outputs)` reads the former and fills the latter, once in every step.
 
     It may wait for another device. The arrays hold the step's own rows, perhaps none, and are valid only in the call.
@@ -162,7 +162,7 @@ class Exchange(_Op):
     selected: bool = False  # the outputs have the batch's output rows, as after SelectOutputs, and not a row per token
 
 
-Op = Embed | Norm | Linear | Experts | Add | Attention | StoreSource | SelectOutputs | Exchange
+Op = Embed | Norm | Linear | Experts | Add | Attention | StoreSource | SelectOutputs | Collective
 
 _NAMES = {
     Embed: "embed",
@@ -172,7 +172,7 @@ _NAMES = {
     Attention: "attention",
     StoreSource: "store_source",
     SelectOutputs: "select",
-    Exchange: "exchange",
+    Collective: "exchange",
 }
 
 
@@ -273,10 +273,10 @@ class Graph:
     def select_outputs(self, x: Value) -> Value:
         return self._record(SelectOutputs((x,), (Value(x.width),)))[0]
 
-    def exchange(
+    def collective(
         self, handler: Handler, *inputs: Value, widths: Sequence[int] = (), selected: bool = False
     ) -> tuple[Value, ...]:
-        return self._record(Exchange(inputs, tuple(map(Value, widths)), handler=handler, selected=selected))
+        return self._record(Collective(inputs, tuple(map(Value, widths)), handler=handler, selected=selected))
 
     def all_ops(self) -> list[Op]:
         """The encoder's too."""

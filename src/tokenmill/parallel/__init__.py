@@ -1,4 +1,4 @@
-"""One model over several devices: each device's share of the graph, and the stage that runs the shares. Internal.
+"""One model over several devices: each device's shard of the graph, and the runner that runs the shards. Internal.
 
-A share is an ordinary graph, whose Exchange ops send, receive and sum. A rank is its number among the model's shares.
+A shard is an ordinary graph, whose Collective ops send, receive and sum. A rank is its number among the model's shards.
 """

@@ -61,7 +61,7 @@ class World:
         return self.direct_group(self._cards) if {rank, peer} <= set(self._cards) else None
 
     def _share_memory(self, ranks: tuple[int, ...]) -> SharedSums | None:
-        """Every worker takes part, and the members get their ends."""
+        """Every worker takes part, and the ranks get their ends."""
         with meeting_place(len(ranks)) if self._rank == 0 else nullcontext("") as path:
             dist.broadcast_object_list(paths := [path], src=0)
             sums = SharedSums(paths[0], ranks.index(self._rank), len(ranks)) if self._rank in ranks else None

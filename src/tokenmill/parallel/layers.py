@@ -11,7 +11,7 @@ from tokenmill.parallel.port import Port
 
 
 @dataclass(frozen=True)
-class Layout:
+class Placement:
     """Groups are numbered in the order in which a token passes through them."""
 
     ranks: Sequence[Sequence[int]]  # of each group
@@ -34,32 +34,32 @@ def deal_layers(graph: Graph | None, host_layers: int, groups: range) -> list[in
     return dealt
 
 
-def cut(graph: Graph, layout: Layout, group: int, port: Port) -> Graph:
+def cut(graph: Graph, placement: Placement, group: int, port: Port) -> Graph:
     """The group's ops. Its cache has only its own layers, numbered from 0."""
-    part = _cut_ops(graph, layout.layer_groups, layout, group, port)
-    part.kv_shape = replace(graph.kv_shape, layers=min(graph.kv_shape.layers, layout.layer_groups.count(group)))
+    part = _cut_ops(graph, placement.layer_groups, placement, group, port)
+    part.kv_shape = replace(graph.kv_shape, layers=min(graph.kv_shape.layers, placement.layer_groups.count(group)))
     if graph.encoder:
-        part.encoder = _cut_ops(graph.encoder, layout.encoder_layer_groups, layout, group, port)
+        part.encoder = _cut_ops(graph.encoder, placement.encoder_layer_groups, placement, group, port)
     return part
 
 
-def _cut_ops(graph: Graph, layer_groups: Sequence[int], layout: Layout, group: int, port: Port) -> Graph:
+def _cut_ops(graph: Graph, layer_groups: Sequence[int], placement: Placement, group: int, port: Port) -> Graph:
     """All groups meet their sends and receives in the order of the whole graph, so none can wait in a circle."""
-    part, first_layer = Graph(graph.kv_shape), bisect_left(layout.layer_groups, group)
+    part, first_layer = Graph(graph.kv_shape), bisect_left(placement.layer_groups, group)
     holders: dict[Value, list[int]] = {}  # the group that made it, and those that it was sent to
     received: dict[Value, Value] = {}
-    for op, owner in zip(graph.ops, _owners(graph, layer_groups, layout.layer_groups), strict=True):
+    for op, owner in zip(graph.ops, _owners(graph, layer_groups, placement.layer_groups), strict=True):
         for value in op.inputs:
             if owner in holders[value]:
                 continue
             maker = holders[value][0]
             holders[value].append(owner)
-            senders, receivers = layout.ranks[maker], layout.ranks[owner]
+            senders, receivers = placement.ranks[maker], placement.ranks[owner]
             if group == maker:
-                part.exchange(partial(port.send, receivers[senders.index(port.rank) :: len(senders)]), value)
+                part.collective(partial(port.send, receivers[senders.index(port.rank) :: len(senders)]), value)
             elif group == owner:
                 sender = senders[receivers.index(port.rank) % len(senders)]
-                (received[value],) = part.exchange(partial(port.receive, sender), widths=[value.width])
+                (received[value],) = part.collective(partial(port.receive, sender), widths=[value.width])
         holders |= {value: [owner] for value in op.outputs}
         if owner == group:
             own = replace(op, inputs=tuple(received.get(value, value) for value in op.inputs))

@@ -1,4 +1,4 @@
-"""How rows travel between the shares of a model."""
+"""How rows travel between the shards of a model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

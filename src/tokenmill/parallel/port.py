@@ -1,4 +1,4 @@
-"""The handlers of a share's Exchange ops."""
+"""The handlers of a shard's Collective ops."""
 
 from collections.abc import Sequence
 
@@ -16,11 +16,11 @@ class Port:
 
     def __init__(self, rank: int, group: Sequence[int]) -> None:
         self.rank, self.group = rank, group
-        self.vocabulary: range | None = None  # the tokens in this share's table, if it lacks some
+        self.vocabulary: range | None = None  # the tokens in this shard's table, if it lacks some
         self._foreign_rows = np.empty(0, np.int64)
 
     def localize(self, token_ids: NDArray[np.int32]) -> NDArray[np.int32]:
-        """The next step's tokens as rows of this share's table. `add_up_embeddings` drops those that it lacks."""
+        """The next step's tokens as rows of this shard's table. `add_up_embeddings` drops those that it lacks."""
         if self.vocabulary is None:
             return token_ids
         rows = token_ids - np.int32(self.vocabulary.start)

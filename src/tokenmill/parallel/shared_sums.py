@@ -17,37 +17,39 @@ from tokenmill import _native
 _MEMORY_FOLDER = "/dev/shm"  # elsewhere, the pages would be written to a disk
 _COUNTER_BYTES = 128  # in cache lines of its own
 _SLOT_FLOATS = 1 << 17  # larger sums go in pieces
-_SLOTS = 2  # for each member: one may be written while a slower member still reads the other
+_SLOTS = 2  # for each rank: one may be written while a slower rank still reads the other
 
 
 @contextmanager
-def meeting_place(members: int) -> Iterator[str]:
-    """The path that every member must open before this ends. From then on it has no name, so nothing stays behind."""
+def meeting_place(group_size: int) -> Iterator[str]:
+    """The path that every rank must open before this ends. From then on it has no name, so nothing stays behind."""
     folder = _MEMORY_FOLDER if os.access(_MEMORY_FOLDER, os.W_OK) else None
     with tempfile.NamedTemporaryFile(prefix="tokenmill-sums-", dir=folder) as file:
-        file.write(bytes(_COUNTER_BYTES + 4 * _SLOTS * members * _SLOT_FLOATS))  # now, or a full disk would be a crash
+        file.write(
+            bytes(_COUNTER_BYTES + 4 * _SLOTS * group_size * _SLOT_FLOATS)
+        )  # now, or a full disk would be a crash
         file.flush()
         yield file.name
 
 
 class SharedSums:
-    """One member's end."""
+    """One rank's end."""
 
-    def __init__(self, path: str, member: int, members: int) -> None:
+    def __init__(self, path: str, rank: int, group_size: int) -> None:
         memory = np.asarray(np.memmap(path, mode="r+"))
         self._arrivals = memory[:8].view(np.uint64)
-        self._slots = memory[_COUNTER_BYTES:].view(np.float32).reshape(_SLOTS, members, _SLOT_FLOATS)
-        self._member, self._members, self._turn = member, members, 0
+        self._slots = memory[_COUNTER_BYTES:].view(np.float32).reshape(_SLOTS, group_size, _SLOT_FLOATS)
+        self._rank, self._group_size, self._turn = rank, group_size, 0
 
     def add_up(self, rows: NDArray[np.float32], total: NDArray[np.float32]) -> None:
-        """In the order of the members, so all get the same bits. `total` may be `rows`."""
+        """In the order of the ranks, so all get the same bits. `total` may be `rows`."""
         step = _SLOT_FLOATS // rows.shape[1]
         for start in range(0, len(rows), step):
             own, out = rows[start : start + step], total[start : start + step]
             self._turn = (self._turn + 1) % _SLOTS
-            terms = self._slots[self._turn, :, : own.size].reshape(self._members, *own.shape)
-            terms[self._member] = own
-            _native.meet(self._arrivals, self._members)
+            terms = self._slots[self._turn, :, : own.size].reshape(self._group_size, *own.shape)
+            terms[self._rank] = own
+            _native.meet(self._arrivals, self._group_size)
             np.add(terms[0], terms[1], out=out)
             for term in terms[2:]:
                 out += term

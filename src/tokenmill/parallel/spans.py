@@ -1,4 +1,4 @@
-"""Where a partition by tensor cuts: which heads, rows and columns each member of a group takes."""
+"""Where a partition by tensor cuts: which heads, rows and columns each rank of a group takes."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -12,25 +12,25 @@ class Heads:
     keys: range
 
 
-def split(length: int, members: int, block: int = 1) -> list[range]:
+def split(length: int, group_size: int, block: int = 1) -> list[range]:
     """Nearly even spans, cut between blocks if there is a block for everyone."""
     blocks = -(-length // block)
-    if blocks < members and block > 1:
-        return split(length, members)
-    cuts = [min(length, blocks * member // members * block) for member in range(members + 1)]
+    if blocks < group_size and block > 1:
+        return split(length, group_size)
+    cuts = [min(length, blocks * rank // group_size * block) for rank in range(group_size + 1)]
     return [range(*pair) for pair in pairwise(cuts)]
 
 
-def split_heads(heads: int, kv_heads: int, members: int) -> list[Heads]:
-    """Queries stay with their KV head. If those are too few, members share one and divide its queries."""
-    if heads < members:
-        raise SettingsError(f"it has {heads} attention heads, too few for a group of {members}. Use smaller groups.")
+def split_heads(heads: int, kv_heads: int, group_size: int) -> list[Heads]:
+    """Queries stay with their KV head. If those are too few, ranks share one and divide its queries."""
+    if heads < group_size:
+        raise SettingsError(f"it has {heads} attention heads, too few for a group of {group_size}. Use smaller groups.")
     sharing = heads // kv_heads
-    if kv_heads >= members:
-        return [Heads(scaled(keys, sharing), keys) for keys in split(kv_heads, members)]
+    if kv_heads >= group_size:
+        return [Heads(scaled(keys, sharing), keys) for keys in split(kv_heads, group_size)]
     return [
         Heads(range(key * sharing + queries.start, key * sharing + queries.stop), range(key, key + 1))
-        for key, holders in enumerate(split(members, kv_heads))
+        for key, holders in enumerate(split(group_size, kv_heads))
         for queries in split(sharing, len(holders))
     ]
 

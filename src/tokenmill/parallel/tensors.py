@@ -1,7 +1,7 @@
-"""Partition by tensor: one member's part of every matrix, and the sums that put the results together again.
+"""Partition by tensor: one rank's part of every matrix, and the sums that put the results together again.
 
-Members take some of the attention heads, some of the feed-forward's inner width and some of the vocabulary. The
-product that follows takes the matching columns, so each member gets one term of its result.
+Ranks take some of the attention heads, some of the feed-forward's inner width and some of the vocabulary. The
+product that follows takes the matching columns, so each rank gets one term of its result.
 """
 
 from collections.abc import Mapping
@@ -21,7 +21,9 @@ _BLOCK = 32  # columns that share a scale in our own types; also the rows of a p
 _VOCABULARY_ROLES = ("token_embedding", "head")
 
 
-def shard(graph: Graph, encodings: Mapping[Weight, Encoding], port: Port) -> tuple[Graph, Mapping[Weight, Encoding]]:
+def split_by_tensor(
+    graph: Graph, encodings: Mapping[Weight, Encoding], port: Port
+) -> tuple[Graph, Mapping[Weight, Encoding]]:
     """For the port's rank, within the port's group. Only the first of the group gets the graph's result."""
     slices = _Slices(graph, encodings, port)
     part = _Rewriter(graph, slices, port).graph
@@ -31,14 +33,14 @@ def shard(graph: Graph, encodings: Mapping[Weight, Encoding], port: Port) -> tup
 
 
 class _Slices:
-    """One member's parts of weights. A part is made once, so that tied weights stay tied."""
+    """One rank's parts of weights. A part is made once, so that tied weights stay tied."""
 
     def __init__(self, graph: Graph, encodings: Mapping[Weight, Encoding], port: Port) -> None:
         self.encodings = dict(encodings)
-        self.member, self.members = port.group.index(port.rank), len(port.group)
+        self.rank, self.group_size = port.group.index(port.rank), len(port.group)
         self.head_dim = graph.kv_shape.head_dim
         query = next(op.inputs[0] for op in graph.ops if isinstance(op, ops.Attention))
-        self.heads = split_heads(query.width // self.head_dim, graph.kv_shape.kv_heads, self.members)[self.member]
+        self.heads = split_heads(query.width // self.head_dim, graph.kv_shape.kv_heads, self.group_size)[self.rank]
         self._rows: dict[tuple[Weight, range], Weight] = {}
 
     def rows(self, whole: Weight, span: range) -> Weight:
@@ -59,20 +61,20 @@ class _Slices:
         return max(stored, 1 if self.encodings[matrix].dtype in FLOAT_TYPES else _BLOCK)
 
     def inner(self, down: Weight) -> range:
-        return split(down.shape[1], self.members, max(_BLOCK, self.block(down)))[self.member]
+        return split(down.shape[1], self.group_size, max(_BLOCK, self.block(down)))[self.rank]
 
     def vocabularies(self, table: Weight) -> list[range]:
-        """Of every member."""
-        return split(table.shape[0], self.members, _BLOCK)
+        """Of every rank."""
+        return split(table.shape[0], self.group_size, _BLOCK)
 
     def expert(self, whole: Expert) -> Expert:
         width, block = whole.down.shape[1], self.block(whole.down)
-        if width <= block * (self.members - 1):
+        if width <= block * (self.group_size - 1):
             raise SettingsError(
-                f"its experts are {width} wide, which does not give {self.members} devices a quantised block of "
+                f"its experts are {width} wide, which does not give {self.group_size} devices a quantised block of "
                 f"{block} each. Use smaller groups, or partition by layer."
             )
-        span = split(width, self.members, block)[self.member]
+        span = split(width, self.group_size, block)[self.rank]
         return Expert(self.rows(whole.gate, span), self.rows(whole.up, span), self.columns(whole.down, span))
 
     def scoring(self, whole: Scoring) -> Scoring:
@@ -130,17 +132,17 @@ class _Rewriter:
         self._record(op, tuple(map(self._summed, op.inputs)))
 
     def _look_up(self, op: ops.Embed) -> None:
-        span = self._port.vocabulary = self._slices.vocabularies(op.table)[self._slices.member]
+        span = self._port.vocabulary = self._slices.vocabularies(op.table)[self._slices.rank]
         self._record(replace(op, table=self._slices.rows(op.table, span)), ())
-        self._exchange(op.outputs[0], self._port.add_up_embeddings, op.outputs[0].width)
+        self._collective(op.outputs[0], self._port.add_up_embeddings, op.outputs[0].width)
 
     def _predict(self, op: ops.Linear) -> None:
         spans, (logits,) = self._slices.vocabularies(op.projections[0].matrix), op.outputs
-        self._widen(op, [spans[self._slices.member]])
-        if self._slices.member == 0:
-            self._exchange(logits, partial(self._port.gather, spans), logits.width)
+        self._widen(op, [spans[self._slices.rank]])
+        if self._slices.rank == 0:
+            self._collective(logits, partial(self._port.gather, spans), logits.width)
         else:
-            self.graph.exchange(partial(self._port.send, self._port.group[:1]), self._own[logits])
+            self.graph.collective(partial(self._port.send, self._port.group[:1]), self._own[logits])
 
     def _rows_of(self, matrix: Weight, op: ops.Linear) -> range:
         slices = self._slices
@@ -161,25 +163,25 @@ class _Rewriter:
         (whole,), x = op.projections, op.inputs[0]
         span = self._spans[x]
         columns = widened(span, self._slices.block(whole.matrix), x.width)
-        if columns != span:  # a block that straddles a cut is held by both members, and each zeroes the other's inputs
-            self._exchange(x, partial(pad, span.start - columns.start), len(columns))
-        own = Projection(self._slices.columns(whole.matrix, columns), None if self._slices.member else whole.bias)
+        if columns != span:  # a block that straddles a cut is held by both ranks, and each zeroes the other's inputs
+            self._collective(x, partial(pad, span.start - columns.start), len(columns))
+        own = Projection(self._slices.columns(whole.matrix, columns), None if self._slices.rank else whole.bias)
         self._record(replace(op, projections=(own,)), (self._own[x], *self._addend(op.inputs[1:])))
         self._terms.update(op.outputs)
 
     def _addend(self, values: tuple[Value, ...]) -> list[Value]:
         """A whole residual must enter the sum once. A term stays one, so two branches need only one sum."""
-        return [self._own[value] for value in values if value in self._terms or self._slices.member == 0]
+        return [self._own[value] for value in values if value in self._terms or self._slices.rank == 0]
 
     def _summed(self, value: Value) -> Value:
         if value in self._terms:
             self._terms.remove(value)
-            self._exchange(value, self._port.add_up, value.width)
+            self._collective(value, self._port.add_up, value.width)
         return self._own[value]
 
-    def _exchange(self, value: Value, handler: ops.Handler, width: int) -> None:
+    def _collective(self, value: Value, handler: ops.Handler, width: int) -> None:
         selected = value in self._selected
-        (self._own[value],) = self.graph.exchange(handler, self._own[value], widths=[width], selected=selected)
+        (self._own[value],) = self.graph.collective(handler, self._own[value], widths=[width], selected=selected)
 
     def _record(self, op: Op, inputs: tuple[Value, ...]) -> None:
         outputs = tuple(Value(len(self._spans[each])) if each in self._spans else each for each in op.outputs)

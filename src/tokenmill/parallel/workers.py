@@ -8,27 +8,30 @@ import sys
 import tempfile
 import threading
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from multiprocessing import Pipe
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, TypeVar
 
 from tokenmill.config.devices import Device
 from tokenmill.errors import EngineError, SettingsError
+from tokenmill.parallel.ranks import MethodCall, P, T
 
 _log = logging.getLogger("tokenmill.engine")
 
 _STANDARD_ERROR = 2
 _DEATH_NOTICE_S = 2.0  # a worker may report a lost peer before that death is seen, which is the better explanation
 
-Request = tuple[int | None, str, tuple[Any, ...]]  # a model's key, or None for the worker itself; a method; arguments
+# The key of the model whose shard is called, or None for the worker itself, and then the call.
+Message = tuple[int | None, MethodCall]
+Target = TypeVar("Target")
 
 
-class WorkerPool:
+class WorkerGroup:
     """One process for each device. Any death, or any failed step, ends them all: the others would wait for ever."""
 
     def __init__(self, devices: Sequence[Device], module: str) -> None:
@@ -55,14 +58,14 @@ class WorkerPool:
             listener.start()
 
     def seat(self, devices: Sequence[Device]) -> list[int] | None:
-        """A different worker for each of these, if there are enough."""
+        """Gives a different worker for each of these devices, or None if there are not enough."""
         if not Counter(devices) <= Counter(self.devices):
             return None
         free = {device: [rank for rank, own in enumerate(self.devices) if own == device] for device in devices}
         return [free[device].pop(0) for device in devices]
 
-    def call(self, rank: int, request: Request, *, may_fail: bool = False) -> Future[Any]:
-        """`may_fail`: no other worker waits on this call, so an error in it concerns only the caller."""
+    def send(self, rank: int, message: Message, *, may_fail: bool = False) -> Future[Any]:
+        """`may_fail` says that no other worker waits on this call, so an error in it concerns only the caller."""
         future: Future[Any] = Future()
         with self._lock:
             if self._ending:
@@ -70,7 +73,7 @@ class WorkerPool:
                 return future
             self.workers[rank].pending.append((future, may_fail))
             with suppress(OSError):  # its listener is about to notice
-                self.workers[rank].connection.send(request)
+                self.workers[rank].connection.send(message)
         return future
 
     def close(self) -> None:
@@ -108,13 +111,16 @@ class WorkerPool:
 
 
 @dataclass(frozen=True)
-class WorkerMember:
-    pool: WorkerPool
-    rank: int
-    key: int
+class Remote:
+    """An object in a worker process: the shard of the model with this key or, without a key, the worker itself."""
 
-    def call(self, method: str, *arguments: Any) -> Future[Any]:
-        return self.pool.call(self.rank, (self.key, method, arguments))
+    group: WorkerGroup
+    rank: int
+    key: int | None = None
+    may_fail: bool = False
+
+    def call(self, method: Callable[Concatenate[Target, P], T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        return self.group.send(self.rank, (self.key, MethodCall(method.__name__, args, kwargs)), may_fail=self.may_fail)
 
 
 class _Process:

@@ -1,1 +1,1 @@
-"""From settings to a loaded stage, and from the scheduler's steps to the backend's batches. Internal."""
+"""From settings to a loaded runner, and from the scheduler's steps to the backend's batches. Internal."""

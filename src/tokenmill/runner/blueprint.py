@@ -1,4 +1,4 @@
-"""A model before it is loaded: its graph, its data types, each device's share and what those will cost."""
+"""A model before it is loaded: its graph, its data types, each device's shard and what those will cost."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,7 +17,7 @@ from tokenmill.ops.backend import BLOCK_TOKENS
 from tokenmill.ops.graph import Graph
 from tokenmill.ops.weights import FLOAT_TYPES, Encoding, Weight
 from tokenmill.parallel.layers import count_layers
-from tokenmill.parallel.shares import Share, divide, host_layer_counts
+from tokenmill.parallel.shards import Shard, divide, host_layer_counts
 from tokenmill.runner.conversions import describe_conversions
 from tokenmill.runner.devices import choose_devices
 from tokenmill.runner.footprint import Footprint, StepSize, footprint, weight_bytes
@@ -50,15 +50,15 @@ class Blueprint:
 
     @property
     def is_encoder_only(self) -> bool:
-        return self.spec.blocks.network == "encoder"
+        return self.spec.config.network == "encoder"
 
     @property
     def is_encoder_decoder(self) -> bool:
-        return self.spec.blocks.network == "encoder_decoder"
+        return self.spec.config.network == "encoder_decoder"
 
     @property
     def max_context(self) -> int:
-        trained = self.spec.blocks.trained_context
+        trained = self.spec.config.trained_context
         return min(self.settings.max_context or self.pipeline.max_tokens or trained, trained)
 
     @property
@@ -78,7 +78,7 @@ class Blueprint:
     @property
     def is_partitioned(self) -> bool:
         """Whether its layers lie on more than one device."""
-        return sum(bool(share.layers) for share in self.shares) > 1
+        return sum(bool(shard.layers) for shard in self.shards) > 1
 
     @cached_property
     def precision(self) -> Precision:
@@ -100,10 +100,10 @@ class Blueprint:
     @property
     def conversions(self) -> list[str]:
         """Says in a sentence each which quantised types are widened or converted as they are loaded."""
-        return describe_conversions((share.device, share.encodings) for share in self.shares)
+        return describe_conversions((shard.device, shard.encodings) for shard in self.shards)
 
     @cached_property
-    def shares(self) -> tuple[Share, ...]:
+    def shards(self) -> tuple[Shard, ...]:
         """Raises a SettingsError if the model cannot be divided among its devices."""
         host_encodings: dict[Weight, Encoding] = {}
         if precision := self._host_precision:
@@ -115,8 +115,8 @@ class Blueprint:
 
     @cached_property
     def footprints(self) -> tuple[Footprint, ...]:
-        """Of each share."""
-        return tuple(footprint(share, self._largest_step) for share in self.shares)
+        """Of each shard."""
+        return tuple(footprint(shard, self._largest_step) for shard in self.shards)
 
     @property
     def weight_bytes(self) -> int:
@@ -133,7 +133,7 @@ class Blueprint:
     @property
     def bits_per_weight(self) -> float:
         """Over the attention and feed-forward matrices, scales and outliers included."""
-        matrices = [(share, m) for share in self.shares for m in share.encodings if m.role in MATRIX_ROLES]
+        matrices = [(shard, m) for shard in self.shards for m in shard.encodings if m.role in MATRIX_ROLES]
         return 8 * sum(weight_bytes(*each) for each in matrices) / sum(matrix.size for _, matrix in matrices)
 
     def with_settings(self, **changes: Any) -> "Blueprint":
@@ -142,16 +142,16 @@ class Blueprint:
 
     def with_weights(self) -> "Blueprint":
         """Downloads them if need be."""
-        return self if self.checkpoint.has_weights else _draw(self.settings, self.groups, weights=True)
+        return self if self.checkpoint.has_weights else _blueprint(self.settings, self.groups, weights=True)
 
     @property
     def _largest_step(self) -> StepSize:
-        blocks, users = self.spec.blocks, self.settings.max_concurrent
+        config, users = self.spec.config, self.settings.max_concurrent
         return StepSize(
             users=0 if self.is_encoder_only else users,
-            source_rows=0 if blocks.network == "decoder" else max(MAX_PREFILL_TOKENS, self.max_context),
-            row_floats=8 * blocks.width + 2 * self.spec.inner_width,
-            logits=users * blocks.vocab_size if self.task in ("generate", "fill-mask") else 0,
+            source_rows=0 if config.network == "decoder" else max(MAX_PREFILL_TOKENS, self.max_context),
+            row_floats=8 * config.width + 2 * self.spec.inner_width,
+            logits=users * config.vocab_size if self.task in ("generate", "fill-mask") else 0,
         )
 
     @cached_property
@@ -177,15 +177,15 @@ class Blueprint:
         return "F16" if stored in ("F16", "float16") else "BF16"
 
 
-def draw_blueprint(settings: ModelSettings, devices: str = "cpu", *, weights: bool = True) -> Blueprint:
+def make_blueprint(settings: ModelSettings, devices: str = "cpu", *, weights: bool = True) -> Blueprint:
     """Refuses a network, or a way of storing it, that cannot be run.
 
     With `weights=False` no weights are downloaded, and where their headers cannot be read the config is enough.
     """
-    return _draw(settings, choose_devices(settings.devices or devices), weights=weights)
+    return _blueprint(settings, choose_devices(settings.devices or devices), weights=weights)
 
 
-def _draw(settings: ModelSettings, groups: DeviceGroups, *, weights: bool) -> Blueprint:
+def _blueprint(settings: ModelSettings, groups: DeviceGroups, *, weights: bool) -> Blueprint:
     checkpoint = open_checkpoint(settings.source, weights=weights, model_dir=settings.model_dir)
     spec_file = settings.spec or checkpoint.specification
     spec = resolve_spec(
@@ -213,23 +213,23 @@ def _with_host_types(settings: ModelSettings) -> ModelSettings:
 
 
 def _task(checkpoint: Checkpoint, spec: ModelSpec) -> Task:
-    blocks = spec.blocks
-    if blocks.head == "classifier" and blocks.labels != 1:
+    config = spec.config
+    if config.head == "classifier" and config.labels != 1:
         raise ModelError(
-            f"{checkpoint.name} classifies into {blocks.labels} labels, which no route serves. "
+            f"{checkpoint.name} classifies into {config.labels} labels, which no route serves. "
             "To rank documents, choose a cross-encoder with a single score."
         )
-    return _ENCODER_TASKS[blocks.head] if blocks.network == "encoder" else "generate"
+    return _ENCODER_TASKS[config.head] if config.network == "encoder" else "generate"
 
 
 def _decoder_opening(checkpoint: Checkpoint, spec: ModelSpec) -> tuple[int, ...]:
-    if spec.blocks.network != "encoder_decoder":
+    if spec.config.network != "encoder_decoder":
         return ()
     # As in transformers, a generation config takes the place of what the model's config says about generating.
     config = checkpoint.generation_config or checkpoint.config
     given = {key: config.get(key) for key in ("decoder_start_token_id", "forced_bos_token_id")}
     for key, token in given.items():
-        if token is not None and not (type(token) is int and 0 <= token < spec.blocks.vocab_size):
+        if token is not None and not (type(token) is int and 0 <= token < spec.config.vocab_size):
             raise ModelError(f"{checkpoint.name} gives {key} as {token!r:.80}. Make it a token id of its vocabulary.")
     start, forced = given.values()
-    return (spec.blocks.start_token if start is None else start, *([] if forced is None else [forced]))
+    return (spec.config.start_token if start is None else start, *([] if forced is None else [forced]))

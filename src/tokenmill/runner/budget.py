@@ -13,8 +13,8 @@ Bytes = Mapping[Device, int]  # by memory
 
 WORKER_BYTES = 320 << 20  # Python and PyTorch
 # The prefix cache fills whatever pool it has, so one that the user did not size leaves most of the machine alone.
-_HOST_SHARE = 0.25
-_GPU_SHARE = 0.9  # the rest is for the allocator's gaps, and for a model that is loaded later
+_HOST_FRACTION = 0.25
+_GPU_FRACTION = 0.9  # the rest is for the allocator's gaps, and for a model that is loaded later
 _MIN_DEFAULT_TOKENS = 256
 
 
@@ -34,7 +34,7 @@ def needs_workers(blueprint: Blueprint) -> bool:
 
 def processes(blueprints: Sequence[Blueprint]) -> Counter[Device]:
     """How many compute on each device. Models on the same devices use the same workers."""
-    seats = {tuple(sorted((s.device for s in each.shares), key=str)) for each in blueprints if needs_workers(each)}
+    seats = {tuple(sorted((s.device for s in each.shards), key=str)) for each in blueprints if needs_workers(each)}
     return Counter(device for devices in seats for device in devices)
 
 
@@ -78,7 +78,7 @@ def overfull(blueprints: Sequence[Blueprint], available: Bytes) -> list[Device]:
     return [memory for memory, need in least_bytes(blueprints).items() if need > available[memory]]
 
 
-def spare_shares(blueprints: Sequence[Blueprint], available: Bytes, taken: Bytes) -> Bytes:
+def spare_bytes(blueprints: Sequence[Blueprint], available: Bytes, taken: Bytes) -> Bytes:
     """What is left for each pool of no given size."""
     unsized = Counter(m for each in blueprints if each.settings.kv_cache_tokens is None for m in token_bytes(each))
     return {memory: (available[memory] - size) // max(1, unsized[memory]) for memory, size in taken.items()}
@@ -86,7 +86,7 @@ def spare_shares(blueprints: Sequence[Blueprint], available: Bytes, taken: Bytes
 
 def size_pools(blueprints: Sequence[Blueprint], available: Bytes) -> list[KvPool]:
     """For models that fit."""
-    spare = spare_shares(blueprints, available, least_bytes(blueprints))
+    spare = spare_bytes(blueprints, available, least_bytes(blueprints))
     return [_pool(blueprint, spare) for blueprint in blueprints]
 
 
@@ -108,7 +108,7 @@ def _pool_tokens(blueprint: Blueprint, spare: Bytes) -> int:
         return least_tokens(blueprint)
     request, limits = blueprint.request_tokens, []
     for memory, size in token_bytes(blueprint).items():
-        spare_tokens, share = spare[memory] // size, _GPU_SHARE if memory.is_gpu else _HOST_SHARE
-        # One whole context is worth more than the default share, though not the machine's last byte.
-        limits.append(max(int(spare_tokens * share), min(request, spare_tokens * 3 // 4), least_tokens(blueprint)))
+        spare_tokens, fraction = spare[memory] // size, _GPU_FRACTION if memory.is_gpu else _HOST_FRACTION
+        # One whole context is worth more than the default fraction, though not the machine's last byte.
+        limits.append(max(int(spare_tokens * fraction), min(request, spare_tokens * 3 // 4), least_tokens(blueprint)))
     return min(*limits, blueprint.settings.max_concurrent * request)

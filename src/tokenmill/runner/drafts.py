@@ -5,10 +5,10 @@ from dataclasses import replace
 from tokenmill.config.devices import format_groups
 from tokenmill.config.settings import ModelSettings
 from tokenmill.errors import SettingsError
-from tokenmill.runner.blueprint import Blueprint, draw_blueprint
+from tokenmill.runner.blueprint import Blueprint, make_blueprint
 
 
-def draw_draft(main: Blueprint, *, weights: bool = True) -> Blueprint | None:
+def draft_blueprint(main: Blueprint, *, weights: bool = True) -> Blueprint | None:
     """None if the model drafts without one."""
     settings = main.settings
     if settings.draft in ("none", "ngram") or main.is_encoder_only:
@@ -25,9 +25,9 @@ def draw_draft(main: Blueprint, *, weights: bool = True) -> Blueprint | None:
         max_concurrent=settings.max_concurrent,
     )
     devices = format_groups(main.groups)
-    draft = draw_blueprint(own, devices, weights=weights)
-    if draft.spec.blocks.network != "decoder":
+    draft = make_blueprint(own, devices, weights=weights)
+    if draft.spec.config.network != "decoder":
         raise SettingsError(f"--draft must be a decoder-only model, and {settings.draft} has an encoder.")
     if draft.max_context <= main.max_context:
         return draft
-    return draw_blueprint(replace(own, max_context=main.max_context), devices, weights=weights)
+    return make_blueprint(replace(own, max_context=main.max_context), devices, weights=weights)

@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 
 from tokenmill.config.devices import Device
 from tokenmill.config.machine import usable_cores
-from tokenmill.ops.backend import KvPool, Stage
+from tokenmill.ops.backend import KvPool, ModelRunner
 from tokenmill.parallel.links import Mailboxes, ThreadLink
-from tokenmill.parallel.members import DirectMember, Facts, Member, ThreadMember
-from tokenmill.parallel.stage import PartitionedStage
+from tokenmill.parallel.model_runner import PartitionedRunner
+from tokenmill.parallel.ranks import DirectRank, Facts, LoadedShard, Rank, ThreadRank
 from tokenmill.runner import budget
 from tokenmill.runner.blueprint import Blueprint
-from tokenmill.runner.crews import Crews
 from tokenmill.runner.devices import available_bytes
-from tokenmill.runner.loading import Allowance, load_share, warm_up
+from tokenmill.runner.loading import Allowance, GpuShard, load_shard, warm_up
 from tokenmill.runner.remedies import require_fit
+from tokenmill.runner.worker_groups import WorkerGroups
 from tokenmill.types.timeline import now
 
 _log = logging.getLogger("tokenmill.engine")
@@ -25,18 +25,18 @@ _log = logging.getLogger("tokenmill.engine")
 @dataclass(frozen=True)
 class LoadedModel:
     blueprint: Blueprint
-    stage: Stage
+    runner: ModelRunner
     pool: KvPool
-    members: Sequence[Member]  # one for each of the blueprint's shares
+    ranks: Sequence[Rank]  # one for each of the blueprint's shards
     load_s: float
     warm_up_s: float
 
     def facts(self) -> list[Facts]:
-        return [member.call("facts").result() for member in self.members]
+        return [rank.call(LoadedShard.facts).result() for rank in self.ranks]
 
-    def gpu_members(self) -> list[tuple[Device, Member]]:
-        devices = (share.device for share in self.blueprint.shares)
-        return [(device, member) for device, member in zip(devices, self.members, strict=True) if device.is_gpu]
+    def gpu_ranks(self) -> list[tuple[Device, Rank]]:
+        devices = (shard.device for shard in self.blueprint.shards)
+        return [(device, rank) for device, rank in zip(devices, self.ranks, strict=True) if device.is_gpu]
 
 
 class Hardware:
@@ -49,13 +49,13 @@ class Hardware:
                 "%d threads were asked for, but only %d cores are usable; expect it to be slower.", threads, cores
             )
         self._threads = threads or cores
-        self._crews = Crews(self._threads)
-        self._thread_members: list[ThreadMember] = []
+        self._worker_groups = WorkerGroups(self._threads)
+        self._thread_ranks: list[ThreadRank] = []
 
     @property
     def fault(self) -> str | None:
         """Why its workers are gone, if they are."""
-        return self._crews.fault
+        return self._worker_groups.fault
 
     def load(self, blueprints: Sequence[Blueprint]) -> list[LoadedModel]:
         """Refuses before any weight is read if they cannot all fit."""
@@ -65,32 +65,34 @@ class Hardware:
         return _fill_gpus(models, available) if any(each.on_gpu for each in blueprints) else models
 
     def close(self) -> None:
-        self._crews.close()
-        while self._thread_members:
-            self._thread_members.pop().close()
+        self._worker_groups.close()
+        while self._thread_ranks:
+            self._thread_ranks.pop().close()
 
     def _load(self, blueprint: Blueprint, pool: KvPool, everyone: Sequence[Blueprint]) -> LoadedModel:
         started = now()
         _report_departures(blueprint)
         if budget.needs_workers(blueprint):
-            members, turn = self._crews.load(blueprint, pool, everyone)
-            stage: Stage = PartitionedStage(blueprint.shares, members, turn)
+            ranks, turn = self._worker_groups.load(blueprint, pool, everyone)
+            runner: ModelRunner = PartitionedRunner(blueprint.shards, ranks, turn)
         else:
-            members, stage = self._load_here(blueprint, pool, Allowance(self._threads, budget.gpu_cap(everyone)))
+            ranks, runner = self._load_here(blueprint, pool, Allowance(self._threads, budget.gpu_cap(everyone)))
         loaded = now()
-        warm_up(blueprint, stage)
-        return LoadedModel(blueprint, stage, pool, members, loaded - started, now() - loaded)
+        warm_up(blueprint, runner)
+        return LoadedModel(blueprint, runner, pool, ranks, loaded - started, now() - loaded)
 
-    def _load_here(self, blueprint: Blueprint, pool: KvPool, allowance: Allowance) -> tuple[Sequence[Member], Stage]:
-        shares = [load_share(blueprint, rank, pool, allowance) for rank in range(len(blueprint.shares))]
-        if len(shares) == 1:
-            return [DirectMember(shares[0])], shares[0].stage
-        mailboxes = Mailboxes(len(shares))
-        for rank, each in enumerate(shares):
-            each.share.port.link = ThreadLink(rank, mailboxes)
-        members = [ThreadMember(each, mailboxes.abandon) for each in shares]
-        self._thread_members += members
-        return members, PartitionedStage(blueprint.shares, members, threading.Lock())
+    def _load_here(
+        self, blueprint: Blueprint, pool: KvPool, allowance: Allowance
+    ) -> tuple[Sequence[Rank], ModelRunner]:
+        shards = [load_shard(blueprint, rank, pool, allowance) for rank in range(len(blueprint.shards))]
+        if len(shards) == 1:
+            return [DirectRank(shards[0])], shards[0].runner
+        mailboxes = Mailboxes(len(shards))
+        for rank, each in enumerate(shards):
+            each.shard.port.link = ThreadLink(rank, mailboxes)
+        ranks = [ThreadRank(each, mailboxes.abandon) for each in shards]
+        self._thread_ranks += ranks
+        return ranks, PartitionedRunner(blueprint.shards, ranks, threading.Lock())
 
 
 def require_room(blueprints: Sequence[Blueprint]) -> budget.Bytes:
@@ -104,8 +106,8 @@ def require_room(blueprints: Sequence[Blueprint]) -> budget.Bytes:
 def _fill_gpus(models: Sequence[LoadedModel], estimated: budget.Bytes) -> list[LoadedModel]:
     """Sizes the pools again, from what the GPUs really have left now that every model is loaded and warm."""
     blueprints, free = [model.blueprint for model in models], dict[Device, int]()
-    for device, member in (each for model in models for each in model.gpu_members()):
-        room = member.call("room_bytes").result()
+    for device, rank in (each for model in models for each in model.gpu_ranks()):
+        room = rank.call(GpuShard.room_bytes).result()
         free[device] = min(room, free.get(device, room))
     available = dict(estimated) | {gpu: size + budget.overhead_bytes(blueprints)[gpu] for gpu, size in free.items()}
     for each in (each for blueprint in blueprints for each in blueprint.footprints if each.memory.is_gpu):
@@ -116,10 +118,10 @@ def _fill_gpus(models: Sequence[LoadedModel], estimated: budget.Bytes) -> list[L
 
 def _with_pool(model: LoadedModel, pool: KvPool) -> LoadedModel:
     blueprint, started = model.blueprint, now()
-    if any(share.layers and not share.device.is_gpu for share in blueprint.shares):
+    if any(shard.layers and not shard.device.is_gpu for shard in blueprint.shards):
         pool = replace(pool, blocks=min(pool.blocks, model.pool.blocks)) if blueprint.on_gpu else model.pool
     arguments = blueprint.name, pool, blueprint.settings.max_concurrent
-    for done in [member.call("take_pool", *arguments) for _, member in model.gpu_members()]:
+    for done in [rank.call(GpuShard.take_pool, *arguments) for _, rank in model.gpu_ranks()]:
         done.result()
     return replace(model, pool=pool, warm_up_s=model.warm_up_s + now() - started)
 

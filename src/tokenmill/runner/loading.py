@@ -1,4 +1,4 @@
-"""Puts one share of a model on its backend, in whichever process is to hold it."""
+"""Puts one shard of a model on its backend, in whichever process is to hold it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from tokenmill.backends.cpu import CpuBackend
 from tokenmill.config.devices import REFERENCE
 from tokenmill.errors import ModelError
-from tokenmill.ops.backend import Backend, KvPool, Stage
-from tokenmill.parallel.members import Facts, LoadedShare
+from tokenmill.ops.backend import Backend, KvPool, ModelRunner
+from tokenmill.parallel.ranks import Facts, LoadedShard
 from tokenmill.runner.blueprint import Blueprint
 from tokenmill.runner.steps import GREEDY, run_encoder, run_step
 from tokenmill.scheduler import Scheduler, Sequence
@@ -17,7 +17,7 @@ from tokenmill.types.request import EncoderInput
 
 if TYPE_CHECKING:
     from tokenmill.backends.cuda.backend import CudaBackend
-    from tokenmill.backends.cuda.stage import CudaStage
+    from tokenmill.backends.cuda.model_runner import CudaRunner
 
 WARM_UP_BLOCKS = 2
 
@@ -30,11 +30,11 @@ class Allowance:
     gpu_bytes: int | None = None
 
 
-class GpuShare(LoadedShare):
+class GpuShard(LoadedShard):
     """It starts with just enough cache to warm up, and gets its pool once the free memory is known."""
 
     backend: "CudaBackend"
-    stage: "CudaStage"
+    runner: "CudaRunner"
 
     def facts(self) -> Facts:
         return replace(super().facts(), hardware=self.backend.hardware)
@@ -44,36 +44,36 @@ class GpuShare(LoadedShare):
 
     def take_pool(self, name: str, pool: KvPool, users: int) -> None:
         with _explaining_failure(name):
-            self.stage.resize_pool(self.share.pool(pool))
-            self.stage.warm_up(users)
+            self.runner.resize_pool(self.shard.pool(pool))
+            self.runner.warm_up(users)
 
 
-def load_share(blueprint: Blueprint, rank: int, pool: KvPool, allowance: Allowance) -> LoadedShare:
-    share, study_mode = blueprint.shares[rank], blueprint.settings.study_mode
-    if not share.device.is_gpu:
-        backend = _reference_backend() if share.device == REFERENCE else CpuBackend(allowance.threads)
+def load_shard(blueprint: Blueprint, rank: int, pool: KvPool, allowance: Allowance) -> LoadedShard:
+    shard, study_mode = blueprint.shards[rank], blueprint.settings.study_mode
+    if not shard.device.is_gpu:
+        backend = _reference_backend() if shard.device == REFERENCE else CpuBackend(allowance.threads)
         with _explaining_failure(blueprint.name):
-            stage = backend.load(share.graph, share.encodings, share.pool(pool))
-        return LoadedShare(share, backend, stage, traces_every_op=study_mode)
+            runner = backend.load(shard.graph, shard.encodings, shard.pool(pool))
+        return LoadedShard(shard, backend, runner, traces_every_op=study_mode)
 
     from tokenmill.backends.cuda.backend import CudaBackend
 
-    gpu = CudaBackend(share.device.index or 0, allowance.gpu_bytes)
-    small_pool = replace(share.pool(pool), blocks=min(pool.blocks, WARM_UP_BLOCKS), swap_blocks=0)
+    gpu = CudaBackend(shard.device.index or 0, allowance.gpu_bytes)
+    small_pool = replace(shard.pool(pool), blocks=min(pool.blocks, WARM_UP_BLOCKS), swap_blocks=0)
     with _explaining_failure(blueprint.name):
-        gpu_stage = gpu.load(share.graph, share.encodings, small_pool)
-    gpu_stage.trace_every_step = study_mode
-    return GpuShare(share, gpu, gpu_stage, traces_every_op=study_mode)
+        gpu_runner = gpu.load(shard.graph, shard.encodings, small_pool)
+    gpu_runner.trace_every_step = study_mode
+    return GpuShard(shard, gpu, gpu_runner, traces_every_op=study_mode)
 
 
-def warm_up(blueprint: Blueprint, stage: Stage) -> None:
+def warm_up(blueprint: Blueprint, runner: ModelRunner) -> None:
     """One token through every op, so that the first request does not pay for touching the weights."""
     if blueprint.is_encoder_only:
-        run_encoder(stage, [EncoderInput([0], [0])])
+        run_encoder(runner, [EncoderInput([0], [0])])
         return
     scheduler = Scheduler(blocks=WARM_UP_BLOCKS, swap_blocks=0, max_running=1)
     scheduler.add(Sequence([0], [0] if blueprint.is_encoder_decoder else []))
-    run_step(stage, scheduler.schedule(prefill_budget=2), [GREEDY])
+    run_step(runner, scheduler.schedule(prefill_budget=2), [GREEDY])
 
 
 def _reference_backend() -> Backend:

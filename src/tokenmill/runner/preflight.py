@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from tokenmill.config.settings import ModelSettings
 from tokenmill.errors import ModelError, SettingsError, TensorsNeededError
-from tokenmill.runner.blueprint import Blueprint, draw_blueprint
-from tokenmill.runner.drafts import draw_draft
+from tokenmill.runner.blueprint import Blueprint, make_blueprint
+from tokenmill.runner.drafts import draft_blueprint
 from tokenmill.runner.hardware import require_room
 from tokenmill.text import Tokenizer, load_tokenizer
 
@@ -16,21 +16,21 @@ from tokenmill.text import Tokenizer, load_tokenizer
 def preview(settings: ModelSettings, devices: str) -> Blueprint:
     """The blueprint of a model that is to be loaded. `fetch_weights` completes it."""
     try:
-        return draw_blueprint(settings, devices, weights=False)
+        return make_blueprint(settings, devices, weights=False)
     except TensorsNeededError:  # only PyTorch's files have no header that could be read ahead
-        return draw_blueprint(settings, devices)
+        return make_blueprint(settings, devices)
 
 
 def check_models(previews: Sequence[Blueprint]) -> list[Blueprint]:
     """Raises what loading them would, but for a lack of memory or of files. Gives them with their drafts."""
-    drafts = [draw_draft(each, weights=False) for each in previews]
+    drafts = [draft_blueprint(each, weights=False) for each in previews]
     _check_tokenizers(previews, drafts)
     return [*previews, *filter(None, drafts)]
 
 
 def fetch_weights(previews: Sequence[Blueprint]) -> list[Blueprint]:
     """Downloads nothing unless all of the models, with their drafts, can be loaded together."""
-    drafts = [draw_draft(each, weights=False) for each in previews]
+    drafts = [draft_blueprint(each, weights=False) for each in previews]
     everyone = [*previews, *filter(None, drafts)]
     if all(each.checkpoint.has_weights for each in everyone):
         return list(previews)  # loading makes the same checks, and reads the tokenizers and the weights side by side

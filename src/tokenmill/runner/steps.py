@@ -1,4 +1,4 @@
-"""Runs a step on a stage."""
+"""Runs a step on a runner."""
 
 from array import array
 from collections.abc import Sequence
@@ -7,24 +7,24 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.ops.backend import Stage
-from tokenmill.ops.batch import DRAW, Batch, EncoderBatch, Samples
+from tokenmill.ops.backend import ModelRunner
+from tokenmill.ops.batch import SAMPLING_ROW, Batch, EncoderBatch, Samples
 from tokenmill.scheduler import Step
 from tokenmill.types.request import EncoderInput
 
-Draw = tuple[float, float, float, int, float, int]  # the fields of DRAW
-GREEDY: Draw = (0.0, 0.0, 1.0, 0, 0.0, -1)
+SamplingRow = tuple[float, float, float, int, float, int]  # the fields of SAMPLING_ROW
+GREEDY: SamplingRow = (0.0, 0.0, 1.0, 0, 0.0, -1)
 
 
-def scoring(token: int) -> Draw:
+def scoring(token: int) -> SamplingRow:
     return (0.0, 0.0, 1.0, 0, 0.0, token)
 
 
 @dataclass(slots=True)
-class Choices:
+class SamplingMetadata:
     """What a step does with its logits. Its outputs come chunk by chunk: those that score, then those that draw."""
 
-    draws: list[Draw] = field(default_factory=list)  # one for each output
+    rows: list[SamplingRow] = field(default_factory=list)  # one for each output
     adjustments: list[NDArray[np.void]] = field(default_factory=list)
     masks: dict[int, NDArray[np.uint32]] = field(default_factory=dict)  # by output
     num_candidates: int = 0
@@ -32,21 +32,21 @@ class Choices:
     keep_logits: bool = False
 
 
-def run_step(stage: Stage, step: Step, draws: list[Draw]) -> Samples:
-    prepare_cache(stage, step)
-    return stage.run(to_batch(step, Choices(draws)))
+def run_step(runner: ModelRunner, step: Step, rows: list[SamplingRow]) -> Samples:
+    prepare_cache(runner, step)
+    return runner.run(to_batch(step, SamplingMetadata(rows)))
 
 
-def prepare_cache(stage: Stage, step: Step) -> None:
+def prepare_cache(runner: ModelRunner, step: Step) -> None:
     for block, swap_block in step.swap_out:
-        stage.swap_out(block, swap_block)
+        runner.swap_out(block, swap_block)
     for swap_block, block in step.swap_in:
-        stage.swap_in(swap_block, block)
+        runner.swap_in(swap_block, block)
     if step.sources:
-        _encode_sources(stage, step)
+        _encode_sources(runner, step)
 
 
-def to_batch(step: Step, choices: Choices) -> Batch:
+def to_batch(step: Step, sampling: SamplingMetadata) -> Batch:
     token_ids, chunks, block_table, output_rows, sources = (array("i") for _ in range(5))
     for sequence, count in step.chunks:
         first, first_row, draft = sequence.computed, len(token_ids), sequence.draft
@@ -65,21 +65,21 @@ def to_batch(step: Step, choices: Choices) -> Batch:
         np.frombuffer(chunks, np.int32).reshape(-1, 3),
         np.frombuffer(block_table, np.int32),
         np.frombuffer(output_rows, np.int32),
-        np.array(choices.draws, DRAW),
-        choices.num_candidates,
-        choices.keep_logits,
+        np.array(sampling.rows, SAMPLING_ROW),
+        sampling.num_candidates,
+        sampling.keep_logits,
         np.frombuffer(sources, np.int32).reshape(-1, 2),
-        choices.num_top,
+        sampling.num_top,
     )
-    if choices.adjustments:
-        batch.adjustments = np.concatenate(choices.adjustments)
-    if choices.masks:
-        batch.masked_outputs = np.fromiter(choices.masks, np.int32)
-        batch.masks = np.stack([*choices.masks.values()])
+    if sampling.adjustments:
+        batch.adjustments = np.concatenate(sampling.adjustments)
+    if sampling.masks:
+        batch.masked_outputs = np.fromiter(sampling.masks, np.int32)
+        batch.masks = np.stack([*sampling.masks.values()])
     return batch
 
 
-def run_encoder(stage: Stage, inputs: Sequence[EncoderInput]) -> list[NDArray[np.float32]]:
+def run_encoder(runner: ModelRunner, inputs: Sequence[EncoderInput]) -> list[NDArray[np.float32]]:
     """The output rows of each input. A graph without a head gives every row, which such inputs must ask for."""
     token_ids, lengths, token_types, output_rows = (array("i") for _ in range(4))
     for each in inputs:
@@ -87,17 +87,17 @@ def run_encoder(stage: Stage, inputs: Sequence[EncoderInput]) -> list[NDArray[np
         token_ids.extend(each.token_ids)
         token_types.extend(each.token_types or [0] * len(each.token_ids))
         lengths.append(len(each.token_ids))
-    rows = stage.encode(
+    rows = runner.encode(
         EncoderBatch(*(np.frombuffer(each, np.int32) for each in (token_ids, lengths, token_types, output_rows)))
     )
     assert len(rows) == len(output_rows)
     return np.split(rows, np.cumsum([len(each.output_rows) for each in inputs[:-1]], dtype=int))
 
 
-def _encode_sources(stage: Stage, step: Step) -> None:
+def _encode_sources(runner: ModelRunner, step: Step) -> None:
     batch = EncoderBatch(
         np.concatenate([sequence.source for sequence in step.sources]),
         np.array([len(sequence.source) for sequence in step.sources], np.int32),
         block_table=np.concatenate([sequence.blocks[: sequence.source_blocks] for sequence in step.sources]),
     )
-    stage.encode(batch)
+    runner.encode(batch)

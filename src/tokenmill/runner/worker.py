@@ -1,4 +1,4 @@
-"""A worker process: it holds one share of each of its models, and does what its parent asks, in order."""
+"""A worker process: it holds one shard of each of its models, and does what its parent asks, in order."""
 
 import os
 import sys
@@ -15,16 +15,16 @@ from tokenmill.config.devices import Device
 from tokenmill.config.settings import ModelSettings
 from tokenmill.errors import EngineError, SettingsError, TokenmillError
 from tokenmill.ops.backend import KvPool
-from tokenmill.parallel.members import LoadedShare
-from tokenmill.parallel.workers import Request
-from tokenmill.runner.blueprint import draw_blueprint
-from tokenmill.runner.loading import Allowance, load_share
+from tokenmill.parallel.ranks import LoadedShard
+from tokenmill.parallel.workers import Message
+from tokenmill.runner.blueprint import make_blueprint
+from tokenmill.runner.loading import Allowance, load_shard
 
 
 class Worker:
     def __init__(self, meeting_file: str) -> None:
         self._meeting_file = meeting_file
-        self.shares: dict[int, LoadedShare] = {}
+        self.shards: dict[int, LoadedShard] = {}
 
     def join(self, devices: Sequence[Device], rank: int, cpus: set[int], allowance: Allowance) -> None:
         """Threads and memory that come after the pinning stay on its cores, and on their NUMA node."""
@@ -41,20 +41,20 @@ class Worker:
         self._world.connect(groups)
 
     def load(self, key: int, settings: ModelSettings, rank: int, world_ranks: Sequence[int], pool: KvPool) -> None:
-        """A graph refers to open files and cannot be sent, so each worker draws the same blueprint for itself."""
+        """A graph refers to open files and cannot be sent, so each worker makes the same blueprint for itself."""
         from tokenmill.parallel.distributed import DistributedLink
 
-        loaded = load_share(draw_blueprint(settings), rank, pool, self._allowance)
-        loaded.share.port.link = DistributedLink(rank, self._world, world_ranks)
-        self.shares[key] = loaded
+        loaded = load_shard(make_blueprint(settings), rank, pool, self._allowance)
+        loaded.shard.port.link = DistributedLink(rank, self._world, world_ranks)
+        self.shards[key] = loaded
 
     def unload(self, key: int) -> None:
-        self.shares.pop(key, None)
+        self.shards.pop(key, None)
 
-    def answer(self, request: Request) -> tuple[TokenmillError | None, Any]:
-        key, method, arguments = request
+    def answer(self, message: Message) -> tuple[TokenmillError | None, Any]:
+        key, call = message
         try:
-            return None, getattr(self if key is None else self.shares[key], method)(*arguments)
+            return None, call(self if key is None else self.shards[key])
         except TokenmillError as error:
             return error, None
         except Exception as error:
@@ -63,11 +63,11 @@ class Worker:
             return failure, None
 
 
-def _read_until_orphaned(parent: Connection, requests: "SimpleQueue[Request]", meeting_file: str) -> NoReturn:
+def _read_until_orphaned(parent: Connection, messages: "SimpleQueue[Message]", meeting_file: str) -> NoReturn:
     """On a thread of its own, it notices the parent's end even while the worker waits for a peer."""
     try:
         while True:
-            requests.put(parent.recv())
+            messages.put(parent.recv())
     finally:
         with suppress(OSError):
             Path(meeting_file).unlink()
@@ -76,11 +76,11 @@ def _read_until_orphaned(parent: Connection, requests: "SimpleQueue[Request]", m
 
 def main() -> None:
     parent, meeting_file = Connection(int(sys.argv[1])), sys.argv[2]
-    requests: SimpleQueue[Request] = SimpleQueue()
-    threading.Thread(target=_read_until_orphaned, args=(parent, requests, meeting_file), daemon=True).start()
+    messages: SimpleQueue[Message] = SimpleQueue()
+    threading.Thread(target=_read_until_orphaned, args=(parent, messages, meeting_file), daemon=True).start()
     worker = Worker(meeting_file)
     while True:
-        reply = worker.answer(requests.get())
+        reply = worker.answer(messages.get())
         with suppress(OSError):  # the reader is about to end the process
             parent.send(reply)
 

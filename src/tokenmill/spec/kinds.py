@@ -7,11 +7,11 @@ from dataclasses import fields
 from types import UnionType
 from typing import Any, Literal, get_args, get_origin
 
-from tokenmill.spec.schema import Blocks, Count, Layers
+from tokenmill.spec.schema import Count, Layers, ModelConfig
 
 MAX_SIZE = 2**24  # of any width or count; products of two then fit the kernels' integers
 
-FIELDS = {field.name: field for field in fields(Blocks)}
+FIELDS = {field.name: field for field in fields(ModelConfig)}
 
 
 def expectation(block: str, value: Any) -> str | None:

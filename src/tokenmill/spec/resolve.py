@@ -7,7 +7,7 @@ from typing import Any
 from tokenmill.errors import ModelError, TensorsNeededError
 from tokenmill.spec.files import Rules, known_architectures, read_rules, read_spec_text
 from tokenmill.spec.kinds import MAX_SIZE
-from tokenmill.spec.schema import Blocks, ModelSpec, TensorNames
+from tokenmill.spec.schema import ModelConfig, ModelSpec, TensorNames
 from tokenmill.spec.values import BlockValues
 from tokenmill.types.tensor import StoredTensor
 
@@ -31,7 +31,7 @@ def resolve_spec(
         for key, value in rules.only.items()
         if (setting := values.setting(key)) not in (None, value)
     ]
-    if problems := problems or _contradictions(Blocks(**found)):
+    if problems := problems or _contradictions(ModelConfig(**found)):
         remedy = (
             f"Check the model's config and the [blocks] and [{convention}.blocks] that {file} gives."
             if file == spec_file
@@ -42,7 +42,7 @@ def resolve_spec(
         raise kind(f"This {architecture} model cannot be run as configured: {'; '.join(problems)}. {remedy}")
     roles = {role: (names,) if isinstance(names, str) else tuple(names) for role, names in rules.roles.items()}
     lists = {key: tuple(value) for key, value in rules.name_lists.items()}
-    return ModelSpec(file.stem, Blocks(**found), TensorNames(roles=roles, **lists))
+    return ModelSpec(file.stem, ModelConfig(**found), TensorNames(roles=roles, **lists))
 
 
 def _find_rules(
@@ -81,36 +81,34 @@ def _find_rules(
     return family, read_rules(family, convention)
 
 
-def _contradictions(blocks: Blocks) -> list[str]:
-    heads, head_dim, rotary = blocks.heads, blocks.head_dim, blocks.positions == "rotary"
-    factor_counts = {len(blocks.rope_short_factors), len(blocks.rope_long_factors)}
+def _contradictions(model: ModelConfig) -> list[str]:
+    heads, head_dim, rotary = model.heads, model.head_dim, model.positions == "rotary"
+    factor_counts = {len(model.rope_short_factors), len(model.rope_long_factors)}
     checks = {
-        f"{heads} heads cannot share {blocks.kv_heads} KV heads evenly": heads % blocks.kv_heads,
+        f"{heads} heads cannot share {model.kv_heads} KV heads evenly": heads % model.kv_heads,
         f"{heads} heads of size {head_dim} are not usable": heads * head_dim > MAX_SIZE,
-        f"{blocks.rope_dim} rotary dimensions do not suit heads of {head_dim}": rotary
-        and (blocks.rope_dim % 2 or blocks.rope_dim > head_dim),
-        f"longrope needs {blocks.rope_dim // 2} short and as many long factors": blocks.rope_rule == "longrope"
-        and not blocks.rope_stored_factors
-        and factor_counts != {blocks.rope_dim // 2},
-        f"{blocks.rope_rule} needs a base and an original context above 1": blocks.rope_rule in ("yarn", "longrope")
-        and min(blocks.rope_theta, blocks.rope_original_context) <= 1,
-        f"{blocks.experts_per_token} of {blocks.experts} experts cannot be chosen": blocks.experts
-        and not 0 < blocks.experts_per_token <= blocks.experts,
-        f"its layers have more than {MAX_EXPERTS} experts": blocks.experts * blocks.layers > MAX_EXPERTS,
-        "experts must be gated, with no bias, output scale or fused gate": blocks.experts
-        and (
-            not blocks.gated or blocks.feed_forward_bias or blocks.fused_gate or blocks.feed_forward_output_scale != 1
-        ),
-        "parallel branches need their norms before them, and no encoder": blocks.branches != "serial"
-        and (blocks.norm_placement != "before" or blocks.network == "encoder_decoder"),
-        "an output scale cannot precede a norm around a branch": blocks.norm_placement == "around"
-        and {blocks.attention_output_scale, blocks.feed_forward_output_scale} != {1},
-        "only an encoder has a choice of head": blocks.head != "none" and blocks.network != "encoder",
-        f"the start token {blocks.start_token} is not in the vocabulary": blocks.start_token >= blocks.vocab_size,
-        f"sinusoidal positions do not suit a width of {blocks.width}": blocks.positions.startswith("sinusoidal")
-        and (blocks.width % 2 or blocks.width < 4),
-        f"{blocks.relative_buckets} buckets cannot cover a distance of {blocks.relative_max_distance}": not (
-            2 <= blocks.relative_buckets // 2 < blocks.relative_max_distance <= MAX_RELATIVE_DISTANCE
+        f"{model.rope_dim} rotary dimensions do not suit heads of {head_dim}": rotary
+        and (model.rope_dim % 2 or model.rope_dim > head_dim),
+        f"longrope needs {model.rope_dim // 2} short and as many long factors": model.rope_rule == "longrope"
+        and not model.rope_stored_factors
+        and factor_counts != {model.rope_dim // 2},
+        f"{model.rope_rule} needs a base and an original context above 1": model.rope_rule in ("yarn", "longrope")
+        and min(model.rope_theta, model.rope_original_context) <= 1,
+        f"{model.experts_per_token} of {model.experts} experts cannot be chosen": model.experts
+        and not 0 < model.experts_per_token <= model.experts,
+        f"its layers have more than {MAX_EXPERTS} experts": model.experts * model.layers > MAX_EXPERTS,
+        "experts must be gated, with no bias, output scale or fused gate": model.experts
+        and (not model.gated or model.feed_forward_bias or model.fused_gate or model.feed_forward_output_scale != 1),
+        "parallel branches need their norms before them, and no encoder": model.branches != "serial"
+        and (model.norm_placement != "before" or model.network == "encoder_decoder"),
+        "an output scale cannot precede a norm around a branch": model.norm_placement == "around"
+        and {model.attention_output_scale, model.feed_forward_output_scale} != {1},
+        "only an encoder has a choice of head": model.head != "none" and model.network != "encoder",
+        f"the start token {model.start_token} is not in the vocabulary": model.start_token >= model.vocab_size,
+        f"sinusoidal positions do not suit a width of {model.width}": model.positions.startswith("sinusoidal")
+        and (model.width % 2 or model.width < 4),
+        f"{model.relative_buckets} buckets cannot cover a distance of {model.relative_max_distance}": not (
+            2 <= model.relative_buckets // 2 < model.relative_max_distance <= MAX_RELATIVE_DISTANCE
         ),
     }
     return [problem for problem, found in checks.items() if found]

@@ -29,7 +29,7 @@ DERIVED = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Blocks:
+class ModelConfig:
     """The `[blocks]` of a spec file. docs/reference/spec-files.md describes each."""
 
     network: Network = "decoder"
@@ -140,19 +140,19 @@ class TensorNames:
 @dataclass(frozen=True)
 class ModelSpec:
     family: str
-    blocks: Blocks
+    config: ModelConfig
     tensors: TensorNames
 
     @property
     def kv_heads(self) -> int:
-        return self.blocks.kv_heads
+        return self.config.kv_heads
 
     @property
     def head_dim(self) -> int:
-        return self.blocks.head_dim
+        return self.config.head_dim
 
     @property
     def inner_width(self) -> int:
         """Of the widest activation that one token has inside a feed-forward branch."""
-        blocks = self.blocks
-        return max(blocks.inner_width, blocks.encoder_inner_width, blocks.experts_per_token * blocks.expert_width)
+        config = self.config
+        return max(config.inner_width, config.encoder_inner_width, config.experts_per_token * config.expert_width)

@@ -7,7 +7,7 @@ import pytest
 
 from support.graphs import REFERENCE, batch_of, cuda, feed, load, new_graph, rotary_of, weight
 from tokenmill.backends.cuda.memory import kv_payload_bytes, matrix_bytes
-from tokenmill.ops.backend import KvPool, OverlappingStage
+from tokenmill.ops.backend import KvPool, OverlappingRunner
 from tokenmill.ops.graph import Projection, Scoring
 from tokenmill.ops.weights import Encoding
 
@@ -42,8 +42,12 @@ def held_as(graph, dtype):
 def step(*chunks):
     """Greedy, with an output for each chunk's last token."""
     batch = batch_of(chunks)
-    batch.draws["given_token"] = -1
-    return replace(batch, output_rows=batch.chunks[:, 1].cumsum(dtype=np.int32) - 1, draws=batch.draws[: len(chunks)])
+    batch.sampling_rows["given_token"] = -1
+    return replace(
+        batch,
+        output_rows=batch.chunks[:, 1].cumsum(dtype=np.int32) - 1,
+        sampling_rows=batch.sampling_rows[: len(chunks)],
+    )
 
 
 def assert_near(found, expected, tolerance=1e-5):
@@ -64,7 +68,7 @@ def test_sixteen_bits_cost_only_their_rounding(dtype, kv_cache, tolerance):
 
 def test_a_replay_serves_other_sequences_and_its_padding_touches_no_cache(monkeypatch):
     monkeypatch.setattr("tokenmill.backends.cuda.device.Interpreter.compiles", True)
-    monkeypatch.setattr("tokenmill.backends.cuda.stage.BUCKETS", (4,))
+    monkeypatch.setattr("tokenmill.backends.cuda.model_runner.BUCKETS", (4,))
     graph = decoder()
     ours, reference = load(cuda(), graph), load(REFERENCE, graph)
     ours.warm_up(3)
@@ -85,7 +89,7 @@ def test_a_replay_serves_other_sequences_and_its_padding_touches_no_cache(monkey
 def test_steps_in_flight_pass_their_tokens_on():
     graph = decoder(layers=0)
     ours, reference = load(cuda(), graph), load(REFERENCE, graph)
-    assert isinstance(ours, OverlappingStage)
+    assert isinstance(ours, OverlappingRunner)
     first = step(([1], 0, [0]), ([2], 0, [1]))
     waits = [ours.launch(first), *(ours.launch(step(([~1], 1, [1]), ([~0], 1, [0]))) for _ in range(3))]
     expected = reference.run(first)
@@ -105,15 +109,15 @@ def test_blocks_on_the_device_and_the_host_survive_a_swap(kv_cache):
     for layer in range(2):
         x = graph.attention(x, x, x, Scoring(0.05), layer=layer)
     graph.select_outputs(x)
-    stage = load(cuda(), graph, kv_cache=kv_cache, blocks=1)
-    stage.resize_pool(KvPool(kv_cache, 4, swap_blocks=2, host_layers=1))
+    runner = load(cuda(), graph, kv_cache=kv_cache, blocks=1)
+    runner.resize_pool(KvPool(kv_cache, 4, swap_blocks=2, host_layers=1))
     block = kv_payload_bytes(graph.kv_shape, kv_cache)
-    assert (stage.pool_bytes, stage.host_pool_bytes, stage.swap_bytes) == (2 * block, 2 * block, 2 * block)
-    whole = stage.run(step(([1, 2, 3, 4], 0, [2])))
-    stage.swap_out(2, 1)
-    stage.run(step(([5, 6, 7, 8], 0, [2])))
-    stage.swap_in(1, 3)
-    assert_near(stage.run(step(([4], 3, [3]))), whole)
+    assert (runner.pool_bytes, runner.host_pool_bytes, runner.swap_bytes) == (2 * block, 2 * block, 2 * block)
+    whole = runner.run(step(([1, 2, 3, 4], 0, [2])))
+    runner.swap_out(2, 1)
+    runner.run(step(([5, 6, 7, 8], 0, [2])))
+    runner.swap_in(1, 3)
+    assert_near(runner.run(step(([4], 3, [3]))), whole)
 
 
 def test_an_exchange_gets_the_steps_own_rows_once():
@@ -124,10 +128,10 @@ def test_an_exchange_gets_the_steps_own_rows_once():
         outputs[0][:] = 2 * inputs[0]
 
     rows = np.random.default_rng(0).standard_normal((5, 7), np.float32)
-    graph.select_outputs(*graph.exchange(double, feed(graph, rows), widths=[7]))
-    stage = load(cuda(), graph)
-    stage.warm_up(4)
-    np.testing.assert_array_equal(stage.run(step(([4, 0, 2], 0, [0]))).logits, 2 * rows[[2]])
+    graph.select_outputs(*graph.collective(double, feed(graph, rows), widths=[7]))
+    runner = load(cuda(), graph)
+    runner.warm_up(4)
+    np.testing.assert_array_equal(runner.run(step(([4, 0, 2], 0, [0]))).logits, 2 * rows[[2]])
     assert seen == [(3, 7)]
 
 

@@ -11,7 +11,7 @@ from support.server import events, running_server, wait_for
 WATCHED_SERVER = """
 import itertools, os, pathlib, runpy, time
 from tokenmill.backends.cpu.backend import CpuBackend
-from tokenmill.backends.cpu.stage import CpuStage
+from tokenmill.backends.cpu.model_runner import CpuStage
 
 loads = itertools.count()
 

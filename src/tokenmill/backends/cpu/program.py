@@ -75,8 +75,8 @@ class Program:
                 return _native.StoreKeys(inputs[0], inputs[1], self._cache, op.layer, None)
             case ops.SelectOutputs():
                 return _native.SelectOutputs(inputs[0], outputs[0])
-            case ops.Exchange():
-                return _native.Exchange(inputs, op.handler, op.selected, outputs)
+            case ops.Collective():
+                return _native.Collective(inputs, op.handler, op.selected, outputs)
 
     def _translate_experts(self, op: ops.Experts, inputs: Buffers, output: _native.Buffer) -> _native.Op:
         widths = op.experts[0].up.shape

@@ -11,7 +11,7 @@ from tokenmill.ops.graph import Graph
 from tokenmill.ops.weights import Encoding, Weight
 
 if TYPE_CHECKING:
-    from tokenmill.backends.cuda.stage import CudaStage
+    from tokenmill.backends.cuda.model_runner import CudaRunner
 
 
 class CudaBackend:
@@ -26,16 +26,16 @@ class CudaBackend:
         gpu = gpus[index]
         self._device = Interpreter(memory_limit_bytes) if gpu.is_interpreted else Card(index, memory_limit_bytes)
         self.hardware, self.uuid, self.instruction_set = gpu.name, gpu.uuid, self._device.instruction_set
-        self._stages: WeakSet[CudaStage] = WeakSet()
+        self._runners: WeakSet[CudaRunner] = WeakSet()
 
     def free_bytes(self) -> int:
         """What KV pools and the buffers of a step may still take."""
-        return self._device.free_bytes(sum(stage.weight_bytes + stage.pool_bytes for stage in self._stages))
+        return self._device.free_bytes(sum(runner.weight_bytes + runner.pool_bytes for runner in self._runners))
 
-    def load(self, graph: Graph, encodings: Mapping[Weight, Encoding], pool: KvPool) -> "CudaStage":
+    def load(self, graph: Graph, encodings: Mapping[Weight, Encoding], pool: KvPool) -> "CudaRunner":
         """Raises MemoryError if it does not fit."""
-        from tokenmill.backends.cuda.stage import CudaStage
+        from tokenmill.backends.cuda.model_runner import CudaRunner
 
-        stage = CudaStage(graph, encodings, pool, self._device)
-        self._stages.add(stage)
-        return stage
+        runner = CudaRunner(graph, encodings, pool, self._device)
+        self._runners.add(runner)
+        return runner

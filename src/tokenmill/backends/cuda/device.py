@@ -32,7 +32,7 @@ class Mark(Protocol):
 
 
 class Queue(Protocol):
-    """Does one stage's work in order, while the host goes on. Each has its own, as any may be capturing."""
+    """Does one runner's work in order, while the host goes on. Each has its own, as any may be capturing."""
 
     def active(self) -> AbstractContextManager[object]:
         """All work is given within this."""

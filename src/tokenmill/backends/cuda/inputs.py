@@ -36,7 +36,7 @@ class Sections(NamedTuple, Generic[_Array]):
     short_tiles: _Array
     tall_tiles: _Array
     table: _Array
-    draws: _Array
+    sampling_rows: _Array
     adjustments: _Array
     masked_outputs: _Array
     masks: _Array
@@ -125,7 +125,7 @@ def _padded(values: NDArray[Any], length: int, filler: int = 0) -> Indices:
 def _sampling(batch: Batch | EncoderBatch) -> list[Indices]:
     if isinstance(batch, EncoderBatch):
         return [_NOTHING] * 4
-    arrays = batch.draws, batch.adjustments, batch.masked_outputs, batch.masks
+    arrays = batch.sampling_rows, batch.adjustments, batch.masked_outputs, batch.masks
     return [np.ascontiguousarray(each).ravel().view(np.int32) for each in arrays]
 
 

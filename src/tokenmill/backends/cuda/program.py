@@ -96,8 +96,8 @@ class Program:
                 return partial(attention.store_source, op, shape.head_dim)
             case ops.SelectOutputs():
                 return partial(rows.select_outputs, op)
-            case ops.Exchange():
-                return partial(rows.exchange, op)
+            case ops.Collective():
+                return partial(rows.collective, op)
 
     def _feeds_attention(self, op: ops.Linear) -> bool:
         """Whether its outputs are exactly the inputs of one op that can add up their parts."""
@@ -114,14 +114,14 @@ def _selected_values(graph: ops.Graph) -> set[ops.Value]:
         follows = not selected.isdisjoint(op.inputs)
         if follows and isinstance(op, ops.Embed | ops.Attention | ops.StoreSource):
             raise ValueError(f"{ops.op_name(op)} needs a row for every token")
-        if op.selected if isinstance(op, ops.Exchange) else follows or isinstance(op, ops.SelectOutputs):
+        if op.selected if isinstance(op, ops.Collective) else follows or isinstance(op, ops.SelectOutputs):
             selected.update(op.outputs)
     return selected
 
 
 def _needs_the_host(op: ops.Op) -> bool:
     """To call a handler, or to size an encoder's passing cache."""
-    return isinstance(op, ops.Exchange) or (isinstance(op, ops.Attention) and not (op.causal or op.cross))
+    return isinstance(op, ops.Collective) or (isinstance(op, ops.Attention) and not (op.causal or op.cross))
 
 
 def _demands(graph: ops.Graph, tall: int) -> Demands:

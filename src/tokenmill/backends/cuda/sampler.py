@@ -14,16 +14,16 @@ from tokenmill.ops.batch import Batch, Samples, mask_words
 _LARGEST = torch.finfo(torch.float32).max
 
 
-def check_draws(batch: Batch, vocab_size: int) -> None:
+def check_sampling_rows(batch: Batch, vocab_size: int) -> None:
     outputs, changes = len(batch.output_rows), batch.adjustments
     limits = [
-        (batch.draws["given_token"].clip(0), vocab_size),
+        (batch.sampling_rows["given_token"].clip(0), vocab_size),
         (changes["token"], vocab_size),
         (changes["output"], outputs),
         (batch.masked_outputs, outputs),
     ]
     if (
-        len(batch.draws) != outputs
+        len(batch.sampling_rows) != outputs
         or batch.masks.size != len(batch.masked_outputs) * mask_words(vocab_size)
         or any(len(values) and not 0 <= values.min() <= values.max() < end for values, end in limits)
     ):
@@ -39,7 +39,7 @@ def sample(logits: Tensor, batch: Batch, inputs: Sections[Tensor]) -> Tensor:
         for index, (start, size) in enumerate(zip(starts, sizes, strict=False))
     ]
     adjusted, log_totals = _adjusted(logits, inputs), fields[2]
-    draw(logits, adjusted, inputs.draws, *fields[:3])
+    draw(logits, adjusted, inputs.sampling_rows, *fields[:3])
     if batch.num_candidates:
         find_best(logits, adjusted, log_totals, *fields[3:6])
     if batch.num_top:

@@ -86,8 +86,8 @@ def adjust(logits: Floats, batch: Batch) -> Floats:
     return adjusted
 
 
-def draw_token(logits: Floats, draw: np.void) -> int:
-    """As `tokenmill.ops.batch.DRAW` describes."""
+def sample_token(logits: Floats, draw: np.void) -> int:
+    """As `tokenmill.ops.batch.SAMPLING_ROW` describes."""
     if draw["given_token"] >= 0:
         return int(draw["given_token"])
     if logits.max() == -np.inf:

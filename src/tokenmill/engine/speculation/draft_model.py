@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from tokenmill.engine.generation import Generation
 from tokenmill.engine.speculation.costs import StepCosts
 from tokenmill.engine.speculation.odds import Odds
-from tokenmill.ops.backend import Stage
+from tokenmill.ops.backend import ModelRunner
 from tokenmill.runner.steps import run_step
 from tokenmill.scheduler import Sequence, Step
 from tokenmill.scheduler.block_pool import BlockPool
@@ -44,8 +44,8 @@ class _Shadow:
 
 
 class DraftModel:
-    def __init__(self, stage: Stage, blocks: int, max_context: int, vocab_size: int) -> None:
-        self.stage = stage
+    def __init__(self, runner: ModelRunner, blocks: int, max_context: int, vocab_size: int) -> None:
+        self.runner = runner
         self._pool, self._max_context, self._vocab_size = BlockPool(blocks), max_context, vocab_size
         self._shadows: dict[Generation, _Shadow] = {}
 
@@ -86,7 +86,9 @@ class DraftModel:
         """One step of the small model. Gives those whose draft has grown."""
         drawing = [shadows[sequence] for sequence, count in step.chunks if count == sequence.pending]
         # With the random number that the large model will use, the two agree wherever their distributions are close.
-        samples = run_step(self.stage, step, [each.generation.draw_at(len(each.sequence.tokens)) for each in drawing])
+        samples = run_step(
+            self.runner, step, [each.generation.sampling_row_at(len(each.sequence.tokens)) for each in drawing]
+        )
         for sequence, count in step.chunks:
             sequence.computed += count
         grown = []

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from tokenmill.backends.cuda.kernels.common import ceil_div, loop, power_of_two
 from tokenmill.backends.cuda.kernels.tuning import TUNING
-from tokenmill.ops.batch import DRAW, NO_TOKEN
+from tokenmill.ops.batch import NO_TOKEN, SAMPLING_ROW
 
-_DRAW_WORDS = tl.constexpr(DRAW.itemsize // 4)
+_DRAW_WORDS = tl.constexpr(SAMPLING_ROW.itemsize // 4)
 _NO_TOKEN = tl.constexpr(NO_TOKEN)
 _INFINITY = tl.constexpr(float("inf"))
 
@@ -144,7 +144,7 @@ def _walk(values, count, highest, inverse, uniform, tile: tl.constexpr):
 
 
 @triton.jit
-def _draw_token(row, count, peaks, highest, draw, values, ids, tile: tl.constexpr, short: tl.constexpr):
+def _sample_token(row, count, peaks, highest, draw, values, ids, tile: tl.constexpr, short: tl.constexpr):
     uniform, top_k = tl.load(draw.to(tl.pointer_type(tl.float64))), tl.load(draw + 4)
     inverse = 1 / tl.maximum(tl.load(draw + 2).to(tl.float32, bitcast=True), 1e-30)
     top_p = tl.load(draw + 3).to(tl.float32, bitcast=True)
@@ -190,7 +190,9 @@ def _draw(
         token = _mass(row, count, highest, 1.0, tile)[1]
     given = tl.load(draw + 6)
     if finite & (given < 0) & (highest > -_INFINITY) & (tl.load(draw + 2).to(tl.float32, bitcast=True) > 0):
-        token = _draw_token(row, count, peaks, highest, draw, values + output * room, ids + output * room, tile, short)
+        token = _sample_token(
+            row, count, peaks, highest, draw, values + output * room, ids + output * room, tile, short
+        )
     token = tl.where(finite, tl.where(given >= 0, given, tl.where(highest > -_INFINITY, token, _NO_TOKEN)), 0)
     tl.store(tokens + output, token)
     tl.store(token_logits + output, tl.load(own + tl.where(token < 0, count - 1, token)))

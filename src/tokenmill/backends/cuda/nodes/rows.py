@@ -65,7 +65,7 @@ def select_outputs(op: ops.SelectOutputs, frame: Frame) -> None:
     frame.values[op.outputs[0]] = frame.values[op.inputs[0]].index_select(1, frame.inputs.output_rows)
 
 
-def exchange(op: ops.Exchange, frame: Frame) -> None:
+def collective(op: ops.Collective, frame: Frame) -> None:
     rows = len(frame.inputs.output_rows if op.selected else frame.inputs.token)
     outputs = [frame.allocate(value, rows) for value in op.outputs]
     op.handler([frame.rows(value).contiguous() for value in op.inputs], outputs)

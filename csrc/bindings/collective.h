@@ -9,11 +9,11 @@
 
 namespace tokenmill {
 
-class Exchange : public Op {
+class Collective : public Op {
  public:
-  Exchange(std::vector<Buffer*> inputs, nb::callable handler, bool selected, std::vector<Buffer*> outputs)
+  Collective(std::vector<Buffer*> inputs, nb::callable handler, bool selected, std::vector<Buffer*> outputs)
       : inputs_(std::move(inputs)), outputs_(std::move(outputs)), handler_(std::move(handler)), selected_(selected) {
-    require(!inputs_.empty() || !outputs_.empty(), "an exchange needs an input or an output");
+    require(!inputs_.empty() || !outputs_.empty(), "a collective needs an input or an output");
   }
 
   const Buffer& run(Step& step) override {

@@ -1,4 +1,4 @@
-"""Graphs divided among threads, which run the same shares as worker processes do."""
+"""Graphs divided among threads, which run the same shards as worker processes do."""
 
 import json
 import threading
@@ -16,14 +16,14 @@ from tokenmill.checkpoint import open_checkpoint
 from tokenmill.config.devices import parse_devices
 from tokenmill.config.settings import ModelSettings
 from tokenmill.errors import SettingsError
-from tokenmill.ops.backend import OverlappingStage
-from tokenmill.ops.graph import Exchange
+from tokenmill.ops.backend import OverlappingRunner
+from tokenmill.ops.graph import Collective
 from tokenmill.parallel.links import Mailboxes, ThreadLink
-from tokenmill.parallel.members import LoadedShare, ThreadMember
-from tokenmill.parallel.shares import divide
+from tokenmill.parallel.model_runner import PartitionedRunner
+from tokenmill.parallel.ranks import LoadedShard, ThreadRank
+from tokenmill.parallel.shards import divide
 from tokenmill.parallel.spans import split, split_heads
-from tokenmill.parallel.stage import PartitionedStage
-from tokenmill.runner.blueprint import draw_blueprint
+from tokenmill.runner.blueprint import make_blueprint
 
 BY_LAYER, BY_TENSOR, BOTH = "cpu:0;cpu:1", "cpu:0&cpu:1", "cpu:0&cpu:1;cpu:2&cpu:3"
 THREE_WAYS = "cpu:0&cpu:1&cpu:2"
@@ -37,15 +37,15 @@ class Partitioning:
         self._settings = ModelSettings(source="", kv_cache="F32", host_kv_cache="F32", **settings)
 
     def load(self, graph, encodings, pool):
-        shares = divide(graph, self._groups, self._settings, encodings, {})
-        mailboxes, members = Mailboxes(len(shares)), []
-        for rank, share in enumerate(shares):
-            share.port.link = ThreadLink(rank, mailboxes)
-            stage = self._backend.load(share.graph, share.encodings, share.pool(pool))
-            loaded = LoadedShare(share, self._backend, stage, traces_every_op=False)
-            members.append(ThreadMember(loaded, mailboxes.abandon))
-            self._cleanup.callback(members[-1].close)
-        return PartitionedStage(shares, members, threading.Lock())
+        shards = divide(graph, self._groups, self._settings, encodings, {})
+        mailboxes, ranks = Mailboxes(len(shards)), []
+        for rank, shard in enumerate(shards):
+            shard.port.link = ThreadLink(rank, mailboxes)
+            runner = self._backend.load(shard.graph, shard.encodings, shard.pool(pool))
+            loaded = LoadedShard(shard, self._backend, runner, traces_every_op=False)
+            ranks.append(ThreadRank(loaded, mailboxes.abandon))
+            self._cleanup.callback(ranks[-1].close)
+        return PartitionedRunner(shards, ranks, threading.Lock())
 
 
 @pytest.fixture
@@ -66,7 +66,7 @@ def test_every_family_by_layer_and_by_tensor(family_model, partitioning, name):
 
 
 @pytest.mark.parametrize("name", ["llama", "falcon-7b", "bloom", "mixtral", "deepseek-moe", "qwen3", "t5", "bert"])
-def test_uneven_groups_and_more_members_than_kv_heads(family_model, partitioning, name):
+def test_uneven_groups_and_more_ranks_than_kv_heads(family_model, partitioning, name):
     assert_matches_transformers(family_model(name), partitioning(THREE_WAYS))
 
 
@@ -80,7 +80,7 @@ def test_cpu_layers_in_front(family_model, partitioning, devices, name, layers):
     assert_matches_transformers(family_model(name), backend)
 
 
-def test_the_reference_runs_shares_too(family_model, partitioning):
+def test_the_reference_runs_shards_too(family_model, partitioning):
     assert_matches_transformers(family_model("flan-t5"), partitioning(BOTH, backend=graphs.REFERENCE))
 
 
@@ -102,7 +102,7 @@ def test_quantised_weights_are_rounded_as_on_one_device(small_llama, tmp_path, p
         settings = ModelSettings(source=str(source))
     else:
         settings = ModelSettings(source=str(small_llama), weights=kind)
-    blueprint = draw_blueprint(settings)
+    blueprint = make_blueprint(settings)
 
     def logits(backend):
         return graphs.outputs(graphs.load(backend, blueprint.graph, blueprint.precision.encodings), families.TOKENS)
@@ -115,19 +115,19 @@ def test_quantised_weights_are_rounded_as_on_one_device(small_llama, tmp_path, p
 
 def test_parallel_branches_need_one_sum_per_layer(family_model):
     def exchanges(name):
-        shares = draw_blueprint(ModelSettings(source=str(family_model(name)[0])), BY_TENSOR).shares
-        return sum(isinstance(op, Exchange) and op.handler == shares[0].port.add_up for op in shares[0].graph.ops)
+        shards = make_blueprint(ModelSettings(source=str(family_model(name)[0])), BY_TENSOR).shards
+        return sum(isinstance(op, Collective) and op.handler == shards[0].port.add_up for op in shards[0].graph.ops)
 
     assert (exchanges("gpt-neox"), exchanges("gpt-neox-serial")) == (2, 4)
 
 
 def test_the_engine_may_keep_a_step_in_each_group(small_llama, partitioning):
-    stage = graphs.load(partitioning(BOTH), draw_blueprint(ModelSettings(source=str(small_llama))).graph)
-    assert isinstance(stage, OverlappingStage)
-    assert stage.steps_in_flight == 2
+    runner = graphs.load(partitioning(BOTH), make_blueprint(ModelSettings(source=str(small_llama))).graph)
+    assert isinstance(runner, OverlappingRunner)
+    assert runner.steps_in_flight == 2
     batches = [graphs.batch_of([([token], 0, [token])]) for token in (5, 6)]
-    waits = [stage.launch(batch) for batch in batches]
-    np.testing.assert_array_equal([wait().logits for wait in waits], [stage.run(batch).logits for batch in batches])
+    waits = [runner.launch(batch) for batch in batches]
+    np.testing.assert_array_equal([wait().logits for wait in waits], [runner.run(batch).logits for batch in batches])
 
 
 @pytest.mark.parametrize(("vocab_size", "layers"), [(32, [4, 4]), (3072, [6, 2]), (10**5, [7, 1])])
@@ -135,16 +135,16 @@ def test_the_output_head_counts_as_work_of_the_last_group(small_llama, tmp_path,
     """A layer has 70,656 weights, and the head 96 for each token."""
     config = json.loads((small_llama / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"vocab_size": vocab_size, "num_hidden_layers": 8}))
-    shares = draw_blueprint(ModelSettings(source=str(tmp_path)), BY_LAYER, weights=False).shares
-    assert [share.graph.kv_shape.layers for share in shares] == layers
+    shards = make_blueprint(ModelSettings(source=str(tmp_path)), BY_LAYER, weights=False).shards
+    assert [shard.graph.kv_shape.layers for shard in shards] == layers
 
 
-def test_a_failed_share_does_not_leave_the_next_one_waiting(small_llama, partitioning):
-    blueprint = draw_blueprint(ModelSettings(source=str(small_llama)))
-    stage = graphs.load(partitioning(BY_LAYER), blueprint.graph)
+def test_a_failed_shard_does_not_leave_the_next_one_waiting(small_llama, partitioning):
+    blueprint = make_blueprint(ModelSettings(source=str(small_llama)))
+    runner = graphs.load(partitioning(BY_LAYER), blueprint.graph)
     for token_ids in ([10**6], [1]):
         with pytest.raises(ValueError, match=r"table|range"):
-            graphs.outputs(stage, token_ids)
+            graphs.outputs(runner, token_ids)
 
 
 @pytest.mark.parametrize(
@@ -157,26 +157,26 @@ def test_a_failed_share_does_not_leave_the_next_one_waiting(small_llama, partiti
     ],
 )
 def test_a_partition_that_cannot_work_says_why(family_model, name, devices, settings, reason):
-    blueprint = draw_blueprint(ModelSettings(source=str(family_model(name)[0]), name="m", **settings), devices)
+    blueprint = make_blueprint(ModelSettings(source=str(family_model(name)[0]), name="m", **settings), devices)
     with pytest.raises(SettingsError, match=f"^m cannot run on {devices}: {reason}"):
-        blueprint.shares  # noqa: B018
+        blueprint.shards  # noqa: B018
 
 
 @given(st.integers(1, 5000), st.integers(1, 9), st.sampled_from([1, 32, 256]))
-def test_spans_cover_everything_once_and_are_even(extra, members, block):
-    length = members + extra
-    spans = split(length, members, block)
+def test_spans_cover_everything_once_and_are_even(extra, ranks, block):
+    length = ranks + extra
+    spans = split(length, ranks, block)
     assert [index for span in spans for index in span] == [*range(length)]
-    assert len(spans) == members
+    assert len(spans) == ranks
     assert all(spans)
-    assert max(map(len, spans)) < length / members + 2 * block
-    assert length <= block * (members - 1) or all(span.start % block == 0 for span in spans)
+    assert max(map(len, spans)) < length / ranks + 2 * block
+    assert length <= block * (ranks - 1) or all(span.start % block == 0 for span in spans)
 
 
 @given(st.integers(1, 12), st.integers(1, 8), st.data())
 def test_every_query_head_goes_where_its_kv_head_is(kv_heads, sharing, data):
-    members = data.draw(st.integers(1, kv_heads * sharing))
-    parts = split_heads(kv_heads * sharing, kv_heads, members)
-    assert len(parts) == members
+    ranks = data.draw(st.integers(1, kv_heads * sharing))
+    parts = split_heads(kv_heads * sharing, kv_heads, ranks)
+    assert len(parts) == ranks
     assert [head for part in parts for head in part.queries] == [*range(kv_heads * sharing)]
     assert all({head // sharing for head in part.queries} == {*part.keys} != set() for part in parts)

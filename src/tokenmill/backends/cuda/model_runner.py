@@ -22,12 +22,12 @@ from tokenmill.backends.cuda.kernels.sampling import carry_tokens
 from tokenmill.backends.cuda.memory import STEP_TOKENS, scratch_bytes
 from tokenmill.backends.cuda.program import Program
 from tokenmill.backends.cuda.replays import INPUT_WORDS, Replays
-from tokenmill.backends.cuda.sampler import check_draws, read_samples, sample
+from tokenmill.backends.cuda.sampler import check_sampling_rows, read_samples, sample
 from tokenmill.backends.cuda.tracing import Tracer
 from tokenmill.backends.cuda.weights.loading import Weights
 from tokenmill.errors import ModelError
 from tokenmill.ops.backend import KvPool, OpTrace
-from tokenmill.ops.batch import DRAW, Batch, EncoderBatch, Samples
+from tokenmill.ops.batch import SAMPLING_ROW, Batch, EncoderBatch, Samples
 from tokenmill.ops.graph import Graph
 from tokenmill.ops.weights import Encoding, Weight
 
@@ -37,7 +37,7 @@ _BANDWIDTH_PROBE_BYTES = 1 << 30  # far past the L2 cache
 Results = dict[str, Tensor]
 
 
-class CudaStage:
+class CudaRunner:
     steps_in_flight = 2
     step_tokens = STEP_TOKENS
     carries_tokens = True
@@ -93,7 +93,7 @@ class CudaStage:
         if not (self._main.is_capturable and self._device.compiles):
             return
         nothing = np.empty(0, np.int32)
-        padding = Batch(nothing, nothing.reshape(0, 3), nothing, nothing, np.empty(0, DRAW))
+        padding = Batch(nothing, nothing.reshape(0, 3), nothing, nothing, np.empty(0, SAMPLING_ROW))
         with self._allocating():
             for bucket in reversed(BUCKETS[: BUCKETS.index(bucket_for(min(max_rows, BUCKETS[-1])) or 1) + 1]):
                 inputs = Inputs(padding, self._main.demands, self._cache.blocks, least_rows=bucket)
@@ -110,7 +110,7 @@ class CudaStage:
             wait = self._start(self._main, batch, lambda *_: {})
             self._drawn = None
             return lambda: (wait(), Samples.allocate(batch, vocab_size))[1]
-        check_draws(batch, vocab_size)
+        check_sampling_rows(batch, vocab_size)
 
         def finish(logits: Tensor, sections: Sections[Tensor]) -> Results:
             words = sample(logits[:outputs], batch, sections)

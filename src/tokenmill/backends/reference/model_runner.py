@@ -44,7 +44,7 @@ class _Step:
         return self.batch.block_table[table_start + positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
 
 
-class ReferenceStage:
+class ReferenceRunner:
     scratch_bytes = 0
     weight_bytes_read = 0
 
@@ -128,7 +128,7 @@ class ReferenceStage:
                 return []
             case ops.SelectOutputs():
                 return [inputs[0][step.batch.output_rows]]
-            case ops.Exchange():
+            case ops.Collective():
                 rows = len(step.batch.output_rows if op.selected else step.batch.token_ids)
                 filled = [np.empty((rows, value.width), np.float32) for value in op.outputs]
                 op.handler(inputs, filled)
@@ -177,8 +177,8 @@ class ReferenceBackend:
     instruction_set = "numpy"
     threads = 1
 
-    def load(self, graph: Graph, encodings: Mapping[Weight, Encoding], pool: KvPool) -> ReferenceStage:
-        return ReferenceStage(graph, encodings, pool)
+    def load(self, graph: Graph, encodings: Mapping[Weight, Encoding], pool: KvPool) -> ReferenceRunner:
+        return ReferenceRunner(graph, encodings, pool)
 
 
 def _read(weight: Weight, encoding: Encoding | None) -> Floats:
@@ -193,13 +193,13 @@ def _sample(logits: Floats, batch: Batch) -> Samples:
     samples = Samples.allocate(batch, logits.shape[1])
     samples.logits[:] = logits[:, : samples.logits.shape[1]]
     for index, (row, adjusted, draw) in enumerate(
-        zip(logits, functions.adjust(logits, batch), batch.draws, strict=True)
+        zip(logits, functions.adjust(logits, batch), batch.sampling_rows, strict=True)
     ):
         if not np.isfinite(row).all():
             samples.tokens[index], samples.logprobs[index] = 0, np.nan
             continue
         logprobs = functions.log_softmax(row)
-        samples.tokens[index] = token = functions.draw_token(adjusted, draw)
+        samples.tokens[index] = token = functions.sample_token(adjusted, draw)
         samples.logprobs[index] = logprobs[token]
         if batch.num_candidates:
             samples.candidate_ids[index] = best = functions.rank(adjusted)[: batch.num_candidates]

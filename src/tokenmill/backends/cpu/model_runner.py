@@ -18,7 +18,7 @@ from tokenmill.ops.weights import Encoding, Weight
 _BANDWIDTH_PROBE_BYTES = 512 << 20  # past any cache, and still quick
 
 
-class CpuStage:
+class CpuRunner:
     """Owns every native object and all the memory that they point into."""
 
     def __init__(
@@ -61,10 +61,15 @@ class CpuStage:
         self._latest, self._sampled = self._main, True
         out = Samples.allocate(batch, self._main.output_width)
         indices = batch.token_ids, batch.chunks, batch.block_table, batch.output_rows, batch.sources
-        choices = batch.draws.view(np.uint8), batch.adjustments.view(np.uint8), batch.masked_outputs, batch.masks
+        sampling = (
+            batch.sampling_rows.view(np.uint8),
+            batch.adjustments.view(np.uint8),
+            batch.masked_outputs,
+            batch.masks,
+        )
         candidates = out.candidate_ids, out.candidate_logits, out.candidate_logprobs
         self._main.native.run(
-            *indices, *choices, out.tokens, out.logprobs, *candidates, out.top_ids, out.top_logprobs, out.logits
+            *indices, *sampling, out.tokens, out.logprobs, *candidates, out.top_ids, out.top_logprobs, out.logits
         )
         return out
 

@@ -10,13 +10,13 @@ from tokenmill.errors import SettingsError
 from tokenmill.ops.backend import KvPool
 from tokenmill.ops.graph import Embed, Graph, weights_of
 from tokenmill.ops.weights import Encoding, Weight
-from tokenmill.parallel.layers import Layout, count_layers, cut, deal_layers
+from tokenmill.parallel.layers import Placement, count_layers, cut, deal_layers
 from tokenmill.parallel.port import Port
-from tokenmill.parallel.tensors import shard
+from tokenmill.parallel.tensors import split_by_tensor
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     device: Device
     graph: Graph
     encodings: Mapping[Weight, Encoding]
@@ -27,7 +27,7 @@ class Share:
     gives_result: bool
 
     def pool(self, whole: KvPool) -> KvPool:
-        """All shares have the same blocks, so one block table serves them all."""
+        """All shards have the same blocks, so one block table serves them all."""
         return replace(whole, dtype=self.kv_cache, host_layers=self.host_kv_layers)
 
 
@@ -44,8 +44,8 @@ def divide(
     settings: ModelSettings,
     encodings: Mapping[Weight, Encoding],
     host_encodings: Mapping[Weight, Encoding],
-) -> tuple[Share, ...]:
-    """In the order of their ranks. `host_encodings` replace the others in a share of CPU layers, which comes first."""
+) -> tuple[Shard, ...]:
+    """In the order of their ranks. `host_encodings` replace the others in a shard of CPU layers, which comes first."""
     host_layers, host_encoder_layers = host_layer_counts(graph, settings)
     if (left := count_layers(graph) - host_layers) < len(groups):
         raise SettingsError(
@@ -55,7 +55,7 @@ def divide(
     has_host = bool(host_layers or host_encoder_layers) or _has_host_table(graph, groups, settings)
     own_groups, groups = range(has_host, has_host + len(groups)), ((HOST,),) * has_host + groups
     ranks = count()
-    layout = Layout(
+    placement = Placement(
         [tuple(islice(ranks, len(group))) for group in groups],
         deal_layers(graph, host_layers, own_groups),
         deal_layers(graph.encoder, host_encoder_layers, own_groups),
@@ -63,9 +63,9 @@ def divide(
     host_settings = replace(settings, kv_cache=settings.host_kv_cache)
     types = [(host_settings, {**encodings, **host_encodings})] * has_host + [(settings, encodings)] * len(own_groups)
     return tuple(
-        _share(graph, layout, group, Port(rank, layout.ranks[group]), device, *types[group])
+        _shard(graph, placement, group, Port(rank, placement.ranks[group]), device, *types[group])
         for group, devices in enumerate(groups)
-        for rank, device in zip(layout.ranks[group], devices, strict=True)
+        for rank, device in zip(placement.ranks[group], devices, strict=True)
     )
 
 
@@ -76,27 +76,27 @@ def _has_host_table(graph: Graph, groups: DeviceGroups, settings: ModelSettings)
     return settings.host_embeddings and groups[0][0].is_gpu and lookup.table not in weights_of(head)
 
 
-def _share(
+def _shard(
     graph: Graph,
-    layout: Layout,
+    placement: Placement,
     group: int,
     port: Port,
     device: Device,
     settings: ModelSettings,
     encodings: Mapping[Weight, Encoding],
-) -> Share:
-    if len(layout.ranks) > 1:
-        graph = cut(graph, layout, group, port)
+) -> Shard:
+    if len(placement.ranks) > 1:
+        graph = cut(graph, placement, group, port)
     if len(port.group) > 1:
-        graph, encodings = shard(graph, encodings, port)
-    first_layer = sum(owner < group for owner in layout.layer_groups)
-    return Share(
+        graph, encodings = split_by_tensor(graph, encodings, port)
+    first_layer = sum(owner < group for owner in placement.layer_groups)
+    return Shard(
         device=device,
         graph=graph,
         encodings={weight: encodings[weight] for weight in graph.weights() if weight in encodings},
         port=port,
-        layers=range(first_layer, first_layer + layout.layer_groups.count(group)),
+        layers=range(first_layer, first_layer + placement.layer_groups.count(group)),
         kv_cache=settings.kv_cache,
         host_kv_layers=graph.kv_shape.layers * settings.host_kv_cache_percent // 100 if device.is_gpu else 0,
-        gives_result=port.rank == layout.ranks[-1][0],
+        gives_result=port.rank == placement.ranks[-1][0],
     )

@@ -1,4 +1,4 @@
-"""Starts workers for the models that span several devices, and has them load their shares."""
+"""Starts workers for the models that span several devices, and has them load their shards."""
 
 import os
 import threading
@@ -12,63 +12,64 @@ from tokenmill.config.devices import HOST, Device, format_groups
 from tokenmill.config.machine import worker_cores
 from tokenmill.errors import TokenmillError
 from tokenmill.ops.backend import KvPool
-from tokenmill.parallel.members import Member
-from tokenmill.parallel.workers import WorkerMember, WorkerPool
+from tokenmill.parallel.ranks import Rank
+from tokenmill.parallel.workers import Remote, WorkerGroup
 from tokenmill.runner import budget
 from tokenmill.runner.blueprint import Blueprint
 from tokenmill.runner.loading import Allowance
+from tokenmill.runner.worker import Worker
 
 
-class Crews:
+class WorkerGroups:
     """A model joins workers that are already on its devices, if there are any."""
 
     def __init__(self, threads: int) -> None:
         self._threads = threads  # for all CPU workers together
-        self._pools: list[WorkerPool] = []
+        self._groups: list[WorkerGroup] = []
         self._keys = count()
 
     @property
     def fault(self) -> str | None:
-        return next((pool.fault for pool in self._pools if pool.fault), None)
+        return next((group.fault for group in self._groups if group.fault), None)
 
     def load(
         self, blueprint: Blueprint, kv_pool: KvPool, everyone: Sequence[Blueprint]
-    ) -> tuple[Sequence[Member], threading.Lock]:
-        """The members, and the turn that their callers must hold. `everyone` is loaded along with this model."""
-        devices = [share.device for share in blueprint.shares]
-        pool = next((pool for pool in self._pools if pool.seat(devices)), None) or self._start(devices, everyone)
-        ranks, key = pool.seat(devices) or [], next(self._keys)
-        groups = sorted({tuple(ranks[rank] for rank in share.port.group) for share in blueprint.shares})
-        with pool.turn:
-            connected = [pool.call(rank, (None, "connect", (groups,))) for rank in range(len(pool.devices))]
+    ) -> tuple[Sequence[Rank], threading.Lock]:
+        """Gives the ranks, and the turn that their callers must hold. `everyone` is loaded along with this model."""
+        devices = [shard.device for shard in blueprint.shards]
+        group = next((each for each in self._groups if each.seat(devices)), None) or self._start(devices, everyone)
+        seats, key = group.seat(devices) or [], next(self._keys)
+        tensor_groups = sorted({tuple(seats[rank] for rank in shard.port.group) for shard in blueprint.shards})
+        with group.turn:
+            connected = [Remote(group, seat).call(Worker.connect, tensor_groups) for seat in range(len(group.devices))]
         _wait(connected)
         settings = replace(blueprint.settings, devices=format_groups(blueprint.groups))
-        loads = [(None, "load", (key, settings, rank, ranks, kv_pool)) for rank in range(len(ranks))]
+        workers = [Remote(group, seat, may_fail=True) for seat in seats]
         try:
-            _wait([pool.call(rank, load, may_fail=True) for rank, load in zip(ranks, loads, strict=True)])
+            _wait([each.call(Worker.load, key, settings, rank, seats, kv_pool) for rank, each in enumerate(workers)])
         except TokenmillError:
-            for rank in ranks:
-                pool.call(rank, (None, "unload", (key,)))
+            for worker in workers:
+                worker.call(Worker.unload, key)
             raise
-        return [WorkerMember(pool, rank, key) for rank in ranks], pool.turn
+        return [Remote(group, seat, key) for seat in seats], group.turn
 
     def close(self) -> None:
-        for pool in self._pools:
-            pool.close()
+        for group in self._groups:
+            group.close()
 
-    def _start(self, devices: Sequence[Device], everyone: Sequence[Blueprint]) -> WorkerPool:
-        pool = WorkerPool(devices, "tokenmill.runner.worker")
-        self._pools.append(pool)
+    def _start(self, devices: Sequence[Device], everyone: Sequence[Blueprint]) -> WorkerGroup:
+        group = WorkerGroup(devices, Worker.__module__)
+        self._groups.append(group)
         _wait(
             [
-                pool.call(rank, (None, "join", (devices, rank, *self._allot(device, everyone))))
+                Remote(group, rank).call(Worker.join, devices, rank, *self._allot(device, everyone))
                 for rank, device in enumerate(devices)
             ]
         )
-        return pool
+        return group
 
     def _allot(self, device: Device, everyone: Sequence[Blueprint]) -> tuple[set[int], Allowance]:
-        """The processors that a worker is pinned to, if any, and what it may use."""
+        """Gives the processors that a worker is pinned to, if any, and what it may use."""
         processes, cap = budget.processes(everyone), budget.gpu_cap(everyone)
         if device.is_gpu:
             return set(), Allowance(1, cap and cap // processes[device])
