@@ -12,30 +12,37 @@ from collections import Counter
 
 import numpy as np
 
+from tokenmill.cache import CacheManager
 from tokenmill.config.machine import usable_cores
 from tokenmill.config.settings import ModelSettings
-from tokenmill.ops.backend import BLOCK_TOKENS, KvPool
+from tokenmill.ops.cache import BLOCK_TOKENS
 from tokenmill.runner.blueprint import make_blueprint
+from tokenmill.runner.budget import pool_sizes
 from tokenmill.runner.loading import Allowance, load_shard
 from tokenmill.runner.steps import run_step
-from tokenmill.scheduler import Scheduler, Sequence
+from tokenmill.scheduler import Chunk, Sequence, Step
 
 SAMPLING_ROW = (0.5, 1.0, 0.95, 40, 0.0, -1)
 
 
-def profile(runner, pool: KvPool, sequences: int, tokens: int, context: int, seconds: float) -> tuple[float, Counter]:
-    scheduler, random = Scheduler(pool.blocks, 0, sequences), np.random.default_rng(0)
+def profile(
+    runner, cache: CacheManager, sequences: int, tokens: int, context: int, seconds: float
+) -> tuple[float, Counter]:
+    step, random = Step(), np.random.default_rng(0)
     for _ in range(sequences):
-        scheduler.add(Sequence(random.integers(1000, 30000, context + tokens).tolist()))
-    step = scheduler.schedule(sequences * (context + tokens))
-    for sequence, _ in step.chunks:
-        sequence.computed = context  # the cache holds zeros, which cost as much to read as anything else
-    step.chunks = [(sequence, tokens) for sequence, _ in step.chunks]
+        sequence = Sequence(random.integers(1000, 30000, context + tokens).tolist(), is_shared=False)
+        sequence.computed = context  # The cache holds zeros, which cost as much to read as anything else.
+        cache.admit(sequence.allocation, 0, context + tokens, [])
+        for position in range(0, context, BLOCK_TOKENS):  # A window gives its blocks back on the way.
+            cache.commit(sequence.allocation, cache.allocate(sequence.allocation, position), context)
+        cache.allocate(sequence.allocation, context + tokens)
+        cache.commit(sequence.allocation, context, context)
+        step.chunks.append(Chunk(sequence, tokens))
 
     runs, deadline = [], time.perf_counter() + seconds
     while len(runs) < 3 or time.perf_counter() < deadline:
         start = time.perf_counter()
-        run_step(runner, step, [SAMPLING_ROW] * sequences)
+        run_step(runner, cache, step, [SAMPLING_ROW] * sequences)
         runs.append((time.perf_counter() - start, runner.traces()))
     best_s, traces = min(runs, key=lambda run: run[0])
     return best_s, sum((Counter({trace.name: trace.seconds}) for trace in traces), Counter())
@@ -52,17 +59,20 @@ def main() -> None:
     args = parser.parse_args()
 
     model = ModelSettings(source=args.model, weights=args.weights, kv_cache=args.kv_cache)
-    blocks = max(sequences * ((context + tokens) // BLOCK_TOKENS + 2) for sequences, tokens, context in args.cases)
-    pool = KvPool(args.kv_cache, blocks, swap_blocks=1)
-    loaded = load_shard(make_blueprint(model), 0, pool, Allowance(args.threads or usable_cores()))
+    blueprint, users = make_blueprint(model), max(sequences for sequences, _, _ in args.cases)
+    most_tokens = max(sequences * (context + tokens + 2 * BLOCK_TOKENS) for sequences, tokens, context in args.cases)
+    pools = pool_sizes(blueprint, most_tokens, users)
+    loaded = load_shard(blueprint, 0, pools, Allowance(args.threads or usable_cores()))
     backend, runner = loaded.backend, loaded.runner
-    for block in range(blocks):
-        runner.swap_in(0, block)  # untouched pages would all be the same page, and always in cache
+    for group, blocks in enumerate(pools.blocks):
+        for block in range(blocks):  # Untouched pages would all be the same page, and always in the processor's cache.
+            runner.write_block(group, block, np.zeros(runner.block_bytes[group], np.uint8))
     print(
         f"{backend.instruction_set}, {backend.threads} threads, reads {runner.measure_read_bandwidth() / 1e9:.1f} GB/s"
     )
     for sequences, tokens, context in args.cases:
-        best_s, by_op = profile(runner, pool, sequences, tokens, context, args.seconds)
+        cache = CacheManager(blueprint.graph.cache_groups, pools)
+        best_s, by_op = profile(runner, cache, sequences, tokens, context, args.seconds)
         print(
             f"{sequences}x{tokens}@{context}: {1000 * best_s:.2f} ms, {sequences * tokens / best_s:.1f} tokens/s, "
             f"weights at {runner.weight_bytes / best_s / 1e9:.1f} GB/s\n   ",

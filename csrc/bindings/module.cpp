@@ -101,14 +101,17 @@ void bind_cache(nb::module_& module) {
   nb::enum_<KvType>(module, "KvType").value("F32", KvType::kF32).value("F16", KvType::kF16).value("Q8", KvType::kQ8);
   module.def("kv_head_bytes", [](KvType type, int head_dim) { return KvLayout{type, head_dim}.head_bytes(); });
   nb::class_<KvCache>(module, "KvCache")
-      .def("__init__",
-           [](KvCache* self, KvType type, int layers, int kv_heads, int head_dim, const Array<uint8_t>& pool) {
-             const KvLayout layout{type, head_dim};
-             require(pool.ndim() == 2 && pool.shape(1) >= size_t(layers) * kv_heads * layout.head_bytes(),
-                     "the pool's blocks are too small");
-             new (self) KvCache{layout, layers, kv_heads, pool.data(), int(pool.shape(0)), pool.shape(1)};
-           });
+      .def("__init__", [](KvCache* self, KvType type, int group, int layers, int kv_heads, int head_dim, int window,
+                          const Array<uint8_t>& pool) {
+        const KvLayout layout{type, head_dim};
+        require(pool.ndim() == 2 && pool.shape(1) >= size_t(layers) * kv_heads * layout.head_bytes(),
+                "the pool's blocks are too small");
+        new (self) KvCache{layout, group, layers, kv_heads, window, pool.data(), int(pool.shape(0)), pool.shape(1)};
+      });
 }
+
+// An encoder's table has one axis, and is the first group's row.
+BlockTable table_of(const Indices& table) { return {view(table), table.shape(table.ndim() - 1)}; }
 
 void run_program(Program& program, const Indices& token_ids, const Indices& chunks, const Indices& block_table,
                  const Indices& output_rows, const Indices& sources, const Array<const uint8_t>& rows,
@@ -117,26 +120,28 @@ void run_program(Program& program, const Indices& token_ids, const Indices& chun
                  const Array<int32_t>& candidate_ids, const Array<float>& candidate_logits,
                  const Array<float>& candidate_logprobs, const Array<int32_t>& top_ids,
                  const Array<float>& top_logprobs, const Array<float>& logits) {
-  program.run({view(token_ids), view_as<Chunk>(chunks), view(block_table), view(output_rows), view_as<Source>(sources)},
-              {view_as<SamplingRow>(rows), view_as<Adjustment>(adjustments), view(masked_outputs), view(masks)},
-              {view(tokens), view(logprobs), view(candidate_ids), view(candidate_logits), view(candidate_logprobs),
-               view(top_ids), view(top_logprobs), view(logits)});
+  program.run(
+      {view(token_ids), view_as<Chunk>(chunks), table_of(block_table), view(output_rows), view_as<Source>(sources)},
+      {view_as<SamplingRow>(rows), view_as<Adjustment>(adjustments), view(masked_outputs), view(masks)},
+      {view(tokens), view(logprobs), view(candidate_ids), view(candidate_logits), view(candidate_logprobs),
+       view(top_ids), view(top_logprobs), view(logits)});
 }
 
 void encode(Program& program, const Indices& token_ids, const Indices& chunks, const Indices& block_table,
             const Indices& output_rows, const Indices& token_types, const Array<float>& rows) {
-  program.encode({view(token_ids), view_as<Chunk>(chunks), view(block_table), view(output_rows), {}, view(token_types)},
-                 view(rows));
+  program.encode(
+      {view(token_ids), view_as<Chunk>(chunks), table_of(block_table), view(output_rows), {}, view(token_types)},
+      view(rows));
 }
 
 void bind_program(nb::module_& module) {
   nb::class_<OpTrace>(module, "OpTrace").def_ro("seconds", &OpTrace::seconds).def_ro("excerpt", &OpTrace::excerpt);
   nb::class_<Program>(module, "Program")
-      .def(
-          "__init__",
-          [](Program* self, std::string_view isa, ThreadPool& pool, const KvCache* cache, std::vector<Op*> ops,
-             const Buffer& output) { new (self) Program(find_kernels(isa), pool, cache, std::move(ops), output); },
-          nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
+      .def("__init__",
+           [](Program* self, std::string_view isa, ThreadPool& pool, std::vector<const KvCache*> caches,
+              std::vector<Op*> ops, const Buffer& output) {
+             new (self) Program(find_kernels(isa), pool, std::move(caches), std::move(ops), output);
+           })
       .def("run", run_program, WithoutGil())
       .def("encode", encode, WithoutGil())
       .def_prop_ro("weight_bytes_read", &Program::weight_bytes_read)

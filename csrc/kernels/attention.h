@@ -50,10 +50,12 @@ struct SpanBlocks {
   const uint8_t* upcoming[kSpanBlocks];
 };
 
-// A span's length of blocks. Past the keys' end any block will do: its scores are masked.
-TOKENMILL_INLINE void find_blocks(const CachedHead& head, KeyRange keys, const uint8_t** blocks) {
+// Finds a span's length of blocks from `start` on. The sequence may hold none outside the keys, and there any block
+// will do, because its scores are masked.
+TOKENMILL_INLINE void find_blocks(const CachedHead& head, int start, KeyRange keys, const uint8_t** blocks) {
   const int first = keys.first / kBlockTokens, last = (keys.end - 1) / kBlockTokens;
-  for (int i = 0; i < kSpanBlocks; i++) blocks[i] = head.block(first + i < last ? first + i : last);
+  for (int i = 0, index = start / kBlockTokens; i < kSpanBlocks; i++, index++)
+    blocks[i] = head.block(index < first ? first : index < last ? index : last);
 }
 
 // kRows query rows against the tokens of one span that any of them sees.
@@ -190,8 +192,8 @@ void attend_rows(const QueryTile& tile, int first_row, int rows, int start, cons
 inline void attend_span(const QueryTile& tile, int span, const UpcomingKeys& upcoming, float* partials) {
   const KvLayout layout = tile.head.layout;
   SpanBlocks blocks;
-  find_blocks(tile.head, {span * kSpanTokens, tile.rows[tile.count - 1].seen.end}, blocks.own);
-  find_blocks(upcoming.head, upcoming.keys, blocks.upcoming);
+  find_blocks(tile.head, span * kSpanTokens, {tile.rows[0].seen.first, tile.rows[tile.count - 1].seen.end}, blocks.own);
+  find_blocks(upcoming.head, upcoming.keys.first, upcoming.keys, blocks.upcoming);
   const auto attend = layout.type == KvType::kF32   ? attend_rows<KvType::kF32>
                       : layout.type == KvType::kF16 ? attend_rows<KvType::kF16>
                                                     : attend_rows<KvType::kQ8>;

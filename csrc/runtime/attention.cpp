@@ -4,7 +4,7 @@ namespace tokenmill {
 namespace {
 
 void require_blocks(const Step& step) {
-  require(step.tables.size() == step.positions.size(), "this op needs a program with a cache");
+  require(step.table_starts.size() == step.positions.size(), "this op needs a program with a cache");
 }
 
 }  // namespace
@@ -22,9 +22,10 @@ const Buffer& StoreKeys::run(Step& step) {
   require_row_per_token(key_, step);
   require_row_per_token(value_, step);
   if (rotary_) rotary_->prepare(step);
+  const std::span<const int32_t> table = step.batch.block_table.row(cache_.group);
   step.for_each_row(key_.rows(), [&](int token) {
     for (int head = 0; head < cache_.kv_heads; head++)
-      store_head(step, key_, value_, rotary_, token, head, cache_.head(layer_, head, step.tables[token]));
+      store_head(step, key_, value_, rotary_, token, head, cache_.head(layer_, head, &table[step.table_starts[token]]));
   });
   return key_;
 }
@@ -37,6 +38,8 @@ CachedAttention::CachedAttention(const Buffer& query, const KvCache& cache, int 
       cross_(cross) {
   require(layer >= 0 && layer < cache.layers, "the cache has no such layer");
   require(!cross || scoring.window == 0, "cross-attention has no window");
+  require(cache.window == 0 || (scoring.window > 0 && scoring.window <= cache.window),
+          "the cache's window is too short");
 }
 
 const Buffer& CachedAttention::run(Step& step) {
@@ -65,7 +68,7 @@ void CachedAttention::plan_tiles(const Step& step) {
     for (size_t i = 0; i < batch.chunks.size(); i++) {
       const Chunk& chunk = batch.chunks[i];
       const Source source = cross_ ? batch.sources[i] : Source{chunk.first_position + chunk.tokens, chunk.table_start};
-      const CachedHead keys = cache_.head(layer_, head, &batch.block_table[source.table_start]);
+      const CachedHead keys = cache_.head(layer_, head, &batch.block_table.row(cache_.group)[source.table_start]);
       for (int done = 0; done < chunk.tokens; done += heads_.tile_tokens()) {
         tiles_.push_back(
             {first_token + done, std::min(heads_.tile_tokens(), chunk.tokens - done), head, source.tokens, keys});

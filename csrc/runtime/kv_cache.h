@@ -1,4 +1,4 @@
-// The pool of blocks that holds the keys and values of all sequences.
+// The pool of blocks that holds one group of layers' keys and values, for all sequences.
 #pragma once
 
 #include "kernels/kernels.h"
@@ -9,7 +9,9 @@ namespace tokenmill {
 // a swap is one copy.
 struct KvCache {
   KvLayout layout;
+  int group;  // This is its row of a batch's block table.
   int layers, kv_heads;
+  int window;  // Its layers see only this many tokens, or all if it is 0.
   uint8_t* memory;
   int blocks;
   size_t block_stride;

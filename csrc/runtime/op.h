@@ -27,10 +27,21 @@ struct Source {
   int32_t table_start;
 };
 
+constexpr int32_t kNoBlock = -1;
+
+// There is a row for each cache group, as Batch in tokenmill/ops/batch.py describes.
+struct BlockTable {
+  std::span<const int32_t> entries;
+  size_t row_length;
+
+  bool has_row(int group) const { return (group + 1) * row_length <= entries.size(); }
+  std::span<const int32_t> row(int group) const { return entries.subspan(group * row_length, row_length); }
+};
+
 struct Batch {
   std::span<const int32_t> token_ids;
   std::span<const Chunk> chunks;
-  std::span<const int32_t> block_table;
+  BlockTable block_table;
   std::span<const int32_t> output_rows;
   std::span<const Source> sources{};       // per chunk, or empty
   std::span<const int32_t> token_types{};  // per token, or empty if all are 0
@@ -43,9 +54,9 @@ struct Step {
   std::unique_lock<std::mutex>* reservation = nullptr;  // of the pool
   uint64_t number = 0;
   size_t weight_bytes_read = 0;
-  std::vector<int32_t> positions{};      // per token
-  std::vector<const int32_t*> tables{};  // per token: its sequence's blocks; empty in a program without a cache
-  Scratch shared{};                      // for one op at a time
+  std::vector<int32_t> positions{};     // per token
+  std::vector<int32_t> table_starts{};  // per token: its chunk's; empty in a program without a cache
+  Scratch shared{};                     // for one op at a time
   std::vector<Scratch> per_thread{};
 
   // Calls task(row) for every row. A few rows are not worth waking another thread for.

@@ -4,10 +4,34 @@
 #include <utility>
 
 namespace tokenmill {
+namespace {
 
-Program::Program(const Kernels& kernels, ThreadPool& pool, const KvCache* cache, std::vector<Op*> ops,
+void check_blocks(const Batch& batch, const KvCache& cache) {
+  require(batch.block_table.has_row(cache.group), "the block table lacks a group");
+  const std::span<const int32_t> table = batch.block_table.row(cache.group);
+  const auto check = [&](int table_start, int first_seen, int tokens, const char* problem) {
+    require(table_start >= 0 && tokens > 0 && tokens <= (std::ssize(table) - table_start) * kBlockTokens, problem);
+    for (int entry = first_seen / kBlockTokens; entry < ceil_div(tokens, kBlockTokens); entry++)
+      require(table[table_start + entry] >= 0 && table[table_start + entry] < cache.blocks,
+              "a block is outside the cache");
+  };
+  for (const Source& source : batch.sources)
+    check(source.table_start, 0, source.tokens, "a source is outside its block table");
+  for (const Chunk& chunk : batch.chunks) {
+    const int first_seen = cache.window ? std::max(0, chunk.first_position + 1 - cache.window) : 0;
+    check(chunk.table_start, first_seen, chunk.first_position + chunk.tokens, "a chunk is outside its block table");
+  }
+}
+
+}  // namespace
+
+Program::Program(const Kernels& kernels, ThreadPool& pool, std::vector<const KvCache*> caches, std::vector<Op*> ops,
                  const Buffer& output)
-    : step_{kernels, pool}, cache_(cache), ops_(std::move(ops)), output_(output), traces_(ops_.size() + 1) {
+    : step_{kernels, pool},
+      caches_(std::move(caches)),
+      ops_(std::move(ops)),
+      output_(output),
+      traces_(ops_.size() + 1) {
   step_.per_thread.resize(pool.size());
   for (int thread = 0; thread < pool.size(); thread++) samplers_.emplace_back(kernels, output.width());
 }
@@ -62,21 +86,11 @@ void Program::begin_step(const Batch& batch) {
   require(batch.token_types.empty() || batch.token_types.size() == batch.token_ids.size(),
           "the token types do not match the tokens");
   for (int32_t row : batch.output_rows) require(row >= 0 && row < std::ssize(batch.token_ids), "no such output row");
-  if (cache_) find_blocks(batch);
-}
-
-void Program::find_blocks(const Batch& batch) {
-  const auto has_blocks = [&](int table_start, int tokens) {
-    return table_start >= 0 && tokens > 0 && tokens <= (std::ssize(batch.block_table) - table_start) * kBlockTokens;
-  };
-  for (int32_t block : batch.block_table) require(block >= 0 && block < cache_->blocks, "a block is outside the cache");
-  for (const Source& source : batch.sources)
-    require(has_blocks(source.table_start, source.tokens), "a source is outside its block table");
-  step_.tables.clear();
-  for (const Chunk& chunk : batch.chunks) {
-    require(has_blocks(chunk.table_start, chunk.first_position + chunk.tokens), "a chunk is outside its block table");
-    step_.tables.insert(step_.tables.end(), chunk.tokens, &batch.block_table[chunk.table_start]);
-  }
+  for (const KvCache* cache : caches_) check_blocks(batch, *cache);
+  step_.table_starts.clear();
+  if (caches_.empty()) return;
+  for (const Chunk& chunk : batch.chunks)
+    step_.table_starts.insert(step_.table_starts.end(), chunk.tokens, chunk.table_start);
 }
 
 size_t Program::scratch_bytes() const {

@@ -18,8 +18,9 @@ struct OpTrace {
 
 class Program {
  public:
-  // The pool, the cache and the ops must outlive the program. An encoder that stores nothing has no cache.
-  Program(const Kernels& kernels, ThreadPool& pool, const KvCache* cache, std::vector<Op*> ops, const Buffer& output);
+  // The pool, the caches and the ops must outlive the program. The caches are those that its ops use.
+  Program(const Kernels& kernels, ThreadPool& pool, std::vector<const KvCache*> caches, std::vector<Op*> ops,
+          const Buffer& output);
   Program(const Program&) = delete;
 
   // Samples nothing if the output has no width.
@@ -35,10 +36,9 @@ class Program {
  private:
   void replay(const Batch& batch, const std::function<void()>& deliver);
   void begin_step(const Batch& batch);
-  void find_blocks(const Batch& batch);
 
   Step step_;
-  const KvCache* cache_;
+  std::vector<const KvCache*> caches_;
   std::vector<Op*> ops_;
   const Buffer& output_;
   std::vector<Sampler> samplers_;  // per thread

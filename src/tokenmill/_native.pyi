@@ -58,8 +58,18 @@ def kv_head_bytes(dtype: KvType, head_dim: int, /) -> int:
     """Keys and values of one head of one layer, for a block of tokens."""
 
 class KvCache:
-    def __init__(self, dtype: KvType, layers: int, kv_heads: int, head_dim: int, pool: NDArray[np.uint8], /) -> None:
-        """`pool` is [blocks, bytes]."""
+    def __init__(
+        self,
+        dtype: KvType,
+        group: int,
+        layers: int,
+        kv_heads: int,
+        head_dim: int,
+        window: int,
+        pool: NDArray[np.uint8],
+        /,
+    ) -> None:
+        """`group` is its row of a block table, a window of 0 is none, and `pool` is [blocks, bytes]."""
 
 class Activation(Enum):
     none = 0
@@ -188,7 +198,7 @@ class OpTrace:
 
 class Program:
     def __init__(
-        self, isa: str, pool: ThreadPool, cache: KvCache | None, ops: Sequence[Op], output: Buffer, /
+        self, isa: str, pool: ThreadPool, caches: Sequence[KvCache], ops: Sequence[Op], output: Buffer, /
     ) -> None: ...
     def run(
         self,

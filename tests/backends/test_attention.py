@@ -20,6 +20,7 @@ from support.graphs import (
     rotary_of,
     scoring_of,
 )
+from tokenmill.ops.cache import BLOCK_TOKENS, NO_BLOCK
 from tokenmill.ops.graph import Scoring
 
 pytestmark = pytest.mark.parametrize("target", TARGETS)
@@ -77,6 +78,20 @@ def test_a_window_reads_nothing_before_it(target):
         last_rows.append(in_chunks(load(backend_for(target), graph), [TOKENS - 1])[-1])
     assert np.isfinite(last_rows[1]).all()
     np.testing.assert_array_equal(*last_rows)
+
+
+@pytest.mark.parametrize("window", [1, 21, 70])
+def test_a_window_needs_no_block_that_it_has_passed(target, window):
+    graph = attention_graph(4, 2, 20, window=window)
+    whole = in_chunks(load(backend_for(target), graph), [77, 300, 599])
+    graph.cache_groups = (replace(graph.cache_groups[0], kind="window", window=window),)
+    runner, found = load(backend_for(target), graph), []
+    for piece in np.split(np.arange(TOKENS), [77, 300, 599]):
+        blocks = np.where(np.arange(40) < (piece[0] + 1 - window) // BLOCK_TOKENS, NO_BLOCK, BLOCKS[:40])
+        found.append(runner.run(batch_of([(piece, piece[0], blocks)])).logits)
+    np.testing.assert_array_equal(np.concatenate(found), whole)
+    with pytest.raises(ValueError, match="outside the cache"):
+        runner.run(batch_of([([0], 16, [0, NO_BLOCK])]))
 
 
 @pytest.mark.parametrize("variant", ["magnitude", "long window", "all"])

@@ -77,7 +77,7 @@ def test_an_encoder_gives_only_the_selected_rows(target, rows):
 def cross_graph(head_dim):
     """Two layers with different keys, so that mixing them up shows."""
     graph = new_graph(2, head_dim, layers=2)
-    graph.encoder = new_graph(2, head_dim, layers=0)
+    graph.encoder = new_graph(2, head_dim, layers=2)
     _, key, value = feed_heads(graph.encoder, TOKENS, 2)
     graph.encoder.store_source(key, value, layer=0)
     graph.encoder.store_source(value, key, layer=1)
@@ -93,9 +93,9 @@ def translate(runner, sources, targets, first_position=0):
     blocks = np.random.default_rng(len(sources)).permutation(96)[: counts.sum()].astype(np.int32)
     assert runner.encode(encoder_batch(sources, block_table=blocks)).size == 0
     batch = batch_of([(target, first_position, [0] * 10) for target in targets])
-    starts = len(batch.block_table) + counts.cumsum() - counts
+    starts = batch.block_table.size + counts.cumsum() - counts
     batch.sources = np.stack([[*map(len, sources)], starts], axis=1, dtype=np.int32)
-    batch.block_table = np.concatenate([batch.block_table, blocks])
+    batch.block_table = np.hstack([batch.block_table, blocks[None]])
     return runner.run(batch).logits
 
 

@@ -36,12 +36,12 @@ class Partitioning:
         self._cleanup, self._groups, self._backend = cleanup, parse_devices(devices), backend or graphs.cpu(threads=1)
         self._settings = ModelSettings(source="", kv_cache="F32", host_kv_cache="F32", **settings)
 
-    def load(self, graph, encodings, pool):
+    def load(self, graph, encodings, pools):
         shards = divide(graph, self._groups, self._settings, encodings, {})
         mailboxes, ranks = Mailboxes(len(shards)), []
         for rank, shard in enumerate(shards):
             shard.port.link = ThreadLink(rank, mailboxes)
-            runner = self._backend.load(shard.graph, shard.encodings, shard.pool(pool))
+            runner = self._backend.load(shard.graph, shard.encodings, shard.own_pools(pools))
             loaded = LoadedShard(shard, self._backend, runner, traces_every_op=False)
             ranks.append(ThreadRank(loaded, mailboxes.abandon))
             self._cleanup.callback(ranks[-1].close)
@@ -136,7 +136,7 @@ def test_the_output_head_counts_as_work_of_the_last_group(small_llama, tmp_path,
     config = json.loads((small_llama / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"vocab_size": vocab_size, "num_hidden_layers": 8}))
     shards = make_blueprint(ModelSettings(source=str(tmp_path)), BY_LAYER, weights=False).shards
-    assert [shard.graph.kv_shape.layers for shard in shards] == layers
+    assert [len(shard.graph.cache_groups[0].layers) for shard in shards] == layers
 
 
 def test_a_failed_shard_does_not_leave_the_next_one_waiting(small_llama, partitioning):

@@ -1,82 +1,24 @@
-"""The real scheduler on a fake cache, whose slots remember the prefix that was computed into them."""
+"""The scheduler's order and budgets, and any traffic on every kind of cache."""
 
-from collections import Counter
-
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokenmill.ops.backend import BLOCK_TOKENS
+from support.simulation import RECURRENT, Simulation, cache_of, window
+from tokenmill.ops.cache import BLOCK_TOKENS
 from tokenmill.scheduler import PrefillPacer, Scheduler, Sequence
 from tokenmill.scheduler.pacing import MAX_PREFILL_TOKENS, MIN_PREFILL_TOKENS
 
-
-class Simulation:
-    def __init__(self, blocks, swap_blocks=0, max_running=8):
-        self.scheduler = Scheduler(blocks, swap_blocks, max_running)
-        self.max_running = max_running
-        self.cache, self.swap, self.limits = {}, {}, {}
-
-    def add(self, prompt, new_tokens, source=(), group=None):
-        sequence = Sequence(prompt, source, group=group)
-        room = (self.scheduler.pool.size - sequence.source_blocks) * BLOCK_TOKENS
-        self.limits[sequence] = min(len(prompt) + new_tokens, room)
-        self.scheduler.add(sequence)
-        return sequence
-
-    def remove(self, sequence, **options):
-        del self.limits[sequence]
-        self.scheduler.remove(sequence, **options)
-
-    def step(self, budget=64):
-        step = self.scheduler.schedule(budget)
-        assert step.prefill_tokens <= budget
-        assert step.chunks or not self.limits, "work is left, but nothing was scheduled"
-        self.swap |= {to: list(self.cache[block]) for block, to in step.swap_out}
-        self.cache |= {to: list(self.swap[block]) for block, to in step.swap_in}
-        assert step.source_tokens <= budget or len(step.sources) == 1
-        for sequence in step.sources:
-            self.cache |= {
-                block: [tuple(sequence.source)] * BLOCK_TOKENS for block in sequence.blocks[: sequence.source_blocks]
-            }
-        for sequence, count in step.chunks:
-            assert 0 < count <= sequence.pending
-            self.compute(sequence, count)
-        self.scheduler.commit(step)
-        for sequence, _ in step.chunks:
-            if not sequence.pending:
-                sequence.tokens.append(sum(sequence.tokens) % 3)
-                if len(sequence.tokens) >= self.limits[sequence]:
-                    self.remove(sequence)
-        self.audit()
-        return step
-
-    def compute(self, sequence, count):
-        prefix, own_blocks = tuple(sequence.source), sequence.blocks[sequence.source_blocks :]
-        for block in sequence.blocks[: sequence.source_blocks]:
-            assert self.cache[block] == [prefix] * BLOCK_TOKENS, "cross-attention would read another source"
-        for position in range(sequence.computed + count):
-            prefix = hash((prefix, sequence.tokens[position]))
-            slots = self.cache.setdefault(own_blocks[position // BLOCK_TOKENS], [None] * BLOCK_TOKENS)
-            if position >= sequence.computed:
-                slots[position % BLOCK_TOKENS] = prefix
-            assert slots[position % BLOCK_TOKENS] == prefix, "attention would read another sequence's keys"
-
-    def audit(self):
-        scheduler = self.scheduler
-        assert Counter([*scheduler.running, *scheduler.waiting]) == Counter(list(self.limits))
-        assert len(scheduler.running) <= self.max_running
-        assert scheduler.pool.num_used == len({block for each in self.limits for block in each.blocks})
-        assert scheduler.swap_pool.num_used == sum(len(each.swap_blocks) for each in self.limits)
-        assert scheduler.num_swapped == sum(bool(each.swap_blocks) for each in self.limits)
-        assert scheduler.pool.num_used + scheduler.pool.num_idle <= scheduler.pool.size
-
-    def drain(self, budget=64):
-        for _ in range(10_000):
-            if not self.limits:
-                return
-            self.step(budget)
-        raise AssertionError("the sequences never finish")
-
+# Each gives whether there is a full group, and the other groups with their blocks. The smallest only just hold a user.
+MODELS = {
+    "full": (True, []),
+    "full and window": (True, [(window(20), 7)]),
+    "two tight windows": (True, [(window(1), 2), (window(33), 4)]),
+    "window alone": (False, [(window(40), 8)]),
+    "full and recurrent": (True, [(RECURRENT, 5)]),
+    "a single state": (True, [(RECURRENT, 1)]),
+    "every kind": (True, [(window(17), 9), (RECURRENT, 3)]),
+}
 
 arrival = st.tuples(
     st.just("add"), st.integers(0, 2), st.integers(1, 95), st.integers(1, 70), st.none() | st.integers(0, 1)
@@ -86,12 +28,20 @@ events = st.one_of(
 )
 
 
-@settings(max_examples=250)
-@given(st.integers(6, 14), st.sampled_from([0, 3, 30]), st.integers(1, 6), st.lists(events, min_size=8, max_size=40))
+@pytest.mark.parametrize("model", MODELS)
+@settings(max_examples=120)
+@given(
+    st.integers(6, 14),
+    st.sampled_from([0, 3, 30]),
+    st.integers(1, 6),
+    st.sampled_from([(0, 0), (3, 1), (16, 5), (16, 16)]),
+    st.lists(events, min_size=8, max_size=40),
+)
 def test_any_traffic_reads_the_right_keys_finishes_and_gives_every_block_back(
-    blocks, swap_blocks, max_running, traffic
+    model, blocks, swap_blocks, max_running, draft, traffic
 ):
-    simulation = Simulation(blocks, swap_blocks, max_running)
+    has_full, others = MODELS[model]
+    simulation = Simulation(blocks if has_full else None, swap_blocks, max_running, others, draft=draft)
     for kind, *arguments in traffic:
         if kind == "add":
             family, length, new_tokens, group = arguments
@@ -102,7 +52,7 @@ def test_any_traffic_reads_the_right_keys_finishes_and_gives_every_block_back(
         elif simulation.limits:
             simulation.remove(list(simulation.limits)[arguments[0] % len(simulation.limits)])
     simulation.drain()
-    assert (simulation.scheduler.pool.num_used, simulation.scheduler.swap_pool.num_used) == (0, 0)
+    assert {(pools.main.num_used, pools.swap.num_used) for pools in simulation.cache.pools} == {(0, 0)}
 
 
 def test_a_prompt_that_is_wholly_cached_still_computes_its_last_block_and_is_kept_once():
@@ -111,8 +61,8 @@ def test_a_prompt_that_is_wholly_cached_still_computes_its_last_block_and_is_kep
         for _ in range(3):
             sequence = simulation.add(range(length), 1)
             simulation.drain()
-        assert sequence.cached_tokens == cached
-        assert simulation.scheduler.pool.num_idle == 4
+        assert sequence.progress.cached_tokens == cached
+        assert simulation.pool.num_idle == 4
 
 
 def test_the_same_tokens_after_another_prefix_are_no_hit():
@@ -121,7 +71,7 @@ def test_the_same_tokens_after_another_prefix_are_no_hit():
     simulation.drain()
     other = simulation.add([2] * 33, 1)
     simulation.drain()
-    assert other.cached_tokens == 0
+    assert other.progress.cached_tokens == 0
 
 
 def test_eviction_takes_a_prefix_from_its_end():
@@ -129,7 +79,7 @@ def test_eviction_takes_a_prefix_from_its_end():
     for prompt in (range(65), range(100, 160), range(65)):
         sequence = simulation.add(prompt, 1)
         simulation.drain()
-    assert sequence.cached_tokens == 32
+    assert sequence.progress.cached_tokens == 32
 
 
 def test_a_poisoned_sequence_leaves_nothing_in_the_prefix_cache():
@@ -137,7 +87,7 @@ def test_a_poisoned_sequence_leaves_nothing_in_the_prefix_cache():
     sequence = simulation.add(range(50), 10)
     simulation.step()
     simulation.remove(sequence, poisoned=True)
-    assert simulation.scheduler.pool.num_idle == 0
+    assert simulation.pool.num_idle == 0
 
 
 def test_under_pressure_the_newest_swaps_if_there_is_room_and_is_recomputed_otherwise():
@@ -145,7 +95,11 @@ def test_under_pressure_the_newest_swaps_if_there_is_room_and_is_recomputed_othe
         simulation = Simulation(blocks=6, swap_blocks=swap_blocks)
         first, second = simulation.add(range(20), 60), simulation.add(range(100, 120), 60)
         simulation.drain()
-        assert (first.preemptions, second.preemptions, simulation.scheduler.swap_outs) == (0, 1, swap_outs)
+        assert (first.progress.preemptions, second.progress.preemptions, simulation.scheduler.swap_outs) == (
+            0,
+            1,
+            swap_outs,
+        )
 
 
 def test_a_stream_gets_a_token_in_every_step_of_a_long_prompt():
@@ -154,7 +108,7 @@ def test_a_stream_gets_a_token_in_every_step_of_a_long_prompt():
     simulation.step()
     long = simulation.add(range(1000), 1)
     for _ in range(10):
-        assert dict(simulation.step(budget=100).chunks) == {stream: 1, long: 100}
+        assert simulation.step(budget=100) == {stream: 1, long: 100}
 
 
 def test_a_short_prompt_does_not_wait_for_a_long_one_nor_starve_it():
@@ -162,7 +116,7 @@ def test_a_short_prompt_does_not_wait_for_a_long_one_nor_starve_it():
     long = simulation.add(range(1000), 1)
     simulation.step()
     short = simulation.add(range(5000, 5040), 1)
-    assert dict(simulation.step(budget=64).chunks) == {long: 32, short: 32}
+    assert simulation.step(budget=64) == {long: 32, short: 32}
 
 
 def test_the_prefill_budget_follows_what_steps_cost():
@@ -183,12 +137,12 @@ def test_the_prefill_budget_follows_what_steps_cost():
     st.integers(0, 10),
 )
 def test_sources_survive_pressure_and_share_nothing(requests, blocks, swap_blocks):
-    simulation = Simulation(blocks, swap_blocks)
+    simulation = Simulation(blocks, swap_blocks, has_encoder=True)
     for number, (source_length, prompt_length, new_tokens) in enumerate(requests):
         simulation.add([0] * prompt_length, new_tokens, [number] * source_length)
         simulation.step(MIN_PREFILL_TOKENS)
     simulation.drain()
-    assert simulation.scheduler.pool.num_used == simulation.scheduler.pool.num_idle == 0
+    assert simulation.pool.num_used == simulation.pool.num_idle == 0
 
 
 def test_a_burst_of_prompts_gets_longer_steps_up_to_a_bound():
@@ -199,7 +153,7 @@ def test_a_burst_of_prompts_gets_longer_steps_up_to_a_bound():
 
 
 def test_the_backlog_is_the_prompts_that_have_a_place_or_can_get_one():
-    scheduler = Scheduler(blocks=40, swap_blocks=0, max_running=3)
+    scheduler = Scheduler(cache_of(40)[0], max_running=3)
     sequences = [Sequence(range(start, start + 20)) for start in range(5)]
     for sequence in sequences:
         scheduler.add(sequence)
@@ -210,7 +164,7 @@ def test_the_backlog_is_the_prompts_that_have_a_place_or_can_get_one():
 
 
 def test_an_empty_pipeline_is_filled_with_parts_of_the_prompts():
-    scheduler, sizes = Scheduler(blocks=40, swap_blocks=0, max_running=8, micro_batches=2), []
+    scheduler, sizes = Scheduler(cache_of(40)[0], max_running=8, micro_batches=2), []
     for _ in range(4):
         scheduler.add(Sequence(range(len(scheduler.waiting), len(scheduler.waiting) + 30)))
     for is_first in (True, False):
@@ -225,8 +179,8 @@ def test_further_choices_give_their_place_to_another_request_and_resume_from_the
     for _ in range(40):
         simulation.step()
     chat = simulation.add(range(100, 110), 4)
-    assert dict(simulation.step().chunks) == {**dict.fromkeys(choices[:3], 1), chat: 10}
-    steps = [dict(simulation.step().chunks) for _ in range(4)]
+    assert simulation.step() == {**dict.fromkeys(choices[:3], 1), chat: 10}
+    steps = [simulation.step() for _ in range(4)]
     assert chat not in simulation.limits
     assert steps[-1][choices[3]] <= BLOCK_TOKENS
     assert simulation.scheduler.preemptions == 0
@@ -238,8 +192,8 @@ def test_further_prompts_give_their_blocks_and_their_budget_to_another_request()
     for _ in range(4):
         simulation.step()
     chat = simulation.add(range(1000, 1100), 4)
-    assert dict(simulation.step().chunks)[chat] == 64
-    assert [sequence.preemptions for sequence in prompts] == [0, 0, 1]
+    assert simulation.step()[chat] == 64
+    assert [sequence.progress.preemptions for sequence in prompts] == [0, 0, 1]
 
 
 def test_a_list_goes_on_while_other_requests_keep_coming():

@@ -29,8 +29,8 @@ from tokenmill.backends.cuda.weights.loading import Weights
 from tokenmill.backends.cuda.weights.matrix import Matrix
 from tokenmill.model.forward import record_forward
 from tokenmill.model.tensors import TensorFinder
-from tokenmill.ops.backend import KvPool
 from tokenmill.ops.batch import SAMPLING_ROW, Batch, EncoderBatch
+from tokenmill.ops.cache import PoolSizes
 from tokenmill.ops.weights import Encoding
 from tokenmill.spec import resolve_spec
 
@@ -89,12 +89,16 @@ def needs(kernel):
     }
 
 
-def batch_of(tokens):
+def batch_of(tokens, groups=1):
     """So many users decoding or, from 1,000 on, one prompt."""
     chunks = np.array([[0, tokens, 0]] if tokens >= 1000 else [[100, 1, 0]] * tokens, np.int32)
     outputs = np.arange(len(chunks), dtype=np.int32)
     batch = Batch(
-        np.zeros(tokens, np.int32), chunks, np.zeros(512, np.int32), outputs, np.zeros(len(outputs), SAMPLING_ROW)
+        np.zeros(tokens, np.int32),
+        chunks,
+        np.zeros((groups, 512), np.int32),
+        outputs,
+        np.zeros(len(outputs), SAMPLING_ROW),
     )
     batch.sources = np.array([[100, 0]] * len(chunks), np.int32)
     return batch
@@ -108,8 +112,9 @@ def run_step(family, weights, kv_cache, tokens):
     encodings = {w: Encoding("F32") if w.role == "router" else encoding for w in graph.weights() if len(w.shape) == 2}
     program = Program(graph, EmptyWeights(encodings, META), kv_cache, PROCESSORS)
     device = SimpleNamespace(memory=META, pinned=lambda shape, dtype: torch.empty(shape, dtype=dtype, device=META))
-    cache = KvCache(graph.kv_shape, KvPool(kv_cache, 512), device, None)
-    batch = batch_of(int(tokens))
+    groups = len(graph.cache_groups)
+    pools = PoolSizes(dtype=kv_cache, tokens=8192, blocks=(512,) * groups, swap_blocks=(0,) * groups)
+    cache, batch = KvCache(graph.cache_groups, pools, device, None), batch_of(int(tokens), groups)
     if spec.config.network == "encoder":
         batch = EncoderBatch(batch.token_ids, batch.chunks[:, 1])
     inputs = Inputs(batch, program.demands, cache.blocks, least_rows=int(program.is_capturable))

@@ -10,9 +10,12 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from support import graphs
+from tokenmill.cache import CacheManager
 from tokenmill.model.forward import record_forward
 from tokenmill.model.tensors import TensorFinder
 from tokenmill.ops.weights import Encoding
+from tokenmill.runner.steps import SamplingMetadata, prepare_cache, scoring, to_batch
+from tokenmill.scheduler import Scheduler, Sequence
 from tokenmill.spec import resolve_spec
 
 VOCABULARY = 99
@@ -280,14 +283,17 @@ def run(spec, checkpoint, backend=graphs.REFERENCE):
     if spec.config.network == "encoder":
         rows = [0] if spec.config.head == "classifier" else range(len(TOKENS))
         return runner.encode(graphs.encoder_batch([TOKENS], token_types=TOKEN_TYPES, output_rows=rows))
-    blocks, source_blocks, logits = [2, 0, 1], [5, 3, 4], []
-    if graph.encoder:
-        runner.encode(graphs.encoder_batch([SOURCE], block_table=source_blocks))
-    for start, stop in [(0, _PREFILLED), *((at, at + 1) for at in range(_PREFILLED, len(TOKENS)))]:
-        batch = graphs.batch_of([(TOKENS[start:stop], start, blocks + source_blocks)])
-        if graph.encoder:
-            batch.sources = np.array([[len(SOURCE), len(blocks)]], np.int32)
-        logits.append(runner.run(batch).logits)
+    cache = CacheManager(graph.cache_groups, graphs.pools_for(graph, "F32", 8), has_encoder=bool(graph.encoder))
+    scheduler, logits = Scheduler(cache, max_running=1), []
+    scheduler.add(sequence := Sequence(TOKENS[:_PREFILLED], SOURCE if graph.encoder else (), is_scored=True))
+    for token in [*TOKENS[_PREFILLED:], None]:
+        step = scheduler.schedule(prefill_budget=2 * _PREFILLED)
+        prepare_cache(runner, cache, step)
+        sampling = SamplingMetadata([scoring(0)] * sequence.pending, keep_logits=True)
+        logits.append(runner.run(to_batch(cache, step, sampling)).logits)
+        scheduler.commit(step)
+        if token is not None:
+            sequence.append(token)
     return np.concatenate(logits)
 
 

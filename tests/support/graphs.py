@@ -1,6 +1,7 @@
 """Small graphs and batches, for running single ops on any backend."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -12,9 +13,9 @@ from tokenmill.backends.cpu import memory as cpu_memory
 from tokenmill.backends.cuda import CudaBackend
 from tokenmill.backends.cuda import memory as cuda_memory
 from tokenmill.backends.reference import ReferenceBackend
-from tokenmill.ops.backend import BLOCK_TOKENS, KvPool
 from tokenmill.ops.batch import SAMPLING_ROW, Batch, EncoderBatch
-from tokenmill.ops.graph import Graph, KvShape, Rotary, Scoring
+from tokenmill.ops.cache import BLOCK_TOKENS, CacheGroup, PoolSizes
+from tokenmill.ops.graph import Graph, Rotary, Scoring
 from tokenmill.ops.weights import Encoding, Weight
 
 INSTRUCTION_SETS = _native.instruction_sets()
@@ -76,8 +77,26 @@ def weight(values, dtype="F32"):
     return Weight("test", None, values.shape, MemoryTensor(values.shape, dtype, raw))
 
 
+class UniformGraph(Graph):
+    """All of its attention has heads of one number and size."""
+
+    def __init__(self, kv_heads, head_dim, layers):
+        group = CacheGroup(kind="full", layers=tuple(range(layers)), kv_heads=kv_heads, head_dim=head_dim)
+        super().__init__(layers, (group,))
+        self.kv_heads, self.head_dim = kv_heads, head_dim
+        self.attention = partial(self.attention, head_dim=head_dim)
+        self.cross_attention = partial(self.cross_attention, head_dim=head_dim)
+
+
 def new_graph(kv_heads=1, head_dim=16, layers=1):
-    return Graph(KvShape(layers, kv_heads, head_dim))
+    return UniformGraph(kv_heads, head_dim, layers)
+
+
+def pools_for(graph, dtype, blocks, swap_blocks=0, **fields):
+    """Every group gets the same number of blocks."""
+    groups = len(graph.cache_groups)
+    sizes = {"blocks": (blocks,) * groups, "swap_blocks": (swap_blocks,) * groups}
+    return PoolSizes(dtype=dtype, tokens=blocks * BLOCK_TOKENS, **sizes, **fields)
 
 
 def feed(graph, rows):
@@ -110,14 +129,14 @@ def scoring_of(variant, heads, head_dim):
 
 def feed_heads(graph, tokens, heads):
     """A random query, key and value for each token."""
-    random, shape = np.random.default_rng(1), graph.kv_shape
-    return [feed(graph, random.standard_normal((tokens, n * shape.head_dim))) for n in (heads, *[shape.kv_heads] * 2)]
+    random = np.random.default_rng(1)
+    return [feed(graph, random.standard_normal((tokens, n * graph.head_dim))) for n in (heads, *[graph.kv_heads] * 2)]
 
 
 def load(backend, graph, encodings=None, kv_cache="F32", blocks=96):
     """Matrices without an entry in `encodings` stay as they are stored."""
     as_stored = {each: Encoding(each.stored.dtype) for each in graph.weights() if len(each.shape) == 2}
-    return backend.load(graph, as_stored | (encodings or {}), KvPool(kv_cache, blocks))
+    return backend.load(graph, as_stored | (encodings or {}), pools_for(graph, kv_cache, blocks))
 
 
 def batch_of(chunks, sampling_rows=None, num_candidates=0):
@@ -127,7 +146,7 @@ def batch_of(chunks, sampling_rows=None, num_candidates=0):
     table = np.array(
         [(first, len(ids), start) for (ids, first, _), start in zip(chunks, starts, strict=False)], np.int32
     )
-    blocks = np.concatenate([blocks for _, _, blocks in chunks]).astype(np.int32)
+    blocks = np.concatenate([blocks for _, _, blocks in chunks]).astype(np.int32)[None]
     sampling_rows = (
         np.zeros(len(token_ids), SAMPLING_ROW) if sampling_rows is None else np.array(sampling_rows, SAMPLING_ROW)
     )

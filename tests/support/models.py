@@ -6,10 +6,11 @@ import shutil
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from tokenmill.cache import CacheManager
 from tokenmill.checkpoint import open_checkpoint
 from tokenmill.config.settings import ModelSettings
-from tokenmill.ops.backend import KvPool
 from tokenmill.runner.blueprint import make_blueprint
+from tokenmill.runner.budget import pool_sizes
 from tokenmill.runner.loading import Allowance, load_shard
 from tokenmill.runner.scoring import score
 
@@ -80,6 +81,10 @@ def edit_tensors(folder, edit):
 def logits_of(source, token_ids, *, devices="cpu", weights="F32", kv_cache="F32"):
     """The logits that predict each token but the first."""
     model = ModelSettings(source=str(source), weights=weights, kv_cache=kv_cache)
-    pool = KvPool(kv_cache, len(token_ids) // 16 + 1)
-    runner = load_shard(make_blueprint(model, devices), 0, pool, Allowance(threads=2)).runner
-    return np.concatenate([chunk.logits for chunk in score(runner, token_ids, keep_logits=True)])
+    blueprint = make_blueprint(model, devices)
+    pools = pool_sizes(blueprint, len(token_ids), users=1)
+    runner, cache = (
+        load_shard(blueprint, 0, pools, Allowance(threads=2)).runner,
+        CacheManager(blueprint.graph.cache_groups, pools),
+    )
+    return np.concatenate([chunk.logits for chunk in score(runner, cache, token_ids, keep_logits=True)])

@@ -14,7 +14,14 @@ class DeferringRunner:
         self._orders, self._samples = deque(), deque()
         self._last_tokens = None
         self.in_flight = self.most_in_flight = self.carried = 0
-        for name in ("weight_bytes", "scratch_bytes", "weight_bytes_read", "traces", "measure_read_bandwidth"):
+        for name in (
+            "block_bytes",
+            "weight_bytes",
+            "scratch_bytes",
+            "weight_bytes_read",
+            "traces",
+            "measure_read_bandwidth",
+        ):
             setattr(self, name, getattr(runner, name))
 
     def launch(self, batch):
@@ -31,11 +38,16 @@ class DeferringRunner:
             self._orders.popleft()()
         return self._runner.encode(batch)
 
-    def swap_out(self, block, swap_block):
-        self._orders.append(lambda: self._runner.swap_out(block, swap_block))
+    def copy_blocks(self, copies):
+        self._orders.append(lambda: self._runner.copy_blocks(copies))
 
-    def swap_in(self, swap_block, block):
-        self._orders.append(lambda: self._runner.swap_in(swap_block, block))
+    def read_block(self, group, block):
+        while self._orders:
+            self._orders.popleft()()
+        return self._runner.read_block(group, block)
+
+    def write_block(self, group, block, content):
+        self._orders.append(lambda: self._runner.write_block(group, block, content))
 
     def _wait(self):
         while not self._samples:

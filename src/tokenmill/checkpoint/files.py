@@ -78,10 +78,15 @@ class ModelFile(ReadableFile):
         if not stat.S_ISREG(status.st_mode):
             raise ModelError(f"{path} is not a regular file. Put the model's file in its place.")
         self.size = status.st_size
+        self._times_ns = status.st_mtime_ns, status.st_ctime_ns
         if self.starts_with(_LFS_POINTER):
             raise MissingFileError(
                 f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
             )
+
+    def __repr__(self) -> str:
+        """The prefix cache on disk tells weights apart by this, so it changes whenever the content may have."""
+        return f"ModelFile({os.path.realpath(self.path)!r}, size={self.size}, times_ns={self._times_ns})"
 
     def mapped(self) -> mmap.mmap:
         return mmap.mmap(self.descriptor, min(self.size, MAX_HEADER_BYTES), access=mmap.ACCESS_READ)

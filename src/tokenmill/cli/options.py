@@ -102,6 +102,8 @@ MODEL_FLAGS: FlagGroup = {
         Flag("kv_cache", str, "TYPE", f"Data type of the KV cache: {', '.join(KV_CACHE_TYPES)}."),
         Flag("kv_cache_tokens", int, "N", "Size of the KV cache.", "what --max-concurrent requests can use"),
         Flag("swap_tokens", int, "N", "Size of the pool that requests move to when the KV cache is full.", "0"),
+        Flag("cache_dir", Path, "DIR", "Keep the prefix cache on disk too. It holds what users sent.", "memory only"),
+        Flag("cache_dir_gib", float, "GIB", "Most disk space for --cache-dir."),
         Flag("max_context", int, "N", "Most tokens in a prompt and its answer together.", "the model's own"),
         Flag("max_concurrent", int, "N", "Requests that run at once, per model."),
         Flag("strategy", str, "NAME", "Decoding strategy for requests that choose none: a name or a JSON object."),

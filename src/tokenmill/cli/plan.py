@@ -14,9 +14,10 @@ from tokenmill.cli.output import AsJson
 from tokenmill.config.settings import Settings
 from tokenmill.errors import SettingsError
 from tokenmill.wording import counted
+from tokenmill.ops.cache import BLOCK_TOKENS
 
 if TYPE_CHECKING:
-    from tokenmill.llm.plan import MemoryPlan, ModelPlan, Plan
+    from tokenmill.llm.plan import CachePlan, MemoryPlan, ModelPlan, Plan
 
 JSON_VERSION = 1
 
@@ -28,6 +29,7 @@ _ASSUMPTIONS = """\
 Assumptions
   A user is one request that fills the whole context (--max-context). Shorter requests and shared prefixes fit more.
   KV payload per token = 2 x layers x KV heads x head size x bytes per element, scales included for Q8.
+  A layer with a sliding window keeps two windows for a user: one in use, and one to resume the conversation from.
   The step buffers and the process are estimates. Memory is all that is planned: `tokenmill bench` measures speed."""
 
 _Memory = Annotated[
@@ -107,7 +109,7 @@ def _describe(model: "ModelPlan") -> str:
         for dtype, size in model.weight_bytes_by_type.items()
     ]
     cache = [
-        [_marked(dtype, model.kv_cache), f"{size:,}", _mib(size * model.request_tokens)]
+        [_marked(dtype, model.kv_cache), f"{size:,}", _mib(model.user_bytes_by_type[dtype])]
         for dtype, size in model.kv_bytes_per_token_by_type.items()
     ]
     weights_table = _table(["--weights", "Bytes", "MiB", "Bits per weight"], *weights)
@@ -146,16 +148,23 @@ def _budget(result: "Plan", memory: "MemoryPlan") -> str:
 
 def _uses(model: "ModelPlan", memory: str) -> list[tuple[str, int]]:
     own = [shard for shard in model.shares if shard.memory == memory]
-    token_bytes = sum(shard.kv_bytes_per_token - shard.host_kv_bytes_per_token for shard in own)
-    if memory == _HOST:
-        token_bytes = sum(shard.host_kv_bytes_per_token for shard in model.shares)
     has_own_types = memory == _HOST and len(model.shares) > 1 and model.shares[0].device == _HOST
     return [
         ("Weights" if has_own_types else f"Weights, {model.weights}", sum(shard.weight_bytes for shard in own)),
         ("Step buffers", sum(shard.scratch_bytes for shard in own)),
-        (f"KV cache, {model.kv_cache_tokens:,} tokens", model.kv_cache_tokens * token_bytes),
+        *((_pool_title(model, cache), cache.bytes_by_memory.get(memory, 0)) for cache in model.caches),
         ("Swap pool", model.swap_bytes * (memory == _HOST)),
     ]
+
+
+def _pool_title(model: "ModelPlan", cache: "CachePlan") -> str:
+    layers = counted(cache.layers, "layer")
+    if cache.kind == "recurrent":
+        return f"Recurrent states and snapshots of {layers}, {cache.blocks:,} in all"
+    tokens = f"{cache.blocks * BLOCK_TOKENS:,} tokens"
+    if cache.window:
+        return f"KV cache of {layers} with a window of {cache.window:,}, {tokens}"
+    return f"KV cache of {layers} with full attention, {tokens}" if model.caches[1:] else f"KV cache, {tokens}"
 
 
 def _verdict(result: "Plan") -> str:

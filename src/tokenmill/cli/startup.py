@@ -27,9 +27,8 @@ def end_startup() -> None:
 
 
 def describe(info: "ModelInfo") -> str:
-    cache_bytes = info.kv_cache_tokens * info.kv_bytes_per_token
     swap = f", swap {info.swap_tokens:,} tokens" if info.swap_tokens else ""
-    cache = f"KV cache {info.kv_cache} for {info.kv_cache_tokens:,} tokens (up to {_size(cache_bytes)}){swap}"
+    cache = f"KV cache {info.kv_cache} for {info.kv_cache_tokens:,} tokens (up to {_size(info.cache_bytes)}){swap}"
     context = f"context {info.usable_context:,}"
     if info.usable_context < info.max_context:
         context += f" (the KV cache limits the model's {info.max_context:,})"

@@ -30,6 +30,8 @@ class ModelSettings:
     kv_cache: str = "F16"
     kv_cache_tokens: int | None = None  # None means what max_concurrent requests can use, if memory allows.
     swap_tokens: int = 0
+    cache_dir: Path | None = None  # The prefix cache goes to disk only if the operator names a folder for it.
+    cache_dir_gib: float = 16.0
     devices: str | None = None  # this model's own, from an ini file; None: those of the Settings
     cpu_layers: int = 0  # This many of the first layers run on the CPU beside a GPU.
     encoder_cpu_layers: int = 0
@@ -64,6 +66,7 @@ class ModelSettings:
             _between("--delta-ratio", self.delta_ratio, 0, MAX_DELTA_RATIO),
             _between("--kv-cache-tokens", self.kv_cache_tokens, 16, 2**31),
             _between("--swap-tokens", self.swap_tokens, 0, 2**31),
+            _between("--cache-dir-gib", self.cache_dir_gib, 0.000001, 10**6),
             _between("--cpu-layers", self.cpu_layers, 0, 1_000_000),
             _between("--encoder-cpu-layers", self.encoder_cpu_layers, 0, 1_000_000),
             _one_of("--host-weights", self.host_weights, WEIGHT_TYPES),

@@ -60,6 +60,7 @@ class BaseBatcher(ABC, Generic[W]):
         self._outbox: list[tuple[AnyRequest, Output]] = []
         self._totals = _Totals()
         self._refusal: str | None = None
+        self.rests_until = 0.0  # Until then it has nothing to compute, though it may have work, such as for the disk.
 
     @property
     def has_work(self) -> bool:
@@ -81,7 +82,7 @@ class BaseBatcher(ABC, Generic[W]):
 
     @abstractmethod
     def _release(self, work: W, poisoned: bool) -> None:
-        """`poisoned`: what was computed for it may not be finite."""
+        """`poisoned` says that what was computed for it may not be finite."""
 
     def _places_taken(self, work: W) -> int:
         """Counts the places, running or waiting, that are not to be had for this work."""
@@ -161,7 +162,7 @@ class BaseBatcher(ABC, Generic[W]):
         if not isinstance(error, RequestError):
             _log.error("A request failed inside the engine.", exc_info=error)
             error = EngineError("The engine could not process this request; its log has the details.")
-        self._finish(work, Output(finish_reason="error", error=error), poisoned=True)
+        self._finish(work, Output(finish_reason="error", error=error), poisoned=isinstance(error, EngineError))
 
     def _finish(self, work: W, output: Output, poisoned: bool = False) -> None:
         self._release(work, poisoned)

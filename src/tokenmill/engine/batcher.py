@@ -1,4 +1,4 @@
-"""A generating model's requests, and the step that advances them: schedule, launch, land."""
+"""A generating model's requests, and the step that advances them: schedule, launch, process the outputs."""
 
 from collections import deque
 from collections.abc import Callable
@@ -8,95 +8,110 @@ from tokenmill.config.settings import ModelSettings
 from tokenmill.engine.base import BaseBatcher, stamp
 from tokenmill.engine.generation import Generation
 from tokenmill.engine.speculation import DraftModel, Speculator
-from tokenmill.ops.backend import BLOCK_TOKENS, KvPool, ModelRunner, OverlappingRunner
+from tokenmill.ops.backend import ModelRunner, OverlappingRunner
 from tokenmill.ops.batch import Samples
+from tokenmill.runner.caching import ModelCache
 from tokenmill.runner.steps import SamplingMetadata, prepare_cache, to_batch
-from tokenmill.scheduler import Scheduler, Sequence, Step
+from tokenmill.scheduler import Chunk, Scheduler, Sequence, Step
 from tokenmill.types.observation import EngineSnapshot
 from tokenmill.types.request import Output
 from tokenmill.types.timeline import now
 
+_DISK_POLL_S = 0.002  # With nothing to compute, the engine looks this often at what the disk has brought.
+
 
 @dataclass(slots=True)
-class _Share:
-    """One request's output rows in a step."""
+class _OutputRows:
+    """Says which of a step's output rows belong to one generation."""
 
     generation: Generation
-    scored: range
-    drawn: range
-    draft: list[int]
+    scored: range  # These score tokens of the prompt.
+    sampled: range  # The first samples the next token, and each further one the token after a guess of the draft.
+    draft: tuple[int, ...]
 
 
 @dataclass(slots=True)
-class _Flight:
-    """A step that has been launched."""
+class _InFlightStep:
+    """A step that has been launched, and whose outputs have not been processed yet."""
 
     step: Step
-    shares: list[_Share]
+    outputs: list[_OutputRows]
     wait: Callable[[], Samples]
     begun: float
     launched: float
-    holds_up_next: bool = False  # the next step cannot be prepared without its tokens
+    holds_up_next: bool = False  # The next step cannot be prepared without its tokens.
 
 
 class Batcher(BaseBatcher[Generation]):
-    """On a CPU, each step lands before the next is launched. An OverlappingRunner has several in flight."""
+    """On a CPU, each step is over before the next is launched. An OverlappingRunner has several in flight."""
 
     def __init__(
         self,
         name: str,
         runner: ModelRunner,
-        pool: KvPool,
+        cache: ModelCache,
         settings: ModelSettings,
-        kv_bytes_per_token: int,
         draft: DraftModel | None = None,
     ) -> None:
         super().__init__(name, runner, settings)
-        self._kv_bytes_per_token = kv_bytes_per_token
+        self._cache = cache
         self._overlapping = runner if isinstance(runner, OverlappingRunner) else None
         self._depth = self._overlapping.steps_in_flight if self._overlapping else 1
         self._carries_tokens = self._overlapping is not None and self._overlapping.carries_tokens
         micro_batches = 1 if self._carries_tokens else self._depth
-        self._scheduler = Scheduler(pool.blocks, pool.swap_blocks, settings.max_concurrent, micro_batches)
+        self._scheduler = Scheduler(cache.manager, settings.max_concurrent, micro_batches)
         self._speculator = None if settings.draft == "none" else Speculator(draft)
         self._draft_weight_bytes = draft.runner.weight_bytes if draft else 0
         self._by_sequence: dict[Sequence, Generation] = {}
-        self._flights: deque[_Flight] = deque()
-        self._last_landing = 0.0
+        self._in_flight: deque[_InFlightStep] = deque()
+        self._last_step_end = 0.0
 
     @property
     def has_work(self) -> bool:
-        return bool(self._by_request or self._flights)
+        return bool(self._by_request or self._in_flight or (self._cache.disk and self._cache.disk.has_work))
 
     @property
     def is_streaming(self) -> bool:
         return any(len(sequence.tokens) > sequence.prompt_length for sequence in self._scheduler.running)
 
     def step(self, anyone_streaming: bool) -> None:
-        if self._flights and self._flights[-1].holds_up_next:
-            self._land()
+        if self._in_flight and self._in_flight[-1].holds_up_next:
+            self._process_outputs()
+        if self._cache.disk:
+            self._cache.disk.exchange()
         launched = self._launch(anyone_streaming)
-        if self._flights and (not launched or len(self._flights) >= self._depth):
-            self._land()
+        if self._in_flight and (not launched or len(self._in_flight) >= self._depth):
+            self._process_outputs()
+        elif not launched:
+            self.rests_until = now() + _DISK_POLL_S
+
+    def shut_down(self, fault: str | None) -> None:
+        super().shut_down(fault)
+        if self._cache.disk:
+            self._cache.disk.close(flush=fault is None)
 
     def snapshot(self) -> EngineSnapshot:
-        scheduler, block_bytes = self._scheduler, self._kv_bytes_per_token * BLOCK_TOKENS
+        scheduler, num_swapped = self._scheduler, self._cache.manager.num_swapped
         with self._lock:
+            caches = self._cache.usage()
             return self._with_totals(
                 running=len(scheduler.running),
-                waiting=len(scheduler.waiting) - scheduler.num_swapped,
-                swapped=scheduler.num_swapped,
-                kv_usage=scheduler.pool.num_used / scheduler.pool.size,
-                swap_usage=scheduler.swap_pool.num_used / max(1, scheduler.swap_pool.size),
+                waiting=len(scheduler.waiting) - num_swapped,
+                swapped=num_swapped,
+                kv_usage=max(pools.main.num_used / pools.main.size for pools in self._cache.manager.pools),
+                swap_usage=max(pools.swap.num_used / max(1, pools.swap.size) for pools in self._cache.manager.pools),
                 memory_bytes={
                     "weights": self._runner.weight_bytes + self._draft_weight_bytes,
-                    "kv_live": scheduler.pool.num_used * block_bytes,
-                    "kv_cached": scheduler.pool.num_idle * block_bytes,
-                    "swap": scheduler.swap_pool.num_used * block_bytes,
+                    "kv_live": sum(each["live"] for each in caches.values()),
+                    "kv_cached": sum(each["cached"] for each in caches.values()),
+                    "swap": sum(each["swapped"] for each in caches.values()),
                     "scratch": self._runner.scratch_bytes,
                 },
+                cache_bytes=caches,
+                disk_cache_bytes=self._cache.disk.used_bytes if self._cache.disk else None,
                 prefix_queries_total=scheduler.prefix_queries,
                 prefix_hits_total=scheduler.prefix_hits,
+                prefix_disk_hits_total=scheduler.disk_hits,
                 preemptions_total=scheduler.preemptions,
                 swap_outs_total=scheduler.swap_outs,
             )
@@ -113,122 +128,124 @@ class Batcher(BaseBatcher[Generation]):
     def _release(self, work: Generation, poisoned: bool) -> None:
         self._scheduler.remove(work.sequence, poisoned=poisoned)
         del self._by_sequence[work.sequence]
-        work.request.preemptions = work.sequence.preemptions
         if self._speculator:
             self._speculator.forget(work)
 
     def _launch(self, anyone_streaming: bool) -> bool:
+        """Gives whether there was anything to compute."""
         with self._lock:
             self._drop_unwanted()
             budget = self._pacer.budget(anyone_streaming, len(self._scheduler.backlog()))
-            step = self._scheduler.schedule(budget, fills_pipeline=not self._flights)
+            step = self._scheduler.schedule(budget, fills_pipeline=not self._in_flight)
             self._stamp(step)
         self._deliver()
         begun = now()
-        prepare_cache(self._runner, step)
+        prepare_cache(self._runner, self._cache.manager, step)
         if not step.chunks:
             return False
 
-        self._add_drafts(step)
-        sampling = SamplingMetadata()
-        shares = [self._add_outputs(sequence, count, sampling) for sequence, count in step.chunks]
-        batch, launched = to_batch(step, sampling), now()
+        drafts, sampling = self._propose_drafts(step), SamplingMetadata()
+        outputs = [self._add_outputs(chunk, drafts.get(chunk.sequence, []), sampling) for chunk in step.chunks]
+        batch, launched = to_batch(self._cache.manager, step, sampling), now()
         wait = self._overlapping.launch(batch) if self._overlapping else lambda: self._runner.run(batch)
         with self._lock:
             self._scheduler.commit(step)
-        self._flights.append(flight := _Flight(step, shares, wait, begun, launched))
-        for share in shares:
-            share.generation.sequence.awaited += len(share.drawn) > 0
+        self._in_flight.append(in_flight := _InFlightStep(step, outputs, wait, begun, launched))
+        for rows in outputs:
+            if rows.sampled:
+                rows.generation.sequence.awaited += 1
         if self._carries_tokens:
-            self._carry_tokens(flight)
+            self._carry_tokens(in_flight)
         return True
 
     def _stamp(self, step: Step) -> None:
         for sequence in step.sources:
             stamp(self._by_sequence[sequence].request, len(step.sources))
-        for sequence, _ in step.chunks:
-            request = self._by_sequence[sequence].request
-            stamp(request, len(step.chunks))
-            request.cached_tokens = sequence.cached_tokens
+        for chunk in step.chunks:
+            stamp(self._by_sequence[chunk.sequence].request, len(step.chunks))
 
-    def _add_drafts(self, step: Step) -> None:
+    def _propose_drafts(self, step: Step) -> dict[Sequence, list[int]]:
+        """Gives the speculator's guesses, each cut to what the cache has room for."""
         if not self._speculator:
-            return
-        decoding = [self._by_sequence[sequence] for sequence, _ in step.chunks if sequence.is_decoding]
-        if drafts := self._speculator.draft(decoding):
-            with self._lock:
-                for generation, draft in drafts.items():
-                    self._scheduler.attach_draft(generation.sequence, draft)
+            return {}
+        decoding = [self._by_sequence[chunk.sequence] for chunk in step.chunks if chunk.sequence.is_decoding]
+        drafts = {generation.sequence: draft for generation, draft in self._speculator.draft(decoding).items()}
+        with self._lock:
+            return {each: draft[: self._scheduler.room_for_draft(each, len(draft))] for each, draft in drafts.items()}
 
-    def _add_outputs(self, sequence: Sequence, count: int, sampling: SamplingMetadata) -> _Share:
-        generation, first = self._by_sequence[sequence], len(sampling.rows)
-        if positions := sequence.scored_positions(count):
+    def _add_outputs(self, chunk: Chunk, draft: list[int], sampling: SamplingMetadata) -> _OutputRows:
+        generation, first = self._by_sequence[chunk.sequence], len(sampling.rows)
+        if positions := chunk.sequence.scored_positions(chunk.num_tokens):
             generation.add_scoring(sampling, positions)
-        if count == sequence.pending:
-            generation.add_sampling_rows(sampling)
+        if chunk.num_tokens == chunk.sequence.pending:
+            chunk.draft = generation.add_sampling_rows(sampling, draft)
         middle = first + len(positions)
-        return _Share(generation, range(first, middle), range(middle, len(sampling.rows)), sequence.draft)
+        return _OutputRows(generation, range(first, middle), range(middle, len(sampling.rows)), chunk.draft)
 
-    def _carry_tokens(self, flight: _Flight) -> None:
+    def _carry_tokens(self, in_flight: _InFlightStep) -> None:
         """Lets the next step take this one's tokens from the device, if no request needs to see them first."""
-        going_on = [share for share in flight.shares if share.drawn and share.generation.tokens_left > 1]
-        flight.holds_up_next = any(
-            share.draft
-            or share.generation.sampling_depends_on_tokens
-            or (self._speculator and self._speculator.is_promising(share.generation, len(going_on)))
-            for share in going_on
+        going_on = [rows for rows in in_flight.outputs if rows.sampled and rows.generation.tokens_left > 1]
+        in_flight.holds_up_next = any(
+            rows.draft
+            or rows.generation.sampling_depends_on_tokens
+            or (self._speculator and self._speculator.is_promising(rows.generation, len(going_on)))
+            for rows in going_on
         )
-        if not flight.holds_up_next:
-            for share in going_on:
-                share.generation.sequence.add_placeholder(share.drawn.start)
+        if not in_flight.holds_up_next:
+            for rows in going_on:
+                rows.generation.sequence.add_placeholder(rows.sampled.start)
 
-    def _land(self) -> None:
-        flight = self._flights.popleft()
-        samples, step = flight.wait(), flight.step
-        earlier, self._last_landing = self._last_landing, (end := now())
-        seconds = end - max(flight.begun, earlier)
-        drafted = sum(len(share.draft) for share in flight.shares)
+    def _process_outputs(self) -> None:
+        """Waits for the oldest step in flight, and hands its tokens to their requests."""
+        in_flight = self._in_flight.popleft()
+        samples, step = in_flight.wait(), in_flight.step
+        earlier_end, end = self._last_step_end, now()
+        self._last_step_end = end
+        seconds = end - max(in_flight.begun, earlier_end)
+        drafted = sum(len(chunk.draft) for chunk in step.chunks)
         with self._lock:
             self._account_step(step, drafted, seconds)
-            accepted = sum(self._take(share, samples, end) for share in flight.shares)
+            accepted = sum(self._take_rows(rows, samples, end) for rows in in_flight.outputs)
         self._deliver()
         if self._speculator and not step.prefill_tokens:
-            self._speculator.observe(len(step.chunks), drafted, accepted, end - max(flight.launched, earlier))
+            self._speculator.observe(len(step.chunks), drafted, accepted, end - max(in_flight.launched, earlier_end))
         if self._study:
-            self._study.report(
-                len(step.chunks), step.source_tokens + step.prefill_tokens, seconds, self._runner.traces()
-            )
+            prompt_tokens = step.source_tokens + step.prefill_tokens
+            self._study.report(len(step.chunks), prompt_tokens, seconds, self._runner.traces())
 
     def _account_step(self, step: Step, drafted: int, seconds: float) -> None:
-        decode_tokens = sum(count for _, count in step.chunks) - step.prefill_tokens + drafted
+        decode_tokens = sum(chunk.num_tokens for chunk in step.chunks) - step.prefill_tokens + drafted
         self._account(step.source_tokens + step.prefill_tokens, decode_tokens, seconds)
         if not step.prefill_tokens:
-            context_tokens = sum(len(sequence.source) + sequence.computed for sequence, _ in step.chunks)
-            self._totals.decode_bytes += self._runner.weight_bytes_read + context_tokens * self._kv_bytes_per_token
+            cache_bytes = sum(self._cache.bytes_read(chunk.sequence) for chunk in step.chunks)
+            self._totals.decode_bytes += self._runner.weight_bytes_read + cache_bytes
 
-    def _take(self, share: _Share, samples: Samples, time: float) -> int:
+    def _take_rows(self, rows: _OutputRows, samples: Samples, time: float) -> int:
         """Gives how many drafted tokens were right."""
-        generation, accepted = share.generation, 0
-        generation.sequence.awaited -= len(share.drawn) > 0
-        if generation.sequence not in self._by_sequence:  # it ended while this step was in flight
+        generation, accepted = rows.generation, 0
+        if rows.sampled:
+            generation.sequence.awaited -= 1
+        if generation.sequence not in self._by_sequence:  # It ended while this step was in flight.
             return 0
         try:
-            if share.scored:
-                generation.take_scores(samples, share.scored)
-            for row in share.drawn:
+            if rows.scored:
+                generation.take_scores(samples, rows.scored)
+            # Each row but the last was followed by a guess. If the sampled token equals it, the guess is in the cache
+            # already and the next row holds the token after it. Otherwise the later rows continue the wrong text.
+            for row, guess in zip(rows.sampled, (*rows.draft, None), strict=False):
                 output = generation.advance(samples, row)
                 self._emit(generation, output, time)
-                was_drafted = output.token_ids == (*share.draft[accepted : accepted + 1],) != ()
-                accepted += was_drafted
+                is_accepted = output.token_ids == (guess,)
+                accepted += is_accepted
                 if output.finish_reason:
                     break
-                generation.sequence.append(output.token_ids[0], is_computed=was_drafted)
-                if not was_drafted:
+                generation.sequence.append(output.token_ids[0], is_computed=is_accepted)
+                if not is_accepted:
                     break
         except Exception as error:
             self._fail(generation, error)
-        if share.draft:
-            self._count_draft(generation, len(share.draft), accepted)
+        if rows.draft:
+            self._count_draft(generation, len(rows.draft), accepted)
         return accepted
 
     def _emit(self, generation: Generation, output: Output, time: float) -> None:

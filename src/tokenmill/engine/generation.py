@@ -1,10 +1,11 @@
-"""One request's progress from token to token: what to draw, what text it makes, and when to stop."""
+"""One request's progress from token to token: what to sample, what text it makes, and when to stop."""
 
 import math
 import secrets
 from itertools import takewhile
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.engine.base import not_finite
 from tokenmill.errors import InvalidRequestError
@@ -17,7 +18,7 @@ from tokenmill.scheduler import Sequence
 from tokenmill.text import TextStream, Tokenizer
 from tokenmill.types.request import Alternatives, Constraint, FinishReason, Output, PromptScores, Request
 
-_MAX_TEMPERATURE = 1e30  # a draw holds it in 32 bits
+_MAX_TEMPERATURE = 1e30  # A sampling row holds it in 32 bits.
 
 
 class Generation:
@@ -49,12 +50,12 @@ class Generation:
         self._adjuster = Adjuster(params, prompt_ids, self._end_ids) if is_adjusted else None
         self._prompt_scores = PromptScores() if params.prompt_logprobs else None
         self._fault: Exception | None = None  # found while a step was being prepared
-        # If not, the next draw can be prepared before this one's token is known.
+        # If not, the next step's sampling can be prepared before this one's token is known.
         self.sampling_depends_on_tokens = bool(self._strategy or request.constraint or has_penalties(params))
 
     @property
     def tokens_left(self) -> int:
-        """At most, after those that the sequence holds."""
+        """At most this many tokens may follow those that the sequence holds."""
         return self._max_tokens - (len(self.sequence.tokens) - self.sequence.prompt_length)
 
     def sampling_row_at(self, position: int) -> SamplingRow:
@@ -62,29 +63,27 @@ class Generation:
         return GREEDY if self._strategy else (uniform(self._seed, position), *self._filters)
 
     def add_scoring(self, sampling: SamplingMetadata, positions: range) -> None:
-        """Outputs at these positions of the prompt, each to score the token after it."""
+        """Adds outputs at these positions of the prompt, each to score the token after it."""
         sampling.rows += [scoring(self.sequence.tokens[position + 1]) for position in positions]
         sampling.num_top = max(sampling.num_top, self.request.params.top_logprobs)
 
-    def add_sampling_rows(self, sampling: SamplingMetadata) -> None:
-        """An output for the next token, and one after each drafted token. Cuts the draft where it cannot be right."""
+    def add_sampling_rows(self, sampling: SamplingMetadata, guesses: list[int]) -> tuple[int, ...]:
+        """Adds an output for the next token, and one after each guess that could be right. Gives those guesses."""
         params, sequence, first = self.request.params, self.sequence, len(sampling.rows)
-        if sequence.draft:
-            sequence.draft = [*takewhile(lambda t: t < self._vocab_size and t not in self._end_ids, sequence.draft)]
+        draft = [*takewhile(lambda token: token < self._vocab_size and token not in self._end_ids, guesses)]
         if constraint := self.request.constraint:
             try:
-                self._add_masks(constraint, sampling)
+                draft = self._add_masks(constraint, sampling, draft)
             except Exception as error:
                 self._fault = error
         if self._adjuster:
             answered = len(sequence.tokens) - sequence.prompt_length
-            sampling.adjustments += self._adjuster.adjustments(first, answered, sequence.draft)
-        sampling.rows += [
-            self.sampling_row_at(len(sequence.tokens) + index) for index in range(len(sequence.draft) + 1)
-        ]
+            sampling.adjustments += self._adjuster.adjustments(first, answered, draft)
+        sampling.rows += [self.sampling_row_at(len(sequence.tokens) + index) for index in range(len(draft) + 1)]
         sampling.num_candidates = max(sampling.num_candidates, self._num_candidates)
         sampling.num_top = max(sampling.num_top, params.top_logprobs)
         sampling.keep_logits |= params.return_logits
+        return tuple(draft)
 
     def take_scores(self, samples: Samples, rows: range) -> None:
         assert self._prompt_scores is not None
@@ -115,26 +114,27 @@ class Generation:
         top = (self._alternatives(samples, row),) if params.top_logprobs else ()
         return Output(text, (token,), (logprob,), kept_logits, reason, None, top, prompt_scores)
 
-    def _add_masks(self, constraint: Constraint, sampling: SamplingMetadata) -> None:
-        draft, taken = self.sequence.draft, 0
+    def _add_masks(self, constraint: Constraint, sampling: SamplingMetadata, draft: list[int]) -> list[int]:
+        """Adds a mask for each output, and gives the part of the draft that the constraint allows."""
+        taken = 0
         while True:
             mask = np.empty(mask_words(self._vocab_size), np.uint32)
             constraint.fill_mask(mask)
             sampling.masks[len(sampling.rows) + taken] = mask
-            if taken == len(draft) or not mask.item(draft[taken] // 32) >> draft[taken] % 32 & 1:
+            if taken == len(draft) or not _allows(mask, draft[taken]):
                 break
             constraint.advance(draft[taken])
             taken += 1
-        del draft[taken:]
         if taken:
             constraint.rollback(taken)
+        return draft[:taken]
 
     def _chosen(self, samples: Samples, row: int) -> tuple[int, float]:
         token, logprob = samples.tokens.item(row), samples.logprobs.item(row)
-        if self._fault:
-            raise self._fault
         if math.isnan(logprob):
             raise not_finite("logits")
+        if self._fault:
+            raise self._fault
         if token == NO_TOKEN:
             raise InvalidRequestError("No token can come next: the required format and min_tokens rule out every one.")
         if not self._strategy:
@@ -158,7 +158,12 @@ class Generation:
         )
 
 
+def _allows(mask: NDArray[np.uint32], token: int) -> bool:
+    word, bit = divmod(token, 32)
+    return bool(mask.item(word) & (1 << bit))
+
+
 def _unspeakable_ids(tokenizer: Tokenizer, vocab_size: int) -> frozenset[int]:
-    """What strategies never choose: the unknown token, the replacement character, and the embedding's padding rows."""
+    """Strategies never choose the unknown token, the replacement character, or the embedding's padding rows."""
     ids = {tokenizer.unk_id, tokenizer.token_id("\ufffd"), *range(tokenizer.vocab_size, vocab_size)}
     return frozenset(token for token in ids if token is not None) - tokenizer.end_ids

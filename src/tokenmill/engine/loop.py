@@ -58,10 +58,11 @@ class Engine:
         try:
             while not self._closing:
                 self._news.clear()  # before looking, so that work which arrives afterwards still wakes us
-                if busy := [batcher for batcher in self._batchers() if batcher.has_work]:
-                    self._take_turn(busy)
+                busy, time = [batcher for batcher in self._batchers() if batcher.has_work], now()
+                if ready := [batcher for batcher in busy if batcher.rests_until <= time]:
+                    self._take_turn(ready)
                 elif not self._closing:
-                    self._news.wait()
+                    self._news.wait(min((batcher.rests_until - time for batcher in busy), default=None))
         except Exception as error:
             _log.exception("The engine has stopped.")
             self._fault = f"The engine has stopped ({type(error).__name__}); its log has the details."

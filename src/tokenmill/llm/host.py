@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from tokenmill.checkpoint.sampling_defaults import read_sampling_defaults
-from tokenmill.config.devices import REFERENCE, format_groups
+from tokenmill.config.devices import HOST, REFERENCE, format_groups
 from tokenmill.config.settings import ModelSettings, Settings
 from tokenmill.engine.base import BaseBatcher
 from tokenmill.engine.batcher import Batcher
@@ -19,8 +19,10 @@ from tokenmill.errors import ModelError, SettingsError
 from tokenmill.llm.encoder_tasks import EncoderTasks
 from tokenmill.llm.registry import ModelRegistry
 from tokenmill.llm.served import ServedModel
-from tokenmill.ops.backend import BLOCK_TOKENS
+from tokenmill.ops.cache import BLOCK_TOKENS, blocks_for
+from tokenmill.runner import budget
 from tokenmill.runner.blueprint import Blueprint
+from tokenmill.runner.caching import ModelCache
 from tokenmill.runner.devices import choose_devices, gpus_among
 from tokenmill.runner.drafts import draft_blueprint
 from tokenmill.runner.hardware import Hardware, LoadedModel
@@ -104,15 +106,13 @@ def _batcher(model: LoadedModel, draft: LoadedModel | None) -> BaseBatcher[Any]:
     drafter = None
     if draft:
         vocab_size = draft.blueprint.spec.config.vocab_size
-        drafter = DraftModel(draft.runner, draft.pool.blocks, draft.blueprint.max_context, vocab_size)
-    return Batcher(
-        blueprint.name, model.runner, model.pool, blueprint.settings, blueprint.kv_bytes_per_token, draft=drafter
-    )
+        drafter = DraftModel(draft.runner, ModelCache(draft).manager, draft.blueprint.max_context, vocab_size)
+    return Batcher(blueprint.name, model.runner, ModelCache(model), blueprint.settings, draft=drafter)
 
 
 def _describe(model: LoadedModel, tokenizer: Tokenizer) -> ModelInfo:
-    blueprint, settings, pool, facts = model.blueprint, model.blueprint.settings, model.pool, model.facts()
-    host_kv_bytes = sum(each.host_kv_bytes_per_token for each in blueprint.footprints)
+    blueprint, settings, pools, facts = model.blueprint, model.blueprint.settings, model.pools, model.facts()
+    cache_bytes = budget.cache_bytes(blueprint, pools.tokens)
     is_overruled = settings.ignore_generation_config or settings.strategy or settings.sampling
     has_set_template = bool(settings.decoder_template) and not blueprint.is_encoder_decoder
     return ModelInfo(
@@ -123,7 +123,7 @@ def _describe(model: LoadedModel, tokenizer: Tokenizer) -> ModelInfo:
         has_chat_template=tokenizer.has_chat_template or has_set_template,
         parameters=blueprint.parameters,
         weights=blueprint.precision.label,
-        kv_cache=pool.dtype,
+        kv_cache=pools.dtype,
         device=format_groups(blueprint.groups),
         hardware=facts[-1].hardware,
         instruction_set=facts[-1].instruction_set,
@@ -133,15 +133,17 @@ def _describe(model: LoadedModel, tokenizer: Tokenizer) -> ModelInfo:
         max_concurrent=settings.max_concurrent,
         max_queue=settings.max_queue,
         block_tokens=BLOCK_TOKENS,
-        kv_cache_tokens=pool.blocks * BLOCK_TOKENS,
-        swap_tokens=pool.swap_blocks * BLOCK_TOKENS,
+        kv_cache_tokens=pools.tokens,
+        swap_tokens=blocks_for(settings.swap_tokens) * BLOCK_TOKENS if pools.swap_blocks else 0,
         weight_bytes=model.runner.weight_bytes,
         kv_bytes_per_token=blueprint.kv_bytes_per_token,
         read_bytes_per_s=model.runner.measure_read_bandwidth(),
         load_s=model.load_s,
         warm_up_s=model.warm_up_s,
         gpu_uuids=tuple(gpu.uuid for gpu in gpus_among(blueprint.groups)),
-        host_kv_bytes_per_token=host_kv_bytes if blueprint.on_gpu else 0,
+        cache_bytes=cache_bytes.total(),
+        host_cache_bytes=cache_bytes[HOST] if blueprint.on_gpu else 0,
+        swap_bytes=budget.swap_bytes(blueprint),
         sampling_defaults={} if is_overruled else read_sampling_defaults(blueprint.checkpoint),
     )
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.cache import CacheManager
 from tokenmill.config.settings import ModelSettings, Settings
 from tokenmill.errors import EngineError, SettingsError
-from tokenmill.ops.backend import BLOCK_TOKENS, ModelRunner
-from tokenmill.runner.blueprint import Blueprint
-from tokenmill.runner.hardware import Hardware
+from tokenmill.ops.cache import BLOCK_TOKENS
+from tokenmill.runner.hardware import Hardware, LoadedModel
 from tokenmill.runner.preflight import fetch_weights, preview
 from tokenmill.runner.scoring import score
 from tokenmill.text import Tokenizer, load_tokenizer
@@ -59,8 +59,10 @@ def measure_perplexity(
     against: str | None,
     track: Callable[[list[list[int]]], Iterable[list[int]]],
 ) -> Report:
-    """Of the first model. `against` is the baseline's weight type; `track` wraps the windows to show progress."""
-    model = replace(settings.models[0], kv_cache_tokens=max(method.context, BLOCK_TOKENS), swap_tokens=0)
+    """Measures the first model. `against` is the baseline's weight type; `track` wraps the windows to show progress."""
+    model = replace(
+        settings.models[0], kv_cache_tokens=max(method.context, BLOCK_TOKENS), swap_tokens=0, max_concurrent=1
+    )
     blueprints = [preview(each, settings.devices) for each in (model, *_baseline(model, against))]
     tested = blueprints[0]
     if tested.is_encoder_only or tested.is_encoder_decoder:
@@ -72,14 +74,13 @@ def measure_perplexity(
     blueprints = fetch_weights(blueprints)
     windows = _windows(load_tokenizer(blueprints[0].checkpoint), text, method)
     with closing(Hardware(settings.threads)) as hardware:
-        runners = [loaded.runner for loaded in hardware.load(blueprints)]
-        return _measure(blueprints, runners, track(windows), method)
+        return _measure(hardware.load(blueprints), track(windows), method)
 
 
-def _measure(
-    blueprints: Sequence[Blueprint], runners: Sequence[ModelRunner], windows: Iterable[list[int]], method: Method
-) -> Report:
-    """Of the first model, against the second if there is one."""
+def _measure(models: Sequence[LoadedModel], windows: Iterable[list[int]], method: Method) -> Report:
+    """Measures the first model, against the second if there is one."""
+    blueprints = [model.blueprint for model in models]
+    runners = [(model.runner, CacheManager(model.blueprint.graph.cache_groups, model.pools)) for model in models]
     tested, against = blueprints[0], blueprints[1].precision.label if blueprints[1:] else None
     started, first_scored = now(), method.context // 2 + 1 if method.last_half else 1
     losses: list[list[float]] = [[] for _ in runners]
@@ -87,7 +88,7 @@ def _measure(
     num_windows = 0
     for window in windows:
         num_windows += 1
-        for chunks in zip(*(score(runner, window, first_scored, bool(against)) for runner in runners), strict=True):
+        for chunks in zip(*(score(*each, window, first_scored, bool(against)) for each in runners), strict=True):
             for kept, chunk in zip(losses, chunks, strict=True):
                 if np.isnan(chunk.logprobs).any():
                     raise EngineError("The model produced logits that are not finite. Try --kv-cache F32.")
@@ -153,7 +154,7 @@ def _windows(tokenizer: Tokenizer, text: str, method: Method) -> list[list[int]]
 
 
 def _kl_divergence(baseline: NDArray[np.float32], tested: NDArray[np.float32]) -> float:
-    """For one row of logits each."""
+    """Each argument is one row of logits."""
     p, q = baseline - baseline.max(), tested - tested.max()
     weights = np.exp(p)
     total = weights.sum(dtype=np.float64)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tokenmill.config.devices import HOST, Device, format_groups
 from tokenmill.config.settings import KV_CACHE_TYPES, WEIGHT_TYPES, Settings
 from tokenmill.errors import SettingsError
-from tokenmill.ops.backend import BLOCK_TOKENS
+from tokenmill.ops.graph import Attention, Graph
 from tokenmill.runner import budget
 from tokenmill.runner.blueprint import Blueprint, make_blueprint
 from tokenmill.runner.devices import available_bytes
@@ -32,6 +32,18 @@ class ShardPlan:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CachePlan:
+    """The pool of one group of layers that keep the same kind and size of cache."""
+
+    kind: str  # "full", "window" or "recurrent"
+    layers: int
+    window: int | None
+    block_bytes: int  # A block holds 16 tokens, or one recurrent state.
+    blocks: int  # `serve` would take this many.
+    bytes_by_memory: dict[str, int]  # The keys are the names of the MemoryPlans.
+
+
+@dataclass(frozen=True, kw_only=True)
 class MemoryPlan:
     name: str  # "cpu" for the host's, or a GPU such as "cuda:0"
     available_bytes: int
@@ -54,6 +66,8 @@ class ModelPlan:
     kv_cache: str
     kv_bytes_per_token: int
     kv_bytes_per_token_by_type: dict[str, int]
+    user_bytes_by_type: dict[str, int]  # One more request of the whole context adds this much to all of the pools.
+    caches: list[CachePlan]
     scratch_bytes: int
     swap_bytes: int
     max_context: int
@@ -84,11 +98,7 @@ def plan(settings: Settings, memory_bytes: int | None = None, host_memory_bytes:
     sizes = _memory_sizes(blueprints, memory_bytes, host_memory_bytes)
     available = sizes | {HOST: sizes[HOST] - PROCESS_BYTES}
     fits = not budget.overfull(blueprints, available)
-    pools = (
-        [pool.blocks * BLOCK_TOKENS for pool in budget.size_pools(blueprints, available)]
-        if fits
-        else [0] * len(blueprints)
-    )
+    pools = [each.tokens for each in budget.size_pools(blueprints, available)] if fits else [0] * len(blueprints)
     given = budget.taken_bytes(blueprints, [each.settings.kv_cache_tokens or 0 for each in blueprints])
     spare = budget.spare_bytes(blueprints, available, given)
     memories = _plan_memories(blueprints, pools, sizes)
@@ -125,6 +135,7 @@ def _plan_memories(blueprints: Sequence[Blueprint], pools: list[int], sizes: dic
 def _plan_model(blueprint: Blueprint, pool_tokens: int, spare: budget.Bytes) -> ModelPlan:
     settings, spec = blueprint.settings, blueprint.spec
     variants = (blueprint.with_settings(weights=dtype) for dtype in WEIGHT_TYPES[1:])
+    cache_variants = {dtype: blueprint.with_settings(kv_cache=dtype) for dtype in KV_CACHE_TYPES}
     return ModelPlan(
         name=blueprint.name,
         family=spec.family,
@@ -138,9 +149,9 @@ def _plan_model(blueprint: Blueprint, pool_tokens: int, spare: budget.Bytes) -> 
         weight_conversions=blueprint.conversions,
         kv_cache=settings.kv_cache,
         kv_bytes_per_token=blueprint.kv_bytes_per_token,
-        kv_bytes_per_token_by_type={
-            dtype: blueprint.with_settings(kv_cache=dtype).kv_bytes_per_token for dtype in KV_CACHE_TYPES
-        },
+        kv_bytes_per_token_by_type={dtype: each.kv_bytes_per_token for dtype, each in cache_variants.items()},
+        user_bytes_by_type={dtype: _user_bytes(each) for dtype, each in cache_variants.items()},
+        caches=_plan_caches(blueprint, pool_tokens),
         scratch_bytes=blueprint.scratch_bytes,
         swap_bytes=budget.swap_bytes(blueprint),
         max_context=blueprint.max_context,
@@ -153,6 +164,28 @@ def _plan_model(blueprint: Blueprint, pool_tokens: int, spare: budget.Bytes) -> 
     )
 
 
+def _user_bytes(blueprint: Blueprint) -> int:
+    one, two = (budget.cache_bytes(blueprint, users * blueprint.request_tokens, users).total() for users in (1, 2))
+    return two - one
+
+
+def _plan_caches(blueprint: Blueprint, pool_tokens: int) -> list[CachePlan]:
+    pools = zip(blueprint.graph.cache_groups, budget.pool_sizes(blueprint, pool_tokens).blocks, strict=True)
+    return [
+        CachePlan(
+            kind=group.kind,
+            layers=len(group.layers),
+            window=group.window or None,
+            block_bytes=blueprint.block_bytes[index],
+            blocks=blocks,
+            bytes_by_memory={
+                str(memory): blocks * size for memory, size in budget.block_bytes_by_memory(blueprint, index).items()
+            },
+        )
+        for index, (group, blocks) in enumerate(pools)
+    ]
+
+
 def _plan_shards(blueprint: Blueprint) -> list[ShardPlan]:
     return [
         ShardPlan(
@@ -160,19 +193,24 @@ def _plan_shards(blueprint: Blueprint) -> list[ShardPlan]:
             memory=str(sizes.memory),
             first_layer=shard.layers.start,
             layers=len(shard.layers),
-            kv_heads=shard.graph.kv_shape.kv_heads,
+            kv_heads=_kv_heads(shard.graph),
             weight_bytes=sizes.weight_bytes,
             scratch_bytes=sizes.scratch_bytes,
-            kv_bytes_per_token=sizes.kv_bytes_per_token,
-            host_kv_bytes_per_token=sizes.host_kv_bytes_per_token,
+            kv_bytes_per_token=blueprint.bytes_per_token(sizes.block_bytes),
+            host_kv_bytes_per_token=blueprint.bytes_per_token(sizes.host_block_bytes),
         )
         for shard, sizes in zip(blueprint.shards, blueprint.footprints, strict=True)
     ]
+
+
+def _kv_heads(graph: Graph) -> int:
+    attentions = (op for op in graph.ops if isinstance(op, Attention) and len(op.inputs) > 1)
+    return max((op.inputs[1].width // op.head_dim for op in attentions), default=0)
 
 
 def _max_users(blueprint: Blueprint, pool_tokens: int, spare: budget.Bytes) -> int | None:
     if blueprint.is_encoder_only:
         return None
     if pool_tokens and not blueprint.settings.kv_cache_tokens:
-        pool_tokens = min(spare[memory] // size for memory, size in budget.token_bytes(blueprint).items())
+        return budget.most_users(blueprint, spare)
     return pool_tokens // blueprint.request_tokens

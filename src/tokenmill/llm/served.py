@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from tokenmill.cache.allocation import last_turn_ends
 from tokenmill.config.settings import ModelSettings
 from tokenmill.engine.base import BaseBatcher
 from tokenmill.engine.encoder_batcher import EncoderWork
@@ -12,8 +13,8 @@ from tokenmill.errors import InvalidRequestError
 from tokenmill.llm.checks import check_token_ids, require_task
 from tokenmill.llm.encoder_tasks import EncoderTasks
 from tokenmill.llm.request import EncoderRequest
-from tokenmill.ops.backend import BLOCK_TOKENS
-from tokenmill.scheduler.sequence import Sequence, blocks_for
+from tokenmill.ops.cache import BLOCK_TOKENS, blocks_for
+from tokenmill.scheduler import Sequence
 from tokenmill.text import Tokenizer
 from tokenmill.types.observation import EngineSnapshot, ModelInfo, Task
 from tokenmill.types.request import AnyRequest, EncoderTask, Request
@@ -77,9 +78,15 @@ class ServedModel:
     def _generation(self, request: Request) -> Generation:
         self.check(request)
         if self.info.is_encoder_decoder:
-            sequence = Sequence(self._decoder_start(request), request.prompt_ids, group=request.group)
+            sequence = Sequence(self._decoder_start(request), request.prompt_ids, group=request.group, progress=request)
         else:
-            sequence = Sequence(request.prompt_ids, is_scored=request.params.prompt_logprobs, group=request.group)
+            sequence = Sequence(
+                request.prompt_ids,
+                is_scored=request.params.prompt_logprobs,
+                turn_ends=last_turn_ends(request.prompt_ids, self.tokenizer.end_ids),
+                group=request.group,
+                progress=request,
+            )
         max_length = min(self.info.max_context, self._cache_room(request))
         return Generation(request, sequence, self.tokenizer, self.info.vocab_size, max_length)
 

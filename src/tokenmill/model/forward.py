@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+from tokenmill.model.recorder import Recorder
 from tokenmill.model.stack import Stack
 from tokenmill.model.tensors import TensorFinder
 from tokenmill.model.views import unit_rows
-from tokenmill.ops.graph import Graph, KvShape, Projection, Value
+from tokenmill.ops.graph import Graph, Projection, Value
 from tokenmill.ops.weights import Weight
 from tokenmill.spec import ModelSpec
 
@@ -14,44 +15,46 @@ def record_forward(spec: ModelSpec, tensors: TensorFinder, max_context: int | No
     """An encoder-decoder model's graph is its decoder's, and holds the encoder's. `max_context` matters to LongRoPE."""
     config, causal = spec.config, spec.config.network != "encoder"
     context = min(max_context or config.trained_context, config.trained_context)
-    graph = Graph(KvShape(config.layers if causal else 0, config.kv_heads, config.head_dim))
     tensors = tensors if causal else tensors.for_encoder()
-    stack = Stack(config, tensors, graph, causal=causal)
     embedding = tensors.weight("token_embedding", None, config.vocab_size, config.embedding_width)
+    stack = Stack(config, tensors, context, causal=causal)
+    graph, recorder = stack.graph, stack.recorder
     if config.network == "encoder_decoder":
         graph.encoder = _record_source(stack, embedding, context)
 
-    x = stack.record(embedding, context, select=causal or config.head != "none")
+    x = stack.record(embedding, select=causal or config.head != "none")
     if causal:
-        _predict_tokens(stack, x, embedding)
+        _predict_tokens(recorder, x, embedding)
     elif config.head == "masked_lm":
-        (x,) = graph.linear(x, stack.projection("head_transform", None, x.width, x, True), activation=config.activation)
-        _predict_tokens(stack, stack.norm(x, "head_norm"), embedding)
+        transform = recorder.projection("head_transform", None, x.width, x, biased=True)
+        (x,) = graph.linear(x, transform, activation=config.activation)
+        _predict_tokens(recorder, recorder.norm(x, "head_norm"), embedding)
     elif config.head == "classifier":
-        (x,) = graph.linear(x, stack.projection("pooler", None, x.width, x, True), soft_cap=1.0)  # tanh
-        graph.linear(x, stack.projection("classifier", None, config.labels, x, True))
+        (x,) = graph.linear(x, recorder.projection("pooler", None, x.width, x, biased=True), soft_cap=1.0)  # tanh
+        graph.linear(x, recorder.projection("classifier", None, config.labels, x, biased=True))
     tensors.check()
     return graph
 
 
 def _record_source(decoder: Stack, embedding: Weight, context: int) -> Graph:
-    """The encoder, and then the keys and values that each layer of the decoder will attend to."""
-    config = decoder.config
-    graph = Graph(replace(decoder.graph.kv_shape, layers=0))
-    x = Stack(config, decoder.tensors.for_encoder(), graph, causal=False).record(embedding, context, select=False)
-    rows, biased = config.kv_heads * config.head_dim, config.attention_bias
-    for layer in range(config.layers):
-        projections = (decoder.projection(role, layer, rows, x, biased) for role in ("cross_key", "cross_value"))
-        graph.store_source(*graph.linear(x, *projections), layer=layer)
+    """Records the encoder, and then the keys and values that each layer of the decoder will attend to."""
+    recorder = decoder.recorder
+    encoder = Stack(recorder.config, recorder.tensors.for_encoder(), context, causal=False)
+    graph, x = encoder.graph, encoder.record(embedding, select=False)
+    graph.cache_groups = decoder.graph.cache_groups
+    for layer in decoder.layers:
+        rows, biased = layer.kv_heads * layer.head_dim, recorder.config.attention_bias
+        projections = (recorder.projection(role, layer.index, rows, x, biased) for role in ("cross_key", "cross_value"))
+        graph.store_source(*graph.linear(x, *projections), layer=layer.index)
     return graph
 
 
-def _predict_tokens(stack: Stack, x: Value, embedding: Weight) -> None:
-    config, tensors = stack.config, stack.tensors
+def _predict_tokens(recorder: Recorder, x: Value, embedding: Weight) -> None:
+    config, tensors = recorder.config, recorder.tensors
     if config.tied_head:
         tensors.ignore("head")  # some checkpoints store the tied tensor twice
     head = embedding if config.tied_head else tensors.weight("head", None, *embedding.shape)
     if config.normalize_head:
         head = replace(head, role="head", tensor=head.tensor and unit_rows(head.tensor))
     bias = tensors.bias("head", None, config.vocab_size) if config.head_bias else None
-    stack.graph.linear(x, Projection(head, bias), scale=config.logit_scale, soft_cap=config.logit_soft_cap)
+    recorder.graph.linear(x, Projection(head, bias), scale=config.logit_scale, soft_cap=config.logit_soft_cap)

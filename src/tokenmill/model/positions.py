@@ -1,6 +1,7 @@
 """How a stack of layers knows where its tokens are: by a table added to them, or in how attention scores them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from tokenmill.model.tensors import TensorFinder
 from tokenmill.model.views import Computed
 from tokenmill.ops.graph import Scoring
 from tokenmill.ops.weights import Weight
+from tokenmill.spec.layers import LayerSpec
 from tokenmill.spec.schema import ModelConfig
 
 
@@ -32,7 +34,7 @@ def position_table(config: ModelConfig, tensors: TensorFinder) -> Weight | None:
 
 
 def layer_scorings(
-    config: ModelConfig, tensors: TensorFinder, layers: int, context: int, causal: bool
+    config: ModelConfig, tensors: TensorFinder, layers: Sequence[LayerSpec], context: int, causal: bool
 ) -> list[Scoring]:
     rotary = config.positions == "rotary"
     full = Scoring(
@@ -45,8 +47,8 @@ def layer_scorings(
     windowed = replace(full, window=config.window)
     if rotary and config.window and config.rope_window_theta:
         windowed = replace(windowed, rotary=plain_rotary(config, config.rope_window_theta))
-    scorings = (full if layer in config.unwindowed_layers else windowed for layer in range(layers))
-    return [replace(s, rotary=None) if layer in config.unrotated_layers else s for layer, s in enumerate(scorings)]
+    scorings = ((windowed if layer.window else full, layer.is_rotated) for layer in layers)
+    return [scoring if is_rotated else replace(scoring, rotary=None) for scoring, is_rotated in scorings]
 
 
 def _alibi_slopes(heads: int) -> NDArray[np.float32]:

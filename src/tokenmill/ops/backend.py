@@ -8,18 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.ops.batch import Batch, EncoderBatch, Samples
+from tokenmill.ops.cache import BLOCK_TOKENS, BlockCopy, PoolSizes
 from tokenmill.ops.graph import Graph
 from tokenmill.ops.weights import Encoding, Weight
-
-BLOCK_TOKENS = 16
-
-
-@dataclass(frozen=True)
-class KvPool:
-    dtype: str
-    blocks: int
-    swap_blocks: int = 0
-    host_layers: int = 0  # on a GPU: the last so many layers keep their blocks in the host's memory
 
 
 @dataclass(frozen=True)
@@ -30,13 +21,29 @@ class OpTrace:
 
 
 def whole_chunks(batch: EncoderBatch) -> NDArray[np.int32]:
-    """The sequences, as a Batch describes its chunks."""
+    """Describes the sequences as a Batch describes its chunks."""
     blocks = -(-batch.lengths // BLOCK_TOKENS)
     return np.stack([np.zeros_like(blocks), batch.lengths, blocks.cumsum() - blocks], axis=1, dtype=np.int32)
 
 
-class ModelRunner(Protocol):
-    """A loaded graph with its KV cache."""
+class BlockStore(Protocol):
+    """Holds the bytes of the cache's blocks. Each call takes effect after the steps that were launched before it."""
+
+    @property
+    def block_bytes(self) -> tuple[int, ...]:
+        """Gives the length of what `read_block` reads, for each group."""
+
+    def copy_blocks(self, copies: Sequence[BlockCopy]) -> None: ...
+
+    def read_block(self, group: int, block: int) -> Callable[[], list[NDArray[np.uint8]]]:
+        """Starts to copy a block to the host. Any thread may call the result, which waits for the pieces."""
+
+    def write_block(self, group: int, block: int, content: NDArray[np.uint8]) -> None:
+        """`content` is the pieces that `read_block` gave, joined."""
+
+
+class ModelRunner(BlockStore, Protocol):
+    """A loaded graph with its cache."""
 
     @property
     def weight_bytes(self) -> int: ...
@@ -46,7 +53,7 @@ class ModelRunner(Protocol):
 
     @property
     def weight_bytes_read(self) -> int:
-        """Of the matrices that the latest `run` or `encode` multiplied by; of experts, only the chosen ones count."""
+        """Counts the matrices that the latest `run` or `encode` multiplied by, and so only the chosen experts."""
 
     def run(self, batch: Batch) -> Samples: ...
 
@@ -56,36 +63,32 @@ class ModelRunner(Protocol):
         That is a row per token, or per output row after SelectOutputs, and nothing after StoreSource.
         """
 
-    def swap_out(self, block: int, swap_block: int) -> None: ...
-
-    def swap_in(self, swap_block: int, block: int) -> None: ...
-
     def traces(self) -> list[OpTrace]:
-        """Of the latest step: one per op, then one for sampling unless it was an `encode`."""
+        """Describes the latest step op by op, and then its sampling, unless it was an `encode`."""
 
     def measure_read_bandwidth(self) -> float:
-        """Bytes per second at which the weights can be read, which bounds one user's decoding."""
+        """Gives the bytes per second at which the weights can be read, which bounds one user's decoding."""
 
 
 @runtime_checkable
 class OverlappingRunner(ModelRunner, Protocol):
     """Computes while the engine goes on: a GPU, or a pipeline of workers.
 
-    Steps, swaps and `encode` take effect on the cache in the order of the calls, whatever is still in flight.
+    Steps, copies and `encode` take effect on the cache in the order of the calls, whatever is still in flight.
     `traces` and `weight_bytes_read` describe the step that was last waited for, and do not wait themselves.
     """
 
     @property
     def steps_in_flight(self) -> int:
-        """How many the engine may launch before it waits for the first."""
+        """The engine may launch this many steps before it waits for the first."""
 
     @property
     def step_tokens(self) -> int:
-        """The most prompt tokens that a step should have."""
+        """A step should have at most this many prompt tokens."""
 
     @property
     def carries_tokens(self) -> bool:
-        """Whether a token id may be negative: ~n stands for the token that output n of the previous launch draws.
+        """Says whether a token id may be negative: ~n is the token that output n of the previous launch samples.
 
         If so, two steps in flight hold the same sequences. If not, the engine deals the sequences out among the steps.
         """
@@ -101,4 +104,4 @@ class Backend(Protocol):
     @property
     def threads(self) -> int: ...
 
-    def load(self, graph: Graph, encodings: Mapping[Weight, Encoding], pool: KvPool) -> ModelRunner: ...
+    def load(self, graph: Graph, encodings: Mapping[Weight, Encoding], pools: PoolSizes) -> ModelRunner: ...

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 # How to choose the token of one output row. Tokens rank by logit, and by id among equals. Top-k comes first; top-p then
 # keeps the fewest that hold that share of what is left; min-p drops those that are less than that share as likely as
-# the best. The draw walks the survivors in the order of their ids.
+# the best. Sampling walks the survivors in the order of their ids.
 SAMPLING_ROW = np.dtype(
     [
         ("uniform", "f8"),  # in [0, 1)
@@ -15,7 +15,7 @@ SAMPLING_ROW = np.dtype(
         ("top_p", "f4"),
         ("top_k", "i4"),  # 0: no limit
         ("min_p", "f4"),
-        ("given_token", "i4"),  # -1, or the token to score instead of drawing one
+        ("given_token", "i4"),  # -1, or the token to score instead of sampling one
     ],
     align=True,
 )
@@ -24,7 +24,7 @@ SAMPLING_ROW = np.dtype(
 # and then `shift` is added, all in float32. A shift of -inf bars the token.
 ADJUSTMENT = np.dtype([("output", "i4"), ("token", "i4"), ("repetition", "f4"), ("shift", "f4")])
 
-NO_TOKEN = -1  # drawn when every token is barred
+NO_TOKEN = -1  # This is sampled when every token is barred.
 
 
 def mask_words(vocab_size: int) -> int:
@@ -39,14 +39,19 @@ def _no_indices() -> NDArray[np.int32]:
 class Batch:
     token_ids: NDArray[np.int32]  # [tokens], chunk after chunk
     chunks: NDArray[np.int32]  # [sequences, 3]: first position, tokens, where its blocks start in block_table
+    # [groups, entries]. A chunk has an entry for every 16 positions from 0 to its end, at the same place in each row.
+    # An entry that its window has passed is NO_BLOCK. The recurrent group's entries name the snapshots to write.
     block_table: NDArray[np.int32]
     output_rows: NDArray[np.int32]  # [outputs], rising indices into token_ids; a chunk may have none, or several
     sampling_rows: NDArray[np.void]  # [outputs] of SAMPLING_ROW
     num_candidates: int = 0
     keep_logits: bool = False
-    # For cross-attention, [sequences, 2]: how many tokens were encoded, and where their blocks start in block_table.
+    # For cross-attention, [sequences, 2]: how many tokens were encoded, and where their blocks start in row 0.
     sources: NDArray[np.int32] = field(default_factory=_no_indices)
     num_top: int = 0
+    # For recurrent layers, [sequences, 3]: the state's block, how many tokens it has settled, and how many it is to
+    # have settled after this step. Later tokens are a draft, so the state only notes their inputs in its journal.
+    states: NDArray[np.int32] = field(default_factory=_no_indices)
     # In the order of their outputs; a token stands at most once for each output.
     adjustments: NDArray[np.void] = field(default_factory=lambda: np.empty(0, ADJUSTMENT))
     masked_outputs: NDArray[np.int32] = field(default_factory=_no_indices)  # rising
@@ -62,7 +67,7 @@ class EncoderBatch:
     lengths: NDArray[np.int32]  # [sequences]
     token_types: NDArray[np.int32] = field(default_factory=_no_indices)  # [tokens]; if empty, all are 0
     output_rows: NDArray[np.int32] = field(default_factory=_no_indices)  # for SelectOutputs: indices into token_ids
-    # For StoreSource: just enough of the pool's blocks for each sequence, one sequence after another.
+    # For StoreSource: just enough of the first pool's blocks for each sequence, one sequence after another.
     block_table: NDArray[np.int32] = field(default_factory=_no_indices)
 
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.ops.cache import CacheGroup
 from tokenmill.ops.weights import Weight
 from tokenmill.spec.schema import Activation
 
@@ -128,12 +129,17 @@ class Attention(_Op):
     """
 
     layer: int
+    head_dim: int
     causal: bool
     scoring: Scoring
 
     @property
     def cross(self) -> bool:
         return len(self.inputs) == 1
+
+    @property
+    def uses_cache(self) -> bool:
+        return self.causal or self.cross
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -177,18 +183,11 @@ _NAMES = {
 
 
 def op_name(op: Op) -> str:
-    """For profiles: the same in every layer."""
+    """Gives the op's name in a profile, which is the same in every layer."""
     if isinstance(op, Linear):
         roles = "+".join(projection.matrix.role for projection in op.projections)
         return "head" if roles == "token_embedding" else roles  # tied
     return "cross_attention" if isinstance(op, Attention) and op.cross else _NAMES[type(op)]
-
-
-@dataclass(frozen=True)
-class KvShape:
-    layers: int  # 0 in an encoder, which caches nothing of its own
-    kv_heads: int
-    head_dim: int
 
 
 @dataclass
@@ -198,7 +197,8 @@ class Graph:
     If it has none, nothing is sampled: the result is another device's to give.
     """
 
-    kv_shape: KvShape
+    num_layers: int
+    cache_groups: tuple[CacheGroup, ...] = ()  # An encoder has its decoder's, or none if it stands alone.
     ops: list[Op] = field(default_factory=list)
     encoder: "Graph | None" = None  # of an encoder-decoder model, whose decoder this is; they may share weights
 
@@ -258,13 +258,24 @@ class Graph:
         return self._record(Add((left, right), (Value(left.width),)))[0]
 
     def attention(
-        self, query: Value, key: Value, value: Value, scoring: Scoring, *, layer: int, causal: bool = True
+        self,
+        query: Value,
+        key: Value,
+        value: Value,
+        scoring: Scoring,
+        *,
+        layer: int,
+        head_dim: int,
+        causal: bool = True,
     ) -> Value:
-        op = Attention((query, key, value), (Value(query.width),), layer=layer, causal=causal, scoring=scoring)
-        return self._record(op)[0]
+        inputs, outputs = (query, key, value), (Value(query.width),)
+        return self._record(Attention(inputs, outputs, layer=layer, head_dim=head_dim, causal=causal, scoring=scoring))[
+            0
+        ]
 
-    def cross_attention(self, query: Value, *, layer: int, scale: float) -> Value:
-        op = Attention((query,), (Value(query.width),), layer=layer, causal=False, scoring=Scoring(scale))
+    def cross_attention(self, query: Value, *, layer: int, head_dim: int, scale: float) -> Value:
+        outputs = (Value(query.width),)
+        op = Attention((query,), outputs, layer=layer, head_dim=head_dim, causal=False, scoring=Scoring(scale))
         return self._record(op)[0]
 
     def store_source(self, key: Value, value: Value, *, layer: int) -> None:
@@ -278,12 +289,23 @@ class Graph:
     ) -> tuple[Value, ...]:
         return self._record(Collective(inputs, tuple(map(Value, widths)), handler=handler, selected=selected))
 
+    def cache_place(self, layer: int) -> tuple[int, int]:
+        """Gives the group that holds this layer's cache, and the layer's place among the group's."""
+        groups = enumerate(self.cache_groups)
+        return next((index, group.layers.index(layer)) for index, group in groups if layer in group.layers)
+
+    def cache_group_of(self, layer: int) -> CacheGroup:
+        return self.cache_groups[self.cache_place(layer)[0]]
+
+    def largest_head_dim(self) -> int:
+        return max((op.head_dim for op in self.all_ops() if isinstance(op, Attention)), default=0)
+
     def all_ops(self) -> list[Op]:
-        """The encoder's too."""
+        """Gives the encoder's ops, and then this graph's own."""
         return self.encoder.ops + self.ops if self.encoder else self.ops
 
     def weights(self) -> list[Weight]:
-        """Each once, in the order of use; the encoder's too."""
+        """Gives each weight once, in the order of use, and the encoder's too."""
         return list(dict.fromkeys(weight for op in self.all_ops() for weight in weights_of(op)))
 
     def _record(self, op: Op) -> tuple[Value, ...]:

@@ -1,12 +1,11 @@
 """Partition by layer: which group of devices runs each op, and one group's part of the graph."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 
-from tokenmill.ops.graph import Attention, Experts, Graph, Linear, Op, StoreSource, Value, weights_of
+from tokenmill.ops.graph import Experts, Graph, Linear, StoreSource, Value, weights_of
 from tokenmill.parallel.port import Port
 
 
@@ -19,14 +18,11 @@ class Placement:
     encoder_layer_groups: Sequence[int]  # and of its encoder, if it has one
 
 
-def count_layers(graph: Graph | None) -> int:
-    return len({op.layer for op in graph.ops if isinstance(op, Attention)}) if graph else 0
-
-
 def deal_layers(graph: Graph | None, host_layers: int, groups: range) -> list[int]:
-    """The group of each layer. Group 0 takes the first `host_layers`, and `groups` the rest, by equal work."""
-    costs = _layer_costs(graph)[host_layers:] if graph else []
-    dealt = [0] * min(host_layers, count_layers(graph))
+    """Gives the group of each layer. Group 0 takes the first `host_layers`, and `groups` the rest, by equal work."""
+    if graph is None:
+        return []
+    costs, dealt = _layer_costs(graph)[host_layers:], [0] * min(host_layers, graph.num_layers)
     for place, group in enumerate(groups):
         if costs:
             count = _fair_count(costs, len(groups) - place)
@@ -35,9 +31,8 @@ def deal_layers(graph: Graph | None, host_layers: int, groups: range) -> list[in
 
 
 def cut(graph: Graph, placement: Placement, group: int, port: Port) -> Graph:
-    """The group's ops. Its cache has only its own layers, numbered from 0."""
+    """Gives the group's ops. Its cache has only its own layers."""
     part = _cut_ops(graph, placement.layer_groups, placement, group, port)
-    part.kv_shape = replace(graph.kv_shape, layers=min(graph.kv_shape.layers, placement.layer_groups.count(group)))
     if graph.encoder:
         part.encoder = _cut_ops(graph.encoder, placement.encoder_layer_groups, placement, group, port)
     return part
@@ -45,7 +40,11 @@ def cut(graph: Graph, placement: Placement, group: int, port: Port) -> Graph:
 
 def _cut_ops(graph: Graph, layer_groups: Sequence[int], placement: Placement, group: int, port: Port) -> Graph:
     """All groups meet their sends and receives in the order of the whole graph, so none can wait in a circle."""
-    part, first_layer = Graph(graph.kv_shape), bisect_left(placement.layer_groups, group)
+    own_caches = (
+        replace(cache, layers=tuple(layer for layer in cache.layers if placement.layer_groups[layer] == group))
+        for cache in graph.cache_groups
+    )
+    part = Graph(graph.num_layers, tuple(own_caches))
     holders: dict[Value, list[int]] = {}  # the group that made it, and those that it was sent to
     received: dict[Value, Value] = {}
     for op, owner in zip(graph.ops, _owners(graph, layer_groups, placement.layer_groups), strict=True):
@@ -62,8 +61,7 @@ def _cut_ops(graph: Graph, layer_groups: Sequence[int], placement: Placement, gr
                 (received[value],) = part.collective(partial(port.receive, sender), widths=[value.width])
         holders |= {value: [owner] for value in op.outputs}
         if owner == group:
-            own = replace(op, inputs=tuple(received.get(value, value) for value in op.inputs))
-            part.ops.append(_renumbered(own, first_layer))
+            part.ops.append(replace(op, inputs=tuple(received.get(value, value) for value in op.inputs)))
     return part
 
 
@@ -74,7 +72,7 @@ def _owners(graph: Graph, layer_groups: Sequence[int], decoder_layer_groups: Seq
 
 
 def _layers(graph: Graph) -> list[int]:
-    """Of each op. What comes before the layers counts to the first, and what comes after them to the last."""
+    """Gives each op's layer. What comes before the layers counts to the first, and what follows them to the last."""
     layers, layer = [], 0
     for op in graph.ops:
         layer = next((weight.layer for weight in weights_of(op) if weight.layer is not None), layer)
@@ -83,20 +81,14 @@ def _layers(graph: Graph) -> list[int]:
 
 
 def _source_flags(graph: Graph) -> list[bool]:
-    """Of each op: whether it serves a decoder's cross-attention."""
+    """Says for each op whether it serves a decoder's cross-attention."""
     stored = {value for op in graph.ops if isinstance(op, StoreSource) for value in op.inputs}
     return [not stored.isdisjoint(op.inputs + op.outputs) for op in graph.ops]
 
 
-def _renumbered(op: Op, first_layer: int) -> Op:
-    if isinstance(op, StoreSource) or (isinstance(op, Attention) and (op.causal or op.cross)):
-        return replace(op, layer=op.layer - first_layer)
-    return op
-
-
 def _layer_costs(graph: Graph) -> list[int]:
-    """Multiplications per token. The last layer's include the output head, which can outweigh several layers."""
-    costs = [0] * count_layers(graph)
+    """Counts multiplications per token. The last layer's include the output head, which can outweigh several layers."""
+    costs = [0] * graph.num_layers
     for op, layer, is_source in zip(graph.ops, _layers(graph), _source_flags(graph), strict=True):
         if isinstance(op, Linear | Experts) and not is_source:
             size = sum(weight.size for weight in weights_of(op))
@@ -105,7 +97,7 @@ def _layer_costs(graph: Graph) -> list[int]:
 
 
 def _fair_count(costs: Sequence[int], groups: int) -> int:
-    """How many leading layers come nearest to an even share, and still leave one for each later group."""
+    """Gives how many leading layers come nearest to an even share, and still leave one for each later group."""
     totals = list(accumulate(costs))
     counts = range(1, max(1, len(costs) - groups + 1) + 1)
     return min(counts, key=lambda count: (abs(totals[count - 1] * groups - totals[-1]), -count))

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tokenmill.ops.backend import OpTrace
 from tokenmill.ops.batch import Batch, EncoderBatch, Samples
+from tokenmill.ops.cache import BlockCopy
 from tokenmill.parallel.ranks import Facts, LoadedShard, Rank, StepReport
 from tokenmill.parallel.shards import Shard
 
@@ -27,6 +28,8 @@ class PartitionedRunner:
         facts: list[Facts] = [rank.call(LoadedShard.facts).result() for rank in ranks]
         self.weight_bytes = sum(each.weight_bytes for each in facts)
         self.step_tokens = min(each.step_tokens for each, shard in zip(facts, shards, strict=True) if shard.layers)
+        self._block_bytes = np.array([each.block_bytes for each in facts], np.int64)  # [ranks, groups]
+        self.block_bytes: tuple[int, ...] = tuple(self._block_bytes.sum(0).tolist())
         self._leaders = sorted({shard.port.group[0] for shard in shards})
         self.steps_in_flight = sum(bool(shards[rank].layers) for rank in self._leaders)
         self._reports: list[StepReport] = []
@@ -48,6 +51,7 @@ class PartitionedRunner:
             batch.output_rows,
             batch.sampling_rows,
             sources=batch.sources,
+            states=batch.states,
         )
         futures = self._start(LoadedShard.run, [batch if shard.gives_result else bare for shard in self._shards])
         return lambda: self._finish(futures)
@@ -59,13 +63,18 @@ class PartitionedRunner:
         rows: NDArray[np.float32] = self._finish(self._start(LoadedShard.encode, [batch] * len(self._ranks)))
         return rows
 
-    def swap_out(self, block: int, swap_block: int) -> None:
+    def copy_blocks(self, copies: Sequence[BlockCopy]) -> None:
         for rank in self._ranks:
-            rank.call(LoadedShard.swap_out, block, swap_block)
+            rank.call(LoadedShard.copy_blocks, copies)
 
-    def swap_in(self, swap_block: int, block: int) -> None:
-        for rank in self._ranks:
-            rank.call(LoadedShard.swap_in, swap_block, block)
+    def read_block(self, group: int, block: int) -> Callable[[], list[NDArray[np.uint8]]]:
+        futures = [rank.call(LoadedShard.read_block, group, block) for rank in self._ranks]
+        return lambda: [piece for future in futures for piece in future.result()]
+
+    def write_block(self, group: int, block: int, content: NDArray[np.uint8]) -> None:
+        parts = np.split(content, self._block_bytes[:-1, group].cumsum())
+        for rank, part in zip(self._ranks, parts, strict=True):
+            rank.call(LoadedShard.write_block, group, block, part)
 
     def traces(self) -> list[OpTrace]:
         """The ranks of a group work in step, so the first stands for all."""

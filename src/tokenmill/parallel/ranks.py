@@ -7,9 +7,13 @@ from dataclasses import dataclass, replace
 from queue import SimpleQueue
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tokenmill.config.machine import processor_name
 from tokenmill.ops.backend import Backend, ModelRunner, OpTrace, OverlappingRunner
 from tokenmill.ops.batch import Batch, EncoderBatch
+from tokenmill.ops.cache import BlockCopy
 from tokenmill.parallel.shards import Shard
 from tokenmill.scheduler.pacing import MAX_PREFILL_TOKENS
 
@@ -56,6 +60,7 @@ class Facts:
     threads: int
     weight_bytes: int
     step_tokens: int
+    block_bytes: tuple[int, ...]
 
 
 class LoadedShard:
@@ -65,7 +70,14 @@ class LoadedShard:
     def facts(self) -> Facts:
         backend, runner = self.backend, self.runner
         step_tokens = runner.step_tokens if isinstance(runner, OverlappingRunner) else MAX_PREFILL_TOKENS
-        return Facts(processor_name(), backend.instruction_set, backend.threads, runner.weight_bytes, step_tokens)
+        return Facts(
+            processor_name(),
+            backend.instruction_set,
+            backend.threads,
+            runner.weight_bytes,
+            step_tokens,
+            runner.block_bytes,
+        )
 
     def run(self, batch: Batch) -> StepReport:
         return self._report(self.runner.run(replace(batch, token_ids=self.shard.port.localize(batch.token_ids))))
@@ -73,11 +85,14 @@ class LoadedShard:
     def encode(self, batch: EncoderBatch) -> StepReport:
         return self._report(self.runner.encode(replace(batch, token_ids=self.shard.port.localize(batch.token_ids))))
 
-    def swap_out(self, block: int, swap_block: int) -> None:
-        self.runner.swap_out(block, swap_block)
+    def copy_blocks(self, copies: Sequence[BlockCopy]) -> None:
+        self.runner.copy_blocks(copies)
 
-    def swap_in(self, swap_block: int, block: int) -> None:
-        self.runner.swap_in(swap_block, block)
+    def read_block(self, group: int, block: int) -> list[NDArray[np.uint8]]:
+        return self.runner.read_block(group, block)()
+
+    def write_block(self, group: int, block: int, content: NDArray[np.uint8]) -> None:
+        self.runner.write_block(group, block, content)
 
     def measure_read_bandwidth(self) -> float:
         return self.runner.measure_read_bandwidth()

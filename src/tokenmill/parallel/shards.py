@@ -7,10 +7,10 @@ from itertools import count, islice
 from tokenmill.config.devices import HOST, Device, DeviceGroups
 from tokenmill.config.settings import ModelSettings
 from tokenmill.errors import SettingsError
-from tokenmill.ops.backend import KvPool
+from tokenmill.ops.cache import PoolSizes
 from tokenmill.ops.graph import Embed, Graph, weights_of
 from tokenmill.ops.weights import Encoding, Weight
-from tokenmill.parallel.layers import Placement, count_layers, cut, deal_layers
+from tokenmill.parallel.layers import Placement, cut, deal_layers
 from tokenmill.parallel.port import Port
 from tokenmill.parallel.tensors import split_by_tensor
 
@@ -23,17 +23,17 @@ class Shard:
     port: Port
     layers: range  # those of the model that it has a part of
     kv_cache: str
-    host_kv_layers: int  # on a GPU: how many of its layers keep their cache in the host's memory
+    host_cache_layers: frozenset[int]  # On a GPU, these of its layers keep their cache in the host's memory.
     gives_result: bool
 
-    def pool(self, whole: KvPool) -> KvPool:
+    def own_pools(self, whole: PoolSizes) -> PoolSizes:
         """All shards have the same blocks, so one block table serves them all."""
-        return replace(whole, dtype=self.kv_cache, host_layers=self.host_kv_layers)
+        return replace(whole, dtype=self.kv_cache, host_layers=self.host_cache_layers)
 
 
 def host_layer_counts(graph: Graph, settings: ModelSettings) -> tuple[int, int]:
-    """How many layers are to run on the CPU: of the graph itself, and of its encoder."""
-    if not graph.kv_shape.layers:
+    """Gives how many layers are to run on the CPU: of the graph itself, and of its encoder."""
+    if not graph.cache_groups:
         return max(settings.cpu_layers, settings.encoder_cpu_layers), 0
     return settings.cpu_layers, settings.encoder_cpu_layers if graph.encoder else 0
 
@@ -45,9 +45,9 @@ def divide(
     encodings: Mapping[Weight, Encoding],
     host_encodings: Mapping[Weight, Encoding],
 ) -> tuple[Shard, ...]:
-    """In the order of their ranks. `host_encodings` replace the others in a shard of CPU layers, which comes first."""
+    """Gives the shards by rank. `host_encodings` replace the others in a shard of CPU layers, which comes first."""
     host_layers, host_encoder_layers = host_layer_counts(graph, settings)
-    if (left := count_layers(graph) - host_layers) < len(groups):
+    if (left := graph.num_layers - host_layers) < len(groups):
         raise SettingsError(
             f"it has {left} layer{'s' * (left > 1)}{' besides those on the CPU' * (host_layers > 0)}, too few for "
             f"{len(groups)} groups. Use fewer groups, or partition by tensor."
@@ -90,6 +90,9 @@ def _shard(
     if len(port.group) > 1:
         graph, encodings = split_by_tensor(graph, encodings, port)
     first_layer = sum(owner < group for owner in placement.layer_groups)
+    # Only keys and values may lie in the host's memory. A recurrent state is written whole in every step.
+    with_keys = sorted(layer for each in graph.cache_groups if each.kind != "recurrent" for layer in each.layers)
+    on_host = len(with_keys) * settings.host_kv_cache_percent // 100 if device.is_gpu else 0
     return Shard(
         device=device,
         graph=graph,
@@ -97,6 +100,6 @@ def _shard(
         port=port,
         layers=range(first_layer, first_layer + placement.layer_groups.count(group)),
         kv_cache=settings.kv_cache,
-        host_kv_layers=graph.kv_shape.layers * settings.host_kv_cache_percent // 100 if device.is_gpu else 0,
+        host_cache_layers=frozenset(with_keys[len(with_keys) - on_host :]),
         gives_result=port.rank == placement.ranks[-1][0],
     )

@@ -11,10 +11,11 @@ from functools import partial
 from tokenmill.errors import SettingsError
 from tokenmill.model.views import Columns, Part
 from tokenmill.ops import graph as ops
+from tokenmill.ops.cache import CacheGroup
 from tokenmill.ops.graph import Expert, Graph, Op, Projection, Scoring, Value
 from tokenmill.ops.weights import FLOAT_TYPES, Encoding, Weight
 from tokenmill.parallel.port import Port, pad
-from tokenmill.parallel.spans import scaled, split, split_heads, widened
+from tokenmill.parallel.spans import Heads, scaled, split, split_heads, widened
 from tokenmill.quant import block_values
 
 _BLOCK = 32  # columns that share a scale in our own types; also the rows of a panel
@@ -24,24 +25,56 @@ _VOCABULARY_ROLES = ("token_embedding", "head")
 def split_by_tensor(
     graph: Graph, encodings: Mapping[Weight, Encoding], port: Port
 ) -> tuple[Graph, Mapping[Weight, Encoding]]:
-    """For the port's rank, within the port's group. Only the first of the group gets the graph's result."""
-    slices = _Slices(graph, encodings, port)
-    part = _Rewriter(graph, slices, port).graph
+    """Gives the part of the port's rank, within the port's group. Only the first rank gets the result."""
+    slices = _Slices(encodings, port)
+    groups = tuple(_own_group(group, graph, slices) for group in graph.cache_groups)
+    head_spans = _head_spans(graph, slices)
+    part = _Rewriter(graph, groups, head_spans, slices, port).graph
     if graph.encoder:
-        part.encoder = _Rewriter(graph.encoder, slices, port).graph
+        part.encoder = _Rewriter(graph.encoder, groups, head_spans, slices, port).graph
     return part, slices.encodings
+
+
+def _own_heads(op: ops.Attention, graph: Graph, slices: "_Slices") -> Heads:
+    has_own_keys = len(op.inputs) > 1
+    kv_heads = op.inputs[1].width // op.head_dim if has_own_keys else graph.cache_group_of(op.layer).kv_heads
+    return slices.heads(op.inputs[0].width // op.head_dim, kv_heads)
+
+
+def _own_group(group: CacheGroup, graph: Graph, slices: "_Slices") -> CacheGroup:
+    users = (op for op in graph.ops if isinstance(op, ops.Attention) and op.layer in group.layers)
+    user = next(users, None)
+    return replace(group, kv_heads=len(_own_heads(user, graph, slices).keys)) if user else group
+
+
+def _head_spans(graph: Graph, slices: "_Slices") -> dict[Value, range]:
+    """Gives this rank's columns of every query, key and value, from the product that makes it to its attention."""
+    spans: dict[Value, range] = {}
+    source_spans: dict[int, range] = {}
+    for op in reversed(graph.all_ops()):
+        if isinstance(op, ops.Attention):
+            heads = _own_heads(op, graph, slices)
+            queries, keys = (scaled(span, op.head_dim) for span in (heads.queries, heads.keys))
+            spans |= zip(op.inputs, (queries, keys, keys), strict=False)
+            if op.cross:
+                source_spans[op.layer] = keys
+        elif isinstance(op, ops.StoreSource):
+            spans |= dict.fromkeys(op.inputs, source_spans[op.layer])
+        elif isinstance(op, ops.Norm) and op.outputs[0] in spans:
+            spans[op.inputs[0]] = spans[op.outputs[0]]
+    return spans
 
 
 class _Slices:
     """One rank's parts of weights. A part is made once, so that tied weights stay tied."""
 
-    def __init__(self, graph: Graph, encodings: Mapping[Weight, Encoding], port: Port) -> None:
+    def __init__(self, encodings: Mapping[Weight, Encoding], port: Port) -> None:
         self.encodings = dict(encodings)
         self.rank, self.group_size = port.group.index(port.rank), len(port.group)
-        self.head_dim = graph.kv_shape.head_dim
-        query = next(op.inputs[0] for op in graph.ops if isinstance(op, ops.Attention))
-        self.heads = split_heads(query.width // self.head_dim, graph.kv_shape.kv_heads, self.group_size)[self.rank]
         self._rows: dict[tuple[Weight, range], Weight] = {}
+
+    def heads(self, heads: int, kv_heads: int) -> Heads:
+        return split_heads(heads, kv_heads, self.group_size)[self.rank]
 
     def rows(self, whole: Weight, span: range) -> Weight:
         if (whole, span) not in self._rows:
@@ -64,7 +97,7 @@ class _Slices:
         return split(down.shape[1], self.group_size, max(_BLOCK, self.block(down)))[self.rank]
 
     def vocabularies(self, table: Weight) -> list[range]:
-        """Of every rank."""
+        """Gives every rank's rows of the table."""
         return split(table.shape[0], self.group_size, _BLOCK)
 
     def expert(self, whole: Expert) -> Expert:
@@ -77,8 +110,8 @@ class _Slices:
         span = split(width, self.group_size, block)[self.rank]
         return Expert(self.rows(whole.gate, span), self.rows(whole.up, span), self.columns(whole.down, span))
 
-    def scoring(self, whole: Scoring) -> Scoring:
-        own = slice(self.heads.queries.start, self.heads.queries.stop)
+    def scoring(self, whole: Scoring, heads: range) -> Scoring:
+        own = slice(heads.start, heads.stop)
         slopes, bias = (None if each is None else each[own] for each in (whole.slopes, whole.distance_bias))
         return replace(whole, slopes=slopes, distance_bias=bias)
 
@@ -91,9 +124,16 @@ class _Slices:
 class _Rewriter:
     """Each value of the original is held whole, as a span of its columns, or as one term of a sum."""
 
-    def __init__(self, original: Graph, slices: _Slices, port: Port) -> None:
-        self.graph = Graph(replace(original.kv_shape, kv_heads=len(slices.heads.keys)))
-        self._slices, self._port = slices, port
+    def __init__(
+        self,
+        original: Graph,
+        cache_groups: tuple[CacheGroup, ...],
+        head_spans: Mapping[Value, range],
+        slices: _Slices,
+        port: Port,
+    ) -> None:
+        self.graph = Graph(original.num_layers, cache_groups)
+        self._slices, self._port, self._head_spans = slices, port, head_spans
         self._readers = {op.inputs[0]: op for op in original.ops if isinstance(op, ops.Linear)}
         self._own: dict[Value, Value] = {}
         self._spans: dict[Value, range] = {}
@@ -114,14 +154,19 @@ class _Rewriter:
                 self._narrow(op)
             case ops.Linear() if op.projections[0].matrix.role in _VOCABULARY_ROLES:
                 self._predict(op)
-            case ops.Linear() if op.projections[0].matrix.role in ("query", "key", "gate", "up"):
-                self._widen(op, [self._rows_of(each.matrix, op) for each in op.projections])
+            case ops.Linear() if op.outputs[0] in self._head_spans:
+                self._widen(op, [self._head_spans[value] for value in op.outputs])
+            case ops.Linear() if op.projections[0].matrix.role in ("gate", "up"):
+                down = self._readers[op.outputs[0]].projections[0].matrix
+                self._widen(op, [self._slices.inner(down)] * len(op.projections))
             case ops.Experts():
                 inputs = *map(self._summed, op.inputs[:2]), *self._addend(op.inputs[2:])
                 self._record(replace(op, experts=tuple(map(self._slices.expert, op.experts))), inputs)
                 self._terms.update(op.outputs)
             case ops.Attention():
-                self._pass_through(replace(op, scoring=self._slices.scoring(op.scoring)))
+                columns = self._head_spans[op.inputs[0]]
+                heads = range(columns.start // op.head_dim, columns.stop // op.head_dim)
+                self._pass_through(replace(op, scoring=self._slices.scoring(op.scoring, heads)))
             case _:
                 self._pass_through(op)
 
@@ -143,12 +188,6 @@ class _Rewriter:
             self._collective(logits, partial(self._port.gather, spans), logits.width)
         else:
             self.graph.collective(partial(self._port.send, self._port.group[:1]), self._own[logits])
-
-    def _rows_of(self, matrix: Weight, op: ops.Linear) -> range:
-        slices = self._slices
-        if matrix.role in ("gate", "up"):
-            return slices.inner(self._readers[op.outputs[0]].projections[0].matrix)
-        return scaled(slices.heads.queries if matrix.role == "query" else slices.heads.keys, slices.head_dim)
 
     def _widen(self, op: ops.Linear, spans: list[range]) -> None:
         rows = self._slices.rows

@@ -1,5 +1,6 @@
 """A model before it is loaded: its graph, its data types, each device's shard and what those will cost."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -13,16 +14,14 @@ from tokenmill.errors import ModelError, SettingsError
 from tokenmill.model.forward import record_forward
 from tokenmill.model.precision import Precision, choose_precision
 from tokenmill.model.tensors import TensorFinder
-from tokenmill.ops.backend import BLOCK_TOKENS
+from tokenmill.ops.cache import BLOCK_TOKENS, blocks_for
 from tokenmill.ops.graph import Graph
 from tokenmill.ops.weights import FLOAT_TYPES, Encoding, Weight
-from tokenmill.parallel.layers import count_layers
 from tokenmill.parallel.shards import Shard, divide, host_layer_counts
 from tokenmill.runner.conversions import describe_conversions
 from tokenmill.runner.devices import choose_devices
 from tokenmill.runner.footprint import Footprint, StepSize, footprint, weight_bytes
 from tokenmill.scheduler.pacing import MAX_PREFILL_TOKENS
-from tokenmill.scheduler.sequence import blocks_for
 from tokenmill.spec import ModelSpec, resolve_spec
 from tokenmill.spec.schema import Head
 from tokenmill.types.observation import Task
@@ -63,7 +62,7 @@ class Blueprint:
 
     @property
     def request_tokens(self) -> int:
-        """The most of the KV cache that one request can take: a context, and another for its source."""
+        """One request can take this much of the KV cache: a context, and another for its source."""
         contexts = 0 if self.is_encoder_only else 2 if self.is_encoder_decoder else 1
         return contexts * blocks_for(self.max_context) * BLOCK_TOKENS
 
@@ -77,7 +76,7 @@ class Blueprint:
 
     @property
     def is_partitioned(self) -> bool:
-        """Whether its layers lie on more than one device."""
+        """Says whether its layers lie on more than one device."""
         return sum(bool(shard.layers) for shard in self.shards) > 1
 
     @cached_property
@@ -86,7 +85,7 @@ class Blueprint:
 
     @cached_property
     def threshold_warning(self) -> str | None:
-        """If `tensor_quant_threshold` keeps most matrices from the type that was asked for."""
+        """There is one if `tensor_quant_threshold` keeps most matrices from the type that was asked for."""
         for precision in filter(None, (self.precision, self._host_precision)):
             total = sum(matrix.role in MATRIX_ROLES for matrix in precision.encodings)
             if 2 * precision.below_threshold > total:
@@ -115,7 +114,7 @@ class Blueprint:
 
     @cached_property
     def footprints(self) -> tuple[Footprint, ...]:
-        """Of each shard."""
+        """Gives the memory that each shard takes."""
         return tuple(footprint(shard, self._largest_step) for shard in self.shards)
 
     @property
@@ -123,8 +122,18 @@ class Blueprint:
         return sum(each.weight_bytes for each in self.footprints)
 
     @property
+    def block_bytes(self) -> list[int]:
+        """Gives the size of a block of each cache group, over all shards."""
+        return [*map(sum, zip(*(each.block_bytes for each in self.footprints), strict=True))]
+
+    @property
     def kv_bytes_per_token(self) -> int:
-        return sum(each.kv_bytes_per_token for each in self.footprints)
+        return self.bytes_per_token(self.block_bytes)
+
+    def bytes_per_token(self, block_bytes: Sequence[int]) -> int:
+        """Gives what a token's keys and values take, as long as no window has passed it."""
+        sizes = zip(self.graph.cache_groups, block_bytes, strict=True)
+        return sum(size for group, size in sizes if group.kind != "recurrent") // BLOCK_TOKENS
 
     @property
     def scratch_bytes(self) -> int:
@@ -132,16 +141,16 @@ class Blueprint:
 
     @property
     def bits_per_weight(self) -> float:
-        """Over the attention and feed-forward matrices, scales and outliers included."""
+        """Averages over the attention and feed-forward matrices, with their scales and outliers."""
         matrices = [(shard, m) for shard in self.shards for m in shard.encodings if m.role in MATRIX_ROLES]
         return 8 * sum(weight_bytes(*each) for each in matrices) / sum(matrix.size for _, matrix in matrices)
 
     def with_settings(self, **changes: Any) -> "Blueprint":
-        """Only for those that leave the graph as it is."""
+        """This is only for settings that leave the graph as it is."""
         return replace(self, settings=replace(self.settings, **changes))
 
     def with_weights(self) -> "Blueprint":
-        """Downloads them if need be."""
+        """Downloads the weights if need be."""
         return self if self.checkpoint.has_weights else _blueprint(self.settings, self.groups, weights=True)
 
     @property
@@ -156,7 +165,7 @@ class Blueprint:
 
     @cached_property
     def _host_precision(self) -> Precision | None:
-        """Of the layers that run on the CPU beside a GPU, if there are any."""
+        """Gives the data types of the layers that run on the CPU beside a GPU, if there are any."""
         if any(host_layer_counts(self.graph, self.settings)):
             return self._precision(_with_host_types(self.settings), HOST)
         return None
@@ -196,7 +205,7 @@ def _blueprint(settings: ModelSettings, groups: DeviceGroups, *, weights: bool) 
     pipeline = read_pipeline(checkpoint) if task == "embed" else Pipeline()
     spare = checkpoint.quantization.spare_tensors if checkpoint.quantization else ()
     graph = record_forward(spec, TensorFinder(spec.tensors, checkpoint.tensors, spare), settings.max_context)
-    if groups[0][0].index is not None and host_layer_counts(graph, settings)[0] >= count_layers(graph):
+    if groups[0][0].index is not None and host_layer_counts(graph, settings)[0] >= graph.num_layers:
         groups, settings = ((HOST,),), _with_host_types(settings)
     if groups[0][0].index is None:
         settings = replace(settings, cpu_layers=0, encoder_cpu_layers=0)

@@ -1,4 +1,4 @@
-"""Loads models onto their devices, in this process or in workers, and sizes their KV pools."""
+"""Loads models onto their devices, in this process or in workers, and sizes their cache pools."""
 
 import logging
 import threading
@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from tokenmill.config.devices import Device
 from tokenmill.config.machine import usable_cores
-from tokenmill.ops.backend import KvPool, ModelRunner
+from tokenmill.ops.backend import ModelRunner
+from tokenmill.ops.cache import PoolSizes
 from tokenmill.parallel.links import Mailboxes, ThreadLink
 from tokenmill.parallel.model_runner import PartitionedRunner
 from tokenmill.parallel.ranks import DirectRank, Facts, LoadedShard, Rank, ThreadRank
@@ -26,7 +27,7 @@ _log = logging.getLogger("tokenmill.engine")
 class LoadedModel:
     blueprint: Blueprint
     runner: ModelRunner
-    pool: KvPool
+    pools: PoolSizes
     ranks: Sequence[Rank]  # one for each of the blueprint's shards
     load_s: float
     warm_up_s: float
@@ -54,14 +55,14 @@ class Hardware:
 
     @property
     def fault(self) -> str | None:
-        """Why its workers are gone, if they are."""
+        """Says why its workers are gone, if they are."""
         return self._worker_groups.fault
 
     def load(self, blueprints: Sequence[Blueprint]) -> list[LoadedModel]:
         """Refuses before any weight is read if they cannot all fit."""
         available = require_room(blueprints)
         pools = budget.size_pools(blueprints, available)
-        models = [self._load(blueprint, pool, blueprints) for blueprint, pool in zip(blueprints, pools, strict=True)]
+        models = [self._load(*each, blueprints) for each in zip(blueprints, pools, strict=True)]
         return _fill_gpus(models, available) if any(each.on_gpu for each in blueprints) else models
 
     def close(self) -> None:
@@ -69,22 +70,22 @@ class Hardware:
         while self._thread_ranks:
             self._thread_ranks.pop().close()
 
-    def _load(self, blueprint: Blueprint, pool: KvPool, everyone: Sequence[Blueprint]) -> LoadedModel:
+    def _load(self, blueprint: Blueprint, pools: PoolSizes, everyone: Sequence[Blueprint]) -> LoadedModel:
         started = now()
         _report_departures(blueprint)
         if budget.needs_workers(blueprint):
-            ranks, turn = self._worker_groups.load(blueprint, pool, everyone)
+            ranks, turn = self._worker_groups.load(blueprint, pools, everyone)
             runner: ModelRunner = PartitionedRunner(blueprint.shards, ranks, turn)
         else:
-            ranks, runner = self._load_here(blueprint, pool, Allowance(self._threads, budget.gpu_cap(everyone)))
+            ranks, runner = self._load_here(blueprint, pools, Allowance(self._threads, budget.gpu_cap(everyone)))
         loaded = now()
         warm_up(blueprint, runner)
-        return LoadedModel(blueprint, runner, pool, ranks, loaded - started, now() - loaded)
+        return LoadedModel(blueprint, runner, pools, ranks, loaded - started, now() - loaded)
 
     def _load_here(
-        self, blueprint: Blueprint, pool: KvPool, allowance: Allowance
+        self, blueprint: Blueprint, pools: PoolSizes, allowance: Allowance
     ) -> tuple[Sequence[Rank], ModelRunner]:
-        shards = [load_shard(blueprint, rank, pool, allowance) for rank in range(len(blueprint.shards))]
+        shards = [load_shard(blueprint, rank, pools, allowance) for rank in range(len(blueprint.shards))]
         if len(shards) == 1:
             return [DirectRank(shards[0])], shards[0].runner
         mailboxes = Mailboxes(len(shards))
@@ -96,7 +97,7 @@ class Hardware:
 
 
 def require_room(blueprints: Sequence[Blueprint]) -> budget.Bytes:
-    """What each memory has free now. Refuses if the models cannot all fit in that."""
+    """Gives what each memory has free now. Refuses if the models cannot all fit in that."""
     cap = budget.gpu_cap(blueprints)
     available = {memory: available_bytes(memory, cap) for memory in budget.memories(blueprints)}
     require_fit(blueprints, available)
@@ -113,21 +114,22 @@ def _fill_gpus(models: Sequence[LoadedModel], estimated: budget.Bytes) -> list[L
     for each in (each for blueprint in blueprints for each in blueprint.footprints if each.memory.is_gpu):
         available[each.memory] += each.weight_bytes  # the budget counts them again; step buffers are yet to grow
     require_fit(blueprints, available)
-    return [_with_pool(*each) for each in zip(models, budget.size_pools(blueprints, available), strict=True)]
+    return [_with_pools(*each) for each in zip(models, budget.size_pools(blueprints, available), strict=True)]
 
 
-def _with_pool(model: LoadedModel, pool: KvPool) -> LoadedModel:
+def _with_pools(model: LoadedModel, pools: PoolSizes) -> LoadedModel:
     blueprint, started = model.blueprint, now()
     if any(shard.layers and not shard.device.is_gpu for shard in blueprint.shards):
-        pool = replace(pool, blocks=min(pool.blocks, model.pool.blocks)) if blueprint.on_gpu else model.pool
-    arguments = blueprint.name, pool, blueprint.settings.max_concurrent
-    for done in [rank.call(GpuShard.take_pool, *arguments) for _, rank in model.gpu_ranks()]:
+        # A CPU's pools are already allocated, and one block table must serve every shard.
+        pools = pools if blueprint.on_gpu and pools.tokens < model.pools.tokens else model.pools
+    arguments = blueprint.name, pools, blueprint.settings.max_concurrent
+    for done in [rank.call(GpuShard.take_pools, *arguments) for _, rank in model.gpu_ranks()]:
         done.result()
-    return replace(model, pool=pool, warm_up_s=model.warm_up_s + now() - started)
+    return replace(model, pools=pools, warm_up_s=model.warm_up_s + now() - started)
 
 
 def _report_departures(blueprint: Blueprint) -> None:
-    """Wherever the model will not be quite what the settings say."""
+    """Logs wherever the model will not be quite what the settings say."""
     settings, precision, name = blueprint.settings, blueprint.precision, blueprint.name
     if blueprint.threshold_warning:
         _log.warning("%s", blueprint.threshold_warning)

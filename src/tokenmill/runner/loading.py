@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from tokenmill.backends.cpu import CpuBackend
+from tokenmill.cache import CacheManager
 from tokenmill.config.devices import REFERENCE
 from tokenmill.errors import ModelError
-from tokenmill.ops.backend import Backend, KvPool, ModelRunner
+from tokenmill.ops.backend import Backend, ModelRunner
+from tokenmill.ops.cache import BLOCK_TOKENS, PoolSizes
 from tokenmill.parallel.ranks import Facts, LoadedShard
 from tokenmill.runner.blueprint import Blueprint
 from tokenmill.runner.steps import GREEDY, run_encoder, run_step
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
     from tokenmill.backends.cuda.backend import CudaBackend
     from tokenmill.backends.cuda.model_runner import CudaRunner
 
-WARM_UP_BLOCKS = 2
+_WARM_UP_BLOCKS = 2  # A source and its answer have one each.
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Allowance:
 
 
 class GpuShard(LoadedShard):
-    """It starts with just enough cache to warm up, and gets its pool once the free memory is known."""
+    """It starts with just enough cache to warm up, and gets its pools once the free memory is known."""
 
     backend: "CudaBackend"
     runner: "CudaRunner"
@@ -42,38 +44,45 @@ class GpuShard(LoadedShard):
     def room_bytes(self) -> int:
         return self.backend.free_bytes()
 
-    def take_pool(self, name: str, pool: KvPool, users: int) -> None:
+    def take_pools(self, name: str, pools: PoolSizes, users: int) -> None:
         with _explaining_failure(name):
-            self.runner.resize_pool(self.shard.pool(pool))
+            self.runner.resize_pools(self.shard.own_pools(pools))
             self.runner.warm_up(users)
 
 
-def load_shard(blueprint: Blueprint, rank: int, pool: KvPool, allowance: Allowance) -> LoadedShard:
+def load_shard(blueprint: Blueprint, rank: int, pools: PoolSizes, allowance: Allowance) -> LoadedShard:
     shard, study_mode = blueprint.shards[rank], blueprint.settings.study_mode
     if not shard.device.is_gpu:
         backend = _reference_backend() if shard.device == REFERENCE else CpuBackend(allowance.threads)
         with _explaining_failure(blueprint.name):
-            runner = backend.load(shard.graph, shard.encodings, shard.pool(pool))
+            runner = backend.load(shard.graph, shard.encodings, shard.own_pools(pools))
         return LoadedShard(shard, backend, runner, traces_every_op=study_mode)
 
     from tokenmill.backends.cuda.backend import CudaBackend
 
     gpu = CudaBackend(shard.device.index or 0, allowance.gpu_bytes)
-    small_pool = replace(shard.pool(pool), blocks=min(pool.blocks, WARM_UP_BLOCKS), swap_blocks=0)
     with _explaining_failure(blueprint.name):
-        gpu_runner = gpu.load(shard.graph, shard.encodings, small_pool)
+        gpu_runner = gpu.load(shard.graph, shard.encodings, shard.own_pools(_warm_up_pools(blueprint)))
     gpu_runner.trace_every_step = study_mode
     return GpuShard(shard, gpu, gpu_runner, traces_every_op=study_mode)
 
 
 def warm_up(blueprint: Blueprint, runner: ModelRunner) -> None:
-    """One token through every op, so that the first request does not pay for touching the weights."""
+    """Sends one token through every op, so that the first request does not pay for touching the weights."""
     if blueprint.is_encoder_only:
         run_encoder(runner, [EncoderInput([0], [0])])
         return
-    scheduler = Scheduler(blocks=WARM_UP_BLOCKS, swap_blocks=0, max_running=1)
+    groups = blueprint.graph.cache_groups
+    cache = CacheManager(groups, _warm_up_pools(blueprint), has_encoder=blueprint.is_encoder_decoder)
+    scheduler = Scheduler(cache, max_running=1)
     scheduler.add(Sequence([0], [0] if blueprint.is_encoder_decoder else []))
-    run_step(runner, scheduler.schedule(prefill_budget=2), [GREEDY])
+    run_step(runner, cache, scheduler.schedule(prefill_budget=2), [GREEDY])
+
+
+def _warm_up_pools(blueprint: Blueprint) -> PoolSizes:
+    groups, tokens = len(blueprint.graph.cache_groups), _WARM_UP_BLOCKS * BLOCK_TOKENS
+    blocks, swap_blocks = (_WARM_UP_BLOCKS,) * groups, (0,) * groups
+    return PoolSizes(dtype=blueprint.settings.kv_cache, tokens=tokens, blocks=blocks, swap_blocks=swap_blocks)
 
 
 def _reference_backend() -> Backend:

@@ -7,7 +7,6 @@ from typing import Any
 from tokenmill.config.devices import Device
 from tokenmill.config.settings import WEIGHT_TYPES
 from tokenmill.errors import ModelError
-from tokenmill.parallel.layers import count_layers
 from tokenmill.runner.blueprint import Blueprint
 from tokenmill.runner.budget import Bytes, least_bytes, least_tokens, overfull
 
@@ -46,7 +45,7 @@ def _remedies(blueprints: Sequence[Blueprint], available: Bytes) -> Iterator[str
     if tokens := next((tokens for tokens in sizes if fits(kv_cache_tokens=tokens)), None):
         yield f"--kv-cache-tokens {tokens}"
     if all(each.on_gpu for each in blueprints):
-        counts = range(min(count_layers(each.graph) - len(each.groups) for each in blueprints) + 1)
+        counts = range(min(each.graph.num_layers - len(each.groups) for each in blueprints) + 1)
 
         def frees_gpus(count: int) -> bool:
             moved = [each.with_settings(cpu_layers=count) for each in blueprints]

@@ -2,27 +2,29 @@
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
+from tokenmill import scheduler
+from tokenmill.cache import CacheManager
 from tokenmill.ops.backend import ModelRunner
-from tokenmill.ops.batch import SAMPLING_ROW, Batch, Samples
-from tokenmill.scheduler.sequence import blocks_for
+from tokenmill.ops.batch import Samples
+from tokenmill.runner.steps import SamplingMetadata, scoring, to_batch
 
-_CHUNK_TOKENS = 128  # each scored token needs a row of logits
+_CHUNK_TOKENS = 128  # This is kept small, because each scored token needs a row of logits.
 
 
 def score(
-    runner: ModelRunner, token_ids: Sequence[int], first_scored: int = 1, keep_logits: bool = False
+    runner: ModelRunner, cache: CacheManager, token_ids: Sequence[int], first_scored: int = 1, keep_logits: bool = False
 ) -> Iterator[Samples]:
-    """The log-probability of each token from `first_scored` on, given those before it, a chunk at a time."""
-    tokens = np.asarray(token_ids, np.int32)
-    block_table = np.arange(blocks_for(len(tokens) - 1), dtype=np.int32)
-    for start in range(0, len(tokens) - 1, _CHUNK_TOKENS):
-        stop = min(start + _CHUNK_TOKENS, len(tokens) - 1)
-        predicting = np.arange(max(start, first_scored - 1), stop, dtype=np.int32)
-        sampling_rows = np.zeros(len(predicting), SAMPLING_ROW)
-        sampling_rows["given_token"] = tokens[predicting + 1]
-        chunk = np.array([[start, stop - start, 0]], np.int32)
-        yield runner.run(
-            Batch(tokens[start:stop], chunk, block_table, predicting - start, sampling_rows, 0, keep_logits)
-        )
+    """Gives the log-probability of each token from `first_scored` on, after those before it, a chunk at a time."""
+    sequence = scheduler.Sequence(token_ids, is_scored=True, is_shared=False)
+    sequence.scored, allocation, end = first_scored - 1, sequence.allocation, len(token_ids) - 1
+    cache.admit(allocation, 0, end, [])
+    try:
+        while (start := sequence.computed) < end:
+            count = cache.allocate(allocation, min(start + _CHUNK_TOKENS, end)) - start
+            rows = [scoring(token_ids[position + 1]) for position in sequence.scored_positions(count)]
+            step = scheduler.Step([scheduler.Chunk(sequence, count)])
+            yield runner.run(to_batch(cache, step, SamplingMetadata(rows, keep_logits=keep_logits)))
+            sequence.computed += count
+            cache.commit(allocation, sequence.computed, end)
+    finally:
+        cache.release(allocation)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.cache import CacheManager
 from tokenmill.ops.backend import ModelRunner
 from tokenmill.ops.batch import SAMPLING_ROW, Batch, EncoderBatch, Samples
 from tokenmill.scheduler import Step
@@ -22,7 +23,7 @@ def scoring(token: int) -> SamplingRow:
 
 @dataclass(slots=True)
 class SamplingMetadata:
-    """What a step does with its logits. Its outputs come chunk by chunk: those that score, then those that draw."""
+    """What a step does with its logits. Its outputs come chunk by chunk: those that score, then those that sample."""
 
     rows: list[SamplingRow] = field(default_factory=list)  # one for each output
     adjustments: list[NDArray[np.void]] = field(default_factory=list)
@@ -32,30 +33,37 @@ class SamplingMetadata:
     keep_logits: bool = False
 
 
-def run_step(runner: ModelRunner, step: Step, rows: list[SamplingRow]) -> Samples:
-    prepare_cache(runner, step)
-    return runner.run(to_batch(step, SamplingMetadata(rows)))
+def run_step(runner: ModelRunner, cache: CacheManager, step: Step, rows: list[SamplingRow]) -> Samples:
+    prepare_cache(runner, cache, step)
+    return runner.run(to_batch(cache, step, SamplingMetadata(rows)))
 
 
-def prepare_cache(runner: ModelRunner, step: Step) -> None:
-    for block, swap_block in step.swap_out:
-        runner.swap_out(block, swap_block)
-    for swap_block, block in step.swap_in:
-        runner.swap_in(swap_block, block)
+def prepare_cache(runner: ModelRunner, cache: CacheManager, step: Step) -> None:
+    if step.copies:
+        runner.copy_blocks(step.copies)
     if step.sources:
-        _encode_sources(runner, step)
+        _encode_sources(runner, cache, step)
 
 
-def to_batch(step: Step, sampling: SamplingMetadata) -> Batch:
-    token_ids, chunks, block_table, output_rows, sources = (array("i") for _ in range(5))
-    for sequence, count in step.chunks:
-        first, first_row, draft = sequence.computed, len(token_ids), sequence.draft
-        chunks.extend((first, count + len(draft), len(block_table) + sequence.source_blocks))
-        if sequence.source:
-            sources.extend((len(sequence.source), len(block_table)))
+def to_batch(cache: CacheManager, step: Step, sampling: SamplingMetadata) -> Batch:
+    token_ids, chunks, output_rows, sources, states = (array("i") for _ in range(5))
+    table = [array("i") for _ in cache.pools]
+    for chunk in step.chunks:
+        sequence, count = chunk.sequence, chunk.num_tokens
+        first, first_row = sequence.computed, len(token_ids)
+        if sequence.source:  # Such a model has a single group, so the rows keep one length.
+            sources.extend((len(sequence.source), len(table[0])))
+            table[0] += cache.source_blocks(sequence.allocation)
+        chunks.extend((first, count + len(chunk.draft), len(table[0])))
+        for row, own in zip(
+            table, cache.table_rows(sequence.allocation, first + count + len(chunk.draft)), strict=True
+        ):
+            row += own
+        if state := cache.recurrent_state(sequence.allocation):
+            block, settled = state
+            states.extend((block, settled, first + count if chunk.is_sure else settled))
         token_ids += sequence.tokens[first : first + count]
-        token_ids.extend(draft)
-        block_table += sequence.blocks
+        token_ids.extend(chunk.draft)
         if sequence.is_scoring:
             output_rows.extend(first_row + position - first for position in sequence.scored_positions(count))
         if count == sequence.pending:
@@ -63,13 +71,14 @@ def to_batch(step: Step, sampling: SamplingMetadata) -> Batch:
     batch = Batch(
         np.frombuffer(token_ids, np.int32),
         np.frombuffer(chunks, np.int32).reshape(-1, 3),
-        np.frombuffer(block_table, np.int32),
+        np.frombuffer(b"".join(table), np.int32).reshape(len(table), -1),
         np.frombuffer(output_rows, np.int32),
         np.array(sampling.rows, SAMPLING_ROW),
         sampling.num_candidates,
         sampling.keep_logits,
         np.frombuffer(sources, np.int32).reshape(-1, 2),
         sampling.num_top,
+        np.frombuffer(states, np.int32).reshape(-1, 3),
     )
     if sampling.adjustments:
         batch.adjustments = np.concatenate(sampling.adjustments)
@@ -80,7 +89,7 @@ def to_batch(step: Step, sampling: SamplingMetadata) -> Batch:
 
 
 def run_encoder(runner: ModelRunner, inputs: Sequence[EncoderInput]) -> list[NDArray[np.float32]]:
-    """The output rows of each input. A graph without a head gives every row, which such inputs must ask for."""
+    """Gives the output rows of each input. A graph without a head gives every row, which such inputs must ask for."""
     token_ids, lengths, token_types, output_rows = (array("i") for _ in range(4))
     for each in inputs:
         output_rows.extend(len(token_ids) + row for row in each.output_rows)
@@ -94,10 +103,10 @@ def run_encoder(runner: ModelRunner, inputs: Sequence[EncoderInput]) -> list[NDA
     return np.split(rows, np.cumsum([len(each.output_rows) for each in inputs[:-1]], dtype=int))
 
 
-def _encode_sources(runner: ModelRunner, step: Step) -> None:
+def _encode_sources(runner: ModelRunner, cache: CacheManager, step: Step) -> None:
     batch = EncoderBatch(
         np.concatenate([sequence.source for sequence in step.sources]),
         np.array([len(sequence.source) for sequence in step.sources], np.int32),
-        block_table=np.concatenate([sequence.blocks[: sequence.source_blocks] for sequence in step.sources]),
+        block_table=np.concatenate([cache.source_blocks(sequence.allocation) for sequence in step.sources]),
     )
     runner.encode(batch)

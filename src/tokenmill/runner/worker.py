@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from tokenmill.config.devices import Device
 from tokenmill.config.settings import ModelSettings
 from tokenmill.errors import EngineError, SettingsError, TokenmillError
-from tokenmill.ops.backend import KvPool
+from tokenmill.ops.cache import PoolSizes
 from tokenmill.parallel.ranks import LoadedShard
 from tokenmill.parallel.workers import Message
 from tokenmill.runner.blueprint import make_blueprint
@@ -40,11 +40,11 @@ class Worker:
     def connect(self, groups: Sequence[tuple[int, ...]]) -> None:
         self._world.connect(groups)
 
-    def load(self, key: int, settings: ModelSettings, rank: int, world_ranks: Sequence[int], pool: KvPool) -> None:
+    def load(self, key: int, settings: ModelSettings, rank: int, world_ranks: Sequence[int], pools: PoolSizes) -> None:
         """A graph refers to open files and cannot be sent, so each worker makes the same blueprint for itself."""
         from tokenmill.parallel.distributed import DistributedLink
 
-        loaded = load_shard(make_blueprint(settings), rank, pool, self._allowance)
+        loaded = load_shard(make_blueprint(settings), rank, pools, self._allowance)
         loaded.shard.port.link = DistributedLink(rank, self._world, world_ranks)
         self.shards[key] = loaded
 

@@ -11,7 +11,7 @@ from typing import Any
 from tokenmill.config.devices import HOST, Device, format_groups
 from tokenmill.config.machine import worker_cores
 from tokenmill.errors import TokenmillError
-from tokenmill.ops.backend import KvPool
+from tokenmill.ops.cache import PoolSizes
 from tokenmill.parallel.ranks import Rank
 from tokenmill.parallel.workers import Remote, WorkerGroup
 from tokenmill.runner import budget
@@ -33,7 +33,7 @@ class WorkerGroups:
         return next((group.fault for group in self._groups if group.fault), None)
 
     def load(
-        self, blueprint: Blueprint, kv_pool: KvPool, everyone: Sequence[Blueprint]
+        self, blueprint: Blueprint, pools: PoolSizes, everyone: Sequence[Blueprint]
     ) -> tuple[Sequence[Rank], threading.Lock]:
         """Gives the ranks, and the turn that their callers must hold. `everyone` is loaded along with this model."""
         devices = [shard.device for shard in blueprint.shards]
@@ -46,7 +46,7 @@ class WorkerGroups:
         settings = replace(blueprint.settings, devices=format_groups(blueprint.groups))
         workers = [Remote(group, seat, may_fail=True) for seat in seats]
         try:
-            _wait([each.call(Worker.load, key, settings, rank, seats, kv_pool) for rank, each in enumerate(workers)])
+            _wait([each.call(Worker.load, key, settings, rank, seats, pools) for rank, each in enumerate(workers)])
         except TokenmillError:
             for worker in workers:
                 worker.call(Worker.unload, key)

@@ -1,7 +1,7 @@
-"""Decides which tokens each step computes and where their keys and values live. It knows only integers. Internal."""
+"""Decides which tokens each step computes. It knows only integers. Internal."""
 
 from tokenmill.scheduler.pacing import PrefillPacer
-from tokenmill.scheduler.scheduler import Scheduler, Step
+from tokenmill.scheduler.scheduler import Chunk, Scheduler, Step
 from tokenmill.scheduler.sequence import Sequence
 
-__all__ = ["PrefillPacer", "Scheduler", "Sequence", "Step"]
+__all__ = ["Chunk", "PrefillPacer", "Scheduler", "Sequence", "Step"]

@@ -72,10 +72,9 @@ def host_kv_usage(info: ModelInfo, snapshot: EngineSnapshot) -> float:
 
     That is the swap pool and, if the model runs on a GPU, also the part of the KV cache that lies in host memory.
     """
-    resident_bytes = info.kv_cache_tokens * info.host_kv_bytes_per_token
+    resident_bytes, swap_bytes = info.host_cache_bytes, info.swap_bytes
     if not resident_bytes:
         return snapshot.swap_usage
-    swap_bytes = info.swap_tokens * info.kv_bytes_per_token
     return (snapshot.kv_usage * resident_bytes + snapshot.swap_usage * swap_bytes) / (resident_bytes + swap_bytes)
 
 

@@ -53,7 +53,9 @@ class ModelInfo:
     load_s: float
     warm_up_s: float  # the warm-up step, which no other figure includes
     gpu_uuids: tuple[str, ...] = ()  # "GPU-...", as the driver names the cards that the model uses
-    host_kv_bytes_per_token: int = 0  # with a GPU: the part of `kv_bytes_per_token` that lies in host memory
+    cache_bytes: int = 0  # The pools of all kinds of cache take this much when they are full.
+    host_cache_bytes: int = 0  # With a GPU, this much of that lies in the host's memory.
+    swap_bytes: int = 0
     replica: str | None = None  # in a cluster, the replica that serves it
     # These are the publisher's settings for requests that choose none, unless the operator has overruled them.
     sampling_defaults: Mapping[str, float] = field(default_factory=dict, hash=False)
@@ -74,15 +76,20 @@ class EngineSnapshot:
     running: int = 0
     waiting: int = 0
     swapped: int = 0
-    kv_usage: float = 0.0  # 0 to 1; blocks kept only for the prefix cache count as free
+    kv_usage: float = 0.0  # From 0 to 1, of the fullest pool. Blocks kept only for the prefix cache count as free.
     swap_usage: float = 0.0  # 0 to 1
     memory_bytes: Mapping[str, int] = field(default_factory=dict)  # weights, kv_live, kv_cached, swap, scratch
+    # Each kind of cache that the model has ("full", "window", "recurrent") maps to its bytes that are "live", "cached"
+    # for later prompts or "swapped", and to its pool's "capacity".
+    cache_bytes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    disk_cache_bytes: int | None = None  # This counts all of --cache-dir, and is None without one.
 
     prompt_tokens_total: int = 0  # whole prompts, cached or not, counted at their first token
     prefill_tokens_total: int = 0  # prompt tokens really computed, counted step by step
     generation_tokens_total: int = 0
     prefix_queries_total: int = 0  # in tokens
     prefix_hits_total: int = 0  # in tokens
+    prefix_disk_hits_total: int = 0  # These of them were read from the disk.
     preemptions_total: int = 0  # swapped out or dropped for recomputation
     swap_outs_total: int = 0
     step_tokens_total: Mapping[int, int] = field(default_factory=dict)  # tokens in a step -> such steps

@@ -61,8 +61,8 @@ class Prompt:
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class _Progress:
-    """Kept up to date by the engine."""
+class Progress:
+    """What the engine counts for one request. Each counter has one writer, which keeps no copy of it."""
 
     cached_tokens: int = 0  # prompt tokens taken from the prefix cache
     preemptions: int = 0
@@ -72,7 +72,7 @@ class _Progress:
 
 
 @dataclass(eq=False, slots=True)
-class Request(_Progress):
+class Request(Progress):
     """For a model that generates."""
 
     prompt_ids: list[int]  # an encoder-decoder model's encoder reads them
@@ -102,7 +102,7 @@ class EncoderTask(Generic[T]):
 
 
 @dataclass(eq=False)
-class EncoderRequest(_Progress, Generic[T]):
+class EncoderRequest(Progress, Generic[T]):
     """For an encoder-only model. It gets a single output, by when `results` has an entry for each input."""
 
     task: EncoderTask[T]

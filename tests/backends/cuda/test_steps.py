@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from support.graphs import REFERENCE, batch_of, cuda, feed, load, new_graph, rotary_of, weight
-from tokenmill.backends.cuda.memory import kv_payload_bytes, matrix_bytes
-from tokenmill.ops.backend import KvPool, OverlappingRunner
+from support.graphs import REFERENCE, batch_of, cuda, feed, load, new_graph, pools_for, rotary_of, weight
+from tokenmill.backends.cuda.memory import block_bytes, matrix_bytes
+from tokenmill.ops.backend import OverlappingRunner
+from tokenmill.ops.cache import BlockCopy
 from tokenmill.ops.graph import Projection, Scoring
 from tokenmill.ops.weights import Encoding
 
@@ -110,17 +111,20 @@ def test_blocks_on_the_device_and_the_host_survive_a_swap(kv_cache):
         x = graph.attention(x, x, x, Scoring(0.05), layer=layer)
     graph.select_outputs(x)
     runner = load(cuda(), graph, kv_cache=kv_cache, blocks=1)
-    runner.resize_pool(KvPool(kv_cache, 4, swap_blocks=2, host_layers=1))
-    block = kv_payload_bytes(graph.kv_shape, kv_cache)
+    runner.resize_pools(pools_for(graph, kv_cache, 4, swap_blocks=2, host_layers=frozenset({1})))
+    block = block_bytes(graph.cache_groups[0], kv_cache)
     assert (runner.pool_bytes, runner.host_pool_bytes, runner.swap_bytes) == (2 * block, 2 * block, 2 * block)
     whole = runner.run(step(([1, 2, 3, 4], 0, [2])))
-    runner.swap_out(2, 1)
+    runner.copy_blocks([BlockCopy("swap_out", 0, 2, 1)])
+    stored = np.concatenate(runner.read_block(0, 2)())
     runner.run(step(([5, 6, 7, 8], 0, [2])))
-    runner.swap_in(1, 3)
-    assert_near(runner.run(step(([4], 3, [3]))), whole)
+    runner.copy_blocks([BlockCopy("swap_in", 0, 1, 3)])
+    runner.write_block(0, 1, stored)
+    for restored in (3, 1):
+        assert_near(runner.run(step(([4], 3, [restored]))), whole)
 
 
-def test_an_exchange_gets_the_steps_own_rows_once():
+def test_a_collective_gets_the_steps_own_rows_once():
     seen, graph = [], new_graph()
 
     def double(inputs, outputs):

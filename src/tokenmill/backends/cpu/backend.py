@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 from tokenmill import _native
 from tokenmill.backends.cpu.model_runner import CpuRunner
 from tokenmill.errors import SettingsError
-from tokenmill.ops.backend import KvPool
+from tokenmill.ops.cache import PoolSizes
 from tokenmill.ops.graph import Graph
 from tokenmill.ops.weights import Encoding, Weight
 
@@ -30,5 +30,5 @@ class CpuBackend:
         except RuntimeError as error:
             raise SettingsError(f"Cannot start {threads} threads ({error}). Lower --threads.") from error
 
-    def load(self, graph: Graph, encodings: Mapping[Weight, Encoding], pool: KvPool) -> CpuRunner:
-        return CpuRunner(graph, encodings, pool, self.instruction_set, self._pool, self.threads)
+    def load(self, graph: Graph, encodings: Mapping[Weight, Encoding], pools: PoolSizes) -> CpuRunner:
+        return CpuRunner(graph, encodings, pools, self.instruction_set, self._pool, self.threads)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill import _native
-from tokenmill.ops.graph import KvShape
+from tokenmill.ops.cache import CacheGroup
 from tokenmill.ops.weights import Weight
 
 _CACHE_LINE = 64
@@ -31,11 +31,11 @@ def matrix_bytes(matrix: Weight, dtype: str) -> int:
     return -(-_native.packed_bytes(dtype, *matrix.shape) // _CACHE_LINE) * _CACHE_LINE
 
 
-def kv_payload_bytes(shape: KvShape, dtype: str) -> int:
-    """Of one block."""
-    return shape.layers * shape.kv_heads * _native.kv_head_bytes(_native.KvType[dtype], shape.head_dim)
+def block_bytes(group: CacheGroup, dtype: str) -> int:
+    head_bytes = _native.kv_head_bytes(_native.KvType[dtype], group.head_dim)
+    return len(group.layers) * (group.kv_heads * head_bytes + 4 * group.state_floats)
 
 
-def reserve_kv_blocks(shape: KvShape, dtype: str, blocks: int) -> NDArray[np.uint8]:
-    stride = kv_payload_bytes(shape, dtype) + _BLOCK_SKEW
+def reserve_blocks(group: CacheGroup, dtype: str, blocks: int) -> NDArray[np.uint8]:
+    stride = -(-block_bytes(group, dtype) // _CACHE_LINE) * _CACHE_LINE + _BLOCK_SKEW
     return reserve(blocks * stride).reshape(blocks, stride)

@@ -1,4 +1,4 @@
-"""A model on the native kernels: its weights, its KV cache, and the programs that use them."""
+"""A model on the native kernels: its weights, its cache, and the programs that use them."""
 
 from collections.abc import Mapping
 
@@ -7,41 +7,51 @@ from numpy.typing import NDArray
 
 from tokenmill import _native
 from tokenmill.backends.cpu.loading import load_matrices
-from tokenmill.backends.cpu.memory import reserve_kv_blocks
+from tokenmill.backends.cpu.memory import block_bytes, reserve_blocks
 from tokenmill.backends.cpu.program import Program
+from tokenmill.backends.host_blocks import HostBlocks
 from tokenmill.errors import ModelError
-from tokenmill.ops.backend import KvPool, OpTrace, whole_chunks
+from tokenmill.ops.backend import OpTrace, whole_chunks
 from tokenmill.ops.batch import Batch, EncoderBatch, Samples
+from tokenmill.ops.cache import PoolSizes
 from tokenmill.ops.graph import Graph
 from tokenmill.ops.weights import Encoding, Weight
 
 _BANDWIDTH_PROBE_BYTES = 512 << 20  # past any cache, and still quick
 
 
-class CpuRunner:
+class CpuRunner(HostBlocks):
     """Owns every native object and all the memory that they point into."""
 
     def __init__(
         self,
         graph: Graph,
         encodings: Mapping[Weight, Encoding],
-        pool: KvPool,
+        pools: PoolSizes,
         instruction_set: str,
         thread_pool: _native.ThreadPool,
         threads: int,
     ) -> None:
-        shape = graph.kv_shape
-        head_dim = max(shape.head_dim, (graph.encoder or graph).kv_shape.head_dim)
-        if head_dim > _native.MAX_HEAD_DIM:
+        if (head_dim := graph.largest_head_dim()) > _native.MAX_HEAD_DIM:
             raise ModelError(f"Heads of size {head_dim} are not supported; the limit is {_native.MAX_HEAD_DIM}.")
         self._instruction_set, self._thread_pool = instruction_set, thread_pool
-        self._blocks = reserve_kv_blocks(shape, pool.dtype, pool.blocks)
-        self._swap_blocks = reserve_kv_blocks(shape, pool.dtype, pool.swap_blocks)
-        self._cache = _native.KvCache(
-            _native.KvType[pool.dtype], shape.layers, shape.kv_heads, shape.head_dim, self._blocks
+        groups, dtype = graph.cache_groups, pools.dtype
+        self._blocks, swap_blocks = (
+            [reserve_blocks(group, dtype, count) for group, count in zip(groups, counts, strict=True)]
+            for counts in (pools.blocks, pools.swap_blocks)
         )
+        sizes = [block_bytes(group, dtype) for group in groups]
+        super().__init__(
+            *([pool[:, :size] for pool, size in zip(each, sizes, strict=True)] for each in (self._blocks, swap_blocks))
+        )
+        self._caches = [
+            _native.KvCache(
+                _native.KvType[dtype], index, len(group.layers), group.kv_heads, group.head_dim, group.window, pool
+            )
+            for index, (group, pool) in enumerate(zip(groups, self._blocks, strict=True))
+        ]
         self._weights, self._matrices = load_matrices(encodings, instruction_set, threads)
-        shared = self._matrices, self._cache, instruction_set, thread_pool
+        shared = self._matrices, self._caches, instruction_set, thread_pool
         self._main = Program(graph, *shared)
         self._encoder = Program(graph.encoder, *shared) if graph.encoder else self._main
         self._latest, self._sampled = self._main, True
@@ -83,12 +93,6 @@ class CpuRunner:
         indices = batch.token_ids, whole_chunks(batch), batch.block_table, batch.output_rows, batch.token_types
         self._encoder.native.encode(*indices, rows)
         return rows
-
-    def swap_out(self, block: int, swap_block: int) -> None:
-        self._swap_blocks[swap_block] = self._blocks[block]
-
-    def swap_in(self, swap_block: int, block: int) -> None:
-        self._blocks[block] = self._swap_blocks[swap_block]
 
     def traces(self) -> list[OpTrace]:
         return self._latest.traces(self._sampled)

@@ -1,8 +1,9 @@
 """A graph translated into native ops, which one call replays."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
+from typing import TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,17 +19,17 @@ Buffers = list[_native.Buffer]
 
 
 class Program:
-    """Owns the native ops and their buffers. The matrices, the cache and the threads must outlive it."""
+    """Owns the native ops and their buffers. The matrices, the caches and the threads must outlive it."""
 
     def __init__(
         self,
         graph: Graph,
         matrices: Mapping[Weight, _native.Matrix],
-        kv_cache: _native.KvCache,
+        caches: Sequence[_native.KvCache],
         instruction_set: str,
         thread_pool: _native.ThreadPool,
     ) -> None:
-        self._graph, self._matrices, self._cache = graph, matrices, kv_cache
+        self._graph, self._matrices, self._caches = graph, matrices, caches
         self._buffers = _share_buffers(graph)
         self._distinct_buffers = set(self._buffers.values())
         self._rotary = cache(_translate_rotary)
@@ -39,9 +40,9 @@ class Program:
         last = graph.ops[-1]
         self.output_width = last.outputs[0].width if last.outputs else 0
         self.selects_outputs = any(isinstance(op, ops.SelectOutputs) for op in graph.ops)
-        used_cache = kv_cache if any(map(_uses_cache, graph.ops)) else None
+        used_caches = {self._cache_of(op.layer)[0] for op in graph.ops if _uses_cache(op)}
         self._output = self._buffers[last.outputs[0]] if last.outputs else _native.Buffer(0)
-        self.native = _native.Program(instruction_set, thread_pool, used_cache, self._ops, self._output)
+        self.native = _native.Program(instruction_set, thread_pool, [*used_caches], self._ops, self._output)
 
     @property
     def scratch_bytes(self) -> int:
@@ -72,7 +73,7 @@ class Program:
             case ops.Attention():
                 return self._translate_attention(op, inputs, outputs[0])
             case ops.StoreSource():
-                return _native.StoreKeys(inputs[0], inputs[1], self._cache, op.layer, None)
+                return _native.StoreKeys(inputs[0], inputs[1], *self._cache_of(op.layer), None)
             case ops.SelectOutputs():
                 return _native.SelectOutputs(inputs[0], outputs[0])
             case ops.Collective():
@@ -94,11 +95,15 @@ class Program:
         slopes, distance_bias = _flat(rules.slopes), _flat(rules.distance_bias)
         scoring = _native.Scoring(rules.scale, rotary, rules.soft_cap or 0, rules.window or 0, slopes, distance_bias)
         if op.cross:
-            return _native.CachedAttention(inputs[0], self._cache, op.layer, True, scoring, output)
+            return _native.CachedAttention(inputs[0], *self._cache_of(op.layer), True, scoring, output)
         query, key, value = inputs
         if op.causal:
-            return _native.CausalAttention(query, key, value, self._cache, op.layer, scoring, output)
-        return _native.EncoderAttention(query, key, value, self._graph.kv_shape.kv_heads, scoring, output)
+            return _native.CausalAttention(query, key, value, *self._cache_of(op.layer), scoring, output)
+        return _native.EncoderAttention(query, key, value, op.inputs[1].width // op.head_dim, scoring, output)
+
+    def _cache_of(self, layer: int) -> tuple[_native.KvCache, int]:
+        group, place = self._graph.cache_place(layer)
+        return self._caches[group], place
 
 
 def _translate_rotary(rotary: ops.Rotary) -> _native.Rotary:
@@ -113,8 +118,8 @@ def _flat(values: NDArray[np.float32] | None) -> list[float]:
     return [] if values is None else list(values.ravel().tolist())
 
 
-def _uses_cache(op: ops.Op) -> bool:
-    return isinstance(op, ops.StoreSource) or (isinstance(op, ops.Attention) and (op.causal or op.cross))
+def _uses_cache(op: ops.Op) -> TypeGuard[ops.Attention | ops.StoreSource]:
+    return isinstance(op, ops.StoreSource) or (isinstance(op, ops.Attention) and op.uses_cache)
 
 
 def _share_buffers(graph: Graph) -> dict[Value, _native.Buffer]:

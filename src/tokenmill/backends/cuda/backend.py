@@ -6,7 +6,7 @@ from weakref import WeakSet
 
 from tokenmill.config.gpus import find_gpus
 from tokenmill.errors import SettingsError
-from tokenmill.ops.backend import KvPool
+from tokenmill.ops.cache import PoolSizes
 from tokenmill.ops.graph import Graph
 from tokenmill.ops.weights import Encoding, Weight
 
@@ -29,13 +29,13 @@ class CudaBackend:
         self._runners: WeakSet[CudaRunner] = WeakSet()
 
     def free_bytes(self) -> int:
-        """What KV pools and the buffers of a step may still take."""
+        """Gives what cache pools and the buffers of a step may still take."""
         return self._device.free_bytes(sum(runner.weight_bytes + runner.pool_bytes for runner in self._runners))
 
-    def load(self, graph: Graph, encodings: Mapping[Weight, Encoding], pool: KvPool) -> "CudaRunner":
+    def load(self, graph: Graph, encodings: Mapping[Weight, Encoding], pools: PoolSizes) -> "CudaRunner":
         """Raises MemoryError if it does not fit."""
         from tokenmill.backends.cuda.model_runner import CudaRunner
 
-        runner = CudaRunner(graph, encodings, pool, self._device)
+        runner = CudaRunner(graph, encodings, pools, self._device)
         self._runners.add(runner)
         return runner

@@ -1,7 +1,8 @@
 """A batch as the kernels read it: checked, padded to a bucket if it has one, and in one array for a single copy."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -10,8 +11,9 @@ from torch import Tensor
 
 from tokenmill.backends.cuda.kernels.attention import SHORT_TILE, TILE_FIELDS
 from tokenmill.backends.cuda.kernels.common import ceil_div
-from tokenmill.ops.backend import BLOCK_TOKENS, whole_chunks
+from tokenmill.ops.backend import whole_chunks
 from tokenmill.ops.batch import Batch, EncoderBatch
+from tokenmill.ops.cache import BLOCK_TOKENS
 from tokenmill.ops.graph import Index
 
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
@@ -23,18 +25,24 @@ _Array = TypeVar("_Array", Indices, Tensor)
 _NOTHING = np.empty(0, np.int32)
 
 
+class GroupSections(NamedTuple, Generic[_Array]):
+    """What the attention of one cache group reads. Its places in the block table point into the group's own row."""
+
+    slots: _Array  # as kernels/heads.py has them
+    short_tiles: _Array
+    tall_tiles: _Array
+
+
 class Sections(NamedTuple, Generic[_Array]):
     """All int32. Up to the table, their sizes depend on the bucket alone, so a CUDA graph finds each in its place."""
 
+    groups: Mapping[int, GroupSections[_Array]]
     live_tokens: _Array  # [1]: those that are not padding
     live_outputs: _Array
     token: _Array  # these three are an Embed's indices
     position: _Array
     token_type: _Array
-    slots: _Array  # as kernels/heads.py has them
     output_rows: _Array
-    short_tiles: _Array
-    tall_tiles: _Array
     table: _Array
     sampling_rows: _Array
     adjustments: _Array
@@ -43,18 +51,26 @@ class Sections(NamedTuple, Generic[_Array]):
 
 
 @dataclass(frozen=True)
+class GroupDemands:
+    sharing_heads: int  # This many query heads share each KV head. It is 0 for a group that is only written.
+    tall_tile: int
+    window: int
+
+
+@dataclass(frozen=True)
 class Demands:
     """What a program needs of its inputs."""
 
     index_ranges: Sequence[tuple[Index, range]]
-    sharing_heads: int  # of each KV head; 0 without attention
-    tall_tile: int
+    groups: Mapping[int, GroupDemands]  # An encoder's attention counts as group 0.
     uses_pool: bool
     uses_sources: bool
 
 
 class Inputs:
-    def __init__(self, batch: Batch | EncoderBatch, demands: Demands, pool_blocks: int, least_rows: int) -> None:
+    def __init__(
+        self, batch: Batch | EncoderBatch, demands: Demands, pool_blocks: Sequence[int], least_rows: int
+    ) -> None:
         """A wrong index would be a fault that takes the whole GPU down, so it raises ValueError here.
 
         A step of short chunks is padded to a bucket of at least `least_rows`, unless that is 0.
@@ -69,29 +85,39 @@ class Inputs:
         indices = {"token": batch.token_ids, "position": positions, "token_type": _token_types(batch)}
         _check_indices(indices, demands, carried=isinstance(batch, Batch))
         sources = _sources(batch) if demands.uses_sources else np.zeros_like(chunks[:, :2])
+        table = np.atleast_2d(batch.block_table)
         if demands.uses_pool:
-            _require(_within(batch.block_table, range(pool_blocks)), "a block is outside the cache")
             _require(_has_blocks(batch, starts, firsts + counts), "a chunk is outside its block table")
+            for group, own in demands.groups.items():
+                _require(group < len(table), "the block table lacks a group")
+                seen = _entries_seen(table.shape[1], chunks, own.window)
+                _require(_within(table[group, seen], range(pool_blocks[group])), "a block is outside the cache")
 
         is_short = counts <= SHORT_CHUNK
         self.bucket = bucket_for(max(tokens, outputs, least_rows)) if least_rows and is_short.all() else None
         self.blocks = int((starts + -(-(firsts + counts) // BLOCK_TOKENS)).max(initial=0))  # that the slots reach
-        sequences = np.stack([first_rows, counts, firsts, firsts, starts, firsts + counts, *sources.T[::-1]], axis=1)
-        sharing, rows = demands.sharing_heads, self.bucket or 0
-        most_tiles = rows * ceil_div(sharing, SHORT_TILE)
-        self._sections = Sections(
+        rows, groups = self.bucket or 0, {}
+        for group, own in demands.groups.items():
+            own_starts, sharing = starts + group * table.shape[1], own.sharing_heads
+            fields = first_rows, counts, firsts, firsts, own_starts, firsts + counts, *sources.T[::-1]
+            sequences, most_tiles = np.stack(fields, axis=1), rows * ceil_div(sharing, SHORT_TILE)
+            groups[group] = GroupSections(
+                _padded(positions + np.repeat(own_starts * BLOCK_TOKENS, counts), rows, -1),
+                _padded(_tiles(sequences[is_short], sharing, SHORT_TILE), most_tiles * TILE_FIELDS),
+                _tiles(sequences[~is_short], sharing, own.tall_tile),
+            )
+        self._groups = [*groups]
+        self._sections = [
+            *(section for sections in groups.values() for section in sections),
             np.array([tokens], np.int32),
             np.array([outputs], np.int32),
             _padded(indices["token"], rows),
             _padded(indices["position"], rows),
             _padded(indices["token_type"], rows),
-            _padded(positions + np.repeat(starts * BLOCK_TOKENS, counts), rows, -1),
             _padded(batch.output_rows, rows),
-            _padded(_tiles(sequences[is_short], sharing, SHORT_TILE), most_tiles * TILE_FIELDS),
-            _tiles(sequences[~is_short], sharing, demands.tall_tile),
-            _padded(batch.block_table, 1),
+            _padded(table.ravel(), 1),
             *_sampling(batch),
-        )
+        ]
         self._starts = np.cumsum([0, *(ceil_div(len(each), _ALIGNMENT) * _ALIGNMENT for each in self._sections)])
         self.words = int(self._starts[-1])
 
@@ -101,7 +127,9 @@ class Inputs:
 
     def views(self, words: Tensor) -> Sections[Tensor]:
         places = zip(self._starts.tolist(), self._sections, strict=False)
-        return Sections(*(words[start : start + len(section)] for start, section in places))
+        views = (words[start : start + len(section)] for start, section in places)
+        groups = {group: GroupSections(*islice(views, len(GroupSections._fields))) for group in self._groups}
+        return Sections(groups, *views)
 
 
 def bucket_for(rows: int) -> int | None:
@@ -150,8 +178,17 @@ def _check_indices(indices: dict[str, NDArray[Any]], demands: Demands, carried: 
         _require(_within(values, allowed), "an index is outside its embedding table")
 
 
+def _entries_seen(length: int, chunks: Indices, window: int) -> NDArray[np.bool_]:
+    """Marks the entries of a table's row that a window has not passed."""
+    seen = np.ones(length, np.bool_)
+    for first, _, start in chunks.tolist() if window else ():
+        seen[start : start + max(0, first + 1 - window) // BLOCK_TOKENS] = False
+    return seen
+
+
 def _has_blocks(batch: Batch | EncoderBatch, starts: Indices, tokens: Indices) -> bool:
-    return bool(((starts >= 0) & (tokens > 0) & (tokens <= (len(batch.block_table) - starts) * BLOCK_TOKENS)).all())
+    room = (batch.block_table.shape[-1] - starts) * BLOCK_TOKENS
+    return bool(((starts >= 0) & (tokens > 0) & (tokens <= room)).all())
 
 
 def _within(values: NDArray[Any], allowed: range) -> bool:

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from tokenmill.backends.cuda.weights.formats import FORMATS
-from tokenmill.ops.backend import BLOCK_TOKENS
-from tokenmill.ops.graph import Experts, Graph, KvShape, Op, SelectOutputs
+from tokenmill.ops.cache import BLOCK_TOKENS, CacheGroup
+from tokenmill.ops.graph import Experts, Graph, Op, SelectOutputs
 from tokenmill.ops.weights import Encoding, Weight
 from tokenmill.quant import row_bytes
 
@@ -21,10 +21,9 @@ def matrix_bytes(matrix: Weight, dtype: str) -> int:
     return rows * (4 * packed.words * packed.spans(columns) if packed else row_bytes(dtype, columns))
 
 
-def kv_payload_bytes(shape: KvShape, dtype: str) -> int:
-    """Of one block."""
-    head = -(-shape.head_dim // KV_GROUP) * (KV_GROUP + 2) if dtype == "Q8" else row_bytes(dtype, shape.head_dim)
-    return shape.layers * 2 * shape.kv_heads * BLOCK_TOKENS * head
+def block_bytes(group: CacheGroup, dtype: str) -> int:
+    head = -(-group.head_dim // KV_GROUP) * (KV_GROUP + 2) if dtype == "Q8" else row_bytes(dtype, group.head_dim)
+    return len(group.layers) * (2 * group.kv_heads * BLOCK_TOKENS * head + 4 * group.state_floats)
 
 
 def scratch_bytes(graph: Graph, encodings: Mapping[Weight, Encoding], rows: int, output_rows: int) -> int:

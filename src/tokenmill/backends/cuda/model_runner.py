@@ -1,10 +1,11 @@
-"""A model on a GPU: its weights, its KV cache, and the steps in flight.
+"""A model on a GPU: its weights, its cache, and the steps in flight.
 
 A step is one copy to the device, the forward pass, sampling, and one copy back. The host waits only for the last.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any
@@ -26,8 +27,9 @@ from tokenmill.backends.cuda.sampler import check_sampling_rows, read_samples, s
 from tokenmill.backends.cuda.tracing import Tracer
 from tokenmill.backends.cuda.weights.loading import Weights
 from tokenmill.errors import ModelError
-from tokenmill.ops.backend import KvPool, OpTrace
+from tokenmill.ops.backend import OpTrace
 from tokenmill.ops.batch import SAMPLING_ROW, Batch, EncoderBatch, Samples
+from tokenmill.ops.cache import BlockCopy, PoolSizes
 from tokenmill.ops.graph import Graph
 from tokenmill.ops.weights import Encoding, Weight
 
@@ -42,24 +44,24 @@ class CudaRunner:
     step_tokens = STEP_TOKENS
     carries_tokens = True
 
-    def __init__(self, graph: Graph, encodings: Mapping[Weight, Encoding], pool: KvPool, device: Device) -> None:
-        head_dim = max(graph.kv_shape.head_dim, (graph.encoder or graph).kv_shape.head_dim)
-        if head_dim > MAX_HEAD_DIM:
+    def __init__(self, graph: Graph, encodings: Mapping[Weight, Encoding], pools: PoolSizes, device: Device) -> None:
+        if (head_dim := graph.largest_head_dim()) > MAX_HEAD_DIM:
             raise ModelError(f"Heads of size {head_dim} are not supported; the limit is {MAX_HEAD_DIM}.")
         self._graph, self._device, self._queue = graph, device, device.new_queue()
         self.trace_every_step = False
         self.weight_bytes_read = 0
         with self._allocating():
             self._weights = Weights(encodings, device.memory)
-            self._main = Program(graph, self._weights, pool.dtype, device.processors)
+            self._main = Program(graph, self._weights, pools.dtype, device.processors)
             self._encoder = (
-                Program(graph.encoder, self._weights, pool.dtype, device.processors) if graph.encoder else self._main
+                Program(graph.encoder, self._weights, pools.dtype, device.processors) if graph.encoder else self._main
             )
             self._replays = Replays(self._queue, device.memory, self._main.output_width)
-            self._cache = KvCache(graph.kv_shape, pool, device, self._queue)
+            self._cache = KvCache(graph.cache_groups, pools, device, self._queue)
         self.weight_bytes = self._weights.nbytes
+        self.block_bytes = self._cache.block_bytes
         self._tracer = Tracer()
-        self._drawn: Tensor | None = None  # the tokens of the latest launch
+        self._sampled_tokens: Tensor | None = None  # the tokens of the latest launch
         self._most_rows = self._most_outputs = 0
         self._estimate_scratch = lru_cache(1)(partial(scratch_bytes, graph, encodings))
 
@@ -80,20 +82,26 @@ class CudaRunner:
         """An estimate for the largest step so far, since PyTorch counts only the whole device's memory."""
         return self._estimate_scratch(self._most_rows, self._most_outputs)
 
-    def resize_pool(self, pool: KvPool) -> None:
+    def resize_pools(self, pools: PoolSizes) -> None:
         """The cache's contents are lost, and so are the graphs, which point into it."""
         with self._allocating():
             self._queue.mark().synchronize()
             self._replays.clear()
-            self._cache = KvCache(self._graph.kv_shape, KvPool(pool.dtype, 0), self._device, self._queue)
-            self._cache = KvCache(self._graph.kv_shape, pool, self._device, self._queue)
+            self._cache = KvCache((), replace(pools, blocks=()), self._device, self._queue)  # This frees the old one.
+            self._cache = KvCache(self._graph.cache_groups, pools, self._device, self._queue)
 
     def warm_up(self, max_rows: int) -> None:
         """Compiles and captures the steps of up to so many rows, which their first users would otherwise wait for."""
         if not (self._main.is_capturable and self._device.compiles):
             return
         nothing = np.empty(0, np.int32)
-        padding = Batch(nothing, nothing.reshape(0, 3), nothing, nothing, np.empty(0, SAMPLING_ROW))
+        padding = Batch(
+            nothing,
+            nothing.reshape(0, 3),
+            nothing.reshape(len(self.block_bytes), 0),
+            nothing,
+            np.empty(0, SAMPLING_ROW),
+        )
         with self._allocating():
             for bucket in reversed(BUCKETS[: BUCKETS.index(bucket_for(min(max_rows, BUCKETS[-1])) or 1) + 1]):
                 inputs = Inputs(padding, self._main.demands, self._cache.blocks, least_rows=bucket)
@@ -108,13 +116,13 @@ class CudaRunner:
         outputs, vocab_size = len(batch.output_rows), self._main.output_width
         if not (outputs and vocab_size):
             wait = self._start(self._main, batch, lambda *_: {})
-            self._drawn = None
+            self._sampled_tokens = None
             return lambda: (wait(), Samples.allocate(batch, vocab_size))[1]
         check_sampling_rows(batch, vocab_size)
 
         def finish(logits: Tensor, sections: Sections[Tensor]) -> Results:
             words = sample(logits[:outputs], batch, sections)
-            self._drawn = words[:outputs]
+            self._sampled_tokens = words[:outputs]
             return {"words": words, "logits": logits[:outputs, : vocab_size if batch.keep_logits else 0]}
 
         wait = self._start(self._main, batch, finish)
@@ -123,13 +131,17 @@ class CudaRunner:
     def encode(self, batch: EncoderBatch) -> NDArray[np.float32]:
         return self._start(self._encoder, batch, lambda rows, _: {"rows": rows})()["rows"]
 
-    def swap_out(self, block: int, swap_block: int) -> None:
+    def copy_blocks(self, copies: Sequence[BlockCopy]) -> None:
         with self._queue.active():
-            self._cache.swap_out(block, swap_block)
+            self._cache.copy_blocks(copies)
 
-    def swap_in(self, swap_block: int, block: int) -> None:
+    def read_block(self, group: int, block: int) -> Callable[[], list[NDArray[np.uint8]]]:
         with self._queue.active():
-            self._cache.swap_in(swap_block, block)
+            return self._cache.read_block(group, block)
+
+    def write_block(self, group: int, block: int, content: NDArray[np.uint8]) -> None:
+        with self._queue.active():
+            self._cache.write_block(group, block, content)
 
     def traces(self) -> list[OpTrace]:
         return self._tracer.traces()
@@ -188,9 +200,9 @@ class CudaRunner:
 
     def _carry_tokens(self, token_ids: NDArray[np.int32], on_device: Tensor) -> None:
         if (lowest := token_ids.min(initial=0)) < 0:
-            if self._drawn is None or ~lowest >= len(self._drawn):
+            if self._sampled_tokens is None or ~lowest >= len(self._sampled_tokens):
                 raise ValueError("a token is carried from an output that the previous step does not have")
-            carry_tokens(on_device, self._drawn)
+            carry_tokens(on_device, self._sampled_tokens)
 
     def _forward(self, program: Program, inputs: Inputs, sections: Sections[Tensor], probed: bool) -> Tensor:
         forward = partial(program.run, sections, inputs.blocks, self._cache.layers, probed)

@@ -1,6 +1,6 @@
 """A graph translated into kernel launches. None of them waits for the device, so a CUDA graph can hold them all."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenmill.backends.cuda.inputs import Demands, Sections
+from tokenmill.backends.cuda.inputs import Demands, GroupDemands, Sections
 from tokenmill.backends.cuda.kernels.attention import tall_tile
 from tokenmill.backends.cuda.kernels.heads import LayerCache
 from tokenmill.backends.cuda.kernels.probes import PROBE_WORDS, probe
@@ -32,7 +32,7 @@ class Program:
         for op in graph.ops:
             for value in op.inputs:
                 self._readers[value].append(op)
-        self.demands = _demands(graph, tall_tile(graph.kv_shape.head_dim, self._attention_dtype))
+        self.demands = _demands(graph, self._attention_dtype)
 
         mixtures = [op for op in graph.ops if isinstance(op, ops.Experts)]
         sizes = [len(op.experts) for op in mixtures]
@@ -54,7 +54,7 @@ class Program:
             if isinstance(node, products.Linear):
                 self._dense_bytes[op.inputs[0] in self._selected] += node.nbytes
 
-    def run(self, inputs: Sections[Tensor], blocks: int, cache: Sequence[LayerCache], probed: bool) -> Tensor:
+    def run(self, inputs: Sections[Tensor], blocks: int, cache: Mapping[int, LayerCache], probed: bool) -> Tensor:
         """The last op's rows, in float32. A value's memory is free for the next as soon as its last reader is done."""
         frame = Frame(inputs, blocks, cache, self._dtypes, self._processors)
         if len(self.expert_counts):
@@ -77,7 +77,7 @@ class Program:
         return sum(self._dense_bytes[: 2 if outputs else 1]) + int(self._expert_bytes[expert_counts > 0].sum())
 
     def _translate(self, op: ops.Op, after: ops.Op | None) -> Node:
-        weights, shape = self._weights, self._graph.kv_shape
+        weights, graph = self._weights, self._graph
         norm = rows.Norm(after, weights) if isinstance(after, ops.Norm) and after.inputs == op.outputs else None
         match op:
             case ops.Embed():
@@ -91,9 +91,9 @@ class Program:
             case ops.Add():
                 return rows.Add(op, norm)
             case ops.Attention():
-                return attention.Attention(op, weights, shape, self._attention_dtype)
+                return attention.Attention(op, weights, *_group_and_kv_heads(graph, op), self._attention_dtype)
             case ops.StoreSource():
-                return partial(attention.store_source, op, shape.head_dim)
+                return partial(attention.store_source, op, graph.cache_group_of(op.layer).head_dim)
             case ops.SelectOutputs():
                 return partial(rows.select_outputs, op)
             case ops.Collective():
@@ -121,18 +121,30 @@ def _selected_values(graph: ops.Graph) -> set[ops.Value]:
 
 def _needs_the_host(op: ops.Op) -> bool:
     """To call a handler, or to size an encoder's passing cache."""
-    return isinstance(op, ops.Collective) or (isinstance(op, ops.Attention) and not (op.causal or op.cross))
+    return isinstance(op, ops.Collective) or (isinstance(op, ops.Attention) and not op.uses_cache)
 
 
-def _demands(graph: ops.Graph, tall: int) -> Demands:
-    shape, attentions = graph.kv_shape, [op for op in graph.ops if isinstance(op, ops.Attention)]
-    sharing = {op.inputs[0].width // (shape.kv_heads * shape.head_dim) for op in attentions}
-    assert len(sharing) <= 1, "all layers have the same heads"
+def _group_and_kv_heads(graph: ops.Graph, op: ops.Attention) -> tuple[int, int]:
+    if not op.uses_cache:
+        return 0, op.inputs[1].width // op.head_dim
+    return graph.cache_place(op.layer)[0], graph.cache_group_of(op.layer).kv_heads
+
+
+def _demands(graph: ops.Graph, dtype: torch.dtype) -> Demands:
+    attentions = [op for op in graph.ops if isinstance(op, ops.Attention)]
+    stores_source = any(isinstance(op, ops.StoreSource) for op in graph.ops)
+    groups: dict[int, GroupDemands] = {}
+    for op in attentions:
+        group, kv_heads = _group_and_kv_heads(graph, op)
+        window = graph.cache_groups[group].window if op.uses_cache else 0
+        own = GroupDemands(op.inputs[0].width // (kv_heads * op.head_dim), tall_tile(op.head_dim, dtype), window)
+        first = groups.setdefault(group, own)
+        assert first == own, "the layers of a group have the same heads"
+    if stores_source:
+        groups.setdefault(0, GroupDemands(0, 1, 0))
     return Demands(
         [(op.index, range(op.table.shape[0] - op.offset)) for op in graph.ops if isinstance(op, ops.Embed)],
-        sharing_heads=max(sharing, default=0),
-        tall_tile=tall,
-        uses_pool=any(op.causal or op.cross for op in attentions)
-        or any(isinstance(op, ops.StoreSource) for op in graph.ops),
+        groups,
+        uses_pool=stores_source or any(op.uses_cache for op in attentions),
         uses_sources=any(op.cross for op in attentions),
     )

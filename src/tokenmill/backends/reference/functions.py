@@ -86,21 +86,21 @@ def adjust(logits: Floats, batch: Batch) -> Floats:
     return adjusted
 
 
-def sample_token(logits: Floats, draw: np.void) -> int:
+def sample_token(logits: Floats, params: np.void) -> int:
     """As `tokenmill.ops.batch.SAMPLING_ROW` describes."""
-    if draw["given_token"] >= 0:
-        return int(draw["given_token"])
+    if params["given_token"] >= 0:
+        return int(params["given_token"])
     if logits.max() == -np.inf:
         return NO_TOKEN
-    kept = rank(logits)[: draw["top_k"] or None]
-    if draw["temperature"] == 0:
+    kept = rank(logits)[: params["top_k"] or None]
+    if params["temperature"] == 0:
         return int(kept[0])
-    weights = np.exp((logits.astype(np.float64) - logits.max()) / draw["temperature"])
+    weights = np.exp((logits.astype(np.float64) - logits.max()) / params["temperature"])
     mass = np.cumsum(weights[kept])
-    kept = np.sort(kept[: np.searchsorted(mass, draw["top_p"] * mass[-1]) + 1])
-    kept = kept[weights[kept] >= draw["min_p"]]
+    kept = np.sort(kept[: np.searchsorted(mass, params["top_p"] * mass[-1]) + 1])
+    kept = kept[weights[kept] >= params["min_p"]]
     mass = np.cumsum(weights[kept])
-    return int(kept[np.searchsorted(mass, draw["uniform"] * mass[-1], side="right")])
+    return int(kept[np.searchsorted(mass, params["uniform"] * mass[-1], side="right")])
 
 
 def log_softmax(logits: Floats) -> NDArray[np.float64]:

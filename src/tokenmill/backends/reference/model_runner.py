@@ -1,5 +1,6 @@
 """Interprets a graph op by op."""
 
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,12 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.backends.host_blocks import HostBlocks
 from tokenmill.backends.reference import functions
 from tokenmill.backends.reference.functions import Floats
 from tokenmill.backends.reference.rounding import round_to
 from tokenmill.ops import graph as ops
-from tokenmill.ops.backend import BLOCK_TOKENS, KvPool, OpTrace, whole_chunks
+from tokenmill.ops.backend import OpTrace, whole_chunks
 from tokenmill.ops.batch import Batch, EncoderBatch, Samples
+from tokenmill.ops.cache import BLOCK_TOKENS, CacheGroup, PoolSizes
 from tokenmill.ops.graph import Graph
 from tokenmill.ops.weights import Encoding, Weight
 from tokenmill.quant import dequantize
@@ -28,7 +31,6 @@ class _Step:
     chunks: Indices
     token_types: Indices
     sources: Indices
-    head_dim: int
 
     def indices(self, index: ops.Index) -> Indices:
         if index == "position":
@@ -38,28 +40,31 @@ class _Step:
     def heads_by_chunk(self, x: Floats, head_dim: int) -> list[Floats]:
         return np.split(x.reshape(len(x), -1, head_dim), self.chunks[:-1, 1].cumsum())
 
-    def places(self, table_start: int, first: int, end: int) -> tuple[Indices, Indices]:
-        """The block and the slot of each of these positions."""
+    def places(self, group: int, table_start: int, first: int, end: int) -> tuple[Indices, Indices]:
+        """Gives the block of each of these positions, and its place in that block."""
         positions = np.arange(first, end, dtype=np.int32)
-        return self.batch.block_table[table_start + positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
+        blocks = np.atleast_2d(self.batch.block_table)[group, table_start + positions // BLOCK_TOKENS]
+        if (blocks < 0).any():
+            raise ValueError("a block is outside the cache")
+        return blocks, positions % BLOCK_TOKENS
 
 
-class ReferenceRunner:
+class ReferenceRunner(HostBlocks):
     scratch_bytes = 0
     weight_bytes_read = 0
 
-    def __init__(self, graph: Graph, encodings: Mapping[Weight, Encoding], pool: KvPool) -> None:
-        self._graph, self._kv_type = graph, pool.dtype
+    def __init__(self, graph: Graph, encodings: Mapping[Weight, Encoding], pools: PoolSizes) -> None:
+        self._graph, self._kv_type = graph, pools.dtype
         self._weights = {weight: _read(weight, encodings.get(weight)) for weight in graph.weights()}
         self.weight_bytes = sum(array.nbytes for array in self._weights.values())
-        shape = graph.kv_shape
-        block = (shape.layers, 2, BLOCK_TOKENS, shape.kv_heads, shape.head_dim)  # 2: keys and values
-        self._blocks = np.zeros((pool.blocks, *block), np.float32)
-        self._swap_blocks = np.zeros((pool.swap_blocks, *block), np.float32)
+        self._blocks, swap_blocks = (
+            [*map(_empty_pool, graph.cache_groups, counts)] for counts in (pools.blocks, pools.swap_blocks)
+        )
+        super().__init__([*map(_as_bytes, self._blocks)], [*map(_as_bytes, swap_blocks)])
         self._traces: list[OpTrace] = []
 
     def run(self, batch: Batch) -> Samples:
-        step = _Step(batch, batch.chunks, np.zeros_like(batch.token_ids), batch.sources, self._graph.kv_shape.head_dim)
+        step = _Step(batch, batch.chunks, np.zeros_like(batch.token_ids), batch.sources)
         logits = self._interpret(self._graph, step)
         if not logits.shape[1]:
             return Samples.allocate(batch, 0)
@@ -71,14 +76,8 @@ class ReferenceRunner:
     def encode(self, batch: EncoderBatch) -> Floats:
         graph = self._graph.encoder or self._graph
         token_types = batch.token_types if len(batch.token_types) else np.zeros_like(batch.token_ids)
-        step = _Step(batch, whole_chunks(batch), token_types, np.empty(0, np.int32), graph.kv_shape.head_dim)
+        step = _Step(batch, whole_chunks(batch), token_types, np.empty(0, np.int32))
         return self._interpret(graph, step)
-
-    def swap_out(self, block: int, swap_block: int) -> None:
-        self._swap_blocks[swap_block] = self._blocks[block]
-
-    def swap_in(self, swap_block: int, block: int) -> None:
-        self._blocks[block] = self._swap_blocks[swap_block]
 
     def traces(self) -> list[OpTrace]:
         return self._traces
@@ -118,13 +117,13 @@ class ReferenceRunner:
             case ops.Add():
                 return [inputs[0] + inputs[1]]
             case ops.Attention():
-                chunks = zip(*(step.heads_by_chunk(x, step.head_dim) for x in inputs), strict=True)
+                chunks = zip(*(step.heads_by_chunk(x, op.head_dim) for x in inputs), strict=True)
                 attended = np.concatenate([self._attend(op, step, index, *heads) for index, heads in enumerate(chunks)])
                 return [attended.reshape(inputs[0].shape)]
             case ops.StoreSource():
-                keys, values = (step.heads_by_chunk(x, self._graph.kv_shape.head_dim) for x in inputs)
-                for (_, count, table_start), key, value in zip(step.chunks, keys, values, strict=True):
-                    self._store(op.layer, step.places(table_start, 0, count), key, value)
+                keys, values = (step.heads_by_chunk(x, self._graph.cache_group_of(op.layer).head_dim) for x in inputs)
+                for (_, _, table_start), key, value in zip(step.chunks, keys, values, strict=True):
+                    self._store(op.layer, step, table_start, 0, key, value)
                 return []
             case ops.SelectOutputs():
                 return [inputs[0][step.batch.output_rows]]
@@ -153,32 +152,49 @@ class ReferenceRunner:
     def _attend(self, op: ops.Attention, step: _Step, chunk: int, query: Floats, *key_and_value: Floats) -> Floats:
         if op.cross:
             length, table_start = step.sources[chunk]
-            key, value = self._recall(op.layer, step.places(table_start, 0, length))
+            key, value = self._recall(op.layer, step, table_start, 0, length)
             return functions.attend(query, key, value, op.scoring, causal=False)
         (first, count, table_start), (key, value) = step.chunks[chunk], key_and_value
         if rotary := op.scoring.rotary:
             query, key = (functions.rotate(x, first + np.arange(count), rotary) for x in (query, key))
         if op.causal:
-            self._store(op.layer, step.places(table_start, first, first + count), key, value)
-            key, value = self._recall(op.layer, step.places(table_start, 0, first + count))
+            self._store(op.layer, step, table_start, first, key, value)
+            first_seen = max(0, first + 1 - op.scoring.window) if op.scoring.window else 0
+            # Zeros stand for the keys that the window has passed, so that every sum keeps its order.
+            padding = (first_seen, 0), (0, 0), (0, 0)
+            key, value = (
+                np.pad(x, padding) for x in self._recall(op.layer, step, table_start, first_seen, first + count)
+            )
         return functions.attend(query, key, value, op.scoring, op.causal)
 
-    def _store(self, layer: int, places: tuple[Indices, Indices], key: Floats, value: Floats) -> None:
-        blocks, slots = places
-        self._blocks[blocks, layer, 0, slots] = round_to(key, self._kv_type)
-        self._blocks[blocks, layer, 1, slots] = round_to(value, self._kv_type)
+    def _store(self, layer: int, step: _Step, table_start: int, first: int, key: Floats, value: Floats) -> None:
+        group, place = self._graph.cache_place(layer)
+        blocks, slots = step.places(group, table_start, first, first + len(key))
+        self._blocks[group][blocks, place, 0, slots] = round_to(key, self._kv_type)
+        self._blocks[group][blocks, place, 1, slots] = round_to(value, self._kv_type)
 
-    def _recall(self, layer: int, places: tuple[Indices, Indices]) -> tuple[Floats, Floats]:
-        blocks, slots = places
-        return self._blocks[blocks, layer, 0, slots], self._blocks[blocks, layer, 1, slots]
+    def _recall(self, layer: int, step: _Step, table_start: int, first: int, end: int) -> tuple[Floats, Floats]:
+        group, place = self._graph.cache_place(layer)
+        blocks, slots = step.places(group, table_start, first, end)
+        return self._blocks[group][blocks, place, 0, slots], self._blocks[group][blocks, place, 1, slots]
 
 
 class ReferenceBackend:
     instruction_set = "numpy"
     threads = 1
 
-    def load(self, graph: Graph, encodings: Mapping[Weight, Encoding], pool: KvPool) -> ReferenceRunner:
-        return ReferenceRunner(graph, encodings, pool)
+    def load(self, graph: Graph, encodings: Mapping[Weight, Encoding], pools: PoolSizes) -> ReferenceRunner:
+        return ReferenceRunner(graph, encodings, pools)
+
+
+def _empty_pool(group: CacheGroup, blocks: int) -> Floats:
+    """A layer's part of a block is its recurrent state, or else its keys and then its values."""
+    layer = (group.state_floats,) if group.kind == "recurrent" else (2, BLOCK_TOKENS, group.kv_heads, group.head_dim)
+    return np.zeros((blocks, len(group.layers), *layer), np.float32)
+
+
+def _as_bytes(pool: Floats) -> NDArray[np.uint8]:
+    return pool.reshape(len(pool), math.prod(pool.shape[1:])).view(np.uint8)
 
 
 def _read(weight: Weight, encoding: Encoding | None) -> Floats:
@@ -192,14 +208,14 @@ def _read(weight: Weight, encoding: Encoding | None) -> Floats:
 def _sample(logits: Floats, batch: Batch) -> Samples:
     samples = Samples.allocate(batch, logits.shape[1])
     samples.logits[:] = logits[:, : samples.logits.shape[1]]
-    for index, (row, adjusted, draw) in enumerate(
+    for index, (row, adjusted, params) in enumerate(
         zip(logits, functions.adjust(logits, batch), batch.sampling_rows, strict=True)
     ):
         if not np.isfinite(row).all():
             samples.tokens[index], samples.logprobs[index] = 0, np.nan
             continue
         logprobs = functions.log_softmax(row)
-        samples.tokens[index] = token = functions.sample_token(adjusted, draw)
+        samples.tokens[index] = token = functions.sample_token(adjusted, params)
         samples.logprobs[index] = logprobs[token]
         if batch.num_candidates:
             samples.candidate_ids[index] = best = functions.rank(adjusted)[: batch.num_candidates]

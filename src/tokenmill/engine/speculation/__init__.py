@@ -1,6 +1,6 @@
 """Guesses the next few tokens, so that one step can check them all. Internal.
 
-A guess never changes an answer: every token is still drawn from the model's own logits, with its position's random
+A guess never changes an answer: every token is still sampled from the model's own logits, with its position's random
 number, and a guess only decides whether the logits after it are of any use.
 """
 

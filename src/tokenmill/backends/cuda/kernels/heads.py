@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tokenmill.backends.cuda.kernels.common import ceil_div, power_of_two, sum_parts, tile_rows
 from tokenmill.backends.cuda.memory import KV_GROUP
-from tokenmill.ops.backend import BLOCK_TOKENS
+from tokenmill.ops.cache import BLOCK_TOKENS
 
 BLOCK = tl.constexpr(BLOCK_TOKENS)
 GROUP = tl.constexpr(KV_GROUP)

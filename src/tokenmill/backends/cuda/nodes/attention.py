@@ -8,22 +8,22 @@ from tokenmill.backends.cuda.kernels.heads import LayerCache, Turns, prepare_hea
 from tokenmill.backends.cuda.nodes.frame import Frame
 from tokenmill.backends.cuda.weights.loading import Weights
 from tokenmill.ops import graph as ops
-from tokenmill.ops.backend import BLOCK_TOKENS
+from tokenmill.ops.cache import BLOCK_TOKENS
 
 
 class Attention:
-    def __init__(self, op: ops.Attention, weights: Weights, shape: ops.KvShape, dtype: torch.dtype) -> None:
+    def __init__(self, op: ops.Attention, weights: Weights, group: int, kv_heads: int, dtype: torch.dtype) -> None:
         """`dtype` is that of its products' operands."""
-        self._op, self._dtype, scoring = op, dtype, op.scoring
+        self._op, self._group, self._dtype, scoring = op, group, dtype, op.scoring
         self._frequencies = weights.constant(scoring.rotary.frequencies) if scoring.rotary else None
         slopes, bias = (
             None if each is None else weights.constant(each) for each in (scoring.slopes, scoring.distance_bias)
         )
         self._biases = slopes, bias
         self._rules = Rules(
-            heads=op.inputs[0].width // shape.head_dim,
-            kv_heads=shape.kv_heads,
-            head_dim=shape.head_dim,
+            heads=op.inputs[0].width // op.head_dim,
+            kv_heads=kv_heads,
+            head_dim=op.head_dim,
             causal=op.causal,
             cross=op.cross,
             scale=float(scoring.scale),
@@ -36,14 +36,15 @@ class Attention:
         op, inputs, rules = self._op, frame.inputs, self._rules
         queries = inputs.token.new_empty((len(inputs.token), op.inputs[0].width), dtype=self._dtype)
         table: Tensor | None
-        if op.causal or op.cross:
+        if op.uses_cache:
             cache, table = frame.cache[op.layer], inputs.table
         else:  # an encoder's keys pass through a cache that lasts for this op
             size = frame.table_blocks, 2, rules.kv_heads, BLOCK_TOKENS, rules.head_dim
             cache, table = LayerCache(queries.new_empty(size)), None
-        slots = None if op.cross else inputs.slots
+        group = inputs.groups[self._group]
+        slots = None if op.cross else group.slots
         prepare_heads(_sources(op, frame), queries, self._turns(frame), cache, slots, table, rules.head_dim)
-        short, tall = (tiles.view(-1, TILE_FIELDS) for tiles in (inputs.short_tiles, inputs.tall_tiles))
+        short, tall = (tiles.view(-1, TILE_FIELDS) for tiles in (group.short_tiles, group.tall_tiles))
         out = frame.allocate(op.outputs[0], len(queries))
         attend(queries, cache, table, short, tall, self._biases, rules, out, frame.processors)
 
@@ -62,7 +63,9 @@ class Attention:
 
 def store_source(op: ops.StoreSource, head_dim: int, frame: Frame) -> None:
     inputs = frame.inputs
-    prepare_heads(_sources(op, frame), None, None, frame.cache[op.layer], inputs.slots, inputs.table, head_dim)
+    prepare_heads(
+        _sources(op, frame), None, None, frame.cache[op.layer], inputs.groups[0].slots, inputs.table, head_dim
+    )
 
 
 def _sources(op: ops.Op, frame: Frame) -> list[Tensor]:

@@ -1,6 +1,6 @@
 """One pass through a graph: what its ops read and write."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -15,7 +15,7 @@ from tokenmill.ops.graph import Rotary, Value
 class Frame:
     inputs: Sections[Tensor]
     table_blocks: int  # that the slots reach
-    cache: Sequence[LayerCache]
+    cache: Mapping[int, LayerCache]  # by layer
     dtypes: Mapping[Value, torch.dtype]
     processors: int
     # Each [parts, rows, width]. Only attention's inputs have more than one part: the raw sums of their product.

@@ -1,0 +1,35 @@
+"""What a cached prefix is called. The same key names a block in a pool and, with the model's salt, a file on disk."""
+
+from array import array
+from hashlib import blake2b
+
+from tokenmill.ops.cache import BLOCK_TOKENS
+
+
+class BlockKeys:
+    """Gives the key of each full block of a sequence, which stands for the block's tokens and all that came before.
+
+    The hash is cryptographic, so no prompt can pose as another. Keys are worked out when they are first asked for.
+    """
+
+    __slots__ = ("_keys", "_tokens")
+
+    def __init__(self, tokens: "array[int]") -> None:
+        self._tokens = tokens
+        self._keys: list[bytes] = []
+
+    def __getitem__(self, index: int) -> bytes:
+        for next_index in range(len(self._keys), index + 1):
+            tokens = self._tokens[next_index * BLOCK_TOKENS : (next_index + 1) * BLOCK_TOKENS]
+            earlier = self._keys[-1] if self._keys else b""
+            self._keys.append(blake2b(earlier + tokens.tobytes(), digest_size=32).digest())
+        return self._keys[index]
+
+    def so_far(self) -> list[bytes]:
+        """Gives every key that has been asked for, and those before it."""
+        return list(self._keys)
+
+
+def salted_key(salt: bytes, group: int, key: bytes) -> bytes:
+    """Names a block outside its process. The salt stands for all that decides the block's bits, besides its tokens."""
+    return blake2b(group.to_bytes(4, "little") + key, digest_size=32, key=salt).digest()
