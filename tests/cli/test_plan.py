@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from support.models import SMOL
+from support.models import SMOL, write_windowed_llama
 from support.monitors import Scrape
 from support.server import run_tokenmill, running_server, wait_for
 from tokenmill.cli.plan import parse_size, plan
@@ -97,9 +97,8 @@ def test_the_json_for_one_model():
     )
     assert " ".join(model) == (
         "name family parameters layers kv_heads head_dim weights weight_bytes weight_bytes_by_type "
-        "weight_conversions kv_cache "
-        "kv_bytes_per_token kv_bytes_per_token_by_type scratch_bytes swap_bytes max_context request_tokens "
-        "max_concurrent kv_cache_tokens max_users devices shares"
+        "weight_conversions kv_cache kv_bytes_per_token kv_bytes_per_token_by_type user_bytes_by_type caches "
+        "scratch_bytes swap_bytes max_context request_tokens max_concurrent kv_cache_tokens max_users devices shares"
     )
 
 
@@ -208,3 +207,25 @@ def test_a_server_allocates_what_the_plan_says(tiny_model, real, weights, kv_cac
     assert int(cache.labels["num_gpu_blocks"]) * int(cache.labels["block_size"]) == model["kv_cache_tokens"]
     in_use = used["weights"] + used["kv_live"] + used["kv_cached"]
     assert in_use < resident_bytes <= in_use + 200e6
+
+
+def test_windows_fit_five_times_the_users(tmp_path):
+    sizes = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": sizes}))  # Gemma 3 4B
+    found = figures(tmp_path, "--max-context", 32768, "--memory", "24GiB")
+    (model,) = found["models"]
+    assert [(each["kind"], each["layers"]) for each in model["caches"]] == [("full", 5), ("window", 29)]
+    layer_bytes = 2 * 4 * 256 * 2
+    assert model["user_bytes_by_type"]["F16"] == layer_bytes * (5 * 32768 + 29 * 2 * (1024 + 32))
+    assert found["max_users"] == 23
+
+
+def test_a_server_allocates_each_kind_of_cache_as_planned(tmp_path):
+    source, spec = write_windowed_llama(tmp_path).values()
+    arguments = source, "--spec", spec, "--max-context", 1024, "--max-concurrent", 3
+    planned = {each["kind"]: each["bytes_by_memory"]["cpu"] for each in figures(*arguments)["models"][0]["caches"]}
+    with running_server(*arguments) as server:
+        scrape = Scrape(server.get("/metrics").text)
+    assert {
+        kind: scrape("tokenmill_cache_bytes", kind=kind, state="capacity") for kind in ("full", "window")
+    } == planned

@@ -112,7 +112,8 @@ def test_requests_swap_to_the_host_and_come_back_the_same(small_llama, gpu_runne
             assert answer.token_ids == alone.token_ids
             np.testing.assert_allclose(answer.logprobs, alone.logprobs, atol=1e-3)
     info, (runner,) = placed.info, gpu_runners
-    assert runner.swap_bytes == 32 * info.host_kv_bytes_per_token == 16 * info.kv_bytes_per_token
+    assert runner.swap_bytes == info.swap_bytes == 16 * info.kv_bytes_per_token
+    assert runner.host_pool_bytes == info.host_cache_bytes == info.cache_bytes // 2
     assert (info.device, len(info.gpu_uuids)) == ("cuda:0", 1)
 
 

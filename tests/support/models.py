@@ -70,6 +70,14 @@ def write_tiny_llama(folder, *, seed=0, **overrides):
     return folder
 
 
+def write_windowed_llama(folder, **overrides):
+    """Of its three layers, the middle one attends to everything and the others to 24 tokens. Gives its settings."""
+    write_tiny_llama(folder, vocab_size=500, num_hidden_layers=3, **overrides)
+    spec = folder / "windowed.toml"
+    spec.write_text('version = 1\nextends = "llama"\n[blocks]\nwindow = 24\nunwindowed_layers = [1]\n')
+    return {"source": folder, "spec": spec}
+
+
 def edit_tensors(folder, edit):
     """Calls `edit` on the dict of a folder's tensors, and saves the result."""
     tensors = load_file(folder / "model.safetensors")

@@ -43,7 +43,7 @@ def last_point(telemetry):
 @pytest.mark.usefixtures("driver")
 def test_with_gpus_the_figures_are_the_cards_and_the_two_real_pools(start_telemetry):
     cards = ("GPU-whole", "GPU-whole", "GPU-slice")
-    model = still_model(gpu_uuids=cards, host_kv_bytes_per_token=25, swap_tokens=3072)
+    model = still_model(gpu_uuids=cards, host_cache_bytes=25 * 4096, swap_bytes=100 * 3072)
     model.state = EngineSnapshot(kv_usage=0.5, swap_usage=0.1)
     telemetry = start_telemetry(model)
     point = last_point(telemetry)

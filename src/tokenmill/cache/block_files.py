@@ -87,9 +87,10 @@ class BlockFiles:
             self.used_bytes += size
             self._unscanned_bytes += size
 
-    def delete(self, key: bytes) -> None:
-        with suppress(OSError):
-            self._path(key).unlink()
+    def delete(self, *keys: bytes) -> None:
+        for key in keys:
+            with suppress(OSError):
+                self._path(key).unlink()
 
     def scan(self) -> list[tuple[int, int, str]]:
         """Counts the folder anew. Gives each file's rank, size and path, the first to be deleted last."""

@@ -104,7 +104,7 @@ class DiskTier:
         self.drop_fetch(allocation)
         if delete:
             names = [salted_key(self._salt, pools.index, key) for key in allocation.keys.so_far() for pools in groups]
-            self._writer.submit(lambda: [*map(self._files.delete, names)])
+            self._writes.append(self._writer.submit(self._files.delete, *names))
 
     def exchange(self) -> None:
         """Runs on the engine thread, after a step has been given to the backend and before the next is scheduled."""

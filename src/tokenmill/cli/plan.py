@@ -13,8 +13,8 @@ from tokenmill.cli.options import MODEL_FLAGS, SERVER_FLAGS, Flags, ModelArgumen
 from tokenmill.cli.output import AsJson
 from tokenmill.config.settings import Settings
 from tokenmill.errors import SettingsError
-from tokenmill.wording import counted
 from tokenmill.ops.cache import BLOCK_TOKENS
+from tokenmill.wording import counted
 
 if TYPE_CHECKING:
     from tokenmill.llm.plan import CachePlan, MemoryPlan, ModelPlan, Plan
@@ -29,8 +29,11 @@ _ASSUMPTIONS = """\
 Assumptions
   A user is one request that fills the whole context (--max-context). Shorter requests and shared prefixes fit more.
   KV payload per token = 2 x layers x KV heads x head size x bytes per element, scales included for Q8.
-  A layer with a sliding window keeps two windows for a user: one in use, and one to resume the conversation from.
   The step buffers and the process are estimates. Memory is all that is planned: `tokenmill bench` measures speed."""
+_ASSUMPTIONS_BY_KIND = {
+    "window": "  A layer with a sliding window keeps two windows for a user: one in use, and one to resume from.",
+    "recurrent": "  A recurrent layer keeps a state for a user, and three snapshots of it to resume from.",
+}
 
 _Memory = Annotated[
     str | None,
@@ -73,7 +76,9 @@ def plan(
         print(json.dumps(_document(result), indent=2))
         return
     budgets = [_budget(result, each) for each in result.memories]
-    print(*map(_describe, result.models), *budgets, _verdict(result), _ASSUMPTIONS, sep="\n\n")
+    kinds = {cache.kind for model in result.models for cache in model.caches}
+    assumptions = "\n".join([_ASSUMPTIONS, *(line for kind, line in _ASSUMPTIONS_BY_KIND.items() if kind in kinds)])
+    print(*map(_describe, result.models), *budgets, _verdict(result), assumptions, sep="\n\n")
 
 
 def parse_size(text: str, flag: str = "--memory") -> int:

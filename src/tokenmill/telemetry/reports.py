@@ -124,4 +124,10 @@ def _state(model: ObservedModel) -> Document:
         "gpu_kv_cache_percent": 100 * snapshot.kv_usage,
         "cpu_kv_cache_percent": 100 * host_kv_usage(info, snapshot),
         "memory_bytes": {use: snapshot.memory_bytes.get(use, 0) for use in MEMORY_USES},
+        "cache_bytes": snapshot.cache_bytes,
+        "prefix_cache": {
+            "queried_tokens": snapshot.prefix_queries_total,
+            "hit_tokens": snapshot.prefix_hits_by_tier,
+            "disk_bytes": snapshot.disk_cache_bytes,
+        },
     }

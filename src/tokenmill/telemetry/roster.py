@@ -24,7 +24,16 @@ class _ReportedModel:
     def emptied(self) -> "_ReportedModel":
         """Returns the model as it looks once its replica is gone: its counters stay, and its gauges drop to zero."""
         memory = dict.fromkeys(self.state.memory_bytes, 0)
-        state = replace(self.state, running=0, waiting=0, swapped=0, kv_usage=0.0, swap_usage=0.0, memory_bytes=memory)
+        state = replace(
+            self.state,
+            running=0,
+            waiting=0,
+            swapped=0,
+            kv_usage=0.0,
+            swap_usage=0.0,
+            memory_bytes=memory,
+            cache_bytes={},
+        )
         return _ReportedModel(self.info, state)
 
 

@@ -103,6 +103,10 @@ class EngineSnapshot:
     accepted_tokens_total: int = 0  # of the drafted ones
     op_seconds_total: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # "prefill" or "decode" -> op
 
+    @property
+    def prefix_hits_by_tier(self) -> dict[str, int]:
+        return {"memory": self.prefix_hits_total - self.prefix_disk_hits_total, "disk": self.prefix_disk_hits_total}
+
 
 class ObservedModel(Protocol):
     @property

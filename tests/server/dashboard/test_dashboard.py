@@ -30,6 +30,29 @@ def busy_app():
         yield app
 
 
+def test_caches_show_by_kind_and_hits_by_tier(browser):
+    mill, mib = still_model(), 2**20
+    pools = {"full": (1, 2, 8), "window": (3, 0, 4)}
+    mill.state = EngineSnapshot(
+        cache_bytes={
+            kind: {"live": a * mib, "cached": b * mib, "capacity": c * mib} for kind, (a, b, c) in pools.items()
+        },
+        disk_cache_bytes=5 * mib,
+        prefix_queries_total=1000,
+        prefix_hits_total=600,
+        prefix_disk_hits_total=200,
+    )
+    with app_without_engine(mill) as app, dashboard(browser, app) as page:
+        expect(page.locator("#caches .body > div")).to_have_text(
+            [
+                "Full attention1 MiB of 8 MiB12.5%2 MiB kept for later prompts",
+                "Sliding windows3 MiB of 4 MiB75%0 B kept for later prompts",
+                "Prefix hits in memory400 tokens40%",
+                "Prefix hits on disk200 tokens20%5 MiB stored",
+            ]
+        )
+
+
 def test_every_panel_shows_its_figures_and_what_they_rest_on(browser, busy_app):
     with dashboard(browser, busy_app) as page:
         page.select_option("#model", "mill")

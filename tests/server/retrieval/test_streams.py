@@ -11,7 +11,7 @@ from support.server import events, running_server, wait_for
 WATCHED_SERVER = """
 import itertools, os, pathlib, runpy, time
 from tokenmill.backends.cpu.backend import CpuBackend
-from tokenmill.backends.cpu.model_runner import CpuStage
+from tokenmill.backends.cpu.model_runner import CpuRunner
 
 loads = itertools.count()
 
@@ -26,8 +26,8 @@ def before(owner, name, action):
     setattr(owner, name, lambda *arguments: (action(), method(*arguments))[1])
 
 before(CpuBackend, "load", hold_second_load)
-before(CpuStage, "run", lambda: os.write(2, b"<generate>\\n"))
-before(CpuStage, "encode", lambda: os.write(2, b"<embed>\\n"))
+before(CpuRunner, "run", lambda: os.write(2, b"<generate>\\n"))
+before(CpuRunner, "encode", lambda: os.write(2, b"<embed>\\n"))
 runpy.run_module("tokenmill", run_name="__main__")
 """
 STREAM = {"prompt": "Once", "stream": True, "ignore_eos": True}

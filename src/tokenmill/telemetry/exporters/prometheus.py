@@ -179,6 +179,15 @@ def _own_engine(out: _Writer, info: ModelInfo, now: EngineSnapshot) -> None:
     )
     for use, size in now.memory_bytes.items():
         out.gauge("tokenmill_memory_bytes", "Memory by use.", size, use=use)
+    for kind, states in now.cache_bytes.items():
+        for state, size in states.items():
+            out.gauge("tokenmill_cache_bytes", "Each kind of cache, by state.", size, kind=kind, state=state)
+    for tier, tokens in now.prefix_hits_by_tier.items():
+        out.counter(
+            "tokenmill_prefix_cache_hits_total", "Tokens found in each tier of the prefix cache.", tokens, tier=tier
+        )
+    if now.disk_cache_bytes is not None:
+        out.gauge("tokenmill_disk_cache_bytes", "Size of the prefix cache on disk.", now.disk_cache_bytes)
     out.gauge("tokenmill_memory_bandwidth_bytes_per_second", "Read bandwidth, measured at load.", info.read_bytes_per_s)
     out.counter(
         "tokenmill_decode_read_bytes_total", "Bytes that decode-only steps had to read.", now.decode_bytes_total

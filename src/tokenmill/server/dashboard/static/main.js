@@ -7,7 +7,7 @@ import { setUpSearch } from "./detail.js";
 import { showDiagnosis } from "./diagnosis.js";
 import { fill, find, h, setTone } from "./dom.js";
 import { showLatency } from "./latency.js";
-import { showErrors, showMemory } from "./meters.js";
+import { showCaches, showErrors, showMemory } from "./meters.js";
 import { setUpPlayground } from "./playground.js";
 import { showRetrieval } from "./retrieval.js";
 import { showSteps } from "./steps.js";
@@ -77,6 +77,7 @@ function show(view, { stats, history, listing }) {
   showLatency(stats);
   showErrors(stats);
   showMemory(stats, history);
+  showCaches(stats);
   showRetrieval(stats);
   showSteps(stats);
   showRequests(stats, listing, view.order);

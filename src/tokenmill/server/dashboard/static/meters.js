@@ -1,7 +1,7 @@
-// The two panels that split a whole into parts: errors by class, and memory by use.
+// The panels that split a whole into parts: errors by class, memory by use, and caches by kind and tier.
 
 import { showCaption } from "./caption.js";
-import { emptyState, fill, h, track } from "./dom.js";
+import { emptyState, fill, find, h, track } from "./dom.js";
 import { bytes, counted, instant, number, percent } from "./format.js";
 import { faultyField } from "./stages.js";
 
@@ -18,6 +18,11 @@ const MEMORY_USES = [
   { key: "kv_cached", label: "Prefix cache", tone: "teal" },
   { key: "swap", label: "Swap pool", tone: "pink" },
   { key: "scratch", label: "Scratch", tone: "slate" },
+];
+const CACHE_KINDS = [
+  { key: "full", label: "Full attention", tone: "blue" },
+  { key: "window", label: "Sliding windows", tone: "violet" },
+  { key: "recurrent", label: "Recurrent states", tone: "amber" },
 ];
 
 export function showErrors(stats) {
@@ -57,6 +62,33 @@ export function showMemory(stats, { series }) {
   showCaption("#memory", stats, `${counted(served.length, "sample")}, at ${instant(last)}`);
 }
 
+export function showCaches({ models }) {
+  const sum = (figureOf) => models.reduce((total, model) => total + (figureOf(model) ?? 0), 0);
+  const pools = CACHE_KINDS.flatMap(({ key, label, tone }) => {
+    const [live, cached, capacity] = ["live", "cached", "capacity"].map((state) =>
+      sum((model) => model.cache_bytes[key]?.[state]),
+    );
+    const kept = `${bytes(cached)} kept for later prompts`;
+    return capacity ? [explained(meter(label, tone, `${bytes(live)} of ${bytes(capacity)}`, live / capacity), kept)] : [];
+  });
+  const queried = sum((model) => model.prefix_cache.queried_tokens);
+  const hits = (tier, label, tone) => {
+    const tokens = sum((model) => model.prefix_cache.hit_tokens[tier]);
+    return meter(label, tone, counted(tokens, "token"), tokens / (queried || 1));
+  };
+  // Models and replicas may share a folder, so the sizes that they report must not be added up.
+  const folders = models.map((model) => model.prefix_cache.disk_bytes).filter((size) => size != null);
+  const stored = folders.length ? `${bytes(Math.max(...folders))} stored` : "Off. --cache-dir turns it on.";
+  find("#caches").hidden = !pools.length;
+  fill(
+    "#caches .body",
+    pools,
+    hits("memory", "Prefix hits in memory", "teal"),
+    explained(hits("disk", "Prefix hits on disk", "pink"), stored),
+  );
+}
+
+const explained = (element, note) => h("div", element, h("p.note", note));
 const cause = (each) => h("p.cause", h("span", each.error_code), faultyField(each), h("b", number(each.count)));
 const headline = (figure, note) => h("p.headline", figure, h("span.note", note));
 
