@@ -17,7 +17,7 @@ from tokenmill.model.tensors import TensorFinder
 from tokenmill.spec import resolve_spec
 from tokenmill.spec.files import CONVENTIONS, known_architectures
 from tokenmill.spec.formula import FormulaError, evaluate
-from tokenmill.spec.schema import Blocks
+from tokenmill.spec.schema import ModelConfig
 
 DOCS = Path(__file__).parents[2] / "docs"
 LLAMA = {"vocab_size": 99, "hidden_size": 96, "num_hidden_layers": 2, "num_attention_heads": 6}
@@ -43,7 +43,7 @@ def test_the_walkthrough_adds_a_family_that_matches_transformers(tmp_path, monke
 
 def test_the_docs_name_every_block_and_architecture():
     reference, table = ((DOCS / "reference" / name).read_text() for name in ("spec-files.md", "models.md"))
-    assert [field.name for field in fields(Blocks) if f"`{field.name}`" not in reference] == []
+    assert [field.name for field in fields(ModelConfig) if f"`{field.name}`" not in reference] == []
     assert [name for each in CONVENTIONS for name in known_architectures(each) if f"`{name}`" not in table] == []
 
 

@@ -15,6 +15,8 @@ class Checkpoint:
     architecture: str  # config.json's model_type, or general.architecture
     config: Mapping[str, Any] = field(repr=False)  # config.json as it is, or GGUF metadata with its full keys
     tensors: Mapping[str, StoredTensor] = field(repr=False)
+    # These are the tensors as their files have them, before the parts of a quantised matrix are joined.
+    file_tensors: Mapping[str, StoredTensor] = field(default_factory=dict, repr=False, kw_only=True)
     generation_config: Mapping[str, Any] = field(default_factory=dict)
     tokenizer_files: Mapping[str, Path] = field(default_factory=dict)  # by their usual names in a model's folder
     sentence_files: Mapping[str, Path] = field(default_factory=dict)  # sentence-transformers', likewise

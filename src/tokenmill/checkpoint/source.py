@@ -26,7 +26,8 @@ def open_checkpoint(source: str, *, weights: bool = True, model_dir: Path | None
     wherever their headers can be read. `model_dir` is where the files named by an Inferflow specification lie, if not
     beside it.
     """
-    return join_quantized_tensors(_open_source(source, weights, model_dir))
+    checkpoint = _open_source(source, weights, model_dir)
+    return join_quantized_tensors(replace(checkpoint, file_tensors=checkpoint.tensors))
 
 
 def _open_source(source: str, weights: bool, model_dir: Path | None) -> Checkpoint:

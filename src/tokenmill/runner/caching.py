@@ -49,8 +49,9 @@ def _salt(model: LoadedModel) -> bytes:
     blueprint = model.blueprint
     libraries = ("numpy", "torch", "triton") if blueprint.on_gpu else ("numpy",)
     facts = [
-        sorted(blueprint.checkpoint.tensors.items()),  # Each names its file, with the file's size and times.
+        sorted(blueprint.checkpoint.file_tensors.items()),  # Each names its file, with the file's size and times.
         blueprint.spec,
+        blueprint.checkpoint.config.get("quantization_config"),
         blueprint.max_context,
         [(shard.device.kind, shard.kv_cache, shard.graph.cache_groups) for shard in blueprint.shards],
         [(each.dtype, each.delta_ratio) for shard in blueprint.shards for each in shard.encodings.values()],
