@@ -48,7 +48,7 @@ def block_files(folder):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"kv_cache": "Q8"}, {"devices": "reference"}, {"devices": "cpu:0&cpu:1;cpu:2"}],
+    [{}, {"kv_cache": "Q8"}, {"devices": "reference"}, {"devices": "cpu:0&cpu:1;cpu:2&cpu:3"}],
     ids=["F16", "Q8", "reference", "workers"],
 )
 def test_a_prefix_survives_a_restart_with_the_same_bits(windowed, tmp_path, settings):

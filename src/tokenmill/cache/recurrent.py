@@ -62,8 +62,9 @@ class RecurrentCache(CacheKind):
         """Sets blocks aside for the snapshots that are due before `end`, as far as the pool has any to spare."""
         table = allocation.tables[self]
         for entry in range(table.settled // BLOCK_TOKENS, end // BLOCK_TOKENS if allocation.is_shared else 0):
-            is_due = entry + 1 in allocation.resume_points or _renews_answer_snapshot(allocation, entry)
+            is_due = entry + 1 in allocation.resume_points or _is_answer_snapshot(allocation, entry)
             if is_due and entry not in table.snapshots and self._pool.num_available:
+                self._give_up_earlier_snapshot(allocation, entry)
                 table.snapshots[entry] = self._pool.allocate()
 
     def commit(self, allocation: Allocation, computed: int, final_blocks: int) -> None:
@@ -76,9 +77,6 @@ class RecurrentCache(CacheKind):
             block = table.snapshots.pop(entry)
             self._offer(allocation, entry, block)
             self._pool.release(block)
-            earlier = entry - _ANSWER_SNAPSHOT_BLOCKS
-            if _renews_answer_snapshot(allocation, earlier) and earlier + 1 not in allocation.resume_points:
-                self._pool.reorder(allocation.keys[earlier], evict_first=True)
 
     def release(self, allocation: Allocation) -> None:
         super().release(allocation)
@@ -94,7 +92,13 @@ class RecurrentCache(CacheKind):
                 row[entry] = block
         return row
 
+    def _give_up_earlier_snapshot(self, allocation: Allocation, entry: int) -> None:
+        """An answer's new snapshot should displace its last one, and not those of the prompt."""
+        earlier = entry - _ANSWER_SNAPSHOT_BLOCKS
+        if _is_answer_snapshot(allocation, earlier) and earlier + 1 not in allocation.resume_points:
+            self._pool.reorder(allocation.keys[earlier], evict_first=True)
 
-def _renews_answer_snapshot(allocation: Allocation, entry: int) -> bool:
+
+def _is_answer_snapshot(allocation: Allocation, entry: int) -> bool:
     answered_blocks = entry + 1 - blocks_for(allocation.prompt_tokens)
     return answered_blocks > 0 and answered_blocks % _ANSWER_SNAPSHOT_BLOCKS == 0
