@@ -13,6 +13,7 @@ from tokenmill.ops.weights import Encoding, Weight
 from tokenmill.parallel.layers import Placement, cut, deal_layers
 from tokenmill.parallel.port import Port
 from tokenmill.parallel.tensors import split_by_tensor
+from tokenmill.wording import counted
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def divide(
     host_layers, host_encoder_layers = host_layer_counts(graph, settings)
     if (left := graph.num_layers - host_layers) < len(groups):
         raise SettingsError(
-            f"it has {left} layer{'s' * (left > 1)}{' besides those on the CPU' * (host_layers > 0)}, too few for "
+            f"it has {counted(left, 'layer')}{' besides those on the CPU' * (host_layers > 0)}, too few for "
             f"{len(groups)} groups. Use fewer groups, or partition by tensor."
         )
     has_host = bool(host_layers or host_encoder_layers) or _has_host_table(graph, groups, settings)
