@@ -19,7 +19,7 @@ from tokenmill.config.settings import ModelSettings, Settings
 from tokenmill.llm.host import ModelHost
 from tokenmill.runner.blueprint import make_blueprint
 from tokenmill.runner.hardware import Hardware
-from tokenmill.types.request import Request
+from tokenmill.types.request import Prompt
 from tokenmill.types.sampling import SamplingParams
 
 PARTITIONS = {"By layer": "cpu:0;cpu:1", "By tensor": "cpu:0&cpu:1"}
@@ -30,7 +30,8 @@ def throughput(model, users, prompt_tokens, output_tokens, chance):
     outputs, params = SimpleQueue(), SamplingParams(max_tokens=output_tokens, temperature=0, ignore_eos=True)
     start = time.perf_counter()
     for _ in range(users):
-        model.submit(Request(chance.sample(range(model.info.vocab_size), prompt_tokens), params, outputs.put))
+        prompt = Prompt(chance.sample(range(model.info.vocab_size), prompt_tokens))
+        model.submit(model.new_generation(prompt, params, outputs.put))
     for _ in range(users * output_tokens):
         if error := outputs.get().error:
             raise error

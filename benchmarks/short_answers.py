@@ -5,7 +5,7 @@ import queue
 import random
 import statistics
 
-from tokenmill.types.request import Request
+from tokenmill.types.request import Prompt
 
 
 def parse_arguments(description, rounds, tokens):
@@ -18,13 +18,13 @@ def parse_arguments(description, rounds, tokens):
 
 def token_gaps_s(model, prompt_ids, params, constraint=None):
     done = queue.SimpleQueue()  # woken only at the end, so that this thread takes no core from the engine
-    request = Request(
-        prompt_ids, params, lambda output: output.finish_reason and done.put(output), constraint=constraint
+    generation = model.new_generation(
+        Prompt(prompt_ids), params, lambda output: output.finish_reason and done.put(output), constraint=constraint
     )
-    model.submit(request)
+    model.submit(generation)
     if error := done.get().error:
         raise error
-    return request.timeline.gaps_s
+    return generation.progress.timeline.gaps_s
 
 
 def take_turns(cases, rounds, measure):

@@ -11,7 +11,7 @@ from contextlib import closing
 
 from tokenmill.config.settings import ModelSettings, Settings
 from tokenmill.llm.host import ModelHost
-from tokenmill.types.request import Request
+from tokenmill.types.request import Prompt
 from tokenmill.types.sampling import SamplingParams
 
 LETTER = (
@@ -58,7 +58,7 @@ WORKLOADS = {  # the prompts that run together, and their temperature
 
 def answer(model, prompts, temperature, max_tokens):
     """The decode rate, the tokens, and how many were drafted and accepted."""
-    done, tokens, requests = queue.SimpleQueue(), [[] for _ in prompts], []
+    done, tokens, generations = queue.SimpleQueue(), [[] for _ in prompts], []
     for prompt, own in zip(prompts, tokens, strict=True):
 
         def on_output(output, own=own):
@@ -67,15 +67,17 @@ def answer(model, prompts, temperature, max_tokens):
                 done.put(output)
 
         params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=1)
-        requests.append(Request(model.tokenizer.encode_chat([{"role": "user", "content": prompt}]), params, on_output))
-    for request in requests:
-        model.submit(request)
-    for _ in requests:
+        ids = model.tokenizer.encode_chat([{"role": "user", "content": prompt}])
+        generations.append(model.new_generation(Prompt(ids), params, on_output))
+    for generation in generations:
+        model.submit(generation)
+    for _ in generations:
         if error := done.get().error:
             raise error
-    start = max(request.timeline.tokens[0] for request in requests)
-    later = [time for request in requests for time in request.timeline.tokens if time > start]
-    counts = sum(each.drafted_tokens for each in requests), sum(each.accepted_tokens for each in requests)
+    progress = [generation.progress for generation in generations]
+    start = max(each.timeline.tokens[0] for each in progress)
+    later = [time for each in progress for time in each.timeline.tokens if time > start]
+    counts = sum(each.drafted_tokens for each in progress), sum(each.accepted_tokens for each in progress)
     return len(later) / (max(later) - start), tokens, counts
 
 

@@ -21,7 +21,7 @@ from tokenmill.config.gpus import find_gpus
 from tokenmill.config.settings import ModelSettings, Settings
 from tokenmill.llm.host import ModelHost
 from tokenmill.llm.plan import plan
-from tokenmill.types.request import Request
+from tokenmill.types.request import Prompt
 from tokenmill.types.sampling import SamplingParams
 
 
@@ -32,7 +32,7 @@ def fill_contexts(model, users):
     params = SamplingParams(max_tokens=answer_tokens, ignore_eos=True)
     for _ in range(users):
         prompt = random.integers(info.vocab_size, size=info.max_context - answer_tokens).tolist()
-        model.submit(Request(prompt, params, outputs.put))
+        model.submit(model.new_generation(Prompt(prompt), params, outputs.put))
     for _ in range(users * answer_tokens):
         if error := outputs.get().error:
             raise error

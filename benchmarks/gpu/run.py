@@ -32,7 +32,7 @@ from tokenmill.config.gpus import find_gpus
 from tokenmill.config.settings import ModelSettings, Settings
 from tokenmill.errors import TokenmillError
 from tokenmill.llm.host import ModelHost
-from tokenmill.types.request import Request
+from tokenmill.types.request import Prompt
 from tokenmill.types.sampling import SamplingParams
 
 
@@ -66,23 +66,20 @@ def run_once(model, case):
     """Tokens per second. All requests arrive together."""
     params = SamplingParams(max_tokens=case.output, top_k=40, top_p=0.95, ignore_eos=True)
     ends = SimpleQueue()
-    requests = [
-        Request(
-            random.choices(range(model.info.vocab_size), k=case.prompt),
-            params,
-            lambda output: output.finish_reason and ends.put(output),
-        )
-        for _ in range(case.users)
-    ]
+    prompts = [Prompt(random.choices(range(model.info.vocab_size), k=case.prompt)) for _ in range(case.users)]
+    generations = []
     start = time.perf_counter()
-    for request in requests:
-        model.submit(request)
-    for _ in requests:
+    for prompt in prompts:
+        generations.append(
+            model.new_generation(prompt, params, lambda output: output.finish_reason and ends.put(output))
+        )
+        model.submit(generations[-1])
+    for _ in generations:
         if error := ends.get().error:
             raise error
     if case.counts != "decode":
         return case.users * (case.prompt if case.counts == "prefill" else case.output) / (time.perf_counter() - start)
-    stamps = [request.timeline.tokens for request in requests]
+    stamps = [generation.progress.timeline.tokens for generation in generations]
     first, last = max(each[0] for each in stamps), min(each[-1] for each in stamps)
     return sum(first < stamp <= last for each in stamps for stamp in each) / (last - first)
 

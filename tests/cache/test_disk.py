@@ -34,7 +34,7 @@ def windowed(tmp_path_factory):
 def ask(model, prompt=PROMPT):
     """Gives how many tokens were cached, and the answer's bits."""
     answer = Answer(model, prompt, max_tokens=8, ignore_eos=True, temperature=0).wait()
-    return answer.request.cached_tokens, (answer.token_ids, answer.logprobs)
+    return answer.progress.cached_tokens, (answer.token_ids, answer.logprobs)
 
 
 def ask_anew(folder, prompt=PROMPT, **settings):
@@ -176,7 +176,7 @@ def test_a_stuck_disk_holds_up_only_the_request_that_waits_for_it_and_not_for_ev
         try:
             waiting = Answer(model, PROMPT, max_tokens=8, ignore_eos=True, temperature=0)
             assert ask(model, OTHER)[0] == 0
-            assert waiting.request.timeline.scheduled is None
+            assert waiting.progress.timeline.scheduled is None
             monkeypatch.setattr("tokenmill.cache.disk._PATIENCE_S", 0.0)
             assert (waiting.wait().token_ids, waiting.logprobs) == cold
         finally:

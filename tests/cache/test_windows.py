@@ -42,7 +42,7 @@ def test_cold_and_from_the_prefix_cache(windowed, expected, devices):
         assert results(run_together(model, JOBS)) == expected
         again = run_together(model, JOBS)
         assert results(again) == expected
-        assert [answer.request.cached_tokens for answer in again] == [288, 144, 144, 16]
+        assert [answer.progress.cached_tokens for answer in again] == [288, 144, 144, 16]
 
 
 @pytest.mark.parametrize("swap_tokens", [0, 1024])
@@ -68,7 +68,7 @@ def test_with_a_draft_model_that_has_windows_too(windowed, expected, monkeypatch
     with hosting(**windowed, draft=str(draft)) as model:
         answers = run_together(model, JOBS)
     assert results(answers) == expected
-    assert all(0 < each.request.accepted_tokens < each.request.drafted_tokens for each in answers[:3])
+    assert all(0 < each.progress.accepted_tokens < each.progress.drafted_tokens for each in answers[:3])
 
 
 def test_the_gauges_count_what_a_running_request_holds(windowed):

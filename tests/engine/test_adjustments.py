@@ -87,7 +87,7 @@ def test_a_prompt_is_scored_as_transformers_scores_it_even_when_it_is_cached(mod
         scores = answer.outputs[0].prompt_logprobs
         np.testing.assert_allclose(scores.logprobs, expected[range(149), prompt[1:]], atol=1e-4)
         np.testing.assert_allclose(np.array(scores.top_logprobs)[..., 1], expected.topk(2).values, atol=1e-4)
-        assert (len(answer.token_ids), answer.finish_reason) == (answer.request.params.max_tokens, "length")
+        assert (len(answer.token_ids), answer.finish_reason) == (answer.generation.params.max_tokens, "length")
     assert Answer(model, [5], max_tokens=0, prompt_logprobs=True).wait().outputs[0].prompt_logprobs.logprobs == []
 
 
@@ -98,7 +98,7 @@ def test_a_constraint_is_obeyed_through_drafts_that_break_it(model, monkeypatch,
     cycle = Cycle()
     answer = Answer(model, PROMPT, constraint=cycle, max_tokens=60, seed=1, strategy=strategy).wait()
     assert cycle.taken == answer.token_ids[:59]
-    assert answer.request.accepted_tokens > 0
+    assert answer.progress.accepted_tokens > 0
 
 
 def test_a_constraint_that_fails_ends_only_its_own_request(model):

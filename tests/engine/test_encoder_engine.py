@@ -9,10 +9,10 @@ import pytest
 from support.encoders import FLAN, MINILM, variant_of
 from support.hosts import Answer, hosting, run_together
 from tokenmill.config.settings import ModelSettings, Settings
+from tokenmill.engine.encoder_batcher import EncoderWork
 from tokenmill.errors import InvalidRequestError, ModelError, OverloadedError, RequestTimeoutError
 from tokenmill.llm.plan import plan
 from tokenmill.scheduler.pacing import MAX_PREFILL_TOKENS
-from tokenmill.types.request import EncoderRequest
 
 
 def random_ids(lengths):
@@ -26,8 +26,8 @@ class Embedding:
     def __init__(self, model, inputs, on_first=None):
         self._arrivals, self._on_first = queue.SimpleQueue(), on_first
         self._task = model.encoder("embed").embedding(inputs)
-        self.request = EncoderRequest(replace(self._task, read=self._read), self._arrivals.put)
-        model.submit(self.request)
+        self.work = EncoderWork(replace(self._task, read=self._read), self._arrivals.put)
+        model.submit(self.work)
 
     def _read(self, rows):
         on_first, self._on_first = self._on_first, None
@@ -42,7 +42,7 @@ class Embedding:
 def between_steps(model, action):
     """Runs `action` on the engine's thread while no lock is held, and gives its result."""
     results = queue.SimpleQueue()
-    model.submit(EncoderRequest(model.encoder("embed").embedding([[1]]), lambda _: results.put(action())))
+    model.submit(EncoderWork(model.encoder("embed").embedding([[1]]), lambda _: results.put(action())))
     return results.get(timeout=120)
 
 
@@ -58,8 +58,8 @@ def test_an_embedding_has_the_same_bits_alone_in_a_batch_and_on_more_threads(min
     with hosting(MINILM, threads=2) as model:
         jobs = between_steps(model, lambda: [Embedding(model, inputs[:4]), Embedding(model, inputs[4:])])
         assert [job.wait().finish_reason for job in jobs] == ["stop", "stop"]
-    assert jobs[0].request.concurrency == 2
-    assert np.array_equal(jobs[0].request.results + jobs[1].request.results, alone)
+    assert jobs[0].work.progress.concurrency == 2
+    assert np.array_equal(jobs[0].work.results + jobs[1].work.results, alone)
 
 
 def test_a_query_does_not_wait_for_a_corpus_whose_steps_are_bounded_and_which_can_be_cancelled(minilm):
@@ -70,15 +70,15 @@ def test_a_query_does_not_wait_for_a_corpus_whose_steps_are_bounded_and_which_ca
         corpus = Embedding(minilm, random_ids([50] * 500))
 
         def on_answer(_):
-            seen.put(len(corpus.request.results))
-            minilm.cancel(corpus.request)
+            seen.put(len(corpus.work.results))
+            minilm.cancel(corpus.work)
 
-        minilm.submit(EncoderRequest(minilm.encoder("embed").embedding([[5, 6]]), on_answer))
+        minilm.submit(EncoderWork(minilm.encoder("embed").embedding([[5, 6]]), on_answer))
         return corpus
 
     corpus = between_steps(minilm, submit_both)
     assert corpus.wait().finish_reason == "abort"
-    assert len(corpus.request.results) == seen.get() <= MAX_PREFILL_TOKENS // 50
+    assert len(corpus.work.results) == seen.get() <= MAX_PREFILL_TOKENS // 50
     after = minilm.snapshot()
     assert max(after.step_tokens_total) <= MAX_PREFILL_TOKENS
     assert (after.running, after.waiting, after.prompt_tokens_total - before.prompt_tokens_total) == (0, 0, 3)
@@ -89,7 +89,7 @@ def test_the_queue_is_bounded_and_waiting_has_a_time_limit():
 
         def fill():
             running, waiting = Embedding(model, [[1]]), Embedding(model, [[2]])
-            waiting.request.timeline.queued -= 2000
+            waiting.work.progress.timeline.queued -= 2000
             try:
                 Embedding(model, [[3]])
             except OverloadedError as error:
@@ -130,7 +130,7 @@ def test_an_answer_has_the_same_bits_batched_recomputed_or_swapped(answered_alon
     assert [(each.token_ids, each.logprobs) for each in together] == [(a.token_ids, a.logprobs) for a in answered_alone]
     assert (state.preemptions_total > 0, state.swap_outs_total > 0) == (bool(settings), "swap_tokens" in settings)
     assert (state.kv_usage, state.swap_usage, state.memory_bytes["kv_cached"]) == (0, 0, 0)
-    assert max(each.request.concurrency for each in together) > 1
+    assert max(each.progress.concurrency for each in together) > 1
 
 
 def test_a_source_and_its_answer_each_have_a_context_but_share_the_cache():

@@ -25,7 +25,7 @@ def test_a_prompt_beyond_the_cache_is_refused_and_an_answer_that_outgrows_it_end
         with pytest.raises(InvalidRequestError, match=r"2000 tokens.*KV cache holds 1024"):
             Answer(model, [5] * 2000)
         growing, behind = run_together(model, [([5] * 1000, LONG), ([6] * 100, {"max_tokens": 3})])
-        assert (growing.finish_reason, len(growing.token_ids), growing.request.preemptions) == ("length", 24, 0)
+        assert (growing.finish_reason, len(growing.token_ids), growing.progress.preemptions) == ("length", 24, 0)
         assert len(behind.token_ids) == 3
 
 
@@ -41,7 +41,7 @@ def test_without_a_limit_an_answer_runs_to_the_end_of_the_context(tiny_model):
     with hosting(tiny_model, max_context=50) as model:
         answer = Answer(model, [1] * 20, ignore_eos=True).wait()
         assert (len(answer.token_ids), answer.finish_reason) == (30, "length")
-        timeline = answer.request.timeline
+        timeline = answer.progress.timeline
         stamps = [timeline.started, timeline.queued, timeline.scheduled, *timeline.tokens]
         assert (len(timeline.tokens), stamps) == (30, sorted(stamps))
 
@@ -50,7 +50,7 @@ def test_cancelling_stops_before_the_next_step_and_frees_the_blocks(tiny_model):
     with hosting(tiny_model) as model:
         answer = Answer(model, [1] * 100, model.cancel, **LONG).wait()
         assert (answer.finish_reason, len(answer.token_ids)) == ("abort", 1)
-        model.cancel(answer.request)
+        model.cancel(answer.generation)
         assert (model.snapshot().kv_usage, model.snapshot().running) == (0, 0)
 
 
@@ -61,7 +61,7 @@ def test_the_queue_is_bounded_and_a_waiting_request_can_be_cancelled(tiny_model)
         with pytest.raises(OverloadedError, match="runs 1 requests at once and lets 1 wait"):
             Answer(model, [3])
         for answer in (waiting, running):
-            model.cancel(answer.request)
+            model.cancel(answer.generation)
         release.set()
         assert (waiting.wait().finish_reason, waiting.token_ids, running.wait().finish_reason) == ("abort", [], "abort")
 
@@ -126,9 +126,9 @@ def test_two_busy_models_get_equal_time_even_if_one_was_idle_before(tiny_model, 
         first = Answer(
             slow, [1], lambda _: later.append(Answer(quick, [1], **LONG)), max_tokens=21, ignore_eos=True
         ).wait()
-        quick.cancel(later[0].request)
-        stamps = np.array(later[0].wait().request.timeline.tokens)
-        assert 57 <= np.sum(stamps < first.request.timeline.tokens[-1]) <= 63
+        quick.cancel(later[0].generation)
+        stamps = np.array(later[0].wait().progress.timeline.tokens)
+        assert 57 <= np.sum(stamps < first.progress.timeline.tokens[-1]) <= 63
 
 
 def test_two_models_cannot_have_one_name(tiny_model):

@@ -28,10 +28,10 @@ def check_every_circumstance(source, monkeypatch, **types):
     with hosting(source, threads=3, **types) as model:
         batched = run_together(model, [*JOBS, JOBS[1], (SHARED, {"max_tokens": 30})])
         assert results(batched[:5]) == [*expected, expected[1]]
-        assert batched[0].request.concurrency == 6
+        assert batched[0].progress.concurrency == 6
         cached = run_together(model, JOBS)
         assert results(cached) == expected
-        assert [answer.request.cached_tokens for answer in cached] == [240, 32, 48, 0]
+        assert [answer.progress.cached_tokens for answer in cached] == [240, 32, 48, 0]
 
     # The clock sets prefill budgets and drafts, and either could end a request before the pool fills.
     monkeypatch.setattr("tokenmill.scheduler.PrefillPacer.budget", lambda *_: 37)

@@ -68,7 +68,7 @@ def test_the_outputs_are_those_of_plain_steps(tiny_model, expected, monkeypatch,
     assert (runners[0].carried > 0) == carries
     if draft == "ngram":
         assert 0 < snapshot.accepted_tokens_total < snapshot.drafted_tokens_total
-        assert all(0 < each.request.accepted_tokens < each.request.drafted_tokens for each in answers[2:])
+        assert all(0 < each.progress.accepted_tokens < each.progress.drafted_tokens for each in answers[2:])
 
 
 @pytest.mark.usefixtures("always_drafting")
@@ -79,7 +79,7 @@ def test_a_model_that_drafts_for_itself_is_always_right_sampled_or_not(tiny_mode
         plain = outputs(run_together(model, jobs))
     with hosting(tiny_model, draft=str(tiny_model)) as model:
         assert outputs(answers := run_together(model, jobs)) == plain
-        assert all(20 < each.request.accepted_tokens == each.request.drafted_tokens for each in answers)
+        assert all(20 < each.progress.accepted_tokens == each.progress.drafted_tokens for each in answers)
         assert outputs(run_together(model, JOBS)) == expected  # it knows nothing of bias, and is then mostly wrong
 
 
@@ -93,7 +93,7 @@ def test_a_real_model_that_quotes_its_prompt_needs_few_steps_and_stops_at_the_sa
             found[draft] = run_together(model, [(prompt, {"temperature": 0, "stop": ("d is",), "max_tokens": 40})])[0]
     assert found["ngram"].outputs == found["none"].outputs
     assert "".join(each.text for each in found["ngram"].outputs).endswith("unless the win")
-    assert found["ngram"].request.accepted_tokens > 10
+    assert found["ngram"].progress.accepted_tokens > 10
 
 
 TEXTS = st.lists(st.sampled_from([0, 1, 2, 0xD800, 250_000]), min_size=1, max_size=60)

@@ -15,12 +15,13 @@ class Model(ScriptedModel):
 
     def __init__(self, max_concurrent, room=100):
         super().__init__(ModelSettings(source="mill", max_concurrent=max_concurrent))
-        self.room, self.submitted, self.cancelled = room, [], []
+        self.room, self.submitted, self.cancelled, self.generations = room, [], [], []
 
     def submit(self, generation):
         if len(self.submitted) >= self.room:
             raise OverloadedError("Full.")
         super().submit(generation)
+        self.generations.append(generation)
         self.submitted.append(name_of(generation))
 
     def cancel(self, generation):
@@ -51,7 +52,8 @@ def test_further_choices_wait_for_the_first_token_of_their_prompt_and_for_a_plac
         request.accept([last(choice)])
         assert not request.is_over
     request.accept([last(4)])
-    assert (model.submitted[3:], name_of(request.last_choice), request.is_complete) == (["a2", "b1", "b2"], "b1", True)
+    assert (model.submitted[3:], request.is_complete) == (["a2", "b1", "b2"], True)
+    assert request.last_choice is model.generations[4].progress
 
 
 def test_a_full_queue_delays_a_list_that_has_begun_and_refuses_one_that_has_not():
@@ -67,9 +69,9 @@ def test_a_full_queue_delays_a_list_that_has_begun_and_refuses_one_that_has_not(
 def test_one_failure_ends_all_after_the_events_that_came_before_it():
     model = Model(max_concurrent=2)
     request = submitted(model, "abc")
-    say(request.choices[0], "x")
-    request.choices[1].on_output(Output(finish_reason="error", error=EngineError("No.")))
-    say(request.choices[0], "y")
+    say(model.generations[0], "x")
+    model.generations[1].on_output(Output(finish_reason="error", error=EngineError("No.")))
+    say(model.generations[0], "y")
     events = request.events()
     assert next(events).text == "x"
     with pytest.raises(EngineError, match="No"):
@@ -88,8 +90,9 @@ def test_nothing_more_is_submitted_once_cancelled_even_if_the_rest_finishes_anyw
 
 
 def test_interleaved_choices_come_back_in_order_and_the_last_to_end_gives_the_timeline():
-    request = submitted(Model(max_concurrent=2), "ab")
-    first, second = request.choices.values()
+    model = Model(max_concurrent=2)
+    request = submitted(model, "ab")
+    first, second = model.generations
     say(first, "one ")
     say(second, "uno", finish_reason="stop")
     say(first, "two", finish_reason="length")

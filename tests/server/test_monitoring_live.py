@@ -15,7 +15,7 @@ from tokenmill.config.settings import ModelSettings, ServerSettings, Settings
 from tokenmill.llm.host import ModelHost
 from tokenmill.telemetry import Telemetry
 from tokenmill.telemetry.reports import Scope
-from tokenmill.types.request import Request
+from tokenmill.types.request import Prompt
 from tokenmill.types.sampling import SamplingParams
 from tokenmill.types.timeline import STAGES
 
@@ -106,7 +106,9 @@ def test_decode_meets_the_bandwidth_of_a_slow_memory_but_not_that_of_a_fast_one(
 
             def limited_after_another_answer():
                 outputs = []
-                model.submit(Request([100], SamplingParams(max_tokens=100, ignore_eos=True), outputs.append))
+                model.submit(
+                    model.new_generation(Prompt([100]), SamplingParams(max_tokens=100, ignore_eos=True), outputs.append)
+                )
                 wait_for(lambda: outputs and outputs[-1].finish_reason, "the answer")
                 return telemetry.reports.stats(Scope())["diagnosis"]
 

@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 
 from tokenmill.config.settings import ModelSettings, Settings
 from tokenmill.llm.host import ModelHost
-from tokenmill.types.request import Request
+from tokenmill.types.request import Prompt
 from tokenmill.types.sampling import SamplingParams
 
 
@@ -16,17 +16,19 @@ def hosting(source, threads=1, **settings):
 
 
 class Answer:
-    """Submits a request. `on_first` runs on the engine's thread with its first output, so no step can overtake it."""
+    """Submits a generation. `on_first` runs on the engine's thread with its first output, so no step overtakes it."""
 
     def __init__(self, model, prompt, on_first=None, constraint=None, **options):
         self._arrivals, self._on_first, self.outputs = queue.SimpleQueue(), on_first, []
-        self.request = Request(list(prompt), SamplingParams(**options), self._receive, constraint=constraint)
-        model.submit(self.request)
+        params = SamplingParams(**options)
+        self.generation = model.new_generation(Prompt(list(prompt)), params, self._receive, constraint=constraint)
+        self.progress = self.generation.progress
+        model.submit(self.generation)
 
     def _receive(self, output):
         on_first, self._on_first = self._on_first, None
         if on_first:
-            on_first(self.request)
+            on_first(self.generation)
         self._arrivals.put(output)
 
     def wait(self):

@@ -16,7 +16,7 @@ from tokenmill.server.lifecycle import run_server
 from tokenmill.server.listener import listen
 from tokenmill.telemetry import Telemetry
 from tokenmill.types.observation import EngineSnapshot
-from tokenmill.types.request import Output
+from tokenmill.types.request import Output, Progress
 from tokenmill.types.timeline import now
 
 
@@ -37,8 +37,14 @@ class ScriptedModel:
     def snapshot(self):
         return EngineSnapshot()
 
-    def check(self, request):
+    def check(self, prompt, params):
         pass
+
+    def new_generation(self, prompt, params, on_output, *, timeline, **_):
+        progress = Progress(prompt_tokens=len(prompt.ids), timeline=timeline)
+        return SimpleNamespace(
+            prompt_ids=prompt.ids, params=params, on_output=on_output, progress=progress, timeline=timeline
+        )
 
     def submit(self, request):
         request.timeline.queued = now()

@@ -4,8 +4,9 @@ import logging
 import threading
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from tokenmill.config.settings import ModelSettings
 from tokenmill.engine.op_times import OpTimes
@@ -14,17 +15,18 @@ from tokenmill.errors import EngineError, OverloadedError, RequestError, Request
 from tokenmill.ops.backend import ModelRunner, OverlappingRunner
 from tokenmill.scheduler import PrefillPacer
 from tokenmill.types.observation import EngineSnapshot
-from tokenmill.types.request import AnyRequest, Output
-from tokenmill.types.timeline import now
+from tokenmill.types.request import Output, Progress
+from tokenmill.types.timeline import Timeline, now
 
 _log = logging.getLogger("tokenmill.engine")
 
 
-class Work(Protocol):
-    """A request with its progress."""
+class Work:
+    """One choice of a request, as the engine has it. It gets outputs until one has a finish reason."""
 
-    @property
-    def request(self) -> AnyRequest: ...
+    def __init__(self, on_output: Callable[[Output], None], progress: Progress) -> None:
+        self.on_output = on_output  # It runs on the engine thread, so it must only hand the output over.
+        self.progress = progress
 
 
 W = TypeVar("W", bound=Work)
@@ -55,16 +57,16 @@ class BaseBatcher(ABC, Generic[W]):
         self._op_times = OpTimes(runner)
         self._study = Study(name, settings.tensor_dump) if settings.study_mode else None
         self._lock = threading.Lock()
-        self._by_request: dict[AnyRequest, W] = {}
-        self._cancelled: set[AnyRequest] = set()
-        self._outbox: list[tuple[AnyRequest, Output]] = []
+        self._accepted: dict[W, None] = {}  # This is a set that keeps the order of arrival.
+        self._cancelled: set[W] = set()
+        self._outbox: list[tuple[W, Output]] = []
         self._totals = _Totals()
         self._refusal: str | None = None
         self.rests_until = 0.0  # Until then it has nothing to compute, though it may have work, such as for the disk.
 
     @property
     def has_work(self) -> bool:
-        return bool(self._by_request)
+        return bool(self._accepted)
 
     @property
     def is_streaming(self) -> bool:
@@ -86,7 +88,7 @@ class BaseBatcher(ABC, Generic[W]):
 
     def _places_taken(self, work: W) -> int:
         """Counts the places, running or waiting, that are not to be had for this work."""
-        return len(self._by_request)
+        return len(self._accepted)
 
     def add(self, work: W) -> None:
         with self._lock:
@@ -97,32 +99,32 @@ class BaseBatcher(ABC, Generic[W]):
                 raise OverloadedError(
                     f"The server is full: it runs {running} requests at once and lets {queue} wait. Try again shortly."
                 )
-            work.request.timeline.queued = now()
-            self._by_request[work.request] = work
+            work.progress.timeline.queued = now()
+            self._accepted[work] = None
             self._enqueue(work)
 
-    def cancel(self, request: AnyRequest) -> None:
+    def cancel(self, work: W) -> None:
         with self._lock:
-            if request in self._by_request:
-                self._cancelled.add(request)
+            if work in self._accepted:
+                self._cancelled.add(work)
 
     def shut_down(self, fault: str | None) -> None:
         """End every request, with an error if there was a fault, and refuse new ones."""
         with self._lock:
             self._refusal = fault or "The model has been closed."
-            for request in self._by_request:
+            for work in self._accepted:
                 error = EngineError(fault) if fault else None
-                self._outbox.append((request, Output(finish_reason="error" if fault else "abort", error=error)))
-            self._by_request.clear()
+                self._outbox.append((work, Output(finish_reason="error" if fault else "abort", error=error)))
+            self._accepted.clear()
         self._deliver()
 
     def _drop_unwanted(self) -> None:
-        for request in list(self._cancelled):
-            self._finish(self._by_request[request], Output(finish_reason="abort"))
+        for work in list(self._cancelled):
+            self._finish(work, Output(finish_reason="abort"))
         if self._settings.queue_timeout_s or self._settings.request_timeout_s:
             time = now()
-            for request, work in list(self._by_request.items()):
-                if error := _overdue(request, self._settings, time):
+            for work in list(self._accepted):
+                if error := _overdue(work.progress.timeline, self._settings, time):
                     self._finish(work, Output(finish_reason="error", error=error))
 
     def _account(self, prefill_tokens: int, decode_tokens: int, seconds: float) -> None:
@@ -166,25 +168,25 @@ class BaseBatcher(ABC, Generic[W]):
 
     def _finish(self, work: W, output: Output, poisoned: bool = False) -> None:
         self._release(work, poisoned)
-        del self._by_request[work.request]
-        self._cancelled.discard(work.request)
-        self._outbox.append((work.request, output))
+        del self._accepted[work]
+        self._cancelled.discard(work)
+        self._outbox.append((work, output))
 
     def _deliver(self) -> None:
         outbox, self._outbox = self._outbox, []
-        for request, output in outbox:
+        for work, output in outbox:
             try:
-                request.on_output(output)
+                work.on_output(output)
             except Exception:  # its listener is gone, perhaps with its event loop
                 _log.debug("A request's output could not be delivered.", exc_info=True)
-                self.cancel(request)
+                self.cancel(work)
 
 
-def stamp(request: AnyRequest, concurrency: int) -> None:
-    """It has a place in a step that holds `concurrency` requests."""
-    if request.timeline.scheduled is None:
-        request.timeline.scheduled = now()
-    request.concurrency = max(request.concurrency, concurrency)
+def stamp(progress: Progress, concurrency: int) -> None:
+    """Notes that a choice has a place in a step that holds `concurrency` of them."""
+    if progress.timeline.scheduled is None:
+        progress.timeline.scheduled = now()
+    progress.concurrency = max(progress.concurrency, concurrency)
 
 
 def not_finite(what: str) -> EngineError:
@@ -194,8 +196,8 @@ def not_finite(what: str) -> EngineError:
     )
 
 
-def _overdue(request: AnyRequest, settings: ModelSettings, time: float) -> RequestTimeoutError | None:
-    timeline, queue_s, request_s = request.timeline, settings.queue_timeout_s, settings.request_timeout_s
+def _overdue(timeline: Timeline, settings: ModelSettings, time: float) -> RequestTimeoutError | None:
+    queue_s, request_s = settings.queue_timeout_s, settings.request_timeout_s
     if queue_s and timeline.scheduled is None and time - (timeline.queued or time) > queue_s:
         return RequestTimeoutError(f"The request waited in the queue for more than {queue_s:g} s (--queue-timeout).")
     if request_s and time - timeline.started > request_s:

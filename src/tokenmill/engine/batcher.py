@@ -68,7 +68,7 @@ class Batcher(BaseBatcher[Generation]):
 
     @property
     def has_work(self) -> bool:
-        return bool(self._by_request or self._in_flight or (self._cache.disk and self._cache.disk.has_work))
+        return bool(self._accepted or self._in_flight or (self._cache.disk and self._cache.disk.has_work))
 
     @property
     def is_streaming(self) -> bool:
@@ -119,7 +119,7 @@ class Batcher(BaseBatcher[Generation]):
     def _places_taken(self, work: Generation) -> int:
         """The further choices of other requests never keep a new request out."""
         queue = self._scheduler.waiting
-        return len(self._by_request) if queue.has_group(work.sequence.group) else queue.num_groups
+        return len(self._accepted) if queue.has_group(work.sequence.group) else queue.num_groups
 
     def _enqueue(self, work: Generation) -> None:
         self._by_sequence[work.sequence] = work
@@ -160,9 +160,9 @@ class Batcher(BaseBatcher[Generation]):
 
     def _stamp(self, step: Step) -> None:
         for sequence in step.sources:
-            stamp(self._by_sequence[sequence].request, len(step.sources))
+            stamp(sequence.progress, len(step.sources))
         for chunk in step.chunks:
-            stamp(self._by_sequence[chunk.sequence].request, len(step.chunks))
+            stamp(chunk.sequence.progress, len(step.chunks))
 
     def _propose_drafts(self, step: Step) -> dict[Sequence, list[int]]:
         """Gives the speculator's guesses, each cut to what the cache has room for."""
@@ -249,19 +249,19 @@ class Batcher(BaseBatcher[Generation]):
         return accepted
 
     def _emit(self, generation: Generation, output: Output, time: float) -> None:
-        stamps = generation.request.timeline.tokens
-        self._totals.prompt_tokens += 0 if stamps else generation.request.prompt_tokens
+        stamps = generation.progress.timeline.tokens
+        self._totals.prompt_tokens += 0 if stamps else generation.progress.prompt_tokens
         if output.token_ids:
             self._totals.generation_tokens += 1
             stamps.append(time)
         if output.finish_reason:
             self._finish(generation, output)
         else:
-            self._outbox.append((generation.request, output))
+            self._outbox.append((generation, output))
 
     def _count_draft(self, generation: Generation, drafted: int, accepted: int) -> None:
         self._totals.drafts += 1
         self._totals.drafted_tokens += drafted
         self._totals.accepted_tokens += accepted
-        generation.request.drafted_tokens += drafted
-        generation.request.accepted_tokens += accepted
+        generation.progress.drafted_tokens += drafted
+        generation.progress.accepted_tokens += accepted

@@ -1,35 +1,44 @@
 """An encoder-only model's requests. Each is a list of inputs, and a step encodes whole inputs of several."""
 
 from collections import deque
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.config.settings import ModelSettings
-from tokenmill.engine.base import BaseBatcher, not_finite, stamp
+from tokenmill.engine.base import BaseBatcher, Work, not_finite, stamp
 from tokenmill.ops.backend import ModelRunner
 from tokenmill.runner.steps import run_encoder
 from tokenmill.types.observation import EngineSnapshot
-from tokenmill.types.request import EncoderInput, EncoderRequest, Output
-from tokenmill.types.timeline import now
+from tokenmill.types.request import EncoderInput, EncoderTask, Output, Progress
+from tokenmill.types.timeline import Timeline, now
+
+T = TypeVar("T")
 
 
-@dataclass(eq=False, slots=True)
-class EncoderWork:
-    request: EncoderRequest[Any]
-    taken: int = 0  # inputs that have had a place in a step
+class EncoderWork(Work, Generic[T]):
+    """It gets a single output, by when `results` has an entry for each of the task's inputs."""
+
+    def __init__(
+        self, task: EncoderTask[T], on_output: Callable[[Output], None], timeline: Timeline | None = None
+    ) -> None:
+        prompt_tokens = sum(len(each.token_ids) for each in task.inputs)
+        super().__init__(on_output, Progress(prompt_tokens=prompt_tokens, timeline=timeline or Timeline()))
+        self.task = task
+        self.results: list[T] = []
+        self.taken = 0  # This many inputs have had a place in a step.
 
 
-_Step = list[tuple[EncoderWork, EncoderInput]]
+_Step = list[tuple[EncoderWork[Any], EncoderInput]]
 
 
-class EncoderBatcher(BaseBatcher[EncoderWork]):
+class EncoderBatcher(BaseBatcher[EncoderWork[Any]]):
     def __init__(self, name: str, runner: ModelRunner, settings: ModelSettings) -> None:
         super().__init__(name, runner, settings)
-        self._waiting: deque[EncoderWork] = deque()
-        self._running: deque[EncoderWork] = deque()  # the one whose turn it is comes first
+        self._waiting: deque[EncoderWork[Any]] = deque()
+        self._running: deque[EncoderWork[Any]] = deque()  # the one whose turn it is comes first
 
     def step(self, anyone_streaming: bool) -> None:
         with self._lock:
@@ -46,7 +55,7 @@ class EncoderBatcher(BaseBatcher[EncoderWork]):
         with self._lock:
             self._account(num_tokens, 0, seconds)
             for (work, _), rows in zip(step, outputs, strict=True):
-                if work.request in self._by_request:  # unless an earlier input of it has failed
+                if work in self._accepted:  # unless an earlier input of it has failed
                     self._advance(work, rows)
         self._deliver()
         if self._study:
@@ -61,10 +70,10 @@ class EncoderBatcher(BaseBatcher[EncoderWork]):
                 memory_bytes=dict.fromkeys(("kv_live", "kv_cached", "swap"), 0) | memory,
             )
 
-    def _enqueue(self, work: EncoderWork) -> None:
+    def _enqueue(self, work: EncoderWork[Any]) -> None:
         self._waiting.append(work)
 
-    def _release(self, work: EncoderWork, poisoned: bool) -> None:
+    def _release(self, work: EncoderWork[Any], poisoned: bool) -> None:
         (self._running if work in self._running else self._waiting).remove(work)
 
     def _schedule(self, budget: int) -> _Step:
@@ -75,10 +84,10 @@ class EncoderBatcher(BaseBatcher[EncoderWork]):
         while self._waiting and len(self._running) < self._settings.max_concurrent:
             self._running.append(self._waiting.popleft())
         step: _Step = []
-        exhausted: deque[EncoderWork] = deque()
+        exhausted: deque[EncoderWork[Any]] = deque()
         while self._running:
             work = self._running[0]
-            inputs = work.request.task.inputs
+            inputs = work.task.inputs
             budget -= len(inputs[work.taken].token_ids)
             if step and budget < 0:
                 break
@@ -86,20 +95,19 @@ class EncoderBatcher(BaseBatcher[EncoderWork]):
             work.taken += 1
             (self._running if work.taken < len(inputs) else exhausted).append(self._running.popleft())
         self._running += exhausted
-        requests = {work.request for work, _ in step}
-        for request in requests:
-            stamp(request, len(requests))
+        in_step = {work for work, _ in step}
+        for work in in_step:
+            stamp(work.progress, len(in_step))
         return step
 
-    def _advance(self, work: EncoderWork, rows: NDArray[np.float32]) -> None:
-        request = work.request
+    def _advance(self, work: EncoderWork[Any], rows: NDArray[np.float32]) -> None:
         try:
             if not np.isfinite(rows).all():
                 raise not_finite("values")
-            request.results.append(request.task.read(rows))
+            work.results.append(work.task.read(rows))
         except Exception as error:
             self._fail(work, error)
             return
-        if len(request.results) == len(request.task.inputs):
-            self._totals.prompt_tokens += request.prompt_tokens
+        if len(work.results) == len(work.task.inputs):
+            self._totals.prompt_tokens += work.progress.prompt_tokens
             self._finish(work, Output(finish_reason="stop"))

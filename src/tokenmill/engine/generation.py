@@ -1,13 +1,14 @@
-"""One request's progress from token to token: what to sample, what text it makes, and when to stop."""
+"""One choice's way from token to token: what to sample, what text it makes, and when to stop."""
 
 import math
 import secrets
+from collections.abc import Callable
 from itertools import takewhile
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.engine.base import not_finite
+from tokenmill.engine.base import Work, not_finite
 from tokenmill.errors import InvalidRequestError
 from tokenmill.ops.batch import NO_TOKEN, Samples, mask_words
 from tokenmill.runner.steps import GREEDY, SamplingMetadata, SamplingRow, scoring
@@ -16,22 +17,33 @@ from tokenmill.sampling.random import uniform
 from tokenmill.sampling.strategies import StrategySampler
 from tokenmill.scheduler import Sequence
 from tokenmill.text import TextStream, Tokenizer
-from tokenmill.types.request import Alternatives, Constraint, FinishReason, Output, PromptScores, Request
+from tokenmill.types.request import Alternatives, Constraint, FinishReason, Output, PromptScores
+from tokenmill.types.sampling import SamplingParams
 
 _MAX_TEMPERATURE = 1e30  # A sampling row holds it in 32 bits.
 
 
-class Generation:
+class Generation(Work):
     def __init__(
-        self, request: Request, sequence: Sequence, tokenizer: Tokenizer, vocab_size: int, max_length: int
+        self,
+        sequence: Sequence,
+        params: SamplingParams,
+        constraint: Constraint | None,
+        on_output: Callable[[Output], None],
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        max_length: int,
     ) -> None:
-        params, prompt_ids = request.params, sequence.tokens.tolist()
-        self.request, self.sequence = request, sequence
+        super().__init__(on_output, sequence.progress)
+        prompt_ids = sequence.tokens.tolist()
+        self.sequence = sequence
+        self.params = params
+        self._constraint = constraint
         self._vocab_size = vocab_size
         self._max_tokens = min(
             max_length - len(prompt_ids), max_length if params.max_tokens is None else params.max_tokens
         )
-        own_end_ids = frozenset() if params.ignore_eos and not request.constraint else tokenizer.end_ids
+        own_end_ids = frozenset() if params.ignore_eos and not constraint else tokenizer.end_ids
         self._end_ids = frozenset(token for token in (*own_end_ids, *params.stop_token_ids) if token < vocab_size)
         self._text = TextStream(tokenizer, prompt_ids, params.stop)
         self._seed = secrets.randbits(64) if params.seed is None else params.seed
@@ -51,7 +63,7 @@ class Generation:
         self._prompt_scores = PromptScores() if params.prompt_logprobs else None
         self._fault: Exception | None = None  # found while a step was being prepared
         # If not, the next step's sampling can be prepared before this one's token is known.
-        self.sampling_depends_on_tokens = bool(self._strategy or request.constraint or has_penalties(params))
+        self.sampling_depends_on_tokens = bool(self._strategy or constraint or has_penalties(params))
 
     @property
     def tokens_left(self) -> int:
@@ -65,13 +77,13 @@ class Generation:
     def add_scoring(self, sampling: SamplingMetadata, positions: range) -> None:
         """Adds outputs at these positions of the prompt, each to score the token after it."""
         sampling.rows += [scoring(self.sequence.tokens[position + 1]) for position in positions]
-        sampling.num_top = max(sampling.num_top, self.request.params.top_logprobs)
+        sampling.num_top = max(sampling.num_top, self.params.top_logprobs)
 
     def add_sampling_rows(self, sampling: SamplingMetadata, guesses: list[int]) -> tuple[int, ...]:
         """Adds an output for the next token, and one after each guess that could be right. Gives those guesses."""
-        params, sequence, first = self.request.params, self.sequence, len(sampling.rows)
+        params, sequence, first = self.params, self.sequence, len(sampling.rows)
         draft = [*takewhile(lambda token: token < self._vocab_size and token not in self._end_ids, guesses)]
-        if constraint := self.request.constraint:
+        if constraint := self._constraint:
             try:
                 draft = self._add_masks(constraint, sampling, draft)
             except Exception as error:
@@ -95,7 +107,7 @@ class Generation:
 
     def advance(self, samples: Samples, row: int) -> Output:
         """Takes the token of this output row. The caller appends it to the sequence."""
-        params = self.request.params
+        params = self.params
         prompt_scores, self._prompt_scores = self._prompt_scores, None
         if not self._max_tokens:
             return Output(finish_reason="length", prompt_logprobs=prompt_scores)
@@ -148,11 +160,11 @@ class Generation:
     def _remember(self, token: int) -> None:
         if self._adjuster:
             self._adjuster.add(token)
-        if self.request.constraint:
-            self.request.constraint.advance(token)
+        if self._constraint:
+            self._constraint.advance(token)
 
     def _alternatives(self, samples: Samples, row: int) -> Alternatives:
-        count = self.request.params.top_logprobs
+        count = self.params.top_logprobs
         return tuple(
             zip(samples.top_ids[row, :count].tolist(), samples.top_logprobs[row, :count].tolist(), strict=True)
         )

@@ -7,24 +7,23 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING
 
+from tokenmill.engine.base import Work
 from tokenmill.errors import AbortedError, OverloadedError, RequestError
 from tokenmill.llm.events import Event
-from tokenmill.types.request import AnyRequest as Work
-from tokenmill.types.request import FinishReason, Output
+from tokenmill.types.request import FinishReason, Output, Progress
 from tokenmill.types.timeline import Timeline
 
 if TYPE_CHECKING:
     from tokenmill.llm.served import ServedModel
 
-W = TypeVar("W", bound=Work)
 Arrival = tuple[int, Output]  # the number of a choice, and what the engine has just produced for it
 
 _CHECK_EVERY_S = 0.1
 
 
-class BaseRequest(ABC, Generic[W]):
+class BaseRequest(ABC):
     """A request has one or more choices, each of which is one piece of work for the engine.
 
     A thread that may block only loops over `events()`. An event loop does the same in its own way: it calls `submit`
@@ -42,19 +41,20 @@ class BaseRequest(ABC, Generic[W]):
         self.max_in_engine = model.settings.max_concurrent
         self.timeline = Timeline()
         self.timeline.received = self.timeline.started  # Only a request over HTTP takes time to arrive.
-        self.choices: dict[int, W] = {}  # those that the engine has accepted so far
+        self.choices: dict[int, Progress] = {}  # of those that the engine has accepted so far
         self.is_cancelled = False
         self.is_over = False
         self.is_complete = False  # whether every choice has come to its proper end
         self.finish_reason: FinishReason = "abort"  # This stands if the request is given up before it is over.
         self._ready = deque(range(0, self.num_choices, n))
         self._without_token = set(self._ready)
-        self._running: set[int] = set()
+        self._running: dict[int, Work] = {}
         self._last = 0
         self._error: RequestError | None = None
         self._arrivals: SimpleQueue[Arrival] = SimpleQueue()
         self._deliver: Callable[[Arrival], None] = self._arrivals.put
 
+    @abstractmethod
     def prepare(self) -> None:
         """Does the slow part of submitting, so that an event loop can leave it to a thread. It is done only once."""
 
@@ -63,7 +63,7 @@ class BaseRequest(ABC, Generic[W]):
         """Turns accepted arrivals into events. Any thread may call it, but in the order of arrival."""
 
     @abstractmethod
-    def _new_choice(self, choice: int, on_output: Callable[[Output], None], timeline: Timeline) -> W: ...
+    def _new_choice(self, choice: int, on_output: Callable[[Output], None], timeline: Timeline) -> Work: ...
 
     def submit(self, deliver: Callable[[Arrival], None] | None = None) -> None:
         """Hands the request to the engine, unless that is done. Raises a RequestError if it is refused.
@@ -92,14 +92,14 @@ class BaseRequest(ABC, Generic[W]):
         """Notes which choices have ended, and submits the next. Gives back the arrivals that precede any failure."""
         for position, (choice, output) in enumerate(arrivals):
             if output.finish_reason in ("abort", "error"):
-                self._running.discard(choice)
+                del self._running[choice]
                 self._end(choice, output)
                 return arrivals[:position]
             if choice in self._without_token:
                 self._without_token.remove(choice)
                 self._ready.extendleft(reversed(range(choice + 1, choice + self.n)))
             if output.finish_reason:
-                self._running.remove(choice)
+                del self._running[choice]
         if self._ready and not self.is_cancelled:
             self._submit_ready()
         if not self._running:
@@ -110,8 +110,8 @@ class BaseRequest(ABC, Generic[W]):
     def cancel(self) -> None:
         """Ends whatever still runs. It does no harm to a request that is over."""
         self.is_cancelled = True
-        for choice in self._running:
-            self.model.cancel(self.choices[choice])
+        for work in self._running.values():
+            self.model.cancel(work)
         if self.choices and not self.is_complete:
             self._follow_timeline_of(self.choices[0])
 
@@ -125,7 +125,7 @@ class BaseRequest(ABC, Generic[W]):
             raise self._error or AbortedError
 
     @property
-    def last_choice(self) -> W:
+    def last_choice(self) -> Progress:
         """The choice that ended last, whose timings stand for the whole request."""
         return self.choices[self._last]
 
@@ -147,14 +147,15 @@ class BaseRequest(ABC, Generic[W]):
                 if self._running:
                     return  # One of our own choices will make room when it ends.
                 raise
-            self.choices[choice] = work
-            self._running.add(self._ready.popleft())
+            self._running[choice] = work
+            self.choices[choice] = work.progress
+            self._ready.popleft()
 
     def _new_timeline(self) -> Timeline:
         """A sole choice stamps the request's own timeline. Several get a copy each."""
         return self.timeline if self.num_choices == 1 else replace(self.timeline, tokens=[])
 
-    def _follow_timeline_of(self, choice: W) -> None:
+    def _follow_timeline_of(self, choice: Progress) -> None:
         if choice.timeline is not self.timeline:
             self.timeline.queued = self.choices[0].timeline.queued
             self.timeline.scheduled, self.timeline.tokens = choice.timeline.scheduled, choice.timeline.tokens

@@ -6,8 +6,7 @@ from typing import Any, TypeVar
 
 from tokenmill.cache.allocation import last_turn_ends
 from tokenmill.config.settings import ModelSettings
-from tokenmill.engine.base import BaseBatcher
-from tokenmill.engine.encoder_batcher import EncoderWork
+from tokenmill.engine.base import BaseBatcher, Work
 from tokenmill.engine.generation import Generation
 from tokenmill.errors import InvalidRequestError
 from tokenmill.llm.checks import check_token_ids, require_task
@@ -17,14 +16,16 @@ from tokenmill.ops.cache import BLOCK_TOKENS, blocks_for
 from tokenmill.scheduler import Sequence
 from tokenmill.text import Tokenizer
 from tokenmill.types.observation import EngineSnapshot, ModelInfo, Task
-from tokenmill.types.request import AnyRequest, EncoderTask, Request
+from tokenmill.types.request import Constraint, EncoderTask, Output, Progress, Prompt
+from tokenmill.types.sampling import SamplingParams
+from tokenmill.types.timeline import Timeline
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class ServedModel:
-    """Safe to use from any thread."""
+    """Any thread may use it. Callers go through `llm.request`, which submits and cancels for them."""
 
     info: ModelInfo
     settings: ModelSettings
@@ -35,30 +36,59 @@ class ServedModel:
     _decoder_opening: tuple[int, ...]  # of an encoder-decoder model
 
     def encoder(self, task: Task) -> EncoderTasks:
-        """Makes the tasks of EncoderRequests. Refuses if the model was not made for `task`."""
+        """Gives what makes the tasks of an EncoderRequest. Refuses if the model was not made for `task`."""
         require_task(self.info, task)
         assert self._encoder is not None
         return self._encoder
 
-    def submit(self, request: AnyRequest) -> None:
-        """Either raises a RequestError, or `request.on_output` will get outputs until one has a finish reason."""
-        self._batcher.add(self._generation(request) if isinstance(request, Request) else EncoderWork(request))
+    def new_generation(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        on_output: Callable[[Output], None],
+        *,
+        timeline: Timeline | None = None,
+        constraint: Constraint | None = None,
+        group: object = None,
+    ) -> Generation:
+        """Checks one choice and makes it ready to be submitted.
+
+        The choices of one request have the same `group`, which makes all but the first give way to other requests.
+        """
+        self.check(prompt, params)
+        progress = Progress(prompt_tokens=len(prompt.ids), timeline=timeline or Timeline())
+        if self.info.is_encoder_decoder:
+            sequence = Sequence(self._decoder_start(prompt), prompt.ids, group=group, progress=progress)
+        else:
+            sequence = Sequence(
+                prompt.ids,
+                is_scored=params.prompt_logprobs,
+                turn_ends=last_turn_ends(prompt.ids, self.tokenizer.end_ids),
+                group=group,
+                progress=progress,
+            )
+        max_length = min(self.info.max_context, self._cache_room(prompt))
+        return Generation(sequence, params, constraint, on_output, self.tokenizer, self.info.vocab_size, max_length)
+
+    def submit(self, work: Work) -> None:
+        """Either raises a RequestError, or `work.on_output` will get outputs until one has a finish reason."""
+        self._batcher.add(work)
         self._wake_engine()
 
-    def check(self, request: Request) -> None:
-        """Refuses what `submit` would refuse, but for a full queue."""
-        info, params = self.info, request.params
+    def check(self, prompt: Prompt, params: SamplingParams) -> None:
+        """Refuses a prompt or parameters that this model cannot take."""
+        info = self.info
         require_task(info, "generate")
-        if not request.prompt_ids:
+        if not prompt.ids:
             raise InvalidRequestError("The prompt is empty; it needs at least one token.", param="prompt")
-        check_token_ids(info, [*request.prompt_ids, *request.decoder_ids], "prompt")
+        check_token_ids(info, [*prompt.ids, *prompt.decoder_ids], "prompt")
         check_token_ids(info, [*params.logit_bias], "logit_bias")
         check_token_ids(info, params.stop_token_ids, "stop_token_ids")
         if params.top_logprobs > info.vocab_size:
             raise InvalidRequestError(f"The model has only {info.vocab_size} tokens.", param="top_logprobs")
         if info.is_encoder_decoder:
-            self._check_source(request)
-        self._check_length(request)
+            self._check_source(prompt, params)
+        self._check_length(prompt)
 
     def run(self, task: EncoderTask[T], check_wanted: Callable[[], None] | None = None) -> list[T]:
         """Runs an encoder's task and waits for its results. If `check_wanted` raises meanwhile, it is cancelled."""
@@ -69,52 +99,38 @@ class ServedModel:
             pass
         return request.results
 
-    def cancel(self, request: AnyRequest) -> None:
-        self._batcher.cancel(request)
+    def cancel(self, work: Work) -> None:
+        self._batcher.cancel(work)
 
     def snapshot(self) -> EngineSnapshot:
         return self._batcher.snapshot()
 
-    def _generation(self, request: Request) -> Generation:
-        self.check(request)
-        if self.info.is_encoder_decoder:
-            sequence = Sequence(self._decoder_start(request), request.prompt_ids, group=request.group, progress=request)
-        else:
-            sequence = Sequence(
-                request.prompt_ids,
-                is_scored=request.params.prompt_logprobs,
-                turn_ends=last_turn_ends(request.prompt_ids, self.tokenizer.end_ids),
-                group=request.group,
-                progress=request,
-            )
-        max_length = min(self.info.max_context, self._cache_room(request))
-        return Generation(request, sequence, self.tokenizer, self.info.vocab_size, max_length)
-
-    def _check_source(self, request: Request) -> None:
+    def _check_source(self, prompt: Prompt, params: SamplingParams) -> None:
         """The prompt and the answer each have a context of their own."""
-        if request.params.prompt_logprobs:
+        if params.prompt_logprobs:
             message = "An encoder-decoder model does not predict its prompt, so the prompt has no log-probabilities."
             raise InvalidRequestError(message, param="echo")
-        if len(request.prompt_ids) > self.info.max_context:
-            raise _too_long(len(request.prompt_ids), f"the model's encoder reads at most {self.info.max_context}")
+        if len(prompt.ids) > self.info.max_context:
+            raise _too_long(len(prompt.ids), f"the model's encoder reads at most {self.info.max_context}")
 
-    def _check_length(self, request: Request) -> None:
+    def _check_length(self, prompt: Prompt) -> None:
         info = self.info
-        length = len(self._decoder_start(request) if info.is_encoder_decoder else request.prompt_ids)
+        length = len(self._decoder_start(prompt) if info.is_encoder_decoder else prompt.ids)
         if length >= info.max_context:
             limit = f"the model's maximum context length is {info.max_context} tokens, the answer included"
             raise _too_long(length, f"{limit} (--max-context)")
-        if length >= self._cache_room(request):
+        if length >= self._cache_room(prompt):
             limit = f"the KV cache holds {info.kv_cache_tokens} tokens, the answer included"
-            raise _too_long(len(request.prompt_ids), f"{limit} (--kv-cache-tokens)")
+            raise _too_long(len(prompt.ids), f"{limit} (--kv-cache-tokens)")
 
-    def _cache_room(self, request: Request) -> int:
-        """In tokens, after the blocks that an encoder's input takes."""
-        source_blocks = blocks_for(len(request.prompt_ids)) if self.info.is_encoder_decoder else 0
+    def _cache_room(self, prompt: Prompt) -> int:
+        """Counts the tokens that the cache has room for, beside the blocks that an encoder's input takes."""
+        source_blocks = blocks_for(len(prompt.ids)) if self.info.is_encoder_decoder else 0
         return self.info.kv_cache_tokens - source_blocks * BLOCK_TOKENS
 
-    def _decoder_start(self, request: Request) -> tuple[int, ...]:
-        given, opening = tuple(request.decoder_ids), self._decoder_opening
+    def _decoder_start(self, prompt: Prompt) -> tuple[int, ...]:
+        """Puts the model's own opening before the decoder's ids, unless they begin with it."""
+        given, opening = tuple(prompt.decoder_ids), self._decoder_opening
         return given if given[:1] == opening[:1] else opening + given
 
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from starlette.responses import Response
 
+from tokenmill.llm.base_request import BaseRequest
 from tokenmill.llm.events import Event
-from tokenmill.llm.request import AnyRequest
 from tokenmill.server.failures import HttpError, error_json, error_response
 from tokenmill.server.replies import DONE, JSON_HEADERS, STREAM_HEADERS, to_json
 
@@ -64,6 +64,6 @@ class Dialect:
     """
 
     id_prefix: str
-    translate: Callable[["HttpRequest", dict[str, Any]], tuple[AnyRequest, ReplyWriter]]
+    translate: Callable[["HttpRequest", dict[str, Any]], tuple[BaseRequest, ReplyWriter]]
     refuse: Refuse = refuse_as_openai
     streams_by_default: bool = False  # decides the form of a refusal that comes before `translate`

@@ -12,10 +12,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tokenmill.errors import RequestError
-from tokenmill.llm.base_request import Arrival
+from tokenmill.llm.base_request import Arrival, BaseRequest
 from tokenmill.llm.events import Event
 from tokenmill.llm.registry import ModelRegistry
-from tokenmill.llm.request import AnyRequest, Request
+from tokenmill.llm.request import Request
 from tokenmill.server.access import require_key
 from tokenmill.server.body import parse_object, read_body
 from tokenmill.server.dialect import Dialect, ReplyWriter
@@ -55,7 +55,7 @@ class HttpRequest(Response):
         self.stream_writer: ReplyWriter | None = None  # set once a stream's status has been sent
         self._dialect = dialect
         self._traffic: Traffic = raw.app.state.traffic
-        self._request: AnyRequest | None = None  # set once the body has been translated
+        self._request: BaseRequest | None = None  # set once the body has been translated
         self._scores_prompts = False
         self._error: HttpError | None = None
         self._is_abandoned = (
@@ -112,7 +112,7 @@ class HttpRequest(Response):
         if self._request:
             self._request.cancel()
 
-    async def _prepare(self, body: bytes) -> tuple[AnyRequest, ReplyWriter]:
+    async def _prepare(self, body: bytes) -> tuple[BaseRequest, ReplyWriter]:
         """Does all that comes before the engine, on other threads than the event loop's."""
         run = asyncio.get_running_loop().run_in_executor
         request, writer = await run(self._traffic.workers_for(body), self._translate, body)
@@ -124,14 +124,14 @@ class HttpRequest(Response):
             raise shutting_down()  # This is the only cause that a client can still hear of.
         return request, writer
 
-    def _translate(self, body: bytes) -> tuple[AnyRequest, ReplyWriter]:
+    def _translate(self, body: bytes) -> tuple[BaseRequest, ReplyWriter]:
         request, writer = self._dialect.translate(self, parse_object(body))
         request.timeline = self.timeline
         if not self.documents:  # That step changes the prompt, and so prepares the request itself.
             request.prepare()
         return request, writer
 
-    async def _answer(self, request: AnyRequest, writer: ReplyWriter) -> None:
+    async def _answer(self, request: BaseRequest, writer: ReplyWriter) -> None:
         inbox = Inbox(self._traffic.relay)
         request.submit(inbox.post)
 
@@ -154,7 +154,7 @@ class HttpRequest(Response):
         if not self._client_left:
             await self._finish(request, unwritten, writer)
 
-    async def _finish(self, request: AnyRequest, unwritten: list[Arrival], writer: ReplyWriter) -> None:
+    async def _finish(self, request: BaseRequest, unwritten: list[Arrival], writer: ReplyWriter) -> None:
         self.timeline.post_processed = now()
         if self.documents:
             self.documents.finish()
@@ -168,7 +168,7 @@ class HttpRequest(Response):
         await self._send_last(body)
 
     async def _write(
-        self, request: AnyRequest, arrivals: list[Arrival], write: Callable[[Sequence[Event]], bytes]
+        self, request: BaseRequest, arrivals: list[Arrival], write: Callable[[Sequence[Event]], bytes]
     ) -> bytes:
         has_prompt_scores = self._scores_prompts and any(output.prompt_logprobs for _, output in arrivals)
         if len(arrivals) <= _MAX_EVENTS_ON_LOOP and not has_prompt_scores:
@@ -209,7 +209,7 @@ class HttpRequest(Response):
     def _record(self) -> RequestRecord:
         status, outcome = self._verdict()
         accepted = self._request if self._request and self._request.choices else None
-        requests: list[AnyRequest] = [*self.documents.grounding.side_requests] if self.documents else []
+        requests: list[BaseRequest] = [*self.documents.grounding.side_requests] if self.documents else []
         requests += [accepted] if accepted else []
         # The counts must add up to the engine's, so they cover only the choices that reached it.
         choices = [choice for request in requests for choice in list(request.choices.values())]

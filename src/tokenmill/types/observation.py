@@ -113,7 +113,7 @@ class ObservedModel(Protocol):
     def info(self) -> ModelInfo: ...
 
     def snapshot(self) -> EngineSnapshot:
-        """Cheap and safe from any thread. It already reflects every output that has been delivered."""
+        """This is cheap, and safe from any thread. It already reflects every output that has been delivered."""
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ class Timing:
 
 @dataclass(frozen=True, kw_only=True)
 class RetrievalRecord:
-    """How an answer from documents was made."""
+    """Says how an answer from documents was made."""
 
     timings: Mapping[str, Timing]  # one for each of RETRIEVAL_TIMINGS
     num_hits: int  # as asked, or the default
@@ -175,7 +175,7 @@ class GpuReading:
 
 @dataclass(frozen=True, kw_only=True)
 class Sample:
-    """One model over one sampling interval."""
+    """Describes one model over one sampling interval."""
 
     model_name: str
     start_unix: float

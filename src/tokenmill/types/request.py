@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, Protocol, TypeVar
+from typing import Generic, Literal, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.errors import RequestError
-from tokenmill.types.sampling import SamplingParams
 from tokenmill.types.timeline import Timeline
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -20,14 +19,14 @@ Alternatives = tuple[tuple[int, float], ...]  # the most likely tokens at one po
 
 @dataclass(frozen=True, slots=True)
 class PromptScores:
-    """An entry for each prompt token but the first, which nothing predicts."""
+    """Each list has an entry for every prompt token but the first, which nothing predicts."""
 
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[Alternatives] = field(default_factory=list)
 
 
 class Constraint(Protocol):
-    """Says which tokens may come next, end tokens included. Used on the engine thread; may raise a RequestError."""
+    """Says which tokens may come next, end tokens included. It runs on the engine thread and may raise RequestError."""
 
     def fill_mask(self, mask: NDArray[np.uint32]) -> None:
         """Sets bit t % 32 of word t // 32 if token t is allowed, and clears it if not."""
@@ -40,9 +39,9 @@ class Constraint(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Output:
-    """One token's news for one request. Exactly one output, the last, has a `finish_reason`."""
+    """This is what the engine says about one token of one choice. Only the last output has a `finish_reason`."""
 
-    text: str = ""  # may be empty while a character or a possible stop string is incomplete
+    text: str = ""  # It may be empty while a character or a possible stop string is incomplete.
     token_ids: tuple[int, ...] = ()
     logprobs: tuple[float, ...] = ()  # under the model's own distribution, before temperature
     logits: NDArray[np.float32] | None = None  # [len(token_ids), vocabulary], if asked for
@@ -54,65 +53,36 @@ class Output:
 
 @dataclass(frozen=True)
 class Prompt:
-    """The fields of a Request that come from the user's text."""
+    """The user's text as token ids. An encoder-decoder model's encoder reads `ids`."""
 
     ids: list[int]
-    decoder_ids: Sequence[int] = ()
+    decoder_ids: Sequence[int] = ()  # Such a model's decoder continues these. Its own opening is added if absent.
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Progress:
-    """What the engine counts for one request. Each counter has one writer, which keeps no copy of it."""
+    """Holds what the engine counts and stamps for one choice. Each field has one writer, which keeps no copy of it.
 
+    This is all that a request keeps of a choice that has ended.
+    """
+
+    prompt_tokens: int = 0
+    timeline: Timeline = field(default_factory=Timeline)  # The engine stamps queued, scheduled and tokens.
     cached_tokens: int = 0  # prompt tokens taken from the prefix cache
     preemptions: int = 0
-    concurrency: int = 0  # the most requests that ran in one step with this one, itself included
+    concurrency: int = 0  # the most choices that ran in one step with this one, itself included
     drafted_tokens: int = 0  # guessed ahead and checked by the model
     accepted_tokens: int = 0  # those of them that were right
-
-
-@dataclass(eq=False, slots=True)
-class Request(Progress):
-    """For a model that generates."""
-
-    prompt_ids: list[int]  # an encoder-decoder model's encoder reads them
-    params: SamplingParams
-    on_output: Callable[[Output], None]  # runs on the engine thread, so it must only hand the output over
-    timeline: Timeline = field(default_factory=Timeline)  # the engine stamps queued, scheduled and tokens
-    decoder_ids: Sequence[int] = ()  # what such a model's decoder continues; its own opening is added if absent
-    constraint: Constraint | None = None
-    group: object = None  # The choices and prompts of one call share it, and give way to other calls' first.
-
-    @property
-    def prompt_tokens(self) -> int:
-        return len(self.prompt_ids)
 
 
 @dataclass(frozen=True, slots=True)
 class EncoderInput:
     token_ids: Sequence[int]
     output_rows: Sequence[int]  # the positions whose output is wanted
-    token_types: Sequence[int] | None = None  # None: all 0
+    token_types: Sequence[int] | None = None  # None means that all are 0.
 
 
 @dataclass(frozen=True)
 class EncoderTask(Generic[T]):
     inputs: Sequence[EncoderInput]  # at least one
-    read: Callable[[NDArray[np.float32]], T]  # one input's result from its output rows; runs on the engine thread
-
-
-@dataclass(eq=False)
-class EncoderRequest(Progress, Generic[T]):
-    """For an encoder-only model. It gets a single output, by when `results` has an entry for each input."""
-
-    task: EncoderTask[T]
-    on_output: Callable[[Output], None]
-    timeline: Timeline = field(default_factory=Timeline)
-    results: list[T] = field(default_factory=list)
-
-    @property
-    def prompt_tokens(self) -> int:
-        return sum(len(each.token_ids) for each in self.task.inputs)
-
-
-AnyRequest = Request | EncoderRequest[Any]
+    read: Callable[[NDArray[np.float32]], T]  # It makes one input's result of its output rows, on the engine thread.

@@ -2,7 +2,7 @@
 
 from typing_extensions import TypedDict
 
-from tokenmill.llm.request import AnyRequest
+from tokenmill.llm.base_request import BaseRequest
 
 Timings = dict[str, float | None]
 
@@ -18,7 +18,7 @@ class Usage(TypedDict):
     prompt_tokens_details: PromptDetails
 
 
-def usage(request: AnyRequest) -> Usage:
+def usage(request: BaseRequest) -> Usage:
     """A prompt counts once, however many choices it has."""
     first_of_each_prompt = [request.choices[choice] for choice in range(0, request.num_choices, request.n)]
     prompt_tokens = sum(choice.prompt_tokens for choice in first_of_each_prompt)
@@ -31,7 +31,7 @@ def usage(request: AnyRequest) -> Usage:
     }
 
 
-def timings(request: AnyRequest) -> Timings:
+def timings(request: BaseRequest) -> Timings:
     """Gives llama.cpp's keys, and then the stages of the timeline. Of several choices, the last to end counts."""
     timeline, choice = request.timeline, request.last_choice
     stages = timeline.stages()

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 from starlette.responses import Response
 
 from tokenmill.llm import prompts
+from tokenmill.llm.base_request import BaseRequest
 from tokenmill.llm.checks import check_prompt_chars
 from tokenmill.llm.conversation import Conversation
-from tokenmill.llm.request import AnyRequest, EncoderRequest, Request
+from tokenmill.llm.request import EncoderRequest, Request
 from tokenmill.server.dialect import Dialect
 from tokenmill.server.failures import HttpError, error_response
 from tokenmill.server.http_request import HttpRequest
@@ -39,7 +40,7 @@ class _InferflowConversation(Conversation):
         return Prompt(prompt.ids + start), answer_format
 
 
-def _native(http: HttpRequest, fields: dict[str, Any]) -> tuple[AnyRequest, NativeWriter]:
+def _native(http: HttpRequest, fields: dict[str, Any]) -> tuple[BaseRequest, NativeWriter]:
     """Only sampling is honoured, because Inferflow's own reply has no place for tools, choices or reasoning."""
     http.stream = wants_stream(fields, default=True)
     model = _choose_model(http, fields)

@@ -7,8 +7,9 @@ from typing import Literal, NotRequired
 
 from starlette.responses import Response
 
+from tokenmill.llm.base_request import BaseRequest
 from tokenmill.llm.events import Event, joined
-from tokenmill.llm.request import AnyRequest, EncoderRequest
+from tokenmill.llm.request import EncoderRequest
 from tokenmill.server.dialect import ReplyWriter
 from tokenmill.server.failures import HttpError, error_response
 from tokenmill.server.http_request import HttpRequest
@@ -48,7 +49,7 @@ class NativeReply(NativeChunk):
 
 
 class NativeWriter(ReplyWriter):
-    def __init__(self, http: HttpRequest, request: AnyRequest, warning: str | None = None) -> None:
+    def __init__(self, http: HttpRequest, request: BaseRequest, warning: str | None = None) -> None:
         super().__init__(http)
         self.headers = _HEADERS
         self._request = request
