@@ -39,8 +39,8 @@ def load(arguments, folder):
 def answer_and_die(arguments, folder, seed, results):
     llm = load(arguments, folder)
     start = time.perf_counter()
-    answer = llm.generate(prompt_ids(seed, arguments.tokens + 1), max_tokens=1, temperature=0, logprobs=5)
-    results.send((time.perf_counter() - start, answer.cached_tokens, answer.logprobs))
+    answer = llm.generate(prompt_ids(seed, arguments.tokens + 1), max_tokens=1, temperature=0, top_logprobs=5)
+    results.send((time.perf_counter() - start, answer.cached_tokens, answer.top_logprobs))
     time.sleep(SETTLE_S)
     os.kill(os.getpid(), signal.SIGKILL)
 
