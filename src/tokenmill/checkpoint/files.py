@@ -19,7 +19,8 @@ from numpy.typing import NDArray
 from tokenmill.config.encodings import decode_text
 from tokenmill.errors import MissingFileError, ModelError
 
-MAX_HEADER_BYTES = 256 << 20  # for anything that is read whole; the largest tokenizer.json files have about 35 MB
+# This bounds anything that is read whole. The largest tokenizer.json files have about 35 MB.
+MAX_HEADER_BYTES = 256 << 20
 MAX_AXES = 8
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -68,7 +69,7 @@ class ModelFile(ReadableFile):
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe must not block the start
+            self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A pipe must not block the start.
         except FileNotFoundError:
             raise MissingFileError(f"{path} is missing. Download or copy it to that place.") from None
         except (OSError, ValueError) as error:
@@ -94,7 +95,7 @@ class ModelFile(ReadableFile):
     def read_array(self, offset: int, count: int) -> NDArray[np.uint8]:
         data = np.empty(count, np.uint8)
         done = 0
-        while done < count:  # one call reads at most 2 GiB
+        while done < count:  # One call reads at most 2 GiB.
             try:
                 received = os.preadv(self.descriptor, [data.data[done:]], offset + done)
             except OSError as error:

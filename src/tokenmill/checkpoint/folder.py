@@ -96,7 +96,7 @@ def _read_shard(file: ReadableFile) -> Mapping[str, StoredTensor]:
     if not isinstance(file, ModelFile) or path.suffix == ".safetensors" or file.read(8, 1) == b"{":
         tensors = read_safetensors(file)
     else:
-        from tokenmill.checkpoint.pytorch import read_pytorch  # zipfile is slow to import
+        from tokenmill.checkpoint.pytorch import read_pytorch  # zipfile is slow to import.
 
         tensors = read_pytorch(file)
     if not tensors:

@@ -12,9 +12,9 @@ from tokenmill.checkpoint.contents import Checkpoint
 from tokenmill.checkpoint.files import FileTensor, ModelFile, damaged, read_bytes
 from tokenmill.errors import ModelError
 
-_MAGIC = b"24ka"  # from version 1 on
+_MAGIC = b"24ka"  # Files begin with this from version 1 on.
 _SIZES = struct.Struct("<7i")
-_TOKEN = struct.Struct("<fI")  # score and length
+_TOKEN = struct.Struct("<fI")  # Each token's text follows its score and its length.
 _MAX_SIZE, _MAX_LAYERS = 1 << 20, 1 << 10
 
 _ATTENTION, _FEED_FORWARD = ("attn_q", "attn_k", "attn_v", "attn_output"), ("ffn_gate", "ffn_down", "ffn_up")
@@ -32,7 +32,7 @@ class _Sizes(NamedTuple):
     layers: int
     heads: int
     kv_heads: int
-    vocabulary: int  # in version 0, negative if the output head is not tied to the embeddings
+    vocabulary: int  # In version 0, it is negative if the output head is not tied to the embeddings.
     context: int
 
     def are_plausible(self) -> bool:
@@ -58,7 +58,7 @@ def open_llama2c(path: Path, tokenizer: Path | None = None) -> Checkpoint:
     tensors = _tensors(file, sizes, 256 if has_magic else _SIZES.size, _ORDERS[version] + ("output",) * (not is_tied))
 
     if tokenizer is None:
-        custom = path.with_name(f"tok{sizes.vocabulary}.bin")  # the name for a vocabulary trained with the model
+        custom = path.with_name(f"tok{sizes.vocabulary}.bin")  # A vocabulary trained with the model has this name.
         tokenizer = custom if custom.is_file() else path.with_name("tokenizer.bin")
     return Checkpoint(path.stem, "gguf", "llama", _metadata(sizes) | _vocabulary(tokenizer, sizes.vocabulary), tensors)
 
@@ -107,7 +107,7 @@ def _metadata(sizes: _Sizes) -> dict[str, Any]:
 
 
 def _vocabulary(path: Path, size: int) -> dict[str, Any]:
-    data, end = read_bytes(path), 4  # after the length of the longest token
+    data, end = read_bytes(path), 4  # The first four bytes hold the length of the longest token.
     tokens: list[str] = []
     scores = []
     while end + _TOKEN.size <= len(data) and len(tokens) < size:
@@ -124,5 +124,5 @@ def _vocabulary(path: Path, size: int) -> dict[str, Any]:
         "tokenizer.ggml.scores": scores,
         "tokenizer.ggml.bos_token_id": 1,
         "tokenizer.ggml.eos_token_id": 2,
-        "tokenizer.ggml.eot_token_id": 1,  # its models were trained on stories that only BOS separates
+        "tokenizer.ggml.eot_token_id": 1,  # Its models were trained on stories that only BOS separates.
     }

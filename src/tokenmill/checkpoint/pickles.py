@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import IO, Any
 
 _LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE"}
-_LITERALS |= {"BINSTRING", "SHORT_BINSTRING"}  # from Python 2
+_LITERALS |= {"BINSTRING", "SHORT_BINSTRING"}  # Python 2 wrote these.
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _TUPLE_SIZES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
-_MAX_INSTRUCTIONS = 1 << 23  # a tensor takes about 40
+_MAX_INSTRUCTIONS = 1 << 23  # A tensor takes about 40.
 
 
 class ForbiddenNameError(Exception):
@@ -45,7 +45,7 @@ class _Machine:
             case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
                 self._memo[len(self._memo) if argument is None else argument] = self.stack[-1]
             case "BUILD":
-                self.stack.pop()  # an object's attributes, such as a state dict's _metadata
+                self.stack.pop()  # This drops an object's attributes, such as a state dict's _metadata.
             case "APPEND" | "APPENDS":
                 items = self._pop(1 if instruction == "APPEND" else None)
                 self.stack[-1].extend(items)
@@ -77,7 +77,7 @@ class _Machine:
                     raise ForbiddenNameError(name)
                 return self._stand_ins[name]
             case "REDUCE":
-                stand_in, arguments = self._pop(2)  # nothing but a stand-in is callable
+                stand_in, arguments = self._pop(2)  # Nothing but a stand-in is callable.
                 return stand_in(*arguments)
         raise ValueError(f"its pickle uses the instruction {instruction}, which weights do not need")
 

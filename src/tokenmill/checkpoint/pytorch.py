@@ -23,7 +23,7 @@ _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _STORAGE_TYPES = {"Float": "F32", "Half": "F16", "BFloat16": "BF16", "Long": "I64", "Int": "I32", "Short": "I16"}
 _STORAGE_TYPES |= {"Char": "I8", "Byte": "U8", "Bool": "BOOL"}
 
-_Extents = dict[str, tuple[int, int]]  # the offset and the bytes of each storage in the file, by its key
+_Extents = dict[str, tuple[int, int]]  # It maps each storage's key to its offset and its bytes in the file.
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class _Storage:
 @dataclass(frozen=True)
 class _View:
     storage: _Storage
-    start: int  # like the strides, in values
+    start: int  # Like the strides, it counts values and not bytes.
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
@@ -79,7 +79,7 @@ _STAND_INS = {
 def read_pytorch(file: ModelFile) -> dict[str, FileTensor]:
     try:
         state, extents = _read_archive(file) if file.starts_with(b"PK") else _read_legacy(file)
-        for wrapper in ("state_dict", "model"):  # as training scripts save it
+        for wrapper in ("state_dict", "model"):  # Training scripts save the weights under such a key.
             if isinstance(state.get(wrapper), dict):
                 state = state[wrapper]
         return {name: _tensor(file, name, view, extents) for name, view in state.items() if isinstance(view, _View)}
@@ -123,7 +123,8 @@ def _read_archive(file: ModelFile) -> tuple[Any, _Extents]:
 
 def _read_legacy(file: ModelFile) -> tuple[Any, _Extents]:
     storages: dict[str, _Storage] = {}
-    with mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ) as view:  # a false length cannot make it allocate
+    # In a mapped file, a false length cannot make the reader allocate that much.
+    with mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ) as view:
         stream = cast(IO[bytes], view)
         if _load(stream, storages) != _LEGACY_MAGIC:
             raise ValueError("it does not begin as one")

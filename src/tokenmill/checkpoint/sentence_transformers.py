@@ -30,14 +30,14 @@ class Pipeline:
     normalize: bool = False
     max_tokens: int | None = None
     lowercase: bool = False
-    prompt: str = ""  # goes before every text
+    prompt: str = ""  # It goes before every text.
 
 
 def read_pipeline(checkpoint: Checkpoint) -> Pipeline:
     files = checkpoint.sentence_files
     if checkpoint.convention == "gguf":
         mode = _GGUF_MODES.get(checkpoint.config.get(f"{checkpoint.architecture}.pooling_type", 0), "mean")
-        return Pipeline(pooling=(mode,), normalize=True)  # as llama.cpp serves it
+        return Pipeline(pooling=(mode,), normalize=True)  # llama.cpp serves such a model in the same way.
     if filenames.SENTENCE_MODULES not in files:
         return Pipeline()
     folders = _module_folders(files[filenames.SENTENCE_MODULES], checkpoint.name)

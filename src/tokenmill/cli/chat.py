@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from tokenmill.types.request import Prompt
 
 _KEYS = "Ctrl-C stops an answer, /clear forgets the conversation, Ctrl-D or /exit leaves."
-_TEMPERATURE = 0.7  # for a model that recommends no sampling settings
-_ROOM_FOR_ANSWER = 512  # tokens that old turns must leave free, in a context that is large enough
+_TEMPERATURE = 0.7  # This applies to a model that recommends no sampling settings.
+_ROOM_FOR_ANSWER = 512  # Old turns must leave this many tokens free, if the context is large enough.
 
 
 @with_flags(MODEL_FLAGS)
@@ -75,7 +75,7 @@ class _Conversation:
         self._options = options
         self._max_tokens = options.get("max_tokens")
         self._opening = [] if system is None else [{"role": "system", "content": system}]
-        self._history: list[dict[str, str]] = []  # user and assistant in turn
+        self._history: list[dict[str, str]] = []  # The user and the assistant take turns in it.
         self._context = model.info.usable_context
 
     def clear(self) -> None:

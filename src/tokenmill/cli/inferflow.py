@@ -164,7 +164,7 @@ def _with_role_tokens(model: ModelSettings) -> ModelSettings:
 
 def _model_problems(model: ModelSettings) -> list[str]:
     if not os.path.exists(model.source):  # noqa: PTH110 - Path.exists raises for overlong and unreadable names
-        return []  # a hub name, or a folder that the ini's reader has already missed
+        return []  # This is a name on the hub, or a folder that the ini's reader has already reported as missing.
     from tokenmill.runner.blueprint import make_blueprint
     from tokenmill.text import load_tokenizer
 

@@ -24,7 +24,7 @@ JSON_VERSION = 1
 _HOST = "cpu"
 _HEADLINE_KEYS = ("weight_bytes", "kv_bytes_per_token", "max_users")
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d{1,9})?) ?(?:([KMGT])(i?B?)|B)?", re.IGNORECASE | re.ASCII)
-_LEAST_MEMORY_BYTES = 2**20  # anything less is a forgotten unit
+_LEAST_MEMORY_BYTES = 2**20  # With anything less, the user has forgotten the unit.
 _ASSUMPTIONS = """\
 Assumptions
   A user is one request that fills the whole context (--max-context). Shorter requests and shared prefixes fit more.
@@ -138,7 +138,7 @@ def _shards(model: "ModelPlan") -> str:
 
 
 def _budget(result: "Plan", memory: "MemoryPlan") -> str:
-    """What `serve` would take with its caches full."""
+    """Shows what `serve` would take with its caches full."""
     uses = [("Process" if memory.name == _HOST else "CUDA context", memory.process_bytes)]
     for model in result.models:
         whose = f"{model.name}: " if len(result.models) > 1 else ""

@@ -24,7 +24,8 @@ class Device:
         return self.kind == "cuda"
 
 
-DeviceGroups = tuple[tuple[Device, ...], ...]  # groups take consecutive layers; the ranks of one share each tensor
+# The groups take consecutive layers, and the ranks of one group divide each tensor among them.
+DeviceGroups = tuple[tuple[Device, ...], ...]
 
 HOST = Device("cpu")
 REFERENCE = Device("reference")

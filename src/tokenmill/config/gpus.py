@@ -14,8 +14,8 @@ from tokenmill.errors import SettingsError
 
 INTERPRETER_BYTES = 8 << 30
 _OLDEST_GENERATION = 8  # This is Ampere, the first generation with BF16 and asynchronous copies.
-_MAJOR_CAPABILITY = 75  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
-_NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
+_MAJOR_CAPABILITY = 75  # CUDA calls this CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR.
+_NO_DEVICE = 100  # CUDA calls this CUDA_ERROR_NO_DEVICE.
 _INSTALL = 'Install the `cuda` extra (pip install ".[cuda]"), or use --devices cpu.'
 
 

@@ -32,7 +32,7 @@ class ModelSettings:
     swap_tokens: int = 0
     cache_dir: Path | None = None  # The prefix cache goes to disk only if the operator names a folder for it.
     cache_dir_gib: float = 16.0
-    devices: str | None = None  # this model's own, from an ini file; None: those of the Settings
+    devices: str | None = None  # An ini file may give a model its own devices. Otherwise those of the Settings apply.
     cpu_layers: int = 0  # This many of the first layers run on the CPU beside a GPU.
     encoder_cpu_layers: int = 0
     host_weights: str = "auto"  # The host_ data types apply to the layers on the CPU.

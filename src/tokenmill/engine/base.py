@@ -72,7 +72,7 @@ class BaseBatcher(ABC, Generic[W]):
 
     @abstractmethod
     def step(self, anyone_streaming: bool) -> None:
-        """`anyone_streaming`, on any model, calls for a short step."""
+        """Runs one step. It should be short if any model has a stream, which `anyone_streaming` says."""
 
     @abstractmethod
     def snapshot(self) -> EngineSnapshot: ...
@@ -107,7 +107,7 @@ class BaseBatcher(ABC, Generic[W]):
                 self._cancelled.add(request)
 
     def shut_down(self, fault: str | None) -> None:
-        """End every request, with an error if there was a fault, and refuse new ones."""
+        """Ends every request, with an error if there was a fault, and refuses new ones."""
         with self._lock:
             self._refusal = fault or "The model has been closed."
             for request in self._by_request:
@@ -175,7 +175,7 @@ class BaseBatcher(ABC, Generic[W]):
         for request, output in outbox:
             try:
                 request.on_output(output)
-            except Exception:  # its listener is gone, perhaps with its event loop
+            except Exception:  # Its listener is gone, perhaps with its event loop.
                 _log.debug("A request's output could not be delivered.", exc_info=True)
                 self.cancel(request)
 

@@ -19,7 +19,7 @@ from tokenmill.types.timeline import now
 @dataclass(eq=False, slots=True)
 class EncoderWork:
     request: EncoderRequest[Any]
-    taken: int = 0  # inputs that have had a place in a step
+    taken: int = 0  # This many of the inputs have had a place in a step.
 
 
 _Step = list[tuple[EncoderWork, EncoderInput]]
@@ -29,7 +29,7 @@ class EncoderBatcher(BaseBatcher[EncoderWork]):
     def __init__(self, name: str, runner: ModelRunner, settings: ModelSettings) -> None:
         super().__init__(name, runner, settings)
         self._waiting: deque[EncoderWork] = deque()
-        self._running: deque[EncoderWork] = deque()  # the one whose turn it is comes first
+        self._running: deque[EncoderWork] = deque()  # The one whose turn it is comes first.
 
     def step(self, anyone_streaming: bool) -> None:
         with self._lock:
@@ -46,7 +46,7 @@ class EncoderBatcher(BaseBatcher[EncoderWork]):
         with self._lock:
             self._account(num_tokens, 0, seconds)
             for (work, _), rows in zip(step, outputs, strict=True):
-                if work.request in self._by_request:  # unless an earlier input of it has failed
+                if work.request in self._by_request:  # It is gone if an earlier input of it has failed.
                     self._advance(work, rows)
         self._deliver()
         if self._study:

@@ -49,7 +49,7 @@ class Generation:
         is_adjusted = has_penalties(params) or params.logit_bias or params.min_tokens
         self._adjuster = Adjuster(params, prompt_ids, self._end_ids) if is_adjusted else None
         self._prompt_scores = PromptScores() if params.prompt_logprobs else None
-        self._fault: Exception | None = None  # found while a step was being prepared
+        self._fault: Exception | None = None  # This keeps an error that was found while a step was being prepared.
         # If not, the next step's sampling can be prepared before this one's token is known.
         self.sampling_depends_on_tokens = bool(self._strategy or request.constraint or has_penalties(params))
 

@@ -11,7 +11,7 @@ from tokenmill.types.timeline import now
 
 _log = logging.getLogger("tokenmill.engine")
 
-STALL_S = 60.0  # steps are paced to take seconds at most, so one this long is stuck
+STALL_S = 60.0  # Steps are paced to take seconds at most, so one this long is stuck.
 
 
 class Engine:
@@ -29,7 +29,7 @@ class Engine:
         self._thread.start()
 
     def add(self, batcher: BaseBatcher[Any]) -> None:
-        """For a model that is loaded while the engine runs."""
+        """Takes on a model that is loaded while the engine runs."""
         self._newcomers.put(batcher)
         if self._stopped:
             batcher.shut_down(self._fault)
@@ -38,7 +38,7 @@ class Engine:
         self._news.set()
 
     def health(self) -> str | None:
-        """None when well, whether full or idle; else what is wrong."""
+        """Says what is wrong, or gives None if the engine is well, whether it is full or idle."""
         started = self._step_started
         if started is not None and now() - started > STALL_S:
             return f"Requests are pending and the engine has made no progress for {now() - started:.0f} s."
@@ -57,7 +57,7 @@ class Engine:
     def _run(self) -> None:
         try:
             while not self._closing:
-                self._news.clear()  # before looking, so that work which arrives afterwards still wakes us
+                self._news.clear()  # This comes before looking, so that work which arrives afterwards still wakes us.
                 busy, time = [batcher for batcher in self._batchers() if batcher.has_work], now()
                 if ready := [batcher for batcher in busy if batcher.rests_until <= time]:
                     self._take_turn(ready)
@@ -79,7 +79,7 @@ class Engine:
     def _take_turn(self, busy: list[BaseBatcher[Any]]) -> None:
         used = self._seconds_used
         chosen = min(busy, key=used.__getitem__)
-        for batcher in used:  # an idle model saves up no credit
+        for batcher in used:  # An idle model saves up no credit.
             used[batcher] = max(used[batcher], used[chosen])
         self._step_started = start = now()
         chosen.step(anyone_streaming=any(batcher.is_streaming for batcher in busy))

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from tokenmill.ops.backend import ModelRunner
 
-_READING_EVERY_S = 0.25  # of stepping; a reading costs about a thousandth of that
+_READING_EVERY_S = 0.25  # The traces are read after this much stepping. A reading costs about a thousandth of that.
 
 
 class OpTimes:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from tokenmill.llm.served import ServedModel
 
 W = TypeVar("W", bound=Work)
-Arrival = tuple[int, Output]  # the number of a choice, and what the engine has just produced for it
+Arrival = tuple[int, Output]  # It holds the number of a choice, and what the engine has just produced for it.
 
 _CHECK_EVERY_S = 0.1
 
@@ -42,10 +42,10 @@ class BaseRequest(ABC, Generic[W]):
         self.max_in_engine = model.settings.max_concurrent
         self.timeline = Timeline()
         self.timeline.received = self.timeline.started  # Only a request over HTTP takes time to arrive.
-        self.choices: dict[int, W] = {}  # those that the engine has accepted so far
+        self.choices: dict[int, W] = {}  # It holds the choices that the engine has accepted so far.
         self.is_cancelled = False
         self.is_over = False
-        self.is_complete = False  # whether every choice has come to its proper end
+        self.is_complete = False  # It is complete once every choice has come to its proper end.
         self.finish_reason: FinishReason = "abort"  # This stands if the request is given up before it is over.
         self._ready = deque(range(0, self.num_choices, n))
         self._without_token = set(self._ready)
@@ -126,7 +126,7 @@ class BaseRequest(ABC, Generic[W]):
 
     @property
     def last_choice(self) -> W:
-        """The choice that ended last, whose timings stand for the whole request."""
+        """Gives the choice that ended last, whose timings stand for the whole request."""
         return self.choices[self._last]
 
     def _end(self, choice: int, output: Output) -> None:

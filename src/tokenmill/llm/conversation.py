@@ -28,8 +28,9 @@ class Conversation:
     messages: Sequence[Mapping[str, Any]]
     tools: Toolset | None = None
     output_constraint: OutputConstraint | None = None
-    variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template, such as enable_thinking
-    continues: bool = False  # whether the answer goes on from the end of the last message
+    # The chat template reads these, such as enable_thinking.
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    continues: bool = False  # If so, the answer goes on from the end of the last message.
     reasoning_budget: int | None = None  # The model may reason for this many tokens.
 
     def encode(self, model: "ServedModel") -> tuple[Prompt, AnswerFormat]:

@@ -16,7 +16,7 @@ from tokenmill.types.observation import ModelInfo
 from tokenmill.types.predictions import MaskCandidate, RankedDocument
 from tokenmill.types.request import EncoderInput, EncoderTask
 
-DEFAULT_CANDIDATES = 8  # as in Inferflow
+DEFAULT_CANDIDATES = 8  # Inferflow gives as many.
 MAX_CANDIDATES = 256
 MAX_MASKS = 64  # Each needs a row of logits.
 

@@ -23,14 +23,14 @@ class Event:
     parts: Sequence[Part] = ()
     finish_reason: AnswerEnd | None = None  # Only the last event of a choice has one.
     token_ids: Sequence[int] = ()
-    logprobs: Sequence[float] = ()  # one for each token
-    top_logprobs: Sequence[Alternatives] = ()  # one for each token, if the request asked for them
-    logits: NDArray[np.float32] | None = None  # [tokens, vocabulary], if the request asked for them
-    prompt_logprobs: PromptScores | None = None  # in the first event of a choice, if the request asked for them
+    logprobs: Sequence[float] = ()  # Each token has one.
+    top_logprobs: Sequence[Alternatives] = ()  # Each token has these, if the request asked for them.
+    logits: NDArray[np.float32] | None = None  # If the request asked for them, each token has a row.
+    prompt_logprobs: PromptScores | None = None  # Only the first event of a choice has these, if asked for.
 
     @property
     def text(self) -> str:
-        """The content, without reasoning and tool calls."""
+        """Gives the content, without reasoning and tool calls."""
         return text_of(self.parts, "content")
 
 

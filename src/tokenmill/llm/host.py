@@ -34,7 +34,7 @@ from tokenmill.types.observation import ModelInfo
 class ModelHost:
     def __init__(self, settings: Settings, wait_for_quiet: Callable[[], None] = lambda: None) -> None:
         """`wait_for_quiet` returns once the caller's own start-up work, which would spoil a measurement, is done."""
-        for model in settings.models:  # a missing GPU is refused before any download
+        for model in settings.models:  # A missing GPU is refused before any download.
             gpus_among(choose_devices(model.devices or settings.devices))
         blueprints = [preview(model, settings.devices) for model in settings.models]
         for name, count in Counter(blueprint.name for blueprint in blueprints).items():
@@ -61,7 +61,7 @@ class ModelHost:
         return self._serve([preview(settings, "reference" if self._first_device == REFERENCE else "cpu")])[0]
 
     def health(self) -> str | None:
-        """None when well, else the reason."""
+        """Says what is wrong, or gives None if all is well."""
         return self._hardware.fault or self._engine.health()
 
     @property

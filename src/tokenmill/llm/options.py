@@ -22,7 +22,7 @@ _OUTPUT_CONSTRAINTS: dict[str, Callable[[Any, str], OutputConstraint]] = {
 class GenerateOptions(SamplingOptions, total=False):
     """At most one of these may be given, as the output constraint."""
 
-    json_schema: Mapping[str, Any] | type | None  # or a pydantic model
+    json_schema: Mapping[str, Any] | type | None  # A type must be a pydantic model.
     regex: str | None
     choices: Sequence[str] | None
 

@@ -20,17 +20,18 @@ _COLLECTIONS = (
 class SamplingOptions(TypedDict, total=False):
     """None means the same as leaving an option out."""
 
-    max_tokens: int | None  # by default, until an end token or the end of the context
+    max_tokens: int | None  # By default, the answer runs until an end token or the end of the context.
     min_tokens: int | None
-    temperature: float | None  # 1; 0 always takes the most likely token
-    top_k: int | None  # no limit
-    top_p: float | None  # 1
-    min_p: float | None  # 0
+    # At 0, the most likely token is always taken. At 1, the model's distribution is unchanged.
+    temperature: float | None
+    top_k: int | None  # This many of the likeliest tokens are kept.
+    top_p: float | None  # The likeliest tokens that add up to this probability are kept, so 1 keeps all.
+    min_p: float | None  # A token is kept if it is at least this fraction as likely as the best, so 0 keeps all.
     seed: int | None
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
-    strategy: str | Mapping[str, Any] | Strategy | None  # a name, or {"name": ..., parameter: value}
+    strategy: str | Mapping[str, Any] | Strategy | None  # It is a name, or {"name": ..., parameter: value}.
     logit_bias: Mapping[int, float] | None
     presence_penalty: float | None
     frequency_penalty: float | None

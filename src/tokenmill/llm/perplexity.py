@@ -18,7 +18,7 @@ from tokenmill.runner.scoring import score
 from tokenmill.text import Tokenizer, load_tokenizer
 from tokenmill.types.timeline import now
 
-_CHARACTERS_PER_TOKEN = 16  # generous, so that a head of the text usually holds all the windows asked for
+_CHARACTERS_PER_TOKEN = 16  # This is generous, so that the start of the text usually holds all the windows asked for.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class Method:
     context: int
     stride: int
     max_windows: int | None = None
-    last_half: bool = False  # llama.cpp's way, in which every scored token has half a window before it
+    last_half: bool = False  # As in llama.cpp, only a token that has half a window before it is then scored.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,8 +34,8 @@ class Comparison:
     weights: str
     kv_cache: str
     perplexity: float
-    kl_divergence: float  # mean over the scored tokens, in nats, of the model from this baseline
-    top_token_agreement: float  # 0 to 1
+    kl_divergence: float  # This is the model's mean divergence from this baseline over the scored tokens, in nats.
+    top_token_agreement: float  # At this fraction of the positions, both have the same likeliest token.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +45,7 @@ class Report:
     kv_cache: str
     bits_per_weight: float
     perplexity: float
-    standard_error: float | None  # None with a single token
+    standard_error: float | None  # A single token has none.
     windows: int
     scored_tokens: int
     seconds: float

@@ -13,7 +13,7 @@ from tokenmill.runner.devices import available_bytes
 from tokenmill.runner.preflight import check_models
 from tokenmill.runner.remedies import advise
 
-PROCESS_BYTES = 128 << 20  # Python, the server and a tokenizer
+PROCESS_BYTES = 128 << 20  # Python, the server and a tokenizer take about this much.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,21 +21,21 @@ class ShardPlan:
     """What one device holds of a model."""
 
     device: str
-    memory: str  # the name of the MemoryPlan that it takes from
+    memory: str  # This names the MemoryPlan that the shard takes from.
     first_layer: int
     layers: int
     kv_heads: int
     weight_bytes: int
     scratch_bytes: int
     kv_bytes_per_token: int
-    host_kv_bytes_per_token: int  # those of them that lie in the host's memory
+    host_kv_bytes_per_token: int  # This many of those bytes lie in the host's memory.
 
 
 @dataclass(frozen=True, kw_only=True)
 class CachePlan:
     """The pool of one group of layers that keep the same kind and size of cache."""
 
-    kind: str  # "full", "window" or "recurrent"
+    kind: str  # It is "full", "window" or "recurrent".
     layers: int
     window: int | None
     block_bytes: int  # A block holds 16 tokens, or one recurrent state.
@@ -45,10 +45,10 @@ class CachePlan:
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryPlan:
-    name: str  # "cpu" for the host's, or a GPU such as "cuda:0"
+    name: str  # The host's memory is called "cpu", and a GPU's has a name such as "cuda:0".
     available_bytes: int
-    process_bytes: int  # on the host with the workers; on a GPU, the CUDA contexts
-    total_bytes: int  # with the KV caches full; without them if the models do not fit
+    process_bytes: int  # On the host this includes the workers. On a GPU it is what the CUDA contexts take.
+    total_bytes: int  # This counts the KV caches as full, or leaves them out if the models do not fit.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,8 +61,8 @@ class ModelPlan:
     head_dim: int
     weights: str
     weight_bytes: int
-    weight_bytes_by_type: dict[str, int]  # a quantised file has only its own type, and F32
-    weight_conversions: list[str]  # a sentence for each quantised type that is widened or converted at load
+    weight_bytes_by_type: dict[str, int]  # A quantised file has an entry only for its own type and for F32.
+    weight_conversions: list[str]  # Each quantised type that is widened or converted at load gets a sentence.
     kv_cache: str
     kv_bytes_per_token: int
     kv_bytes_per_token_by_type: dict[str, int]
@@ -71,20 +71,21 @@ class ModelPlan:
     scratch_bytes: int
     swap_bytes: int
     max_context: int
-    request_tokens: int  # of KV cache, for one full context and any source; 0 for an encoder-only model
+    request_tokens: int  # One full context and any source take this much KV cache. An encoder-only model takes 0.
     max_concurrent: int
-    kv_cache_tokens: int  # the pool that `serve` would take with these settings and this memory; 0 if it would refuse
-    max_users: int | None  # each with a full context, in --kv-cache-tokens or else in all memory left; None: no limit
+    kv_cache_tokens: int  # `serve` would take a pool of this size. It is 0 if `serve` would refuse to start.
+    # This many full contexts fit in --kv-cache-tokens, or else in all the memory that is left. None means no limit.
+    max_users: int | None
     devices: str
     shares: list[ShardPlan]  # The released JSON calls the shards so.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    memory_bytes: int  # the first GPU's, or else the host's
+    memory_bytes: int  # This is the first GPU's memory, or else the host's.
     process_bytes: int
     fits: bool
-    advice: str | None  # if it does not
+    advice: str | None  # There is advice only if the models do not fit.
     memories: list[MemoryPlan]
     models: list[ModelPlan]
 

@@ -44,7 +44,7 @@ class Request(BaseRequest[Generation]):
         self.input = input
         self.params = params
         self.footer = ""  # This text follows each answer that is free text, and neither a call nor constrained output.
-        self.prompts: Sequence[Prompt] = ()  # known once `prepare` has run
+        self.prompts: Sequence[Prompt] = ()  # `prepare` fills this in.
         self._format = answer_format or AnswerFormat(model.tokenizer)
         self._constraints: list[Constraint | None] = []
         self._readers: list[AnswerReader] = []
@@ -95,7 +95,7 @@ class Request(BaseRequest[Generation]):
 
     @property
     def reasoning_tokens(self) -> int:
-        """How many of the tokens that have been read were reasoning."""
+        """Counts the tokens of reasoning among those that have been read."""
         return sum(reader.reasoning_tokens for reader in self._readers)
 
     def _new_choice(self, choice: int, on_output: Callable[[Output], None], timeline: Timeline) -> Generation:

@@ -24,15 +24,15 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class ServedModel:
-    """Safe to use from any thread."""
+    """This is a loaded model, which any thread may use."""
 
     info: ModelInfo
     settings: ModelSettings
     tokenizer: Tokenizer
     _batcher: BaseBatcher[Any]
     _wake_engine: Callable[[], None]
-    _encoder: EncoderTasks | None  # of an encoder-only model
-    _decoder_opening: tuple[int, ...]  # of an encoder-decoder model
+    _encoder: EncoderTasks | None  # Only an encoder-only model has these.
+    _decoder_opening: tuple[int, ...]  # An encoder-decoder model's answer begins with these tokens.
 
     def encoder(self, task: Task) -> EncoderTasks:
         """Makes the tasks of EncoderRequests. Refuses if the model was not made for `task`."""
@@ -109,7 +109,7 @@ class ServedModel:
             raise _too_long(len(request.prompt_ids), f"{limit} (--kv-cache-tokens)")
 
     def _cache_room(self, request: Request) -> int:
-        """In tokens, after the blocks that an encoder's input takes."""
+        """Counts the tokens that the KV cache holds beside the blocks that an encoder's input takes."""
         source_blocks = blocks_for(len(request.prompt_ids)) if self.info.is_encoder_decoder else 0
         return self.info.kv_cache_tokens - source_blocks * BLOCK_TOKENS
 

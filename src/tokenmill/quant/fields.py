@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
-Codes = NDArray[np.integer[Any]]  # uint8 too, but NumPy's annotations lose that in a shift
+Codes = NDArray[np.integer[Any]]  # Codes are uint8 too, but NumPy's annotations lose that in a shift.
 Floats = NDArray[np.float32]
-Levels = tuple[int, ...]  # what each of 16 codes stands for
+Levels = tuple[int, ...]  # It says what each of 16 codes stands for.
 
 # The levels of the IQ4 types are closer together near zero, where most weights lie.
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)

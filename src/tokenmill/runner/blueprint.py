@@ -40,8 +40,9 @@ class Blueprint:
     graph: Graph
     groups: DeviceGroups
     task: Task
-    pipeline: Pipeline  # of a model that makes embeddings
-    decoder_opening: tuple[int, ...]  # of an encoder-decoder model: its start token, then any forced first token
+    pipeline: Pipeline  # A model that makes embeddings pools and normalises them as this says.
+    # An encoder-decoder model's answer begins with its start token, and then with any forced first token.
+    decoder_opening: tuple[int, ...]
 
     @property
     def name(self) -> str:

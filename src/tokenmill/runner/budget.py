@@ -11,12 +11,12 @@ from tokenmill.ops.cache import BLOCK_TOKENS, PoolSizes, blocks_for
 from tokenmill.runner.blueprint import Blueprint
 from tokenmill.runner.footprint import prompt_rows
 
-Bytes = Mapping[Device, int]  # by memory
+Bytes = Mapping[Device, int]  # It gives a number of bytes for each memory.
 
-WORKER_BYTES = 320 << 20  # Python and PyTorch
+WORKER_BYTES = 320 << 20  # Python and PyTorch take about this much in a worker.
 # The prefix cache fills whatever pool it has, so one that the user did not size leaves most of the machine alone.
 _HOST_FRACTION = 0.25
-_GPU_FRACTION = 0.9  # the rest is for the allocator's gaps, and for a model that is loaded later
+_GPU_FRACTION = 0.9  # The rest is for the allocator's gaps, and for a model that is loaded later.
 _MIN_DEFAULT_TOKENS = 256
 
 

@@ -28,7 +28,7 @@ def choose_devices(text: str) -> DeviceGroups:
 
 
 def gpus_among(groups: DeviceGroups) -> list[Gpu]:
-    """Each once. Raises a SettingsError if one cannot be used."""
+    """Lists each GPU of the groups once. Raises a SettingsError if one cannot be used."""
     return [_find_gpu(device) for device in dict.fromkeys(sum(groups, ())) if device.is_gpu]
 
 

@@ -9,7 +9,7 @@ from tokenmill.runner.blueprint import Blueprint, make_blueprint
 
 
 def draft_blueprint(main: Blueprint, *, weights: bool = True) -> Blueprint | None:
-    """None if the model drafts without one."""
+    """Gives the blueprint of the draft model, or None if the settings name none."""
     settings = main.settings
     if settings.draft in ("none", "ngram") or main.is_encoder_only:
         return None

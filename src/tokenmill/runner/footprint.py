@@ -9,24 +9,24 @@ from tokenmill.ops.weights import Weight
 from tokenmill.parallel.shards import Shard
 from tokenmill.scheduler.pacing import MAX_EXTRA_OUTPUTS, MAX_PREFILL_TOKENS
 
-_OUTLIER_BYTES = 4  # a column and an F16 value
+_OUTLIER_BYTES = 4  # An outlier is stored as its column and an F16 value.
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepSize:
     """Describes a model's largest step, besides its prompt tokens."""
 
-    users: int  # 0 if it does not decode
-    source_rows: int  # an encoder's input is never cut
-    row_floats: int  # in the buffers between ops
+    users: int  # It is 0 if the model does not decode.
+    source_rows: int  # An encoder's input is never cut, so a step must hold all its rows.
+    row_floats: int  # Each row takes this many floats in the buffers between ops.
     logits: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Footprint:
-    memory: Device  # a GPU, or HOST for all that runs on the CPU
+    memory: Device  # This is a GPU, or HOST for all that runs on the CPU.
     weight_bytes: int
-    scratch_bytes: int  # an upper estimate
+    scratch_bytes: int  # This is an upper estimate.
     block_bytes: tuple[int, ...]  # A block of each cache group takes this much.
     host_block_bytes: tuple[int, ...]  # This much of it lies in the host's memory.
 

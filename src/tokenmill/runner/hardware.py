@@ -28,7 +28,7 @@ class LoadedModel:
     blueprint: Blueprint
     runner: ModelRunner
     pools: PoolSizes
-    ranks: Sequence[Rank]  # one for each of the blueprint's shards
+    ranks: Sequence[Rank]  # Each of the blueprint's shards has one.
     load_s: float
     warm_up_s: float
 
@@ -112,7 +112,8 @@ def _fill_gpus(models: Sequence[LoadedModel], estimated: budget.Bytes) -> list[L
         free[device] = min(room, free.get(device, room))
     available = dict(estimated) | {gpu: size + budget.overhead_bytes(blueprints)[gpu] for gpu, size in free.items()}
     for each in (each for blueprint in blueprints for each in blueprint.footprints if each.memory.is_gpu):
-        available[each.memory] += each.weight_bytes  # the budget counts them again; step buffers are yet to grow
+        # The budget counts the weights again. The buffers of a step are yet to grow, so they are not added back.
+        available[each.memory] += each.weight_bytes
     require_fit(blueprints, available)
     return [_with_pools(*each) for each in zip(models, budget.size_pools(blueprints, available), strict=True)]
 

@@ -14,10 +14,10 @@ from tokenmill.text import Tokenizer, load_tokenizer
 
 
 def preview(settings: ModelSettings, devices: str) -> Blueprint:
-    """The blueprint of a model that is to be loaded. `fetch_weights` completes it."""
+    """Makes the blueprint of a model that is to be loaded. `fetch_weights` completes it."""
     try:
         return make_blueprint(settings, devices, weights=False)
-    except TensorsNeededError:  # only PyTorch's files have no header that could be read ahead
+    except TensorsNeededError:  # Only PyTorch's files have no header that could be read ahead.
         return make_blueprint(settings, devices)
 
 
@@ -33,7 +33,7 @@ def fetch_weights(previews: Sequence[Blueprint]) -> list[Blueprint]:
     drafts = [draft_blueprint(each, weights=False) for each in previews]
     everyone = [*previews, *filter(None, drafts)]
     if all(each.checkpoint.has_weights for each in everyone):
-        return list(previews)  # loading makes the same checks, and reads the tokenizers and the weights side by side
+        return list(previews)  # Loading makes the same checks, and reads the tokenizers and the weights side by side.
     _check_tokenizers(previews, drafts)
     for each in everyone:
         if each.checkpoint.missing_weights:
@@ -43,7 +43,7 @@ def fetch_weights(previews: Sequence[Blueprint]) -> list[Blueprint]:
 
 
 def load_shared_tokenizer(model: Blueprint, draft: Blueprint | None) -> Tokenizer:
-    """The model's tokenizer, which must suit its draft too."""
+    """Loads the model's tokenizer, which must suit its draft too."""
     tokenizer = load_tokenizer(model.checkpoint)
     if draft and not _have_same_tokens(tokenizer, load_tokenizer(draft.checkpoint)):
         raise SettingsError(

@@ -13,7 +13,7 @@ from tokenmill.ops.batch import SAMPLING_ROW, Batch, EncoderBatch, Samples
 from tokenmill.scheduler import Step
 from tokenmill.types.request import EncoderInput
 
-SamplingRow = tuple[float, float, float, int, float, int]  # the fields of SAMPLING_ROW
+SamplingRow = tuple[float, float, float, int, float, int]  # It holds the fields of SAMPLING_ROW.
 GREEDY: SamplingRow = (0.0, 0.0, 1.0, 0, 0.0, -1)
 
 
@@ -25,9 +25,9 @@ def scoring(token: int) -> SamplingRow:
 class SamplingMetadata:
     """What a step does with its logits. Its outputs come chunk by chunk: those that score, then those that sample."""
 
-    rows: list[SamplingRow] = field(default_factory=list)  # one for each output
+    rows: list[SamplingRow] = field(default_factory=list)  # Each output has one.
     adjustments: list[NDArray[np.void]] = field(default_factory=list)
-    masks: dict[int, NDArray[np.uint32]] = field(default_factory=dict)  # by output
+    masks: dict[int, NDArray[np.uint32]] = field(default_factory=dict)  # The keys are the numbers of the outputs.
     num_candidates: int = 0
     num_top: int = 0
     keep_logits: bool = False

@@ -81,7 +81,7 @@ def main() -> None:
     worker = Worker(meeting_file)
     while True:
         reply = worker.answer(messages.get())
-        with suppress(OSError):  # the reader is about to end the process
+        with suppress(OSError):  # If the parent is gone, the reading thread is about to end the process.
             parent.send(reply)
 
 

@@ -24,7 +24,7 @@ class WorkerGroups:
     """A model joins workers that are already on its devices, if there are any."""
 
     def __init__(self, threads: int) -> None:
-        self._threads = threads  # for all CPU workers together
+        self._threads = threads  # All CPU workers share this many.
         self._groups: list[WorkerGroup] = []
         self._keys = count()
 

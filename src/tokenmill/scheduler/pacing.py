@@ -1,14 +1,18 @@
 """How many prompt tokens a step may take: a share of time, turned into tokens by what recent steps cost."""
 
-MAX_PREFILL_TOKENS = 512  # bounds the buffers between ops; on a CPU, larger steps are no faster
-MIN_PREFILL_TOKENS = 16  # fewer would spend the step reading weights
-MAX_DRAFT_TOKENS = 16  # for one sequence in one step
-MAX_EXTRA_OUTPUTS = 64  # rows of logits that drafts may add to a step, and likewise the scoring of prompts
+MAX_PREFILL_TOKENS = 512  # This bounds the buffers between ops. On a CPU, larger steps are no faster.
+MIN_PREFILL_TOKENS = 16  # With fewer, the step would be spent on reading weights.
+MAX_DRAFT_TOKENS = 16  # One sequence may draft this many in one step.
+MAX_EXTRA_OUTPUTS = 64  # Drafts may add this many rows of logits to a step, and so may the scoring of prompts.
 
-_STREAMING_S = 0.15  # a pause that a reader barely notices
-_DECODE_STEPS = 4  # a slow model's readers are used to longer pauses, and its prompts must advance too
-_MAX_SHARES = 4  # in a burst each prompt earns a share, up to this many: larger steps get everyone started sooner
-_QUIET_S = 2.0  # with nobody streaming, only cancellations and newcomers wait for the step
+_STREAMING_S = 0.15  # A reader barely notices a pause of this length.
+# A pause may also last this many decode steps: a slow model's readers are used to longer pauses, and its prompts must
+# advance too.
+_DECODE_STEPS = 4
+# When several prompts wait, the pause grows with their number up to this factor, because larger steps get everyone
+# started sooner.
+_MAX_SHARES = 4
+_QUIET_S = 2.0  # With nobody streaming, only cancellations and newcomers wait for the step.
 
 
 class PrefillPacer:
@@ -18,7 +22,7 @@ class PrefillPacer:
         self._decode_step_s = 0.0
 
     def budget(self, anyone_streaming: bool, prompts: int = 1) -> int:
-        """`prompts`: how many have a place, or could have one, and are not computed yet."""
+        """Gives a step's most prompt tokens. `prompts` counts the uncomputed ones that have or could have a place."""
         if self._token_s is None:
             return 4 * MIN_PREFILL_TOKENS
         pause_s = max(_STREAMING_S, _DECODE_STEPS * self._decode_step_s)

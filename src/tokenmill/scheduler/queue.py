@@ -8,7 +8,7 @@ from tokenmill.scheduler.sequence import Sequence
 
 
 class WaitingQueue:
-    """First come, first served, except that each group's lead goes before every group's further sequences.
+    """Serves in order of arrival, except that each group's lead goes before every group's further sequences.
 
     A group is the choices and prompts of one request. Its lead is its oldest sequence, running or not, so every request
     always has one, and cannot starve.

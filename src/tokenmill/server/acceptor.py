@@ -20,9 +20,9 @@ logger = logging.getLogger("tokenmill.server")
 
 # While the room for refusals is filling up, each holds its place only briefly, so that the backlog keeps moving.
 _CROWDED_LINGER_S = 0.1
-_CROWDED_SILENCE_S = 1  # before a TLS handshake, without which no refusal can be sent
+_CROWDED_SILENCE_S = 1  # A client gets this long to begin its TLS handshake, without which no refusal can be sent.
 
-_ALWAYS_ADMITTED = 8  # connections, however many descriptors other files have taken
+_ALWAYS_ADMITTED = 8  # This many connections get in, however many descriptors other files have taken.
 _RETRY_S = 0.1
 _REPEAT_WARNING_S = 60
 
@@ -55,7 +55,7 @@ class Acceptor:
                 client, _ = self._listener.accept()
             except (BlockingIOError, ConnectionAbortedError):
                 return
-            except OSError as error:  # such as when the whole system is out of descriptors
+            except OSError as error:  # The whole system may be out of descriptors, for example.
                 self._warn(f"Cannot accept connections: {error.strerror}. New clients wait until that passes.")
                 self._loop.call_later(_RETRY_S, self._resume)
                 break

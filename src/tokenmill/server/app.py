@@ -72,7 +72,7 @@ class _Arrival:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             scope = {**scope, "method": scope["method"].upper()}
-            scope.setdefault("state", {}).setdefault("timeline", Timeline())  # a gateway may have started it
+            scope.setdefault("state", {}).setdefault("timeline", Timeline())  # A gateway may have started it.
         await self._app(scope, receive, send)
 
 

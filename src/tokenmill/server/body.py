@@ -11,10 +11,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tokenmill.errors import InvalidRequestError
 from tokenmill.server.failures import HttpError
 
-MAX_BODY_BYTES = 8 * 2**20  # a million token ids
+MAX_BODY_BYTES = 8 * 2**20  # This is enough for a million token ids.
 BODY_TIMEOUT_S = 60  # This is how long a body may stall.
-MIN_BYTES_PER_S = 8 * 2**10  # on average, after the first BODY_TIMEOUT_S
-MAX_HELD_BYTES = 512 * 2**20  # the bodies of all unfinished requests together
+MIN_BYTES_PER_S = 8 * 2**10  # After the first BODY_TIMEOUT_S, a body must arrive this fast on average.
+MAX_HELD_BYTES = 512 * 2**20  # This bounds the bodies of all unfinished requests together.
 SMALL_BODY_BYTES = 64 * 2**10  # These are always accepted, so that large requests cannot lock out ordinary ones.
 
 

@@ -66,4 +66,4 @@ class Dialect:
     id_prefix: str
     translate: Callable[["HttpRequest", dict[str, Any]], tuple[AnyRequest, ReplyWriter]]
     refuse: Refuse = refuse_as_openai
-    streams_by_default: bool = False  # decides the form of a refusal that comes before `translate`
+    streams_by_default: bool = False  # This decides whether a refusal that comes before `translate` is streamed.

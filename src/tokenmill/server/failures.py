@@ -31,7 +31,7 @@ class HttpError(Exception):
     """This is a failure with its status. Any route may raise it."""
 
     status: int
-    code: str  # a short fixed word, safe to log
+    code: str  # This is a short fixed word, so it is safe to log.
     message: str
     error_class: ErrorClass = "validation"
     param: str | None = None

@@ -51,11 +51,11 @@ class HttpRequest(Response):
         self.models: ModelRegistry = raw.app.state.host.models
         self.model: ServedModel | None = None
         self.stream = dialect.streams_by_default
-        self.documents: DocumentStep | None = None  # set if the request asks for an answer from documents
-        self.stream_writer: ReplyWriter | None = None  # set once a stream's status has been sent
+        self.documents: DocumentStep | None = None  # A request for an answer from documents has this step.
+        self.stream_writer: ReplyWriter | None = None  # This is set once a stream's status has been sent.
         self._dialect = dialect
         self._traffic: Traffic = raw.app.state.traffic
-        self._request: AnyRequest | None = None  # set once the body has been translated
+        self._request: AnyRequest | None = None  # This is set once the body has been translated.
         self._scores_prompts = False
         self._error: HttpError | None = None
         self._is_abandoned = (

@@ -26,22 +26,22 @@ STRING: Schema = {"type": "string"}
 
 @dataclass(frozen=True)
 class Operation:
-    methods: str  # separated by spaces
-    paths: str  # likewise, in Starlette's syntax
+    methods: str  # Spaces separate the methods, and likewise the paths.
+    paths: str  # They are written in Starlette's syntax.
     summary: str
     handler: Callable[[RawRequest], Awaitable[Response] | Response]  # A plain function runs on a thread.
     access: Access = "key"
     checks_access_itself: bool = False  # An HttpRequest does, so that a refusal leaves a record.
     refuse: Refuse = refuse_as_openai
-    body: Any = None  # the pydantic model that validates the body, or a union of them
-    form: Schema | None = None  # a multipart form that is accepted in place of the body
+    body: Any = None  # This is the pydantic model that validates the body, or a union of them.
+    form: Schema | None = None  # The route accepts this multipart form in place of the body.
     query: Mapping[str, Schema] = field(default_factory=dict)
     media_types: tuple[str, ...] = (JSON,)
-    dialect: Dialect | None = None  # whose writer makes the reply, if the handler does not
+    dialect: Dialect | None = None  # If there is one, its writer makes the reply instead of the handler.
 
     @property
     def reply(self) -> Any:
-        """The type of the JSON reply, read off the code that writes it. None if that code does not state one."""
+        """Reads the type of the JSON reply off the code that writes it. Gives None if that code states none."""
         if self.dialect:
             _, writer = get_args(_return_type(self.dialect.translate))
             return _return_type(writer.whole)

@@ -135,7 +135,7 @@ class Tokenizer:
 
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:
-        """The ids that `add_special` puts before and after a text."""
+        """Gives the ids that `add_special` puts before and after a text."""
         probe = self._backend.encode("a")
         is_added = probe.special_tokens_mask
         return probe.ids[: is_added.index(0)], probe.ids[len(is_added) - is_added[::-1].index(0) :]

@@ -14,27 +14,27 @@ AnswerEnd = Literal["stop", "length", "tool_calls"]
 class ToolCall:
     id: str
     name: str
-    arguments: str  # JSON, which is complete unless the finish reason is "length"
+    arguments: str  # This is JSON, which is complete unless the finish reason is "length".
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Completion:
-    text: str  # without reasoning and tool calls
+    text: str  # It leaves out reasoning and tool calls.
     token_ids: list[int]
-    logprobs: list[float]  # of each token, under the model's own distribution
+    logprobs: list[float]  # Each token has one, under the model's own distribution.
     finish_reason: AnswerEnd
     prompt_tokens: int
-    cached_tokens: int  # prompt tokens that came from the prefix cache
-    timings: dict[str, float]  # seconds per stage: validation, queue, prefill and decode
-    logits: "NDArray[np.float32] | None" = None  # [tokens, vocabulary], with return_logits=True
-    top_logprobs: list[dict[int, float]] | None = None  # for each token, the likeliest ids, the best first
-    prompt_logprobs: list[float] | None = None  # of each prompt token but the first
+    cached_tokens: int  # This many prompt tokens came from the prefix cache.
+    timings: dict[str, float]  # It gives the seconds of validation, queue, prefill and decode.
+    logits: "NDArray[np.float32] | None" = None  # With return_logits=True, each token has a row.
+    top_logprobs: list[dict[int, float]] | None = None  # Each token has the likeliest ids, the best first.
+    prompt_logprobs: list[float] | None = None  # Each prompt token but the first has one.
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
 
     @property
     def message(self) -> dict[str, Any]:
-        """The answer as the assistant's turn, to add to the conversation."""
+        """Gives the answer as the assistant's turn, to add to the conversation."""
         return assistant_message(self.text, self.reasoning, self.tool_calls)
 
 

@@ -15,13 +15,13 @@ Task = Literal["generate", "embed", "rerank", "fill-mask"]
 # The steps of an answer from documents, in order. No two overlap, so together they explain `overall`.
 SEARCH_STEPS = (
     "check_indexed_documents",
-    "injest_and_index_documents",  # Layar spells it so
+    "injest_and_index_documents",  # Layar spells it so.
     "query_embedding",
     "hybrid_query_search",
     "reranking",
 )
 ANSWER_STEPS = ("process_input_data", "create_prompt", "queue", "prefill", "decode", "process_raw_response")
-RETRIEVAL_TIMINGS = (*SEARCH_STEPS, "index_and_retrieve", *ANSWER_STEPS, "overall")  # the sums follow their parts
+RETRIEVAL_TIMINGS = (*SEARCH_STEPS, "index_and_retrieve", *ANSWER_STEPS, "overall")  # Each sum follows its parts.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,12 +32,12 @@ class ModelInfo:
     family: str
     task: Task = "generate"
     is_encoder_decoder: bool = False
-    has_chat_template: bool = False  # its own, or one that the settings give it
+    has_chat_template: bool = False  # The template may be the model's own, or come from the settings.
     parameters: int
-    weights: str  # the data type of most weights
+    weights: str  # Most weights have this data type.
     kv_cache: str
-    device: str  # as --devices names it; without `gpu_uuids`, the primary KV pool is in RAM
-    hardware: str  # the processor's or the card's name
+    device: str  # It is named as in --devices. Without `gpu_uuids`, the primary KV pool is in RAM.
+    hardware: str  # This names the processor or the card.
     instruction_set: str
     threads: int
     vocab_size: int
@@ -49,20 +49,20 @@ class ModelInfo:
     swap_tokens: int
     weight_bytes: int
     kv_bytes_per_token: int
-    read_bytes_per_s: float  # memory bandwidth, measured at load on the same threads
+    read_bytes_per_s: float  # This is the memory bandwidth, measured at load on the model's own threads.
     load_s: float
-    warm_up_s: float  # the warm-up step, which no other figure includes
-    gpu_uuids: tuple[str, ...] = ()  # "GPU-...", as the driver names the cards that the model uses
+    warm_up_s: float  # The warm-up step took this long, and no other figure includes it.
+    gpu_uuids: tuple[str, ...] = ()  # The driver gives these names, "GPU-...", to the cards that the model uses.
     cache_bytes: int = 0  # The pools of all kinds of cache take this much when they are full.
     host_cache_bytes: int = 0  # With a GPU, this much of that lies in the host's memory.
     swap_bytes: int = 0
-    replica: str | None = None  # in a cluster, the replica that serves it
+    replica: str | None = None  # In a cluster, this replica serves the model.
     # These are the publisher's settings for requests that choose none, unless the operator has overruled them.
     sampling_defaults: Mapping[str, float] = field(default_factory=dict, hash=False)
 
     @property
     def usable_context(self) -> int:
-        """The most tokens that one request can hold: the model's context, unless the KV cache is smaller."""
+        """Gives the most tokens that one request can hold: the model's context, unless the KV cache is smaller."""
         if self.task != "generate":
             return self.max_context
         # An encoder's input must leave the answer a block.
@@ -77,31 +77,34 @@ class EngineSnapshot:
     waiting: int = 0
     swapped: int = 0
     kv_usage: float = 0.0  # From 0 to 1, of the fullest pool. Blocks kept only for the prefix cache count as free.
-    swap_usage: float = 0.0  # 0 to 1
-    memory_bytes: Mapping[str, int] = field(default_factory=dict)  # weights, kv_live, kv_cached, swap, scratch
+    swap_usage: float = 0.0  # This is a fraction from 0 to 1.
+    # The keys are weights, kv_live, kv_cached, swap and scratch.
+    memory_bytes: Mapping[str, int] = field(default_factory=dict)
     # Each kind of cache that the model has ("full", "window", "recurrent") maps to its bytes that are "live", "cached"
     # for later prompts or "swapped", and to its pool's "capacity".
     cache_bytes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     disk_cache_bytes: int | None = None  # This counts all of --cache-dir, and is None without one.
 
-    prompt_tokens_total: int = 0  # whole prompts, cached or not, counted at their first token
-    prefill_tokens_total: int = 0  # prompt tokens really computed, counted step by step
+    prompt_tokens_total: int = 0  # Each whole prompt, cached or not, is counted at its first token.
+    prefill_tokens_total: int = 0  # The prompt tokens that are really computed are counted step by step.
     generation_tokens_total: int = 0
-    prefix_queries_total: int = 0  # in tokens
-    prefix_hits_total: int = 0  # in tokens
+    prefix_queries_total: int = 0  # Queries and hits are counted in tokens.
+    prefix_hits_total: int = 0
     prefix_disk_hits_total: int = 0  # These of them were read from the disk.
-    preemptions_total: int = 0  # swapped out or dropped for recomputation
+    preemptions_total: int = 0  # A preempted sequence is swapped out, or dropped to be computed again.
     swap_outs_total: int = 0
-    step_tokens_total: Mapping[int, int] = field(default_factory=dict)  # tokens in a step -> such steps
-    prefill_steps_total: int = 0  # steps that held any prompt tokens
+    # It maps a number of tokens to how many steps had that many.
+    step_tokens_total: Mapping[int, int] = field(default_factory=dict)
+    prefill_steps_total: int = 0  # These steps held at least one prompt token.
     prefill_seconds_total: float = 0.0
-    decode_steps_total: int = 0  # steps that only decoded
+    decode_steps_total: int = 0  # These steps only decoded.
     decode_seconds_total: float = 0.0
-    decode_bytes_total: int = 0  # weights and KV cache that those steps had to read
-    drafts_total: int = 0  # times that a sequence's step verified at least one drafted token
+    decode_bytes_total: int = 0  # Those steps had to read this much of the weights and the KV cache.
+    drafts_total: int = 0  # This often, a sequence's step verified at least one drafted token.
     drafted_tokens_total: int = 0
-    accepted_tokens_total: int = 0  # of the drafted ones
-    op_seconds_total: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # "prefill" or "decode" -> op
+    accepted_tokens_total: int = 0  # This many of the drafted tokens were right.
+    # The outer keys are "prefill" and "decode", and the inner ones name the ops.
+    op_seconds_total: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
 
     @property
     def prefix_hits_by_tier(self) -> dict[str, int]:
@@ -113,12 +116,12 @@ class ObservedModel(Protocol):
     def info(self) -> ModelInfo: ...
 
     def snapshot(self) -> EngineSnapshot:
-        """Cheap and safe from any thread. It already reflects every output that has been delivered."""
+        """Is cheap and safe to call from any thread. It already reflects every output that has been delivered."""
 
 
 @dataclass(frozen=True)
 class Timing:
-    """Seconds that one step took in this request, and in all of the model's requests since start."""
+    """Holds the seconds that one step took in this request, and in all of the model's requests since start."""
 
     current: float
     min: float
@@ -130,11 +133,11 @@ class Timing:
 class RetrievalRecord:
     """How an answer from documents was made."""
 
-    timings: Mapping[str, Timing]  # one for each of RETRIEVAL_TIMINGS
-    num_hits: int  # as asked, or the default
-    chunk_size: int  # likewise, in tokens per hit
+    timings: Mapping[str, Timing]  # Each of RETRIEVAL_TIMINGS has an entry.
+    num_hits: int  # This and the chunk size are as the request asked, or else the defaults.
+    chunk_size: int  # It counts the tokens of each hit.
     chunks_used: int = 0
-    raw_text_tokens: int = 0  # of the sources that came with the request
+    raw_text_tokens: int = 0  # The sources that came with the request had this many tokens.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,22 +145,22 @@ class RequestRecord:
     """A request that is over. It never holds a prompt or an answer."""
 
     id: str
-    model_name: str | None  # None if the request named no served model
+    model_name: str | None  # It is None if the request named no served model.
     route: str
     stream: bool
     status: int
     outcome: Outcome
     timeline: Timeline
     finish_reason: FinishReason | None = None
-    error_code: str | None = None  # a short fixed word; messages may quote the user's text
-    error_param: str | None = None  # the field at fault; the client may have chosen its name, of any length
+    error_code: str | None = None  # A short fixed word stands in for the message, which may quote the user's text.
+    error_param: str | None = None  # This field was at fault. The client may have chosen its name, of any length.
     params: SamplingParams | None = None
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
     preemptions: int = 0
     concurrency: int = 0
-    choices: int = 1  # sequences generated for it; the token counts are their sums, the timeline is the last to end
+    choices: int = 1  # The token counts are sums over the choices, and the timeline is that of the last to end.
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     retrieval: RetrievalRecord | None = None
@@ -168,9 +171,9 @@ class RequestRecord:
 class GpuReading:
     uuid: str
     name: str
-    used_bytes: int  # by every process
+    used_bytes: int  # This counts what all processes use.
     total_bytes: int
-    utilization_percent: float | None  # share of the time in which a kernel ran; a MIG slice does not say
+    utilization_percent: float | None  # A kernel ran for this part of the time. A MIG slice does not say.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -180,12 +183,13 @@ class Sample:
     model_name: str
     start_unix: float
     end_unix: float
-    snapshot: EngineSnapshot  # at the end of the interval
+    snapshot: EngineSnapshot  # It was taken at the end of the interval.
     prompt_tokens_per_s: float
     generation_tokens_per_s: float
-    host_kv_usage: float = 0.0  # 0 to 1, of all the KV memory that is in the host's RAM beside the primary pool
-    counted: Mapping[str, float] = field(default_factory=dict)  # how far the snapshot's totals moved
-    op_seconds: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # likewise
+    # This fraction is in use of all the KV memory that the host's RAM holds beside the primary pool.
+    host_kv_usage: float = 0.0
+    counted: Mapping[str, float] = field(default_factory=dict)  # The snapshot's totals grew by this much.
+    op_seconds: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # The ops' totals grew by this much.
     gpus: tuple[GpuReading, ...] = ()
     replica: str | None = None
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class RankedDocument:
-    index: int  # its place in the list that was given
-    score: float  # from 0 to 1: the logistic function of the logit
+    index: int  # This is the document's place in the list that was given.
+    score: float  # This is the logistic function of the logit, so it lies between 0 and 1.
     logit: float
 
 
@@ -14,4 +14,4 @@ class RankedDocument:
 class MaskCandidate:
     text: str
     token_id: int
-    probability: float  # among the whole vocabulary
+    probability: float  # The probabilities of the whole vocabulary add up to 1.

@@ -10,7 +10,7 @@ from tokenmill.errors import InvalidRequestError
 class Query:
     text: str = ""
     system_prompt: str = ""
-    res_prefix: str = ""  # the start of the answer, which the model continues
+    res_prefix: str = ""  # The answer starts with this text, which the model continues.
     encoder_input_template: str = ""  # An empty template means the model's own.
     decoder_input_template: str = ""
 

@@ -15,7 +15,8 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 T = TypeVar("T")
 
 
-Alternatives = tuple[tuple[int, float], ...]  # the most likely tokens at one position, each with its log-probability
+# These are the most likely tokens at one position, each with its log-probability.
+Alternatives = tuple[tuple[int, float], ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,14 +43,14 @@ class Constraint(Protocol):
 class Output:
     """One token's news for one request. Exactly one output, the last, has a `finish_reason`."""
 
-    text: str = ""  # may be empty while a character or a possible stop string is incomplete
+    text: str = ""  # It may be empty while a character or a possible stop string is incomplete.
     token_ids: tuple[int, ...] = ()
-    logprobs: tuple[float, ...] = ()  # under the model's own distribution, before temperature
-    logits: NDArray[np.float32] | None = None  # [len(token_ids), vocabulary], if asked for
+    logprobs: tuple[float, ...] = ()  # They follow the model's own distribution, before temperature.
+    logits: NDArray[np.float32] | None = None  # If the request asked for them, each token has a row.
     finish_reason: FinishReason | None = None
-    error: RequestError | None = None  # set when finish_reason is "error"
-    top_logprobs: tuple[Alternatives, ...] = ()  # for each token, if asked for
-    prompt_logprobs: PromptScores | None = None  # in the first output, if asked for
+    error: RequestError | None = None  # It is set when finish_reason is "error".
+    top_logprobs: tuple[Alternatives, ...] = ()  # Each token has these, if the request asked for them.
+    prompt_logprobs: PromptScores | None = None  # Only the first output has these, if the request asked for them.
 
 
 @dataclass(frozen=True)
@@ -64,22 +65,23 @@ class Prompt:
 class Progress:
     """What the engine counts for one request. Each counter has one writer, which keeps no copy of it."""
 
-    cached_tokens: int = 0  # prompt tokens taken from the prefix cache
+    cached_tokens: int = 0  # This many prompt tokens came from the prefix cache.
     preemptions: int = 0
-    concurrency: int = 0  # the most requests that ran in one step with this one, itself included
-    drafted_tokens: int = 0  # guessed ahead and checked by the model
-    accepted_tokens: int = 0  # those of them that were right
+    concurrency: int = 0  # At most this many requests ran in one step with this one, itself included.
+    drafted_tokens: int = 0  # This many tokens were guessed ahead and checked by the model.
+    accepted_tokens: int = 0  # This many of them were right.
 
 
 @dataclass(eq=False, slots=True)
 class Request(Progress):
-    """For a model that generates."""
+    """Asks a model that generates for one answer to one prompt."""
 
-    prompt_ids: list[int]  # an encoder-decoder model's encoder reads them
+    prompt_ids: list[int]  # In an encoder-decoder model, the encoder reads them.
     params: SamplingParams
-    on_output: Callable[[Output], None]  # runs on the engine thread, so it must only hand the output over
-    timeline: Timeline = field(default_factory=Timeline)  # the engine stamps queued, scheduled and tokens
-    decoder_ids: Sequence[int] = ()  # what such a model's decoder continues; its own opening is added if absent
+    on_output: Callable[[Output], None]  # It runs on the engine thread, so it must only hand the output over.
+    timeline: Timeline = field(default_factory=Timeline)  # The engine stamps queued, scheduled and tokens.
+    # An encoder-decoder model's decoder continues these. Its own opening is added if they lack it.
+    decoder_ids: Sequence[int] = ()
     constraint: Constraint | None = None
     group: object = None  # The choices and prompts of one call share it, and give way to other calls' first.
 
@@ -91,19 +93,19 @@ class Request(Progress):
 @dataclass(frozen=True, slots=True)
 class EncoderInput:
     token_ids: Sequence[int]
-    output_rows: Sequence[int]  # the positions whose output is wanted
-    token_types: Sequence[int] | None = None  # None: all 0
+    output_rows: Sequence[int]  # The output is wanted at these positions.
+    token_types: Sequence[int] | None = None  # None gives every token the type 0.
 
 
 @dataclass(frozen=True)
 class EncoderTask(Generic[T]):
-    inputs: Sequence[EncoderInput]  # at least one
-    read: Callable[[NDArray[np.float32]], T]  # one input's result from its output rows; runs on the engine thread
+    inputs: Sequence[EncoderInput]  # There must be at least one.
+    read: Callable[[NDArray[np.float32]], T]  # It makes one input's result from its output rows, on the engine thread.
 
 
 @dataclass(eq=False)
 class EncoderRequest(Progress, Generic[T]):
-    """For an encoder-only model. It gets a single output, by when `results` has an entry for each input."""
+    """Runs a task on an encoder-only model. Its only output comes once `results` has an entry for each input."""
 
     task: EncoderTask[T]
     on_output: Callable[[Output], None]

@@ -11,7 +11,7 @@ from tokenmill.types.strategy import Strategy
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_TOP_LOGPROBS = 20
-MAX_LISTED_TOKENS = 4096  # in logit_bias, and in stop_token_ids
+MAX_LISTED_TOKENS = 4096  # logit_bias and stop_token_ids may each list this many.
 
 # These shape the distribution that a token is drawn from. Whoever sets one has chosen how to sample.
 RANDOMNESS_FIELDS = ("temperature", "top_k", "top_p", "min_p", "strategy")
@@ -53,13 +53,13 @@ class SamplingParams:
     strategy: Strategy | None = None  # It takes the place of top_k, top_p and min_p.
     return_logits: bool = False
     min_tokens: int = 0  # Nothing but a length limit ends the answer before it has this many tokens.
-    stop_token_ids: tuple[int, ...] = ()  # end tokens besides the model's own
+    stop_token_ids: tuple[int, ...] = ()  # These end the answer, as the model's own end tokens do.
     logit_bias: Mapping[int, float] = field(default_factory=dict)  # These are added to logits, and lie in -100 to 100.
     presence_penalty: float = 0.0  # It is subtracted from the logit of each token that the answer holds.
     frequency_penalty: float = 0.0  # It is subtracted once for every time that the answer holds the token.
     # It divides a positive logit and multiplies a negative one, and applies to the tokens of the prompt too.
     repetition_penalty: float = 1.0
-    top_logprobs: int = 0  # how many of the most likely tokens to report at each position
+    top_logprobs: int = 0  # This many of the most likely tokens are reported at each position.
     prompt_logprobs: bool = False  # This scores the prompt too, and max_tokens may then be 0.
 
     def __post_init__(self) -> None:

@@ -56,7 +56,8 @@ class Strategy:
     """An example is `Strategy("min_p", {"min_p": 0.1})`. A name may be written as Inferflow does: `sample.top_p`."""
 
     name: str
-    parameters: Mapping[str, float] = field(default_factory=dict, hash=False)  # only those that were given
+    # It holds only the parameters that were given.
+    parameters: Mapping[str, float] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", _canonical_name(self.name))
@@ -81,7 +82,7 @@ class Strategy:
 
     @property
     def defaults(self) -> dict[str, float]:
-        """Every parameter that this strategy takes."""
+        """Gives every parameter that this strategy takes, with its default."""
         return {**_SHARED_DEFAULTS, **_DEFAULTS[self.name]}
 
     def inheriting(self, default: "Strategy | None") -> "Strategy":

@@ -29,6 +29,6 @@ class StoredTensor(Protocol):
 class Quantization:
     """This is what a config.json says about its quantised weights. It sizes a model whose tensors are not at hand."""
 
-    dtype: str  # of the attention and feed-forward matrices
+    dtype: str  # The attention and feed-forward matrices have this type.
     experts_only: bool = False
     spare_tensors: tuple[str, ...] = ()  # These patterns match tensors that the quantiser adds and no model needs.

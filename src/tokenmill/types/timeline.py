@@ -13,14 +13,14 @@ now = time.perf_counter
 class Timeline:
     """Stamps are readings of `now()`; None means that the request never got there."""
 
-    started: float = field(default_factory=now)  # the request's head arrived
+    started: float = field(default_factory=now)  # The request's head has arrived.
     started_unix: float = field(default_factory=time.time)
-    received: float | None = None  # its body is in memory
-    queued: float | None = None  # parsed, tokenised, validated and accepted by the engine
-    scheduled: float | None = None  # first given a place in a step
-    tokens: list[float] = field(default_factory=list)  # one stamp per generated token
-    post_processed: float | None = None  # the last piece of the reply is built
-    sent: float | None = None  # the request is over, whether it succeeded or not
+    received: float | None = None  # Its body is in memory.
+    queued: float | None = None  # It has been parsed, tokenised and validated, and the engine has accepted it.
+    scheduled: float | None = None  # It has its first place in a step.
+    tokens: list[float] = field(default_factory=list)  # Each generated token gets a stamp.
+    post_processed: float | None = None  # The last piece of the reply is built.
+    sent: float | None = None  # The request is over, whether it succeeded or not.
 
     def stages(self) -> dict[str, float]:
         """Gives the seconds of each stage, which add up to `end_to_end_s`. A request cut short ends where it was."""

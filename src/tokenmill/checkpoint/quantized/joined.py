@@ -166,8 +166,8 @@ class Integers:
     """A weight of such a matrix is scale · (code - zero), with the scale and the zero of its column's group."""
 
     codes: Callable[[int, int], Bytes]  # It gives the rows from `start` to `stop`, with a byte for each code.
-    scales: Floats  # [rows, groups]
-    zeros: Bytes  # [rows, groups]
+    scales: Floats  # The scales and the zeros have the shape [rows, groups].
+    zeros: Bytes
     groups: NDArray[np.int32] | None = None  # This is each column's group, if the file lists them.
 
 

@@ -4,21 +4,23 @@ One user's step waits for memory, so a few more tokens cost little. A full batch
 drafted token costs nearly as much as it can save.
 """
 
-_MARGIN = 1.15  # the odds are estimates, and a guess that only breaks even is not worth their error
-_RECHECK_STEPS = 64  # a plain step now and then keeps the comparison true as contexts grow
+_MARGIN = 1.15  # The odds are estimates, and a guess that only breaks even is not worth their error.
+_RECHECK_STEPS = 64  # A plain step now and then keeps the comparison true as contexts grow.
 _LEAST_SHARE = 0.01
 _REMEMBERED_TOKENS = 32
 
 
 class StepCosts:
-    """Of the decode steps with one number of sequences."""
+    """Tracks the costs of the decode steps that have a given number of sequences."""
 
     def __init__(self, sequences: int) -> None:
-        self.plain_s = 0.0  # a step without drafts
+        self.plain_s = 0.0  # A step without drafts takes this long.
         self._sequences = sequences
-        self._prior_share = self._draft_share = 1 / (sequences + 3)  # what a drafted token adds, in plain steps
-        self._evidence = 3  # for that share, in drafted tokens
-        self._length, self._tokens = 1.0, float(sequences)  # of recent steps: time in plain steps, and yield
+        # Each drafted token lengthens a step by this fraction of a plain step.
+        self._prior_share = self._draft_share = 1 / (sequences + 3)
+        self._evidence = 3  # That estimate rests on this many drafted tokens.
+        # Recent steps took this many times as long as a plain one, and gave this many tokens.
+        self._length, self._tokens = 1.0, float(sequences)
         self._steps_since_plain = _RECHECK_STEPS
 
     @property
@@ -27,12 +29,12 @@ class StepCosts:
 
     @property
     def token_s(self) -> float:
-        """What an accepted token saves."""
+        """Gives the time that an accepted token saves."""
         return self.plain_s * self._length / self._tokens
 
     @property
     def least_chance(self) -> float:
-        """That a drafted token needs of being accepted to pay for itself. From 1 up, none does."""
+        """Gives the chance of acceptance at which a drafted token pays for itself. From 1 up, none does."""
         if self._steps_since_plain >= _RECHECK_STEPS:
             return 1.0
         return _MARGIN * self._draft_share * self._tokens / self._length

@@ -13,8 +13,10 @@ from tokenmill.runner.steps import run_step
 from tokenmill.scheduler import Chunk, Sequence, Step
 from tokenmill.types.timeline import now
 
-_CATCH_UP_TOKENS = 64  # of a prompt, per step of the large model, so that no stream is held up
-_PRIORS = (0.25, 0.45, 0.65, 0.8, 0.95)  # by the small model's own probability for its guess, in fifths
+# The small model reads this much of a prompt in each step of the large one, so that no stream is held up.
+_CATCH_UP_TOKENS = 64
+# A guess starts with these chances of being right, one for each fifth of the small model's own probability for it.
+_PRIORS = (0.25, 0.45, 0.65, 0.8, 0.95)
 
 
 @dataclass(eq=False)
@@ -23,10 +25,10 @@ class _Shadow:
 
     generation: Generation
     sequence: Sequence = field(default_factory=lambda: Sequence((), is_shared=False))
-    grades: list[int] = field(default_factory=list)  # of those guesses
+    grades: list[int] = field(default_factory=list)  # Each of those guesses has a grade.
     odds: Odds = field(default_factory=lambda: Odds(_PRIORS))
     draft: list[int] = field(default_factory=list)
-    chance: float = 1.0  # that the whole draft is right
+    chance: float = 1.0  # This is the chance that the whole draft is right.
 
     def follow(self) -> None:
         """Scores the last guesses, and takes the true tokens in their place."""

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from tokenmill.engine.speculation.odds import Odds
 
-_LONGEST = 16  # a longer match is no better
-_PRIORS = (0.0, 0.15, 0.4, 0.65, 0.8, 0.9)  # by the match's bit_length: 0, 1, 2 to 3, 4 to 7, 8 to 15, 16
+_LONGEST = 16  # A longer match is no better.
+# A guess starts with these chances of being right, after a match of 0, 1, 2 to 3, 4 to 7, 8 to 15 or 16 tokens.
+_PRIORS = (0.0, 0.15, 0.4, 0.65, 0.8, 0.9)
 # An edit interrupts a copy for a few tokens, and then the copy goes on from about where it stopped.
 _PRIORS_AFTER_EDIT = (0.4, 0.7, 0.8, 0.85, 0.85, 0.9)
 _LEAST_COPY = 4
@@ -16,16 +17,17 @@ class Lookup:
     """Scores its first guess against every new token, drafted or not, so its odds stay fresh for nothing."""
 
     def __init__(self) -> None:
-        self._text = ""  # a character per token, because str.rfind is the fastest search that Python has
-        self._source: int | None = None  # where the token after the match stands
+        self._text = ""  # Each token is one character, because str.rfind is the fastest search that Python has.
+        self._source: int | None = None  # The token after the match stands at this position.
         self._matched = 0
         self._usual_odds, self._odds_after_edit = Odds(_PRIORS), Odds(_PRIORS_AFTER_EDIT)
-        self._odds = self._usual_odds  # those of the present match
-        self._copied_to, self._edited = 0, _LONGEST_EDIT  # where the latest copy stopped, and how many tokens ago
+        self._odds = self._usual_odds  # These are the odds that apply to the present match.
+        # The latest copy stopped at this position, this many tokens ago.
+        self._copied_to, self._edited = 0, _LONGEST_EDIT
 
     @property
     def chance(self) -> float:
-        """Of the first guess."""
+        """Gives the chance that the first guess is right."""
         return self._odds.chance(self._matched.bit_length())
 
     def follow(self, tokens: Sequence[int], known: int) -> None:
@@ -39,7 +41,7 @@ class Lookup:
             self._add(character)
 
     def draft(self, room: int, least_chance: float) -> list[int]:
-        """As many guesses as are all right with at least that chance."""
+        """Guesses up to `room` tokens, as long as the chance that all are right is at least `least_chance`."""
         text, guesses, chance = self._text, list[int](), 1.0
         while self._source is not None and len(guesses) < room:
             chance *= self._odds.chance(min(self._matched + len(guesses), _LONGEST).bit_length())

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 _PRIOR_TRIALS = 3.0
-_MEMORY = 0.97  # an answer may turn from quoting to inventing, and back
+_MEMORY = 0.97  # Old guesses fade, because an answer may turn from quoting to inventing, and back.
 
 
 class Odds:

@@ -10,7 +10,7 @@ from tokenmill.engine.speculation.lookup import Lookup
 from tokenmill.scheduler.pacing import MAX_DRAFT_TOKENS, MAX_EXTRA_OUTPUTS
 from tokenmill.types.timeline import now
 
-_HOPELESS = 0.9  # where a guess needs better odds than this, even looking for one is a waste
+_HOPELESS = 0.9  # Where a guess needs better odds than this, even looking for one is a waste.
 _PROMISING = 0.6
 # A draft model costs time even when it is wrong, so it runs on an account: what it has saved, plus this share of all.
 _ALLOWANCE = 0.01
@@ -21,12 +21,12 @@ class Speculator:
     def __init__(self, model: DraftModel | None) -> None:
         self._model = model
         self._lookups: defaultdict[Generation, Lookup] = defaultdict(Lookup)
-        self._costs = cache(StepCosts)  # by the number of sequences
+        self._costs = cache(StepCosts)  # Each number of sequences has costs of its own.
         self._credit_s = _MAX_CREDIT_S
         self._model_has_drafted = False
 
     def draft(self, decoding: list[Generation]) -> dict[Generation, list[int]]:
-        """For the sequences that decode in one step."""
+        """Makes drafts for the sequences that decode in one step."""
         costs, drafts, undrafted = self._costs(len(decoding)), {}, {}
         self._model_has_drafted = False
         if not decoding or (least_chance := costs.least_chance) > _HOPELESS:
@@ -48,7 +48,7 @@ class Speculator:
         return drafts
 
     def is_promising(self, generation: Generation, sequences: int) -> bool:
-        """Whether a draft in its next step is worth waiting for this one's token."""
+        """Tells whether a draft in the sequence's next step is worth waiting for the token of this step."""
         least_chance = self._costs(sequences).least_chance
         if self._model and self._credit_s > 0:
             return least_chance <= _HOPELESS

@@ -20,7 +20,7 @@ MAX_SUMMARY_CHARS = 8_000_000
 class Grounding:
     """Decides what of a question's sources the model gets to read, and remembers that for the reply."""
 
-    _sources: Sources  # exists from `apply` on, since making it reads the store
+    _sources: Sources  # It exists only from `apply` on, since making it reads the store.
 
     def __init__(self, request: Request, question: Question, max_tokens: int | None, stopwatch: Stopwatch) -> None:
         """`max_tokens` is the limit that the caller chose, if any. That much of the context is kept for the answer."""
@@ -29,10 +29,10 @@ class Grounding:
         self.question = question
         self.stopwatch = stopwatch
         self.builder = PromptBuilder(request.model, question, max_tokens, request.input)
-        self.used: list[Passage] = []  # the best first
+        self.used: list[Passage] = []  # The best comes first.
         self.warnings: list[str] = []
         self.raw_text_tokens = 0
-        self.side_requests: list[Request] = []  # those that summarised the parts of a long text
+        self.side_requests: list[Request] = []  # These summarised the parts of a long text.
 
     def apply(self, library: Library) -> None:
         """Searches or summarises, and rewrites the request's conversation. It may block for minutes.

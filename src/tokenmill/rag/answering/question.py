@@ -22,13 +22,14 @@ class Question:
     task: Literal["generate", "summarize"] = "generate"
     document_ids: Sequence[str] | None = None  # None means the whole store, and an empty list none of it.
     where: Mapping[str, Any] = field(default_factory=dict)
-    raw_texts: Sequence[str] = ()  # sources that never enter the store
+    raw_texts: Sequence[str] = ()  # These sources never enter the store.
     num_hits: int = DEFAULT_HITS
-    chunk_size: int | None = None  # tokens per hit, or per part of a text that is summarised in parts
+    # Each hit has this many tokens, and so has each part of a text that is summarised in parts.
+    chunk_size: int | None = None
     mode: Mode = "hybrid"
     rerank: bool | None = None
     min_similarity: float | None = None
-    search_text: str | None = None  # what to search for, if not the question
+    search_text: str | None = None  # If it is given, the search looks for this instead of the question.
     skip_search: bool = False  # This puts the documents into the prompt whole, if they fit.
     instructions: str | None = None  # These replace our own instructions to the model.
 
@@ -43,7 +44,7 @@ class Question:
 
     @property
     def asked(self) -> list[str]:
-        """The user's messages so far."""
+        """Gives the user's messages so far."""
         return [message.get("content") or "" for message in self.messages if message["role"] == "user"]
 
     def query(self, text: str, passing: Sequence[Document] = ()) -> Query:

@@ -6,8 +6,8 @@ from dataclasses import replace
 from tokenmill.rag.chunking import CountTokens, split
 from tokenmill.rag.results import Passage
 
-_STEP_TOKENS = 48  # a sentence or two
-_CHARS_PER_TOKEN = 6  # more than prose has
+_STEP_TOKENS = 48  # A hit grows by a sentence or two at a time.
+_CHARS_PER_TOKEN = 6  # This is more than prose has, so enough text is looked at.
 
 
 def widen(hits: Sequence[Passage], text: str, max_tokens: int, count_tokens: CountTokens) -> list[Passage]:

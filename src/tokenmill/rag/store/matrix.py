@@ -21,7 +21,7 @@ class Matrix:
     """Holds a snapshot of the vectors. A later change to the store never shows in it."""
 
     ids: ChunkIds  # The ids ascend.
-    codes: NDArray[np.int8]  # [rows, dimensions]
+    codes: NDArray[np.int8]  # Its shape is [rows, dimensions].
     scales: NDArray[np.float32]  # Each is 1 / the row's length, or NaN where its chunk was removed.
 
     def nearest(self, vector: bytes, scope: ChunkIds | None, count: int) -> list[int]:

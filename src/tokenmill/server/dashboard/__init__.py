@@ -22,7 +22,7 @@ _BUNDLED_STYLE_ID = re.compile(rb'document\.getElementById\("([0-9a-f]{64})"\)')
 _HEADERS = {
     "Content-Security-Policy": (
         f"default-src 'none'; script-src 'self'; style-src 'self' {_EMPTY_STYLE} 'report-sample'; "
-        "img-src 'self' data:; "  # Plotly 6.0 tests for WebP by loading an inline image
+        "img-src 'self' data:; "  # Plotly 6.0 tests for WebP by loading an inline image.
         "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
     ),
     "X-Content-Type-Options": "nosniff",

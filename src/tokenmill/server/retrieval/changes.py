@@ -33,7 +33,8 @@ T = TypeVar("T")
 
 NOT_DURABLE = "The server keeps documents in memory only, and loses them when it stops. Start it with --data-dir."
 
-SIZE_BOUNDS = (16 * 2**10, 512 * 2**10)  # between the classes, in bytes of a body or characters of a text
+# These sizes separate the classes. They count the bytes of a body, or the characters of a text.
+SIZE_BOUNDS = (16 * 2**10, 512 * 2**10)
 TURNS = 4  # Each class has this many. Together they leave 4 of the embedder's 16 slots to the queries of searches.
 
 _NUM_CLASSES = len(SIZE_BOUNDS) + 1
@@ -75,8 +76,8 @@ class Changes:
         self._reading = [asyncio.Semaphore(TURNS) for _ in range(_NUM_CLASSES)]
         self._storing = [asyncio.Semaphore(TURNS) for _ in range(_NUM_CLASSES)]
         self._deleting = asyncio.Semaphore(TURNS)  # These are apart, since uploads may be waiting for the embedder.
-        self._unfinished = Counter[int]()  # by class
-        self.workers = Workers((2 * _NUM_CLASSES + 1) * TURNS, "ingest")  # a thread for every turn
+        self._unfinished = Counter[int]()  # It counts the uploads of each class.
+        self.workers = Workers((2 * _NUM_CLASSES + 1) * TURNS, "ingest")  # There is a thread for every turn.
 
     async def upload(
         self, content_type: str, body: bytes, path_id: str | None, check_wanted: CheckWanted

@@ -27,7 +27,7 @@ from tokenmill.server.traffic import Traffic
 
 T = TypeVar("T")
 
-MAX_UPLOAD_BYTES = MAX_FILE_BYTES + 2**20  # the largest file, and its form
+MAX_UPLOAD_BYTES = MAX_FILE_BYTES + 2**20  # This leaves room for the largest file and the form around it.
 DEFAULT_PAGE = 100
 
 _NO_STORE = {"Cache-Control": "no-store"}

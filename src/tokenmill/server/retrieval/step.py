@@ -58,7 +58,7 @@ class DocumentStep:
             require_reader(raw)
         self.grounding = Grounding(request, question, max_tokens, Stopwatch(raw.state.timeline.started))
         self.workers: Executor = raw.app.state.retrieval.answerers  # The step may take minutes, so it has its own.
-        self.record: RetrievalRecord | None = None  # set by `finish`
+        self.record: RetrievalRecord | None = None  # `finish` sets it.
         self._state = raw.app.state
         self._lists_sources = lists_sources
         self.grounding.stopwatch.lap("process_input_data")
@@ -106,7 +106,7 @@ class DocumentStep:
 
     @property
     def citations(self) -> list[str]:
-        """The document of each passage, in the order of their numbers in the prompt."""
+        """Names the document of each passage, in the order of their numbers in the prompt."""
         return [passage.document_id for passage in sorted(self.grounding.used, key=lambda passage: passage.number)]
 
 

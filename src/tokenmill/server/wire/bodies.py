@@ -14,7 +14,7 @@ from tokenmill.server.schema import MAX_MESSAGES, Body, JsonObject, ModelName, S
 from tokenmill.types.sampling import MAX_LISTED_TOKENS, MAX_TOP_LOGPROBS
 from tokenmill.types.strategy import Strategy
 
-MAX_COPIES = 128  # the most that `n` may be
+MAX_COPIES = 128  # `n` may be at most this.
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
 
 ReasoningBudget = Annotated[int, Field(ge=-1)]  # -1 sets no limit.
@@ -56,7 +56,7 @@ class Message(Strict):
     content: Text = None
     name: str | None = None
     reasoning_content: str | None = None
-    reasoning: str | None = None  # vLLM's name for the same
+    reasoning: str | None = None  # This is vLLM's name for reasoning_content.
     tool_calls: Annotated[list[JsonObject], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
 
@@ -102,7 +102,7 @@ class GenerationBody(Body):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    repeat_penalty: float | None = None  # llama.cpp's name for the same
+    repeat_penalty: float | None = None  # This is llama.cpp's name for repetition_penalty.
     decoding_strategy: Annotated[
         Strategy | None, PlainValidator(Strategy.parse, json_schema_input_type=str | JsonObject)
     ] = None
@@ -125,7 +125,7 @@ class ConstrainedBody(GenerationBody):
 
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
-    guided_json: JsonObject | str | None = None  # these three are vLLM's older names
+    guided_json: JsonObject | str | None = None  # These three are vLLM's older names for structured_outputs.
     guided_regex: str | None = None
     guided_choice: Annotated[list[str], Field(fail_fast=True)] | None = None
 

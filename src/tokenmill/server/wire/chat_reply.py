@@ -96,7 +96,7 @@ class ChatWriter(ChoicesWriter):
     ) -> None:
         super().__init__(http, request, include_usage=include_usage)
         self._wants_logprobs = logprobs
-        self._calls_begun: dict[int, int] = {}  # by choice, from the first delta of that choice on
+        self._calls_begun: dict[int, int] = {}  # A choice has an entry from its first delta on.
 
     def whole(self, events: Sequence[Event]) -> ChatReply:
         choices = [self._whole_choice(answer) for answer in whole_answers(events)]

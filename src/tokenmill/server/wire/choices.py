@@ -73,7 +73,7 @@ class ChoicesWriter(ReplyWriter):
 
 
 def must_be_sent(event: Event) -> bool:
-    """Whether a stream reports this token even if it adds no text."""
+    """Tells whether a stream reports this token even if it adds no text."""
     return event.finish_reason is not None or event.logits is not None
 
 

@@ -9,7 +9,7 @@ from tokenmill.llm.events import Event
 from tokenmill.text import Tokenizer
 from tokenmill.types.request import Alternatives, PromptScores
 
-_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_IMPOSSIBLE = -9999.0  # OpenAI writes this for minus infinity, which JSON lacks.
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 

@@ -32,8 +32,8 @@ from tokenmill.types.sampling import SamplingParams
 if TYPE_CHECKING:
     from tokenmill.llm.served import ServedModel
 
-MAX_LOGITS = 2**23  # values in one reply: 32 MiB before base64
-_RANDOM_SEED = -1  # as in vLLM and llama.cpp
+MAX_LOGITS = 2**23  # One reply holds at most this many values, which are 32 MiB before base64.
+_RANDOM_SEED = -1  # vLLM and llama.cpp take this seed to mean a random one.
 _TOKEN_ID = re.compile("-?[0-9]{1,10}")
 
 

@@ -59,29 +59,29 @@ class AnswerFormat:
 
     @property
     def has_channels(self) -> bool:
-        """Whether the answer is a series of Harmony messages."""
+        """Tells whether the answer is a series of Harmony messages."""
         return self.reasoning == HARMONY_REASONING
 
     @property
     def sole_pattern(self) -> str | None:
-        """The regular expression that is the whole grammar, if there is one."""
+        """Gives the regular expression that is the whole grammar, if there is one."""
         has_more = self.tools or self.reasoning or self.opens_with_word_mark
         return self.output_constraint.pattern if self.output_constraint and not has_more else None
 
     @property
     def call_openings(self) -> list[str]:
-        """The texts that begin a call. Beside an output constraint, those that could begin JSON too are left out."""
+        """Lists the texts that begin a call. Beside an output constraint, it omits those that could begin JSON too."""
         openings = self.call_format.openings
         return [opening for opening in openings if not (self.output_constraint and opening.startswith("{"))]
 
     @property
     def call_in_reasoning(self) -> str | None:
-        """The text that begins a call and ends the reasoning at once, in a format that allows it."""
+        """Gives the text that begins a call and ends the reasoning at once, in a format that allows it."""
         return self.call_format.openings[0] if self.tools and self.call_format.ends_reasoning else None
 
     @cached_property
     def special_markers(self) -> dict[str, int]:
-        """The parts of the format that are special tokens in this vocabulary. They add nothing to the text."""
+        """Finds the parts of the format that are special tokens in this vocabulary. They add nothing to the text."""
         texts = self.call_format.texts if self.tools and self.call_format is not GENERIC else []
         if self.reasoning:
             texts += harmony.TEXTS if self.has_channels else (self.reasoning.opening, self.reasoning.closing)

@@ -94,7 +94,7 @@ class NamedArguments:
 
     @property
     def value_end(self) -> str:
-        """The text that ends a string without quotes, and so is the only text that it cannot hold."""
+        """Gives the text that ends a string without quotes, and so is the only text that it cannot hold."""
         return self.after_value.rstrip()
 
     def write(self, arguments: Mapping[str, Any]) -> str:

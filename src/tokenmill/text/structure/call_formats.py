@@ -46,7 +46,7 @@ class CallFormat:
 
     @property
     def texts(self) -> list[str]:
-        """All the fixed texts of the format."""
+        """Lists all the fixed texts of the format."""
         texts = [*self.openings, self.lead, self.after_name, self.after_arguments, self.between, self.closing]
         if isinstance(syntax := self.arguments, NamedArguments):
             texts += [syntax.before_key, syntax.after_key, syntax.after_value, *syntax.notation.quotes]

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, PlainValidator
 from tokenmill.llm.encoder_tasks import DEFAULT_CANDIDATES
 from tokenmill.server.schema import Body, JsonObject, ModelName, TextsOrIds
 
-MAX_INPUTS = 2048  # OpenAI's limit
+MAX_INPUTS = 2048  # OpenAI has the same limit.
 
 
 def _is_ids(value: object) -> bool:
@@ -30,7 +30,7 @@ def _document_text(document: object) -> object:
 class _Truncating(Body):
     model: ModelName = None
     truncate: bool = False
-    truncate_prompt_tokens: Annotated[int, Field(ge=-1)] = 0  # vLLM's field, in which -1 means the context
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1)] = 0  # This is vLLM's field, in which -1 means the context.
 
     def truncate_to(self, context: int) -> int | None:
         if self.truncate_prompt_tokens > 0:
@@ -50,8 +50,8 @@ class RerankBody(_Truncating):
         list[Annotated[str, BeforeValidator(_document_text, json_schema_input_type=str | JsonObject)]],
         Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True),
     ]
-    top_n: Annotated[int, Field(ge=0)] = 0  # 0 means all
-    max_tokens_per_doc: Annotated[int, Field(ge=0)] = 0  # Cohere's field, in which 0 means all
+    top_n: Annotated[int, Field(ge=0)] = 0  # With 0, all documents are returned.
+    max_tokens_per_doc: Annotated[int, Field(ge=0)] = 0  # This is Cohere's field, in which 0 means no limit.
     return_documents: bool = True
 
 

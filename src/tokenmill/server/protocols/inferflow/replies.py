@@ -34,7 +34,7 @@ _to_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, default=a
 
 class NativeChunk(LogitsFields):
     text: str
-    time_cost: float  # seconds since the chunk before
+    time_cost: float  # This many seconds have passed since the chunk before.
 
 
 class NativeReply(NativeChunk):

@@ -23,7 +23,7 @@ class Source(_Lenient):
 
 
 class Turn(Body):
-    type: Literal["user", "system", "assistant"]  # Layar's "system" is the model's earlier answer
+    type: Literal["user", "system", "assistant"]  # Layar's "system" is the model's earlier answer.
     content: str
 
 
@@ -53,14 +53,14 @@ def _listed(sources: object) -> object:
 
 
 class GenerateBody(_Lenient):
-    content: str = ""  # a summary needs none
+    content: str = ""  # A request for a summary may leave it out.
     task: Literal["generate", "summarize"] = "generate"
     model: ModelName = None
     stream: bool = False
     sources: Annotated[
         list[Source], Field(max_length=MAX_DOCUMENT_IDS + MAX_RAW_TEXTS, fail_fast=True), BeforeValidator(_listed)
     ] = Field(default_factory=list)
-    document_ids: Annotated[list[str], Field(fail_fast=True)] | None = None  # as /v1/search names its sources
+    document_ids: Annotated[list[str], Field(fail_fast=True)] | None = None  # It names sources as /v1/search does.
     history: list[Turn] = Field(default_factory=list, alias="messageHistory", max_length=MAX_MESSAGES, fail_fast=True)
     num_hits: int | None = None
     chunk_size: int | None = None

@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     from tokenmill.llm.served import ServedModel
 
 DEFAULT_COMPLETION_TOKENS = 16
-MAX_CHOICES = 2048  # `n` times the number of prompts
-MAX_ECHOED_LOGPROBS = 2**21  # in one reply, alternatives included
+MAX_CHOICES = 2048  # This bounds `n` times the number of prompts.
+MAX_ECHOED_LOGPROBS = 2**21  # One reply lists at most this many, alternatives included.
 
 
 def _prompt_list(prompt: object) -> list[str | list[int]]:

@@ -11,7 +11,7 @@ from tokenmill.server.wire.logprobs import ScoredToken
 from tokenmill.text.structure.reader import new_call_id
 
 Status = Literal["in_progress", "completed", "incomplete"]
-StreamEvent = tuple[str, dict[str, Any]]  # its type without "response.", and its fields
+StreamEvent = tuple[str, dict[str, Any]]  # It holds an event's type without "response.", and the event's fields.
 
 
 class OutputText(TypedDict):
@@ -41,7 +41,7 @@ class CallOutput(TypedDict):
 
 class OutputItem(ABC):
     def __init__(self, id_prefix: str, index: int, kind: str) -> None:
-        self.kind = kind  # of the parts that extend it
+        self.kind = kind  # Only parts of this kind extend the item.
         self._status: Status = "in_progress"
         self._id = f"{id_prefix}_{secrets.token_hex(12)}"
         self._place = {"item_id": self._id, "output_index": index}

@@ -69,7 +69,7 @@ class ResponseWriter(ReplyWriter):
         self._request, self._body = request, body
         self._wants_logprobs = body.wants_logprobs
         self._items: list[OutputItem] = []
-        self._unsent_logprobs: list[ScoredToken] = []  # of tokens whose text is still held back
+        self._unsent_logprobs: list[ScoredToken] = []  # The text of these tokens is still held back.
         self._sequence_number = 0
 
     def whole(self, events: Sequence[Event]) -> ResponsesReply:
