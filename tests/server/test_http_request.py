@@ -1,6 +1,8 @@
 """However a request ends, its client is told and it leaves exactly one record."""
 
+import gc
 import json
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +11,7 @@ from support.scripted import say, scripted_server
 from support.server import events, read_until, wait_for
 from tokenmill.errors import EngineError, OverloadedError, RequestTimeoutError
 from tokenmill.server import body
+from tokenmill.server.http_request import HttpRequest
 from tokenmill.types.request import Output
 
 COMPLETIONS = "/v1/completions"
@@ -166,6 +169,33 @@ def test_a_refused_request_is_recorded(server, content, status, model_name):
     assert (record.id, record.model_name) == (response.headers["x-request-id"], model_name)
     assert record.error_code == response.json()["error"]["code"]
     assert record.timeline.sent is not None
+
+
+@pytest.mark.parametrize("ending", ["answered", "failed", "unknown model", "bad field"])
+def test_a_request_is_freed_without_the_garbage_collector(server, monkeypatch, ending):
+    """A body of megabytes is only a few objects, so many of them could pile up before a collection is due."""
+    made, original = [], HttpRequest._translate
+
+    def translate(self, content):
+        made.append(weakref.ref(self))
+        return original(self, content)
+
+    monkeypatch.setattr(HttpRequest, "_translate", translate)
+    gc.disable()
+    try:
+        if ending in ("answered", "failed"):
+            request, reply = begin(server)
+            if ending == "answered":
+                say(request, "a", finish_reason="stop")
+            else:
+                request.on_output(Output(finish_reason="error", error=RequestTimeoutError("Too slow.")))
+            reply.result()
+        else:
+            server.post(COMPLETIONS, {"prompt": "Hi", **({"n": 0} if ending == "bad field" else {"model": "other"})})
+        server.only_record()
+        wait_for(lambda: made[0]() is None)
+    finally:
+        gc.enable()
 
 
 def test_health_is_503_while_the_engine_is_stuck_and_recovers(server):

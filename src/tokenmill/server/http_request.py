@@ -58,9 +58,8 @@ class HttpRequest(Response):
         self._request: AnyRequest | None = None  # This is set once the body has been translated.
         self._scores_prompts = False
         self._error: HttpError | None = None
-        self._is_abandoned = (
-            False  # Nobody will read the answer, because the client has left or the server is stopping.
-        )
+        # Nobody will read the answer, because the client has left or the server is stopping.
+        self._is_abandoned = False
         self._client_left = False
         raw.state.http_request = self  # A replica's tunnel looks for it there.
 
@@ -80,13 +79,14 @@ class HttpRequest(Response):
             self._error = shutting_down()
         except Exception as error:
             await self._report(error)
+            error.__traceback__ = None  # Its frames hold the body, and the request that holds the error.
         finally:
             self._cancel()
             del self._traffic.in_flight[self.id]
             self.timeline.sent = now()
             self.raw.app.state.telemetry.record(self._record())
-            # Both point back here, and a cycle would keep the prompt in memory until the garbage collector runs.
-            self.raw.state.http_request = self.stream_writer = None
+            # These point back here, and a cycle would keep the prompt in memory until the garbage collector runs.
+            self.raw.state.http_request = self.stream_writer = self._error = None
 
     async def _serve(self, receive: Receive) -> None:
         await require_key(self.raw)
