@@ -38,7 +38,7 @@ class EncoderBatcher(BaseBatcher[EncoderWork[Any]]):
     def __init__(self, name: str, runner: ModelRunner, settings: ModelSettings) -> None:
         super().__init__(name, runner, settings)
         self._waiting: deque[EncoderWork[Any]] = deque()
-        self._running: deque[EncoderWork[Any]] = deque()  # the one whose turn it is comes first
+        self._running: deque[EncoderWork[Any]] = deque()  # The one whose turn it is comes first.
 
     def step(self, anyone_streaming: bool) -> None:
         with self._lock:
@@ -55,7 +55,7 @@ class EncoderBatcher(BaseBatcher[EncoderWork[Any]]):
         with self._lock:
             self._account(num_tokens, 0, seconds)
             for (work, _), rows in zip(step, outputs, strict=True):
-                if work in self._accepted:  # unless an earlier input of it has failed
+                if work in self._accepted:  # It is gone if an earlier input of it has failed.
                     self._advance(work, rows)
         self._deliver()
         if self._study:

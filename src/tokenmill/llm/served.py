@@ -32,8 +32,8 @@ class ServedModel:
     tokenizer: Tokenizer
     _batcher: BaseBatcher[Any]
     _wake_engine: Callable[[], None]
-    _encoder: EncoderTasks | None  # of an encoder-only model
-    _decoder_opening: tuple[int, ...]  # of an encoder-decoder model
+    _encoder: EncoderTasks | None  # Only an encoder-only model has these.
+    _decoder_opening: tuple[int, ...]  # An encoder-decoder model's answer begins with these tokens.
 
     def encoder(self, task: Task) -> EncoderTasks:
         """Gives what makes the tasks of an EncoderRequest. Refuses if the model was not made for `task`."""

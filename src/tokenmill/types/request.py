@@ -14,7 +14,8 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 T = TypeVar("T")
 
 
-Alternatives = tuple[tuple[int, float], ...]  # the most likely tokens at one position, each with its log-probability
+# These are the most likely tokens at one position, each with its log-probability.
+Alternatives = tuple[tuple[int, float], ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,12 +44,12 @@ class Output:
 
     text: str = ""  # It may be empty while a character or a possible stop string is incomplete.
     token_ids: tuple[int, ...] = ()
-    logprobs: tuple[float, ...] = ()  # under the model's own distribution, before temperature
-    logits: NDArray[np.float32] | None = None  # [len(token_ids), vocabulary], if asked for
+    logprobs: tuple[float, ...] = ()  # They follow the model's own distribution, before temperature.
+    logits: NDArray[np.float32] | None = None  # If the request asked for them, each token has a row.
     finish_reason: FinishReason | None = None
-    error: RequestError | None = None  # set when finish_reason is "error"
-    top_logprobs: tuple[Alternatives, ...] = ()  # for each token, if asked for
-    prompt_logprobs: PromptScores | None = None  # in the first output, if asked for
+    error: RequestError | None = None  # It is set when finish_reason is "error".
+    top_logprobs: tuple[Alternatives, ...] = ()  # Each token has these, if the request asked for them.
+    prompt_logprobs: PromptScores | None = None  # Only the first output has these, if the request asked for them.
 
 
 @dataclass(frozen=True)
@@ -68,21 +69,21 @@ class Progress:
 
     prompt_tokens: int = 0
     timeline: Timeline = field(default_factory=Timeline)  # The engine stamps queued, scheduled and tokens.
-    cached_tokens: int = 0  # prompt tokens taken from the prefix cache
+    cached_tokens: int = 0  # This many prompt tokens came from the prefix cache.
     preemptions: int = 0
-    concurrency: int = 0  # the most choices that ran in one step with this one, itself included
-    drafted_tokens: int = 0  # guessed ahead and checked by the model
-    accepted_tokens: int = 0  # those of them that were right
+    concurrency: int = 0  # At most this many choices ran in one step with this one, itself included.
+    drafted_tokens: int = 0  # This many tokens were guessed ahead and checked by the model.
+    accepted_tokens: int = 0  # This many of them were right.
 
 
 @dataclass(frozen=True, slots=True)
 class EncoderInput:
     token_ids: Sequence[int]
-    output_rows: Sequence[int]  # the positions whose output is wanted
+    output_rows: Sequence[int]  # The output is wanted at these positions.
     token_types: Sequence[int] | None = None  # None means that all are 0.
 
 
 @dataclass(frozen=True)
 class EncoderTask(Generic[T]):
-    inputs: Sequence[EncoderInput]  # at least one
+    inputs: Sequence[EncoderInput]  # There must be at least one.
     read: Callable[[NDArray[np.float32]], T]  # It makes one input's result of its output rows, on the engine thread.
