@@ -50,10 +50,12 @@ nanobind_add_module(_native NOMINSIZE
   csrc/kernels/dispatch.cpp
   csrc/runtime/attention.cpp
   csrc/runtime/attention_heads.cpp
+  csrc/runtime/convolution.cpp
   csrc/runtime/encoder_attention.cpp
   csrc/runtime/experts.cpp
   csrc/runtime/product.cpp
   csrc/runtime/program.cpp
+  csrc/runtime/recurrence.cpp
   csrc/runtime/rotary.cpp
   csrc/runtime/row_ops.cpp
   csrc/runtime/sampler.cpp

@@ -13,6 +13,7 @@
 #include "bindings/search.h"
 #include "runtime/program.h"
 #include "runtime/rendezvous.h"
+#include "runtime/state_pool.h"
 #include "weights/matrix.h"
 
 namespace tokenmill {
@@ -100,6 +101,11 @@ void bind_cache(nb::module_& module) {
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   nb::enum_<KvType>(module, "KvType").value("F32", KvType::kF32).value("F16", KvType::kF16).value("Q8", KvType::kQ8);
   module.def("kv_head_bytes", [](KvType type, int head_dim) { return KvLayout{type, head_dim}.head_bytes(); });
+  nb::class_<StatePool>(module, "StatePool")
+      .def("__init__", [](StatePool* self, int group, const Array<uint8_t>& pool) {
+        require(pool.ndim() == 2, "a pool has two axes");
+        new (self) StatePool(group, pool.data(), pool.shape(0), pool.shape(1));
+      });
   nb::class_<KvCache>(module, "KvCache")
       .def("__init__", [](KvCache* self, KvType type, int group, int layers, int kv_heads, int head_dim, int window,
                           const Array<uint8_t>& pool) {
@@ -114,17 +120,22 @@ void bind_cache(nb::module_& module) {
 BlockTable table_of(const Indices& table) { return {view(table), table.shape(table.ndim() - 1)}; }
 
 void run_program(Program& program, const Indices& token_ids, const Indices& chunks, const Indices& block_table,
-                 const Indices& output_rows, const Indices& sources, const Array<const uint8_t>& rows,
-                 const Array<const uint8_t>& adjustments, const Indices& masked_outputs,
-                 const Array<const uint32_t>& masks, const Array<int32_t>& tokens, const Array<float>& logprobs,
-                 const Array<int32_t>& candidate_ids, const Array<float>& candidate_logits,
-                 const Array<float>& candidate_logprobs, const Array<int32_t>& top_ids,
-                 const Array<float>& top_logprobs, const Array<float>& logits) {
-  program.run(
-      {view(token_ids), view_as<Chunk>(chunks), table_of(block_table), view(output_rows), view_as<Source>(sources)},
-      {view_as<SamplingRow>(rows), view_as<Adjustment>(adjustments), view(masked_outputs), view(masks)},
-      {view(tokens), view(logprobs), view(candidate_ids), view(candidate_logits), view(candidate_logprobs),
-       view(top_ids), view(top_logprobs), view(logits)});
+                 const Indices& output_rows, const Indices& sources, const Indices& states,
+                 const Array<const uint8_t>& rows, const Array<const uint8_t>& adjustments,
+                 const Indices& masked_outputs, const Array<const uint32_t>& masks, const Array<int32_t>& tokens,
+                 const Array<float>& logprobs, const Array<int32_t>& candidate_ids,
+                 const Array<float>& candidate_logits, const Array<float>& candidate_logprobs,
+                 const Array<int32_t>& top_ids, const Array<float>& top_logprobs, const Array<float>& logits) {
+  program.run({view(token_ids),
+               view_as<Chunk>(chunks),
+               table_of(block_table),
+               view(output_rows),
+               view_as<Source>(sources),
+               {},
+               view_as<StateSlot>(states)},
+              {view_as<SamplingRow>(rows), view_as<Adjustment>(adjustments), view(masked_outputs), view(masks)},
+              {view(tokens), view(logprobs), view(candidate_ids), view(candidate_logits), view(candidate_logprobs),
+               view(top_ids), view(top_logprobs), view(logits)});
 }
 
 void encode(Program& program, const Indices& token_ids, const Indices& chunks, const Indices& block_table,

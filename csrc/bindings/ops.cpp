@@ -5,9 +5,11 @@
 #include "bindings/arrays.h"
 #include "bindings/collective.h"
 #include "runtime/attention.h"
+#include "runtime/convolution.h"
 #include "runtime/encoder_attention.h"
 #include "runtime/experts.h"
 #include "runtime/linear.h"
+#include "runtime/recurrence.h"
 #include "runtime/row_ops.h"
 
 namespace tokenmill {
@@ -16,6 +18,12 @@ namespace {
 using Vector = Array<const float>;
 constexpr auto any = nb::arg();
 constexpr auto optional = nb::arg().none();
+
+std::vector<std::span<const float>> views_of(const std::vector<Vector>& vectors) {
+  std::vector<std::span<const float>> views;
+  for (const Vector& vector : vectors) views.push_back(view(vector));
+  return views;
+}
 
 void bind_row_ops(nb::module_& module) {
   nb::enum_<Embed::Index>(module, "Index")
@@ -26,11 +34,14 @@ void bind_row_ops(nb::module_& module) {
       .def(nb::init<const Matrix&, Embed::Index, int, float, const Buffer*, Buffer&>(), any, any, any, any, optional,
            any);
   nb::class_<Norm, Op>(module, "Norm")
-      .def("__init__", [](Norm* self, const Buffer& input, bool subtract_mean, float epsilon, const Vector& gain,
-                          const Vector& bias, Buffer& output) {
-        new (self) Norm(input, subtract_mean, epsilon, view(gain), view(bias), output);
+      .def("__init__", [](Norm* self, const Buffer& input, int group, bool subtract_mean, float epsilon,
+                          const Vector& gain, const Vector& bias, Buffer& output) {
+        new (self) Norm(input, group, subtract_mean, epsilon, view(gain), view(bias), output);
       });
-  nb::class_<Add, Op>(module, "Add").def(nb::init<const Buffer&, const Buffer&, Buffer&>());
+  nb::class_<Add, Op>(module, "Add").def(nb::init<const Buffer&, const Buffer&, float, Buffer&>());
+  nb::class_<Gate, Op>(module, "Gate")
+      .def(nb::init<const Buffer&, const Buffer&, Activation, const Buffer*, Buffer&>(), any, any, any, optional, any);
+  nb::class_<SelectColumns, Op>(module, "SelectColumns").def(nb::init<const Buffer&, int, Buffer&>());
   nb::class_<SelectOutputs, Op>(module, "SelectOutputs").def(nb::init<const Buffer&, Buffer&>());
 }
 
@@ -40,7 +51,10 @@ void bind_products(nb::module_& module) {
       .value("silu", Activation::kSilu)
       .value("gelu", Activation::kGelu)
       .value("gelu_tanh", Activation::kGeluTanh)
-      .value("relu", Activation::kRelu);
+      .value("relu", Activation::kRelu)
+      .value("relu2", Activation::kRelu2)
+      .value("sigmoid", Activation::kSigmoid)
+      .value("clamped_swiglu", Activation::kClampedSwiglu);
   nb::class_<Finish>(module, "Finish").def(nb::init<Activation, float, float>());
   nb::class_<Linear, Op>(module, "Linear")
       .def(
@@ -48,15 +62,36 @@ void bind_products(nb::module_& module) {
           [](Linear* self, const Buffer& input, const std::vector<const Matrix*>& matrices,
              const std::vector<Vector>& biases, Finish finish, bool gated, const Buffer* residual,
              const std::vector<Buffer*>& outputs) {
-            std::vector<std::span<const float>> views;
-            for (const auto& bias : biases) views.push_back(view(bias));
-            new (self) Linear(input, matrices, views, finish, gated, residual, outputs);
+            new (self) Linear(input, matrices, views_of(biases), finish, gated, residual, outputs);
           },
           any, any, any, any, any, optional, any);
+  nb::class_<Routing>(module, "Routing")
+      .def(nb::init<int, bool, std::vector<float>, int, int, bool, std::vector<float>>());
   nb::class_<Experts, Op>(module, "Experts")
-      .def(nb::init<const Buffer&, const Buffer&, const std::vector<const Matrix*>&, Activation, int, bool,
-                    const Buffer*, Buffer&, Buffer&, Buffer&>(),
-           any, any, any, any, any, any, optional, any, any, any);
+      .def(
+          "__init__",
+          [](Experts* self, const Buffer& input, const Buffer& logits, const std::vector<const Matrix*>& matrices,
+             const std::vector<Vector>& biases, Activation activation, const Routing& routing, const Buffer* residual,
+             Buffer& inner, Buffer& results, Buffer& output) {
+            new (self) Experts(input, logits, matrices, views_of(biases), activation, routing, residual, inner, results,
+                               output);
+          },
+          any, any, any, any, any, any, optional, any, any, any);
+}
+
+void bind_recurrent_ops(nb::module_& module) {
+  nb::class_<Convolution, Op>(module, "Convolution")
+      .def("__init__", [](Convolution* self, const Buffer& input, const Vector& kernel, const Vector& bias,
+                          Activation activation, StatePool& states, size_t offset, Buffer& output) {
+        new (self) Convolution(input, view(kernel), view(bias), activation, states, offset, output);
+      });
+  nb::class_<Recurrence, Op>(module, "Recurrence")
+      .def("__init__", [](Recurrence* self, const std::vector<const Buffer*>& inputs, int key_dim,
+                          std::vector<int> key_heads, const Vector& decay, const Vector& step_bias, const Vector& skip,
+                          StatePool& states, size_t offset, Buffer& output) {
+        new (self) Recurrence(inputs, key_dim, std::move(key_heads), view(decay), view(step_bias), view(skip), states,
+                              offset, output);
+      });
 }
 
 void bind_attention(nb::module_& module) {
@@ -65,8 +100,9 @@ void bind_attention(nb::module_& module) {
         new (self) Rotary(view(frequencies), adjacent, magnitude);
       });
   nb::class_<Scoring>(module, "Scoring")
-      .def(nb::init<float, Rotary*, float, int, std::vector<float>, std::vector<float>>(), any, optional, any, any, any,
-           any);
+      .def(nb::init<float, Rotary*, float, int, std::vector<float>, std::vector<float>, std::vector<float>, float,
+                    int>(),
+           any, optional, any, any, any, any, any, any, any);
   nb::class_<StoreKeys, Op>(module, "StoreKeys")
       .def(nb::init<const Buffer&, const Buffer&, const KvCache&, int, Rotary*>(), any, any, any, any, optional);
   nb::class_<CachedAttention, Op>(module, "CachedAttention")
@@ -86,6 +122,7 @@ void bind_ops(nb::module_& module) {
       .def(nb::init<std::vector<Buffer*>, nb::callable, bool, std::vector<Buffer*>>());
   bind_row_ops(module);
   bind_products(module);
+  bind_recurrent_ops(module);
   bind_attention(module);
 }
 

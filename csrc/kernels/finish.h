@@ -22,14 +22,15 @@ TOKENMILL_INLINE Floats load_biased(const float* sums, const float* bias, int in
 }
 
 // By value: stores to the output cannot alias a copy.
-template <class Activate>
-TOKENMILL_INLINE void finish_with(const Finish finish, const StripResult result, Activate activate) {
+template <class Activate, class AdjustUp>
+TOKENMILL_INLINE void finish_with(const Finish finish, const StripResult result, Activate activate,
+                                  AdjustUp adjust_up) {
   for (int token = 0; token < result.tokens; token++) {
     const int from = token * kStripRows;
     const size_t to = size_t(token) * result.stride;
     for (int i = 0; i < result.width; i += kLanes) {
       Floats x = activate(load_biased(result.sums + from, result.bias, i));
-      if (result.up) x *= load_biased(result.up + from, result.up_bias, i);
+      if (result.up) x *= adjust_up(load_biased(result.up + from, result.up_bias, i));
       x *= finish.scale;
       if (finish.soft_cap != 0) x = soft_cap(x, finish.soft_cap);
       store(result.out + to + i, result.residual ? x + load(result.residual + to + i) : x);
@@ -38,7 +39,7 @@ TOKENMILL_INLINE void finish_with(const Finish finish, const StripResult result,
 }
 
 inline void finish_strip(const Finish& finish, const StripResult& result) {
-  const auto apply = [&](auto activate) { finish_with(finish, result, activate); };
+  const auto apply = [&](auto activate) { finish_with(finish, result, activate, [](Floats up) { return up; }); };
   switch (finish.activation) {
     case Activation::kNone:
       return apply([](Floats x) { return x; });
@@ -50,6 +51,14 @@ inline void finish_strip(const Finish& finish, const StripResult& result) {
       return apply([](Floats x) { return x / (1.0f + exp(-1.59576912f * fma(0.044715f * x * x, x, x))); });
     case Activation::kRelu:
       return apply([](Floats x) { return max(Floats{}, x); });
+    case Activation::kRelu2:
+      return apply([](Floats x) { return max(Floats{}, x) * x; });
+    case Activation::kSigmoid:
+      return apply([](Floats x) { return 1.0f / (1.0f + exp(-x)); });
+    case Activation::kClampedSwiglu:
+      return finish_with(
+          finish, result, [](Floats x) { return min(splat(7), x) / (1.0f + exp(-1.702f * min(splat(7), x))); },
+          [](Floats up) { return max(splat(-7), min(splat(7), up)) + 1.0f; });
   }
 }
 

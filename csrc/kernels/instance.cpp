@@ -8,6 +8,7 @@
 #include "kernels/matmul.h"
 #include "kernels/probes.h"
 #include "kernels/quantize.h"
+#include "kernels/recurrence.h"
 #include "kernels/scan.h"
 
 #define TOKENMILL_QUOTE(name) #name
@@ -28,6 +29,9 @@ constexpr Kernels make_kernels(std::integer_sequence<int, kFormat...>) {
       .store_kv = store_kv,
       .attend_span = attend_span,
       .merge_partial = merge_partial,
+      .convolve = convolve,
+      .recall_state = recall_state,
+      .update_state = update_state,
       .finite_max = finite_max,
       .exponentiate = exponentiate,
       .dot_rows = dot_rows,

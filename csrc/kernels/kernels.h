@@ -18,8 +18,9 @@ constexpr int kStripPanels = 2;
 constexpr int kStripRows = kStripPanels * kPanelRows;
 constexpr int kSpanTokens = 256;  // attention is split at multiples of this position
 constexpr int kMaxHeadDim = 512;
+constexpr int kStateColumns = 32;  // A recurrent state is cut into tiles this wide, so that one stays in L1.
 
-enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu };
+enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kRelu2, kSigmoid, kClampedSwiglu };
 
 // 32 columns of one token's input to a product with quantised weights.
 struct InputBlock {
@@ -120,6 +121,13 @@ struct QueryTile {
 // sum.
 constexpr int partial_floats(const KvLayout& layout) { return layout.padded_dim() + 16; }
 
+// One token's change to a tile S of [rows][kStateColumns]: S = S * factor + key * update'.
+struct StateUpdate {
+  int rows;
+  float factor;
+  const float *key, *update;
+};
+
 struct Multiplied {
   int64_t products;
   int32_t checksum;  // gives the work a result
@@ -140,6 +148,13 @@ struct Kernels {
   // Writes [rows][partial_floats]; a row that sees nothing of the span is left alone.
   void (*attend_span)(const QueryTile& tile, int span, const UpcomingKeys& upcoming, float* partials);
   void (*merge_partial)(const KvLayout& layout, const float* later, float* total);
+
+  // out = the sum over the taps of inputs[tap] * kernel[tap], where the kernel is [taps][count] and count is padded.
+  void (*convolve)(const float* const* inputs, const float* kernel, int taps, int count, float* out);
+  // out = S' * key, for a tile S of [rows][kStateColumns].
+  void (*recall_state)(const float* tile, int rows, const float* key, float* out);
+  // Writes the changed tile, which may be the same, and then out = S' * query.
+  void (*update_state)(const float* tile, const StateUpdate& update, const float* query, float* changed, float* out);
 
   // NaN if any value is not finite. These two read no padding.
   float (*finite_max)(const float* values, int count);

@@ -1,5 +1,7 @@
 #include "runtime/attention_heads.h"
 
+#include <cmath>
+
 namespace tokenmill {
 namespace {
 
@@ -36,9 +38,12 @@ AttentionHeads::AttentionHeads(const Buffer& query, KvLayout layout, int kv_head
       causal_(causal),
       scale_(scoring.scale),
       soft_cap_(scoring.soft_cap),
+      growth_rate_(scoring.growth_rate),
+      growth_period_(std::max(1, scoring.growth_period)),
       rotary_(scoring.rotary),
       window_(scoring.window > 0 ? std::min(scoring.window, kMaxPositions) : kMaxPositions),
-      slopes_(scoring.slopes) {
+      slopes_(scoring.slopes),
+      sinks_(scoring.sinks) {
   const int head_dim = layout.head_dim;
   require(head_dim > 0 && head_dim <= kMaxHeadDim && (!rotary_ || rotary_->dimensions() <= head_dim),
           "the head size is not supported");
@@ -54,6 +59,7 @@ AttentionHeads::AttentionHeads(const Buffer& query, KvLayout layout, int kv_head
   const size_t distances = biases.size() / heads;
   require(std::ssize(slopes_) == heads && (biases.empty() || (biases.size() == distances * heads && distances % 2)),
           "attention's biases do not match its heads");
+  require(sinks_.empty() || std::ssize(sinks_) == heads, "attention's sinks do not match its heads");
   bias_reach_ = distances / 2;
   for (size_t first = 0; first < biases.size(); first += distances)
     distance_bias_.push_back(pad_ends(biases.subspan(first, distances)));
@@ -79,6 +85,10 @@ AttentionHeads::Room AttentionHeads::room(const Step& step, int thread) const {
 
 uint8_t* AttentionHeads::extra_scratch(const Step& step, int thread) const {
   return step.per_thread[thread].data<uint8_t>() + room_bytes();
+}
+
+float AttentionHeads::scale_at(int position) const {
+  return growth_rate_ == 0 ? scale_ : scale_ * (1 + growth_rate_ * std::log(1.0f + position / growth_period_));
 }
 
 KeyRange AttentionHeads::seen_from(int position, int keys) const {
@@ -123,10 +133,10 @@ UpcomingKeys AttentionHeads::keys_after(const Step& step, const Tile& tile, cons
 
 QueryTile AttentionHeads::gather_queries(const Step& step, const Tile& tile, const Room& room) const {
   const int head_dim = layout_.head_dim;
-  const float scale = scale_;
   int row = 0;
   for (int token = tile.first_token; token < tile.first_token + tile.tokens; token++)
     for (int head = tile.kv_head * group_; head < (tile.kv_head + 1) * group_; head++, row++) {
+      const float scale = scale_at(step.positions[token]);
       const float* from = query_.row(token) + head * head_dim;
       float* query = room.queries + row * head_dim;
       for (int i = 0; i < head_dim; i++) query[i] = from[i] * scale;
@@ -158,7 +168,8 @@ void AttentionHeads::write_output(const Tile& tile, const float* total) const {
   for (int token = tile.first_token; token < tile.first_token + tile.tokens; token++) {
     float* out = output_.row(token) + tile.kv_head * group_ * head_dim;
     for (int head = 0; head < group_; head++, out += head_dim, total += partial_floats(layout_)) {
-      const float inverse = 1 / total[layout_.padded_dim() + 1];
+      const float highest = total[layout_.padded_dim()], sum = total[layout_.padded_dim() + 1];
+      const float inverse = 1 / (sinks_.empty() ? sum : sum + std::exp(sinks_[tile.kv_head * group_ + head] - highest));
       for (int i = 0; i < head_dim; i++) out[i] = total[i] * inverse;
     }
   }

@@ -16,6 +16,9 @@ struct Scoring {
   int window;
   std::vector<float> slopes;         // [head]
   std::vector<float> distance_bias;  // [head][2n + 1]
+  std::vector<float> sinks;          // [head]
+  float growth_rate;
+  int growth_period;
 };
 
 // Some consecutive tokens of one sequence, with all query heads of one KV head.
@@ -61,6 +64,7 @@ class AttentionHeads {
 
   size_t room_bytes() const;
   Room room(const Step& step, int thread) const;
+  float scale_at(int position) const;
   KeyRange seen_from(int position, int keys) const;
   UpcomingKeys keys_after(const Step& step, const Tile& tile, const Tile& next, int span) const;
   QueryTile gather_queries(const Step& step, const Tile& tile, const Room& room) const;
@@ -72,10 +76,11 @@ class AttentionHeads {
   KvLayout layout_;
   int group_, tile_tokens_;
   bool causal_;
-  float scale_, soft_cap_;
+  float scale_, soft_cap_, growth_rate_;
+  int growth_period_;
   Rotary* rotary_;
   int window_, bias_reach_ = 0;
-  std::vector<float> slopes_;
+  std::vector<float> slopes_, sinks_;
   std::vector<std::vector<float>> distance_bias_;  // per head, padded; or empty
 };
 

@@ -27,6 +27,11 @@ struct Source {
   int32_t table_start;
 };
 
+// Where a sequence's recurrent state lies. Batch in tokenmill/ops/batch.py describes the fields.
+struct StateSlot {
+  int32_t block, settled, to_settle;
+};
+
 constexpr int32_t kNoBlock = -1;
 
 // There is a row for each cache group, as Batch in tokenmill/ops/batch.py describes.
@@ -45,6 +50,7 @@ struct Batch {
   std::span<const int32_t> output_rows;
   std::span<const Source> sources{};       // per chunk, or empty
   std::span<const int32_t> token_types{};  // per token, or empty if all are 0
+  std::span<const StateSlot> states{};     // per chunk, or empty
 };
 
 struct Step {

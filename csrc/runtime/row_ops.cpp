@@ -31,10 +31,11 @@ const Buffer& Embed::run(Step& step) {
   return output_;
 }
 
-Norm::Norm(const Buffer& input, bool subtract_mean, float epsilon, std::span<const float> gain,
+Norm::Norm(const Buffer& input, int group, bool subtract_mean, float epsilon, std::span<const float> gain,
            std::span<const float> bias, Buffer& output)
     : input_(input),
-      group_(gain.size()),
+      group_(group),
+      gain_length_(gain.size()),
       subtract_mean_(subtract_mean),
       epsilon_(epsilon),
       gain_(gain),
@@ -43,28 +44,39 @@ Norm::Norm(const Buffer& input, bool subtract_mean, float epsilon, std::span<con
   require(output.width() == input.width() && group_ > 0 && input.width() % group_ == 0 &&
               (bias.empty() || bias.size() == gain.size()),
           "a norm's widths differ");
-  require(group_ == input.width() || group_ <= kMaxHeadDim, "the head size is not supported");
+  require(gain_length_ == group_ || (gain_length_ == input.width() && group_ % kBlockColumns == 0),
+          "a norm's gain does not suit its groups");
+  require(group_ == input.width() || group_ % kBlockColumns == 0 || group_ <= kMaxHeadDim,
+          "the head size is not supported");
 }
 
-void Norm::normalize(const Kernels& kernels, const float* from, float* to) const {
-  kernels.normalize(from, group_, subtract_mean_, epsilon_, gain_.data(), bias_.data(), to);
+void Norm::normalize(const Kernels& kernels, const float* from, int first_column, float* to) const {
+  const int offset = first_column % gain_length_;
+  const float* bias = bias_.data() ? bias_.data() + offset : nullptr;
+  kernels.normalize(from, group_, subtract_mean_, epsilon_, gain_.data() + offset, bias, to);
 }
 
 const Buffer& Norm::run(Step& step) {
   output_.resize(input_.rows());
+  // The kernel needs padding, which a group within a row may lack.
+  const bool needs_copy = group_ < input_.width() && group_ % kBlockColumns != 0;
   step.for_each_row(output_.rows(), [&](int row) {
-    if (group_ == input_.width()) return normalize(step.kernels, input_.row(row), output_.row(row));
-    alignas(64) float head[kMaxHeadDim];  // the kernel needs padding, which a head within a row lacks
+    alignas(64) float head[kMaxHeadDim];
     for (int first = 0; first < input_.width(); first += group_) {
-      std::copy_n(input_.row(row) + first, group_, head);
-      normalize(step.kernels, head, head);
-      std::copy_n(head, group_, output_.row(row) + first);
+      if (needs_copy) {
+        std::copy_n(input_.row(row) + first, group_, head);
+        normalize(step.kernels, head, first, head);
+        std::copy_n(head, group_, output_.row(row) + first);
+      } else {
+        normalize(step.kernels, input_.row(row) + first, first, output_.row(row) + first);
+      }
     }
   });
   return output_;
 }
 
-Add::Add(const Buffer& left, const Buffer& right, Buffer& output) : left_(left), right_(right), output_(output) {
+Add::Add(const Buffer& left, const Buffer& right, float scale, Buffer& output)
+    : left_(left), right_(right), scale_(scale), output_(output) {
   require(left.width() == output.width() && right.width() == output.width(), "a sum's widths differ");
 }
 
@@ -72,8 +84,44 @@ const Buffer& Add::run(Step& step) {
   require(left_.rows() == right_.rows(), "a sum's inputs differ in rows");
   output_.resize(left_.rows());
   step.for_each_row(output_.rows(), [&](int row) {
-    step.kernels.add(left_.row(row), right_.row(row), output_.width(), output_.row(row));
+    float* out = output_.row(row);
+    step.kernels.add(left_.row(row), right_.row(row), output_.width(), out);
+    if (scale_ != 1) std::transform(out, out + output_.width(), out, [scale = scale_](float x) { return x * scale; });
   });
+  return output_;
+}
+
+Gate::Gate(const Buffer& gate, const Buffer& input, Activation activation, const Buffer* residual, Buffer& output)
+    : gate_(gate), input_(input), activation_(activation), residual_(residual), output_(output) {
+  require((gate.width() == 1 || gate.width() == input.width()) && output.width() == input.width() &&
+              (!residual || residual->width() == input.width()),
+          "a gate's widths differ");
+}
+
+const Buffer& Gate::run(Step& step) {
+  require(gate_.rows() == input_.rows() && (!residual_ || residual_->rows() == input_.rows()),
+          "a gate's inputs differ in rows");
+  output_.resize(input_.rows());
+  step.for_each_row(output_.rows(), [&](int row) {
+    float* out = output_.row(row);
+    if (gate_.width() == 1) std::fill_n(out, output_.width(), *gate_.row(row));
+    const float* gates = gate_.width() == 1 ? out : gate_.row(row);
+    const float* residual = residual_ ? residual_->row(row) : nullptr;
+    step.kernels.finish_strip({activation_},
+                              {gates, nullptr, input_.row(row), nullptr, 1, output_.width(), residual, out, 0});
+  });
+  return output_;
+}
+
+SelectColumns::SelectColumns(const Buffer& input, int start, Buffer& output)
+    : input_(input), start_(start), output_(output) {
+  require(start >= 0 && output.width() <= input.width() - start, "there are no such columns");
+}
+
+const Buffer& SelectColumns::run(Step& step) {
+  output_.resize(input_.rows());
+  step.for_each_row(output_.rows(),
+                    [&](int row) { std::copy_n(input_.row(row) + start_, output_.width(), output_.row(row)); });
   return output_;
 }
 

@@ -26,16 +26,16 @@ class Embed : public Op {
 
 class Norm : public Op {
  public:
-  // Normalises groups of columns as long as the gain.
-  Norm(const Buffer& input, bool subtract_mean, float epsilon, std::span<const float> gain, std::span<const float> bias,
-       Buffer& output);
+  // The gain is as long as a group of columns, or as the row.
+  Norm(const Buffer& input, int group, bool subtract_mean, float epsilon, std::span<const float> gain,
+       std::span<const float> bias, Buffer& output);
   const Buffer& run(Step& step) override;
 
  private:
-  void normalize(const Kernels& kernels, const float* from, float* to) const;
+  void normalize(const Kernels& kernels, const float* from, int first_column, float* to) const;
 
   const Buffer& input_;
-  int group_;
+  int group_, gain_length_;
   bool subtract_mean_;
   float epsilon_;
   PaddedVector gain_, bias_;
@@ -44,11 +44,36 @@ class Norm : public Op {
 
 class Add : public Op {
  public:
-  Add(const Buffer& left, const Buffer& right, Buffer& output);
+  Add(const Buffer& left, const Buffer& right, float scale, Buffer& output);
   const Buffer& run(Step& step) override;
 
  private:
   const Buffer &left_, &right_;
+  float scale_;
+  Buffer& output_;
+};
+
+class Gate : public Op {
+ public:
+  // The gate has the input's width, or a single column.
+  Gate(const Buffer& gate, const Buffer& input, Activation activation, const Buffer* residual, Buffer& output);
+  const Buffer& run(Step& step) override;
+
+ private:
+  const Buffer &gate_, &input_;
+  Activation activation_;
+  const Buffer* residual_;
+  Buffer& output_;
+};
+
+class SelectColumns : public Op {
+ public:
+  SelectColumns(const Buffer& input, int start, Buffer& output);
+  const Buffer& run(Step& step) override;
+
+ private:
+  const Buffer& input_;
+  int start_;
   Buffer& output_;
 };
 

@@ -71,12 +71,19 @@ class KvCache:
     ) -> None:
         """`group` is its row of a block table, a window of 0 is none, and `pool` is [blocks, bytes]."""
 
+class StatePool:
+    def __init__(self, group: int, pool: NDArray[np.uint8], /) -> None:
+        """`pool` is [blocks, bytes]."""
+
 class Activation(Enum):
     none = 0
     silu = 1
     gelu = 2
     gelu_tanh = 3
     relu = 4
+    relu2 = 5
+    sigmoid = 6
+    clamped_swiglu = 7
 
 class Buffer:
     def __init__(self, width: int, /) -> None: ...
@@ -96,7 +103,44 @@ class Embed(Op):
     ) -> None: ...
 
 class Add(Op):
-    def __init__(self, left: Buffer, right: Buffer, output: Buffer, /) -> None: ...
+    def __init__(self, left: Buffer, right: Buffer, scale: float, output: Buffer, /) -> None: ...
+
+class Gate(Op):
+    def __init__(
+        self, gate: Buffer, source: Buffer, activation: Activation, residual: Buffer | None, output: Buffer, /
+    ) -> None: ...
+
+class SelectColumns(Op):
+    def __init__(self, source: Buffer, start: int, output: Buffer, /) -> None: ...
+
+class Convolution(Op):
+    def __init__(
+        self,
+        source: Buffer,
+        kernel: NDArray[np.float32],
+        bias: NDArray[np.float32],
+        activation: Activation,
+        states: StatePool,
+        offset: int,
+        output: Buffer,
+        /,
+    ) -> None:
+        """Its state begins `offset` floats into each block."""
+
+class Recurrence(Op):
+    def __init__(
+        self,
+        inputs: Sequence[Buffer],
+        key_dim: int,
+        key_heads: Sequence[int],
+        decay: NDArray[np.float32],
+        step_bias: NDArray[np.float32],
+        skip: NDArray[np.float32],
+        states: StatePool,
+        offset: int,
+        output: Buffer,
+        /,
+    ) -> None: ...
 
 class SelectOutputs(Op):
     def __init__(self, source: Buffer, output: Buffer, /) -> None: ...
@@ -115,6 +159,7 @@ class Norm(Op):
     def __init__(
         self,
         source: Buffer,
+        group: int,
         subtract_mean: bool,
         epsilon: float,
         gain: NDArray[np.float32],
@@ -122,7 +167,7 @@ class Norm(Op):
         output: Buffer,
         /,
     ) -> None:
-        """Normalises groups of columns as long as the gain."""
+        """The gain is as long as a group of columns, or as the row."""
 
 class Finish:
     def __init__(self, activation: Activation, scale: float, soft_cap: float, /) -> None:
@@ -141,22 +186,35 @@ class Linear(Op):
         /,
     ) -> None: ...
 
+class Routing:
+    def __init__(
+        self,
+        top_k: int,
+        sigmoid: bool,
+        selection_bias: Sequence[float],
+        groups: int,
+        top_groups: int,
+        renormalize: bool,
+        scales: Sequence[float],
+        /,
+    ) -> None: ...
+
 class Experts(Op):
     def __init__(
         self,
         source: Buffer,
         router_logits: Buffer,
         matrices: Sequence[Matrix],
+        biases: Sequence[NDArray[np.float32]],
         activation: Activation,
-        top_k: int,
-        renormalize: bool,
+        routing: Routing,
         residual: Buffer | None,
         inner: Buffer,
         results: Buffer,
         output: Buffer,
         /,
     ) -> None:
-        """`matrices` has each expert's gate, up and down. `inner` and `results` are scratch, which layers may share."""
+        """`matrices` has each expert's gate (if any), up and down. Layers may share `inner` and `results`."""
 
 class Rotary:
     def __init__(self, frequencies: NDArray[np.float32], adjacent_pairs: bool, magnitude: float, /) -> None: ...
@@ -170,6 +228,9 @@ class Scoring:
         window: int,
         slopes: Sequence[float],
         distance_bias: Sequence[float],
+        sinks: Sequence[float],
+        growth_rate: float,
+        growth_period: int,
         /,
     ) -> None:
         """What is not used is None, 0 or empty. Ops copy it, all but the rotary."""
@@ -207,6 +268,7 @@ class Program:
         block_table: NDArray[np.int32],
         output_rows: NDArray[np.int32],
         sources: NDArray[np.int32],
+        states: NDArray[np.int32],
         sampling_rows: NDArray[np.uint8],
         adjustments: NDArray[np.uint8],
         masked_outputs: NDArray[np.int32],

@@ -204,7 +204,7 @@ def _plan_shards(blueprint: Blueprint) -> list[ShardPlan]:
 
 
 def _kv_heads(graph: Graph) -> int:
-    attentions = (op for op in graph.ops if isinstance(op, Attention) and len(op.inputs) > 1)
+    attentions = (op for op in graph.ops if isinstance(op, Attention) and op.has_own_keys)
     return max((op.inputs[1].width // op.head_dim for op in attentions), default=0)
 
 

@@ -43,10 +43,11 @@ def layer_scorings(
         soft_cap=config.attention_soft_cap,
         slopes=_alibi_slopes(config.heads) if config.positions == "alibi" else None,
         distance_bias=_distance_bias(config, tensors, causal) if config.positions == "relative" else None,
+        query_growth=(config.query_growth, config.rope_original_context) if config.query_growth else None,
     )
     windowed = replace(full, window=config.window)
     if rotary and config.window and config.rope_window_theta:
-        windowed = replace(windowed, rotary=plain_rotary(config, config.rope_window_theta))
+        windowed = replace(windowed, rotary=plain_rotary(config, config.rope_window_theta, config.rope_window_dim))
     scorings = ((windowed if layer.window else full, layer.is_rotated) for layer in layers)
     return [scoring if is_rotated else replace(scoring, rotary=None) for scoring, is_rotated in scorings]
 

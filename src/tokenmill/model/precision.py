@@ -14,8 +14,18 @@ _WIDER = {"Q4": "Q5", "Q3": "Q4", "Q2": "Q3"}
 # The roles are ordered by the KL divergence that 4-bit rounding adds per weight on SmolLM2-360M, the most first.
 _SENSITIVITY = ("value", "down", "key", "up", "query", "attention_output", "gate")
 # These are too small to be worth a rounding error. In a router, an error would send a token to another expert.
-_UNQUANTISED = dict.fromkeys(("router", "classifier"), "F32") | dict.fromkeys(
-    ("position_embedding", "token_type_embedding", "pooler", "head_transform", "project_in", "project_out"), "F16"
+_UNQUANTISED = dict.fromkeys(("router", "shared_expert_gate", "classifier"), "F32") | dict.fromkeys(
+    (
+        "position_embedding",
+        "token_type_embedding",
+        "pooler",
+        "head_transform",
+        "project_in",
+        "project_out",
+        "time_step",
+        "update_rate",
+    ),
+    "F16",
 )
 
 
@@ -63,7 +73,7 @@ def _quantized_types(graph: Graph, matrices: list[Weight], quantization: Quantiz
         return {m: m.tensor.dtype for m in matrices if m.tensor and m.tensor.dtype not in FLOAT_TYPES}
     if quantization.experts_only:
         experts = [expert for op in graph.all_ops() if isinstance(op, Experts) for expert in op.experts]
-        matrices = [matrix for expert in experts for matrix in (expert.gate, expert.up, expert.down)]
+        matrices = [each.matrix for expert in experts for each in expert.projections]
     return {matrix: quantization.dtype for matrix in matrices if matrix.role in MATRIX_ROLES}
 
 
@@ -129,11 +139,13 @@ def _most_sensitive_half(matrices: list[Weight]) -> list[Weight]:
 
 def _input_gains(graph: Graph) -> dict[Weight, Weight]:
     ops = graph.all_ops()
-    gains = {op.outputs[0]: op.gain for op in ops if isinstance(op, Norm) and op.gain}
+    gains = {
+        op.outputs[0]: op.gain for op in ops if isinstance(op, Norm) and op.gain and op.gain.size == op.outputs[0].width
+    }
     found: dict[Weight, Weight] = {}
     for op in ops:
         if isinstance(op, Linear) and op.inputs[0] in gains:
             found |= {projection.matrix: gains[op.inputs[0]] for projection in op.projections}
         elif isinstance(op, Experts) and op.inputs[0] in gains:
-            found |= {matrix: gains[op.inputs[0]] for expert in op.experts for matrix in (expert.gate, expert.up)}
+            found |= {each.matrix: gains[op.inputs[0]] for expert in op.experts for each in expert.widening}
     return found

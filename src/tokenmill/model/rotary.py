@@ -12,16 +12,16 @@ from tokenmill.spec.schema import ModelConfig
 Frequencies = NDArray[np.floating]
 
 
-def plain_rotary(config: ModelConfig, theta: float) -> Rotary:
+def plain_rotary(config: ModelConfig, theta: float, dimensions: int) -> Rotary:
     # Rounded to float32 at the same points as in transformers: a position in the thousands magnifies the last bit.
-    exponents = np.arange(0, config.rope_dim, 2, dtype=np.float32) / np.float32(config.rope_dim)
+    exponents = np.arange(0, dimensions, 2, dtype=np.float32) / np.float32(dimensions)
     periods = (float(theta) ** exponents.astype(np.float64)).astype(np.float32)
     return Rotary(np.divide(1, periods, dtype=np.float32), config.rope_pairs == "adjacent")
 
 
 def scaled_rotary(config: ModelConfig, tensors: TensorFinder, context: int) -> Rotary:
     """`context` is the longest sequence to be served, by which LongRoPE chooses its factors."""
-    plain = plain_rotary(config, config.rope_theta)
+    plain = plain_rotary(config, config.rope_theta, config.rope_dim)
     frequencies: Frequencies = plain.frequencies
     factor = config.rope_factor or config.trained_context / config.rope_original_context
     stretch, magnitude = math.log(max(factor, 1)), 1.0
@@ -32,6 +32,9 @@ def scaled_rotary(config: ModelConfig, tensors: TensorFinder, context: int) -> R
             kept = _kept_by_yarn(config) if config.rope_rule == "yarn" else _kept_by_llama3(frequencies, config)
             frequencies = frequencies * (kept + (1 - kept) / factor)
             magnitude = 1 + 0.1 * stretch if config.rope_rule == "yarn" else 1.0
+        case "proportional":
+            is_turned = np.arange(len(frequencies)) < int(config.rope_proportion * len(frequencies))
+            frequencies = np.where(is_turned, frequencies, 0) / (config.rope_factor or 1)
         case "longrope":
             short, long = _longrope_factors(config, tensors)
             frequencies = frequencies / (long if context > config.rope_original_context else short)
@@ -53,8 +56,10 @@ def _kept_by_yarn(config: ModelConfig) -> Frequencies:
     def pair_that_turns(times: float) -> float:
         return config.rope_dim / 2 * math.log(config.rope_original_context / (2 * math.pi * times), config.rope_theta)
 
-    first = max(math.floor(pair_that_turns(config.rope_beta_fast)), 0)
-    last = min(math.ceil(pair_that_turns(config.rope_beta_slow)), config.rope_dim - 1)
+    first, last = pair_that_turns(config.rope_beta_fast), pair_that_turns(config.rope_beta_slow)
+    if config.rope_truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, config.rope_dim - 1)
     return np.asarray(1 - np.clip((np.arange(config.rope_dim // 2) - first) / (last - first or 0.001), 0, 1))
 
 

@@ -3,10 +3,11 @@
 This file places the norms and the residual sums. What lies between them is in mixers/ and feed_forward.py.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
-from tokenmill.model import feed_forward
-from tokenmill.model.mixers import MIXERS, attention
+from tokenmill.model import feed_forward, layer_embeddings
+from tokenmill.model.mixers import MIXERS, MixerModule, attention
 from tokenmill.model.positions import layer_scorings, position_table
 from tokenmill.model.recorder import Recorder
 from tokenmill.model.tensors import TensorFinder
@@ -28,8 +29,10 @@ class Stack:
     def record(self, embedding: Weight, *, select: bool) -> Value:
         """With `select`, the result has only the batch's output rows."""
         x = self._embed(embedding)
+        vectors = layer_embeddings.record_table(self.recorder, x) if self._config.layer_embedding_width else None
         for layer in self.layers:
-            x = self._layer(x, layer, select=select and layer is self.layers[-1])
+            x = self._layer(x, layer, vectors, select=select and layer is self.layers[-1])
+        self.graph.size_states()
         if self._config.output_norm:
             x = self.recorder.norm(x, "output_norm")
         if embedding.shape[1] != x.width:
@@ -48,21 +51,37 @@ class Stack:
             x = graph.embed(table, "position", add_to=x, offset=config.position_offset)
         return recorder.norm(x, "embedding_norm") if config.embedding_norm else x
 
-    def _layer(self, x: Value, layer: LayerSpec, *, select: bool) -> Value:
-        config, graph, index, branch = self._config, self.graph, layer.index, "attention"
-        normed = self._enter(x, branch, index)
-        mixed = MIXERS[layer.mixer].record(self.recorder, normed, layer)
-        if self.recorder.causal and config.network == "encoder_decoder":
-            x, branch = self._leave_mixer(x, mixed, branch, index), "cross_attention"
-            mixed = attention.record_cross(self.recorder, self._enter(x, branch, index), layer)
-        if select:  # No mixer follows, so the other rows have done their job.
-            x, mixed = graph.select_outputs(x), graph.select_outputs(mixed)
-            normed = graph.select_outputs(normed) if config.branches == "parallel_one_norm" else normed
-        summed = self._leave_mixer(x, mixed, branch, index)
-        if config.branches != "parallel_one_norm":
-            normed = self._enter(summed if config.branches == "serial" else x, "feed_forward", index)
-        result = feed_forward.record(self.recorder, normed, layer, self._addend(summed))
-        return self._leave(summed, result, "feed_forward", index)
+    def _layer(self, x: Value, layer: LayerSpec, vectors: Value | None, *, select: bool) -> Value:
+        """`vectors` are the per-layer embeddings. With `select`, rows are dropped as soon as no mixer needs them."""
+        config, recorder, index = self._config, self.recorder, layer.index
+        kept = self.graph.select_outputs if select else lambda value: value
+        scale = recorder.tensors.vector("layer_scale", index, 1) if config.layer_scales else None
+        if layer.mixer:
+            normed = self._enter(x, "attention", index)
+            x, summed = self._mix(x, normed, layer, MIXERS[layer.mixer], kept)
+        else:
+            normed = summed = x = kept(x)
+        if layer.feed_forward:
+            x = summed if config.branches == "serial" else x
+            normed = kept(normed) if config.branches == "parallel_one_norm" else self._enter(x, "feed_forward", index)
+            result = feed_forward.record(recorder, x, normed, layer, self._addend(summed))
+            summed = self._leave(summed, result, "feed_forward", index, None if vectors else scale)
+        if vectors:
+            result = layer_embeddings.record_branch(recorder, summed, kept(vectors), index)
+            summed = self.graph.add(summed, recorder.norm(result, "layer_embedding_output_norm", index), scale)
+        return summed
+
+    def _mix(
+        self, x: Value, normed: Value, layer: LayerSpec, mixer: MixerModule, kept: Callable[[Value], Value]
+    ) -> tuple[Value, Value]:
+        """Gives the residual before the last mixer's result is added to it, and after."""
+        mixed, branch, role = mixer.record(self.recorder, normed, layer), "attention", mixer.OUTPUT_ROLE
+        if self.recorder.causal and self._config.network == "encoder_decoder":
+            x = self._leave_mixer(x, mixed, branch, role, layer.index)
+            branch, role = "cross_attention", "cross_attention_output"
+            mixed = attention.record_cross(self.recorder, self._enter(x, branch, layer.index), layer)
+        x, mixed = kept(x), kept(mixed)
+        return x, self._leave_mixer(x, mixed, branch, role, layer.index)
 
     def _enter(self, x: Value, branch: str, layer: int) -> Value:
         return x if self._config.norm_placement == "after" else self.recorder.norm(x, f"{branch}_norm", layer)
@@ -71,15 +90,20 @@ class Stack:
         """A branch's last product adds the residual itself, unless a norm comes between them."""
         return None if self._config.norm_placement == "around" else residual
 
-    def _leave(self, residual: Value, result: Value, branch: str, layer: int) -> Value:
+    def _leave(self, residual: Value, result: Value, branch: str, layer: int, scale: Weight | None = None) -> Value:
         placement = self._config.norm_placement
         if placement == "around":
-            return self.graph.add(residual, self.recorder.norm(result, f"{branch}_output_norm", layer))
+            return self.graph.add(residual, self.recorder.norm(result, f"{branch}_output_norm", layer), scale)
         return self.recorder.norm(result, f"{branch}_norm", layer) if placement == "after" else result
 
-    def _leave_mixer(self, residual: Value, mixed: Value, branch: str, layer: int) -> Value:
+    def _leave_mixer(self, residual: Value, mixed: Value, branch: str, role: str, layer: int) -> Value:
         config = self._config
-        output = self.recorder.projection(f"{branch}_output", layer, config.width, mixed, config.attention_output_bias)
+        is_attention = role.endswith("attention_output")
+        output = self.recorder.projection(
+            role, layer, config.width, mixed, is_attention and config.attention_output_bias
+        )
+        if not is_attention:  # Every mixer's output is quantised and profiled alike.
+            output = replace(output, matrix=replace(output.matrix, role="attention_output"))
         (result,) = self.graph.linear(mixed, output, scale=config.attention_output_scale, add_to=self._addend(residual))
         return self._leave(residual, result, branch, layer)
 
@@ -87,7 +111,7 @@ class Stack:
 def _cache_groups(config: ModelConfig, layers: list[LayerSpec], context: int) -> tuple[CacheGroup, ...]:
     members: dict[CacheGroup, list[int]] = {}
     for layer in layers:
-        if cache := MIXERS[layer.mixer].cache(config, layer, context):
+        if layer.mixer and (cache := MIXERS[layer.mixer].cache(config, layer, context)):
             members.setdefault(cache, []).append(layer.index)
     groups = (replace(cache, layers=tuple(indices)) for cache, indices in members.items())
     # Full attention comes first: it rules out most of a prefix soonest, and its pool is the one that sources use.

@@ -4,14 +4,13 @@ import copy
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from fnmatch import fnmatchcase
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.errors import ModelError
-from tokenmill.model.views import Part, Picked, Reshaped, Transposed
+from tokenmill.model.views import Flattened, Part, Picked, Reshaped, Transposed
 from tokenmill.ops.graph import Projection
 from tokenmill.ops.weights import Weight
 from tokenmill.quant import STORED_TYPES, dequantize
@@ -20,7 +19,7 @@ from tokenmill.types.tensor import StoredTensor
 
 _MAX_LISTED = 12
 _OLD_SUFFIXES = {"weight": "gamma", "bias": "beta"}  # of the norms in checkpoints that came from TensorFlow
-_VARIANT = re.compile("^(cross|expert|shared)_")  # such a matrix is quantised and profiled as the plain one is
+_VARIANT = re.compile("^(cross|expert|shared|recurrent)_")  # Such a matrix is quantised and profiled as the plain one.
 
 
 class TensorFinder:
@@ -48,8 +47,16 @@ class TensorFinder:
     def bias(self, role: str, layer: int | None, length: int) -> Weight:
         return Weight(role, layer, (length,), self._find(role, layer, "bias", (length,)))
 
+    def has(self, role: str, layer: int | None) -> bool:
+        """Says whether the checkpoint stores this role. That decides between layouts which give the same graph."""
+        return any(name in self._tensors for name in self._spellings(role, layer, "weight", None))
+
+    def vector(self, role: str, layer: int | None, length: int, suffix: str = "weight") -> Weight:
+        """The tensor may have any shape with so many elements, since formats differ in their axes of length 1."""
+        return Weight(role, layer, (length,), self._find(role, layer, suffix, (length,), is_any_shape=True))
+
     def values(self, role: str, *shape: int) -> NDArray[np.float32]:
-        """A small table, read now. Ones stand in for one that is not there."""
+        """Reads a small table now. Ones stand in for one that is not there."""
         tensor = self.weight(role, None, *shape).tensor
         if tensor is None:
             return np.ones(shape, np.float32)
@@ -58,28 +65,31 @@ class TensorFinder:
     def split(
         self, role: str, layer: int, rows: Mapping[str, int], columns: int, biased: bool, groups: int = 1
     ) -> list[Projection]:
-        """The projections that one stored matrix holds on top of each other; `rows` gives their roles and heights.
+        """Gives the projections that one stored matrix holds on top of each other. `rows` has their roles and heights.
 
         With several groups, each group holds its share of every projection.
         """
         matrix = self.weight(role, layer, sum(rows.values()), columns)
         bias = self.bias(role, layer, matrix.shape[0]) if biased else None
-        projections, start = [], 0
-        for part, length in rows.items():
-            place = (part, start, length, groups)
-            projections.append(Projection(_part(matrix, *place), bias and _part(bias, *place)))
-            start += length
+        return split_projection(Projection(matrix, bias), rows, groups)
+
+    def unstack(
+        self, role: str, layer: int, count: int, rows: int, columns: int, *, biased: bool, transposed: bool
+    ) -> list[Projection]:
+        """Gives the matrices of a tensor that has three axes, each with its row of a tensor of biases."""
+        height, width = (columns, rows) if transposed else (rows, columns)
+        stack = self.weight(role, layer, count, height, width)
+        flat = stack.tensor and Reshaped(stack.tensor, (count * height, width))
+        biases = self.vector(role, layer, count * rows, "bias") if biased else None
+        projections = []
+        for index in range(count):
+            stored = flat and Part(flat, index * height, height)
+            matrix = Weight(stack.role, layer, (rows, columns), Transposed(stored) if stored and transposed else stored)
+            projections.append(Projection(matrix, biases and part_of(biases, role, index * rows, rows)))
         return projections
 
-    def unstack(self, role: str, layer: int, count: int, rows: int, columns: int) -> list[Weight]:
-        """The matrices of a tensor that has three axes."""
-        stack = self.weight(role, layer, count, rows, columns)
-        shape = (count * rows, columns)
-        flat = replace(stack, shape=shape, tensor=stack.tensor and Reshaped(stack.tensor, shape))
-        return [_part(flat, flat.role, index * rows, rows, 1) for index in range(count)]
-
-    def ignore(self, role: str) -> None:
-        self._unused.difference_update(self._spellings(role, None, "weight", None))
+    def ignore(self, role: str, layer: int | None = None) -> None:
+        self._unused.difference_update(self._spellings(role, layer, "weight", None))
 
     def check(self) -> None:
         """An unused tensor is an error too: running without it would give wrong answers that read well."""
@@ -94,7 +104,7 @@ class TensorFinder:
             )
 
     def _spellings(self, role: str, layer: int | None, suffix: str, expert: int | None) -> list[str]:
-        """In order of preference; the last is the plainest."""
+        """Gives the possible names in order of preference. The last is the plainest."""
         roles, names = self._names.roles, []
         for key in (f"{self._stack}_{role}", role):
             endings = (_OLD_SUFFIXES[suffix], suffix)
@@ -106,7 +116,13 @@ class TensorFinder:
         return [prefix + name for name in names for prefix in self._names.prefixes]
 
     def _find(
-        self, role: str, layer: int | None, suffix: str, shape: tuple[int, ...], expert: int | None = None
+        self,
+        role: str,
+        layer: int | None,
+        suffix: str,
+        shape: tuple[int, ...],
+        expert: int | None = None,
+        is_any_shape: bool = False,
     ) -> StoredTensor | None:
         if not self._tensors:
             return None
@@ -123,13 +139,25 @@ class TensorFinder:
             return None
         if (found := tuple(tensor.shape)) == shape:
             return tensor
+        if is_any_shape and math.prod(found) == shape[0]:
+            return Flattened(tensor)
         if found == (1, *shape) or shape == (1, *found):  # one row, stored as a matrix or as a vector
             return Reshaped(tensor, shape)
         self._problems[f"{name} has the shape {list(found)}, not {list(shape)}"] = None
         return None
 
 
-def _part(whole: Weight, role: str, start: int, length: int, groups: int) -> Weight:
+def split_projection(whole: Projection, rows: Mapping[str, int], groups: int = 1) -> list[Projection]:
+    """Takes a projection apart, as TensorFinder.split describes."""
+    projections, start = [], 0
+    for role, length in rows.items():
+        place = (role, start, length, groups)
+        projections.append(Projection(part_of(whole.matrix, *place), whole.bias and part_of(whole.bias, *place)))
+        start += length
+    return projections
+
+
+def part_of(whole: Weight, role: str, start: int, length: int, groups: int = 1) -> Weight:
     tensor: StoredTensor | None = None
     if whole.tensor and groups == 1:
         tensor = Part(whole.tensor, start, length)

@@ -1,5 +1,6 @@
 """Parts and rearrangements of stored tensors that are themselves read in slices."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -121,6 +122,24 @@ class Reshaped:
 
 
 @dataclass(frozen=True)
+class Flattened:
+    """All elements of a small tensor, as one vector."""
+
+    original: StoredTensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (math.prod(self.original.shape),)
+
+    @property
+    def dtype(self) -> str:
+        return self.original.dtype
+
+    def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+        return self.original.read_rows(0, math.prod(self.original.shape[:-1])).reshape(1, -1)
+
+
+@dataclass(frozen=True)
 class Computed:
     """A matrix whose rows `compute(start, stop)` gives."""
 
@@ -138,3 +157,7 @@ def unit_rows(matrix: StoredTensor) -> Computed:
         return np.asarray(rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12))
 
     return Computed(matrix.shape, compute)
+
+
+def negative_exponential(vector: StoredTensor) -> Computed:
+    return Computed(vector.shape, lambda start, stop: -np.exp(dequantize(vector.read_rows(start, stop), vector.dtype)))

@@ -1,18 +1,21 @@
 """The ops that a forward pass is made of. Each works on a flat batch: a row per token, whatever its sequence."""
 
+import math
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.ops.cache import CacheGroup
+from tokenmill.ops.cache import JOURNAL_TOKENS, CacheGroup
 from tokenmill.ops.weights import Weight
 from tokenmill.spec.schema import Activation
 
 Index = Literal["token", "position", "token_type"]
 Rows = Any  # float32 [rows, width] in a backend's own memory: a NumPy array on a CPU, a torch tensor on a GPU
+_STATE_COLUMNS = 32  # A recurrent state's rows are padded to this, as the CPU's kernels need them.
 Handler = Callable[[Sequence[Rows], Sequence[Rows]], None]
 
 
@@ -49,15 +52,44 @@ class Scoring:
     window: int | None = None  # a key is seen only if |distance| < window
     slopes: NDArray[np.float32] | None = None  # [heads]: ALiBi's bias, -slope · |distance|
     distance_bias: NDArray[np.float32] | None = None  # [heads, 2n + 1], for distances clamped to -n … n
+    query_growth: tuple[float, int] | None = (
+        None  # (rate, period): the scale grows by rate · ln(1 + position // period).
+    )
 
 
 @dataclass(frozen=True)
 class Expert:
-    """down · (activation(gate · x) × up · x)"""
+    """down · (activation(gate · x) × up · x) or, without a gate, down · activation(up · x)."""
 
-    gate: Weight
-    up: Weight
-    down: Weight
+    gate: Projection | None
+    up: Projection
+    down: Projection
+
+    @property
+    def widening(self) -> tuple[Projection, ...]:
+        return (self.gate, self.up) if self.gate else (self.up,)
+
+    @property
+    def projections(self) -> tuple[Projection, ...]:
+        return (*self.widening, self.down)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Routing:
+    """How a row chooses its experts. The `top_k` with the highest scores win, and the first among equals.
+
+    A score is the softmax over the router's logits, or their sigmoid. The winners' scores weigh their results.
+    """
+
+    top_k: int
+    renormalize: bool  # The weights are divided by their sum, before they are scaled.
+    sigmoid: bool = False
+    selection_bias: Weight | None = None  # It is added to the scores for the choice alone.
+    # Experts lie in so many equal groups. Only the `top_groups` whose two best scores add up highest take part.
+    groups: int = 1
+    top_groups: int = 1
+    scale: float = 1.0
+    expert_scales: Weight | None = None
 
 
 @dataclass(frozen=True)
@@ -78,13 +110,17 @@ class Embed(_Op):
 
 @dataclass(frozen=True, kw_only=True)
 class Norm(_Op):
-    """Each `group` columns by themselves: the whole row, or one head. Gain and bias are that long."""
+    """Each `group` columns by themselves: the whole row, or one head. Gain and bias are that long.
+
+    The gain may also be as long as the row, if the groups are a multiple of 32 wide.
+    """
 
     group: int
     subtract_mean: bool  # LayerNorm rather than RMSNorm
     epsilon: float
     gain: Weight | None
     bias: Weight | None
+    scale: float = 1.0  # It multiplies the gain.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +128,7 @@ class Linear(_Op):
     """scale · activation(matrix · x + bias) for each projection, capped, plus the second input if there is one.
 
     Gated, there is one output, with activation(first projection) × second projection in place of the activation.
+    The activation clamped_swiglu is gpt-oss's: it holds both projections within 7, and adds 1 to the second.
     """
 
     projections: tuple[Projection, ...]
@@ -103,21 +140,111 @@ class Linear(_Op):
 
 @dataclass(frozen=True, kw_only=True)
 class Experts(_Op):
-    """The inputs are x, the router's logits and, optionally, something to add to.
-
-    Each row goes through the `top_k` experts with the highest logits, the first among equals. Their results are
-    weighted by the softmax over all logits or, with `renormalize`, over the chosen ones. No other expert is read.
-    """
+    """The inputs are x, the router's logits and, optionally, something to add to. Only chosen experts are read."""
 
     experts: tuple[Expert, ...]
     activation: Activation
-    top_k: int
-    renormalize: bool
+    routing: Routing
 
 
 @dataclass(frozen=True, kw_only=True)
 class Add(_Op):
-    """The sum of two inputs."""
+    """The sum of two inputs, times the scale's one element if there is a scale."""
+
+    scale: Weight | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gate(_Op):
+    """activation(first input) × second input, plus the third if there is one. The first may have a single column."""
+
+    activation: Activation | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelectColumns(_Op):
+    """Keeps as many of the input's columns as the output has, from `start` on."""
+
+    start: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Convolution(_Op):
+    """Each column becomes the activation of a weighted sum of its own latest values. Those before position 0 are zeros.
+
+    Its part of the recurrent state of `layer` is a ring of inputs, long enough to go back over a rejected draft.
+    """
+
+    layer: int
+    kernel: Weight  # This vector is [columns, taps], with the oldest value's weight first.
+    bias: Weight | None
+    activation: Activation | None
+
+    @property
+    def taps(self) -> int:
+        return self.kernel.size // self.inputs[0].width
+
+    @property
+    def ring_shape(self) -> tuple[int, int]:
+        """The input of position p lies in row p % rows."""
+        return self.taps - 1 + JOURNAL_TOKENS, _padded(self.inputs[0].width)
+
+    @property
+    def state_floats(self) -> int:
+        return math.prod(self.ring_shape)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recurrence(_Op):
+    """Linear attention with decay, on the inputs query, key, value, time step and, for the delta rule, update rate.
+
+    Each head has a state S of [key_dim, value_dim], and takes the tokens in turn:
+
+        step = softplus(time step + step_bias)
+        S = S · exp(step · decay)
+        update = sigmoid(update rate) · (value - Sᵀ · key) under the delta rule, and step · value in Mamba-2
+        S = S + key · updateᵀ
+        output = Sᵀ · query + skip · value
+
+    A drafted token leaves S as it was, and only notes its update, key and factor of decay in a journal beside it.
+    """
+
+    layer: int
+    key_dim: int
+    key_heads: tuple[int, ...]  # For each head, this names the head of the query and the key that it reads.
+    decay: Weight  # These three are [heads].
+    step_bias: Weight
+    skip: Weight | None
+
+    @property
+    def is_delta_rule(self) -> bool:
+        return len(self.inputs) == 5
+
+    @property
+    def value_dim(self) -> int:
+        return self.inputs[2].width // len(self.key_heads)
+
+    @property
+    def padded_value_dim(self) -> int:
+        return _padded(self.value_dim)
+
+    @property
+    def entry_floats(self) -> int:
+        """An entry of the journal has the padded update, the key, and the factor."""
+        return self.padded_value_dim + _padded(self.key_dim + 1)
+
+    @property
+    def head_floats(self) -> int:
+        """A head's S is followed by its journal, in which position p has entry p % JOURNAL_TOKENS."""
+        return self.key_dim * self.padded_value_dim + JOURNAL_TOKENS * self.entry_floats
+
+    @property
+    def state_floats(self) -> int:
+        return len(self.key_heads) * self.head_floats
+
+
+def _padded(columns: int) -> int:
+    return -(-columns // _STATE_COLUMNS) * _STATE_COLUMNS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,17 +252,23 @@ class Attention(_Op):
     """Attention on the inputs query, key and value.
 
     Causal, its keys and values go through the cache at `layer`. Otherwise each chunk is a whole sequence, all of whose
-    tokens see each other, and nothing is kept. With only a query it is cross-attention, to what StoreSource left.
+    tokens see each other, and nothing is kept. With only a query it reads the cache alone: causally, what an
+    earlier op left at `layer`, and otherwise what StoreSource left, which is cross-attention.
     """
 
     layer: int
     head_dim: int
     causal: bool
     scoring: Scoring
+    sinks: Weight | None = None  # [heads]: a score that joins the softmax, but has no value.
+
+    @property
+    def has_own_keys(self) -> bool:
+        return len(self.inputs) > 1
 
     @property
     def cross(self) -> bool:
-        return len(self.inputs) == 1
+        return not (self.has_own_keys or self.causal)
 
     @property
     def uses_cache(self) -> bool:
@@ -153,7 +286,7 @@ class StoreSource(_Op):
 class SelectOutputs(_Op):
     """Keeps only the batch's output rows, so that later ops skip the rows that nobody wants.
 
-    Embed, Attention and StoreSource need every row, and cannot follow it.
+    Embed and the ops that work across tokens need every row, and cannot follow it.
     """
 
 
@@ -168,13 +301,19 @@ class Collective(_Op):
     selected: bool = False  # the outputs have the batch's output rows, as after SelectOutputs, and not a row per token
 
 
-Op = Embed | Norm | Linear | Experts | Add | Attention | StoreSource | SelectOutputs | Collective
+RowOp = Norm | Linear | Experts | Add | Gate | SelectColumns  # These treat each row by itself.
+RecurrentOp = Convolution | Recurrence
+Op = Embed | RowOp | RecurrentOp | Attention | StoreSource | SelectOutputs | Collective
 
 _NAMES = {
     Embed: "embed",
     Norm: "norm",
     Experts: "experts",
     Add: "add",
+    Gate: "gating",
+    SelectColumns: "select",
+    Convolution: "convolution",
+    Recurrence: "recurrence",
     Attention: "attention",
     StoreSource: "store_source",
     SelectOutputs: "select",
@@ -217,9 +356,12 @@ class Graph:
         subtract_mean: bool,
         epsilon: float,
         group: int | None = None,
+        scale: float = 1.0,
     ) -> Value:
         outputs, group = (Value(x.width),), group or x.width
-        op = Norm((x,), outputs, group=group, subtract_mean=subtract_mean, epsilon=epsilon, gain=gain, bias=bias)
+        op = Norm(
+            (x,), outputs, group=group, subtract_mean=subtract_mean, epsilon=epsilon, gain=gain, bias=bias, scale=scale
+        )
         return self._record(op)[0]
 
     def linear(
@@ -246,37 +388,67 @@ class Graph:
         experts: Sequence[Expert],
         *,
         activation: Activation,
-        top_k: int,
-        renormalize: bool,
+        routing: Routing,
         add_to: Value | None = None,
     ) -> Value:
         inputs, outputs = (x, router_logits, add_to) if add_to else (x, router_logits), (Value(x.width),)
-        op = Experts(inputs, outputs, experts=(*experts,), activation=activation, top_k=top_k, renormalize=renormalize)
+        op = Experts(inputs, outputs, experts=(*experts,), activation=activation, routing=routing)
         return self._record(op)[0]
 
-    def add(self, left: Value, right: Value) -> Value:
-        return self._record(Add((left, right), (Value(left.width),)))[0]
+    def add(self, left: Value, right: Value, scale: Weight | None = None) -> Value:
+        return self._record(Add((left, right), (Value(left.width),), scale=scale))[0]
+
+    def gate(self, gate: Value, x: Value, activation: Activation | None, add_to: Value | None = None) -> Value:
+        inputs = (gate, x, add_to) if add_to else (gate, x)
+        return self._record(Gate(inputs, (Value(x.width),), activation=activation))[0]
+
+    def select_columns(self, x: Value, start: int, width: int) -> Value:
+        return self._record(SelectColumns((x,), (Value(width),), start=start))[0]
+
+    def convolution(
+        self, x: Value, kernel: Weight, bias: Weight | None, *, layer: int, activation: Activation | None
+    ) -> Value:
+        op = Convolution((x,), (Value(x.width),), layer=layer, kernel=kernel, bias=bias, activation=activation)
+        return self._record(op)[0]
+
+    def recurrence(
+        self,
+        *inputs: Value,
+        layer: int,
+        key_heads: Sequence[int],
+        decay: Weight,
+        step_bias: Weight,
+        skip: Weight | None = None,
+    ) -> Value:
+        outputs, key_dim = (Value(inputs[2].width),), inputs[1].width // (max(key_heads) + 1)
+        op = Recurrence(
+            inputs,
+            outputs,
+            layer=layer,
+            key_dim=key_dim,
+            key_heads=(*key_heads,),
+            decay=decay,
+            step_bias=step_bias,
+            skip=skip,
+        )
+        return self._record(op)[0]
 
     def attention(
         self,
-        query: Value,
-        key: Value,
-        value: Value,
+        *heads: Value,
         scoring: Scoring,
-        *,
         layer: int,
         head_dim: int,
         causal: bool = True,
+        sinks: Weight | None = None,
     ) -> Value:
-        inputs, outputs = (query, key, value), (Value(query.width),)
-        return self._record(Attention(inputs, outputs, layer=layer, head_dim=head_dim, causal=causal, scoring=scoring))[
-            0
-        ]
+        """`heads` are the query, and then the key and the value unless an earlier op has stored those."""
+        outputs = (Value(heads[0].width),)
+        op = Attention(heads, outputs, layer=layer, head_dim=head_dim, causal=causal, scoring=scoring, sinks=sinks)
+        return self._record(op)[0]
 
     def cross_attention(self, query: Value, *, layer: int, head_dim: int, scale: float) -> Value:
-        outputs = (Value(query.width),)
-        op = Attention((query,), outputs, layer=layer, head_dim=head_dim, causal=False, scoring=Scoring(scale))
-        return self._record(op)[0]
+        return self.attention(query, scoring=Scoring(scale), layer=layer, head_dim=head_dim, causal=False)
 
     def store_source(self, key: Value, value: Value, *, layer: int) -> None:
         self._record(StoreSource((key, value), (), layer=layer))
@@ -297,6 +469,23 @@ class Graph:
     def cache_group_of(self, layer: int) -> CacheGroup:
         return self.cache_groups[self.cache_place(layer)[0]]
 
+    def state_offsets(self) -> dict[RecurrentOp, int]:
+        """Gives where each op's state begins within its layer's, in floats. They lie in the order of the ops."""
+        offsets, taken = {}, Counter[int]()
+        for op in self.ops:
+            if isinstance(op, RecurrentOp):
+                offsets[op] = taken[op.layer]
+                taken[op.layer] += op.state_floats
+        return offsets
+
+    def size_states(self) -> None:
+        """Makes the recurrent group as large as the ops need it, once they are all recorded."""
+        floats = max((offset + op.state_floats for op, offset in self.state_offsets().items()), default=0)
+        groups = (
+            replace(each, state_floats=floats) if each.kind == "recurrent" else each for each in self.cache_groups
+        )
+        self.cache_groups = tuple(groups)
+
     def largest_head_dim(self) -> int:
         return max((op.head_dim for op in self.all_ops() if isinstance(op, Attention)), default=0)
 
@@ -314,13 +503,24 @@ class Graph:
 
 
 def weights_of(op: Op) -> list[Weight]:
+    found: list[Weight | None] = []
     match op:
         case Embed():
-            return [op.table]
+            found = [op.table]
         case Norm():
-            return [weight for weight in (op.gain, op.bias) if weight]
+            found = [op.gain, op.bias]
         case Linear():
-            return [weight for each in op.projections for weight in (each.matrix, each.bias) if weight]
+            found = [weight for each in op.projections for weight in (each.matrix, each.bias)]
         case Experts():
-            return [weight for each in op.experts for weight in (each.gate, each.up, each.down)]
-    return []
+            projections = (projection for expert in op.experts for projection in expert.projections)
+            found = [weight for each in projections for weight in (each.matrix, each.bias)]
+            found += [op.routing.selection_bias, op.routing.expert_scales]
+        case Add():
+            found = [op.scale]
+        case Convolution():
+            found = [op.kernel, op.bias]
+        case Recurrence():
+            found = [op.decay, op.step_bias, op.skip]
+        case Attention():
+            found = [op.sinks]
+    return [weight for weight in found if weight]

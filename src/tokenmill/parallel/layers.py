@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 
-from tokenmill.ops.graph import Experts, Graph, Linear, StoreSource, Value, weights_of
+from tokenmill.errors import SettingsError
+from tokenmill.ops.graph import Attention, Experts, Graph, Linear, StoreSource, Value, weights_of
 from tokenmill.parallel.port import Port
 
 
@@ -23,9 +24,18 @@ def deal_layers(graph: Graph | None, host_layers: int, groups: range) -> list[in
     if graph is None:
         return []
     costs, dealt = _layer_costs(graph)[host_layers:], [0] * min(host_layers, graph.num_layers)
+    last_cut = _last_cut(graph)
+    if (
+        last_cut < host_layers < graph.num_layers
+        or last_cut - host_layers < len(groups) - 1 < graph.num_layers - host_layers
+    ):
+        raise SettingsError(
+            f"its layers from {last_cut} on share their cache, so they must stay on one device. "
+            "Use fewer groups or fewer --cpu-layers."
+        )
     for place, group in enumerate(groups):
         if costs:
-            count = _fair_count(costs, len(groups) - place)
+            count = _fair_count(costs, len(groups) - place, last_cut - len(dealt))
             dealt, costs = dealt + [group] * count, costs[count:]
     return dealt
 
@@ -92,12 +102,20 @@ def _layer_costs(graph: Graph) -> list[int]:
     for op, layer, is_source in zip(graph.ops, _layers(graph), _source_flags(graph), strict=True):
         if isinstance(op, Linear | Experts) and not is_source:
             size = sum(weight.size for weight in weights_of(op))
-            costs[layer] += size * op.top_k // len(op.experts) if isinstance(op, Experts) else size
+            costs[layer] += size * op.routing.top_k // len(op.experts) if isinstance(op, Experts) else size
     return costs
 
 
-def _fair_count(costs: Sequence[int], groups: int) -> int:
+def _last_cut(graph: Graph) -> int:
+    """Gives the last layer that a group may begin with. A layer that reads another's cache must stay with that."""
+    sharing = (op for op in graph.ops if isinstance(op, Attention) and op.causal and not op.has_own_keys)
+    return min((op.layer for op in sharing), default=graph.num_layers - 1)
+
+
+def _fair_count(costs: Sequence[int], groups: int, last_cut: int) -> int:
     """Gives how many leading layers come nearest to an even share, and still leave one for each later group."""
+    if groups == 1:
+        return len(costs)
     totals = list(accumulate(costs))
-    counts = range(1, max(1, len(costs) - groups + 1) + 1)
+    counts = range(1, max(1, last_cut - groups + 2) + 1)
     return min(counts, key=lambda count: (abs(totals[count - 1] * groups - totals[-1]), -count))

@@ -1,5 +1,6 @@
 """Where a partition by tensor cuts: which heads, rows and columns each rank of a group takes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -42,3 +43,13 @@ def scaled(span: range, factor: int) -> range:
 def widened(span: range, block: int, length: int) -> range:
     """To the borders of the blocks that it touches."""
     return range(span.start // block * block, min(length, -(-span.stop // block) * block))
+
+
+def split_recurrent_heads(key_heads: Sequence[int], group_size: int) -> list[Heads]:
+    """`key_heads` names the key head of each head. Ranks whose heads read the same key head both hold it."""
+    if len(key_heads) < group_size:
+        raise SettingsError(
+            f"it has {len(key_heads)} recurrent heads, too few for a group of {group_size}. Use smaller groups."
+        )
+    read = ((span, key_heads[span.start : span.stop]) for span in split(len(key_heads), group_size))
+    return [Heads(span, range(min(keys), max(keys) + 1)) for span, keys in read]

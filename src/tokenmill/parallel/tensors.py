@@ -12,10 +12,10 @@ from tokenmill.errors import SettingsError
 from tokenmill.model.views import Columns, Part
 from tokenmill.ops import graph as ops
 from tokenmill.ops.cache import CacheGroup
-from tokenmill.ops.graph import Expert, Graph, Op, Projection, Scoring, Value
+from tokenmill.ops.graph import Expert, Graph, Op, Projection, Value
 from tokenmill.ops.weights import FLOAT_TYPES, Encoding, Weight
 from tokenmill.parallel.port import Port, pad
-from tokenmill.parallel.spans import Heads, scaled, split, split_heads, widened
+from tokenmill.parallel.spans import Heads, scaled, split, split_heads, split_recurrent_heads, widened
 from tokenmill.quant import block_values
 
 _BLOCK = 32  # columns that share a scale in our own types; also the rows of a panel
@@ -30,14 +30,14 @@ def split_by_tensor(
     groups = tuple(_own_group(group, graph, slices) for group in graph.cache_groups)
     head_spans = _head_spans(graph, slices)
     part = _Rewriter(graph, groups, head_spans, slices, port).graph
+    part.size_states()
     if graph.encoder:
         part.encoder = _Rewriter(graph.encoder, groups, head_spans, slices, port).graph
     return part, slices.encodings
 
 
 def _own_heads(op: ops.Attention, graph: Graph, slices: "_Slices") -> Heads:
-    has_own_keys = len(op.inputs) > 1
-    kv_heads = op.inputs[1].width // op.head_dim if has_own_keys else graph.cache_group_of(op.layer).kv_heads
+    kv_heads = op.inputs[1].width // op.head_dim if op.has_own_keys else graph.cache_group_of(op.layer).kv_heads
     return slices.heads(op.inputs[0].width // op.head_dim, kv_heads)
 
 
@@ -60,8 +60,22 @@ def _head_spans(graph: Graph, slices: "_Slices") -> dict[Value, range]:
                 source_spans[op.layer] = keys
         elif isinstance(op, ops.StoreSource):
             spans |= dict.fromkeys(op.inputs, source_spans[op.layer])
-        elif isinstance(op, ops.Norm) and op.outputs[0] in spans:
+        elif isinstance(op, ops.Recurrence) and op.is_delta_rule:
+            heads = split_recurrent_heads(op.key_heads, slices.group_size)[slices.rank]
+            keys, values = scaled(heads.keys, op.key_dim), scaled(heads.queries, op.value_dim)
+            spans |= zip(op.inputs, (keys, keys, values, heads.queries, heads.queries), strict=True)
+        elif isinstance(op, ops.Norm | ops.Convolution) and op.outputs[0] in spans:
             spans[op.inputs[0]] = spans[op.outputs[0]]
+        elif isinstance(op, ops.RecurrentOp):
+            mixer = "Mamba-2 layers" if isinstance(op, ops.Recurrence) else "short convolutions"
+            raise SettingsError(f"its {mixer} cannot be partitioned by tensor. Partition it by layer.")
+    for op in graph.ops:  # A gate on the heads' results has their columns.
+        if isinstance(op, ops.Attention | ops.Recurrence):
+            spans[op.outputs[0]] = spans[op.inputs[0 if isinstance(op, ops.Attention) else 2]]
+        elif isinstance(op, ops.Norm) and op.inputs[0] in spans:
+            spans[op.outputs[0]] = spans[op.inputs[0]]
+        elif isinstance(op, ops.Gate) and op.inputs[1] in spans:
+            spans[op.inputs[0]] = spans[op.inputs[1]]
     return spans
 
 
@@ -101,19 +115,39 @@ class _Slices:
         return split(table.shape[0], self.group_size, _BLOCK)
 
     def expert(self, whole: Expert) -> Expert:
-        width, block = whole.down.shape[1], self.block(whole.down)
+        width, block = whole.down.matrix.shape[1], self.block(whole.down.matrix)
         if width <= block * (self.group_size - 1):
             raise SettingsError(
                 f"its experts are {width} wide, which does not give {self.group_size} devices a quantised block of "
                 f"{block} each. Use smaller groups, or partition by layer."
             )
         span = split(width, self.group_size, block)[self.rank]
-        return Expert(self.rows(whole.gate, span), self.rows(whole.up, span), self.columns(whole.down, span))
+        gate = whole.gate and self.widening(whole.gate, span)
+        return Expert(gate, self.widening(whole.up, span), self.narrowing(whole.down, span))
 
-    def scoring(self, whole: Scoring, heads: range) -> Scoring:
+    def widening(self, whole: Projection, rows: range) -> Projection:
+        return Projection(self.rows(whole.matrix, rows), whole.bias and self.rows(whole.bias, rows))
+
+    def narrowing(self, whole: Projection, columns: range) -> Projection:
+        """Its result is one term of a sum, which the bias must enter only once."""
+        return Projection(self.columns(whole.matrix, columns), None if self.rank else whole.bias)
+
+    def attention(self, whole: ops.Attention, columns: range) -> ops.Attention:
+        heads, scoring = range(columns.start // whole.head_dim, columns.stop // whole.head_dim), whole.scoring
         own = slice(heads.start, heads.stop)
-        slopes, bias = (None if each is None else each[own] for each in (whole.slopes, whole.distance_bias))
-        return replace(whole, slopes=slopes, distance_bias=bias)
+        slopes, bias = (None if each is None else each[own] for each in (scoring.slopes, scoring.distance_bias))
+        sinks = whole.sinks and self.rows(whole.sinks, heads)
+        return replace(whole, scoring=replace(scoring, slopes=slopes, distance_bias=bias), sinks=sinks)
+
+    def convolution(self, whole: ops.Convolution, columns: range) -> ops.Convolution:
+        kernel = self.rows(whole.kernel, scaled(columns, whole.taps))
+        return replace(whole, kernel=kernel, bias=whole.bias and self.rows(whole.bias, columns))
+
+    def recurrence(self, whole: ops.Recurrence) -> ops.Recurrence:
+        heads = split_recurrent_heads(whole.key_heads, self.group_size)[self.rank]
+        key_heads = tuple(whole.key_heads[head] - heads.keys.start for head in heads.queries)
+        decay, step_bias = (self.rows(each, heads.queries) for each in (whole.decay, whole.step_bias))
+        return replace(whole, key_heads=key_heads, decay=decay, step_bias=step_bias)
 
     def _encoded(self, whole: Weight, part: Weight) -> Weight:
         if whole in self.encodings:
@@ -164,9 +198,12 @@ class _Rewriter:
                 self._record(replace(op, experts=tuple(map(self._slices.expert, op.experts))), inputs)
                 self._terms.update(op.outputs)
             case ops.Attention():
-                columns = self._head_spans[op.inputs[0]]
-                heads = range(columns.start // op.head_dim, columns.stop // op.head_dim)
-                self._pass_through(replace(op, scoring=self._slices.scoring(op.scoring, heads)))
+                self._pass_through(self._slices.attention(op, self._spans[op.inputs[0]]))
+            case ops.Convolution():
+                self._pass_through(self._slices.convolution(op, self._spans[op.inputs[0]]))
+            case ops.Recurrence():
+                self._spans[op.outputs[0]] = self._spans[op.inputs[2]]
+                self._record(self._slices.recurrence(op), tuple(self._own[value] for value in op.inputs))
             case _:
                 self._pass_through(op)
 
@@ -179,7 +216,10 @@ class _Rewriter:
     def _look_up(self, op: ops.Embed) -> None:
         span = self._port.vocabulary = self._slices.vocabularies(op.table)[self._slices.rank]
         self._record(replace(op, table=self._slices.rows(op.table, span)), ())
-        self._collective(op.outputs[0], self._port.add_up_embeddings, op.outputs[0].width)
+        (looked_up,) = op.outputs
+        self._collective(looked_up, self._port.add_up_embeddings, looked_up.width)
+        if op.inputs:  # Every rank has the addend, so it joins after the sum.
+            self._own[looked_up] = self.graph.add(self._own[looked_up], self._summed(op.inputs[0]))
 
     def _predict(self, op: ops.Linear) -> None:
         spans, (logits,) = self._slices.vocabularies(op.projections[0].matrix), op.outputs
@@ -190,11 +230,7 @@ class _Rewriter:
             self.graph.collective(partial(self._port.send, self._port.group[:1]), self._own[logits])
 
     def _widen(self, op: ops.Linear, spans: list[range]) -> None:
-        rows = self._slices.rows
-        projections = tuple(
-            Projection(rows(each.matrix, span), each.bias and rows(each.bias, span))
-            for each, span in zip(op.projections, spans, strict=True)
-        )
+        projections = tuple(self._slices.widening(*each) for each in zip(op.projections, spans, strict=True))
         self._spans |= zip(op.outputs, spans, strict=False)  # gated, two projections have one output
         self._record(replace(op, projections=projections), (self._summed(op.inputs[0]),))
 
@@ -204,7 +240,7 @@ class _Rewriter:
         columns = widened(span, self._slices.block(whole.matrix), x.width)
         if columns != span:  # a block that straddles a cut is held by both ranks, and each zeroes the other's inputs
             self._collective(x, partial(pad, span.start - columns.start), len(columns))
-        own = Projection(self._slices.columns(whole.matrix, columns), None if self._slices.rank else whole.bias)
+        own = self._slices.narrowing(whole, columns)
         self._record(replace(op, projections=(own,)), (self._own[x], *self._addend(op.inputs[1:])))
         self._terms.update(op.outputs)
 

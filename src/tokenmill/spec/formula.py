@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 MAX_LENGTH = 500
-FUNCTIONS = ("config", "has", "lacks", "rows", "int", "len", "log")
+FUNCTIONS = ("config", "has", "lacks", "rows", "int", "len", "log", "largest", "at")
 
 _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -29,7 +29,14 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.In: lambda item, items: item in items,
     ast.NotIn: lambda item, items: item not in items,
 }
-_PURE_FUNCTIONS: dict[str, Callable[..., Any]] = {"int": int, "len": len, "log": math.log}
+_PURE_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "int": int,
+    "len": len,
+    "log": math.log,
+    # GGUF gives many sizes either once or as a list by layer.
+    "largest": lambda sizes: max(sizes) if isinstance(sizes, list) else sizes,
+    "at": lambda sizes, layer: sizes[layer] if isinstance(sizes, list) else sizes,
+}
 
 
 class FormulaError(Exception):

@@ -7,12 +7,14 @@ from typing import Any
 from tokenmill.errors import ModelError, TensorsNeededError
 from tokenmill.spec.files import Rules, known_architectures, read_rules, read_spec_text
 from tokenmill.spec.kinds import MAX_SIZE
+from tokenmill.spec.layers import cache_layer
 from tokenmill.spec.schema import ModelConfig, ModelSpec, TensorNames
 from tokenmill.spec.values import BlockValues
 from tokenmill.types.tensor import StoredTensor
 
 MAX_EXPERTS = 2**16  # in all layers together
 MAX_RELATIVE_DISTANCE = 2**16
+MAX_CONVOLUTION_TAPS = 16
 
 
 def resolve_spec(
@@ -42,7 +44,15 @@ def resolve_spec(
         raise kind(f"This {architecture} model cannot be run as configured: {'; '.join(problems)}. {remedy}")
     roles = {role: (names,) if isinstance(names, str) else tuple(names) for role, names in rules.roles.items()}
     lists = {key: tuple(value) for key, value in rules.name_lists.items()}
-    return ModelSpec(file.stem, ModelConfig(**found), TensorNames(roles=roles, **lists))
+    model = ModelConfig(**found)
+    lists["ignored"] = _for_extra_layers(lists.get("ignored", ()), model)
+    return ModelSpec(file.stem, model, TensorNames(roles=roles, **lists))
+
+
+def _for_extra_layers(patterns: tuple[str, ...], model: ModelConfig) -> tuple[str, ...]:
+    extra_layers = range(model.layers, model.layers + model.extra_layers)
+    filled = (pattern.replace("{extra_layer}", str(layer)) for pattern in patterns for layer in extra_layers)
+    return tuple(dict.fromkeys([*patterns, *filled]))
 
 
 def _find_rules(
@@ -82,11 +92,21 @@ def _find_rules(
 
 
 def _contradictions(model: ModelConfig) -> list[str]:
-    heads, head_dim, rotary = model.heads, model.head_dim, model.positions == "rotary"
+    heads, rotary = model.heads, model.positions == "rotary"
+    head_dim = model.unwindowed_head_dim if model.rope_window_theta else min(model.head_dim, model.unwindowed_head_dim)
+    group_size = model.experts // model.expert_groups
+    is_hybrid = model.recurrent_layers or model.layers_without_mixer or model.layers_without_feed_forward
     factor_counts = {len(model.rope_short_factors), len(model.rope_long_factors)}
     checks = {
         f"{heads} heads cannot share {model.kv_heads} KV heads evenly": heads % model.kv_heads,
-        f"{heads} heads of size {head_dim} are not usable": heads * head_dim > MAX_SIZE,
+        f"{heads} heads cannot share {model.unwindowed_kv_heads} KV heads evenly": heads % model.unwindowed_kv_heads,
+        **{
+            f"{heads} heads of size {size} are not usable": heads * size > MAX_SIZE
+            for size in (model.head_dim, model.unwindowed_head_dim)
+        },
+        f"{model.rope_window_dim} rotary dimensions do not suit a window's heads": rotary
+        and model.rope_window_theta
+        and (model.rope_window_dim % 2 or model.rope_window_dim > model.head_dim),
         f"{model.rope_dim} rotary dimensions do not suit heads of {head_dim}": rotary
         and (model.rope_dim % 2 or model.rope_dim > head_dim),
         f"longrope needs {model.rope_dim // 2} short and as many long factors": model.rope_rule == "longrope"
@@ -97,8 +117,36 @@ def _contradictions(model: ModelConfig) -> list[str]:
         f"{model.experts_per_token} of {model.experts} experts cannot be chosen": model.experts
         and not 0 < model.experts_per_token <= model.experts,
         f"its layers have more than {MAX_EXPERTS} experts": model.experts * model.layers > MAX_EXPERTS,
-        "experts must be gated, with no bias, output scale or fused gate": model.experts
-        and (not model.gated or model.feed_forward_bias or model.fused_gate or model.feed_forward_output_scale != 1),
+        f"{model.expert_groups_per_token} of {model.expert_groups} groups of experts cannot be chosen": model.experts
+        and model.expert_groups > 1
+        and (
+            model.experts % model.expert_groups
+            or model.expert_groups_per_token > model.expert_groups
+            or group_size < max(2, model.experts_per_token / model.expert_groups_per_token)
+        ),
+        "experts have expert_bias, and not feed_forward_bias": model.experts and model.feed_forward_bias,
+        "experts beside a dense MLP need norms around the branch": model.experts_beside_dense
+        and model.norm_placement != "around",
+        "clamped_swiglu needs a gate": model.activation == "clamped_swiglu" and not model.gated,
+        "only a plain decoder can have recurrent layers, half layers or shared caches": (
+            is_hybrid or model.shared_kv_layers
+        )
+        and (model.network != "decoder" or model.branches != "serial"),
+        "no layer has a mixer": len(model.layers_without_mixer) >= model.layers,
+        "a layer has neither a mixer nor a feed-forward part": model.layers_without_mixer
+        & model.layers_without_feed_forward,
+        "a layer is to share a cache that no earlier layer has": any(
+            cache_layer(model, layer) is None for layer in range(model.layers)
+        ),
+        f"{model.recurrent_heads} recurrent heads cannot share {model.recurrent_key_heads} key heads evenly": model.recurrent_heads
+        % model.recurrent_key_heads,
+        "its recurrent state is too large": model.recurrent_heads * model.recurrent_key_dim * model.recurrent_value_dim
+        > MAX_SIZE,
+        f"a convolution has more than {MAX_CONVOLUTION_TAPS} taps": model.convolution_taps > MAX_CONVOLUTION_TAPS,
+        "Mamba-2's groups must be a multiple of 32 wide": model.recurrent_mixer == "mamba2"
+        and model.recurrent_key_heads > 1
+        and model.recurrent_heads // model.recurrent_key_heads * model.recurrent_value_dim % 32,
+        "layer scales need norms around the branches": model.layer_scales and model.norm_placement != "around",
         "parallel branches need their norms before them, and no encoder": model.branches != "serial"
         and (model.norm_placement != "before" or model.network == "encoder_decoder"),
         "an output scale cannot precede a norm around a branch": model.norm_placement == "around"

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NewType
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "clamped_swiglu"]
+# A mixer is the part of a layer that lets tokens see each other. Each has a file in model/mixers/.
+RecurrentMixer = Literal["delta_net", "mamba2", "short_convolution"]
 Network = Literal["decoder", "encoder", "encoder_decoder"]
 # Of an encoder-only network. It gives hidden states for every token; or, for the batch's output rows, the logits of
 # the vocabulary or of the labels. A classifier expects each sequence's first row.
@@ -19,11 +21,17 @@ DERIVED = {
     "encoder_layers": "layers",
     "kv_heads": "heads",
     "head_dim": "width // heads",
+    "unwindowed_kv_heads": "kv_heads",
+    "unwindowed_head_dim": "head_dim",
     "attention_scale": "head_dim ** -0.5",
     "inner_width": "4 * width",
     "encoder_inner_width": "inner_width",
+    "shared_kv_inner_width": "inner_width",
     "expert_width": "inner_width",
+    "recurrent_key_heads": "recurrent_heads",
+    "recurrent_value_dim": "recurrent_key_dim",
     "rope_dim": "head_dim",
+    "rope_window_dim": "rope_dim",
     "rope_original_context": "trained_context",
 }
 
@@ -36,6 +44,7 @@ class ModelConfig:
     vocab_size: int
     width: int
     layers: int
+    extra_layers: Count = Count(0)  # The checkpoint has these after its layers, to predict further tokens.
     encoder_layers: int
     trained_context: int
     start_token: Count = Count(0)  # the first input of an encoder-decoder model's decoder
@@ -44,6 +53,7 @@ class ModelConfig:
     embedding_scale: float = 1.0
     embedding_norm: bool = False
     token_types: Count = Count(0)
+    layer_embedding_width: Count = Count(0)  # Each layer ends with a branch that an embedding of its own gates.
 
     norm: Literal["rms", "layer"]
     norm_epsilon: float
@@ -54,6 +64,9 @@ class ModelConfig:
     branches: Literal["serial", "parallel", "parallel_one_norm"] = "serial"  # attention and feed-forward
     attention_output_scale: float = 1.0
     feed_forward_output_scale: float = 1.0
+    layer_scales: bool = False  # A stored number multiplies each layer's result.
+    layers_without_mixer: Layers = frozenset()
+    layers_without_feed_forward: Layers = frozenset()
 
     heads: int
     kv_heads: int
@@ -67,9 +80,30 @@ class ModelConfig:
     query_key_norm: bool = False
     window: int | None = None
     unwindowed_layers: Layers = frozenset()
+    unwindowed_kv_heads: int
+    unwindowed_head_dim: int
+    unwindowed_keys_are_values: bool = False  # Those layers have no value projection.
+    value_norm: bool = False  # It has no gain.
+    attention_gate: bool = False  # The query's tensor also has a gate for each head's result, after that head's rows.
+    attention_sinks: bool = False
+    # The last so many layers attend to the cache of the latest earlier layer that has the same window.
+    shared_kv_layers: Count = Count(0)
+    query_growth: float | None = None  # Queries grow by this times ln(1 + position // rope_original_context).
+
+    recurrent_mixer: RecurrentMixer = "delta_net"
+    recurrent_layers: Layers = frozenset()  # These have that mixer in place of attention.
+    recurrent_heads: int = 1
+    recurrent_key_heads: int
+    recurrent_key_dim: int = 128
+    recurrent_value_dim: int
+    recurrent_head_order: Literal["grouped", "tiled"] = "grouped"  # Heads 0, 1, 2, 3 use keys 0, 0, 1, 1 or 0, 1, 0, 1.
+    stored_decay: Literal["logarithm", "negative"] = "logarithm"
+    convolution_taps: int = 4
+    convolution_bias: bool = False
 
     inner_width: int
     encoder_inner_width: int
+    shared_kv_inner_width: int
     activation: Activation
     gated: bool  # down(activation(gate x) × up x), as opposed to down(activation(up x))
     fused_gate: bool = False  # one tensor holds the gate's rows, then up's
@@ -79,8 +113,20 @@ class ModelConfig:
     experts_per_token: Count = Count(0)
     expert_width: int
     renormalize_experts: bool = True
+    router: Literal["softmax", "sigmoid"] = "softmax"
+    router_bias: bool = False
+    selection_bias: bool = False  # It decides which experts are chosen, but not their weights.
+    expert_groups: int = 1
+    expert_groups_per_token: int = 1
+    expert_scale: float = 1.0
+    expert_bias: bool = False
+    # A dense MLP runs beside the experts, each with its own norms, and the router has a norm and a scale per expert.
+    experts_beside_dense: bool = False
     stacked_experts: bool = False  # one tensor of three axes per role and layer
+    fused_expert_rows: Literal["halves", "alternating"] = "halves"  # This matters if one tensor holds gate and up.
+    transposed_experts: bool = False  # Stacked matrices are stored as [experts, inputs, outputs].
     shared_expert_width: Count = Count(0)
+    shared_expert_gate: bool = False
     dense_layers: Layers = frozenset()
 
     positions: Literal["rotary", "learned", "sinusoidal", "sinusoidal_even", "alibi", "relative", "none"]
@@ -92,7 +138,10 @@ class ModelConfig:
     rope_dim: int
     rope_theta: float = 10000.0
     rope_window_theta: float | None = None  # layers with a window use this base, and no rule
-    rope_rule: Literal["default", "linear", "llama3", "yarn", "longrope"] = "default"
+    rope_window_dim: int  # This goes with that base.
+    rope_rule: Literal["default", "linear", "llama3", "yarn", "longrope", "proportional"] = "default"
+    rope_proportion: float = 1.0  # Under the proportional rule, only this fraction of the pairs turns.
+    rope_truncate: bool = True  # YaRN's blend begins and ends at whole pairs.
     rope_factor: float | None = None  # None: trained context / original context
     rope_original_context: int
     rope_magnitude: float | None = None  # None: what the rule implies
@@ -123,6 +172,12 @@ ROLES = (
     *(f"cross_{role}" for role in _BRANCH_ROLES),
     *("feed_forward_norm", "feed_forward_output_norm", "gate_up", "router"),
     *(f"{kind}{role}" for kind in ("", "expert_", "shared_") for role in _FEED_FORWARD_ROLES),
+    *("attention_sinks", "layer_scale", "expert_gate_up", "shared_gate_up", "shared_expert_gate", "selection_bias"),
+    *("dense_output_norm", "experts_norm", "experts_output_norm", "router_norm", "expert_scales"),
+    *("layer_embedding", "layer_embedding_projection", "layer_embedding_norm"),
+    *("layer_embedding_gate", "layer_embedding_output", "layer_embedding_output_norm"),
+    *("recurrent_input", "recurrent_query_key_value", "recurrent_gate", "recurrent_norm", "recurrent_output"),
+    *("convolution", "time_step", "update_rate", "update_rate_time_step", "decay", "skip"),
     *("output_norm", "head_transform", "head_norm", "head", "pooler", "classifier"),
 )
 
@@ -134,7 +189,7 @@ class TensorNames:
     roles: Mapping[str, tuple[str, ...]]
     prefixes: tuple[str, ...] = ("",)  # any of these may stand before a name
     transposed: tuple[str, ...] = ()  # roles stored as [inputs, outputs]
-    ignored: tuple[str, ...] = ()  # patterns of stored tensors that have no effect on the result
+    ignored: tuple[str, ...] = ()  # These patterns match tensors without effect, and may hold {extra_layer}.
 
 
 @dataclass(frozen=True)
@@ -155,4 +210,5 @@ class ModelSpec:
     def inner_width(self) -> int:
         """Of the widest activation that one token has inside a feed-forward branch."""
         config = self.config
-        return max(config.inner_width, config.encoder_inner_width, config.experts_per_token * config.expert_width)
+        dense = max(config.inner_width, config.encoder_inner_width, config.shared_kv_inner_width)
+        return max(dense, config.experts_per_token * config.expert_width)

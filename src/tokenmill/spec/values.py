@@ -1,5 +1,6 @@
 """Works out the value of each block from its rule, a checkpoint's config and its tensors."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING
 from typing import Any
@@ -61,7 +62,8 @@ class BlockValues:
             if not isinstance(found, Mapping) or step not in found:
                 return default
             found = found[step]
-        return found
+        # JSON has no infinity, so transformers writes one in this way.
+        return math.inf if isinstance(found, Mapping) and found.get("__float__") == "Infinity" else found
 
     def spelled(self, key: str) -> str:
         return str(key).replace("{arch}", self._architecture)
@@ -81,7 +83,19 @@ class BlockValues:
 
         config = {**config, **table(config, "text_config")}
         rope = table(config, "rope_parameters")
-        return {**config, "rope_parameters": {**rope, **table(rope, "full_attention"), **table(config, "rope_scaling")}}
+        rope = {**rope, **table(rope, "full_attention"), **table(config, "rope_scaling")}
+        return {
+            **config,
+            "rope_parameters": rope,
+            "special_layers": self._special_layers(table(config, "per_layer_config")),
+        }
+
+    def _special_layers(self, by_layer: Mapping[str, Any]) -> Any:
+        """Gives the settings in which some layers differ from the rest. Those layers must all be alike."""
+        first, *others = [*by_layer.values()] or [{}]
+        if any(other != first for other in others):
+            self.problems.append("per_layer_config is not supported if its layers differ from each other")
+        return first
 
     def _value(self, block: str) -> Any:
         if block in self._values:

@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 from tokenmill import _native
 from tokenmill.backends.cpu.loading import load_matrices
 from tokenmill.backends.cpu.memory import block_bytes, reserve_blocks
-from tokenmill.backends.cpu.program import Program
+from tokenmill.backends.cpu.program import Cache, Program
 from tokenmill.backends.host_blocks import HostBlocks
 from tokenmill.errors import ModelError
 from tokenmill.ops.backend import OpTrace, whole_chunks
 from tokenmill.ops.batch import Batch, EncoderBatch, Samples
-from tokenmill.ops.cache import PoolSizes
+from tokenmill.ops.cache import CacheGroup, PoolSizes
 from tokenmill.ops.graph import Graph
 from tokenmill.ops.weights import Encoding, Weight
 
@@ -45,10 +45,7 @@ class CpuRunner(HostBlocks):
             *([pool[:, :size] for pool, size in zip(each, sizes, strict=True)] for each in (self._blocks, swap_blocks))
         )
         self._caches = [
-            _native.KvCache(
-                _native.KvType[dtype], index, len(group.layers), group.kv_heads, group.head_dim, group.window, pool
-            )
-            for index, (group, pool) in enumerate(zip(groups, self._blocks, strict=True))
+            _native_cache(index, *each, dtype) for index, each in enumerate(zip(groups, self._blocks, strict=True))
         ]
         self._weights, self._matrices = load_matrices(encodings, instruction_set, threads)
         shared = self._matrices, self._caches, instruction_set, thread_pool
@@ -70,7 +67,7 @@ class CpuRunner(HostBlocks):
     def run(self, batch: Batch) -> Samples:
         self._latest, self._sampled = self._main, True
         out = Samples.allocate(batch, self._main.output_width)
-        indices = batch.token_ids, batch.chunks, batch.block_table, batch.output_rows, batch.sources
+        indices = batch.token_ids, batch.chunks, batch.block_table, batch.output_rows, batch.sources, batch.states
         sampling = (
             batch.sampling_rows.view(np.uint8),
             batch.adjustments.view(np.uint8),
@@ -100,3 +97,10 @@ class CpuRunner(HostBlocks):
     def measure_read_bandwidth(self) -> float:
         probe = self._weights[:_BANDWIDTH_PROBE_BYTES]
         return max(_native.read_bandwidth(self._instruction_set, self._thread_pool, probe) for _ in range(2))
+
+
+def _native_cache(index: int, group: CacheGroup, pool: NDArray[np.uint8], dtype: str) -> Cache:
+    if group.kind == "recurrent":
+        return _native.StatePool(index, pool)
+    kv_type, layers = _native.KvType[dtype], len(group.layers)
+    return _native.KvCache(kv_type, index, layers, group.kv_heads, group.head_dim, group.window, pool)

@@ -16,6 +16,7 @@ from tokenmill.ops.graph import Graph, Value
 from tokenmill.ops.weights import Weight
 
 Buffers = list[_native.Buffer]
+Cache = _native.KvCache | _native.StatePool
 
 
 class Program:
@@ -25,7 +26,7 @@ class Program:
         self,
         graph: Graph,
         matrices: Mapping[Weight, _native.Matrix],
-        caches: Sequence[_native.KvCache],
+        caches: Sequence[Cache],
         instruction_set: str,
         thread_pool: _native.ThreadPool,
     ) -> None:
@@ -33,6 +34,7 @@ class Program:
         self._buffers = _share_buffers(graph)
         self._distinct_buffers = set(self._buffers.values())
         self._rotary = cache(_translate_rotary)
+        self._state_offsets = graph.state_offsets()
         self._expert_rooms: dict[tuple[int, ...], Buffers] = {}
         self._ops = [self._translate(op) for op in graph.ops]
         self._names = [*map(ops.op_name, graph.ops)]
@@ -60,16 +62,27 @@ class Program:
                 return _native.Embed(table, index, op.offset, op.scale, _optional(inputs, 0), outputs[0])
             case ops.Norm():
                 gain = read_vector(op.gain) if op.gain else np.ones(op.group, np.float32)
-                return _native.Norm(inputs[0], op.subtract_mean, op.epsilon, gain, read_vector(op.bias), outputs[0])
+                gain, bias = gain * np.float32(op.scale), read_vector(op.bias)
+                return _native.Norm(inputs[0], op.group, op.subtract_mean, op.epsilon, gain, bias, outputs[0])
             case ops.Linear():
                 matrices = [self._matrices[projection.matrix] for projection in op.projections]
                 biases = [read_vector(projection.bias) for projection in op.projections]
-                finish = _native.Finish(_native.Activation[op.activation or "none"], op.scale, op.soft_cap or 0)
+                finish = _native.Finish(_activation(op.activation), op.scale, op.soft_cap or 0)
                 return _native.Linear(inputs[0], matrices, biases, finish, op.gated, _optional(inputs, 1), outputs)
             case ops.Experts():
                 return self._translate_experts(op, inputs, outputs[0])
             case ops.Add():
-                return _native.Add(inputs[0], inputs[1], outputs[0])
+                return _native.Add(inputs[0], inputs[1], read_vector(op.scale).item() if op.scale else 1, outputs[0])
+            case ops.Gate():
+                return _native.Gate(inputs[0], inputs[1], _activation(op.activation), _optional(inputs, 2), outputs[0])
+            case ops.SelectColumns():
+                return _native.SelectColumns(inputs[0], op.start, outputs[0])
+            case ops.Convolution():
+                kernel, bias, activation = read_vector(op.kernel), read_vector(op.bias), _activation(op.activation)
+                return _native.Convolution(inputs[0], kernel, bias, activation, *self._state_of(op), outputs[0])
+            case ops.Recurrence():
+                vectors = read_vector(op.decay), read_vector(op.step_bias), read_vector(op.skip)
+                return _native.Recurrence(inputs, op.key_dim, op.key_heads, *vectors, *self._state_of(op), outputs[0])
             case ops.Attention():
                 return self._translate_attention(op, inputs, outputs[0])
             case ops.StoreSource():
@@ -80,22 +93,29 @@ class Program:
                 return _native.Collective(inputs, op.handler, op.selected, outputs)
 
     def _translate_experts(self, op: ops.Experts, inputs: Buffers, output: _native.Buffer) -> _native.Op:
-        widths = op.experts[0].up.shape
+        widths, rules = op.experts[0].up.matrix.shape, op.routing
         inner, results = self._expert_rooms.setdefault(widths, [*map(_native.Buffer, widths)])
         self._distinct_buffers |= {inner, results}
-        matrices = [self._matrices[matrix] for each in op.experts for matrix in (each.gate, each.up, each.down)]
-        activation, residual = _native.Activation[op.activation], _optional(inputs, 2)
+        projections = [projection for expert in op.experts for projection in expert.projections]
+        matrices, biases = [self._matrices[p.matrix] for p in projections], [read_vector(p.bias) for p in projections]
+        scales = read_vector(rules.expert_scales) if rules.expert_scales else np.ones(len(op.experts), np.float32)
+        choice = rules.top_k, rules.sigmoid, _flat(read_vector(rules.selection_bias)), rules.groups, rules.top_groups
+        routing = _native.Routing(*choice, rules.renormalize, _flat(scales * np.float32(rules.scale)))
+        activation, residual = _activation(op.activation), _optional(inputs, 2)
         return _native.Experts(
-            inputs[0], inputs[1], matrices, activation, op.top_k, op.renormalize, residual, inner, results, output
+            inputs[0], inputs[1], matrices, biases, activation, routing, residual, inner, results, output
         )
 
     def _translate_attention(self, op: ops.Attention, inputs: Buffers, output: _native.Buffer) -> _native.Op:
         rules = op.scoring
         rotary = self._rotary(rules.rotary) if rules.rotary else None
         slopes, distance_bias = _flat(rules.slopes), _flat(rules.distance_bias)
-        scoring = _native.Scoring(rules.scale, rotary, rules.soft_cap or 0, rules.window or 0, slopes, distance_bias)
-        if op.cross:
-            return _native.CachedAttention(inputs[0], *self._cache_of(op.layer), True, scoring, output)
+        sinks, growth = _flat(read_vector(op.sinks)), rules.query_growth or (0, 1)
+        scoring = _native.Scoring(
+            rules.scale, rotary, rules.soft_cap or 0, rules.window or 0, slopes, distance_bias, sinks, *growth
+        )
+        if not op.has_own_keys:
+            return _native.CachedAttention(inputs[0], *self._cache_of(op.layer), op.cross, scoring, output)
         query, key, value = inputs
         if op.causal:
             return _native.CausalAttention(query, key, value, *self._cache_of(op.layer), scoring, output)
@@ -103,7 +123,20 @@ class Program:
 
     def _cache_of(self, layer: int) -> tuple[_native.KvCache, int]:
         group, place = self._graph.cache_place(layer)
-        return self._caches[group], place
+        kv_cache = self._caches[group]
+        assert isinstance(kv_cache, _native.KvCache)
+        return kv_cache, place
+
+    def _state_of(self, op: ops.RecurrentOp) -> tuple[_native.StatePool, int]:
+        """Gives the pool, and where the op's state begins in each of its blocks."""
+        group, place = self._graph.cache_place(op.layer)
+        pool = self._caches[group]
+        assert isinstance(pool, _native.StatePool)
+        return pool, place * self._graph.cache_groups[group].state_floats + self._state_offsets[op]
+
+
+def _activation(name: str | None) -> _native.Activation:
+    return _native.Activation[name or "none"]
 
 
 def _translate_rotary(rotary: ops.Rotary) -> _native.Rotary:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.ops.batch import NO_TOKEN, Batch
-from tokenmill.ops.graph import Rotary, Scoring
+from tokenmill.ops.graph import Rotary, Routing, Scoring
 
 Floats = NDArray[np.float32]
 
@@ -19,7 +19,16 @@ ACTIVATIONS: dict[str | None, Callable[[Floats], Floats]] = {
     "gelu": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
     "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2,
     "relu": lambda x: np.maximum(x, 0),
+    "relu2": lambda x: np.square(np.maximum(x, 0)),
+    "sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
 }
+
+
+def gate(activation: str | None, gates: Floats, x: Floats) -> Floats:
+    if activation != "clamped_swiglu":
+        return ACTIVATIONS[activation](gates) * x
+    gates = np.minimum(gates, 7)
+    return np.asarray(gates * ACTIVATIONS["sigmoid"](1.702 * gates) * (x.clip(-7, 7) + 1))
 
 
 def normalize(x: Floats, subtract_mean: bool, epsilon: float) -> Floats:
@@ -48,12 +57,17 @@ def softmax(x: Floats) -> Floats:
     return np.asarray(weights / weights.sum(-1, keepdims=True))
 
 
-def attend(queries: Floats, keys: Floats, values: Floats, scoring: Scoring, causal: bool) -> Floats:
+def attend(
+    queries: Floats, keys: Floats, values: Floats, scoring: Scoring, causal: bool, sinks: Floats | None = None
+) -> Floats:
     """All are [tokens, heads, head_dim], already rotated; the queries belong to the last of the tokens."""
     distances = np.arange(len(keys)) - np.arange(len(keys) - len(queries), len(keys))[:, None]
     group = queries.shape[1] // keys.shape[1]
     keys, values = (np.repeat(each, group, axis=1).swapaxes(0, 1) for each in (keys, values))
     scores = queries.swapaxes(0, 1) @ keys.swapaxes(1, 2) * scoring.scale  # [heads, queries, tokens]
+    if scoring.query_growth:
+        (rate, period), positions = scoring.query_growth, -distances[:, :1]
+        scores *= 1 + rate * np.log1p(positions // period, dtype=np.float32)
     scores = soft_cap(scores, scoring.soft_cap)
     if scoring.slopes is not None:
         scores -= scoring.slopes[:, None, None] * np.abs(distances).astype(np.float32)
@@ -61,14 +75,25 @@ def attend(queries: Floats, keys: Floats, values: Floats, scoring: Scoring, caus
         reach = scoring.distance_bias.shape[1] // 2
         scores += scoring.distance_bias[:, distances.clip(-reach, reach) + reach]
     hidden = (causal & (distances > 0)) | (np.abs(distances) >= (scoring.window or np.inf))
-    return np.asarray(softmax(np.where(hidden, -np.inf, scores)) @ values).swapaxes(0, 1)
+    scores = np.where(hidden, -np.inf, scores)
+    if sinks is not None:
+        scores = np.concatenate([scores, np.broadcast_to(sinks[:, None, None], (*scores.shape[:2], 1))], axis=2)
+    return np.asarray(softmax(scores)[:, :, : distances.shape[1]] @ values).swapaxes(0, 1)
 
 
-def route(logits: Floats, top_k: int, renormalize: bool) -> tuple[NDArray[np.int64], Floats]:
-    """For each row, the chosen experts and their shares."""
-    chosen = rank(logits)[:, :top_k]
-    shares = np.take_along_axis(softmax(logits), chosen, axis=1)
-    return chosen, shares / shares.sum(1, keepdims=True) if renormalize else shares
+def route(logits: Floats, routing: Routing, selection_bias: Floats | None) -> tuple[NDArray[np.int64], Floats]:
+    """Gives each row's chosen experts and their weights, without the experts' own scales."""
+    scores = ACTIVATIONS["sigmoid"](logits) if routing.sigmoid else softmax(logits)
+    # Logits rank as their scores do, and do not tie where those are rounded to 0 or 1.
+    is_plain = selection_bias is None and routing.groups == 1
+    merits = logits if is_plain else scores + (0 if selection_bias is None else selection_bias)
+    if routing.groups > 1:
+        grouped = merits.reshape(len(merits), routing.groups, merits.shape[1] // routing.groups)
+        losers = rank(np.sort(grouped, axis=2)[:, :, -2:].sum(2))[:, routing.top_groups :]
+        grouped[np.arange(len(merits))[:, None], losers] = -np.inf
+    chosen = rank(merits)[:, : routing.top_k]
+    weights = np.take_along_axis(scores, chosen, axis=1)
+    return chosen, (weights / weights.sum(1, keepdims=True) if routing.renormalize else weights) * routing.scale
 
 
 def rank(logits: Floats) -> NDArray[np.int64]:

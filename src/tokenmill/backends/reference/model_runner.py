@@ -2,20 +2,21 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.backends.host_blocks import HostBlocks
-from tokenmill.backends.reference import functions
+from tokenmill.backends.reference import functions, recurrent
 from tokenmill.backends.reference.functions import Floats
 from tokenmill.backends.reference.rounding import round_to
 from tokenmill.ops import graph as ops
 from tokenmill.ops.backend import OpTrace, whole_chunks
 from tokenmill.ops.batch import Batch, EncoderBatch, Samples
-from tokenmill.ops.cache import BLOCK_TOKENS, CacheGroup, PoolSizes
+from tokenmill.ops.cache import BLOCK_TOKENS, NO_BLOCK, CacheGroup, PoolSizes
 from tokenmill.ops.graph import Graph
 from tokenmill.ops.weights import Encoding, Weight
 from tokenmill.quant import dequantize
@@ -61,6 +62,7 @@ class ReferenceRunner(HostBlocks):
             [*map(_empty_pool, graph.cache_groups, counts)] for counts in (pools.blocks, pools.swap_blocks)
         )
         super().__init__([*map(_as_bytes, self._blocks)], [*map(_as_bytes, swap_blocks)])
+        self._state_offsets = graph.state_offsets()
         self._traces: list[OpTrace] = []
 
     def run(self, batch: Batch) -> Samples:
@@ -105,17 +107,27 @@ class ReferenceRunner(HostBlocks):
                 return [sum(inputs, self._weights[op.table][step.indices(op.index) + op.offset] * op.scale)]
             case ops.Norm():
                 normed = functions.normalize(inputs[0].reshape(-1, op.group), op.subtract_mean, op.epsilon)
-                gained = normed * self._weights[op.gain] if op.gain else normed
-                return [self._biased(gained, op.bias).reshape(inputs[0].shape)]
+                gained = normed.reshape(-1, op.gain.size) * self._weights[op.gain] if op.gain else normed
+                return [self._biased(gained * op.scale, op.bias).reshape(inputs[0].shape)]
             case ops.Linear():
-                products = [self._biased(self._multiply(inputs[0], p.matrix), p.bias) for p in op.projections]
-                activate = functions.ACTIVATIONS[op.activation]
-                outputs = [activate(products[0]) * products[1]] if op.gated else map(activate, products)
+                outputs = self._project(inputs[0], op.projections, op.activation, op.gated)
                 return [sum(inputs[1:], functions.soft_cap(output * op.scale, op.soft_cap)) for output in outputs]
             case ops.Experts():
                 return [sum(inputs[2:], self._mix_experts(op, inputs[0], inputs[1]))]
             case ops.Add():
-                return [inputs[0] + inputs[1]]
+                return [(inputs[0] + inputs[1]) * (self._weights[op.scale] if op.scale else 1)]
+            case ops.Gate():
+                return [sum(inputs[2:], functions.gate(op.activation, inputs[0], inputs[1]))]
+            case ops.SelectColumns():
+                return [inputs[0][:, op.start : op.start + op.outputs[0].width]]
+            case ops.Convolution():
+                return [
+                    np.concatenate([recurrent.convolve(op, self._weights, *c) for c in self._chunks(op, inputs, step)])
+                ]
+            case ops.Recurrence():
+                return [
+                    np.concatenate([recurrent.recur(op, self._weights, *c) for c in self._chunks(op, inputs, step)])
+                ]
             case ops.Attention():
                 chunks = zip(*(step.heads_by_chunk(x, op.head_dim) for x in inputs), strict=True)
                 attended = np.concatenate([self._attend(op, step, index, *heads) for index, heads in enumerate(chunks)])
@@ -140,32 +152,58 @@ class ReferenceRunner(HostBlocks):
     def _biased(self, x: Floats, bias: Weight | None) -> Floats:
         return x + self._weights[bias] if bias else x
 
+    def _project(
+        self, x: Floats, projections: Sequence[ops.Projection], activation: str | None, gated: bool
+    ) -> list[Floats]:
+        products = [self._biased(self._multiply(x, each.matrix), each.bias) for each in projections]
+        return [functions.gate(activation, *products)] if gated else [*map(functions.ACTIVATIONS[activation], products)]
+
     def _mix_experts(self, op: ops.Experts, x: Floats, router_logits: Floats) -> Floats:
-        chosen, shares = functions.route(router_logits, op.top_k, op.renormalize)
-        activate, mixed = functions.ACTIVATIONS[op.activation], np.zeros_like(x)
+        routing, mixed = op.routing, np.zeros_like(x)
+        bias = self._weights[routing.selection_bias] if routing.selection_bias else None
+        chosen, weights = functions.route(router_logits, routing, bias)
+        if routing.expert_scales:
+            weights = weights * self._weights[routing.expert_scales][chosen]
         for index, expert in enumerate(op.experts):
             rows, ranks = np.nonzero(chosen == index)
-            inner = activate(self._multiply(x[rows], expert.gate)) * self._multiply(x[rows], expert.up)
-            mixed[rows] += shares[rows, ranks, None] * self._multiply(inner, expert.down)
+            (inner,) = self._project(x[rows], expert.widening, op.activation, gated=expert.gate is not None)
+            mixed[rows] += weights[rows, ranks, None] * self._project(inner, [expert.down], None, gated=False)[0]
         return mixed
+
+    def _chunks(self, op: ops.RecurrentOp, inputs: list[Floats], step: _Step) -> Iterator[tuple[Any, ...]]:
+        """Gives each chunk's SequenceState, followed by its rows of the inputs."""
+        assert isinstance(step.batch, Batch), "an encoder has no recurrent state"
+        (group, place), offset = self._graph.cache_place(op.layer), self._state_offsets[op]
+        pool, table = self._blocks[group][:, place, offset : offset + op.state_floats], step.batch.block_table[group]
+        rows = zip(*(np.split(x, step.chunks[:-1, 1].cumsum()) for x in inputs), strict=True)
+        for chunk, state, own in zip(step.chunks.tolist(), step.batch.states.tolist(), rows, strict=True):
+            (first, _, table_start), (block, settled, to_settle) = chunk, state
+            due = {
+                entry: table[table_start + entry] for entry in range(settled // BLOCK_TOKENS, to_settle // BLOCK_TOKENS)
+            }
+            snapshots = {(entry + 1) * BLOCK_TOKENS: pool[each] for entry, each in due.items() if each != NO_BLOCK}
+            yield recurrent.SequenceState(pool[block], first, settled, to_settle, snapshots), *own
 
     def _attend(self, op: ops.Attention, step: _Step, chunk: int, query: Floats, *key_and_value: Floats) -> Floats:
         if op.cross:
             length, table_start = step.sources[chunk]
             key, value = self._recall(op.layer, step, table_start, 0, length)
             return functions.attend(query, key, value, op.scoring, causal=False)
-        (first, count, table_start), (key, value) = step.chunks[chunk], key_and_value
+        first, count, table_start = step.chunks[chunk]
+        heads = [query, *key_and_value]
         if rotary := op.scoring.rotary:
-            query, key = (functions.rotate(x, first + np.arange(count), rotary) for x in (query, key))
+            heads[:2] = (functions.rotate(x, first + np.arange(count), rotary) for x in heads[:2])
+        query, key, value = heads if op.has_own_keys else heads * 3
         if op.causal:
-            self._store(op.layer, step, table_start, first, key, value)
+            if op.has_own_keys:
+                self._store(op.layer, step, table_start, first, key, value)
             first_seen = max(0, first + 1 - op.scoring.window) if op.scoring.window else 0
             # Zeros stand for the keys that the window has passed, so that every sum keeps its order.
             padding = (first_seen, 0), (0, 0), (0, 0)
             key, value = (
                 np.pad(x, padding) for x in self._recall(op.layer, step, table_start, first_seen, first + count)
             )
-        return functions.attend(query, key, value, op.scoring, op.causal)
+        return functions.attend(query, key, value, op.scoring, op.causal, self._weights[op.sinks] if op.sinks else None)
 
     def _store(self, layer: int, step: _Step, table_start: int, first: int, key: Floats, value: Floats) -> None:
         group, place = self._graph.cache_place(layer)

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from tokenmill.model.mixers import attention
+from tokenmill.model.mixers import attention, delta_net, mamba2, short_convolution
 from tokenmill.model.recorder import Recorder
 from tokenmill.ops.cache import CacheGroup
 from tokenmill.ops.graph import Value
@@ -11,6 +11,8 @@ from tokenmill.spec.schema import ModelConfig
 
 
 class MixerModule(Protocol):
+    OUTPUT_ROLE: str
+
     def record(self, recorder: Recorder, x: Value, layer: LayerSpec) -> Value:
         """Records all but the output projection, which the stack adds for every mixer."""
 
@@ -18,4 +20,9 @@ class MixerModule(Protocol):
         """Gives what the layer keeps, as a group without layers. Layers that give equal ones share a group."""
 
 
-MIXERS: dict[Mixer, MixerModule] = {"attention": attention}
+MIXERS: dict[Mixer, MixerModule] = {
+    "attention": attention,
+    "delta_net": delta_net,
+    "mamba2": mamba2,
+    "short_convolution": short_convolution,
+}
