@@ -17,17 +17,17 @@ inline void convolve(const float* const* inputs, const float* kernel, int taps, 
   }
 }
 
-constexpr int kTileVectors = kStateColumns / kLanes;
-constexpr int kRowChains = 8 / kTileVectors;  // Eight sums at once hide the latency of a multiply-add.
+constexpr int kStateVectors = kStateColumns / kLanes;
+constexpr int kRowChains = 8 / kStateVectors;  // Eight sums at once hide the latency of a multiply-add.
 
 // Sums weights[row] * vector_at(row, v) over the rows of a tile.
 template <class VectorAt>
 TOKENMILL_INLINE void weigh_rows(int rows, const float* weights, float* out, const VectorAt& vector_at) {
-  Floats sums[kRowChains][kTileVectors] = {};
+  Floats sums[kRowChains][kStateVectors] = {};
   const auto add_row = [&](int row, Floats* chain) __attribute__((always_inline)) {
     const Floats weight = splat(weights[row]);
     TOKENMILL_UNROLL
-    for (int v = 0; v < kTileVectors; v++) chain[v] = fma(weight, vector_at(row, v), chain[v]);
+    for (int v = 0; v < kStateVectors; v++) chain[v] = fma(weight, vector_at(row, v), chain[v]);
   };
   int row = 0;
   for (; row + kRowChains <= rows; row += kRowChains) {
@@ -36,7 +36,7 @@ TOKENMILL_INLINE void weigh_rows(int rows, const float* weights, float* out, con
   }
   for (; row < rows; row++) add_row(row, sums[0]);
   TOKENMILL_UNROLL
-  for (int v = 0; v < kTileVectors; v++) {
+  for (int v = 0; v < kStateVectors; v++) {
     TOKENMILL_UNROLL
     for (int chain = 1; chain < kRowChains; chain++) sums[0][v] += sums[chain][v];
     store(out + v * kLanes, sums[0][v]);
@@ -56,9 +56,9 @@ inline void recall_state(const float* tile, int rows, const float* key, float* o
 inline void update_state(const float* tile, const StateUpdate& change, const float* query, float* changed, float* out) {
   const Floats factor = splat(change.factor);
   const float* key = change.key;
-  Floats update[kTileVectors];
+  Floats update[kStateVectors];
   TOKENMILL_UNROLL
-  for (int v = 0; v < kTileVectors; v++) update[v] = load(change.update + v * kLanes);
+  for (int v = 0; v < kStateVectors; v++) update[v] = load(change.update + v * kLanes);
   weigh_rows(change.rows, query, out, [&](int row, int v) __attribute__((always_inline)) {
     const int at = row * kStateColumns + v * kLanes;
     const Floats state = fma(splat(key[row]), update[v], load(tile + at) * factor);
