@@ -30,15 +30,14 @@ def resolve_text(tmp_path, text, encoding="utf-8"):
 
 
 def test_the_walkthrough_adds_a_family_that_matches_transformers(tmp_path, monkeypatch):
-    multipliers = {"embedding_multiplier": 7.0, "residual_multiplier": 0.3, "attention_multiplier": 0.1}
-    config = families.CASES["llama"].config | multipliers | {"logits_scaling": 3.0}
-    monkeypatch.setitem(families.CASES, "granite", families.Case("GraniteForCausalLM", config))
-    expected = families.build("granite", tmp_path)
-    (tmp_path / "granite.toml").write_text(
+    config = families.CASES["qwen3"].config | {"use_bias": True}
+    monkeypatch.setitem(families.CASES, "ernie", families.Case("Ernie4_5ForCausalLM", config))
+    expected = families.build("ernie", tmp_path)
+    (tmp_path / "ernie.toml").write_text(
         re.search(r"```toml\n(.*?)```", (DOCS / "guides/adding-a-family.md").read_text(), re.S)[1]
     )
     checkpoint = open_checkpoint(str(tmp_path))
-    families.assert_same(families.run(families.spec_of(checkpoint, tmp_path / "granite.toml"), checkpoint), expected)
+    families.assert_same(families.run(families.spec_of(checkpoint, tmp_path / "ernie.toml"), checkpoint), expected)
 
 
 def test_the_docs_name_every_block_and_architecture():
@@ -89,12 +88,18 @@ def test_a_wrong_spec_is_refused_with_its_file_and_key(tmp_path, text, message):
         ("llama", {"rope_scaling": {"type": "mrope"}}, "'mrope' is not supported.*llama3, yarn, longrope"),
         ("llama", {"rope_scaling": "yarn"}, "rope_scaling = 'yarn' is not supported"),
         ("llama", {"rope_scaling": {"type": "yarn", "factor": 4, "mscale": 0.7}}, "mscale = 0.7"),
-        ("llama", {"hidden_act": "relu2"}, "hidden_act = 'relu2'"),
+        ("llama", {"hidden_act": "xielu"}, "hidden_act = 'xielu'"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
         ("llama", {"num_hidden_layers": 10**6}, "layers are more than"),
         ("phi3", {"rope_scaling": {"type": "su", "short_factor": [1], "long_factor": [1]}}, "needs 8 short"),
         ("mixtral", {"num_experts_per_tok": 9}, "9 of 8 experts"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention = 'all'"),
+        ("gpt_oss", {"swiglu_limit": 10.0}, "swiglu_limit = 10.0"),
+        ("nemotron_h", {"hybrid_override_pattern": "M*", "moe_latent_size": 64}, "moe_latent_size = 64"),
+        ("granitemoehybrid", {"time_step_limit": [0, 5]}, "time_step_limit.1 = 5"),
+        ("lfm2", {"conv_bias": True}, "conv_bias = True"),
+        ("mistral3", {"text_config": {"kv_lora_rank": 256}}, "kv_lora_rank = 256"),
         ("falcon", {"alibi": True}, "alibi = True"),
         ("bert", {"position_embedding_type": "relative_key"}, "relative_key"),
     ],

@@ -116,6 +116,11 @@ def _with_own_head(model):
     model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight) / 8)
 
 
+def _with_experts_that_reach_their_limit(model):
+    for layer in model.model.layers:
+        layer.mlp.experts.gate_up_proj *= 5
+
+
 def _rope(rule="default", **parameters):
     return {"rope_parameters": {"rope_type": rule, "rope_theta": 500.0, **parameters}}
 
@@ -147,6 +152,36 @@ _T5 = {
     "d_model": 64, "d_kv": 16, "d_ff": 80, "num_layers": 3, "num_decoder_layers": 2, "num_heads": 3,
     "relative_attention_num_buckets": 16, "decoder_start_token_id": 0,
 }
+_QWEN35 = _WIDE_HEADS | _rope(partial_rotary_factor=0.25, mrope_section=[2, 1, 1]) | {
+    "num_hidden_layers": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 32,
+    "linear_value_head_dim": 64,
+}
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 96,
+                "patch_size": 2, "num_position_embeddings": 4, "deepstack_visual_indexes": []}
+_SHARED_EXPERT = _EXPERTS | {"shared_expert_intermediate_size": 64}
+_GEMMA4 = _WIDE_HEADS | {"sliding_window": 9, "global_head_dim": 64, "num_hidden_layers": 6, "rope_parameters": {
+    "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 3e3},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 200.0},
+}, "final_logit_softcapping": 3.0, "vocab_size_per_layer_input": VOCABULARY}
+_LFM2 = _PLAIN | _rope() | {
+    "num_key_value_heads": 2, "norm_eps": 0.01, "num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"],
+}
+_GRANITE = _LLAMA | {
+    "embedding_multiplier": 7.0, "residual_multiplier": 0.6, "attention_multiplier": 0.1, "logits_scaling": 3.0,
+}
+_GRANITE_HYBRID = _GRANITE | {
+    "num_hidden_layers": 3, "layer_types": ["mamba", "attention", "mamba"], "mamba_n_heads": 6, "mamba_d_state": 32,
+    "mamba_chunk_size": 16, "shared_intermediate_size": 64,
+}
+_NEMOTRON = {
+    "hidden_size": 96, "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 32, "intermediate_size": 80,
+    "max_position_embeddings": 64, "layer_norm_epsilon": 0.01, "mamba_num_heads": 4, "mamba_head_dim": 32, "n_groups": 2,
+    "ssm_state_size": 32, "chunk_size": 16, "use_mamba_kernels": False,
+}
+_SIGMOID_EXPERTS = {
+    "n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "routed_scaling_factor": 2.5,
+}
+_YARN = {"factor": 4.0, "original_max_position_embeddings": 16}
 _llama = partial(Case, "LlamaForCausalLM")
 
 CASES = {
@@ -189,6 +224,43 @@ CASES = {
     "qwen3-moe-sparse": Case("Qwen3MoeForCausalLM", _WIDE_HEADS | _EXPERTS | {
         "num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3],
     }),
+    "qwen3-vl": Case("Qwen3VLForConditionalGeneration", {
+        "text_config": _WIDE_HEADS | _rope(mrope_section=[6, 5, 5]) | {"vocab_size": VOCABULARY},
+        "vision_config": _QWEN_VISION,
+    }),
+    "qwen3.5": Case("Qwen3_5ForConditionalGeneration", {
+        "text_config": _QWEN35 | {"vocab_size": VOCABULARY}, "vision_config": _QWEN_VISION,
+    }),
+    "qwen3.5-moe": Case("Qwen3_5MoeForCausalLM", _QWEN35 | _SHARED_EXPERT),
+    "qwen3-next": Case("Qwen3NextForCausalLM", _QWEN35 | _SHARED_EXPERT | _rope(partial_rotary_factor=0.25)),
+    "gemma4-small": Case("Gemma4ForCausalLM", _GEMMA4 | {
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 3,
+        "use_double_wide_mlp": True, "hidden_size_per_layer_input": 32,
+    }),
+    "gemma4-moe": Case("Gemma4ForCausalLM", _GEMMA4 | {
+        "hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1,
+        "enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32,
+    }, saved={"per_layer_config": None, "global_head_dim": 64, "num_global_key_value_heads": 1}),
+    "gpt-oss": Case("GptOssForCausalLM", _WIDE_HEADS | _rope("yarn", truncate=False, **_YARN) | {
+        "sliding_window": 9, "intermediate_size": 64, "num_local_experts": 4, "num_experts_per_tok": 2,
+    }, prepare=_with_experts_that_reach_their_limit),
+    "lfm2": Case("Lfm2ForCausalLM", _LFM2 | {"block_multiple_of": 32}),
+    "lfm2-moe": Case("Lfm2MoeForCausalLM", _LFM2 | _EXPERTS | {"num_dense_layers": 1}),
+    "granite": Case("GraniteForCausalLM", _GRANITE),
+    "granite-hybrid": Case("GraniteMoeHybridForCausalLM", _GRANITE_HYBRID | {"num_local_experts": 0}),
+    "granite-hybrid-moe": Case("GraniteMoeHybridForCausalLM", _GRANITE_HYBRID | {"num_local_experts": 4}),
+    "nemotron-h": Case("NemotronHForCausalLM", _NEMOTRON | {"hybrid_override_pattern": "M-*M-"}, saved={
+        "layers_block_type": None, "hybrid_override_pattern": "M-*M-", "num_hidden_layers": 5,
+        "num_experts_per_tok": None, "n_routed_experts": None,
+    }),
+    "nemotron3": Case("NemotronHForCausalLM", _NEMOTRON | _SIGMOID_EXPERTS | {
+        "hybrid_override_pattern": "ME*EM", "moe_shared_expert_intermediate_size": 64,
+    }, saved={"num_hidden_layers": 5}),
+    "glm4-moe": Case("Glm4MoeForCausalLM", _WIDE_HEADS | _rope(partial_rotary_factor=0.5) | _SIGMOID_EXPERTS | {
+        "attention_bias": True, "use_qk_norm": True, "n_group": 4, "topk_group": 2,
+    }),
+    "ministral3": Case("Ministral3ForCausalLM", _WIDE_HEADS
+                       | _rope("yarn", mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.3, **_YARN)),
     "smollm3": Case("SmolLM3ForCausalLM", _LLAMA | {"num_hidden_layers": 4}),
     "gemma": Case("GemmaForCausalLM", _WIDE_HEADS, saved={"hidden_act": "gelu"}),
     "gemma2": Case("Gemma2ForCausalLM", _GEMMA2 | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
@@ -266,6 +338,9 @@ def _randomize(model):
             weight.normal_(0, 1.0 if "relative" in name else weight.shape[-1] ** -0.5)
         else:
             weight.normal_(0 if name.endswith("bias") else 1, 0.2)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("layer_scalar", "expert_bias", "e_score_correction_bias")):
+            buffer.normal_(1, 0.2)
     if hasattr(model, "final_logits_bias"):
         model.final_logits_bias.normal_()
 

@@ -21,6 +21,7 @@ CONVENTIONS = ("hf", "gguf")
 _FAMILIES = Path(__file__).parent / "families"
 _ARCHITECTURES = re.compile(r"^\[(hf|gguf)\]\narchitectures = \[(.*)\]", re.MULTILINE)
 _NAME_LISTS = ("prefixes", "transposed", "ignored")
+_ANY_VALUE = {"any": True}  # Under `only`, this lifts a restriction of the family that is extended.
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def read_rules(path: Path, convention: str) -> Rules:
     names = dict(section.get("tensors", {}))
     return Rules(
         {**base.blocks, **document.get("blocks", {}), **section.get("blocks", {})},
-        {**base.only, **section.get("only", {})},
+        {key: value for key, value in {**base.only, **section.get("only", {})}.items() if value != _ANY_VALUE},
         {**base.roles, **names.pop("roles", {})},
         {**base.name_lists, **names},
     )
