@@ -53,6 +53,7 @@ nanobind_add_module(_native NOMINSIZE
   csrc/runtime/convolution.cpp
   csrc/runtime/encoder_attention.cpp
   csrc/runtime/experts.cpp
+  csrc/runtime/head_ops.cpp
   csrc/runtime/product.cpp
   csrc/runtime/program.cpp
   csrc/runtime/recurrence.cpp

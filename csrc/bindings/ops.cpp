@@ -8,6 +8,7 @@
 #include "runtime/convolution.h"
 #include "runtime/encoder_attention.h"
 #include "runtime/experts.h"
+#include "runtime/head_ops.h"
 #include "runtime/linear.h"
 #include "runtime/recurrence.h"
 #include "runtime/row_ops.h"
@@ -42,6 +43,7 @@ void bind_row_ops(nb::module_& module) {
   nb::class_<Gate, Op>(module, "Gate")
       .def(nb::init<const Buffer&, const Buffer&, Activation, const Buffer*, Buffer&>(), any, any, any, optional, any);
   nb::class_<SelectColumns, Op>(module, "SelectColumns").def(nb::init<const Buffer&, int, Buffer&>());
+  nb::class_<JoinHeads, Op>(module, "JoinHeads").def(nb::init<const Buffer&, const Buffer&, int, Buffer&>());
   nb::class_<SelectOutputs, Op>(module, "SelectOutputs").def(nb::init<const Buffer&, Buffer&>());
 }
 
@@ -65,6 +67,8 @@ void bind_products(nb::module_& module) {
             new (self) Linear(input, matrices, views_of(biases), finish, gated, residual, outputs);
           },
           any, any, any, any, any, optional, any);
+  nb::class_<HeadLinear, Op>(module, "HeadLinear")
+      .def(nb::init<const Buffer&, const std::vector<const Matrix*>&, Buffer&, Buffer&, Buffer&>());
   nb::class_<Routing>(module, "Routing")
       .def(nb::init<int, bool, std::vector<float>, int, int, bool, std::vector<float>>());
   nb::class_<Experts, Op>(module, "Experts")

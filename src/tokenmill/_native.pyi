@@ -110,6 +110,14 @@ class Gate(Op):
         self, gate: Buffer, source: Buffer, activation: Activation, residual: Buffer | None, output: Buffer, /
     ) -> None: ...
 
+class HeadLinear(Op):
+    def __init__(
+        self, source: Buffer, matrices: Sequence[Matrix], heads: Buffer, results: Buffer, output: Buffer, /
+    ) -> None: ...
+
+class JoinHeads(Op):
+    def __init__(self, first: Buffer, second: Buffer, heads: int, output: Buffer, /) -> None: ...
+
 class SelectColumns(Op):
     def __init__(self, source: Buffer, start: int, output: Buffer, /) -> None: ...
 

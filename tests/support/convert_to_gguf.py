@@ -5,6 +5,7 @@
 Each folder gets a `converted/model.gguf`, or a `converted/error.txt`.
 """
 
+import json
 import sys
 import traceback
 from pathlib import Path
@@ -14,9 +15,12 @@ def convert(folder, target):
     import gguf
     from conversion import ModelBase, ModelType, get_model_architecture, get_model_class
 
-    config = ModelBase.load_hparams(folder, False)
-    model = get_model_class(get_model_architecture(config, ModelType.TEXT))(folder, gguf.LlamaFileType.ALL_F32, target)
-    model.set_vocab = lambda: None  # The tiny models have no tokenizer.
+    # The converter expects a config as its publisher wrote it, and transformers would bring it up to date.
+    ModelBase.load_hparams = staticmethod(lambda *_: json.loads((folder / "config.json").read_text()))
+    converter = get_model_class(get_model_architecture(ModelBase.load_hparams(), ModelType.TEXT))
+    model = converter(folder, gguf.LlamaFileType.ALL_F32, target)
+    for each in (model, getattr(model, "impl", model)):
+        each.set_vocab = lambda: None  # The tiny models have no tokenizer.
     model.write()
 
 

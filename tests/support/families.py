@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -64,6 +64,7 @@ def _as_chatglm(config, tensors):
     config.clear()
     config |= {"model_type": "chatglm", "padded_vocab_size": VOCABULARY, "hidden_size": 96, "ffn_hidden_size": 80}
     config |= {"num_layers": 2, "num_attention_heads": 6, "kv_channels": 16, "seq_length": 64, "add_qkv_bias": True}
+    config["architectures"] = ["ChatGLMModel"]
     config |= {"multi_query_attention": True, "multi_query_group_num": 2, "layernorm_epsilon": 0.01}
 
 
@@ -99,6 +100,11 @@ def _as_deepseek(config, tensors):
     tensors["model.layers.1.mlp.shared_expert.down_proj.weight"] /= 2
     _renamed(tensors, ("shared_expert", "shared_experts"))
     config |= {"model_type": "deepseek", "n_routed_experts": 4, "n_shared_experts": 2, "first_k_dense_replace": 1}
+
+
+def _with_prediction_layer(config, tensors):
+    tensors |= {name.replace(".1.", ".2.", 1): each for name, each in tensors.items() if ".layers.1." in name}
+    config["num_nextn_predict_layers"] = 1
 
 
 def _as_yi(config, tensors):
@@ -181,6 +187,9 @@ _NEMOTRON = {
 _SIGMOID_EXPERTS = {
     "n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "routed_scaling_factor": 2.5,
 }
+_LATENT = _UNGROUPED | _SIGMOID_EXPERTS | {
+    "kv_lora_rank": 64, "q_lora_rank": 48, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 24,
+}
 _YARN = {"factor": 4.0, "original_max_position_embeddings": 16}
 _llama = partial(Case, "LlamaForCausalLM")
 
@@ -258,6 +267,13 @@ CASES = {
     }, saved={"num_hidden_layers": 5}),
     "glm4-moe": Case("Glm4MoeForCausalLM", _WIDE_HEADS | _rope(partial_rotary_factor=0.5) | _SIGMOID_EXPERTS | {
         "attention_bias": True, "use_qk_norm": True, "n_group": 4, "topk_group": 2,
+    }, _with_prediction_layer),
+    "glm4-flash": Case("Glm4MoeLiteForCausalLM", _LATENT, saved={"first_k_dense_replace": 1}),
+    "deepseek-v3": Case("DeepseekV3ForCausalLM", _LATENT | _rope("yarn", mscale=1.0, mscale_all_dim=1.0, **_YARN) | {
+        "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1,
+    }, saved={"scoring_func": "sigmoid"}),
+    "moonlight": Case("DeepseekV3ForCausalLM", _LATENT | {
+        "q_lora_rank": None, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1,
     }),
     "ministral3": Case("Ministral3ForCausalLM", _WIDE_HEADS
                        | _rope("yarn", mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.3, **_YARN)),
@@ -299,12 +315,13 @@ CASES = {
 # fmt: on
 
 
-def build(name, folder):
-    """Saves the case's model in the folder, and gives what transformers makes of TOKENS."""
+def build(name, folder, config=(), saved=()):
+    """Saves the case's model in the folder, and gives what transformers makes of TOKENS. The rest changes the case."""
     import torch
     import transformers
 
     case = CASES[name]
+    case = replace(case, config=case.config | dict(config), saved=case.saved | dict(saved))
     model_class = getattr(transformers, case.model_class)
     settings = {"vocab_size": VOCABULARY, "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2} | case.config
     config = model_class.config_class(**json.loads(json.dumps(settings)), attn_implementation="eager")

@@ -19,7 +19,8 @@ from tokenmill.types.tensor import StoredTensor
 
 _MAX_LISTED = 12
 _OLD_SUFFIXES = {"weight": "gamma", "bias": "beta"}  # of the norms in checkpoints that came from TensorFlow
-_VARIANT = re.compile("^(cross|expert|shared|recurrent)_")  # Such a matrix is quantised and profiled as the plain one.
+# A matrix whose role begins so is quantised and profiled as the plain one.
+_VARIANT = re.compile("^(cross|expert|shared|recurrent|latent)_")
 
 
 class TensorFinder:

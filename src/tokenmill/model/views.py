@@ -161,3 +161,12 @@ def unit_rows(matrix: StoredTensor) -> Computed:
 
 def negative_exponential(vector: StoredTensor) -> Computed:
     return Computed(vector.shape, lambda start, stop: -np.exp(dequantize(vector.read_rows(start, stop), vector.dtype)))
+
+
+def transposed_values(matrix: StoredTensor) -> Computed:
+    """Unlike `Transposed`, this takes a matrix of any type. It must be small, since every slice reads all of it."""
+
+    def rows(start: int, stop: int) -> NDArray[np.floating]:
+        return dequantize(matrix.read_rows(0, matrix.shape[0]), matrix.dtype).T[start:stop]
+
+    return Computed(matrix.shape[::-1], rows)

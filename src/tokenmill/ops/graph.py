@@ -169,6 +169,20 @@ class SelectColumns(_Op):
 
 
 @dataclass(frozen=True, kw_only=True)
+class HeadLinear(_Op):
+    """Multiplies each head of the input by a matrix of its own. A narrower matrix takes the head's last columns."""
+
+    matrices: tuple[Weight, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class JoinHeads(_Op):
+    """Each head of the output has that head's columns of the first input, and then those of the second."""
+
+    heads: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Convolution(_Op):
     """Each column becomes the activation of a weighted sum of its own latest values. Those before position 0 are zeros.
 
@@ -301,7 +315,8 @@ class Collective(_Op):
     selected: bool = False  # the outputs have the batch's output rows, as after SelectOutputs, and not a row per token
 
 
-RowOp = Norm | Linear | Experts | Add | Gate | SelectColumns  # These treat each row by itself.
+# These treat each row by itself.
+RowOp = Norm | Linear | HeadLinear | Experts | Add | Gate | SelectColumns | JoinHeads
 RecurrentOp = Convolution | Recurrence
 Op = Embed | RowOp | RecurrentOp | Attention | StoreSource | SelectOutputs | Collective
 
@@ -312,6 +327,8 @@ _NAMES = {
     Add: "add",
     Gate: "gating",
     SelectColumns: "select",
+    HeadLinear: "head_products",
+    JoinHeads: "join",
     Convolution: "convolution",
     Recurrence: "recurrence",
     Attention: "attention",
@@ -404,6 +421,13 @@ class Graph:
 
     def select_columns(self, x: Value, start: int, width: int) -> Value:
         return self._record(SelectColumns((x,), (Value(width),), start=start))[0]
+
+    def head_linear(self, x: Value, matrices: Sequence[Weight]) -> Value:
+        outputs = (Value(len(matrices) * matrices[0].shape[0]),)
+        return self._record(HeadLinear((x,), outputs, matrices=(*matrices,)))[0]
+
+    def join_heads(self, first: Value, second: Value, heads: int) -> Value:
+        return self._record(JoinHeads((first, second), (Value(first.width + second.width),), heads=heads))[0]
 
     def convolution(
         self, x: Value, kernel: Weight, bias: Weight | None, *, layer: int, activation: Activation | None
@@ -515,6 +539,8 @@ def weights_of(op: Op) -> list[Weight]:
             projections = (projection for expert in op.experts for projection in expert.projections)
             found = [weight for each in projections for weight in (each.matrix, each.bias)]
             found += [op.routing.selection_bias, op.routing.expert_scales]
+        case HeadLinear():
+            found = [*op.matrices]
         case Add():
             found = [op.scale]
         case Convolution():

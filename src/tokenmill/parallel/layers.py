@@ -6,7 +6,7 @@ from functools import partial
 from itertools import accumulate
 
 from tokenmill.errors import SettingsError
-from tokenmill.ops.graph import Attention, Experts, Graph, Linear, StoreSource, Value, weights_of
+from tokenmill.ops.graph import Attention, Experts, Graph, HeadLinear, Linear, StoreSource, Value, weights_of
 from tokenmill.parallel.port import Port
 
 
@@ -100,7 +100,7 @@ def _layer_costs(graph: Graph) -> list[int]:
     """Counts multiplications per token. The last layer's include the output head, which can outweigh several layers."""
     costs = [0] * graph.num_layers
     for op, layer, is_source in zip(graph.ops, _layers(graph), _source_flags(graph), strict=True):
-        if isinstance(op, Linear | Experts) and not is_source:
+        if isinstance(op, Linear | HeadLinear | Experts) and not is_source:
             size = sum(weight.size for weight in weights_of(op))
             costs[layer] += size * op.routing.top_k // len(op.experts) if isinstance(op, Experts) else size
     return costs

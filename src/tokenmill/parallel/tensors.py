@@ -66,6 +66,8 @@ def _head_spans(graph: Graph, slices: "_Slices") -> dict[Value, range]:
             spans |= zip(op.inputs, (keys, keys, values, heads.queries, heads.queries), strict=True)
         elif isinstance(op, ops.Norm | ops.Convolution) and op.outputs[0] in spans:
             spans[op.inputs[0]] = spans[op.outputs[0]]
+        elif isinstance(op, ops.HeadLinear):
+            raise SettingsError("its latent attention cannot be partitioned by tensor. Partition it by layer.")
         elif isinstance(op, ops.RecurrentOp):
             mixer = "Mamba-2 layers" if isinstance(op, ops.Recurrence) else "short convolutions"
             raise SettingsError(f"its {mixer} cannot be partitioned by tensor. Partition it by layer.")

@@ -159,7 +159,7 @@ class Blueprint:
         return StepSize(
             users=0 if self.is_encoder_only else users,
             source_rows=0 if config.network == "decoder" else max(MAX_PREFILL_TOKENS, self.max_context),
-            row_floats=8 * config.width + 2 * self.spec.inner_width,
+            row_floats=8 * config.width + 2 * self.spec.inner_width + self.spec.extra_row_floats,
             logits=users * config.vocab_size if self.task in ("generate", "fill-mask") else 0,
         )
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from tokenmill.spec.schema import ModelConfig, RecurrentMixer
 
-Mixer = Literal["attention"] | RecurrentMixer
+Mixer = Literal["attention", "latent_attention"] | RecurrentMixer
 FeedForward = Literal["dense", "experts", "experts_beside_dense"]
 
 
@@ -59,7 +59,9 @@ def _layer(config: ModelConfig, index: int, of_encoder: bool) -> LayerSpec:
 def _mixer(config: ModelConfig, index: int) -> Mixer | None:
     if index in config.layers_without_mixer:
         return None
-    return config.recurrent_mixer if index in config.recurrent_layers else "attention"
+    if index in config.recurrent_layers:
+        return config.recurrent_mixer
+    return "latent_attention" if config.latent_dim else "attention"
 
 
 def _feed_forward(config: ModelConfig, index: int) -> FeedForward | None:

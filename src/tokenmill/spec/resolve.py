@@ -132,6 +132,13 @@ def _contradictions(model: ModelConfig) -> list[str]:
             is_hybrid or model.shared_kv_layers
         )
         and (model.network != "decoder" or model.branches != "serial"),
+        "latent attention needs a decoder, heads that are partly rotated, and no window, bias or shared cache": (
+            model.latent_dim
+        )
+        and (
+            not (model.network == "decoder" and rotary and model.rope_dim < model.head_dim)
+            or any((model.window, model.attention_bias, model.shared_kv_layers))
+        ),
         "no layer has a mixer": len(model.layers_without_mixer) >= model.layers,
         "a layer has neither a mixer nor a feed-forward part": model.layers_without_mixer
         & model.layers_without_feed_forward,

@@ -23,6 +23,7 @@ DERIVED = {
     "head_dim": "width // heads",
     "unwindowed_kv_heads": "kv_heads",
     "unwindowed_head_dim": "head_dim",
+    "latent_value_dim": "head_dim",
     "attention_scale": "head_dim ** -0.5",
     "inner_width": "4 * width",
     "encoder_inner_width": "inner_width",
@@ -89,6 +90,10 @@ class ModelConfig:
     # The last so many layers attend to the cache of the latest earlier layer that has the same window.
     shared_kv_layers: Count = Count(0)
     query_growth: float | None = None  # Queries grow by this times ln(1 + position // rope_original_context).
+
+    latent_dim: Count = Count(0)  # With this, attention is latent. Each head's last rope_dim columns are rotated.
+    query_latent_dim: Count = Count(0)
+    latent_value_dim: int
 
     recurrent_mixer: RecurrentMixer = "delta_net"
     recurrent_layers: Layers = frozenset()  # These have that mixer in place of attention.
@@ -176,6 +181,7 @@ ROLES = (
     *("dense_output_norm", "experts_norm", "experts_output_norm", "router_norm", "expert_scales"),
     *("layer_embedding", "layer_embedding_projection", "layer_embedding_norm"),
     *("layer_embedding_gate", "layer_embedding_output", "layer_embedding_output_norm"),
+    *("latent", "latent_norm", "latent_key_value", "latent_key", "latent_value", "query_latent", "query_latent_norm"),
     *("recurrent_input", "recurrent_query_key_value", "recurrent_gate", "recurrent_norm", "recurrent_output"),
     *("convolution", "time_step", "update_rate", "update_rate_time_step", "decay", "skip"),
     *("output_norm", "head_transform", "head_norm", "head", "pooler", "classifier"),
@@ -212,3 +218,11 @@ class ModelSpec:
         config = self.config
         dense = max(config.inner_width, config.encoder_inner_width, config.shared_kv_inner_width)
         return max(dense, config.experts_per_token * config.expert_width)
+
+    @property
+    def extra_row_floats(self) -> int:
+        """Estimates what a token takes in the buffers between ops, beyond what it takes in a plain transformer."""
+        config = self.config
+        latent_heads = config.heads * (config.latent_dim + config.rope_dim) if config.latent_dim else 0
+        recurrent_heads = config.recurrent_heads * config.recurrent_value_dim if config.recurrent_layers else 0
+        return 5 * (latent_heads + recurrent_heads) + 3 * config.layers * config.layer_embedding_width

@@ -35,7 +35,7 @@ class Program:
         self._distinct_buffers = set(self._buffers.values())
         self._rotary = cache(_translate_rotary)
         self._state_offsets = graph.state_offsets()
-        self._expert_rooms: dict[tuple[int, ...], Buffers] = {}
+        self._rooms_by_shape: dict[tuple[int, ...], Buffers] = {}
         self._ops = [self._translate(op) for op in graph.ops]
         self._names = [*map(ops.op_name, graph.ops)]
 
@@ -75,6 +75,12 @@ class Program:
                 return _native.Add(inputs[0], inputs[1], read_vector(op.scale).item() if op.scale else 1, outputs[0])
             case ops.Gate():
                 return _native.Gate(inputs[0], inputs[1], _activation(op.activation), _optional(inputs, 2), outputs[0])
+            case ops.HeadLinear():
+                results, heads = self._rooms(op.matrices[0])
+                matrices = [self._matrices[matrix] for matrix in op.matrices]
+                return _native.HeadLinear(inputs[0], matrices, heads, results, outputs[0])
+            case ops.JoinHeads():
+                return _native.JoinHeads(inputs[0], inputs[1], op.heads, outputs[0])
             case ops.SelectColumns():
                 return _native.SelectColumns(inputs[0], op.start, outputs[0])
             case ops.Convolution():
@@ -93,9 +99,7 @@ class Program:
                 return _native.Collective(inputs, op.handler, op.selected, outputs)
 
     def _translate_experts(self, op: ops.Experts, inputs: Buffers, output: _native.Buffer) -> _native.Op:
-        widths, rules = op.experts[0].up.matrix.shape, op.routing
-        inner, results = self._expert_rooms.setdefault(widths, [*map(_native.Buffer, widths)])
-        self._distinct_buffers |= {inner, results}
+        (inner, results), rules = self._rooms(op.experts[0].up.matrix), op.routing
         projections = [projection for expert in op.experts for projection in expert.projections]
         matrices, biases = [self._matrices[p.matrix] for p in projections], [read_vector(p.bias) for p in projections]
         scales = read_vector(rules.expert_scales) if rules.expert_scales else np.ones(len(op.experts), np.float32)
@@ -120,6 +124,12 @@ class Program:
         if op.causal:
             return _native.CausalAttention(query, key, value, *self._cache_of(op.layer), scoring, output)
         return _native.EncoderAttention(query, key, value, op.inputs[1].width // op.head_dim, scoring, output)
+
+    def _rooms(self, matrix: Weight) -> Buffers:
+        """Gives buffers for an op's own use, as wide as the matrix's rows and columns. All layers share them."""
+        rooms = self._rooms_by_shape.setdefault(matrix.shape, [*map(_native.Buffer, matrix.shape)])
+        self._distinct_buffers.update(rooms)
+        return rooms
 
     def _cache_of(self, layer: int) -> tuple[_native.KvCache, int]:
         group, place = self._graph.cache_place(layer)

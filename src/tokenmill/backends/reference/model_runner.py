@@ -118,6 +118,12 @@ class ReferenceRunner(HostBlocks):
                 return [(inputs[0] + inputs[1]) * (self._weights[op.scale] if op.scale else 1)]
             case ops.Gate():
                 return [sum(inputs[2:], functions.gate(op.activation, inputs[0], inputs[1]))]
+            case ops.HeadLinear():
+                heads = zip(np.hsplit(inputs[0], len(op.matrices)), op.matrices, strict=True)
+                return [np.hstack([self._multiply(x[:, -matrix.shape[1] :], matrix) for x, matrix in heads])]
+            case ops.JoinHeads():
+                pairs = zip(*(np.hsplit(x, op.heads) for x in inputs), strict=True)
+                return [np.hstack([part for pair in pairs for part in pair])]
             case ops.SelectColumns():
                 return [inputs[0][:, op.start : op.start + op.outputs[0].width]]
             case ops.Convolution():

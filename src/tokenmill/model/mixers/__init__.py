@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from tokenmill.model.mixers import attention, delta_net, mamba2, short_convolution
+from tokenmill.model.mixers import attention, delta_net, latent_attention, mamba2, short_convolution
 from tokenmill.model.recorder import Recorder
 from tokenmill.ops.cache import CacheGroup
 from tokenmill.ops.graph import Value
@@ -22,6 +22,7 @@ class MixerModule(Protocol):
 
 MIXERS: dict[Mixer, MixerModule] = {
     "attention": attention,
+    "latent_attention": latent_attention,
     "delta_net": delta_net,
     "mamba2": mamba2,
     "short_convolution": short_convolution,
