@@ -60,9 +60,23 @@ def assert_matches_transformers(built, backend):
     families.assert_same(families.run(families.spec_of(checkpoint), checkpoint, backend), expected)
 
 
-@pytest.mark.parametrize("name", [name for name in families.CASES if name != "baichuan-13b"])
+ONLY_BY_LAYER = {
+    **dict.fromkeys(("lfm2", "lfm2-moe"), "short convolutions"),
+    **dict.fromkeys(("granite-hybrid", "granite-hybrid-moe", "nemotron-h", "nemotron3"), "Mamba-2 layers"),
+    **dict.fromkeys(("glm4-flash", "deepseek-v3", "moonlight"), "latent attention"),
+}
+
+
+@pytest.mark.parametrize("name", [name for name in families.CASES if name not in ("baichuan-13b", *ONLY_BY_LAYER)])
 def test_every_family_by_layer_and_by_tensor(family_model, partitioning, name):
     assert_matches_transformers(family_model(name), partitioning(BOTH))
+
+
+@pytest.mark.parametrize(("name", "mixer"), ONLY_BY_LAYER.items())
+def test_the_other_mixers_go_by_layer_and_are_refused_by_tensor(family_model, partitioning, name, mixer):
+    assert_matches_transformers(family_model(name), partitioning(BY_LAYER))
+    with pytest.raises(SettingsError, match=f"its {mixer} cannot be partitioned by tensor"):
+        assert make_blueprint(ModelSettings(source=str(family_model(name)[0])), BY_TENSOR).shards
 
 
 @pytest.mark.parametrize("name", ["llama", "falcon-7b", "bloom", "mixtral", "deepseek-moe", "qwen3", "t5", "bert"])

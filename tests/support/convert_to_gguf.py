@@ -16,11 +16,12 @@ def convert(folder, target):
     from conversion import ModelBase, ModelType, get_model_architecture, get_model_class
 
     # The converter expects a config as its publisher wrote it, and transformers would bring it up to date.
-    ModelBase.load_hparams = staticmethod(lambda *_: json.loads((folder / "config.json").read_text()))
+    ModelBase.load_hparams = staticmethod(lambda *_, **__: json.loads((folder / "config.json").read_text()))
     converter = get_model_class(get_model_architecture(ModelBase.load_hparams(), ModelType.TEXT))
     model = converter(folder, gguf.LlamaFileType.ALL_F32, target)
-    for each in (model, getattr(model, "impl", model)):
-        each.set_vocab = lambda: None  # The tiny models have no tokenizer.
+    # The tiny models have no tokenizer. Of what goes with one, only BERT's number of token types matters here.
+    inner = getattr(model, "impl", model)
+    inner.set_vocab = lambda: inner.gguf_writer.add_token_type_count(inner.hparams.get("type_vocab_size", 0))
     model.write()
 
 
