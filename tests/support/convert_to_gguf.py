@@ -1,0 +1,39 @@
+"""Runs llama.cpp's own converter on tiny models. It is a script, because the converter needs its own `gguf` package.
+
+    python convert_to_gguf.py LLAMA_CPP_SOURCE FOLDER...
+
+Each folder gets a `converted/model.gguf`, or a `converted/error.txt`.
+"""
+
+import json
+import sys
+import traceback
+from pathlib import Path
+
+
+def convert(folder, target):
+    import gguf
+    from conversion import ModelBase, ModelType, get_model_architecture, get_model_class
+
+    # The converter expects a config as its publisher wrote it, and transformers would bring it up to date.
+    ModelBase.load_hparams = staticmethod(lambda *_, **__: json.loads((folder / "config.json").read_text()))
+    converter = get_model_class(get_model_architecture(ModelBase.load_hparams(), ModelType.TEXT))
+    model = converter(folder, gguf.LlamaFileType.ALL_F32, target)
+    # The tiny models have no tokenizer. Of what goes with one, only BERT's number of token types matters here.
+    inner = getattr(model, "impl", model)
+    inner.set_vocab = lambda: inner.gguf_writer.add_token_type_count(inner.hparams.get("type_vocab_size", 0))
+    model.write()
+
+
+def main(source, *folders):
+    sys.path[:1] = [source, f"{source}/gguf-py"]
+    for folder in map(Path, folders):
+        (folder / "converted").mkdir(exist_ok=True)
+        try:
+            convert(folder, folder / "converted" / "model.gguf")
+        except Exception:  # noqa: BLE001 - the test of that one model reports it
+            (folder / "converted" / "error.txt").write_text(traceback.format_exc())
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
