@@ -19,9 +19,10 @@ from support.graphs import (
     outputs,
     rotary_of,
     scoring_of,
+    weight,
 )
 from tokenmill.ops.cache import BLOCK_TOKENS, NO_BLOCK
-from tokenmill.ops.graph import Scoring
+from tokenmill.ops.graph import Rotary, Scoring
 
 pytestmark = pytest.mark.parametrize("target", TARGETS)
 
@@ -32,7 +33,7 @@ BLOCKS = np.random.default_rng(0).permutation(96)
 def attention_graph(heads, kv_heads, head_dim, variant="plain", **rules):
     graph = new_graph(kv_heads, head_dim)
     scoring = replace(scoring_of(variant, heads, head_dim), **rules)
-    graph.attention(*feed_heads(graph, TOKENS, heads), scoring, layer=0)
+    graph.attention(*feed_heads(graph, TOKENS, heads), scoring=scoring, layer=0)
     return graph
 
 
@@ -74,7 +75,7 @@ def test_a_window_reads_nothing_before_it(target):
     for table in (rows, poisoned):
         graph = new_graph(1, 32)
         x = feed(graph, table)
-        graph.attention(x, x, x, Scoring(0.2, window=70), layer=0)
+        graph.attention(x, x, x, scoring=Scoring(0.2, window=70), layer=0)
         last_rows.append(in_chunks(load(backend_for(target), graph), [TOKENS - 1])[-1])
     assert np.isfinite(last_rows[1]).all()
     np.testing.assert_array_equal(*last_rows)
@@ -112,7 +113,7 @@ def test_what_a_block_held_before_has_no_effect(target, kv_cache):
     rows[5] = np.nan
     graph = new_graph(1, 32)
     x = feed(graph, rows)
-    graph.attention(x, x, x, Scoring(0.2), layer=0)
+    graph.attention(x, x, x, scoring=Scoring(0.2), layer=0)
     runner = load(backend_for(target), graph, kv_cache=kv_cache)
     clean = outputs(runner, range(5))
     assert np.isnan(outputs(runner, [5] * 64)).all()
@@ -126,6 +127,41 @@ def test_what_a_block_held_before_has_no_effect(target, kv_cache):
 def test_an_index_out_of_range_is_refused_before_memory_is_touched(target, chunk, message):
     graph = new_graph()
     x = feed(graph, np.ones((4, 16)))
-    graph.attention(x, x, x, Scoring(1), layer=0)
+    graph.attention(x, x, x, scoring=Scoring(1), layer=0)
     with pytest.raises(ValueError, match=message):
         load(backend_for(target), graph).run(batch_of([chunk]))
+
+
+@pytest.mark.parametrize(
+    ("feature", "head_dim"),
+    [("sinks", 20), ("sinks in a window", 64), ("query growth", 20), ("shared keys", 20), ("shared keys", 512)],
+)
+def test_sinks_query_growth_and_shared_keys_equal_their_formulas(target, feature, head_dim):
+    random, tokens, heads = np.random.default_rng(3), 260, 2  # The last token's keys are cut into several parts.
+    earlier_query, query = random.standard_normal((2, tokens, heads, head_dim))
+    key, value = random.standard_normal((2, tokens, head_dim))
+    sinks = np.array([6.0, -1.0]) if "sinks" in feature else None
+    window, growth = 9 if "window" in feature else None, (0.4, 50) if feature == "query growth" else None
+    frequency = np.float32(0.25)  # Only a head's first two dimensions turn.
+    scoring = Scoring(head_dim**-0.5, Rotary(np.array([frequency]), True), window=window, query_growth=growth)
+
+    graph = new_graph(1, head_dim)
+    inputs = [feed(graph, each.reshape(tokens, -1)) for each in (query, key, value)]
+    if feature == "shared keys":
+        graph.attention(feed(graph, earlier_query.reshape(tokens, -1)), *inputs[1:], scoring=scoring, layer=0)
+        del inputs[1:]
+    graph.attention(*inputs, scoring=scoring, layer=0, sinks=None if sinks is None else weight(sinks))
+
+    positions = np.arange(tokens)
+    for x in (*query.swapaxes(0, 1), key):
+        turned = (x[:, 0] + 1j * x[:, 1]) * np.exp(1j * positions * float(frequency))
+        x[:, 0], x[:, 1] = turned.real, turned.imag
+    scales = head_dim**-0.5 * (1 + 0.4 * np.log(1 + positions // 50) * bool(growth))
+    behind = positions[:, None] - positions
+    weights = np.exp(query.swapaxes(0, 1) @ key.T * scales[:, None]) * ((behind >= 0) & (behind < (window or tokens)))
+    totals = weights.sum(2, keepdims=True) + (0 if sinks is None else np.exp(sinks)[:, None, None])
+    expected = (weights / totals @ value).swapaxes(0, 1).reshape(tokens, -1)
+    for runner in (load(backend_for(target), graph), load(REFERENCE, graph)):
+        pieces = np.split(positions, [77, tokens - 1])
+        found = [runner.run(batch_of([(piece, piece[0], BLOCKS[:17])])).logits for piece in pieces]
+        np.testing.assert_allclose(np.concatenate(found), expected, atol=2e-5)

@@ -28,7 +28,9 @@ TARGETS = [np.arange(n) + 7 for n in (3, 40, 130, 1, 17)]
 
 def encoder_graph(heads, kv_heads, head_dim, variant):
     graph = new_graph(kv_heads, head_dim, layers=0)
-    graph.attention(*feed_heads(graph, TOKENS, heads), scoring_of(variant, heads, head_dim), layer=0, causal=False)
+    graph.attention(
+        *feed_heads(graph, TOKENS, heads), scoring=scoring_of(variant, heads, head_dim), layer=0, causal=False
+    )
     return graph
 
 
@@ -59,7 +61,7 @@ def test_a_sequence_that_overflows_harms_no_other(target):
     rows[5] = np.nan
     graph = new_graph(1, 32, layers=0)
     x = feed(graph, rows)
-    graph.attention(x, x, x, Scoring(0.2), layer=0, causal=False)
+    graph.attention(x, x, x, scoring=Scoring(0.2), layer=0, causal=False)
     backend = backend_for(target, threads=1)
     np.testing.assert_array_equal(encode(backend, graph, [[5] * 70, range(5)])[70:], encode(backend, graph, [range(5)]))
 
@@ -131,6 +133,6 @@ def test_a_missing_or_misplaced_source_is_refused(target, sources):
 def test_attention_after_a_selection_is_refused(target):
     graph = new_graph(layers=0)
     x = graph.select_outputs(feed(graph, np.ones((4, 16))))
-    graph.attention(x, x, x, Scoring(1), layer=0, causal=False)
+    graph.attention(x, x, x, scoring=Scoring(1), layer=0, causal=False)
     with pytest.raises(ValueError, match="a row for every token"):
         encode(backend_for(target), graph, [range(4)], output_rows=[0])

@@ -1,4 +1,4 @@
-"""Embeddings, norms and sums on every instruction set and the GPU, against the reference backend."""
+"""Embeddings, norms, sums and gates on every instruction set and the GPU, against the reference backend."""
 
 from dataclasses import replace
 
@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from support.graphs import (
+    GATES,
     REFERENCE,
     TARGETS,
     backend_for,
@@ -66,3 +67,43 @@ def test_a_position_or_type_out_of_range_is_refused(target, length, token_types,
     graph.embed(weight(np.ones((2, 8))), "token_type", graph.embed(weight(np.ones((5, 8))), "position", offset=2))
     with pytest.raises(ValueError, match=message):
         load(backend_for(target), graph).encode(encoder_batch([[0] * length], token_types=token_types))
+
+
+def assert_gives(target, graph, expected):
+    for backend in (backend_for(target), REFERENCE):
+        np.testing.assert_allclose(outputs(load(backend, graph), range(len(expected))), expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(("group", "gain_length"), [(20, 0), (20, 20), (64, 192), (1056, 3168)])
+def test_norm_with_a_scale_and_a_gain_for_the_whole_row(target, group, gain_length):
+    random, graph = np.random.default_rng(5), new_graph()
+    rows, gain = random.standard_normal((4, 3, group)), random.standard_normal(gain_length)
+    x = feed(graph, rows.reshape(4, -1))
+    graph.norm(x, weight(gain) if gain_length else None, None, subtract_mean=False, epsilon=0, group=group, scale=0.3)
+    normed = rows / np.sqrt(np.square(rows).mean(-1, keepdims=True)) * 0.3
+    assert_gives(target, graph, (normed * (gain.reshape(-1, group) if gain_length else 1)).reshape(4, -1))
+
+
+def test_a_scale_multiplies_both_terms_of_a_sum(target):
+    (left, right), graph = np.random.default_rng(6).standard_normal((2, 5, 37)), new_graph()
+    graph.add(feed(graph, left), feed(graph, right), scale=weight(np.array([0.7])))
+    assert_gives(target, graph, (left + right) * 0.7)
+
+
+@pytest.mark.parametrize("activation", GATES)
+@pytest.mark.parametrize(("width", "gate_width"), [(1100, 1100), (37, 1)])
+def test_a_gate_equals_its_formula(target, activation, width, gate_width):
+    random, graph = np.random.default_rng(7), new_graph()
+    gates, x, addend = (5 * random.standard_normal((9, columns)) for columns in (gate_width, width, width))
+    gates[:2, 0] = 200, -200
+    has_addend = gate_width == 1
+    graph.gate(feed(graph, gates), feed(graph, x), activation, add_to=feed(graph, addend) if has_addend else None)
+    assert_gives(target, graph, GATES[activation](gates, x) + addend * has_addend)
+
+
+@pytest.mark.parametrize(("start", "width"), [(0, 100), (13, 37), (99, 1)])
+def test_selected_columns_are_a_value_of_their_own(target, start, width):
+    rows, graph = np.random.default_rng(8).standard_normal((5, 100)), new_graph()
+    graph.norm(graph.select_columns(feed(graph, rows), start, width), None, None, subtract_mean=False, epsilon=0)
+    kept = rows[:, start : start + width]
+    assert_gives(target, graph, kept / np.sqrt(np.square(kept).mean(-1, keepdims=True)))

@@ -3,7 +3,8 @@
     python tests/support/compiling.py 90 Q4:F16:1 BF16:Q8:2048 mixtral:Q8:F16:16 sampling
 
 A case is [FAMILY:]WEIGHTS:KV_CACHE:TOKENS. The real program runs on tensors without memory, at Llama-3-8B's sizes, so
-each kernel is compiled just as a step would have it. This needs a process of its own, without TRITON_INTERPRET.
+each kernel is compiled just as a step would have it. This needs a process of its own, without TRITON_INTERPRET. The
+families in BLOCKS are not models, but the few ops by which newer models differ, at those models' sizes.
 """
 
 import json
@@ -30,8 +31,9 @@ from tokenmill.backends.cuda.weights.matrix import Matrix
 from tokenmill.model.forward import record_forward
 from tokenmill.model.tensors import TensorFinder
 from tokenmill.ops.batch import SAMPLING_ROW, Batch, EncoderBatch
-from tokenmill.ops.cache import PoolSizes
-from tokenmill.ops.weights import Encoding
+from tokenmill.ops.cache import CacheGroup, PoolSizes
+from tokenmill.ops.graph import Expert, Graph, Projection, Routing, Scoring
+from tokenmill.ops.weights import Encoding, Weight
 from tokenmill.spec import resolve_spec
 
 META, PROCESSORS, VOCABULARY = torch.device("meta"), 132, 128256
@@ -45,6 +47,51 @@ FAMILIES = {
     "bloom": {"n_head": 32, "n_layer": 2},
     "t5": {"d_model": 4096, "d_ff": 10240, "d_kv": 64, "num_heads": 64, "num_layers": 2, "num_decoder_layers": 2},
 }
+
+
+def unread(*shape):
+    return Weight("test", None, shape)
+
+
+def embedded(graph, *widths):
+    return [graph.embed(unread(16, width), "token") for width in widths]
+
+
+def recurrent_blocks():
+    """Gives Qwen3.5's delta net, and then Nemotron's Mamba-2."""
+    graph = Graph(1, (CacheGroup(kind="recurrent", layers=(0,)),))
+    for heads, key_heads, value_dim, is_delta_rule in [(32, 16, 128, True), (64, 8, 64, False)]:
+        width, vector = heads * value_dim, unread(heads)
+        key, x, time = embedded(graph, 128 * key_heads, width, heads)
+        value = graph.convolution(x, unread(4 * width), unread(width), layer=0, activation="silu")
+        inputs, own_keys = (key, key, value, time, time)[: 4 + is_delta_rule], np.arange(heads) % key_heads
+        mixed = graph.recurrence(
+            *inputs, layer=0, key_heads=own_keys.tolist(), decay=vector, step_bias=vector, skip=vector
+        )
+        graph.norm(graph.gate(x, mixed, "silu"), unread(width), None, subtract_mean=False, epsilon=1e-5, group=512)
+    graph.size_states()
+    return graph
+
+
+def routed_blocks():
+    """Gives DeepSeek V3's router with gpt-oss's experts, and a scaled sum."""
+    graph, vector, projection = Graph(1, ()), unread(256), Projection(unread(2880, 2880), unread(2880))
+    choice = {"top_k": 8, "sigmoid": True, "groups": 8, "top_groups": 4, "selection_bias": vector}
+    routing, (x, logits) = Routing(**choice, renormalize=True, expert_scales=vector), embedded(graph, 2880, 256)
+    experts = [Expert(projection, projection, projection)] * 256
+    graph.add(x, graph.experts(x, logits, experts, activation="clamped_swiglu", routing=routing), unread(1))
+    return graph
+
+
+def wide_head_blocks():
+    """Gives Gemma 4's heads of 512, with sinks and query growth."""
+    graph = Graph(1, (CacheGroup(kind="full", layers=(0,), kv_heads=2, head_dim=512),))
+    heads = graph.linear(*embedded(graph, 4096), *(Projection(unread(512 * count, 4096)) for count in (16, 2, 2)))
+    graph.attention(*heads, scoring=Scoring(1, query_growth=(0.1, 8192)), layer=0, head_dim=512, sinks=unread(16))
+    return graph
+
+
+BLOCKS = {"recurrent": recurrent_blocks, "routed": routed_blocks, "wide_heads": wide_head_blocks}
 
 
 class EmptyWeights(Weights):
@@ -101,13 +148,20 @@ def batch_of(tokens, groups=1):
         np.zeros(len(outputs), SAMPLING_ROW),
     )
     batch.sources = np.array([[100, 0]] * len(chunks), np.int32)
+    batch.states = np.array([[0, first, first + count] for first, count, _ in chunks], np.int32)
     return batch
+
+
+def graph_of(family):
+    if family in BLOCKS:
+        return BLOCKS[family]()
+    spec = resolve_spec("hf", family, {"model_type": family} | SIZES | FAMILIES[family], {}, None)
+    return record_forward(spec, TensorFinder(spec.tensors, {}))
 
 
 def run_step(family, weights, kv_cache, tokens):
     """A + after the type of the weights gives them delta tensors."""
-    spec = resolve_spec("hf", family, {"model_type": family} | SIZES | FAMILIES[family], {}, None)
-    graph = record_forward(spec, TensorFinder(spec.tensors, {}))
+    graph = graph_of(family)
     encoding = Encoding(weights.rstrip("+"), delta_ratio=0.01 * weights.endswith("+"))
     encodings = {w: Encoding("F32") if w.role == "router" else encoding for w in graph.weights() if len(w.shape) == 2}
     program = Program(graph, EmptyWeights(encodings, META), kv_cache, PROCESSORS)
@@ -115,7 +169,7 @@ def run_step(family, weights, kv_cache, tokens):
     groups = len(graph.cache_groups)
     pools = PoolSizes(dtype=kv_cache, tokens=8192, blocks=(512,) * groups, swap_blocks=(0,) * groups)
     cache, batch = KvCache(graph.cache_groups, pools, device, None), batch_of(int(tokens), groups)
-    if spec.config.network == "encoder":
+    if family == "bert":
         batch = EncoderBatch(batch.token_ids, batch.chunks[:, 1])
     inputs = Inputs(batch, program.demands, cache.blocks, least_rows=int(program.is_capturable))
     sections = inputs.views(torch.empty(inputs.words, dtype=torch.int32, device=META))

@@ -33,6 +33,14 @@ SCORING_VARIANTS = [
     "magnitude",
     "all",
 ]
+# What each activation makes of a gate and the value that it gates, in float64.
+GATES = {
+    None: lambda gate, x: gate * x,
+    "silu": lambda gate, x: gate / (1 + np.exp(-gate)) * x,
+    "sigmoid": lambda gate, x: x / (1 + np.exp(-gate)),
+    "relu2": lambda gate, x: gate.clip(0) ** 2 * x,
+    "clamped_swiglu": lambda gate, x: gate.clip(max=7) / (1 + np.exp(-1.702 * gate.clip(max=7))) * (x.clip(-7, 7) + 1),
+}
 
 
 def cpu(instruction_set=None, threads=2):

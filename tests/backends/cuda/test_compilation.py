@@ -13,7 +13,7 @@ from tokenmill.backends import cuda
 from tokenmill.backends.cuda.weights.formats import FORMATS
 
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}  # for 80, the limit of the smaller Ampere and Ada chips
-EVERY_KERNEL = ["mixtral:Q4:F16:1", "sampling"]
+EVERY_KERNEL = ["mixtral:Q4:F16:1", "recurrent:F16:F16:1", "sampling"]
 ONE_OF_EACH_LAYOUT = {form: name for name, form in FORMATS.items()}.values()
 VARIANTS = {
     "formats": [f"{name}:F16:16" for name in ONE_OF_EACH_LAYOUT],
@@ -26,6 +26,7 @@ VARIANTS = {
         "bloom:F16:F16:2048",
         "t5:F32:F32:8",
     ],
+    "blocks": ["routed:Q4:F16:16", "wide_heads:BF16:F16:8", "wide_heads:BF16:F16:2048", "wide_heads:BF16:Q8:2048"],
 }
 
 

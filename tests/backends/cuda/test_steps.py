@@ -28,7 +28,7 @@ def decoder(layers=1):
     x = feed(graph, random.standard_normal((VOCABULARY, WIDTH)))
     for layer in range(layers):
         heads = graph.linear(normed(x), *(projection(rows, WIDTH) for rows in (64, 32, 32)))
-        attended = graph.attention(*heads, Scoring(0.3, rotary_of(32)), layer=layer)
+        attended = graph.attention(*heads, scoring=Scoring(0.3, rotary_of(32)), layer=layer)
         (x,) = graph.linear(attended, projection(WIDTH, 64), add_to=x)
     gate, up = projection(32, WIDTH), projection(32, WIDTH)
     (inner,) = graph.linear(normed(graph.select_outputs(x)), gate, up, activation="silu", gated=True)
@@ -108,7 +108,7 @@ def test_blocks_on_the_device_and_the_host_survive_a_swap(kv_cache):
     graph = new_graph(head_dim=32, layers=2)
     x = feed(graph, np.random.default_rng(0).standard_normal((VOCABULARY, 32)))
     for layer in range(2):
-        x = graph.attention(x, x, x, Scoring(0.05), layer=layer)
+        x = graph.attention(x, x, x, scoring=Scoring(0.05), layer=layer)
     graph.select_outputs(x)
     runner = load(cuda(), graph, kv_cache=kv_cache, blocks=1)
     runner.resize_pools(pools_for(graph, kv_cache, 4, swap_blocks=2, host_layers=frozenset({1})))

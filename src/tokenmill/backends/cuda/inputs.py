@@ -11,9 +11,10 @@ from torch import Tensor
 
 from tokenmill.backends.cuda.kernels.attention import SHORT_TILE, TILE_FIELDS
 from tokenmill.backends.cuda.kernels.common import ceil_div
+from tokenmill.backends.cuda.kernels.recurrent import CHUNK_FIELDS
 from tokenmill.ops.backend import whole_chunks
 from tokenmill.ops.batch import Batch, EncoderBatch
-from tokenmill.ops.cache import BLOCK_TOKENS
+from tokenmill.ops.cache import BLOCK_TOKENS, JOURNAL_TOKENS, NO_BLOCK
 from tokenmill.ops.graph import Index
 
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
@@ -43,6 +44,7 @@ class Sections(NamedTuple, Generic[_Array]):
     position: _Array
     token_type: _Array
     output_rows: _Array
+    stateful_chunks: _Array  # as kernels/recurrent.py has them
     table: _Array
     sampling_rows: _Array
     adjustments: _Array
@@ -65,6 +67,7 @@ class Demands:
     groups: Mapping[int, GroupDemands]  # An encoder's attention counts as group 0.
     uses_pool: bool
     uses_sources: bool
+    recurrent_group: int | None
 
 
 class Inputs:
@@ -106,6 +109,11 @@ class Inputs:
                 _padded(_tiles(sequences[is_short], sharing, SHORT_TILE), most_tiles * TILE_FIELDS),
                 _tiles(sequences[~is_short], sharing, own.tall_tile),
             )
+        stateful_chunks = _NOTHING
+        if (recurrent := demands.recurrent_group) is not None:
+            states = _states(batch, recurrent, pool_blocks[recurrent])
+            places = first_rows, firsts, firsts + counts, starts + recurrent * table.shape[1]
+            stateful_chunks = _padded(np.column_stack([*places, states]).ravel(), rows * CHUNK_FIELDS)
         self._groups = [*groups]
         self._sections = [
             *(section for sections in groups.values() for section in sections),
@@ -115,6 +123,7 @@ class Inputs:
             _padded(indices["position"], rows),
             _padded(indices["token_type"], rows),
             _padded(batch.output_rows, rows),
+            stateful_chunks,
             _padded(table.ravel(), 1),
             *_sampling(batch),
         ]
@@ -170,6 +179,22 @@ def _sources(batch: Batch | EncoderBatch) -> Indices:
     _require(len(sources) == len(batch.chunks), "a chunk has no source")
     _require(_has_blocks(batch, sources[:, 1], sources[:, 0]), "a source is outside its block table")
     return sources
+
+
+def _states(batch: Batch | EncoderBatch, group: int, pool_blocks: int) -> Indices:
+    assert isinstance(batch, Batch), "an encoder has no recurrent state"
+    states, table = batch.states.reshape(-1, 3), np.atleast_2d(batch.block_table)
+    _require(len(states) == len(batch.chunks), "a recurrent layer needs a state for every chunk")
+    _require(group < len(table), "the block table lacks a group")
+    (firsts, counts, starts), (blocks, settled, to_settle) = batch.chunks.T, states.T
+    gaps = np.concatenate([firsts - settled, firsts + counts - to_settle])
+    is_in_order = ((settled >= 0) & (settled <= to_settle)).all()
+    _require(is_in_order and _within(gaps, range(JOURNAL_TOKENS + 1)), "a state's journal does not reach its chunk")
+    _require(_within(blocks, range(pool_blocks)), "a block is outside the cache")
+    due = starts[:, None] + states[:, 1:] // BLOCK_TOKENS
+    for start, stop in due[due[:, 0] < due[:, 1]].tolist():
+        _require(_within(table[group, start:stop], range(NO_BLOCK, pool_blocks)), "a block is outside the cache")
+    return states
 
 
 def _check_indices(indices: dict[str, NDArray[Any]], demands: Demands, carried: bool) -> None:

@@ -41,6 +41,6 @@ def scratch_bytes(graph: Graph, encodings: Mapping[Weight, Encoding], rows: int,
 
 def _floats_per_row(op: Op) -> int:
     """Its values three times over: products keep their sums apart, and the residual lives on meanwhile."""
-    inner, width = op.experts[0].up.shape if isinstance(op, Experts) else (0, 0)
-    routed = op.top_k * (2 * inner + width) if isinstance(op, Experts) else 0
+    inner, width = op.experts[0].up.matrix.shape if isinstance(op, Experts) else (0, 0)
+    routed = op.routing.top_k * (2 * inner + width) if isinstance(op, Experts) else 0
     return routed + 3 * sum(value.width for value in (*op.inputs, *op.outputs))

@@ -20,20 +20,19 @@ from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.inputs import BUCKETS, Inputs, Sections, bucket_for
 from tokenmill.backends.cuda.kernels.probes import probe
 from tokenmill.backends.cuda.kernels.sampling import carry_tokens
+from tokenmill.backends.cuda.limits import require_supported
 from tokenmill.backends.cuda.memory import STEP_TOKENS, scratch_bytes
 from tokenmill.backends.cuda.program import Program
 from tokenmill.backends.cuda.replays import INPUT_WORDS, Replays
 from tokenmill.backends.cuda.sampler import check_sampling_rows, read_samples, sample
 from tokenmill.backends.cuda.tracing import Tracer
 from tokenmill.backends.cuda.weights.loading import Weights
-from tokenmill.errors import ModelError
 from tokenmill.ops.backend import OpTrace
 from tokenmill.ops.batch import SAMPLING_ROW, Batch, EncoderBatch, Samples
 from tokenmill.ops.cache import BlockCopy, PoolSizes
 from tokenmill.ops.graph import Graph
 from tokenmill.ops.weights import Encoding, Weight
 
-MAX_HEAD_DIM = 256
 _BANDWIDTH_PROBE_BYTES = 1 << 30  # far past the L2 cache
 
 Results = dict[str, Tensor]
@@ -45,8 +44,7 @@ class CudaRunner:
     carries_tokens = True
 
     def __init__(self, graph: Graph, encodings: Mapping[Weight, Encoding], pools: PoolSizes, device: Device) -> None:
-        if (head_dim := graph.largest_head_dim()) > MAX_HEAD_DIM:
-            raise ModelError(f"Heads of size {head_dim} are not supported; the limit is {MAX_HEAD_DIM}.")
+        require_supported(graph)
         self._graph, self._device, self._queue = graph, device, device.new_queue()
         self.trace_every_step = False
         self.weight_bytes_read = 0

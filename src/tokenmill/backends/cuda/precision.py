@@ -36,5 +36,5 @@ def _operand_dtypes(op: Op, encodings: Mapping[Weight, Encoding]) -> set[torch.d
     if isinstance(op, Linear):
         matrices = [projection.matrix for projection in op.projections]
     elif isinstance(op, Experts):
-        matrices = [matrix for expert in op.experts for matrix in (expert.gate, expert.up)]
+        matrices = [projection.matrix for expert in op.experts for projection in expert.widening]
     return {operand_dtype(encodings[matrix].dtype) for matrix in matrices} or {torch.float32}

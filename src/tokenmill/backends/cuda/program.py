@@ -12,7 +12,7 @@ from tokenmill.backends.cuda.inputs import Demands, GroupDemands, Sections
 from tokenmill.backends.cuda.kernels.attention import tall_tile
 from tokenmill.backends.cuda.kernels.heads import LayerCache
 from tokenmill.backends.cuda.kernels.probes import PROBE_WORDS, probe
-from tokenmill.backends.cuda.nodes import attention, products, rows
+from tokenmill.backends.cuda.nodes import attention, products, recurrent, rows
 from tokenmill.backends.cuda.nodes.frame import Frame
 from tokenmill.backends.cuda.precision import is_exact, value_dtypes
 from tokenmill.backends.cuda.weights.loading import Weights
@@ -27,6 +27,7 @@ class Program:
         self._dtypes = value_dtypes(graph, weights.encodings)
         exact = kv_dtype == "F32" or is_exact(graph, weights.encodings)
         self._attention_dtype = torch.float32 if exact else torch.float16
+        self._state_offsets = graph.state_offsets()
         self._selected = _selected_values(graph)
         self._readers: dict[ops.Value, list[ops.Op]] = {value: [] for value in self._dtypes}
         for op in graph.ops:
@@ -89,7 +90,15 @@ class Program:
             case ops.Experts():
                 return products.Experts(op, weights, norm, self._counts[id(op)], op.inputs[0] in self._selected)
             case ops.Add():
-                return rows.Add(op, norm)
+                return rows.Add(op, weights, norm)
+            case ops.Gate():
+                return partial(rows.apply_gate, op)
+            case ops.SelectColumns():
+                return partial(rows.select_columns, op)
+            case ops.Convolution():
+                return recurrent.Convolution(op, weights, self._state_offsets[op])
+            case ops.Recurrence():
+                return recurrent.Recurrence(op, weights, self._state_offsets[op])
             case ops.Attention():
                 return attention.Attention(op, weights, *_group_and_kv_heads(graph, op), self._attention_dtype)
             case ops.StoreSource():
@@ -112,7 +121,7 @@ def _selected_values(graph: ops.Graph) -> set[ops.Value]:
     selected: set[ops.Value] = set()
     for op in graph.ops:
         follows = not selected.isdisjoint(op.inputs)
-        if follows and isinstance(op, ops.Embed | ops.Attention | ops.StoreSource):
+        if follows and isinstance(op, ops.Embed | ops.RecurrentOp | ops.Attention | ops.StoreSource):
             raise ValueError(f"{ops.op_name(op)} needs a row for every token")
         if op.selected if isinstance(op, ops.Collective) else follows or isinstance(op, ops.SelectOutputs):
             selected.update(op.outputs)
@@ -133,6 +142,7 @@ def _group_and_kv_heads(graph: ops.Graph, op: ops.Attention) -> tuple[int, int]:
 def _demands(graph: ops.Graph, dtype: torch.dtype) -> Demands:
     attentions = [op for op in graph.ops if isinstance(op, ops.Attention)]
     stores_source = any(isinstance(op, ops.StoreSource) for op in graph.ops)
+    stateful = next((op for op in graph.ops if isinstance(op, ops.RecurrentOp)), None)
     groups: dict[int, GroupDemands] = {}
     for op in attentions:
         group, kv_heads = _group_and_kv_heads(graph, op)
@@ -145,6 +155,7 @@ def _demands(graph: ops.Graph, dtype: torch.dtype) -> Demands:
     return Demands(
         [(op.index, range(op.table.shape[0] - op.offset)) for op in graph.ops if isinstance(op, ops.Embed)],
         groups,
-        uses_pool=stores_source or any(op.uses_cache for op in attentions),
+        uses_pool=stores_source or stateful is not None or any(op.uses_cache for op in attentions),
         uses_sources=any(op.cross for op in attentions),
+        recurrent_group=graph.cache_place(stateful.layer)[0] if stateful else None,
     )

@@ -20,7 +20,7 @@ ACTIVATIONS: dict[str | None, Callable[[Floats], Floats]] = {
     "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2,
     "relu": lambda x: np.maximum(x, 0),
     "relu2": lambda x: np.square(np.maximum(x, 0)),
-    "sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
+    "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),  # A router divides by small ones, so they must be exact.
 }
 
 
@@ -93,7 +93,9 @@ def route(logits: Floats, routing: Routing, selection_bias: Floats | None) -> tu
         grouped[np.arange(len(merits))[:, None], losers] = -np.inf
     chosen = rank(merits)[:, : routing.top_k]
     weights = np.take_along_axis(scores, chosen, axis=1)
-    return chosen, (weights / weights.sum(1, keepdims=True) if routing.renormalize else weights) * routing.scale
+    if routing.renormalize:
+        weights /= weights.sum(1, keepdims=True) + 1e-20  # Sigmoids can all be 0.
+    return chosen, weights * routing.scale
 
 
 def rank(logits: Floats) -> NDArray[np.int64]:

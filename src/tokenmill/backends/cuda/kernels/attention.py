@@ -46,6 +46,8 @@ class Rules:
     soft_cap: float | None
     window: int | None
     reach: int  # of the distance bias
+    growth_rate: float  # These two are the Scoring's query growth. The rate is 0 without one.
+    growth_period: int
 
 
 @triton.jit
@@ -81,7 +83,7 @@ def _score(products, distances, head, slopes, distance_bias, rules: tl.constexpr
 
 @triton.jit(do_not_specialize=["part_rows"])
 def _attend(
-    queries, elements, scales, table, tiles, slopes, distance_bias, out, log_totals, part_rows,
+    queries, elements, scales, table, tiles, slopes, distance_bias, sinks, out, log_totals, part_rows,
     rules: tl.constexpr, tile_queries: tl.constexpr, tile_keys: tl.constexpr, tile_dims: tl.constexpr,
 ):  # fmt: skip
     sharing: tl.constexpr = rules.heads // rules.kv_heads
@@ -105,6 +107,9 @@ def _attend(
 
     highest = tl.full((tile_queries,), -1e30, tl.float32)
     total = tl.full((tile_queries,), 0, tl.float32)
+    if sinks is not None:  # The first part starts as if it had seen one key, whose value is zeros.
+        sink = tl.load(sinks + kv_head * sharing + (first + tl.arange(0, tile_queries)) % sharing) * _LOG2_E
+        highest, total = tl.where(part == 0, sink, highest), tl.where(part == 0, 1.0, total)
     result = tl.full((tile_queries, tile_dims), 0, tl.float32)
     for first_key in loop(start + part * tile_keys, end, tl.num_programs(1) * tile_keys):
         positions = first_key + tl.arange(0, tile_keys)
@@ -112,6 +117,8 @@ def _attend(
         rows = cache_rows(table, table_start * BLOCK + positions, positions < end, kv_head, rules.kv_heads)[:, None]
         keys = _load_cached(elements, scales, rows, live, dims, rules.head_dim, query.dtype)
         scores = dot(query, tl.trans(keys), tl.full((tile_queries, tile_keys), 0, tl.float32))
+        if rules.growth_rate:
+            scores *= 1 + rules.growth_rate * tl.log(1.0 + (first_position + tokens) // rules.growth_period)
         scores = _score(scores, positions[None, :] - (first_position + tokens), head, slopes, distance_bias, rules)
         scores = tl.where(positions[None, :] <= last_seen, scores, -float("inf"))
         new_highest = tl.maximum(highest, tl.max(scores, 1))
@@ -165,12 +172,12 @@ def attend(
     table: Tensor | None,
     short_tiles: Tensor,
     tall_tiles: Tensor,
-    biases: tuple[Tensor | None, Tensor | None],
+    biases: tuple[Tensor | None, Tensor | None, Tensor | None],
     rules: Rules,
     out: Tensor,
     processors: int,
 ) -> None:
-    """`biases` are the slopes and the distance bias. Rows that no tile covers are left as they come."""
+    """`biases` are the slopes, the distance bias and the sinks. Rows that no tile covers are left as they come."""
     count, tile_dims = len(out) * rules.heads, max(GROUP.value, power_of_two(rules.head_dim))
     tile_keys = max(16, TUNING.attention_keys // _bulk(rules.head_dim, queries.dtype))
 

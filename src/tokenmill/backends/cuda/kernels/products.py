@@ -33,7 +33,7 @@ class Routes(NamedTuple):
 @triton.jit(do_not_specialize=["input_rows", "parts", "capacity"])
 def _product(
     x, x_stride, input_rows, data, delta_starts, deltas, height, width, outputs, sums, part_stride, sums_stride, parts,
-    experts, counts, pairs, capacity,
+    experts, counts, pairs, capacity, biases,
     form: tl.constexpr, span: tl.constexpr, tile_outputs: tl.constexpr, tile_tokens: tl.constexpr,
 ):  # fmt: skip
     """With experts, the matrix is theirs stacked, `outputs` rows each, and the grid's last axis picks one of them."""
@@ -60,6 +60,8 @@ def _product(
             for entry in loop(part, tl.max(ends - starts), parts):
                 column, delta = load_delta(deltas, starts + entry, ends)
                 total += delta[:, None] * tl.load(inputs + column[:, None], live[None, :], other=0.0).to(tl.float32)
+        if biases is not None:
+            total += tl.load(biases + rows)[:, None]
         places = part * part_stride + tokens.to(tl.int64)[None, :] * sums_stride + columns[:, None]
         tl.store(sums + places, total, live[None, :] & (columns < outputs)[:, None])
 
@@ -83,10 +85,15 @@ def multiply(x: Tensor, matrices: Sequence[Matrix], dtype: torch.dtype, processo
     return sums
 
 
-def multiply_routed(x: Tensor, stack: Matrix, experts: Tensor, routes: Routes, sums: Tensor) -> None:
-    """Fills the pairs in `sums` that go to `experts`, whose matrices `stack` holds. `x` has rows, or pairs."""
+def multiply_routed(
+    x: Tensor, stack: Matrix, biases: Tensor | None, experts: Tensor, routes: Routes, sums: Tensor
+) -> None:
+    """Fills the pairs in `sums` that go to `experts`, whose matrices `stack` holds. `x` has rows, or pairs.
+
+    `sums` has a single part, so the `biases`, one for each row of the stack, are added here.
+    """
     usual_tokens = ceil_div(sums.shape[1], len(routes.counts))
-    _launch(x.to(stack.operand_dtype), stack, sums, usual_tokens, experts, routes)
+    _launch(x.to(stack.operand_dtype), stack, sums, usual_tokens, experts, routes, biases)
 
 
 def _is_expanded(tokens: int, matrix: Matrix) -> bool:
@@ -102,7 +109,13 @@ def _parts(tokens: int, matrix: Matrix, processors: int) -> int:
 
 
 def _launch(
-    x: Tensor, matrix: Matrix, sums: Tensor, tokens: int, experts: Tensor | None = None, routes: Routes | None = None
+    x: Tensor,
+    matrix: Matrix,
+    sums: Tensor,
+    tokens: int,
+    experts: Tensor | None = None,
+    routes: Routes | None = None,
+    biases: Tensor | None = None,
 ) -> None:
     parts, _, outputs = sums.shape
     span = matrix.form.span if matrix.form else 128 // matrix.data.itemsize
@@ -113,7 +126,8 @@ def _launch(
     routing = (experts, routes.counts, routes.pairs, routes.pairs.shape[1]) if routes else (None, None, None, 0)
     _product[grid](
         x, x.stride(0), len(x), matrix.data, matrix.delta_starts, matrix.deltas, matrix.rows, matrix.columns, outputs,
-        sums, sums.stride(0), sums.stride(1), parts, *routing, matrix.form, span, TUNING.product_outputs, tile_tokens,
+        sums, sums.stride(0), sums.stride(1), parts, *routing, biases,
+        matrix.form, span, TUNING.product_outputs, tile_tokens,
         num_warps=TUNING.product_warps, num_stages=TUNING.product_stages - is_widest,
         maxnreg=255 if is_widest else None,
     )  # fmt: skip

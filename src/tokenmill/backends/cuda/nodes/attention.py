@@ -1,4 +1,4 @@
-"""The ops that work across tokens."""
+"""The ops that work across tokens through keys and values."""
 
 import torch
 from torch import Tensor
@@ -19,7 +19,8 @@ class Attention:
         slopes, bias = (
             None if each is None else weights.constant(each) for each in (scoring.slopes, scoring.distance_bias)
         )
-        self._biases = slopes, bias
+        self._biases = slopes, bias, weights.vector(op.sinks)
+        growth_rate, growth_period = scoring.query_growth or (0, 1)
         self._rules = Rules(
             heads=op.inputs[0].width // op.head_dim,
             kv_heads=kv_heads,
@@ -30,6 +31,8 @@ class Attention:
             soft_cap=scoring.soft_cap or None,
             window=scoring.window,
             reach=0 if bias is None else bias.shape[1] // 2,
+            growth_rate=float(growth_rate),
+            growth_period=growth_period,
         )
 
     def __call__(self, frame: Frame) -> None:
@@ -42,7 +45,7 @@ class Attention:
             size = frame.table_blocks, 2, rules.kv_heads, BLOCK_TOKENS, rules.head_dim
             cache, table = LayerCache(queries.new_empty(size)), None
         group = inputs.groups[self._group]
-        slots = None if op.cross else group.slots
+        slots = group.slots if op.has_own_keys else None
         prepare_heads(_sources(op, frame), queries, self._turns(frame), cache, slots, table, rules.head_dim)
         short, tall = (tiles.view(-1, TILE_FIELDS) for tiles in (group.short_tiles, group.tall_tiles))
         out = frame.allocate(op.outputs[0], len(queries))

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from tokenmill.backends.cuda.kernels.products import Routes, multiply, multiply_routed
-from tokenmill.backends.cuda.kernels.routing import route
+from tokenmill.backends.cuda.kernels.routing import Choice, route
 from tokenmill.backends.cuda.kernels.rows import PLAIN, Finish, finish
 from tokenmill.backends.cuda.memory import matrix_bytes
 from tokenmill.backends.cuda.nodes.frame import Frame
 from tokenmill.backends.cuda.nodes.rows import Ending, Norm
 from tokenmill.backends.cuda.weights.loading import Weights
 from tokenmill.ops import graph as ops
-from tokenmill.ops.weights import Weight
 
 
 class Linear:
@@ -57,50 +56,53 @@ class Experts:
     def __init__(self, op: ops.Experts, weights: Weights, norm: Norm | None, counts: Tensor, selected: bool) -> None:
         """A step leaves in `counts` how many rows each expert had."""
         self._op, self._counts, self._selected = op, counts, selected
-        roles = [
-            [each.gate for each in op.experts],
-            [each.up for each in op.experts],
-            [each.down for each in op.experts],
-        ]
-        self._gate, self._up, self._down = (_Stacks(matrices, weights) for matrices in roles)
+        roles = zip(*(expert.projections for expert in op.experts), strict=True)
+        *self._widening, self._down = (_Stacks(projections, weights) for projections in roles)
         self.expert_bytes = [
-            sum(matrix_bytes(matrix, weights.encodings[matrix].dtype) for matrix in matrices)
-            for matrices in zip(*roles, strict=True)
+            sum(matrix_bytes(each.matrix, weights.encodings[each.matrix].dtype) for each in expert.projections)
+            for expert in op.experts
         ]
+        rules = op.routing
+        self._choice = Choice(
+            rules.top_k, rules.renormalize, rules.sigmoid, rules.groups, rules.top_groups, float(rules.scale)
+        )
+        self._router_vectors = weights.vector(rules.selection_bias), weights.vector(rules.expert_scales)
         self._ending = Ending(op.outputs[0], op.inputs[2:], norm)
 
     def __call__(self, frame: Frame) -> None:
-        op = self._op
-        x, inner_width = frame.rows(op.inputs[0]), op.experts[0].up.shape[0]
-        routes = route(
-            frame.rows(op.inputs[1]), frame.live_rows(self._selected), self._counts, op.top_k, op.renormalize
-        )
-        pairs = op.top_k * len(x)
-        sums = x.new_empty((1, pairs, 2 * inner_width), dtype=torch.float32)
-        x = x.to(self._gate.operand_dtype) if self._gate.operand_dtype == self._up.operand_dtype else x
-        self._gate.multiply(x, routes, sums[:, :, :inner_width])
-        self._up.multiply(x, routes, sums[:, :, inner_width:])
+        op, top_k, widening = self._op, self._choice.top_k, self._widening
+        x, logits = map(frame.rows, op.inputs[:2])
+        routes = route(logits, frame.live_rows(self._selected), self._counts, self._choice, *self._router_vectors)
+        pairs, inner_width = top_k * len(x), op.experts[0].up.matrix.shape[0]
+        sums = x.new_empty((1, pairs, len(widening) * inner_width), dtype=torch.float32)
+        x = x.to(widening[0].operand_dtype) if widening[0].operand_dtype == widening[-1].operand_dtype else x
+        for stacks, own_sums in zip(widening, sums.chunk(len(widening), 2), strict=True):
+            stacks.multiply(x, routes, own_sums)
         inner = x.new_empty((pairs, inner_width), dtype=self._down.operand_dtype)
-        finish(sums, inner, Finish(op.activation, gated=True))
+        finish(sums, inner, Finish(op.activation, gated=len(widening) == 2))
         sums = sums.new_empty((1, pairs, x.shape[1]))
         self._down.multiply(inner, routes, sums)
-        self._ending(frame, sums.view(op.top_k, *x.shape), shares=routes.shares)
+        self._ending(frame, sums.view(top_k, *x.shape), shares=routes.shares)
 
 
 class _Stacks:
-    """One matrix of every expert. Those of the same type are one launch."""
+    """One projection of every expert. Those of the same type are one launch."""
 
-    def __init__(self, matrices: Sequence[Weight], weights: Weights) -> None:
-        by_type: dict[str, list[int]] = {}
-        for expert, matrix in enumerate(matrices):
-            by_type.setdefault(weights.encodings[matrix].dtype, []).append(expert)
+    def __init__(self, projections: Sequence[ops.Projection], weights: Weights) -> None:
+        by_type: dict[str, dict[int, ops.Projection]] = {}
+        for expert, projection in enumerate(projections):
+            by_type.setdefault(weights.encodings[projection.matrix].dtype, {})[expert] = projection
         self._stacks = [
-            (weights.matrix(*(matrices[each] for each in experts)), torch.tensor(experts).int().to(weights.device))
-            for experts in by_type.values()
+            (
+                weights.matrix(*(each.matrix for each in by_expert.values())),
+                _joined_biases([*by_expert.values()], weights),
+                torch.tensor([*by_expert]).int().to(weights.device),
+            )
+            for by_expert in by_type.values()
         ]
-        dtypes = {stack.operand_dtype for stack, _ in self._stacks}
+        dtypes = {stack.operand_dtype for stack, _, _ in self._stacks}
         self.operand_dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
 
     def multiply(self, x: Tensor, routes: Routes, sums: Tensor) -> None:
-        for stack, experts in self._stacks:
-            multiply_routed(x, stack, experts, routes, sums)
+        for stack, biases, experts in self._stacks:
+            multiply_routed(x, stack, biases, experts, routes, sums)

@@ -1,8 +1,9 @@
 """The ops that treat each row by itself, without a product."""
 
+import torch
 from torch import Tensor
 
-from tokenmill.backends.cuda.kernels.rows import PLAIN, Finish, Normalization, finish
+from tokenmill.backends.cuda.kernels.rows import PLAIN, Finish, Normalization, finish, gate
 from tokenmill.backends.cuda.kernels.unpack import read_rows
 from tokenmill.backends.cuda.nodes.frame import Frame
 from tokenmill.backends.cuda.weights.loading import Weights
@@ -23,6 +24,8 @@ class Norm:
     def __init__(self, op: ops.Norm, weights: Weights) -> None:
         (self._input,), (self.output,) = op.inputs, op.outputs
         gain, bias = weights.vector(op.gain), weights.vector(op.bias)
+        if op.scale != 1:
+            gain = (torch.ones(op.group, device=weights.device) if gain is None else gain) * op.scale
         self.rule = Normalization(op.group, op.subtract_mean, op.epsilon, gain, bias)
 
     def __call__(self, frame: Frame) -> None:
@@ -35,9 +38,15 @@ class Ending:
     """How an op's sums become its output. If a norm of that output comes next, the same kernel does it."""
 
     def __init__(
-        self, output: ops.Value, addends: tuple[ops.Value, ...], norm: Norm | None, rule: Finish = PLAIN
+        self,
+        output: ops.Value,
+        addends: tuple[ops.Value, ...],
+        norm: Norm | None,
+        rule: Finish = PLAIN,
+        total_scale: Tensor | None = None,
     ) -> None:
         self._output, self._addends, self._norm, self._rule = output, addends, norm, rule
+        self._total_scale = total_scale
 
     def __call__(self, frame: Frame, sums: Tensor, bias: Tensor | None = None, shares: Tensor | None = None) -> None:
         norm, rows = self._norm, sums.shape[1]
@@ -48,17 +57,29 @@ class Ending:
             shares=shares,
             bias=bias,
             addend=frame.rows(self._addends[0]) if self._addends else None,
+            total_scale=self._total_scale,
             norm=norm.rule if norm else None,
             normed=frame.allocate(norm.output, rows) if norm else None,
         )
 
 
 class Add:
-    def __init__(self, op: ops.Add, norm: Norm | None) -> None:
-        self._left, self._ending = op.inputs[0], Ending(op.outputs[0], op.inputs[1:], norm)
+    def __init__(self, op: ops.Add, weights: Weights, norm: Norm | None) -> None:
+        self._left = op.inputs[0]
+        self._ending = Ending(op.outputs[0], op.inputs[1:], norm, total_scale=weights.vector(op.scale))
 
     def __call__(self, frame: Frame) -> None:
         self._ending(frame, frame.values[self._left])
+
+
+def apply_gate(op: ops.Gate, frame: Frame) -> None:
+    gates, x, *addends = map(frame.rows, op.inputs)
+    gate(gates, x, addends[0] if addends else None, op.activation, frame.allocate(op.outputs[0], len(x)))
+
+
+def select_columns(op: ops.SelectColumns, frame: Frame) -> None:
+    x, (output,) = frame.rows(op.inputs[0]), op.outputs
+    frame.allocate(output, len(x)).copy_(x[:, op.start : op.start + output.width])
 
 
 def select_outputs(op: ops.SelectOutputs, frame: Frame) -> None:
