@@ -90,10 +90,10 @@ def test_narrow_types_stay_within_15_percent_of_their_stored_size(target, dtype)
 def test_stored_blocks_do_not_saturate_under_the_largest_inputs(target, dtype):
     raw, values = random_blocks(np.random.default_rng(11), dtype, 64, 256)
     inputs = np.array([[1] * 256, [-1] * 256], np.float32)
-    stage = product_stage(backend_for(target), inputs, stored_matrix(raw, dtype, values.shape), Encoding(dtype))
+    runner = product_runner(backend_for(target), inputs, stored_matrix(raw, dtype, values.shape), Encoding(dtype))
     # An input may be rounded by 1/127, but all by the same amount. A sum that saturated would be off by far more.
     allowed = np.abs(inputs @ values.T) / 100 + allowed_error(target, dtype, inputs, values)
-    assert np.all(np.abs(outputs(stage, range(2)) - inputs @ values.T) <= allowed)
+    assert np.all(np.abs(outputs(runner, range(2)) - inputs @ values.T) <= allowed)
 
 
 @pytest.mark.parametrize("stored", NUMPY_TYPES)

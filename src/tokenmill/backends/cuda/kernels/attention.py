@@ -117,7 +117,7 @@ def _attend(
         rows = cache_rows(table, table_start * BLOCK + positions, positions < end, kv_head, rules.kv_heads)[:, None]
         keys = _load_cached(elements, scales, rows, live, dims, rules.head_dim, query.dtype)
         scores = dot(query, tl.trans(keys), tl.full((tile_queries, tile_keys), 0, tl.float32))
-        if rules.growth_rate:
+        if rules.growth_rate != 0:
             scores *= 1 + rules.growth_rate * tl.log(1.0 + (first_position + tokens) // rules.growth_period)
         scores = _score(scores, positions[None, :] - (first_position + tokens), head, slopes, distance_bias, rules)
         scores = tl.where(positions[None, :] <= last_seen, scores, -float("inf"))
