@@ -9,7 +9,10 @@ from support.graphs import TARGETS, assert_repeats, backend_for, batch_of, feed,
 from tokenmill.ops.cache import BLOCK_TOKENS, JOURNAL_TOKENS, NO_BLOCK, BlockCopy, CacheGroup, blocks_for
 from tokenmill.ops.graph import Graph
 
-pytestmark = pytest.mark.parametrize("target", [*TARGETS, "reference"])
+pytestmark = [
+    pytest.mark.parametrize("target", [*TARGETS, "reference"]),
+    pytest.mark.filterwarnings("ignore:invalid value encountered"),
+]
 every_kind = pytest.mark.parametrize("kind", ["convolution", "delta rule", "mamba"])
 
 TOKENS, BLOCKS = 36, 6
