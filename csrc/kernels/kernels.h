@@ -16,8 +16,8 @@ namespace tokenmill {
 // This many panels are multiplied together, each as its own stream from memory. 1 or 4 gain nothing on Zen 4.
 constexpr int kStripPanels = 2;
 constexpr int kStripRows = kStripPanels * kPanelRows;
-constexpr int kSpanTokens = 256;  // attention is split at multiples of this position
-constexpr int kMaxHeadDim = 576;  // Latent attention has one head of 512 + 64.
+constexpr int kSpanTokens = 256;   // attention is split at multiples of this position
+constexpr int kMaxHeadDim = 576;   // Latent attention has one head of 512 + 64.
 constexpr int kStateColumns = 32;  // A recurrent state is cut into tiles this wide, so that one stays in L1.
 
 enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kRelu2, kSigmoid, kClampedSwiglu };

@@ -59,7 +59,7 @@ def test_in_a_batch_and_from_the_prefix_cache_in_memory_and_on_disk(family, tmp_
         from_disk = run_together(model, JOBS)
     for answers in (from_memory, from_disk):
         assert results(answers) == expected
-        assert [answer.request.cached_tokens for answer in answers] == [192, 96, 96, 16]
+        assert [answer.progress.cached_tokens for answer in answers] == [192, 96, 96, 16]
 
 
 @pytest.mark.parametrize("swap_tokens", [0, 1024])
@@ -83,7 +83,7 @@ def test_with_drafts_of_which_some_are_rejected(family, monkeypatch):
     with hosting(folder, draft=str(folder)) as model:
         answers = run_together(model, JOBS)
     assert results(answers) == expected
-    assert 0 < sum(a.request.accepted_tokens for a in answers) < sum(a.request.drafted_tokens for a in answers)
+    assert 0 < sum(a.progress.accepted_tokens for a in answers) < sum(a.progress.drafted_tokens for a in answers)
 
 
 def test_a_conversation_resumes_near_its_first_changed_message(family):
@@ -99,4 +99,4 @@ def test_a_conversation_resumes_near_its_first_changed_message(family):
         answers = [run_together(model, [job(prompt, 4)])[0] for prompt, _ in turns]
     assert results(answers) == cold(folder, [job(prompt, 4) for prompt, _ in turns])
     for answer, (_, unchanged) in zip(answers, turns, strict=True):
-        assert 0 <= unchanged - answer.request.cached_tokens <= 256
+        assert 0 <= unchanged - answer.progress.cached_tokens <= 256

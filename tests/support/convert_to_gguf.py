@@ -31,7 +31,7 @@ def main(source, *folders):
         (folder / "converted").mkdir(exist_ok=True)
         try:
             convert(folder, folder / "converted" / "model.gguf")
-        except Exception:  # noqa: BLE001 - the test of that one model reports it
+        except Exception:
             (folder / "converted" / "error.txt").write_text(traceback.format_exc())
 
 

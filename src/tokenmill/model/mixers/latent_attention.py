@@ -54,7 +54,12 @@ def _norm(recorder: Recorder, x: Value, role: str, layer: int) -> Value:
 
 def _head_matrices(recorder: Recorder, layer: int) -> tuple[list[Weight], list[Weight]]:
     """Gives each head's transposed key projection, and its value projection. GGUF stores them just so."""
-    config, tensors, heads, latent = recorder.config, recorder.tensors, recorder.config.heads, recorder.config.latent_dim
+    config, tensors, heads, latent = (
+        recorder.config,
+        recorder.tensors,
+        recorder.config.heads,
+        recorder.config.latent_dim,
+    )
     key_dim, value_dim = config.head_dim - config.rope_dim, config.latent_value_dim
     if not tensors.has("latent_key_value", layer):
         keys = tensors.unstack("latent_key", layer, heads, latent, key_dim, biased=False, transposed=False)
