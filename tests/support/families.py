@@ -170,7 +170,8 @@ _GEMMA4 = _WIDE_HEADS | {"sliding_window": 9, "global_head_dim": 64, "num_hidden
     "sliding_attention": {"rope_type": "default", "rope_theta": 200.0},
 }, "final_logit_softcapping": 3.0, "vocab_size_per_layer_input": VOCABULARY}
 _LFM2 = _PLAIN | _rope() | {
-    "num_key_value_heads": 2, "norm_eps": 0.01, "num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"],
+    "num_key_value_heads": 2, "norm_eps": 0.01, "num_hidden_layers": 3,
+    "layer_types": ["conv", "full_attention", "conv"],
 }
 _GRANITE = _LLAMA | {
     "embedding_multiplier": 7.0, "residual_multiplier": 0.6, "attention_multiplier": 0.1, "logits_scaling": 3.0,
@@ -181,8 +182,8 @@ _GRANITE_HYBRID = _GRANITE | {
 }
 _NEMOTRON = {
     "hidden_size": 96, "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 32, "intermediate_size": 80,
-    "max_position_embeddings": 64, "layer_norm_epsilon": 0.01, "mamba_num_heads": 4, "mamba_head_dim": 32, "n_groups": 2,
-    "ssm_state_size": 32, "chunk_size": 16, "use_mamba_kernels": False,
+    "max_position_embeddings": 64, "layer_norm_epsilon": 0.01, "mamba_num_heads": 4, "mamba_head_dim": 32,
+    "n_groups": 2, "ssm_state_size": 32, "chunk_size": 16, "use_mamba_kernels": False,
 }
 _SIGMOID_EXPERTS = {
     "n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "routed_scaling_factor": 2.5,

@@ -1,4 +1,4 @@
-"""The chat templates, tokenizer samples and converter of llama.cpp's source tree, which scripts/fetch-samples downloads.
+"""The chat templates, tokenizer samples and converter of llama.cpp, which scripts/fetch-samples downloads.
 
 LLAMA_CPP_SOURCE names another tree instead, such as a newer checkout.
 """

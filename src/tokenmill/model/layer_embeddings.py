@@ -1,4 +1,4 @@
-"""Gemma 4's per-layer embeddings: each token has a further vector for every layer, which gates that layer's last branch."""
+"""Gemma 4's per-layer embeddings: a token has a further vector for every layer, which gates its last branch."""
 
 from tokenmill.model.recorder import Recorder
 from tokenmill.ops.graph import Value

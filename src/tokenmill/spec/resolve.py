@@ -145,8 +145,9 @@ def _contradictions(model: ModelConfig) -> list[str]:
         "a layer is to share a cache that no earlier layer has": any(
             cache_layer(model, layer) is None for layer in range(model.layers)
         ),
-        f"{model.recurrent_heads} recurrent heads cannot share {model.recurrent_key_heads} key heads evenly": model.recurrent_heads
-        % model.recurrent_key_heads,
+        f"{model.recurrent_heads} recurrent heads cannot share {model.recurrent_key_heads} key heads evenly": (
+            model.recurrent_heads % model.recurrent_key_heads
+        ),
         "its recurrent state is too large": model.recurrent_heads * model.recurrent_key_dim * model.recurrent_value_dim
         > MAX_SIZE,
         f"a convolution has more than {MAX_CONVOLUTION_TAPS} taps": model.convolution_taps > MAX_CONVOLUTION_TAPS,
