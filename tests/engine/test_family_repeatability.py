@@ -8,7 +8,7 @@ from support import families
 from support.hosts import hosting, run_together
 
 NAMES = [
-    *("qwen3.5-moe", "qwen3-next", "gemma4-small", "gemma4-moe", "gpt-oss", "lfm2-moe"),
+    *("qwen3.5-moe", "qwen3-next", "gemma4-small", "gemma4-moe", "gpt-oss-mxfp4", "lfm2-moe"),
     *("granite-hybrid-moe", "nemotron3", "glm4-moe", "glm4-flash", "ministral3"),
 ]
 END = 2  # This token closes a message.

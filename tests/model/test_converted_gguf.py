@@ -16,7 +16,7 @@ CHANGES = {
     **{name: {} for name in ("llama3", "mixtral", "qwen2-yarn", "qwen3", "qwen3-moe", "qwen3-vl", "smollm3", "phi3")},
     **{name: {} for name in ("gemma3-older-config", "gemma4-small", "gemma4-moe", "gpt-oss", "lfm2", "lfm2-moe")},
     **{name: {} for name in ("granite", "nemotron-h", "nemotron3", "glm4-moe", "glm4-flash", "deepseek-v3")},
-    **{name: {} for name in ("ministral3", "bloom", "flan-t5")},
+    **{name: {} for name in ("ministral3", "gpt-oss-mxfp4", "bloom", "flan-t5")},
     **dict.fromkeys(("qwen3.5", "qwen3.5-moe", "qwen3-next"), PREDICTION_LAYER),
     **dict.fromkeys(("granite-hybrid", "granite-hybrid-moe"), GRANITE_LAYERS),
     **{name: {"config": USUAL_THETA} for name in ("gemma", "gemma2", "falcon-40b")},

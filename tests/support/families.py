@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
@@ -127,6 +128,29 @@ def _with_experts_that_reach_their_limit(model):
         layer.mlp.experts.gate_up_proj *= 5
 
 
+def _mxfp4_experts(layer, role):
+    """Gives the same random codes and scales whenever it is asked."""
+    random, (rows, columns) = np.random.default_rng(layer), {"gate_up": (128, 96), "down": (96, 64)}[role]
+    shape = (4, rows, columns // 32)
+    return random.integers(0, 256, (*shape, 16), np.uint8), random.integers(121, 124, shape, np.uint8)
+
+
+def _with_mxfp4_values(model):
+    import torch
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    for layer, role in product(range(2), ("gate_up", "down")):
+        values = convert_moe_packed_tensors(*map(torch.tensor, _mxfp4_experts(layer, role)), dtype=torch.float32)
+        getattr(model.model.layers[layer].mlp.experts, f"{role}_proj").copy_(values)
+
+
+def _as_mxfp4(config, tensors):
+    for layer, role in product(range(2), ("gate_up", "down")):
+        del tensors[name := f"model.layers.{layer}.mlp.experts.{role}_proj"]
+        tensors[f"{name}_blocks"], tensors[f"{name}_scales"] = _mxfp4_experts(layer, role)
+    config["quantization_config"] = {"quant_method": "mxfp4"}
+
+
 def _rope(rule="default", **parameters):
     return {"rope_parameters": {"rope_type": rule, "rope_theta": 500.0, **parameters}}
 
@@ -192,6 +216,9 @@ _LATENT = _UNGROUPED | _SIGMOID_EXPERTS | {
     "kv_lora_rank": 64, "q_lora_rank": 48, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 24,
 }
 _YARN = {"factor": 4.0, "original_max_position_embeddings": 16}
+_GPT_OSS = _WIDE_HEADS | _rope("yarn", truncate=False, **_YARN) | {
+    "sliding_window": 9, "intermediate_size": 64, "num_local_experts": 4, "num_experts_per_tok": 2,
+}
 _llama = partial(Case, "LlamaForCausalLM")
 
 CASES = {
@@ -251,9 +278,8 @@ CASES = {
         "hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1,
         "enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32,
     }, saved={"per_layer_config": None, "global_head_dim": 64, "num_global_key_value_heads": 1}),
-    "gpt-oss": Case("GptOssForCausalLM", _WIDE_HEADS | _rope("yarn", truncate=False, **_YARN) | {
-        "sliding_window": 9, "intermediate_size": 64, "num_local_experts": 4, "num_experts_per_tok": 2,
-    }, prepare=_with_experts_that_reach_their_limit),
+    "gpt-oss": Case("GptOssForCausalLM", _GPT_OSS, prepare=_with_experts_that_reach_their_limit),
+    "gpt-oss-mxfp4": Case("GptOssForCausalLM", _GPT_OSS, _as_mxfp4, _with_mxfp4_values),
     "lfm2": Case("Lfm2ForCausalLM", _LFM2 | {"block_multiple_of": 32}),
     "lfm2-moe": Case("Lfm2MoeForCausalLM", _LFM2 | _EXPERTS | {"num_dense_layers": 1}),
     "granite": Case("GraniteForCausalLM", _GRANITE),
