@@ -1,7 +1,9 @@
-"""What the Python API gives back."""
+"""What the Python API gives back, and the assistant's message that it shares with the chat route."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NotRequired
+
+from typing_extensions import TypedDict  # pydantic needs this one to describe a reply before Python 3.12.
 
 if TYPE_CHECKING:
     import numpy as np
@@ -35,12 +37,30 @@ class Completion:
     @property
     def message(self) -> dict[str, Any]:
         """Gives the answer as the assistant's turn, to add to the conversation."""
-        return assistant_message(self.text, self.reasoning, self.tool_calls)
+        return dict(assistant_message(self.text, self.reasoning, self.tool_calls))
 
 
-def assistant_message(content: str, reasoning: str, calls: list[ToolCall]) -> dict[str, Any]:
+class CalledFunction(TypedDict):
+    name: str
+    arguments: str
+
+
+class MessageToolCall(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: CalledFunction
+
+
+class AssistantMessage(TypedDict):
+    role: Literal["assistant"]
+    content: str | None
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[MessageToolCall]]
+
+
+def assistant_message(content: str, reasoning: str, calls: list[ToolCall]) -> AssistantMessage:
     """Makes the assistant's turn in OpenAI's shape."""
-    message: dict[str, Any] = {"role": "assistant", "content": content or (None if calls else "")}
+    message: AssistantMessage = {"role": "assistant", "content": content or (None if calls else "")}
     if reasoning:
         message["reasoning_content"] = reasoning
     if calls:

@@ -13,26 +13,8 @@ from tokenmill.server.wire.choices import ChoicesWriter, LogitsFields, ReplyHead
 from tokenmill.server.wire.logprobs import ScoredToken, chat_logprobs
 from tokenmill.server.wire.usage import Usage, timings, usage
 from tokenmill.text.structure.reader import calls_in, new_call_id, text_of
-from tokenmill.types.completion import AnswerEnd
+from tokenmill.types.completion import AnswerEnd, AssistantMessage, assistant_message
 from tokenmill.types.observation import Timing
-
-
-class CalledFunction(TypedDict):
-    name: str
-    arguments: str
-
-
-class ToolCall(TypedDict):
-    id: str
-    type: Literal["function"]
-    function: CalledFunction
-
-
-class AssistantMessage(TypedDict):
-    role: Literal["assistant"]
-    content: str | None
-    reasoning_content: NotRequired[str]
-    tool_calls: NotRequired[list[ToolCall]]
 
 
 class ChatLogprobs(TypedDict):
@@ -133,7 +115,7 @@ class ChatWriter(ChoicesWriter):
         assert answer.finish_reason
         return {
             "index": answer.choice,
-            "message": _message(answer),
+            "message": assistant_message(answer.text, text_of(answer.parts, "reasoning"), calls_in(answer.parts)),
             "logprobs": self._logprobs(answer),
             "finish_reason": answer.finish_reason,
             **logits_fields(answer),
@@ -168,16 +150,3 @@ class ChatWriter(ChoicesWriter):
         elif not event.parts and not num_calls:
             delta["content"] = ""
         return delta
-
-
-def _message(answer: Event) -> AssistantMessage:
-    calls = calls_in(answer.parts)
-    message: AssistantMessage = {"role": "assistant", "content": answer.text or (None if calls else "")}
-    if reasoning := text_of(answer.parts, "reasoning"):
-        message["reasoning_content"] = reasoning
-    if calls:
-        message["tool_calls"] = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in calls
-        ]
-    return message
