@@ -45,7 +45,7 @@ def ask(
         bool, typer.Option("--summarize", help="Read the documents whole, not just hits.", rich_help_panel=_SOURCES)
     ] = False,
     max_tokens: terminal.MaxTokens = None,
-    temperature: terminal.Temperature = 0.0,
+    temperature: terminal.GreedyTemperature = 0.0,
     seed: terminal.Seed = None,
 ) -> None:
     """Answer a question from the documents of a running server.

@@ -29,6 +29,7 @@ Temperature = Annotated[
     float | None,
     _sampling("--temperature", "T", "0 always takes the most likely token. By default, what the model recommends."),
 ]
+GreedyTemperature = Annotated[float, _sampling("--temperature", "T", "0 always takes the most likely token.")]
 TopK = Annotated[int | None, _sampling("--top-k", "N", "Choose among this many likeliest tokens; 0 for all.")]
 TopP = Annotated[float | None, _sampling("--top-p", "P", "Choose among the likeliest tokens that add up to this.")]
 Seed = Annotated[int | None, _sampling("--seed", "N", "Makes the answer repeatable.")]
