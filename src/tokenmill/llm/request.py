@@ -11,8 +11,8 @@ from tokenmill.text.structure.answer_format import AnswerFormat
 from tokenmill.text.structure.reader import AnswerReader, Part, calls_in, text_of
 from tokenmill.types.completion import Completion
 from tokenmill.types.request import Constraint, EncoderTask, Output, Prompt
-from tokenmill.types.request import EncoderRequest as Encoding
-from tokenmill.types.request import Request as Generation
+from tokenmill.types.request import EncoderRequest as EngineEncoderRequest
+from tokenmill.types.request import Request as EngineRequest
 from tokenmill.types.sampling import SamplingParams
 from tokenmill.types.timeline import Timeline
 
@@ -24,7 +24,7 @@ T = TypeVar("T")
 _REPORTED_STAGES = ("validation", "queue", "prefill", "decode")
 
 
-class Request(BaseRequest[Generation]):
+class Request(BaseRequest[EngineRequest]):
     """Asks for `n` answers to a conversation, or `n` continuations of each of some prompts.
 
     The choices are numbered prompt by prompt. Until `prepare` has run, a step such as answering from documents may
@@ -63,7 +63,7 @@ class Request(BaseRequest[Generation]):
         # Submitting checks a prompt too, but for all but the first that is too late: a stream has begun by then.
         if len(prompts) > 1:
             for prompt in prompts:
-                self.model.check(Generation(prompt.ids, self.params, print, decoder_ids=prompt.decoder_ids))
+                self.model.check(EngineRequest(prompt.ids, self.params, print, decoder_ids=prompt.decoder_ids))
         self._constraints = [new_constraint() for _ in range(self.num_choices)]
         self._readers = [AnswerReader(self._format) for _ in range(self.num_choices)]
         self.prompts = prompts
@@ -98,24 +98,24 @@ class Request(BaseRequest[Generation]):
         """Counts the tokens of reasoning among those that have been read."""
         return sum(reader.reasoning_tokens for reader in self._readers)
 
-    def _new_choice(self, choice: int, on_output: Callable[[Output], None], timeline: Timeline) -> Generation:
+    def _new_choice(self, choice: int, on_output: Callable[[Output], None], timeline: Timeline) -> EngineRequest:
         prompt_index, copy = divmod(choice, self.n)
         prompt, params = self.prompts[prompt_index], self.params
         if copy and params.seed is not None:  # With the same seed, all choices of a prompt would be alike.
             params = replace(params, seed=(params.seed + copy) % 2**64)
         constraint = self._constraints[choice]
-        return Generation(prompt.ids, params, on_output, timeline, prompt.decoder_ids, constraint, self._group)
+        return EngineRequest(prompt.ids, params, on_output, timeline, prompt.decoder_ids, constraint, self._group)
 
     def _completion(self, answer: Event) -> Completion:
-        generation = self.choices[answer.choice]
-        stages = generation.timeline.stages()
+        choice = self.choices[answer.choice]
+        stages = choice.timeline.stages()
         return Completion(
             text=answer.text,
             token_ids=list(answer.token_ids),
             logprobs=list(answer.logprobs),
             finish_reason=answer.finish_reason or "length",
-            prompt_tokens=generation.prompt_tokens,
-            cached_tokens=generation.cached_tokens,
+            prompt_tokens=choice.prompt_tokens,
+            cached_tokens=choice.cached_tokens,
             timings={stage: stages[stage] for stage in _REPORTED_STAGES},
             logits=answer.logits,
             top_logprobs=[dict(each) for each in answer.top_logprobs] if self.params.top_logprobs else None,
@@ -125,7 +125,7 @@ class Request(BaseRequest[Generation]):
         )
 
 
-class EncoderRequest(BaseRequest[Encoding[T]], Generic[T]):
+class EncoderRequest(BaseRequest[EngineEncoderRequest[T]], Generic[T]):
     """Asks an encoder-only model for a result for each input of a task. Its only event says that all are there."""
 
     def __init__(self, model: "ServedModel", task: EncoderTask[T]) -> None:
@@ -139,8 +139,10 @@ class EncoderRequest(BaseRequest[Encoding[T]], Generic[T]):
     def read(self, arrivals: Sequence[Arrival]) -> list[Event]:
         return [Event(choice, finish_reason="stop") for choice, _ in arrivals]
 
-    def _new_choice(self, choice: int, on_output: Callable[[Output], None], timeline: Timeline) -> Encoding[T]:
-        return Encoding(self._task, on_output, timeline)
+    def _new_choice(
+        self, choice: int, on_output: Callable[[Output], None], timeline: Timeline
+    ) -> EngineEncoderRequest[T]:
+        return EngineEncoderRequest(self._task, on_output, timeline)
 
 
 AnyRequest = BaseRequest[Any]

@@ -1,4 +1,4 @@
-"""How many prompt tokens a step may take: a share of time, turned into tokens by what recent steps cost."""
+"""Decides how many prompt tokens a step may take, from the time that it may last and what recent steps cost."""
 
 MAX_PREFILL_TOKENS = 512  # This bounds the buffers between ops. On a CPU, larger steps are no faster.
 MIN_PREFILL_TOKENS = 16  # With fewer, the step would be spent on reading weights.
@@ -11,7 +11,7 @@ _STREAMING_S = 0.15  # A reader barely notices a pause of this length.
 _DECODE_STEPS = 4
 # When several prompts wait, the pause grows with their number up to this factor, because larger steps get everyone
 # started sooner.
-_MAX_SHARES = 4
+_MAX_PAUSES = 4
 _QUIET_S = 2.0  # With nobody streaming, only cancellations and newcomers wait for the step.
 
 
@@ -26,9 +26,9 @@ class PrefillPacer:
         if self._token_s is None:
             return 4 * MIN_PREFILL_TOKENS
         pause_s = max(_STREAMING_S, _DECODE_STEPS * self._decode_step_s)
-        share_s = pause_s * min(max(prompts, 1), _MAX_SHARES) if anyone_streaming else _QUIET_S
-        share_s = max(pause_s, min(share_s, _QUIET_S))
-        return max(MIN_PREFILL_TOKENS, min(self._max_tokens, int(share_s / self._token_s)))
+        allowed_s = pause_s * min(max(prompts, 1), _MAX_PAUSES) if anyone_streaming else _QUIET_S
+        allowed_s = max(pause_s, min(allowed_s, _QUIET_S))
+        return max(MIN_PREFILL_TOKENS, min(self._max_tokens, int(allowed_s / self._token_s)))
 
     def observe(self, prefill_tokens: int, decode_tokens: int, seconds: float) -> None:
         if not prefill_tokens:

@@ -31,11 +31,11 @@ class Speculator:
         self._model_has_drafted = False
         if not decoding or (least_chance := costs.least_chance) > _HOPELESS:
             return {}
-        share = min(MAX_DRAFT_TOKENS, max(1, MAX_EXTRA_OUTPUTS // len(decoding)))
+        longest = min(MAX_DRAFT_TOKENS, max(1, MAX_EXTRA_OUTPUTS // len(decoding)))
         for generation in decoding[:MAX_EXTRA_OUTPUTS]:
             sequence, lookup = generation.sequence, self._lookups[generation]
             lookup.follow(sequence.tokens, sequence.known)
-            room = 0 if sequence.placeholders else min(share, generation.tokens_left - 1)
+            room = 0 if sequence.placeholders else min(longest, generation.tokens_left - 1)
             if draft := lookup.draft(room, least_chance):
                 drafts[generation] = draft
             elif room > 0:
