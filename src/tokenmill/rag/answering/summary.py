@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from tokenmill.errors import EngineError
+from tokenmill.llm.prompts import plain_chat_format
 from tokenmill.llm.request import Request
 from tokenmill.rag.answering.prompt import PromptBuilder, whole
 from tokenmill.rag.answering.stopwatch import Stopwatch
@@ -64,7 +65,7 @@ class Summariser:
         prompts = [self.builder.prompt(group) for group in groups]
         self.stopwatch.lap("create_prompt")
         self.check_wanted()
-        request = Request(self.builder.model, prompts, params)
+        request = Request(self.builder.model, prompts, params, answer_format=plain_chat_format(self.builder.model))
         self.requests.append(request)
         notes = request.completions(self.check_wanted)
         self.stopwatch.lap_shared([choice.timeline for choice in request.choices.values()])
