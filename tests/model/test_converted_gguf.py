@@ -3,15 +3,13 @@
 import subprocess
 import sys
 
-import pytest
-
 from support import convert_to_gguf, families, graphs, llama_cpp_samples
 from tokenmill.checkpoint import open_checkpoint
-from tokenmill.spec.files import known_architectures
 
 NAMES = [
     *("llama3", "mixtral", "qwen2-yarn", "qwen3", "qwen3-moe", "smollm3", "gemma", "gemma2", "gemma3-older-config"),
     *("phi2", "phi3", "falcon-40b", "bloom", "gpt2", "gpt-neox", "flan-t5"),
+    *("modernbert", "modernbert-classifier", "nomic", "embedding-gemma"),
     *("qwen3-vl", "qwen3.5", "qwen3.5-moe", "qwen3-next", "gemma4-small", "gemma4-moe", "gpt-oss", "lfm2", "lfm2-moe"),
     *("granite", "granite-hybrid", "granite-hybrid-moe", "nemotron-h", "nemotron3", "glm4-moe", "ministral3"),
 ]

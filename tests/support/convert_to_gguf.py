@@ -15,7 +15,8 @@ def convert(folder, target):
     from conversion import ModelBase, ModelType, get_model_architecture, get_model_class
 
     config = ModelBase.load_hparams(folder, False)
-    model = get_model_class(get_model_architecture(config, ModelType.TEXT))(folder, gguf.LlamaFileType.ALL_F32, target)
+    model_class = get_model_class(get_model_architecture(config, ModelType.TEXT))
+    model = model_class(folder, gguf.LlamaFileType.ALL_F32, target, sentence_transformers_dense_modules=True)
     model.set_vocab = lambda: None  # The tiny models have no tokenizer.
     model.write()
 
@@ -26,7 +27,7 @@ def main(source, *folders):
         (folder / "converted").mkdir(exist_ok=True)
         try:
             convert(folder, folder / "converted" / "model.gguf")
-        except Exception:  # noqa: BLE001 - the test of that one model reports it
+        except Exception:
             (folder / "converted" / "error.txt").write_text(traceback.format_exc())
 
 

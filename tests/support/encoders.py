@@ -6,6 +6,8 @@ from pathlib import Path
 from tokenmill.checkpoint import open_checkpoint
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
+MODERNBERT = "answerdotai/ModernBERT-base"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 BERT = "google-bert/bert-base-multilingual-cased"
 FLAN = "google/flan-t5-small"

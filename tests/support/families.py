@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 from support import graphs
 from tokenmill.cache import CacheManager
+from tokenmill.checkpoint.sentence_transformers import read_purpose
 from tokenmill.model.forward import record_forward
 from tokenmill.model.tensors import TensorFinder
 from tokenmill.ops.weights import Encoding
@@ -144,6 +145,15 @@ _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size":
 _FALCON = _SIZES | _rope() | {"layer_norm_epsilon": 0.01}
 _OPT = _SIZES | {"ffn_dim": 80, "max_position_embeddings": 64}
 _BERT = _PLAIN | {"layer_norm_eps": 0.01}
+_MODERNBERT = _PLAIN | {"num_hidden_layers": 4, "norm_eps": 0.01, "local_attention": 12, "rope_parameters": {
+    "full_attention": {"rope_type": "default", "rope_theta": 3e3},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 200.0},
+}, "cls_token_id": 0, "sep_token_id": 2}
+_NOMIC_KEYS = {  # The published configs have these, and llama.cpp's converter asks for them.
+    "n_embd": 96, "n_layer": 2, "n_head": 6, "n_inner": 80, "n_positions": 8192, "layer_norm_epsilon": 0.01,
+    "activation_function": "swiglu", "causal": False, "prenorm": False, "qkv_proj_bias": False, "mlp_fc1_bias": False,
+    "mlp_fc2_bias": False, "rotary_emb_base": 500, "rotary_emb_fraction": 1.0, "rotary_emb_interleaved": False,
+}
 _BART = {
     "d_model": 96, "encoder_layers": 3, "decoder_layers": 2, "encoder_attention_heads": 6, "decoder_attention_heads": 6,
     "encoder_ffn_dim": 112, "decoder_ffn_dim": 80, "max_position_embeddings": 64,
@@ -295,6 +305,22 @@ CASES = {
     "roberta-masked-lm": Case("RobertaForMaskedLM", _BERT),
     "xlm-roberta": Case("XLMRobertaModel", _BERT),
     "xlm-roberta-classifier": Case("XLMRobertaForSequenceClassification", _BERT | {"num_labels": 1}),
+    "mpnet": Case("MPNetModel", _BERT),
+    "mpnet-masked-lm": Case("MPNetForMaskedLM", _BERT),
+    "modernbert": Case("ModernBertModel", _MODERNBERT | {"norm_bias": True, "attention_bias": True, "mlp_bias": True}),
+    "modernbert-masked-lm": Case("ModernBertForMaskedLM", _MODERNBERT | {"classifier_activation": "silu"}, saved={
+        "layer_types": None, "rope_parameters": None, "global_rope_theta": 3e3, "local_rope_theta": 200.0,
+    }),
+    "modernbert-classifier": Case("ModernBertForSequenceClassification", _MODERNBERT | {"num_labels": 1}),
+    "nomic": Case("NomicBertModel", _BERT | _rope(), saved=_NOMIC_KEYS),
+    "embedding-gemma": Case("Gemma3TextModel", _GEMMA3 | {"use_bidirectional_attention": True, "sliding_window": 12}),
+    "embedding-gemma-causal": Case("Gemma3TextModel", _GEMMA3),
+    "qwen3-embedding": Case("Qwen3Model", _WIDE_HEADS, saved={
+        "architectures": ["Qwen3ForCausalLM"], "_name_or_path": "Qwen/Qwen3-Embedding-0.6B",
+    }),
+    "qwen3-reranker": Case("Qwen3ForCausalLM", _WIDE_HEADS, saved={"_name_or_path": "Qwen/Qwen3-Reranker-0.6B"}),
+    "qwen3-reranker-classifier": Case("Qwen3ForSequenceClassification", _WIDE_HEADS | {"num_labels": 1},
+                                      saved={"_name_or_path": "Qwen3-Reranker-0.6B-seq-cls"}),
 }
 # fmt: on
 
@@ -347,7 +373,12 @@ def _randomize(model):
 
 def spec_of(checkpoint, spec_file=None):
     return resolve_spec(
-        checkpoint.convention, checkpoint.architecture, checkpoint.config, checkpoint.tensors, spec_file
+        checkpoint.convention,
+        checkpoint.architecture,
+        checkpoint.config,
+        checkpoint.tensors,
+        spec_file,
+        read_purpose(checkpoint),
     )
 
 
@@ -356,7 +387,8 @@ def run(spec, checkpoint, backend=graphs.REFERENCE):
     graph = record_forward(spec, TensorFinder(spec.tensors, checkpoint.tensors))
     runner = graphs.load(backend, graph, {w: Encoding("F32") for w in graph.weights() if len(w.shape) == 2}, blocks=8)
     if spec.config.network == "encoder":
-        rows = [0] if spec.config.head == "classifier" else range(len(TOKENS))
+        only_row = {"classifier": [0], "normed_classifier": [0], "last_token_classifier": [len(TOKENS) - 1]}
+        rows = only_row.get(spec.config.head, range(len(TOKENS)))
         return runner.encode(graphs.encoder_batch([TOKENS], token_types=TOKEN_TYPES, output_rows=rows))
     cache = CacheManager(graph.cache_groups, graphs.pools_for(graph, "F32", 8), has_encoder=bool(graph.encoder))
     scheduler, logits = Scheduler(cache, max_running=1), []

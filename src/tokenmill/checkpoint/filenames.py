@@ -61,11 +61,18 @@ def tokenizer_files(names: Collection[str]) -> list[str]:
 
 
 def sentence_files(names: Collection[str]) -> list[str]:
-    """Picks what sentence-transformers adds to a model, which is its list of modules and their settings."""
+    """Picks what sentence-transformers adds to a model, which is its list of modules and their files."""
     if SENTENCE_MODULES not in names:
         return []
-    pooling = [name for name in names if re.fullmatch(r"[^/]*Pooling/config\.json", name)]
-    return [SENTENCE_MODULES, *(name for name in SENTENCE_SETTINGS if name in names), *pooling]
+    configs = sorted(name for name in names if re.fullmatch(r"[^/]*(Pooling|Dense)/config\.json", name))
+    forms = (dense_weights(name.partition("/")[0]) for name in configs if name.endswith(f"Dense/{CONFIG}"))
+    weights = (next((name for name in each if name in names), None) for each in forms)
+    return [SENTENCE_MODULES, *(name for name in SENTENCE_SETTINGS if name in names), *configs, *filter(None, weights)]
+
+
+def dense_weights(folder: str) -> list[str]:
+    """Gives the names that the weights of a Dense module may have, in order of preference."""
+    return [f"{folder}/{name}" for name in _WEIGHTS if not name.endswith(INDEX_SUFFIX)]
 
 
 def gguf_models(names: Collection[str], quantisation: str | None = None) -> dict[str, list[str]]:

@@ -20,9 +20,8 @@ def file_names(folder: Path) -> set[str]:
 
 
 def sentence_files(folder: Path) -> dict[str, Path]:
-    names = {
-        path.relative_to(folder).as_posix() for pattern in ("*.json", "*/config.json") for path in folder.glob(pattern)
-    }
+    patterns = ("*.json", "*/config.json", "*Dense/*")
+    names = {path.relative_to(folder).as_posix() for pattern in patterns for path in folder.glob(pattern)}
     return {name: folder / name for name in filenames.sentence_files(names)}
 
 

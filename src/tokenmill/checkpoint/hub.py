@@ -83,7 +83,7 @@ class HubModel:
             wanted = self._wanted(listing or present, weights=weights)
             if not wanted[0].endswith(".gguf") and not listing and not filenames.vocabulary_files(present):
                 return None  # Another program fetched only the weights.
-            if not (listing or essentials_only) and _may_lack_pooling(snapshot, wanted):
+            if not (listing or essentials_only) and _may_lack_pooling(self.repository, snapshot, wanted):
                 return None
             if present.issuperset(wanted) and present.issuperset(_shards(snapshot, wanted)):
                 return _entry(snapshot, wanted)
@@ -129,7 +129,8 @@ class HubModel:
         commit, listing = self._newest_revision()
         wanted, snapshot = self._wanted(listing), cache.snapshot(commit)
         cache.note_listing(commit, listing)
-        large = [name for name in wanted if name.lower().endswith(_WEIGHT_SUFFIXES)]
+        modules = filenames.sentence_files(listing)  # A Dense module's weights count as small.
+        large = [name for name in wanted if name.lower().endswith(_WEIGHT_SUFFIXES) and name not in modules]
         self._fetch([name for name in wanted if name not in large], snapshot)
         return snapshot, wanted, large + _shards(snapshot, wanted)
 
@@ -188,13 +189,15 @@ class HubModel:
         )
 
 
-def _may_lack_pooling(snapshot: Path, wanted: list[str]) -> bool:
+def _may_lack_pooling(repository: str, snapshot: Path, wanted: list[str]) -> bool:
     """Returns whether the model looks like an embedding model whose pooling files were never fetched.
 
     A model without a head is served for embeddings, and transformers does not fetch the files that define them.
     """
     if wanted[0] != filenames.CONFIG or filenames.SENTENCE_MODULES in wanted:
         return False
+    if "embed" in repository.lower():  # Qwen3-Embedding's config names a head that it does not use.
+        return True
     return bool(re.search(r"(?<!Head)Model\b", str(read_json(snapshot / filenames.CONFIG).get("architectures"))))
 
 

@@ -135,17 +135,24 @@ class LLM:
         return self._model.tokenizer.decode(ids, keep_special=True)
 
     def embed(
-        self, text: Prompt | Sequence[Prompt], *, truncate: bool = False, dimensions: int | None = None
+        self,
+        text: Prompt | Sequence[Prompt],
+        *,
+        truncate: bool = False,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
     ) -> NDArray[np.float32]:
         """Embed a text or a list of token ids. A list of either gives a matrix, with a row for each.
 
         An input that is too long is refused, unless `truncate` is set. `dimensions` keeps only the leading values.
+        `prompt_name` chooses which of the model's prompts goes before each text, such as "query" or "document".
         """
         model, is_single = self._model, _is_single(text)
         given: Any = [text] if is_single else text
         inputs = [_text_or_ids(each, "input") for each in given]
         encoder = model.encoder("embed")
-        vectors = model.run(encoder.embedding(inputs, model.info.max_context if truncate else None, dimensions))
+        truncate_to = model.info.max_context if truncate else None
+        vectors = model.run(encoder.embedding(inputs, truncate_to, dimensions, encoder.prompt_named(prompt_name)))
         return vectors[0] if is_single else np.array(vectors, np.float32).reshape(-1, dimensions or encoder.dimensions)
 
     def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> list[RankedDocument]:

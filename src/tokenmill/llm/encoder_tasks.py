@@ -1,6 +1,6 @@
 """What an encoder-only model can be asked: each task checks and tokenises its input, and reads the output rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
@@ -10,6 +10,7 @@ import numpy as np
 from tokenmill.checkpoint.sentence_transformers import Pipeline
 from tokenmill.errors import InvalidRequestError
 from tokenmill.llm.checks import check_prompt_chars, check_token_ids, max_prompt_chars
+from tokenmill.llm.judge import Judge
 from tokenmill.llm.pooling import Floats, pool
 from tokenmill.text import Tokenizer
 from tokenmill.types.observation import ModelInfo
@@ -19,6 +20,8 @@ from tokenmill.types.request import EncoderInput, EncoderTask
 DEFAULT_CANDIDATES = 8  # as in Inferflow
 MAX_CANDIDATES = 256
 MAX_MASKS = 64  # Each needs a row of logits.
+
+_Encode = Callable[[Sequence[str], str], Iterator[list[int]]]
 
 
 @dataclass(frozen=True)
@@ -30,19 +33,39 @@ class EncoderTasks:
     pipeline: Pipeline
     width: int
     has_token_types: bool
+    judge: Judge | None = None  # A reranker that was made from a decoder has one.
 
     @property
     def dimensions(self) -> int:
-        return self.width * len(self.pipeline.pooling)
+        dense = self.pipeline.dense
+        return len(dense[-1].matrix) if dense else self.width * len(self.pipeline.pooling)
+
+    def prompt_named(self, name: str | None) -> str:
+        """Gives one of the model's prompts, or its default one for None."""
+        prompts = self.pipeline.prompts
+        if name is None:
+            return self.pipeline.prompt
+        if not isinstance(name, str) or name not in prompts:
+            message = f"The model has no prompt named {name!r:.80}. Choose one of: {', '.join(prompts)}."
+            raise InvalidRequestError(message, param="prompt_name")
+        if prompts[name] and not self.pipeline.pools_prompt:
+            message = "The model pools without its prompt (include_prompt), which is not supported. Name no prompt."
+            raise InvalidRequestError(message, param="prompt_name")
+        return prompts[name]
 
     def embedding(
-        self, inputs: Sequence[str | Sequence[int]], truncate_to: int | None = None, dimensions: int | None = None
+        self,
+        inputs: Sequence[str | Sequence[int]],
+        truncate_to: int | None = None,
+        dimensions: int | None = None,
+        prompt: str | None = None,
     ) -> EncoderTask[Floats]:
-        """Token ids are taken as they are, without the tokens that the model expects around a text."""
+        """Token ids are taken as they are, without a prompt or the tokens that the model expects around a text."""
         if dimensions is not None and not (isinstance(dimensions, Integral) and 1 <= dimensions <= self.dimensions):
             message = f"dimensions must lie between 1 and {self.dimensions}, not {dimensions!r}."
             raise InvalidRequestError(message, param="dimensions")
-        texts = [(self.pipeline.prompt + each).strip() for each in inputs if isinstance(each, str)]
+        prompt = self.pipeline.prompt if prompt is None else prompt
+        texts = [(prompt + each).strip() for each in inputs if isinstance(each, str)]
         texts = [text.lower() for text in texts] if self.pipeline.lowercase else texts
         encoded = self._encode(texts, truncate_to, "input")
         before, after = self.tokenizer.frame
@@ -61,15 +84,17 @@ class EncoderTasks:
         self, query: str, documents: Sequence[str], truncate_to: int | None = None, document_tokens: int | None = None
     ) -> EncoderTask[float]:
         """Gives each document's logit, for `rank`. With `document_tokens`, only that many of each are read."""
-        (query_ids,) = self._encode([query.strip()], truncate_to, "query")
-        room = self._room(truncate_to, len(self.tokenizer.join_pair([], [])[0]))
-        encoded = self._encode([text.strip() for text in documents], truncate_to or document_tokens, "documents")
+        judge, texts = self.judge, [text.strip() for text in documents]
+        join_pair = judge.join_pair if judge else self.tokenizer.join_pair
+        (query_ids,) = self._encode([query.strip()], truncate_to, "query", judge.encode if judge else None)
+        room = self._room(truncate_to, len(join_pair([], [])[0]))
+        encoded = self._encode(texts, truncate_to or document_tokens, "documents", judge.encode if judge else None)
         prepared = []
         for index, document in enumerate(encoded):
-            ids, types = self.tokenizer.join_pair(*_shorten_pair(query_ids, document[:document_tokens], room))
+            ids, types = join_pair(*_shorten_pair(query_ids, document[:document_tokens], room))
             self._check(ids, f"The query with documents[{index}]", "documents")
-            prepared.append(EncoderInput(ids, (0,), types if self.has_token_types else None))
-        return EncoderTask(prepared, lambda rows: rows.item())
+            prepared.append(EncoderInput(ids, (len(ids) - 1 if judge else 0,), types if self.has_token_types else None))
+        return EncoderTask(prepared, judge.logit if judge else lambda rows: rows.item())
 
     def mask_filling(
         self, text: str | list[int], top_k: int = DEFAULT_CANDIDATES
@@ -99,10 +124,13 @@ class EncoderTasks:
             for token in best
         ]
 
-    def _encode(self, texts: list[str], truncate_to: int | None, param: str) -> Iterator[list[int]]:
+    def _encode(
+        self, texts: list[str], truncate_to: int | None, param: str, encode: _Encode | None = None
+    ) -> Iterator[list[int]]:
         if truncate_to is None:
             check_prompt_chars(self.info, max(map(len, texts), default=0), param)
-        return self.tokenizer.encode_unframed([text[: max_prompt_chars(self.info)] for text in texts], param)
+        encode = encode or self.tokenizer.encode_unframed
+        return encode([text[: max_prompt_chars(self.info)] for text in texts], param)
 
     def _room(self, truncate_to: int | None, framing_tokens: int) -> int | None:
         return None if truncate_to is None else max(0, min(truncate_to, self.info.max_context) - framing_tokens)

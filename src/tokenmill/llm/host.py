@@ -17,6 +17,7 @@ from tokenmill.engine.loop import Engine
 from tokenmill.engine.speculation import DraftModel
 from tokenmill.errors import ModelError, SettingsError
 from tokenmill.llm.encoder_tasks import EncoderTasks
+from tokenmill.llm.judge import Judge
 from tokenmill.llm.registry import ModelRegistry
 from tokenmill.llm.served import ServedModel
 from tokenmill.ops.cache import BLOCK_TOKENS, blocks_for
@@ -150,4 +151,5 @@ def _describe(model: LoadedModel, tokenizer: Tokenizer) -> ModelInfo:
 
 def _encoder_tasks(blueprint: Blueprint, info: ModelInfo, tokenizer: Tokenizer) -> EncoderTasks:
     config = blueprint.spec.config
-    return EncoderTasks(info, tokenizer, blueprint.pipeline, config.width, has_token_types=config.token_types > 1)
+    judge = Judge(tokenizer, config.head) if blueprint.task == "rerank" and config.causal_encoder else None
+    return EncoderTasks(info, tokenizer, blueprint.pipeline, config.width, config.token_types > 1, judge)

@@ -29,8 +29,15 @@ _POOLS: dict[str, Callable[[Floats], Floats]] = {
 
 
 def pool(pipeline: Pipeline, dimensions: int | None, rows: Floats) -> Floats:
-    """Pools the rows and keeps the first `dimensions` values. Any normalisation comes after that cut."""
-    vector = np.concatenate([_POOLS[mode](rows) for mode in pipeline.pooling])[:dimensions]
+    """Pools and projects the rows, and keeps the first `dimensions` values. Any normalisation comes after that cut."""
+    vector = np.concatenate([_POOLS[mode](rows) for mode in pipeline.pooling])
+    for layer in pipeline.dense:
+        vector = np.einsum("ij,j->i", layer.matrix, vector)  # BLAS would start threads, and its bits depend on them.
+        if layer.bias is not None:
+            vector += layer.bias
+        if layer.has_tanh:
+            vector = np.tanh(vector)
+    vector = vector[:dimensions]
     if pipeline.normalize:
         vector /= max(np.sqrt(np.square(vector).sum()), _LEAST_NORM)
     return vector

@@ -23,12 +23,14 @@ def record_forward(spec: ModelSpec, tensors: TensorFinder, max_context: int | No
         graph.encoder = _record_source(stack, embedding, context)
 
     x = stack.record(embedding, select=causal or config.head != "none")
-    if causal:
+    if causal or config.head == "next_token":
         _predict_tokens(recorder, x, embedding)
     elif config.head == "masked_lm":
-        transform = recorder.projection("head_transform", None, x.width, x, biased=True)
-        (x,) = graph.linear(x, transform, activation=config.activation)
-        _predict_tokens(recorder, recorder.norm(x, "head_norm"), embedding)
+        _predict_tokens(recorder, _transform(recorder, x), embedding)
+    elif config.head == "normed_classifier":
+        graph.linear(_transform(recorder, x), recorder.projection("classifier", None, config.labels, x, biased=True))
+    elif config.head == "last_token_classifier":
+        graph.linear(x, recorder.projection("classifier", None, config.labels, x, biased=False))
     elif config.head == "classifier":
         (x,) = graph.linear(x, recorder.projection("pooler", None, x.width, x, biased=True), soft_cap=1.0)  # tanh
         graph.linear(x, recorder.projection("classifier", None, config.labels, x, biased=True))
@@ -47,6 +49,13 @@ def _record_source(decoder: Stack, embedding: Weight, context: int) -> Graph:
         projections = (recorder.projection(role, layer.index, rows, x, biased) for role in ("cross_key", "cross_value"))
         graph.store_source(*graph.linear(x, *projections), layer=layer.index)
     return graph
+
+
+def _transform(recorder: Recorder, x: Value) -> Value:
+    config = recorder.config
+    transform = recorder.projection("head_transform", None, x.width, x, config.head_transform_bias)
+    (x,) = recorder.graph.linear(x, transform, activation=config.head_activation)
+    return recorder.norm(x, "head_norm")
 
 
 def _predict_tokens(recorder: Recorder, x: Value, embedding: Weight) -> None:

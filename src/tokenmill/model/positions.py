@@ -15,6 +15,8 @@ from tokenmill.ops.weights import Weight
 from tokenmill.spec.layers import LayerSpec
 from tokenmill.spec.schema import ModelConfig
 
+_HIDING_BIAS = -1e30  # It is finite, so that a span of hidden keys gives no NaN.
+
 
 def position_table(config: ModelConfig, tensors: TensorFinder) -> Weight | None:
     shape = (config.trained_context + config.position_offset, config.width)
@@ -42,7 +44,7 @@ def layer_scorings(
         rotary=scaled_rotary(config, tensors, context) if rotary else None,
         soft_cap=config.attention_soft_cap,
         slopes=_alibi_slopes(config.heads) if config.positions == "alibi" else None,
-        distance_bias=_distance_bias(config, tensors, causal) if config.positions == "relative" else None,
+        distance_bias=_distance_bias(config, tensors, causal),
         query_growth=(config.query_growth, config.rope_original_context) if config.query_growth else None,
     )
     windowed = replace(full, window=config.window)
@@ -59,7 +61,13 @@ def _alibi_slopes(heads: int) -> NDArray[np.float32]:
     return np.asarray(2 ** (-8 * steps / whole), np.float32)
 
 
-def _distance_bias(config: ModelConfig, tensors: TensorFinder, causal: bool) -> NDArray[np.float32]:
+def _distance_bias(config: ModelConfig, tensors: TensorFinder, causal: bool) -> NDArray[np.float32] | None:
+    if config.causal_encoder:  # Attention without a cache looks both ways, so a bias must hide the later keys.
+        return np.tile(np.array([0, 0, _HIDING_BIAS], np.float32), (config.heads, 1))
+    return _bucket_bias(config, tensors, causal) if config.positions == "relative" or config.relative_bias else None
+
+
+def _bucket_bias(config: ModelConfig, tensors: TensorFinder, causal: bool) -> NDArray[np.float32]:
     """T5's buckets: one for each near distance, then ever wider ones. An encoder gives half of them to later keys."""
     reach = config.relative_max_distance
     distances = np.arange(-reach, reach + 1)

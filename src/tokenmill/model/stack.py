@@ -57,7 +57,7 @@ class Stack:
         kept = self.graph.select_outputs if select else lambda value: value
         scale = recorder.tensors.vector("layer_scale", index, 1) if config.layer_scales else None
         if layer.mixer:
-            normed = self._enter(x, "attention", index)
+            normed = self._enter(x, "attention", index) if index or config.first_mixer_norm else x
             x, summed = self._mix(x, normed, layer, MIXERS[layer.mixer], kept)
         else:
             normed = summed = x = kept(x)

@@ -42,7 +42,7 @@ class Library:
         self.is_durable = is_durable
         self.has_reranker = settings.reranker is not None
         self._store = store
-        self._indexer = _Once(lambda: Indexer(Embedder(load(ModelSettings(source=settings.embedder))), store))
+        self._indexer = _Once(lambda: self._make_indexer(load(ModelSettings(source=settings.embedder))))
         self._reranker = _Once(lambda: Reranker(load(ModelSettings(source=settings.reranker or ""))))
 
     @classmethod
@@ -145,6 +145,9 @@ class Library:
     @property
     def _embedder(self) -> Embedder:
         return self._indexer.get().embedder
+
+    def _make_indexer(self, model: ServedModel) -> Indexer:
+        return Indexer(Embedder(model, self.totals().embedder), self._store)
 
     def _write(self, records: Sequence[tuple[Record, int]], check_wanted: CheckWanted) -> dict[str, Receipt]:
         """Writes the records. Embedding took a while, so what was read of the store before that is read again."""

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from tokenmill.checkpoint import Checkpoint, open_checkpoint
-from tokenmill.checkpoint.sentence_transformers import Pipeline, read_pipeline
+from tokenmill.checkpoint.sentence_transformers import Pipeline, read_pipeline, read_purpose
 from tokenmill.checkpoint.support import refuse_unsupported_storage
 from tokenmill.config.devices import HOST, REFERENCE, Device, DeviceGroups, format_groups
 from tokenmill.config.settings import MATRIX_ROLES, ModelSettings
@@ -29,7 +29,7 @@ from tokenmill.types.observation import Task
 # Embeddings are stored, and compared with other programs'. Wholly in Q8, all-MiniLM-L6-v2 gives very short texts a
 # cosine of 0.998 to the exact vector, and three quarters of that error come from these two.
 _EMBEDDING_OVERRIDES = {"value": "F16", "up": "F16"}
-_ENCODER_TASKS: dict[Head, Task] = {"none": "embed", "classifier": "rerank", "masked_lm": "fill-mask"}
+_ENCODER_TASKS: dict[Head, Task] = {"none": "embed", "masked_lm": "fill-mask"}  # The other heads rerank.
 
 
 @dataclass(frozen=True)
@@ -156,11 +156,12 @@ class Blueprint:
     @property
     def _largest_step(self) -> StepSize:
         config, users = self.spec.config, self.settings.max_concurrent
+        has_logits = self.task in ("generate", "fill-mask") or config.head == "next_token"
         return StepSize(
             users=0 if self.is_encoder_only else users,
             source_rows=0 if config.network == "decoder" else max(MAX_PREFILL_TOKENS, self.max_context),
             row_floats=8 * config.width + 2 * self.spec.inner_width,
-            logits=users * config.vocab_size if self.task in ("generate", "fill-mask") else 0,
+            logits=users * config.vocab_size if has_logits else 0,
         )
 
     @cached_property
@@ -197,12 +198,14 @@ def make_blueprint(settings: ModelSettings, devices: str = "cpu", *, weights: bo
 def _blueprint(settings: ModelSettings, groups: DeviceGroups, *, weights: bool) -> Blueprint:
     checkpoint = open_checkpoint(settings.source, weights=weights, model_dir=settings.model_dir)
     spec_file = settings.spec or checkpoint.specification
+    purpose = read_purpose(checkpoint)
     spec = resolve_spec(
-        checkpoint.convention, checkpoint.architecture, checkpoint.config, checkpoint.tensors, spec_file
+        checkpoint.convention, checkpoint.architecture, checkpoint.config, checkpoint.tensors, spec_file, purpose
     )
     refuse_unsupported_storage(checkpoint)
-    task = _task(checkpoint, spec)
-    pipeline = read_pipeline(checkpoint) if task == "embed" else Pipeline()
+    task, pipeline = _task(checkpoint, spec), Pipeline()
+    if task == "embed":
+        pipeline = read_pipeline(checkpoint, spec.config.embedding_width, is_causal=spec.config.causal_encoder)
     spare = checkpoint.quantization.spare_tensors if checkpoint.quantization else ()
     graph = record_forward(spec, TensorFinder(spec.tensors, checkpoint.tensors, spare), settings.max_context)
     if groups[0][0].index is not None and host_layer_counts(graph, settings)[0] >= graph.num_layers:
@@ -223,12 +226,13 @@ def _with_host_types(settings: ModelSettings) -> ModelSettings:
 
 def _task(checkpoint: Checkpoint, spec: ModelSpec) -> Task:
     config = spec.config
-    if config.head == "classifier" and config.labels != 1:
+    is_yes_or_no = checkpoint.config.get(f"{checkpoint.architecture}.classifier.output_labels") == ["yes", "no"]
+    if config.head.endswith("classifier") and config.labels != 1 and not (is_yes_or_no and config.causal_encoder):
         raise ModelError(
             f"{checkpoint.name} classifies into {config.labels} labels, which no route serves. "
             "To rank documents, choose a cross-encoder with a single score."
         )
-    return _ENCODER_TASKS[config.head] if config.network == "encoder" else "generate"
+    return _ENCODER_TASKS.get(config.head, "rerank") if config.network == "encoder" else "generate"
 
 
 def _decoder_opening(checkpoint: Checkpoint, spec: ModelSpec) -> tuple[int, ...]:

@@ -23,9 +23,13 @@ def resolve_spec(
     config: Mapping[str, Any],
     tensors: Mapping[str, StoredTensor],
     spec_file: Path | None = None,
+    purpose: str | None = None,
 ) -> ModelSpec:
-    """`spec_file` is a user's own spec, in our form or Inferflow's."""
-    file, rules = _find_rules(convention, architecture, config, tensors, spec_file)
+    """`spec_file` is a user's own spec, in our form or Inferflow's.
+
+    `purpose` tells an embedder or a reranker from the generator whose config it shares.
+    """
+    file, rules = _find_rules(convention, architecture, config, tensors, spec_file, purpose)
     values = BlockValues(rules.blocks, architecture, config, tensors)
     found = values.all()
     problems = values.problems + [
@@ -61,12 +65,13 @@ def _find_rules(
     config: Mapping[str, Any],
     tensors: Mapping[str, StoredTensor],
     spec_file: Path | None,
+    purpose: str | None,
 ) -> tuple[Path, Rules]:
     known = known_architectures(convention)
     # Where a family goes by its class, that counts first: MiniCPM with "model_type": "llama" would load, and be wrong.
     classes = config.get("architectures")
     class_name = str(classes[0]) if isinstance(classes, list) and classes else ""
-    family = known.get(class_name) or known.get(architecture)
+    family = known.get(class_name) or known.get(f"{architecture}:{purpose}") or known.get(architecture)
     if spec_file:
         from tokenmill.spec import inferflow
 
@@ -84,9 +89,10 @@ def _find_rules(
             "Use the publisher's own config.json, or describe the network in a file for --spec."
         )
     if not family:
+        choices = sorted((name for name in known if ":" not in name), key=str.lower)
         raise ModelError(
             f"The architecture {architecture!r:.80} is not supported. "
-            f"Describe it in a file for --spec, or choose one of: {', '.join(sorted(known, key=str.lower))}."
+            f"Describe it in a file for --spec, or choose one of: {', '.join(choices)}."
         )
     return family, read_rules(family, convention)
 
@@ -151,6 +157,8 @@ def _contradictions(model: ModelConfig) -> list[str]:
         and (model.norm_placement != "before" or model.network == "encoder_decoder"),
         "an output scale cannot precede a norm around a branch": model.norm_placement == "around"
         and {model.attention_output_scale, model.feed_forward_output_scale} != {1},
+        "a causal encoder must stand alone, and have no relative positions": model.causal_encoder
+        and (model.network != "encoder" or model.positions == "relative" or model.relative_bias),
         "only an encoder has a choice of head": model.head != "none" and model.network != "encoder",
         f"the start token {model.start_token} is not in the vocabulary": model.start_token >= model.vocab_size,
         f"sinusoidal positions do not suit a width of {model.width}": model.positions.startswith("sinusoidal")

@@ -9,8 +9,8 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "c
 RecurrentMixer = Literal["delta_net", "mamba2", "short_convolution"]
 Network = Literal["decoder", "encoder", "encoder_decoder"]
 # Of an encoder-only network. It gives hidden states for every token; or, for the batch's output rows, the logits of
-# the vocabulary or of the labels. A classifier expects each sequence's first row.
-Head = Literal["none", "masked_lm", "classifier"]
+# the vocabulary or of the labels. A classifier expects each sequence's first row, and the last two heads its last.
+Head = Literal["none", "masked_lm", "classifier", "normed_classifier", "last_token_classifier", "next_token"]
 
 Count = NewType("Count", int)  # may be 0, unlike the other numbers
 Layers = frozenset[int]
@@ -33,6 +33,7 @@ DERIVED = {
     "rope_dim": "head_dim",
     "rope_window_dim": "rope_dim",
     "rope_original_context": "trained_context",
+    "head_activation": "activation",
 }
 
 
@@ -41,6 +42,7 @@ class ModelConfig:
     """The `[blocks]` of a spec file. docs/reference/spec-files.md describes each."""
 
     network: Network = "decoder"
+    causal_encoder: bool = False  # The encoder's tokens see only earlier ones, as in the decoder that it was made from.
     vocab_size: int
     width: int
     layers: int
@@ -60,6 +62,7 @@ class ModelConfig:
     norm_bias: bool = False
     norm_gain_base: Count = Count(0)  # added to every stored gain
     norm_placement: Literal["before", "after", "around"] = "before"  # a branch; "after" follows the residual sum
+    first_mixer_norm: bool = True  # ModernBERT has none, since its embedding has just been normalised.
     output_norm: bool = True
     branches: Literal["serial", "parallel", "parallel_one_norm"] = "serial"  # attention and feed-forward
     attention_output_scale: float = 1.0
@@ -131,6 +134,7 @@ class ModelConfig:
 
     positions: Literal["rotary", "learned", "sinusoidal", "sinusoidal_even", "alibi", "relative", "none"]
     position_offset: Count = Count(0)
+    relative_bias: bool = False  # Relative positions are used as well as those named above.
     relative_buckets: int = 32
     relative_max_distance: int = 128
     unrotated_layers: Layers = frozenset()
@@ -155,6 +159,8 @@ class ModelConfig:
 
     head: Head = "none"
     labels: int = 1
+    head_activation: Activation
+    head_transform_bias: bool = True
     tied_head: bool  # the output head is the token embedding
     head_bias: bool = False
     normalize_head: bool = False  # each row to length 1

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tokenmill.llm.served import ServedModel
 from tokenmill.rag.chunking import Span, chunk, split
 from tokenmill.rag.store.errors import WrongEmbedderError
-from tokenmill.rag.store.records import CheckWanted, EmbedderMark, always_wanted
+from tokenmill.rag.store.records import CheckWanted, EmbedderMark, Prompts, always_wanted
 from tokenmill.rag.store.tables import Store
 
 CHUNK_TOKENS = 256  # This includes the tokens that the embedder puts around a text.
@@ -20,18 +20,31 @@ _SAME_MODEL = 0.95  # Two probes with this cosine are from one model. It leaves 
 
 
 class Embedder:
-    def __init__(self, model: ServedModel) -> None:
+    def __init__(self, model: ServedModel, stored: EmbedderMark | None = None) -> None:
+        """A store that has documents keeps the prompts of its `stored` mark. Any other takes the model's own."""
         self._model = model
         self._tasks = model.encoder("embed")
-        framing = sum(map(len, model.tokenizer.frame)) + self.count_tokens([self._tasks.pipeline.prompt])[0]
+        pipeline = self._tasks.pipeline
+        self._prompts = default = Prompts(pipeline.prompt, pipeline.prompt)
+        if stored:
+            self._prompts = stored.prompts or default
+        elif pipeline.pools_prompt:
+            self._prompts = Prompts(pipeline.prompts["query"], pipeline.prompts["document"])
+        framing = sum(map(len, model.tokenizer.frame)) + self.count_tokens([self._prompts.document])[0]
         self._chunk_tokens = CHUNK_TOKENS - framing
         self._window_tokens = model.info.max_context - framing
-        self.mark = EmbedderMark(model.settings.source, self.embed([_PROBE])[0])
+        recorded = stored.prompts if stored else None if self._prompts == default else self._prompts
+        self.mark = EmbedderMark(model.settings.source, self.embed([_PROBE])[0], recorded)
 
     def require_match(self, stored: EmbedderMark | None, store: Store) -> None:
-        if stored is None or (
-            len(stored.probe) == len(self.mark.probe) and cosines([stored.probe], self.mark.probe)[0] >= _SAME_MODEL
-        ):
+        if stored is None:
+            return
+        if stored.prompts != self.mark.prompts:
+            raise WrongEmbedderError(
+                f"The documents in {store.location} have been embedded with other prompts since the store was opened. "
+                f"Restart with --embedder {shlex.quote(stored.name)}."
+            )
+        if len(stored.probe) == len(self.mark.probe) and cosines([stored.probe], self.mark.probe)[0] >= _SAME_MODEL:
             return
         ours, theirs = shlex.quote(self.mark.name), shlex.quote(stored.name)
         raise WrongEmbedderError(
@@ -51,17 +64,19 @@ class Embedder:
         return chunk(text, count_while_wanted, self._chunk_tokens)
 
     def embed(self, texts: Sequence[str], check_wanted: CheckWanted = always_wanted) -> list[bytes]:
-        """Returns a vector of int8 for each text.
-
-        A model whose context is shorter than a chunk reads the chunk in windows, whose vectors are averaged.
-        """
-        windows = [self._windows(text) for text in texts]
-        task = self._tasks.embedding([each for group in windows for each in group], self._model.info.max_context)
-        vectors = iter(self._model.run(task, check_wanted))
-        return [_quantize(np.sum([next(vectors) * len(each) for each in group], axis=0)) for group in windows]
+        """Returns a vector of int8 for each text of a document."""
+        return self._embed(texts, self._prompts.document, check_wanted)
 
     def embed_query(self, query: str) -> bytes:
-        return self.embed([query.strip()[:_EMBEDDED_QUERY_CHARS]])[0]
+        return self._embed([query.strip()[:_EMBEDDED_QUERY_CHARS]], self._prompts.query, always_wanted)[0]
+
+    def _embed(self, texts: Sequence[str], prompt: str, check_wanted: CheckWanted) -> list[bytes]:
+        """A model whose context is shorter than a chunk reads the chunk in windows, whose vectors are averaged."""
+        windows = [self._windows(text) for text in texts]
+        inputs = [each for group in windows for each in group]
+        task = self._tasks.embedding(inputs, self._model.info.max_context, prompt=prompt)
+        vectors = iter(self._model.run(task, check_wanted))
+        return [_quantize(np.sum([next(vectors) * len(each) for each in group], axis=0)) for group in windows]
 
     def _windows(self, text: str) -> list[str]:
         if self._chunk_tokens <= self._window_tokens or self.count_tokens([text])[0] <= self._window_tokens:

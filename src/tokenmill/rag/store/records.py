@@ -39,11 +39,19 @@ class Record(NamedTuple):
     chunks: list[Chunk]
 
 
+class Prompts(NamedTuple):
+    """These go before the texts that are embedded."""
+
+    query: str
+    document: str
+
+
 class EmbedderMark(NamedTuple):
     """Models are told apart by what they make of a fixed text, since one model may go by several names."""
 
     name: str
     probe: bytes  # This is the fixed text's vector, of int8.
+    prompts: Prompts | None = None  # None means the model's default prompt, for queries and documents alike.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ import json
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -17,7 +17,7 @@ import numpy as np
 from tokenmill.rag.store.documents import DocumentInfo
 from tokenmill.rag.store.errors import StoreDamagedError
 from tokenmill.rag.store.postings import keys_of_chunk
-from tokenmill.rag.store.records import Chunk, ChunkIds, EmbedderMark, Record, Totals
+from tokenmill.rag.store.records import Chunk, ChunkIds, EmbedderMark, Prompts, Record, Totals
 
 Row = tuple[Any, ...]
 
@@ -46,6 +46,9 @@ _INFO = "SELECT id, metadata, characters, chunks, sha256, updated_unix FROM docu
 _CHUNK = "SELECT document, position, start, stop, text, terms, codes FROM chunks JOIN vectors ON chunk = id"
 _BETWEEN = "WHERE id BETWEEN ? AND ?"
 _PAGE_DOCUMENTS = 256
+# In the column `embedder`, the name may be followed by this and the prompts as JSON. A store that has none is then no
+# different from one that an earlier release made. The number is the version of this form.
+_PROMPTS_FOLLOW = "\nprompts/1 "
 
 
 class Store(Protocol):
@@ -78,7 +81,7 @@ class Tables(ABC):
         if len(rows := self._run("SELECT documents, chunks, terms, embedder, probe FROM state")) != 1:
             raise StoreDamagedError(self._location, "its totals are missing")
         documents, chunks, terms, name, probe = rows[0]
-        embedder = EmbedderMark(name, probe) if documents else None
+        embedder = self._mark(name, probe) if documents else None
         return Totals(documents=documents, chunks=chunks, terms=terms, embedder=embedder)
 
     def describe(self, ids: Iterable[str]) -> dict[str, DocumentInfo]:
@@ -152,7 +155,8 @@ class Tables(ABC):
         """Returns the ids of the chunks with the greatest cosine, in any order."""
 
     def set_embedder(self, mark: EmbedderMark) -> None:
-        self._run("UPDATE state SET embedder = ?, probe = ?", mark.name, mark.probe)
+        prompts = _PROMPTS_FOLLOW + json.dumps(mark.prompts._asdict()) if mark.prompts else ""
+        self._run("UPDATE state SET embedder = ?, probe = ?", mark.name + prompts, mark.probe)
 
     def put(self, records: Sequence[Record]) -> None:
         """Replaces documents of the same ids, which must differ among `records`."""
@@ -206,6 +210,16 @@ class Tables(ABC):
         )
         if sign < 0:
             self._run_among("DELETE FROM list_lengths WHERE chunks = 0 AND key", list(lengths))
+
+    def _mark(self, stored: str, probe: bytes) -> EmbedderMark:
+        if not isinstance(stored, str) or _PROMPTS_FOLLOW not in stored:
+            return EmbedderMark(stored, probe)
+        name, _, prompts = stored.rpartition(_PROMPTS_FOLLOW)
+        with suppress(ValueError):
+            match json.loads(prompts):
+                case {"query": str(query), "document": str(document)}:
+                    return EmbedderMark(name, probe, Prompts(query, document))
+        raise StoreDamagedError(self._location, "its embedder's prompts cannot be read")
 
     def _info(self, row: Row) -> DocumentInfo:
         id_, metadata = row[0], self._metadata(row[1], row[0])

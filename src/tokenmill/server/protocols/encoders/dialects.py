@@ -21,7 +21,8 @@ from tokenmill.types.request import EncoderTask
 def _embeddings(http: HttpRequest, fields: dict[str, Any]) -> tuple[EncoderRequest[PrintedVector], EmbeddingWriter]:
     model = http.choose_model(fields.get("model"), "embed")
     encoder, body = model.encoder("embed"), EmbeddingBody.parse(fields)
-    task = encoder.embedding(body.input, body.truncate_to(model.info.max_context), body.dimensions)
+    prompt = encoder.prompt_named(body.prompt_name)
+    task = encoder.embedding(body.input, body.truncate_to(model.info.max_context), body.dimensions, prompt)
     print_vector = print_as_base64 if body.encoding_format == "base64" else print_as_numbers
     request = EncoderRequest(model, EncoderTask(task.inputs, lambda rows: print_vector(task.read(rows))))
     return request, EmbeddingWriter(http, request)

@@ -42,6 +42,7 @@ class EmbeddingBody(_Truncating):
     input: Annotated[list[str | list[int]], PlainValidator(_inputs, json_schema_input_type=TextsOrIds)]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
+    prompt_name: str | None = None  # Text Embeddings Inference and sentence-transformers call it this too.
 
 
 class RerankBody(_Truncating):
