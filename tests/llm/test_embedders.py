@@ -24,9 +24,9 @@ LONG_TEXT = " ".join(f"Ferry {number} leaves at noon." for number in range(50)) 
 TEXTS = ["The cat sat on the mat.", "Über 3 Brücken, 東京?", LONG_TEXT]
 IDENTITY = {"activation_function": "torch.nn.modules.linear.Identity", "bias": False}
 QUESTION = (
-    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct provided."
-    ' Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n<Instruct>: Given a web search query,'
-    " retrieve relevant passages that answer the query\n<Query>: {}\n<Document>: {}<|im_end|>\n"
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
+    'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n<Instruct>: Given a web '
+    "search query, retrieve relevant passages that answer the query\n<Query>: {}\n<Document>: {}<|im_end|>\n"
     "<|im_start|>assistant\n<think>\n\n</think>\n\n"
 )
 
@@ -87,7 +87,7 @@ def test_dense_modules_follow_the_pooling_and_come_from_the_hub(tmp_path, monkey
     first, second = minilm_with(tmp_path / "model", *sizes)
     (rows,), _ = oracle(MINILM, "AutoModel", TEXTS[:1])
     expected = second["linear.weight"] @ np.tanh(first["linear.weight"] @ rows.mean(0) + first["linear.bias"])
-    with running_hub(files_of(tmp_path / "model"), tmp_path, monkeypatch), LLM("owner/dense", **EXACT) as llm:
+    with running_hub(files_of(tmp_path / "model"), tmp_path, monkeypatch), LLM("owner/model", **EXACT) as llm:
         np.testing.assert_allclose(llm.embed(TEXTS[:1]), [unit(expected)], atol=1e-5)
         np.testing.assert_allclose(llm.embed(TEXTS[0], dimensions=7), unit(expected[:7]), atol=1e-5)
 

@@ -5,8 +5,10 @@
 Each folder gets a `converted/model.gguf`, or a `converted/error.txt`.
 """
 
+import json
 import sys
 import traceback
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -21,12 +23,27 @@ def convert(folder, target):
     model.write()
 
 
+@contextmanager
+def some_tokenizer(folder):
+    """For nomic the converter reads the tokenizer's type, and for Gemma 3 its size, even if it writes no vocabulary."""
+    path, config = folder / "tokenizer.json", json.loads((folder / "config.json").read_text())
+    if is_needed := config["model_type"] in ("nomic_bert", "gemma3_text") and not path.exists():
+        model = {"type": "WordPiece", "vocab": list(range(config["vocab_size"]))}
+        path.write_text(json.dumps({"model": model, "added_tokens": []}))
+    try:
+        yield
+    finally:
+        if is_needed:
+            path.unlink()
+
+
 def main(source, *folders):
     sys.path[:1] = [source, f"{source}/gguf-py"]
     for folder in map(Path, folders):
         (folder / "converted").mkdir(exist_ok=True)
         try:
-            convert(folder, folder / "converted" / "model.gguf")
+            with some_tokenizer(folder):
+                convert(folder, folder / "converted" / "model.gguf")
         except Exception:
             (folder / "converted" / "error.txt").write_text(traceback.format_exc())
 

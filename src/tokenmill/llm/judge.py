@@ -1,4 +1,4 @@
-"""Reranks with a decoder that is asked whether a document answers a query, in the words of Qwen3-Reranker's training."""
+"""Reranks with a decoder that is asked whether a document answers a query, in Qwen3-Reranker's own words."""
 
 from collections.abc import Iterator, Sequence
 

@@ -159,6 +159,8 @@ def _contradictions(model: ModelConfig) -> list[str]:
         and {model.attention_output_scale, model.feed_forward_output_scale} != {1},
         "a causal encoder must stand alone, and have no relative positions": model.causal_encoder
         and (model.network != "encoder" or model.positions == "relative" or model.relative_bias),
+        f"the head {model.head} does not suit this encoder's attention": model.head != "none"
+        and (model.head in ("last_token_classifier", "next_token")) != model.causal_encoder,
         "only an encoder has a choice of head": model.head != "none" and model.network != "encoder",
         f"the start token {model.start_token} is not in the vocabulary": model.start_token >= model.vocab_size,
         f"sinusoidal positions do not suit a width of {model.width}": model.positions.startswith("sinusoidal")

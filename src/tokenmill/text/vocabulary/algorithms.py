@@ -147,7 +147,9 @@ def _keep_inline(tokenizer: Tokenizer, tokens: Sequence[str], inline: Collection
     return ["" if len(token) == 1 and token in inline else token for token in tokens]
 
 
-def frame(tokenizer: Tokenizer, before: Sequence[str | None], after: Sequence[str | None]) -> None:
+def frame(
+    tokenizer: Tokenizer, before: Sequence[str | None], after: Sequence[str | None], *, like_bert: bool = False
+) -> None:
     """Has every text begin and end with the tokens of these spellings, where the model has them."""
     ids = [[tokenizer.token_to_id(spelling) for spelling in side if spelling] for side in (before, after)]
     # A template refers to a token by a name in which some characters have a meaning, so ids serve as the names.
@@ -155,7 +157,7 @@ def frame(tokenizer: Tokenizer, before: Sequence[str | None], after: Sequence[st
     known = [(name, int(name[1:])) for name in {*opening, *closing}]
     template = [*opening, "$A", *closing]
     # BERT tells the second text of a pair by its token type, and the others by a doubled separator.
-    is_bert = isinstance(tokenizer.model, models.WordPiece)
+    is_bert = like_bert or isinstance(tokenizer.model, models.WordPiece)
     second = [f"{name}:1" for name in ("$B", *closing)] if is_bert else [*closing, "$B", *closing]
     tokenizer.post_processor = processors.TemplateProcessing(template, template + second, known)
 

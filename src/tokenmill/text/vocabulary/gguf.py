@@ -69,7 +69,9 @@ def read_gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
         _absorb_following_space(backend)
     last = "sep_token" if kind == "bert" else "eos_token" if fields.get("add_eos_token", kind == "t5") else None
     first = "bos_token" if fields.get("add_bos_token", adds_bos) else None
-    algorithms.frame(backend, [named.get(first or "")], [named.get(last or "")])
+    algorithms.frame(
+        backend, [named.get(first or "")], [named.get(last or "")], like_bert=architecture == "modern-bert"
+    )
 
     end_ids = {fields[key] for key in ("eot_token_id", "eom_token_id") if 0 <= fields.get(key, -1) < len(tokens)}
     added = backend.get_added_tokens_decoder()
