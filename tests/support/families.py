@@ -153,6 +153,7 @@ _NOMIC_KEYS = {  # The published configs have these, and llama.cpp's converter a
     "n_embd": 96, "n_layer": 2, "n_head": 6, "n_inner": 80, "n_positions": 8192, "layer_norm_epsilon": 0.01,
     "activation_function": "swiglu", "causal": False, "prenorm": False, "qkv_proj_bias": False, "mlp_fc1_bias": False,
     "mlp_fc2_bias": False, "rotary_emb_base": 500, "rotary_emb_fraction": 1.0, "rotary_emb_interleaved": False,
+    "rotary_emb_scale_base": None,
 }
 _BART = {
     "d_model": 96, "encoder_layers": 3, "decoder_layers": 2, "encoder_attention_heads": 6, "decoder_attention_heads": 6,
@@ -312,7 +313,7 @@ CASES = {
         "layer_types": None, "rope_parameters": None, "global_rope_theta": 3e3, "local_rope_theta": 200.0,
     }),
     "modernbert-classifier": Case("ModernBertForSequenceClassification", _MODERNBERT | {"num_labels": 1}),
-    "nomic": Case("NomicBertModel", _BERT | _rope(), saved=_NOMIC_KEYS),
+    "nomic": Case("NomicBertModel", _BERT | _rope(), lambda config, _: config.update(_NOMIC_KEYS)),
     "embedding-gemma": Case("Gemma3TextModel", _GEMMA3 | {"use_bidirectional_attention": True, "sliding_window": 12}),
     "embedding-gemma-causal": Case("Gemma3TextModel", _GEMMA3),
     "qwen3-embedding": Case("Qwen3Model", _WIDE_HEADS, saved={

@@ -1,6 +1,6 @@
 """A model before it is loaded: its graph, its data types, each device's shard and what those will cost."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -226,7 +226,8 @@ def _with_host_types(settings: ModelSettings) -> ModelSettings:
 
 def _task(checkpoint: Checkpoint, spec: ModelSpec) -> Task:
     config = spec.config
-    is_yes_or_no = checkpoint.config.get(f"{checkpoint.architecture}.classifier.output_labels") == ["yes", "no"]
+    names = checkpoint.config.get(f"{checkpoint.architecture}.classifier.output_labels")
+    is_yes_or_no = isinstance(names, Iterable) and list(names) == ["yes", "no"]
     if config.head.endswith("classifier") and config.labels != 1 and not (is_yes_or_no and config.causal_encoder):
         raise ModelError(
             f"{checkpoint.name} classifies into {config.labels} labels, which no route serves. "
