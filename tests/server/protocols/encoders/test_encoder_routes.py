@@ -47,6 +47,11 @@ def test_truncation_is_there_for_the_asking(server, option, tokens):
     assert reply["usage"]["prompt_tokens"] == tokens
 
 
+def test_a_prompt_name_must_be_one_of_the_models(server):
+    known, unknown = (server.post("/v1/embeddings", {"input": "a", "prompt_name": name}) for name in ("query", "title"))
+    assert (known.status_code, unknown.status_code, unknown.json()["error"]["param"]) == (200, 400, "prompt_name")
+
+
 def test_rerank(server):
     documents = ["Cats purr.", {"text": "Berlin has 3.5 million inhabitants."}, "Berlin is a city."]
     body = {"query": "How many people live in Berlin?", "documents": documents}
