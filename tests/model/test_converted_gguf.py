@@ -1,6 +1,5 @@
 """Files from llama.cpp's own converter, whose reorderings and folded constants no reading of ours can stand in for."""
 
-import json
 import subprocess
 import sys
 
@@ -17,6 +16,7 @@ CHANGES = {
     **{name: {} for name in ("gemma3-older-config", "gemma4-small", "gemma4-moe", "gpt-oss", "lfm2", "lfm2-moe")},
     **{name: {} for name in ("granite", "nemotron-h", "nemotron3", "glm4-moe", "glm4-flash", "deepseek-v3")},
     **{name: {} for name in ("ministral3", "gpt-oss-mxfp4", "bloom", "flan-t5")},
+    **{name: {} for name in ("modernbert", "modernbert-classifier", "nomic", "embedding-gemma")},
     **dict.fromkeys(("qwen3.5", "qwen3.5-moe", "qwen3-next"), PREDICTION_LAYER),
     **dict.fromkeys(("granite-hybrid", "granite-hybrid-moe"), GRANITE_LAYERS),
     **{name: {"config": USUAL_THETA} for name in ("gemma", "gemma2", "falcon-40b")},
@@ -39,10 +39,6 @@ def test_every_architecture_matches_transformers(tmp_path, subtests):
     """It is one test, so that the converter starts only once."""
     llama_cpp_samples.require_samples()
     expected = {name: families.build(name, tmp_path / name, **changes) for name, changes in CHANGES.items()}
-    for name, logits in expected.items():  # Gemma's converter counts the tokens in this file.
-        tokenizer = {"model": {"vocab": [""] * logits.shape[1]}, "added_tokens": []}
-        if name.startswith("gemma"):
-            (tmp_path / name / "tokenizer.json").write_text(json.dumps(tokenizer))
     folders = [tmp_path / name for name in CHANGES]
     subprocess.run([sys.executable, convert_to_gguf.__file__, llama_cpp_samples.SOURCE, *folders], check=True)
 
@@ -54,4 +50,5 @@ def test_every_architecture_matches_transformers(tmp_path, subtests):
             checkpoint = open_checkpoint(str(folder / "converted" / "model.gguf"))
             families.assert_same(families.run(families.spec_of(checkpoint), checkpoint, graphs.cpu()), expected[name])
             checked.add(checkpoint.architecture)
-    assert checked == known_architectures("gguf").keys() - {"baichuan"}  # Its converter recurses without end.
+    # Baichuan's converter recurses without end. tests/llm/test_embedders.py converts the other two.
+    assert checked == known_architectures("gguf").keys() - {"baichuan", "qwen3:embed", "qwen3:rerank"}

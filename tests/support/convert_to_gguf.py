@@ -8,6 +8,7 @@ Each folder gets a `converted/model.gguf`, or a `converted/error.txt`.
 import json
 import sys
 import traceback
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -18,11 +19,25 @@ def convert(folder, target):
     # The converter expects a config as its publisher wrote it, and transformers would bring it up to date.
     ModelBase.load_hparams = staticmethod(lambda *_, **__: json.loads((folder / "config.json").read_text()))
     converter = get_model_class(get_model_architecture(ModelBase.load_hparams(), ModelType.TEXT))
-    model = converter(folder, gguf.LlamaFileType.ALL_F32, target)
+    model = converter(folder, gguf.LlamaFileType.ALL_F32, target, sentence_transformers_dense_modules=True)
     # The tiny models have no tokenizer. Of what goes with one, only BERT's number of token types matters here.
     inner = getattr(model, "impl", model)
     inner.set_vocab = lambda: inner.gguf_writer.add_token_type_count(inner.hparams.get("type_vocab_size", 0))
     model.write()
+
+
+@contextmanager
+def some_tokenizer(folder):
+    """For nomic the converter reads the tokenizer's type, and for Gemma 3 its size, even if it writes no vocabulary."""
+    path, config = folder / "tokenizer.json", json.loads((folder / "config.json").read_text())
+    if is_needed := config["model_type"] in ("nomic_bert", "gemma3_text") and not path.exists():
+        model = {"type": "WordPiece", "vocab": list(range(config["vocab_size"]))}
+        path.write_text(json.dumps({"model": model, "added_tokens": []}))
+    try:
+        yield
+    finally:
+        if is_needed:
+            path.unlink()
 
 
 def main(source, *folders):
@@ -30,7 +45,8 @@ def main(source, *folders):
     for folder in map(Path, folders):
         (folder / "converted").mkdir(exist_ok=True)
         try:
-            convert(folder, folder / "converted" / "model.gguf")
+            with some_tokenizer(folder):
+                convert(folder, folder / "converted" / "model.gguf")
         except Exception:
             (folder / "converted" / "error.txt").write_text(traceback.format_exc())
 
