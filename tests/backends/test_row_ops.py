@@ -107,3 +107,13 @@ def test_selected_columns_are_a_value_of_their_own(target, start, width):
     graph.norm(graph.select_columns(feed(graph, rows), start, width), None, None, subtract_mean=False, epsilon=0)
     kept = rows[:, start : start + width]
     assert_gives(target, graph, kept / np.sqrt(np.square(kept).mean(-1, keepdims=True)))
+
+
+@pytest.mark.parametrize("columns", [50, 33])
+def test_heads_are_multiplied_by_their_own_matrices_and_joined(target, columns):
+    random, graph = np.random.default_rng(9), new_graph()
+    first, second, matrices = (random.standard_normal(shape) for shape in ((19, 3, 7), (19, 3, 50), (3, 70, columns)))
+    products = graph.head_linear(feed(graph, second.reshape(19, -1)), [*map(weight, matrices)])
+    graph.join_heads(feed(graph, first.reshape(19, -1)), products, heads=3)
+    expected = np.concatenate([first, np.einsum("thc,hoc->tho", second[:, :, -columns:], matrices)], axis=2)
+    assert_gives(target, graph, expected.reshape(19, -1))

@@ -91,7 +91,23 @@ def wide_head_blocks():
     return graph
 
 
-BLOCKS = {"recurrent": recurrent_blocks, "routed": routed_blocks, "wide_heads": wide_head_blocks}
+def latent_blocks():
+    """Gives GLM-4.7-Flash's latent attention."""
+    graph = Graph(1, (CacheGroup(kind="full", layers=(0,), kv_heads=1, head_dim=576),))
+    rotated, plain, key = embedded(graph, 20 * 64, 20 * 192, 576)
+    query = graph.join_heads(rotated, graph.head_linear(plain, [unread(512, 192)] * 20), 20)
+    graph.head_linear(
+        graph.attention(query, key, key, scoring=Scoring(1), layer=0, head_dim=576), [unread(256, 512)] * 20
+    )
+    return graph
+
+
+BLOCKS = {
+    "recurrent": recurrent_blocks,
+    "routed": routed_blocks,
+    "wide_heads": wide_head_blocks,
+    "latent": latent_blocks,
+}
 
 
 class EmptyWeights(Weights):

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import torch
 
 from tokenmill.backends.cuda.weights.matrix import operand_dtype
-from tokenmill.ops.graph import Attention, Experts, Graph, Linear, Op, StoreSource, Value
+from tokenmill.ops.graph import Attention, Experts, Graph, HeadLinear, Linear, Op, StoreSource, Value
 from tokenmill.ops.weights import Encoding, Weight
 
 
@@ -35,6 +35,8 @@ def _operand_dtypes(op: Op, encodings: Mapping[Weight, Encoding]) -> set[torch.d
     matrices = []
     if isinstance(op, Linear):
         matrices = [projection.matrix for projection in op.projections]
+    elif isinstance(op, HeadLinear):
+        matrices = [*op.matrices]
     elif isinstance(op, Experts):
         matrices = [projection.matrix for expert in op.experts for projection in expert.widening]
     return {operand_dtype(encodings[matrix].dtype) for matrix in matrices} or {torch.float32}

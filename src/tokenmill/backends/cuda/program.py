@@ -52,7 +52,7 @@ class Program:
         )
         self._dense_bytes = [0, 0]  # of the products with every row, and of those with the output rows
         for op, node in zip(graph.ops, self._nodes, strict=True):
-            if isinstance(node, products.Linear):
+            if isinstance(node, products.Linear | products.HeadLinear):
                 self._dense_bytes[op.inputs[0] in self._selected] += node.nbytes
 
     def run(self, inputs: Sections[Tensor], blocks: int, cache: Mapping[int, LayerCache], probed: bool) -> Tensor:
@@ -87,6 +87,8 @@ class Program:
                 return rows.Norm(op, weights)
             case ops.Linear():
                 return products.Linear(op, weights, norm, self._feeds_attention(op))
+            case ops.HeadLinear():
+                return products.HeadLinear(op, weights)
             case ops.Experts():
                 return products.Experts(op, weights, norm, self._counts[id(op)], op.inputs[0] in self._selected)
             case ops.Add():
@@ -95,6 +97,8 @@ class Program:
                 return partial(rows.apply_gate, op)
             case ops.SelectColumns():
                 return partial(rows.select_columns, op)
+            case ops.JoinHeads():
+                return partial(rows.join_heads, op)
             case ops.Convolution():
                 return recurrent.Convolution(op, weights, self._state_offsets[op])
             case ops.Recurrence():

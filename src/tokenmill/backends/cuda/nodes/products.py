@@ -85,6 +85,22 @@ class Experts:
         self._ending(frame, sums.view(top_k, *x.shape), shares=routes.shares)
 
 
+class HeadLinear:
+    """Works as experts do: each head of each token is a row, which is routed to the head's own matrix."""
+
+    def __init__(self, op: ops.HeadLinear, weights: Weights) -> None:
+        self._op, self._stacks = op, _Stacks([*map(ops.Projection, op.matrices)], weights)
+        self.nbytes = sum(matrix_bytes(matrix, weights.encodings[matrix].dtype) for matrix in op.matrices)
+
+    def __call__(self, frame: Frame) -> None:
+        op, x = self._op, frame.rows(self._op.inputs[0])
+        tokens, heads, (outputs, columns) = len(x), len(op.matrices), op.matrices[0].shape
+        pairs = torch.arange(tokens * heads, dtype=torch.int32, device=x.device).view(tokens, heads).T.contiguous()
+        routes = Routes(pairs.new_full((heads,), tokens), pairs, shares=x.new_empty(0))
+        rows = x.reshape(tokens * heads, x.shape[1] // heads)[:, -columns:]
+        self._stacks.multiply(rows, routes, frame.allocate(op.outputs[0], tokens).view(1, tokens * heads, outputs))
+
+
 class _Stacks:
     """One projection of every expert. Those of the same type are one launch."""
 

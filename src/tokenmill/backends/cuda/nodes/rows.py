@@ -82,6 +82,11 @@ def select_columns(op: ops.SelectColumns, frame: Frame) -> None:
     frame.allocate(output, len(x)).copy_(x[:, op.start : op.start + output.width])
 
 
+def join_heads(op: ops.JoinHeads, frame: Frame) -> None:
+    parts = [frame.rows(value).unflatten(1, (op.heads, value.width // op.heads)) for value in op.inputs]
+    frame.allocate(op.outputs[0], len(parts[0])).copy_(torch.cat(parts, 2).flatten(1))
+
+
 def select_outputs(op: ops.SelectOutputs, frame: Frame) -> None:
     frame.values[op.outputs[0]] = frame.values[op.inputs[0]].index_select(1, frame.inputs.output_rows)
 
