@@ -35,7 +35,7 @@ class Footprint:
 def footprint(shard: Shard, step: StepSize) -> Footprint:
     groups, is_gpu = shard.graph.cache_groups, shard.device.is_gpu
     if is_gpu:
-        require_supported(shard.graph)
+        require_supported(shard.graph, shard.encodings, shard.kv_cache)
     block_bytes = gpu_memory.block_bytes if is_gpu else cpu_memory.block_bytes
     on_host = [replace(group, layers=(*shard.host_cache_layers.intersection(group.layers),)) for group in groups]
     return Footprint(

@@ -60,3 +60,10 @@ def test_every_variant_compiles(capability, variants):
 def test_prompts_without_a_block_table_or_with_a_distance_bias_fit_shared_memory(capability):
     """Attention that is not causal spills a few registers on Ampere. That costs time, but the kernel still starts."""
     compile_cases(capability, ["bert:BF16:F16:2048", "t5:BF16:F16:2048"], may_spill=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_the_widest_heads_fit_shared_memory(capability):
+    kinds = "latent:BF16:F16", "latent:BF16:Q8", "wide_heads:F32:F32"
+    compile_cases(capability, [f"{kind}:{tokens}" for kind in kinds for tokens in (8, 2048)], may_spill=True)

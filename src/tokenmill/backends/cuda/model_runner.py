@@ -44,7 +44,7 @@ class CudaRunner:
     carries_tokens = True
 
     def __init__(self, graph: Graph, encodings: Mapping[Weight, Encoding], pools: PoolSizes, device: Device) -> None:
-        require_supported(graph)
+        require_supported(graph, encodings, pools.dtype)
         self._graph, self._device, self._queue = graph, device, device.new_queue()
         self.trace_every_step = False
         self.weight_bytes_read = 0

@@ -26,11 +26,6 @@ def value_dtypes(graph: Graph, encodings: Mapping[Weight, Encoding]) -> dict[Val
     return {value: wanted[value].pop() if len(wanted[value]) == 1 else torch.float32 for value in producers}
 
 
-def is_exact(graph: Graph, encodings: Mapping[Weight, Encoding]) -> bool:
-    """Whether all products are in float32, as attention then is too."""
-    return all(_operand_dtypes(op, encodings) == {torch.float32} for op in graph.ops)
-
-
 def _operand_dtypes(op: Op, encodings: Mapping[Weight, Encoding]) -> set[torch.dtype]:
     matrices = []
     if isinstance(op, Linear):

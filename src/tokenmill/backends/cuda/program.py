@@ -12,9 +12,10 @@ from tokenmill.backends.cuda.inputs import Demands, GroupDemands, Sections
 from tokenmill.backends.cuda.kernels.attention import tall_tile
 from tokenmill.backends.cuda.kernels.heads import LayerCache
 from tokenmill.backends.cuda.kernels.probes import PROBE_WORDS, probe
+from tokenmill.backends.cuda.limits import attends_in_float32
 from tokenmill.backends.cuda.nodes import attention, products, recurrent, rows
 from tokenmill.backends.cuda.nodes.frame import Frame
-from tokenmill.backends.cuda.precision import is_exact, value_dtypes
+from tokenmill.backends.cuda.precision import value_dtypes
 from tokenmill.backends.cuda.weights.loading import Weights
 from tokenmill.ops import graph as ops
 
@@ -25,7 +26,7 @@ class Program:
     def __init__(self, graph: ops.Graph, weights: Weights, kv_dtype: str, processors: int) -> None:
         self._graph, self._weights, self._processors = graph, weights, processors
         self._dtypes = value_dtypes(graph, weights.encodings)
-        exact = kv_dtype == "F32" or is_exact(graph, weights.encodings)
+        exact = attends_in_float32(graph, weights.encodings, kv_dtype)
         self._attention_dtype = torch.float32 if exact else torch.float16
         self._state_offsets = graph.state_offsets()
         self._selected = _selected_values(graph)
