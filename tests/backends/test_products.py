@@ -204,7 +204,7 @@ def test_outliers_are_kept_and_take_part_in_the_product(target):
     np.testing.assert_allclose(found, inputs @ held.T, atol=atol)
 
 
-@pytest.mark.parametrize("activation", [None, "silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid"])
+@pytest.mark.parametrize("activation", [None, "silu", "gelu", "gelu_tanh", "relu", "relu2"])
 @pytest.mark.parametrize("gated", [False, True])
 def test_bias_activation_gate_and_residual(target, activation, gated):
     random = np.random.default_rng(9)

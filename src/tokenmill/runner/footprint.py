@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 from tokenmill.backends.cpu import memory as cpu_memory
 from tokenmill.backends.cuda import memory as gpu_memory
-from tokenmill.backends.cuda.limits import require_supported
 from tokenmill.config.devices import HOST, Device
 from tokenmill.ops.weights import Weight
 from tokenmill.parallel.shards import Shard
@@ -34,8 +33,6 @@ class Footprint:
 
 def footprint(shard: Shard, step: StepSize) -> Footprint:
     groups, is_gpu = shard.graph.cache_groups, shard.device.is_gpu
-    if is_gpu:
-        require_supported(shard.graph, shard.encodings, shard.kv_cache)
     block_bytes = gpu_memory.block_bytes if is_gpu else cpu_memory.block_bytes
     on_host = [replace(group, layers=(*shard.host_cache_layers.intersection(group.layers),)) for group in groups]
     return Footprint(

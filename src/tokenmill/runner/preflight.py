@@ -5,6 +5,7 @@
 
 from collections.abc import Sequence
 
+from tokenmill.backends.cuda.limits import require_supported
 from tokenmill.config.settings import ModelSettings
 from tokenmill.errors import ModelError, SettingsError, TensorsNeededError
 from tokenmill.runner.blueprint import Blueprint, make_blueprint
@@ -24,14 +25,17 @@ def preview(settings: ModelSettings, devices: str) -> Blueprint:
 def check_models(previews: Sequence[Blueprint]) -> list[Blueprint]:
     """Raises what loading them would, but for a lack of memory or of files. Gives them with their drafts."""
     drafts = [draft_blueprint(each, weights=False) for each in previews]
+    everyone = [*previews, *filter(None, drafts)]
+    _check_gpu_limits(everyone)
     _check_tokenizers(previews, drafts)
-    return [*previews, *filter(None, drafts)]
+    return everyone
 
 
 def fetch_weights(previews: Sequence[Blueprint]) -> list[Blueprint]:
     """Downloads nothing unless all of the models, with their drafts, can be loaded together."""
     drafts = [draft_blueprint(each, weights=False) for each in previews]
     everyone = [*previews, *filter(None, drafts)]
+    _check_gpu_limits(everyone)
     if all(each.checkpoint.has_weights for each in everyone):
         return list(previews)  # loading makes the same checks, and reads the tokenizers and the weights side by side
     _check_tokenizers(previews, drafts)
@@ -51,6 +55,11 @@ def load_shared_tokenizer(model: Blueprint, draft: Blueprint | None) -> Tokenize
             "Give --draft a smaller model of the same family."
         )
     return tokenizer
+
+
+def _check_gpu_limits(models: Sequence[Blueprint]) -> None:
+    for shard in (shard for model in models for shard in model.shards if shard.device.is_gpu):
+        require_supported(shard.graph, shard.encodings, shard.kv_cache)
 
 
 def _check_tokenizers(models: Sequence[Blueprint], drafts: Sequence[Blueprint | None]) -> None:
