@@ -83,7 +83,7 @@ def select_columns(op: ops.SelectColumns, frame: Frame) -> None:
 
 
 def join_heads(op: ops.JoinHeads, frame: Frame) -> None:
-    parts = [frame.rows(value).unflatten(1, (op.heads, value.width // op.heads)) for value in op.inputs]
+    parts = [torch.unflatten(frame.rows(value), 1, (op.heads, value.width // op.heads)) for value in op.inputs]
     frame.allocate(op.outputs[0], len(parts[0])).copy_(torch.cat(parts, 2).flatten(1))
 
 
