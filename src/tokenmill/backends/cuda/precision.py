@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import torch
 
 from tokenmill.backends.cuda.weights.matrix import operand_dtype
-from tokenmill.ops.graph import Attention, Experts, Graph, Linear, Op, StoreSource, Value
+from tokenmill.ops.graph import Attention, Experts, Graph, HeadLinear, Linear, Op, StoreSource, Value
 from tokenmill.ops.weights import Encoding, Weight
 
 
@@ -26,15 +26,12 @@ def value_dtypes(graph: Graph, encodings: Mapping[Weight, Encoding]) -> dict[Val
     return {value: wanted[value].pop() if len(wanted[value]) == 1 else torch.float32 for value in producers}
 
 
-def is_exact(graph: Graph, encodings: Mapping[Weight, Encoding]) -> bool:
-    """Whether all products are in float32, as attention then is too."""
-    return all(_operand_dtypes(op, encodings) == {torch.float32} for op in graph.ops)
-
-
 def _operand_dtypes(op: Op, encodings: Mapping[Weight, Encoding]) -> set[torch.dtype]:
     matrices = []
     if isinstance(op, Linear):
         matrices = [projection.matrix for projection in op.projections]
+    elif isinstance(op, HeadLinear):
+        matrices = [*op.matrices]
     elif isinstance(op, Experts):
         matrices = [projection.matrix for expert in op.experts for projection in expert.widening]
     return {operand_dtype(encodings[matrix].dtype) for matrix in matrices} or {torch.float32}
