@@ -28,9 +28,9 @@ def convert(folder, target):
 
 @contextmanager
 def some_tokenizer(folder):
-    """For nomic the converter reads the tokenizer's type, and for Gemma 3 its size, even if it writes no vocabulary."""
+    """For nomic the converter reads the tokenizer's type, and for Gemma its size, even if it writes no vocabulary."""
     path, config = folder / "tokenizer.json", json.loads((folder / "config.json").read_text())
-    if is_needed := config["model_type"] in ("nomic_bert", "gemma3_text") and not path.exists():
+    if is_needed := config["model_type"] in ("nomic_bert", "gemma3_text", "gemma4_text") and not path.exists():
         model = {"type": "WordPiece", "vocab": list(range(config["vocab_size"]))}
         path.write_text(json.dumps({"model": model, "added_tokens": []}))
     try:

@@ -41,7 +41,8 @@ def _shared_expert(recorder: Recorder, x: Value, layer: int, add_to: Value | Non
         return _dense(recorder, x, layer, config.shared_expert_width, add_to, prefix="shared_")
     result = _dense(recorder, x, layer, config.shared_expert_width, None, prefix="shared_")
     matrix = replace(recorder.tensors.weight("shared_expert_gate", layer, 1, x.width), role="shared_expert_gate")
-    return graph.gate(*graph.linear(x, Projection(matrix)), result, activation="sigmoid", add_to=add_to)
+    (logit,) = graph.linear(x, Projection(matrix))
+    return graph.gate(logit, result, "sigmoid", add_to)
 
 
 def _experts_beside_dense(recorder: Recorder, x: Value, normed: Value, layer: LayerSpec) -> Value:
