@@ -31,7 +31,7 @@ from tokenmill.errors import ModelError
 from tokenmill.llm.host import ModelHost
 from tokenmill.llm.plan import plan
 from tokenmill.quant import dequantize
-from tokenmill.runner.blueprint import draw_blueprint
+from tokenmill.runner.blueprint import make_blueprint
 
 IDS = list(range(3, 43))
 SIZES = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 4, "vocab_size": 64}
@@ -136,7 +136,7 @@ def test_mxfp4_in_a_config_sizes_only_the_experts(floats, tmp_path):
     experts = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
     config = json.loads((floats / "config.json").read_text()) | experts
     (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}}))
-    precision = draw_blueprint(ModelSettings(source=str(tmp_path)), weights=False).precision
+    precision = make_blueprint(ModelSettings(source=str(tmp_path)), weights=False).precision
     assert precision.label == "MXFP4+Q8"
     assert {matrix.role for matrix, each in precision.encodings.items() if each.dtype == "MXFP4"} == {
         "gate",
@@ -228,7 +228,7 @@ def weights_of(**rule):
 def test_a_variant_is_refused_by_name_from_its_config_alone(quantized, tmp_path, case, changes, message):
     (rewritten(quantized(case)[0], tmp_path, changes) / "model.safetensors").unlink()
     with pytest.raises(ModelError, match=message):
-        draw_blueprint(ModelSettings(source=str(tmp_path)), weights=False)
+        make_blueprint(ModelSettings(source=str(tmp_path)), weights=False)
 
 
 @pytest.mark.parametrize(

@@ -67,9 +67,10 @@ def minilm_with(folder, *dense):
 
 
 def test_the_real_mpnet_matches_transformers():
+    """Only directions are compared, because a copy without modules.json does not ask for unit vectors."""
     expected = unit(np.array([rows.mean(0) for rows in oracle(MPNET, "AutoModel", TEXTS)[0]]))
     with LLM(MPNET, **EXACT) as llm:
-        np.testing.assert_allclose(llm.embed(TEXTS), expected, atol=1e-5)
+        np.testing.assert_allclose(unit(llm.embed(TEXTS)), expected, atol=1e-5)
 
 
 def test_the_real_modernbert_matches_transformers():

@@ -72,8 +72,8 @@ def test_the_bytes_move_and_the_answers_hold(
     assert runner.weight_bytes == gpu_weight_bytes
     assert model.runner.weight_bytes == model.blueprint.weight_bytes >= WHOLE_BYTES
     assert runner.pool_bytes == gpu_cache_layers * LAYER_CACHE_BYTES
-    assert runner.host_pool_bytes == pinned_cache_layers * LAYER_CACHE_BYTES == 64 * planned.host_kv_bytes_per_token
-    assert (planned.weight_bytes, 64 * planned.kv_bytes_per_token) == (
+    assert runner.host_pool_bytes == pinned_cache_layers * LAYER_CACHE_BYTES == 4 * sum(planned.host_block_bytes)
+    assert (planned.weight_bytes, 4 * sum(planned.block_bytes)) == (
         runner.weight_bytes,
         runner.pool_bytes + runner.host_pool_bytes,
     )
@@ -112,8 +112,8 @@ def test_requests_swap_to_the_host_and_come_back_the_same(small_llama, gpu_runne
             assert answer.token_ids == alone.token_ids
             np.testing.assert_allclose(answer.logprobs, alone.logprobs, atol=1e-3)
     info, (runner,) = placed.info, gpu_runners
-    assert runner.swap_bytes == info.swap_bytes == 16 * info.kv_bytes_per_token
-    assert runner.host_pool_bytes == info.host_cache_bytes == info.cache_bytes // 2
+    assert runner.swap_bytes == info.swap_bytes // 2 == 16 * info.kv_bytes_per_token
+    assert runner.pool_bytes == info.host_cache_bytes == info.cache_bytes // 2
     assert (info.device, len(info.gpu_uuids)) == ("cuda:0", 1)
 
 

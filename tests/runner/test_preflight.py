@@ -20,14 +20,14 @@ from tokenmill.llm.host import ModelHost
 from tokenmill.llm.plan import plan
 
 PUBLISHED = Path(__file__).parents[3] / "shared/data/configs"
-# With what is wrong with each. The other published configs can be run.
-REFUSED = {
-    "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "architecture 'nemotron_h'",
-    "Qwen3-VL-2B-Instruct": "architecture 'qwen3_vl'",
-    "Qwen3.5-27B": "architecture 'qwen3_5'",
-    "Qwen3.5-35B-A3B": "architecture 'qwen3_5_moe'",
-    "gemma-4-26B-A4B": "architecture 'gemma4'",
-    "gpt-oss-20b": "architecture 'gpt_oss'",
+# These count the parameters of each model's text part.
+PARAMETERS = {
+    "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": 31_577_940_288,
+    "Qwen3-VL-2B-Instruct": 1_720_574_976,
+    "Qwen3.5-27B": 26_895_998_464,
+    "Qwen3.5-35B-A3B": 34_660_610_688,
+    "gemma-4-26B-A4B": 25_233_141_790,
+    "gpt-oss-20b": 20_914_757_184,
 }
 
 
@@ -79,7 +79,7 @@ def in_shards(files):
 
 
 FAULTS = {
-    "architecture": ([configured(model_type="qwen3_5")], "architecture 'qwen3_5' is not supported"),
+    "architecture": ([configured(model_type="rwkv7")], "architecture 'rwkv7' is not supported"),
     "architecture in PyTorch's files": ([configured(model_type="mamba"), in_pytorch_files], "architecture 'mamba'"),
     "no model type": ([configured(model_type=None)], "no model_type, and the class 'LlamaForCausalLM'"),
     "variant": ([configured(rope_scaling={"rope_type": "novel"})], "rope_type = 'novel' is not supported"),
@@ -109,12 +109,10 @@ def test_a_folder_is_refused_alike(tiny_model, tmp_path, fault):
 
 
 @pytest.mark.skipif(not PUBLISHED.is_dir(), reason="the published configs are not here")
-@pytest.mark.parametrize(("name", "message"), REFUSED.items(), ids=REFUSED)
-def test_published_configs(hub, name, message):
-    hub.files["config.json"] = (PUBLISHED / name / "config.json").read_bytes()
-    for source in (PUBLISHED / name, "owner/model"):
-        assert_both_refuse(settings_of(source), message)
-    assert fetched_weights(hub) == []
+@pytest.mark.parametrize(("name", "parameters"), PARAMETERS.items(), ids=PARAMETERS)
+def test_published_configs_are_planned_without_weights(name, parameters):
+    (model,) = plan(settings_of(PUBLISHED / name)).models
+    assert model.parameters == parameters
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ TANH = {"activation": "gelu_tanh"}
 DESCRIBED = {
     "baichuan2_13b": ("baichuan-13b", {}),
     "baichuan2_7b": ("baichuan2-7b", {}),
-    "bert": ("bert-masked-lm", TANH),
+    "bert": ("bert-masked-lm", TANH | {"head_activation": "gelu_tanh"}),
     "bloomz": ("bloom", {}),
     "chatglm2": ("chatglm", {}),
     "deepseek": ("deepseek-moe", {}),

@@ -40,10 +40,15 @@ class ScriptedModel:
     def check(self, prompt, params):
         pass
 
-    def new_generation(self, prompt, params, on_output, *, timeline, **_):
+    def new_generation(self, prompt, params, on_output, *, timeline, constraint=None, **_):
         progress = Progress(prompt_tokens=len(prompt.ids), timeline=timeline)
         return SimpleNamespace(
-            prompt_ids=prompt.ids, params=params, on_output=on_output, progress=progress, timeline=timeline
+            prompt_ids=prompt.ids,
+            params=params,
+            on_output=on_output,
+            progress=progress,
+            timeline=timeline,
+            constraint=constraint,
         )
 
     def submit(self, request):
