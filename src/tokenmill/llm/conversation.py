@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tokenmill.errors import InvalidRequestError
 from tokenmill.llm import prompts
 from tokenmill.llm.checks import check_prompt_chars
+from tokenmill.text import system_messages
 from tokenmill.text.structure.answer_format import AnswerFormat
 from tokenmill.text.structure.call_formats import GENERIC, call_format_of
 from tokenmill.text.structure.history import for_template, tools_for_template
@@ -38,7 +39,10 @@ class Conversation:
         template = prompts.chat_template(model)
         shows_tools = call_format_of(template) is not GENERIC
         offered = {"tools": tools_for_template(self.tools, template)} if self.tools and shows_tools else {}
-        messages = for_template(self.messages, self.tools, template)
+        messages = self.messages
+        if template and system_messages.has_later_ones(messages) and not model.tokenizer.shows_later_system_messages:
+            messages = system_messages.folded(messages)
+        messages = for_template(messages, self.tools, template)
         prompt = prompts.from_messages(model, messages, {**self.variables, **offered}, continues=self.continues)
         return prompt, AnswerFormat.after_prompt(
             prompt.ids,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import tokenizers
 
 from tokenmill.errors import InvalidRequestError
+from tokenmill.text import system_messages
 from tokenmill.text.controls import LiteralEncoder, any_of, is_control
 from tokenmill.text.pieces import Pieces
 from tokenmill.text.template_repairs import repaired
@@ -104,6 +105,10 @@ class Tokenizer:
         render = self._chat_template.render_open if continues else self._chat_template.render
         prompt, parts = render(messages, variables)
         return self.encode(prompt, add_special=False) if parts is None else self._literal.encode(parts)
+
+    @cached_property
+    def shows_later_system_messages(self) -> bool:
+        return system_messages.shows_in_place(lambda messages: self._chat_template.render(messages)[0])
 
     def decode(self, ids: Iterable[int], *, keep_special: bool = False) -> str:
         """Ids beyond the vocabulary give no text, nor do special tokens unless they are kept."""
