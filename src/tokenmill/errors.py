@@ -52,6 +52,15 @@ class InvalidRequestError(RequestError, ValueError):
         self.code = code
 
 
+class PromptTooLongError(InvalidRequestError):
+    """Agents read the two counts, to decide how much of their history to drop."""
+
+    def __init__(self, message: str, *, num_tokens: int = 0, max_tokens: int = 0) -> None:
+        super().__init__(message, param="prompt", code="context_length_exceeded")
+        self.num_tokens = num_tokens
+        self.max_tokens = max_tokens
+
+
 class OverloadedError(RequestError):
     """The queue is full; the same request may succeed later."""
 

@@ -14,6 +14,13 @@ KEYED = [
     "POST /v1/completions",
     "POST /v1/chat/completions",
     "POST /v1/responses",
+    "POST /v1/messages",
+    "POST /v1/messages/count_tokens",
+    *(f"POST /api/{name}" for name in ("chat", "generate", "embed", "embeddings", "show")),
+    *(f"GET /api/{name}" for name in ("tags", "ps", "version")),
+    *(f"POST /api/{name}" for name in ("pull", "push", "create", "copy", "blobs/{digest}")),
+    "DELETE /api/delete",
+    "POST /infill",
     "POST /tokenize",
     "POST /detokenize",
     "GET /tokenizer_info",
@@ -49,7 +56,7 @@ def refusals(server, routes, key=None, headers=None):
     headers = {**(headers or {}), **({"Authorization": f"Bearer {key}"} if key else {})}
     statuses = set()
     for method, pattern in map(str.split, routes):
-        path = pattern.format(name="mill", id="some-id", request_id="some-id")
+        path = pattern.format(name="mill", id="some-id", request_id="some-id", digest="sha256-0")
         # /generate knows only from its body whether it needs stored documents. The other routes find a bad body.
         body = {"content": "Hi", "sources": [{"documentId": "absent"}]} if "generate" in path else []
         statuses.add(server.request(method, path, headers=headers, json=body).status_code)
@@ -73,6 +80,16 @@ def test_an_api_key_guards_all_but_health_and_the_dashboard_files():
         assert refusals(server, GUARDED, "user", {"Host": "example.org"}) == {None}
         assert refusals(server, KEYED, headers={"Authorization": "Basic user"}) == {401}
         assert refusals(server, KEYED, headers={"Authorization": "Bearer ž".encode()}) == {401}
+
+
+def test_a_key_may_come_as_x_api_key_even_beside_a_wrong_bearer_token():
+    with serve(api_key="user", admin_key="admin") as server:
+        for bearer in (None, "wrong"):
+            assert refusals(server, KEYED[:1], bearer, {"X-Api-Key": "user"}) == {None}
+            assert refusals(server, ADMIN[:1], bearer, {"X-Api-Key": "user"}) == {403}
+        assert refusals(server, KEYED[:1], "user", {"X-Api-Key": "wrong"}) == {None}
+        for wrong in ("", "use", "Bearer user"):
+            assert refusals(server, KEYED[:1], headers={"X-Api-Key": wrong}) == {401}
 
 
 def test_a_request_without_the_key_is_recorded():

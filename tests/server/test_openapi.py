@@ -8,6 +8,7 @@ from jsonschema import Draft202012Validator
 
 from support.calling import CLOCK
 from support.encoders import BERT, MINILM, RERANKER
+from support.models import write_tiny_coder
 from support.programs import require
 from support.scripted import app_routes
 from support.server import PATIENCE_S, running_server
@@ -15,6 +16,7 @@ from support.server import PATIENCE_S, running_server
 HELLO = [{"role": "user", "content": "Hi"}]
 CHAT = {"messages": HELLO, "max_tokens": 2}
 MUST_CALL = {"tool_choice": "required", "parallel_tool_calls": False, "temperature": 0}
+BRIEFLY = {"stream": False, "options": {"num_predict": 2}}
 POSTS = [
     ("/v1/chat/completions", {**CHAT, "logprobs": True, "top_logprobs": 1, "return_logits": True}),
     ("/v1/chat/completions", {"messages": HELLO, "tools": [CLOCK], **MUST_CALL}),
@@ -23,6 +25,19 @@ POSTS = [
     ("/v1/completions", {"prompt": "Hi you", "max_tokens": 2, "echo": True, "logprobs": 1}),
     ("/v1/responses", {"input": "Hi", "max_output_tokens": 2, "top_logprobs": 1}),
     ("/v1/responses", {"input": "Hi", "tools": [{"type": "function", "name": "get"}], **MUST_CALL}),
+    (
+        "/v1/responses",
+        {"input": "Hi", "tools": [{"type": "custom", "name": "get"}], "max_output_tokens": 30, **MUST_CALL},
+    ),
+    ("/v1/messages", CHAT),
+    ("/v1/messages", {"messages": HELLO, "tools": [{"name": "get"}], "tool_choice": {"type": "tool", "name": "get"}}),
+    ("/v1/messages/count_tokens", CHAT),
+    ("/api/chat", {"messages": HELLO, **BRIEFLY, "logprobs": True}),
+    ("/api/generate", {"prompt": "Hi", **BRIEFLY}),
+    ("/api/embed", {"input": "Hi"}),
+    ("/api/embeddings", {"prompt": "Hi"}),
+    ("/api/show", {"model": "tiny"}),
+    ("/infill", {"model": "coder", "input_prefix": "a", "input_suffix": "b", "n_predict": 2}),
     ("/tokenize", {"prompt": "Hi", "return_token_strs": True}),
     ("/detokenize", {"tokens": [5]}),
     ("/v1/embeddings", {"input": "Hi"}),
@@ -38,6 +53,8 @@ GETS = [
     "/tokenizer_info",
     "/v1/documents",
     "/v1/documents/{id}",
+    "/api/tags",
+    "/api/version",
     "/get_stat",
     "/health",
 ]
@@ -51,9 +68,10 @@ CALLS = [
 
 
 @pytest.fixture(scope="module")
-def server(tiny_model):
+def server(tiny_model, tmp_path_factory):
+    coder = write_tiny_coder(tmp_path_factory.mktemp("coder"))
     options = ("--max-context", 512, "--threads", 1, "--allow-logits")
-    with running_server(f"tiny={tiny_model}", MINILM, RERANKER, BERT, *options) as running:
+    with running_server(f"tiny={tiny_model}", f"coder={coder}", MINILM, RERANKER, BERT, *options) as running:
         yield running
 
 

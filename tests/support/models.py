@@ -70,6 +70,21 @@ def write_tiny_llama(folder, *, seed=0, **overrides):
     return folder
 
 
+def write_tiny_coder(folder, **overrides):
+    """A tiny Llama in whose vocabulary three of the special tokens are those for filling in the middle."""
+    write_tiny_llama(folder, **overrides)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        text = (folder / name).read_text(encoding="utf-8")
+        for old, new in (
+            ("issue_start", "fim_prefix"),
+            ("issue_comment", "fim_suffix"),
+            ("issue_closed", "fim_middle"),
+        ):
+            text = text.replace(f"<{old}>", f"<{new}>")
+        (folder / name).write_text(text, encoding="utf-8")
+    return folder
+
+
 def write_windowed_llama(folder, **overrides):
     """Of its three layers, the middle one attends to everything and the others to 24 tokens. Gives its settings."""
     write_tiny_llama(folder, vocab_size=500, num_hidden_layers=3, **overrides)

@@ -73,6 +73,16 @@ class Endpoint:
 
         return OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0, timeout=PATIENCE_S)
 
+    def anthropic(self, api_key="none"):
+        from anthropic import Anthropic
+
+        return Anthropic(base_url=self.url, api_key=api_key, max_retries=0, timeout=PATIENCE_S)
+
+    def ollama(self):
+        from ollama import Client
+
+        return Client(self.url, timeout=PATIENCE_S, trust_env=False, verify=False)
+
     def send(self, path, body, *, missing_bytes=0):
         """Posts without reading the reply, and gives the open socket."""
         payload = json.dumps(body).encode()

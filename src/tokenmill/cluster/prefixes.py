@@ -11,6 +11,8 @@ from typing import Generic, TypeVar
 
 from pydantic_core import from_json
 
+from tokenmill.server.wire.agents import without_billing_line
+
 BLOCK_CHARS = 64  # This is about the text of one block of the KV cache.
 MAX_BODY_BYTES = 64 * 2**10  # Only this much of a body is read, since its start tells conversations apart well enough.
 REMEMBERED_BLOCKS = 2**14  # The balancer remembers this many blocks for each replica.
@@ -19,7 +21,8 @@ MAX_EXTRA_REQUESTS = 4  # No prefix is worth sharing it with more than this many
 
 # The protocols keep their prompts in these fields, listed in the order in which chat templates put them.
 _PROMPT_FIELDS = (
-    "system", "system_prompt", "instructions", "tools", "messages", "messageHistory", "input", "prompt", "text",
+    "system", "system_prompt", "instructions", "tools", "messages", "messageHistory", "input", "input_extra",
+    "input_prefix", "prompt", "text",
 )  # fmt: skip
 _Replica = TypeVar("_Replica", bound=Hashable)
 
@@ -45,7 +48,7 @@ def prefix_hashes(body: bytes) -> list[int]:
 
 def _pieces(value: object) -> Iterator[str]:
     if isinstance(value, str):
-        yield value
+        yield without_billing_line(value)
     elif isinstance(value, int):
         yield f"{value:4}"  # A token id is padded to about the width of a token's text.
     elif isinstance(value, list):

@@ -120,6 +120,7 @@ class Generation(Work):
         if is_end or self._text.stopped or answered >= self._max_tokens:
             text += self._text.finish()
             reason = "stop" if is_end or self._text.stopped else "length"
+            self.progress.stop_string = self._text.stop_string
         else:
             self._remember(token)
         kept_logits = samples.logits[row : row + 1].copy() if params.return_logits else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, NoReturn, TypeVar
 
 from tokenmill.engine.encoder_batcher import EncoderWork
 from tokenmill.engine.generation import Generation
@@ -144,3 +144,20 @@ class EncoderRequest(BaseRequest, Generic[T]):
         work = EncoderWork(self._task, on_output, timeline)
         self.results = work.results
         return work
+
+
+class EmptyRequest(BaseRequest):
+    """Asks for nothing, and so is complete from the start. Ollama's clients send one to have a model loaded."""
+
+    def __init__(self, model: "ServedModel") -> None:
+        super().__init__(model, num_prompts=0)
+        self.is_over = self.is_complete = True
+
+    def prepare(self) -> None:
+        """There is nothing to prepare."""
+
+    def read(self, arrivals: Sequence[Arrival]) -> list[Event]:
+        return []
+
+    def _new_choice(self, choice: int, on_output: Callable[[Output], None], timeline: Timeline) -> NoReturn:
+        raise AssertionError("An empty request has no choices.")

@@ -8,7 +8,7 @@ from tokenmill.cache.allocation import last_turn_ends
 from tokenmill.config.settings import ModelSettings
 from tokenmill.engine.base import BaseBatcher, Work
 from tokenmill.engine.generation import Generation
-from tokenmill.errors import InvalidRequestError
+from tokenmill.errors import InvalidRequestError, PromptTooLongError
 from tokenmill.llm.checks import check_token_ids, require_task
 from tokenmill.llm.encoder_tasks import EncoderTasks
 from tokenmill.llm.request import EncoderRequest
@@ -111,17 +111,18 @@ class ServedModel:
             message = "An encoder-decoder model does not predict its prompt, so the prompt has no log-probabilities."
             raise InvalidRequestError(message, param="echo")
         if len(prompt.ids) > self.info.max_context:
-            raise _too_long(len(prompt.ids), f"the model's encoder reads at most {self.info.max_context}")
+            most = self.info.max_context
+            raise _too_long(len(prompt.ids), most, f"the model's encoder reads at most {most}")
 
     def _check_length(self, prompt: Prompt) -> None:
         info = self.info
         length = len(self._decoder_start(prompt) if info.is_encoder_decoder else prompt.ids)
         if length >= info.max_context:
             limit = f"the model's maximum context length is {info.max_context} tokens, the answer included"
-            raise _too_long(length, f"{limit} (--max-context)")
+            raise _too_long(length, info.usable_context - 1, f"{limit} (--max-context)")
         if length >= self._cache_room(prompt):
             limit = f"the KV cache holds {info.kv_cache_tokens} tokens, the answer included"
-            raise _too_long(len(prompt.ids), f"{limit} (--kv-cache-tokens)")
+            raise _too_long(len(prompt.ids), info.usable_context - 1, f"{limit} (--kv-cache-tokens)")
 
     def _cache_room(self, prompt: Prompt) -> int:
         """Counts the tokens that the cache has room for, beside the blocks that an encoder's input takes."""
@@ -134,6 +135,6 @@ class ServedModel:
         return given if given[:1] == opening[:1] else opening + given
 
 
-def _too_long(num_tokens: int, limit: str) -> InvalidRequestError:
+def _too_long(num_tokens: int, max_tokens: int, limit: str) -> PromptTooLongError:
     message = f"The prompt has {num_tokens} tokens, but {limit}. Shorten the prompt."
-    return InvalidRequestError(message, param="prompt", code="context_length_exceeded")
+    return PromptTooLongError(message, num_tokens=num_tokens, max_tokens=max_tokens)

@@ -43,6 +43,13 @@ def require_reader(raw: RawRequest) -> None:
         raise HttpError(403, "local_clients_only", message)
 
 
+def caller_of(raw: RawRequest) -> str | None:
+    """Tells callers apart: by the server's key that they present, or else by their address."""
+    settings = _settings(raw)
+    keys = (key for key in (*settings.api_keys, *settings.admin_keys) if _presents(raw, key))
+    return next(keys, raw.client.host if raw.client else None)
+
+
 def is_loopback(host: str | None) -> bool:
     try:
         address = ipaddress.ip_address(host or "")
@@ -62,9 +69,14 @@ def _unauthorised(key_name: str) -> HttpError:
 
 
 def _presents(raw: RawRequest, *keys: str) -> bool:
+    return any(compare_digest(offered, key.encode()) for offered in _offered_keys(raw) for key in keys)
+
+
+def _offered_keys(raw: RawRequest) -> list[bytes]:
+    """Anthropic's clients send `x-api-key`, and some fill both headers, only one of them with the key."""
     scheme, _, token = raw.headers.get("authorization", "").partition(" ")
-    offered = token.strip().encode("latin-1")
-    return scheme.lower() == "bearer" and any(compare_digest(offered, key.encode()) for key in keys)
+    offered = (token.strip() if scheme.lower() == "bearer" else "", raw.headers.get("x-api-key", ""))
+    return [key.encode("latin-1") for key in offered if key]
 
 
 def _is_local(raw: RawRequest) -> bool:

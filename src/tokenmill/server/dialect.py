@@ -50,6 +50,10 @@ class ReplyWriter(ABC):
         """Writes the remaining events, the last of which ends the request, and then the end of the stream."""
         raise NotImplementedError("This reply is never streamed.")
 
+    def ping(self) -> bytes:
+        """Shows a client that the stream is alive while there is nothing to say, as during a long prefill."""
+        return b""
+
     def fail(self, error: HttpError) -> bytes:
         """Ends a stream that failed after its status was sent. A replica calls it in advance, so it changes nothing."""
         return b"data: " + error_json(error) + b"\n\n" + DONE

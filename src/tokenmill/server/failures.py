@@ -1,12 +1,13 @@
 """What an exception means over HTTP, and OpenAI's shape for it."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
-from tokenmill.errors import AbortedError, ErrorClass, InvalidRequestError, RequestError
+from tokenmill.errors import AbortedError, ErrorClass, InvalidRequestError, PromptTooLongError, RequestError
 
 CLIENT_LEFT_STATUS = 499  # This is nginx's convention. It is recorded, but never sent.
 
@@ -35,6 +36,11 @@ class HttpError(Exception):
     message: str
     error_class: ErrorClass = "validation"
     param: str | None = None
+    overflow: tuple[int, int] | None = None  # A prompt had the first number of tokens, and the second would have fit.
+
+    @property
+    def short_message(self) -> str:
+        return self.message[:_MAX_MESSAGE_CHARS]
 
 
 class ErrorDetails(TypedDict):
@@ -61,13 +67,14 @@ def as_http_error(error: Exception) -> HttpError:
         return HttpError(*_BY_CLASS["internal"], "The server failed on this request; its log says why.", "internal")
     status, code = _BY_CLASS[error.error_class]
     if isinstance(error, InvalidRequestError):
-        return HttpError(status, error.code or code, str(error), param=error.param)
+        overflow = (error.num_tokens, error.max_tokens) if isinstance(error, PromptTooLongError) else None
+        return HttpError(status, error.code or code, str(error), param=error.param, overflow=overflow)
     return HttpError(status, code, str(error), error.error_class)
 
 
 def error_reply(error: HttpError) -> ErrorReply:
     details: ErrorDetails = {
-        "message": error.message[:_MAX_MESSAGE_CHARS],
+        "message": error.short_message,
         "type": _OPENAI_TYPES[error.error_class],
         "param": error.param,
         "code": error.code,
@@ -79,5 +86,7 @@ def error_json(error: HttpError) -> bytes:
     return json.dumps(error_reply(error)).encode()
 
 
-def error_response(error: HttpError) -> Response:
-    return Response(error_json(error), error.status, _HEADERS.get(error.status), "application/json")
+def error_response(error: HttpError, reply: Mapping[str, object] | None = None) -> Response:
+    """A protocol whose errors have another shape gives its own `reply`."""
+    body = json.dumps(reply or error_reply(error))
+    return Response(body, error.status, _HEADERS.get(error.status), "application/json")

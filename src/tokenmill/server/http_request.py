@@ -16,14 +16,14 @@ from tokenmill.llm.base_request import Arrival, BaseRequest
 from tokenmill.llm.events import Event
 from tokenmill.llm.registry import ModelRegistry
 from tokenmill.llm.request import Request
-from tokenmill.server.access import require_key
+from tokenmill.server.access import caller_of, require_key
 from tokenmill.server.body import parse_object, read_body
 from tokenmill.server.dialect import Dialect, ReplyWriter
 from tokenmill.server.failures import CLIENT_LEFT_STATUS, HttpError, as_http_error, shutting_down
 from tokenmill.server.models import find_model
 from tokenmill.server.relay import Inbox
 from tokenmill.server.traffic import Traffic
-from tokenmill.types.observation import Outcome, RequestRecord, Task
+from tokenmill.types.observation import Outcome, Parting, RequestRecord, Task
 from tokenmill.types.timeline import Timeline, now
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("tokenmill.server")
 
+PING_EVERY_S = 15.0  # Proxies commonly close a connection after a minute of silence.
 _MAX_EVENTS_ON_LOOP = 256  # Writing out more, or a prompt's log-probabilities, would delay the other streams.
 
 
@@ -57,6 +58,7 @@ class HttpRequest(Response):
         self._traffic: Traffic = raw.app.state.traffic
         self._request: BaseRequest | None = None  # This is set once the body has been translated.
         self._scores_prompts = False
+        self._parting: Parting | None = None
         self._error: HttpError | None = None
         # Nobody will read the answer, because the client has left or the server is stopping.
         self._is_abandoned = False
@@ -95,11 +97,13 @@ class HttpRequest(Response):
         body = await read_body(self.raw)
         self.timeline.received = now()
         watcher = asyncio.create_task(self._watch_client(receive))
+        inbox = Inbox(self._traffic.relay)
         try:
             request, writer = await self._prepare(body)
-            await self._answer(request, writer)
+            await self._answer(request, writer, inbox)
         finally:
             watcher.cancel()
+            inbox.cancel_alarm()
 
     async def _watch_client(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -129,30 +133,45 @@ class HttpRequest(Response):
         request.timeline = self.timeline
         if not self.documents:  # That step changes the prompt, and so prepares the request itself.
             request.prepare()
+            if isinstance(request, Request):
+                self._parting = self._traffic.recent_prompts.compare(caller_of(self.raw), request)
         return request, writer
 
-    async def _answer(self, request: BaseRequest, writer: ReplyWriter) -> None:
-        inbox = Inbox(self._traffic.relay)
+    async def _answer(self, request: BaseRequest, writer: ReplyWriter, inbox: Inbox) -> None:
         request.submit(inbox.post)
 
-        # While a time limit may still refuse the request, a stream's status waits for the first token.
-        settings = request.model.settings
-        if self.stream and not (settings.queue_timeout_s or settings.request_timeout_s):
-            await self._begin_stream(writer)
+        if self.stream:
+            inbox.set_alarm(PING_EVERY_S)
+            # While a time limit may still refuse the request, the status waits for the first token or ping.
+            if not (request.model.settings.queue_timeout_s or request.model.settings.request_timeout_s):
+                await self._begin_stream(writer)
         # An unstreamed sole choice needs no attention until it ends.
         take = inbox.take if self.stream or request.num_choices > 1 else inbox.take_all
         unwritten: list[Arrival] = []
         while not request.is_over:
-            unwritten += request.accept(await take())
+            if arrivals := await take():
+                unwritten += request.accept(arrivals)
+            chunk = b""
             if self.stream and unwritten and not request.is_complete:
                 if not self.stream_writer:
                     await self._begin_stream(writer)
                 if chunk := await self._write(request, unwritten, writer.chunk):
                     await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
                 unwritten = []
+            if inbox.has_rung and not request.is_over:
+                inbox.set_alarm(PING_EVERY_S)
+                if not chunk:
+                    await self._ping(writer)
         request.raise_if_failed()
         if not self._client_left:
             await self._finish(request, unwritten, writer)
+
+    async def _ping(self, writer: ReplyWriter) -> None:
+        """A request whose status is still open stays silent in the queue, so that its timeout gets the right one."""
+        if (self.stream_writer or self.timeline.scheduled) and (ping := writer.ping()):
+            if not self.stream_writer:
+                await self._begin_stream(writer)
+            await self._send({"type": "http.response.body", "body": ping, "more_body": True})
 
     async def _finish(self, request: BaseRequest, unwritten: list[Arrival], writer: ReplyWriter) -> None:
         self.timeline.post_processed = now()
@@ -234,4 +253,10 @@ class HttpRequest(Response):
             drafted_tokens=sum(choice.drafted_tokens for choice in choices),
             accepted_tokens=sum(choice.accepted_tokens for choice in choices),
             retrieval=self.documents.record if self.documents else None,
+            parting=self._costly_parting(accepted),
         )
+
+    def _costly_parting(self, accepted: BaseRequest | None) -> Parting | None:
+        """The cache may have held more of the prompt than the caller's recent ones did."""
+        parting = self._parting
+        return parting if parting and accepted and accepted.choices[0].cached_tokens <= parting.token else None

@@ -36,6 +36,22 @@ class Inbox:
         self._arrivals: list[Arrival] = []
         self._ready = asyncio.Event()
         self._only_at_end = False
+        self._alarm: asyncio.TimerHandle | None = None
+        self.has_rung = False
+
+    def set_alarm(self, delay_s: float) -> None:
+        """After this long, `has_rung` is set and `take` returns even if nothing has arrived."""
+        self.has_rung = False
+        self._alarm = self.loop.call_later(delay_s, self._ring)
+
+    def cancel_alarm(self) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+            self._alarm = None
+
+    def _ring(self) -> None:
+        self.has_rung = True
+        self._ready.set()
 
     def post(self, arrival: Arrival) -> None:
         """The engine thread calls this."""

@@ -36,5 +36,10 @@ class JsonReply(Response, Generic[T]):
         super().__init__(to_json(content), headers=headers)
 
 
+def named_event(document: Mapping[str, object]) -> str:
+    """Writes a server-sent event that is named after the document's type."""
+    return f"event: {document['type']}\ndata: {to_json(document)}\n\n"
+
+
 def data_event(document: object) -> bytes:
     return f"data: {to_json(document)}\n\n".encode()

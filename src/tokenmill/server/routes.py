@@ -7,7 +7,7 @@ from starlette.responses import Response
 from tokenmill.server import dashboard, health, monitoring, openapi
 from tokenmill.server.failures import HttpError, error_response
 from tokenmill.server.operation import Operation
-from tokenmill.server.protocols import encoders, inferflow, layar, openai
+from tokenmill.server.protocols import anthropic, encoders, inferflow, layar, llama_cpp, ollama, openai
 from tokenmill.server.retrieval import routes as documents
 
 # In a cluster the gateway answers these, and no replica does.
@@ -15,6 +15,9 @@ MONITOR_OPERATIONS = [*monitoring.OPERATIONS, *dashboard.OPERATIONS]
 
 OPERATIONS: Mapping[str, Sequence[Operation]] = {
     "OpenAI": openai.OPERATIONS,
+    "Anthropic": anthropic.OPERATIONS,
+    "Ollama": ollama.OPERATIONS,
+    "llama.cpp": llama_cpp.OPERATIONS,
     "Encoders": encoders.OPERATIONS,
     "Documents": documents.OPERATIONS,
     "Layar": layar.OPERATIONS,

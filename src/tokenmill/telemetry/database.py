@@ -32,8 +32,14 @@ _SINCE_FORMAT_2 = {
     ),
     "loads": ("replica TEXT",),
 }  # fmt: skip
+_SINCE_FORMAT_3 = {
+    "requests": (
+        "error_param TEXT", "parted_at_token INTEGER", "parted_at_message INTEGER", "parted_within TEXT",
+        "repeated_tokens INTEGER",
+    ),
+}  # fmt: skip
 # Each format added these columns to these tables.
-_NEW_COLUMNS: dict[int, Mapping[str, Sequence[str]]] = {2: _SINCE_FORMAT_2, 3: {"requests": ("error_param TEXT",)}}
+_NEW_COLUMNS: dict[int, Mapping[str, Sequence[str]]] = {2: _SINCE_FORMAT_2, 3: _SINCE_FORMAT_3}
 _ADDED = {
     table: ", ".join(column for tables in _NEW_COLUMNS.values() for column in tables.get(table, ()))
     for table in _END_COLUMNS

@@ -7,7 +7,7 @@ Keys are flat, durations are in milliseconds, and instants are in seconds since 
 from collections.abc import Sequence
 from typing import Any
 
-from tokenmill.types.observation import GpuReading, RequestRecord, RetrievalRecord, Sample
+from tokenmill.types.observation import GpuReading, Parting, RequestRecord, RetrievalRecord, Sample
 from tokenmill.types.sampling import SamplingParams
 
 Document = dict[str, Any]
@@ -51,6 +51,7 @@ def request_document(record: RequestRecord) -> Document:
         "choices": record.choices,
         "drafted_tokens": record.drafted_tokens,
         "accepted_tokens": record.accepted_tokens,
+        **_parting_fields(record.parting),
         **_retrieval_fields(record.retrieval),
     }
 
@@ -72,6 +73,15 @@ def sample_document(sample: Sample) -> Document:
         "generation_tokens_per_s": sample.generation_tokens_per_s,
         **{f"memory_{use}_bytes": snapshot.memory_bytes.get(use, 0) for use in MEMORY_USES},
         **_gpu_fields(sample.gpus),
+    }
+
+
+def _parting_fields(parting: Parting | None) -> Document:
+    return {
+        "parted_at_token": parting and parting.token,
+        "parted_at_message": parting and parting.message,
+        "parted_within": parting and parting.within,
+        "repeated_tokens": parting and parting.repeated_tokens,
     }
 
 

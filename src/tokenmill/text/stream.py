@@ -14,6 +14,7 @@ class TextStream:
 
     def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str] = ()) -> None:
         self.stopped = False
+        self.stop_string: str | None = None  # This is the one that stopped the text.
         self._pieces = tokenizer.pieces
         self._stop = [string for string in stop if string]
         self._initials = {string[0] for string in self._stop}
@@ -57,8 +58,9 @@ class TextStream:
         starts = {string: text.find(string, max(len(self._held) - len(string) + 1, 0)) for string in self._stop}
         matches = [(start + len(string), start) for string, start in starts.items() if start >= 0]
         if matches and may_stop:
-            self.stopped, self._held = True, ""
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            self.stopped, self.stop_string, self._held = True, text[start:end], ""
+            return text[:start]
         for start, character in enumerate(text):
             if character in self._initials:
                 tail = text[start:]

@@ -141,6 +141,16 @@ class RetrievalRecord:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Parting:
+    """Says where a long prompt left an earlier one of the same caller, and so missed the prefix cache."""
+
+    token: int  # Tokens and messages are counted from 0, and a system prompt is a message.
+    message: int | None = None
+    within: str | None = None  # This is that message's role, or "tools".
+    repeated_tokens: int = 0  # About this many of the later tokens were in the earlier prompt too.
+
+
+@dataclass(frozen=True, kw_only=True)
 class RequestRecord:
     """A request that is over. It never holds a prompt or an answer."""
 
@@ -164,6 +174,7 @@ class RequestRecord:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     retrieval: RetrievalRecord | None = None
+    parting: Parting | None = None
     replica: str | None = None
 
 

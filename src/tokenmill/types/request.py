@@ -74,6 +74,7 @@ class Progress:
     concurrency: int = 0  # At most this many choices ran in one step with this one, itself included.
     drafted_tokens: int = 0  # This many tokens were guessed ahead and checked by the model.
     accepted_tokens: int = 0  # This many of them were right.
+    stop_string: str | None = None  # The answer ended at this one.
 
 
 @dataclass(frozen=True, slots=True)

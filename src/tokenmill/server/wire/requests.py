@@ -110,6 +110,19 @@ def conversation_of(
     )
 
 
+def reasoning_fields(model: "ServedModel", effort: str | None) -> JsonObject:
+    """Comes as near to an effort as the model allows, for clients that send one whatever the model."""
+    if _takes_effort(model):
+        return {"reasoning_effort": effort}
+    return {"reasoning_budget_tokens": 0} if effort == "none" else {}
+
+
+def _takes_effort(model: "ServedModel") -> bool:
+    """Tells whether the model's template can at least turn reasoning on and off."""
+    template = prompts.chat_template(model)
+    return "reasoning_effort" in template or "enable_thinking" in template
+
+
 def _repetition_penalty(body: GenerationBody) -> float | None:
     """Some clients send both names, and leave at 1 the one that their user did not set."""
     given = {value for value in (body.repetition_penalty, body.repeat_penalty) if value is not None}
@@ -132,10 +145,9 @@ def _effort_variables(effort: str | None, model: "ServedModel") -> dict[str, Any
     """Most templates can only turn reasoning on or off. "medium" is OpenAI's default, so it suits any model."""
     if effort is None:
         return {}
-    template = prompts.chat_template(model)
-    if "reasoning_effort" in template or "enable_thinking" in template:
+    if _takes_effort(model):
         return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-    if effort == "medium" or (effort == "none" and not knows_reasoning(template)):
+    if effort == "medium" or (effort == "none" and not knows_reasoning(prompts.chat_template(model))):
         return {}
     message = f"{model.info.name} has no way to set its reasoning_effort; leave it out."
     raise InvalidRequestError(message, param="reasoning_effort", code="unsupported_parameter")

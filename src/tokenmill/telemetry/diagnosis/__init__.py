@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from tokenmill.telemetry.diagnosis import documents, failures, serving
+from tokenmill.telemetry.diagnosis import documents, failures, prefixes, serving
 from tokenmill.telemetry.diagnosis.words import Severity, Words
 from tokenmill.telemetry.documents import Document
 from tokenmill.telemetry.selection import Selection
@@ -30,6 +30,7 @@ def diagnose(selection: Selection, info: Document, spent: Document | None, retri
     name = info["name"]
     return [
         *diagnose_failures(selection),
+        *_judge(name, prefixes.CONDITIONS, prefixes.case_of(selection)),
         *_judge(name, serving.CONDITIONS, serving.case_of(selection, info, spent)),
         *(_judge(name, documents.CONDITIONS, documents.Case(retrieval)) if retrieval else []),
     ]

@@ -3,11 +3,12 @@
 The grammar has made sure that calls are well formed, so this only has to find where each part begins and ends.
 """
 
+import json
 import re
 import secrets
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tokenmill.text.controls import any_of
 from tokenmill.text.structure import harmony
@@ -236,6 +237,15 @@ def calls_in(parts: Iterable[Part]) -> list[ToolCall]:
         elif kind == "arguments" and calls:
             calls[-1].append(text)
     return [ToolCall(id=new_call_id(), name=name, arguments="".join(pieces)) for name, *pieces in calls]
+
+
+def parsed_arguments(text: str) -> dict[str, Any] | None:
+    """Gives a call's arguments as an object, or None if the call was cut short. No client should run half of one."""
+    try:
+        arguments = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return arguments if isinstance(arguments, dict) else None
 
 
 def new_call_id() -> str:

@@ -11,7 +11,8 @@ from tokenmill.text.structure.schemas import Schema, enforceable
 
 MAX_TOOLS = 512
 NAME_CHARACTER = "[A-Za-z0-9_.:-]"
-NAME = re.compile(f"{NAME_CHARACTER}{{1,128}}")
+MAX_NAME_CHARS = 128
+NAME = re.compile(f"{NAME_CHARACTER}{{1,{MAX_NAME_CHARS}}}")
 _COMBINING_KEYWORDS = {"$ref", "allOf", "anyOf", "oneOf"}
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from support.calling import CLOCK, calling_tokenizer
 from support.scripted import ScriptedModel, scripted_server
-from tokenmill.config.settings import ModelSettings
+from tokenmill.config.settings import ModelSettings, ServerSettings
 from tokenmill.llm.registry import ModelRegistry
 from tokenmill.server.failures import as_http_error
 from tokenmill.server.http_request import HttpRequest
@@ -17,6 +17,7 @@ from tokenmill.server.protocols.openai.chat import CHAT
 from tokenmill.server.protocols.openai.completions import COMPLETIONS, CompletionBody
 from tokenmill.server.protocols.openai.responses.dialect import RESPONSES
 from tokenmill.server.protocols.openai.responses.schema import ResponsesBody
+from tokenmill.server.traffic import Traffic
 from tokenmill.server.wire.bodies import ChatBody
 from tokenmill.types.sampling import SamplingParams
 from tokenmill.types.strategy import Strategy
@@ -30,8 +31,9 @@ def prepare(fields, dialect=CHAT, tokenizer=None, **settings):
     """Gives the request that the dialect makes of these fields, ready for the engine."""
     model = ScriptedModel(ModelSettings(source="mill", **settings))
     model.tokenizer = tokenizer or model.tokenizer
-    app = SimpleNamespace(state=SimpleNamespace(host=SimpleNamespace(models=ModelRegistry(model)), traffic=None))
-    http = HttpRequest(dialect, SimpleNamespace(app=app, state=SimpleNamespace(timeline=Timeline())))
+    host, server = SimpleNamespace(models=ModelRegistry(model)), SimpleNamespace(server=ServerSettings())
+    app = SimpleNamespace(state=SimpleNamespace(host=host, traffic=Traffic(1), settings=server))
+    http = HttpRequest(dialect, SimpleNamespace(app=app, client=None, state=SimpleNamespace(timeline=Timeline())))
     request, _ = http._translate(json.dumps({"messages": HI, "prompt": "Hi", **fields}).encode())
     return request
 
@@ -123,7 +125,8 @@ REFUSED = [
     ({"prompt": ["Hi"] * 2049}, "prompt"),
     ({"prompt": "x" * 1000, "n": 128, "echo": True, "logprobs": 20}, "echo"),
     ({"input": "Hi", "previous_response_id": "resp_1"}, "previous_response_id"),
-    ({"input": "Hi", "tools": [{"type": "web_search"}]}, "tools[0]"),
+    ({"input": "Hi", "tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),
+    ({"input": "Hi", "tools": [{"type": "namespace", "name": "a", "tools": [{}]}]}, "tools[0].tools[0]"),
     ({"input": "Hi", "n": 2}, "n"),
     ({"input": [{"type": "item_reference", "id": "1"}]}, "input[0].type"),
     ({"input": [{"type": "function_call", "name": "f"}]}, "input[0].call_id"),

@@ -42,6 +42,7 @@ function describe(request) {
     "Longest gap": duration(request.max_gap_ms),
     Sampler: request.sampler ?? "–",
     "Prompt tokens": `${number(request.prompt_tokens)} (${number(request.cached_tokens)} cached)`,
+    ...(request.parted_at_token != null && { "Left an earlier prompt": partingPlace(request) }),
     "Output tokens": number(request.output_tokens),
     "Token limit": number(request.max_tokens),
     Concurrency: number(request.concurrency),
@@ -57,6 +58,11 @@ function describe(request) {
     request.timings && timeSplit("From documents", RETRIEVAL_STAGES, (stage) => 1000 * request.timings[stage].current),
     request.gaps_ms.length > 0 && h("h3", "Gap before each token, in milliseconds"),
   ];
+}
+
+function partingPlace({ parted_at_token, parted_at_message, parted_within }) {
+  const part = parted_at_message == null ? parted_within : `message ${parted_at_message}, ${parted_within}`;
+  return `at token ${number(parted_at_token)}${part ? ` (${part})` : ""}`;
 }
 
 function timeSplit(title, stages, msOf) {

@@ -5,15 +5,9 @@ from typing import Any
 from tokenmill.llm.request import EncoderRequest
 from tokenmill.server.dialect import Dialect
 from tokenmill.server.http_request import HttpRequest
-from tokenmill.server.protocols.encoders.replies import (
-    EmbeddingWriter,
-    FillMaskWriter,
-    PrintedVector,
-    RerankWriter,
-    print_as_base64,
-    print_as_numbers,
-)
+from tokenmill.server.protocols.encoders.replies import EmbeddingWriter, FillMaskWriter, RerankWriter
 from tokenmill.server.protocols.encoders.schema import EmbeddingBody, FillMaskBody, RerankBody
+from tokenmill.server.wire.vectors import PrintedVector, print_as_base64, print_as_numbers
 from tokenmill.types.predictions import MaskCandidate
 from tokenmill.types.request import EncoderTask
 

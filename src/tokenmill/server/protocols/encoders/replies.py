@@ -1,30 +1,21 @@
 """The replies of encoder-only models, which are never streamed."""
 
-import base64
 from collections.abc import Sequence
-from typing import Annotated, Generic, Literal, NotRequired, TypeVar
+from typing import Generic, Literal, NotRequired, TypeVar
 
-import pydantic_core
-from pydantic import WithJsonSchema
 from typing_extensions import TypedDict
 
 from tokenmill.llm.encoder_tasks import rank
 from tokenmill.llm.events import Event
-from tokenmill.llm.pooling import Floats
 from tokenmill.llm.request import EncoderRequest
 from tokenmill.server.dialect import ReplyWriter
 from tokenmill.server.http_request import HttpRequest
 from tokenmill.server.protocols.encoders.schema import RerankBody
-from tokenmill.server.replies import to_json
 from tokenmill.server.wire.usage import Timings, timings
+from tokenmill.server.wire.vectors import PrintedVector, with_printed
 from tokenmill.types.predictions import MaskCandidate
 
 T = TypeVar("T")
-
-# A vector is turned into JSON as soon as it is made. Printing a million numbers at the end would stall every stream.
-PrintedVector = Annotated[
-    str, WithJsonSchema({"anyOf": [{"type": "array", "items": {"type": "number"}}, {"type": "string"}]})
-]
 
 
 class PromptUsage(TypedDict):
@@ -95,8 +86,8 @@ class EmbeddingWriter(_ListWriter[PrintedVector]):
 
     def encode(self, reply: EmbeddingReply) -> bytes:
         """The vectors are JSON already, so they are put in as they are."""
-        items = (_with_printed(dict(item), "embedding", item["embedding"]) for item in reply["data"])
-        return _with_printed(dict(reply), "data", f"[{','.join(items)}]").encode()
+        items = (with_printed(dict(item), "embedding", item["embedding"]) for item in reply["data"])
+        return with_printed(dict(reply), "data", f"[{','.join(items)}]").encode()
 
 
 class RerankWriter(_ListWriter[float]):
@@ -119,17 +110,3 @@ class FillMaskWriter(_ListWriter[list[list[MaskCandidate]]]):
         (masks,) = self._request.results
         data: list[Mask] = [{"object": "mask", "index": index, "candidates": each} for index, each in enumerate(masks)]
         return {**self._head(), "data": data}
-
-
-def print_as_base64(vector: Floats) -> PrintedVector:
-    return f'"{base64.b64encode(vector.astype("<f4").tobytes()).decode()}"'
-
-
-def print_as_numbers(vector: Floats) -> PrintedVector:
-    return pydantic_core.to_json(vector.tolist()).decode()
-
-
-def _with_printed(document: dict[str, object], key: str, printed: str) -> str:
-    """Serialises the document, with the JSON text `printed` as the value of `key`."""
-    others = to_json({name: value for name, value in document.items() if name != key})
-    return f'{others.removesuffix("}")},"{key}":{printed}}}'

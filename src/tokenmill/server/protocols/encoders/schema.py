@@ -6,8 +6,7 @@ from pydantic import BeforeValidator, Field, PlainValidator
 
 from tokenmill.llm.encoder_tasks import DEFAULT_CANDIDATES
 from tokenmill.server.schema import Body, JsonObject, ModelName, TextsOrIds
-
-MAX_INPUTS = 2048  # OpenAI has the same limit.
+from tokenmill.server.wire.vectors import MAX_INPUTS
 
 
 def _is_ids(value: object) -> bool:

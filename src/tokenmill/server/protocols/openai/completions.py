@@ -10,7 +10,9 @@ from tokenmill.errors import InvalidRequestError
 from tokenmill.llm import prompts
 from tokenmill.llm.checks import check_prompt_chars, check_token_ids
 from tokenmill.llm.events import Event, whole_answers
+from tokenmill.llm.infill import Infill
 from tokenmill.llm.request import Request
+from tokenmill.server.body import MAX_BODY_BYTES
 from tokenmill.server.dialect import Dialect
 from tokenmill.server.http_request import HttpRequest
 from tokenmill.server.schema import TextsOrIds
@@ -46,6 +48,7 @@ def _prompt_list(prompt: object) -> list[str | list[int]]:
 class CompletionBody(ChoicesBody):
     prompt: Annotated[list[str | list[int]], PlainValidator(_prompt_list, json_schema_input_type=TextsOrIds)]
     max_tokens: Annotated[int, Field(ge=0, lt=2**63)] | None = None  # With `echo`, 0 only scores the prompt.
+    suffix: str = ""  # If there is one, the answer fills the gap between the prompt and this text.
     echo: bool = False
     logprobs: TopCount | Literal[False] | None = None
     add_special_tokens: bool = True
@@ -137,7 +140,11 @@ def translate(http: HttpRequest, fields: dict[str, Any]) -> tuple[Request, Compl
         prompt_logprobs=body.echo and (body.wants_logprobs or body.max_tokens == 0),
         num_choices=num_choices,
     )
-    encoded = [_encode_prompt(model, body, prompt) for prompt in body.prompt]
+    if body.suffix:
+        infill = Infill.of(model, "suffix")
+        encoded, params = _infill_prompts(infill, body), infill.ending(params)
+    else:
+        encoded = [_encode_prompt(model, body, prompt) for prompt in body.prompt]
     echoes = []
     if body.echo:
         _check_echo(encoded, body.n * (1 + params.top_logprobs))
@@ -157,6 +164,16 @@ def _encode_prompt(model: "ServedModel", body: CompletionBody, prompt: str | lis
         encoder_input_template=body.encoder_input_template, decoder_input_template=body.decoder_input_template
     )
     return prompts.from_text(model, prompt, add_special=body.add_special_tokens, templates=templates)
+
+
+def _infill_prompts(infill: Infill, body: CompletionBody) -> list[Prompt]:
+    prefixes = [prompt for prompt in body.prompt if isinstance(prompt, str)]
+    if body.echo or len(prefixes) < len(body.prompt):
+        raise InvalidRequestError("suffix needs a prompt that is text, and does not go with echo.", param="suffix")
+    if len(prefixes) * len(body.suffix) > MAX_BODY_BYTES:
+        message = f"Each prompt takes a copy of suffix, and together they may have {MAX_BODY_BYTES} characters."
+        raise InvalidRequestError(message, param="suffix")
+    return [infill.prompt(prefix, body.suffix) for prefix in prefixes]
 
 
 def _echo(model: "ServedModel", given: str | list[int], encoded: Prompt) -> _Echo:

@@ -1,9 +1,8 @@
 """A model's tokenizer over HTTP, on the routes that vLLM has and lm-eval asks."""
 
-import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import ConfigDict, Field, with_config
 from starlette.requests import Request as RawRequest
@@ -11,8 +10,7 @@ from typing_extensions import TypedDict
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.llm.checks import check_token_ids
-from tokenmill.server.body import parse_object, read_body
-from tokenmill.server.models import find_model
+from tokenmill.server.models import answer_about_model, find_model
 from tokenmill.server.replies import JsonReply
 from tokenmill.server.schema import Body, ModelName
 from tokenmill.server.wire.bodies import ConversationBody
@@ -22,8 +20,6 @@ from tokenmill.server.wire.unsupported import refuse_unsupported
 
 if TYPE_CHECKING:
     from tokenmill.llm.served import ServedModel
-
-T = TypeVar("T")
 
 MAX_TOKENIZED_CHARS = 2**21
 
@@ -72,11 +68,11 @@ class TokenizerInfo(TypedDict):
 
 
 async def tokenize(raw: RawRequest) -> JsonReply[Tokens]:
-    return await _answer(raw, _tokenize)
+    return await answer_about_model(raw, _tokenize)
 
 
 async def detokenize(raw: RawRequest) -> JsonReply[Detokenized]:
-    return await _answer(raw, _detokenize)
+    return await answer_about_model(raw, _detokenize)
 
 
 async def tokenizer_info(raw: RawRequest) -> JsonReply[TokenizerInfo]:
@@ -93,16 +89,6 @@ async def tokenizer_info(raw: RawRequest) -> JsonReply[TokenizerInfo]:
     }
     info.update(named)
     return JsonReply(info)
-
-
-async def _answer(raw: RawRequest, work: Callable[["ServedModel", Mapping[str, Any]], T]) -> JsonReply[T]:
-    body = await read_body(raw)
-
-    def reply() -> JsonReply[T]:
-        fields = parse_object(body)
-        return JsonReply(work(find_model(raw.app.state.host.models, fields.get("model")), fields))
-
-    return await asyncio.get_running_loop().run_in_executor(raw.app.state.traffic.workers_for(body), reply)
 
 
 def _tokenize(model: "ServedModel", fields: Mapping[str, Any]) -> Tokens:

@@ -6,9 +6,11 @@ from tokenmill.errors import InvalidRequestError
 from tokenmill.llm.request import Request
 from tokenmill.server.dialect import Dialect
 from tokenmill.server.http_request import HttpRequest
+from tokenmill.server.protocols.openai.responses.conversation import translate_conversation
 from tokenmill.server.protocols.openai.responses.schema import ResponsesBody
+from tokenmill.server.protocols.openai.responses.tools import Functions
 from tokenmill.server.protocols.openai.responses.writer import ResponseWriter
-from tokenmill.server.wire.requests import conversation_of, sampling_params
+from tokenmill.server.wire.requests import sampling_params
 from tokenmill.server.wire.unsupported import refuse_unsupported
 
 # On this route, `prompt` names a stored template.
@@ -25,8 +27,9 @@ def translate(http: HttpRequest, fields: dict[str, Any]) -> tuple[Request, Respo
             raise InvalidRequestError(message, param=name, code="unsupported_parameter")
     body = ResponsesBody.parse(fields)
     params = sampling_params(body, model, body.max_output_tokens, top_logprobs=body.top_logprobs)
-    request = Request(model, conversation_of(body.as_conversation(), model, body.output_constraint()), params)
-    return request, ResponseWriter(http, request, body)
+    functions = Functions()
+    request = Request(model, translate_conversation(body, model, functions), params)
+    return request, ResponseWriter(http, request, body, functions)
 
 
 RESPONSES = Dialect("resp_", translate)

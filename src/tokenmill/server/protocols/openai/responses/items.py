@@ -6,12 +6,15 @@ from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
+from tokenmill.server.protocols.openai.responses.tools import CUSTOM_PARAMETER, Origin
 from tokenmill.server.schema import JsonObject
 from tokenmill.server.wire.logprobs import ScoredToken
-from tokenmill.text.structure.reader import new_call_id
+from tokenmill.text.structure.reader import new_call_id, parsed_arguments
 
 Status = Literal["in_progress", "completed", "incomplete"]
 StreamEvent = tuple[str, dict[str, Any]]  # It holds an event's type without "response.", and the event's fields.
+
+_CALL_ID_PREFIXES = {"function": "fc", "custom": "ctc", "tool_search": "tsc"}
 
 
 class OutputText(TypedDict):
@@ -33,10 +36,13 @@ class TextOutput(TypedDict):
 class CallOutput(TypedDict):
     id: str
     status: Status
-    type: Literal["function_call"]
+    type: Literal["function_call", "custom_tool_call", "tool_search_call"]
     call_id: str
-    name: str
-    arguments: str
+    name: NotRequired[str]
+    namespace: NotRequired[str]
+    arguments: NotRequired[str | JsonObject]
+    input: NotRequired[str]
+    execution: NotRequired[Literal["client"]]
 
 
 class OutputItem(ABC):
@@ -55,7 +61,7 @@ class OutputItem(ABC):
     def document(self) -> TextOutput | CallOutput: ...
 
     @abstractmethod
-    def extend(self, text: str, logprobs: list[ScoredToken]) -> StreamEvent: ...
+    def extend(self, text: str, logprobs: list[ScoredToken]) -> list[StreamEvent]: ...
 
     def opening(self) -> list[StreamEvent]:
         return [("output_item.added", {"output_index": self._place["output_index"], "item": self.document()})]
@@ -66,27 +72,42 @@ class OutputItem(ABC):
 
 
 class CallItem(OutputItem):
-    def __init__(self, index: int, name: str) -> None:
-        super().__init__("fc", index, "arguments")
-        self._name, self._call_id = name, new_call_id()
+    """The model writes every call as a function's, with JSON arguments. Only a real function's go out as they come."""
+
+    def __init__(self, index: int, tool: Origin) -> None:
+        super().__init__(_CALL_ID_PREFIXES[tool.kind], index, "arguments")
+        self._tool, self._call_id = tool, new_call_id()
 
     def document(self) -> CallOutput:
-        return {
-            "id": self._id,
-            "status": self._status,
-            "type": "function_call",
-            "call_id": self._call_id,
-            "name": self._name,
-            "arguments": self._text,
-        }
+        call: CallOutput = {"id": self._id, "status": self._status, "type": "function_call", "call_id": self._call_id}
+        if self._tool.namespace:
+            call["namespace"] = self._tool.namespace
+        if self._tool.kind == "function":
+            return {**call, "name": self._tool.name, "arguments": self._text}
+        arguments = parsed_arguments(self._text) or {}
+        if self._tool.kind == "tool_search":
+            return {**call, "type": "tool_search_call", "execution": "client", "arguments": arguments}
+        text = str(arguments.get(CUSTOM_PARAMETER, ""))
+        return {**call, "type": "custom_tool_call", "name": self._tool.name, "input": text}
 
-    def extend(self, text: str, logprobs: list[ScoredToken]) -> StreamEvent:
+    def extend(self, text: str, logprobs: list[ScoredToken]) -> list[StreamEvent]:
         self._pieces.append(text)
-        return "function_call_arguments.delta", {**self._place, "delta": text}
+        is_sent = self._tool.kind == "function"
+        return [("function_call_arguments.delta", {**self._place, "delta": text})] if is_sent else []
 
     def closing(self, status: Status) -> list[StreamEvent]:
-        done = {**self._place, "name": self._name, "arguments": self._text}
-        return [("function_call_arguments.done", done), *super().closing(status)]
+        events: list[StreamEvent] = []
+        if self._tool.kind == "function":
+            events = [
+                ("function_call_arguments.done", {**self._place, "name": self._tool.name, "arguments": self._text})
+            ]
+        elif self._tool.kind == "custom":
+            text = self.document()["input"]
+            events = [
+                ("custom_tool_call_input.delta", {**self._place, "delta": text}),
+                ("custom_tool_call_input.done", {**self._place, "input": text}),
+            ]
+        return events + super().closing(status)
 
 
 class TextItem(OutputItem):
@@ -109,10 +130,10 @@ class TextItem(OutputItem):
     def opening(self) -> list[StreamEvent]:
         return [*super().opening(), ("content_part.added", {**self._place, "part": self._part()})]
 
-    def extend(self, text: str, logprobs: list[ScoredToken]) -> StreamEvent:
+    def extend(self, text: str, logprobs: list[ScoredToken]) -> list[StreamEvent]:
         self._pieces.append(text)
         self._logprobs += logprobs
-        return f"{self._part_type}.delta", {**self._place, "delta": text, **self._scored(logprobs)}
+        return [(f"{self._part_type}.delta", {**self._place, "delta": text, **self._scored(logprobs)})]
 
     def closing(self, status: Status) -> list[StreamEvent]:
         return [

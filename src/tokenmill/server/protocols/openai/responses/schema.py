@@ -1,30 +1,37 @@
-"""The body of a request to /v1/responses, and the same request in the chat route's terms."""
+"""The body of a request to /v1/responses."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.server.schema import MAX_MESSAGES, JsonObject, Strict
-from tokenmill.server.wire.bodies import ConversationBody, GenerationBody, ReasoningBudget, Text, TokenCount, TopCount
+from tokenmill.server.wire.bodies import GenerationBody, ReasoningBudget, Text, TokenCount, TopCount
 from tokenmill.text.structure.output_constraints import ANY_OBJECT, OutputConstraint, json_constraint
-
-_NEEDED_FIELDS = {
-    "message": ("role", "content"),
-    "function_call": ("call_id", "name", "arguments"),
-    "function_call_output": ("call_id", "output"),
-    "reasoning": (),
-}
 
 
 class Item(Strict):
-    type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
+    type: Literal[
+        "message",
+        "reasoning",
+        "function_call",
+        "function_call_output",
+        "custom_tool_call",
+        "custom_tool_call_output",
+        "tool_search_call",
+        "tool_search_output",
+        "additional_tools",
+        "web_search_call",
+    ] = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Text = None
     call_id: str | None = None
+    namespace: str | None = None
     name: str | None = None
-    arguments: str | None = None
+    arguments: str | JsonObject | None = None
+    input: str | None = None
     output: Text = None
+    tools: Annotated[list[JsonObject], Field(fail_fast=True)] | None = None
 
 
 class TextFormat(Strict):
@@ -36,7 +43,7 @@ class TextFormat(Strict):
 
 class TextOptions(Strict):
     format: TextFormat | None = None
-    verbosity: Literal["medium"] | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None  # No chat template has such a control.
 
 
 class ReasoningOptions(Strict):
@@ -78,49 +85,3 @@ class ResponsesBody(GenerationBody):
         if schema is None:
             raise InvalidRequestError("text.format needs a schema.", param="text.format")
         return json_constraint(schema, "text.format")
-
-    def as_conversation(self) -> ConversationBody:
-        opening = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        fields = {
-            "messages": [*opening, *_messages(self.input)],
-            "tools": [_chat_tool(tool, index) for index, tool in enumerate(self.tools)],
-            "tool_choice": self.tool_choice,
-            "parallel_tool_calls": self.parallel_tool_calls,
-            "reasoning_effort": self.reasoning and self.reasoning.effort,
-            "reasoning_budget_tokens": self.reasoning_budget_tokens,
-            "chat_template_kwargs": self.chat_template_kwargs,
-        }
-        return ConversationBody.parse(fields)
-
-
-def _messages(items: list[Item]) -> list[dict[str, Any]]:
-    """An assistant's turn is several items: its reasoning, its text and its calls, in that order."""
-    messages: list[dict[str, Any]] = []
-    for index, item in enumerate(items):
-        if missing := [name for name in _NEEDED_FIELDS[item.type] if getattr(item, name) is None]:
-            param = f"input[{index}].{missing[0]}"
-            raise InvalidRequestError(f"{param}: an item of the type {item.type} needs this field.", param=param)
-        last = messages[-1] if messages else {}
-        if item.type == "function_call_output":
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
-        elif item.type == "reasoning":
-            messages.append({"role": "assistant", "reasoning_content": item.content})
-        elif item.type == "function_call":
-            if last.get("role") != "assistant":
-                messages.append({"role": "assistant"})
-            function = {"name": item.name, "arguments": item.arguments}
-            messages[-1].setdefault("tool_calls", []).append({"id": item.call_id, "function": function})
-        elif item.role == last.get("role") == "assistant" and "content" not in last:
-            last["content"] = item.content
-        else:
-            messages.append({"role": item.role, "content": item.content})
-    return messages
-
-
-def _chat_tool(tool: JsonObject, index: int) -> JsonObject:
-    if tool.get("type") != "function" or not isinstance(tool.get("name"), str):
-        example = '{"type": "function", "name": "f", "parameters": {...}}'
-        message = f"tools[{index}] must look like {example}. This server has no tools of its own."
-        raise InvalidRequestError(message, param=f"tools[{index}]")
-    function = {key: tool[key] for key in ("name", "description", "parameters", "strict") if key in tool}
-    return {"type": "function", "function": function}

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any, Literal, NotRequired
+from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
@@ -21,7 +21,8 @@ from tokenmill.server.protocols.openai.responses.items import (
     TextOutput,
 )
 from tokenmill.server.protocols.openai.responses.schema import ResponsesBody
-from tokenmill.server.replies import to_json
+from tokenmill.server.protocols.openai.responses.tools import Functions
+from tokenmill.server.replies import named_event
 from tokenmill.server.schema import JsonObject
 from tokenmill.server.wire.logprobs import ScoredToken, chat_logprobs
 from tokenmill.server.wire.usage import Timings, timings
@@ -64,9 +65,9 @@ class ResponsesReply(TypedDict):
 
 
 class ResponseWriter(ReplyWriter):
-    def __init__(self, http: HttpRequest, request: Request, body: ResponsesBody) -> None:
+    def __init__(self, http: HttpRequest, request: Request, body: ResponsesBody, functions: Functions) -> None:
         super().__init__(http)
-        self._request, self._body = request, body
+        self._request, self._body, self._functions = request, body, functions
         self._wants_logprobs = body.wants_logprobs
         self._items: list[OutputItem] = []
         self._unsent_logprobs: list[ScoredToken] = []  # The text of these tokens is still held back.
@@ -83,11 +84,15 @@ class ResponseWriter(ReplyWriter):
         stream_events, response = self._end(events)
         return self._serialise([*stream_events, (response["status"], {"response": response})])
 
+    def ping(self) -> bytes:
+        """Codex times out on a stream without events, so a comment would not do."""
+        return self._serialise(self._progress())
+
     def fail(self, error: HttpError) -> bytes:
         """The API describes the event as flat, but its clients raise only on a field named `error`. So it has both."""
         details = error_reply(error)["error"]
         document = {**details, "type": "error", "error": details, "sequence_number": self._sequence_number}
-        return _named_event(document).encode()
+        return named_event(document).encode()
 
     def _end(self, events: Sequence[Event]) -> tuple[list[StreamEvent], ResponsesReply]:
         """Takes the last events, and closes the last item. Gives what a stream says of that, and the whole response."""
@@ -114,26 +119,28 @@ class ResponseWriter(ReplyWriter):
             for kind, text in event.parts:
                 logprobs, self._unsent_logprobs = self._unsent_logprobs, []
                 if kind == "call":
-                    stream_events += self._begin(CallItem(len(items), text))
+                    stream_events += self._begin(CallItem(len(items), self._functions.origin(text)))
                     continue
                 if not items or items[-1].kind != kind:
                     stream_events += self._begin(TextItem(len(items), kind))
-                stream_events.append(items[-1].extend(text, logprobs))
+                stream_events += items[-1].extend(text, logprobs)
         return stream_events
 
     def _begin(self, item: OutputItem) -> list[StreamEvent]:
-        if self._items:
-            before = self._items[-1].closing("completed")
-        else:  # These wait for the first token. Sent sooner, they would pass for that token in load testers.
-            before = [(name, {"response": self._response("in_progress")}) for name in ("created", "in_progress")]
+        # The opening waits for the first token or ping. Sent at once, it would pass for that token in load testers.
+        before = self._items[-1].closing("completed") if self._items else self._progress()
         self._items.append(item)
         return before + item.opening()
+
+    def _progress(self) -> list[StreamEvent]:
+        names = ("in_progress",) if self._sequence_number else ("created", "in_progress")
+        return [(name, {"response": self._response("in_progress")}) for name in names]
 
     def _serialise(self, stream_events: Sequence[StreamEvent]) -> bytes:
         first = self._sequence_number
         self._sequence_number += len(stream_events)
         return "".join(
-            _named_event({"type": f"response.{name}", "sequence_number": number, **fields})
+            named_event({"type": f"response.{name}", "sequence_number": number, **fields})
             for number, (name, fields) in enumerate(stream_events, first)
         ).encode()
 
@@ -174,7 +181,3 @@ class ResponseWriter(ReplyWriter):
             "output_tokens_details": {"reasoning_tokens": self._request.reasoning_tokens},
             "total_tokens": choice.prompt_tokens + output_tokens,
         }
-
-
-def _named_event(document: dict[str, Any]) -> str:
-    return f"event: {document['type']}\ndata: {to_json(document)}\n\n"
