@@ -92,7 +92,7 @@ def test_against_tokenmill_lengths_are_exact_and_each_level_has_the_servers_view
     with running_server(tiny_model, "--api-key", KEY, "--max-concurrent", "1", "--threads", "1") as server:
         runs = [
             load_test(server.url, api_key=KEY, protocol=protocol, users=(1, 3), requests=3, input_tokens="100")
-            for protocol in ("chat", "completions", "inferflow")
+            for protocol in ("chat", "completions", "anthropic", "ollama", "inferflow")
         ]
     for results in runs:
         assert (results.server.software, results.server.max_concurrent) == ("tokenmill", 1)
@@ -101,7 +101,7 @@ def test_against_tokenmill_lengths_are_exact_and_each_level_has_the_servers_view
             assert (level.failures, level.input_tokens.min, level.input_tokens.max) == (0, 100, 100)
             assert level.server_view.requests == 3
             assert level.server_view.stages_s.keys() >= {"queue", "prefill", "decode"}
-    assert {level.output_tokens.min for results in runs[:2] for level in results.levels} == {8}
+    assert {level.output_tokens.min for results in runs[:4] for level in results.levels} == {8}
 
 
 def test_answers_from_documents_are_timed_by_stage_on_both_routes(tiny_model, tmp_path):

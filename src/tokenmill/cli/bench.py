@@ -19,6 +19,8 @@ SERVER, LOAD, WORKLOAD, OUTPUT = "Server", "Load", "Workload", "Output"
 class Protocol(StrEnum):
     CHAT = "chat"
     COMPLETIONS = "completions"
+    ANTHROPIC = "anthropic"
+    OLLAMA = "ollama"
     GENERATE = "generate"
     INFERFLOW = "inferflow"
 
@@ -53,7 +55,7 @@ def run(
     url: Annotated[str, Argument(help="The server, such as localhost:8080 or https://host/v1.")],
     model: Annotated[str | None, _option(SERVER, "The model's name. Default: the first that the server lists.")] = None,
     protocol: Annotated[
-        Protocol, _option(SERVER, "chat, completions, generate or inferflow.", metavar="NAME")
+        Protocol, _option(SERVER, "chat, completions, anthropic, ollama, generate or inferflow.", metavar="NAME")
     ] = Protocol.CHAT,
     api_key: Annotated[str | None, _option(SERVER, "Sent as a bearer token.", envvar="TOKENMILL_API_KEY")] = None,
     extra_body: Annotated[

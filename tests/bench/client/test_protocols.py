@@ -67,7 +67,7 @@ JSON = st.recursive(
 @given(JSON, st.sampled_from(list(PROTOCOLS)))
 def test_any_event_fails_the_request_at_worst(event, protocol):
     with pytest.raises(RequestFailedError):  # at the latest because the stream has no end
-        read([b"data: " * (protocol != "inferflow") + json.dumps(event).encode() + b"\n\n"], protocol)
+        read([b"data: " * (protocol not in ("inferflow", "ollama")) + json.dumps(event).encode() + b"\n\n"], protocol)
 
 
 def test_half_a_character_is_still_a_token():

@@ -46,6 +46,10 @@ class WireProtocol(ABC):
     @abstractmethod
     def body(self, model: str | None, prompt: Prompt) -> dict[str, Any]: ...
 
+    def with_fields(self, body: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+        """Lays the fields that all requests of a run share over a body."""
+        return body | fields
+
     @abstractmethod
     def read(self, line: bytes, arrived_s: float, trace: Trace) -> bool:
         """Adds a line that is not blank to the trace, and returns True if it closes the stream.
@@ -106,9 +110,7 @@ class Chat(_OpenAI):
         return f"{target.api}/chat/completions"
 
     def body(self, model: str | None, prompt: Prompt) -> dict[str, Any]:
-        content = prompt.content
-        messages = content if isinstance(content, list) else [{"role": "user", "content": content}]
-        return {"messages": messages, **self._common(model, prompt)}
+        return {"messages": _turns(prompt), **self._common(model, prompt)}
 
     def _count_chars(self, choice: dict[str, Any]) -> int:
         """Counts reasoning and tool calls too, since they are generated tokens. A role alone is not."""
@@ -145,8 +147,7 @@ class Generate(_EventStream):
         return f"{target.root}/generate"
 
     def body(self, model: str | None, prompt: Prompt) -> dict[str, Any]:
-        content = prompt.content
-        turns = content if isinstance(content, list) else [{"role": "user", "content": content}]
+        turns = _turns(prompt)
         system = [message_text(turn) for turn in turns if turn.get("role") == "system"]
         history = [
             # In this protocol "system" is the model's own earlier answer.
@@ -171,6 +172,84 @@ class Generate(_EventStream):
         return len(choice["content"] or "")
 
 
+class Anthropic(WireProtocol):
+    """Reads the named events of the Messages API. Their data repeats the name as its type."""
+
+    def url(self, target: Target) -> str:
+        return f"{target.api}/messages"
+
+    def body(self, model: str | None, prompt: Prompt) -> dict[str, Any]:
+        turns = _turns(prompt)
+        system = [message_text(turn) for turn in turns if turn.get("role") == "system"]
+        return {
+            "model": model,
+            "system": "\n\n".join(system) or None,
+            "messages": [turn for turn in turns if turn.get("role") != "system"],
+            "max_tokens": prompt.output_tokens,
+            "stream": True,
+        }
+
+    def read(self, line: bytes, arrived_s: float, trace: Trace) -> bool:
+        if line.startswith(_OTHER_EVENT_FIELDS):
+            return False
+        if not line.startswith(b"data:"):
+            raise failure_from(line, "The answer is not an event stream")
+        event = _parse(line[5:])
+        match event.get("type"):
+            case "content_block_delta":
+                delta = event["delta"]
+                _add_text(trace, arrived_s, delta.get("text") or delta.get("thinking") or delta.get("partial_json"))
+            case "message_start":
+                self._read_usage(event["message"].get("usage") or {}, trace)
+            case "message_delta":
+                trace.finish_reason = "length" if event["delta"].get("stop_reason") == "max_tokens" else "stop"
+                self._read_usage(event.get("usage") or {}, trace)
+                _read_counts({"timings": event.get("timings")}, trace)
+            case "error":
+                raise failure_from(line[5:], "Error inside the stream")
+        return bool(event.get("type") == "message_stop")
+
+    def _read_usage(self, usage: dict[str, Any], trace: Trace) -> None:
+        """The prompt's tokens are split over three counts."""
+        if usage.get("input_tokens") is not None:
+            cached = usage.get("cache_read_input_tokens")
+            total = usage["input_tokens"] + (cached or 0) + (usage.get("cache_creation_input_tokens") or 0)
+            trace.input_tokens, trace.cached_tokens = _count(total, None), _count(cached, None)
+        trace.output_tokens = _count(usage.get("output_tokens"), trace.output_tokens)
+
+
+class Ollama(WireProtocol):
+    """Reads the JSON lines of /api/chat."""
+
+    def url(self, target: Target) -> str:
+        return f"{target.root}/api/chat"
+
+    def body(self, model: str | None, prompt: Prompt) -> dict[str, Any]:
+        messages = [{"role": turn.get("role"), "content": message_text(turn)} for turn in _turns(prompt)]
+        return {"model": model, "messages": messages, "options": {"num_predict": prompt.output_tokens}, "stream": True}
+
+    def with_fields(self, body: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+        """How to sample is said in `options`, which therefore keeps our length limit beside the user's own."""
+        own = fields.get("options")
+        options = body["options"] | {"ignore_eos": fields.get("ignore_eos")} | (own if isinstance(own, dict) else {})
+        given = {name: value for name, value in options.items() if value is not None}
+        return body | fields | {"ignore_eos": None, "options": given}
+
+    def read(self, line: bytes, arrived_s: float, trace: Trace) -> bool:
+        event = _parse(line)
+        if event.get("error"):
+            raise failure_from(line, "Error inside the stream")
+        message = event.get("message") or {}
+        calls = message.get("tool_calls")
+        _add_text(trace, arrived_s, message.get("content") or message.get("thinking") or (calls and json.dumps(calls)))
+        if event.get("done"):
+            trace.finish_reason = str(event.get("done_reason") or "stop")
+            trace.input_tokens = _count(event.get("prompt_eval_count"), None)
+            trace.output_tokens = _count(event.get("eval_count"), None)
+            _read_counts(event, trace)
+        return bool(event.get("done"))
+
+
 class Inferflow(WireProtocol):
     """Reads bare JSON objects, each with the text of one or more tokens. Errors come with HTTP 200."""
 
@@ -193,9 +272,7 @@ class Inferflow(WireProtocol):
             raise RequestFailedError(_classify(str(code)), f"{code} {event.get('error_text') or ''}")
         if event.get("error"):
             raise failure_from(line, "Error inside the stream")
-        if text := event.get("text"):
-            trace.chunks_s.append(arrived_s)
-            trace.output_chars += len(text)
+        _add_text(trace, arrived_s, event.get("text"))
         _read_counts(event, trace)
         return bool(event.get("is_end"))
 
@@ -203,6 +280,8 @@ class Inferflow(WireProtocol):
 PROTOCOLS: dict[str, WireProtocol] = {
     "chat": Chat(),
     "completions": Completions(),
+    "anthropic": Anthropic(),
+    "ollama": Ollama(),
     "generate": Generate(),
     "inferflow": Inferflow(),
 }
@@ -240,6 +319,12 @@ def _parse(data: bytes) -> Any:
         return json.loads(data.decode(errors="replace"))
 
 
+def _add_text(trace: Trace, arrived_s: float, text: str | None) -> None:
+    if text:
+        trace.chunks_s.append(arrived_s)
+        trace.output_chars += len(text)
+
+
 def _read_counts(event: dict[str, Any], trace: Trace) -> None:
     usage, timings = event.get("usage") or {}, event.get("timings") or {}
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
@@ -256,6 +341,10 @@ def _read_counts(event: dict[str, Any], trace: Trace) -> None:
 
 def _count(value: object, otherwise: int | None) -> int | None:
     return value if type(value) is int and 0 <= value < 2**40 else otherwise
+
+
+def _turns(prompt: Prompt) -> list[dict[str, Any]]:
+    return prompt.content if isinstance(prompt.content, list) else [{"role": "user", "content": prompt.content}]
 
 
 def _flatten(content: Content) -> str:

@@ -74,7 +74,8 @@ class Session:
         body = self.protocol.body(self.model, prompt)
         if "max_tokens" in body:
             body[self.limit_field] = body.pop("max_tokens")
-        return json.dumps({name: value for name, value in (body | self.fields).items() if value is not None}).encode()
+        body = self.protocol.with_fields(body, self.fields)
+        return json.dumps({name: value for name, value in body.items() if value is not None}).encode()
 
     async def _exchange(self, payload: bytes, stream: "Stream") -> None:
         reply = Reply(stream.feed)

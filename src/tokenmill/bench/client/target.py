@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from tokenmill.errors import SettingsError, TokenmillError
 
 MAX_MESSAGE_CHARS = 300
-_ROUTE = re.compile(r"/(chat/completions|completions|models|layar/gpt/generate|generate)$")
+_ROUTE = re.compile(r"/(chat/completions|completions|messages|api/chat|models|layar/gpt/generate|generate)$")
 _VERSIONED = re.compile(r"/v\d+[a-z\d]*(/|$)")
 _UNPRINTABLE = re.compile(r"[\s\x00-\x1f\x7f-\x9f\ud800-\udfff]+")
 
