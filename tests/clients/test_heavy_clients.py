@@ -118,18 +118,20 @@ def test_lm_eval_scores_equal_those_of_its_transformers_backend(server, tmp_path
 
 
 @contextmanager
-def open_webui(server, folder):
+def open_webui(server, folder, protocol):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     settings = {
         "DATA_DIR": str(folder),
         "OPENAI_API_BASE_URL": f"{server.url}/v1",
         "OPENAI_API_KEY": "none",
+        "OLLAMA_BASE_URL": server.url,
+        **{f"ENABLE_{name}_API": str(name == protocol) for name in ("OPENAI", "OLLAMA")},
         "RAG_EMBEDDING_ENGINE": "openai",
         "RAG_EMBEDDING_MODEL": MINILM,
         "WEBUI_AUTH": "false",
         "OFFLINE_MODE": "true",
-        **{f"ENABLE_{name}": "false" for name in ("OLLAMA_API", "VERSION_UPDATE_CHECK", "COMMUNITY_SHARING")},
+        **{f"ENABLE_{name}": "false" for name in ("VERSION_UPDATE_CHECK", "COMMUNITY_SHARING")},
         **{f"ENABLE_{name}_GENERATION": "false" for name in ("TITLE", "TAGS", "FOLLOW_UP")},  # minutes of work
     }
     command = [require("open-webui"), "serve", "--host", "127.0.0.1", "--port", str(port)]
@@ -158,8 +160,10 @@ def _is_up(url):
         return False
 
 
-def test_open_webui_chats_and_offers_no_encoder(server, tmp_path):
-    with open_webui(server, tmp_path) as url, chromium(require("chromium")) as browser:
+@pytest.mark.parametrize(("protocol", "route"), [("OPENAI", "/v1/chat/completions"), ("OLLAMA", "/api/chat")])
+def test_open_webui_chats(server, tmp_path, protocol, route):
+    earlier = len(server.records())
+    with open_webui(server, tmp_path, protocol) as url, chromium(require("chromium")) as browser:
         page = browser.new_page(viewport=LAPTOP)
         page.set_default_timeout(180_000)
         page.route(lambda address: not address.startswith(url), lambda route: route.abort())
@@ -168,7 +172,8 @@ def test_open_webui_chats_and_offers_no_encoder(server, tmp_path):
             page.get_by_role("button", name="Okay, Let's Go!").click()
             page.locator("#model-selector-model-button").click()
             page.get_by_role("option").filter(has_text="SmolLM2").wait_for()
-            assert not page.get_by_role("option").filter(has_text="MiniLM").count()
+            # Only OpenAI's list has a way to hide an encoder.
+            assert protocol == "OLLAMA" or not page.get_by_role("option").filter(has_text="MiniLM").count()
             page.get_by_role("option").filter(has_text="SmolLM2").click()
 
             page.locator("#chat-input").fill("What is the capital of France? Answer in one word.")
@@ -177,3 +182,4 @@ def test_open_webui_chats_and_offers_no_encoder(server, tmp_path):
         finally:
             page.screenshot(path=tmp_path / "open-webui.png")
     assert all(record["status"] in (200, 499) for record in server.records())
+    assert {record["route"] for record in server.records()[earlier:]} == {route}
