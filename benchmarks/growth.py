@@ -1,6 +1,6 @@
-"""How time and memory grow with users and with the prompt's length, for Tokenmill and for llama.cpp.
+"""How time and memory grow with users and with the prompt's length, for Tokenmill and for its peers.
 
-    python benchmarks/growth.py path/to/llama-server model.gguf --users 1,4,16,64 --tokens 512,2048,8000
+    python benchmarks/growth.py model.gguf --peer llama.cpp=path/to/llama-server --users 1,4,16 --tokens 512,8000
 
 The method is that of race.py. Each point gets fresh servers, with just enough places and cache for it, so its peak
 memory is its own. Points are saved as they finish, and the same --out adds rounds to them.
@@ -11,8 +11,8 @@ import sys
 from functools import partial
 from statistics import median
 
-from race_rounds import Record, new_parser, print_row, run, show, take_turns
-from race_servers import OURS, PEER, commands, crowd, decode_rate, first_token_s, serving
+from race_rounds import Record, best_medians, new_parser, peers_of, print_row, run, show, take_turns
+from race_servers import OURS, commands, crowd, decode_rate, engine_of, first_token_s, serving
 
 OUTPUT_TOKENS = 64
 CACHE_GRAIN = 256  # llama.cpp rounds its cache up to this
@@ -46,15 +46,16 @@ def print_tables(record: Record) -> None:
     tables: dict[tuple[str, str], dict[int, list[dict]]] = {}
     for each in record.rounds:
         tables.setdefault((each["model"], each["axis"]), {}).setdefault(each["size"], []).append(each)
-    print(f"{record.setup}. Each cell is Tokenmill's median / llama.cpp's.")
+    engines = dict.fromkeys([OURS, *(engine_of(name) for each in record.rounds for name in each["servers"])])
+    print(f"{record.setup}. Each cell has the medians of {' / '.join(engines)}.")
     for (model, axis), points in tables.items():
-        figures = list(next(iter(points.values()))[0][OURS])
+        figures = list(next(iter(points.values()))[0]["servers"][OURS])
         print(f"\n{model}\n")
         print_row(TITLES[axis], *figures, "Rounds")
         print("|---" * (len(figures) + 2) + "|")
         for size, rounds in sorted(points.items()):
-            pairs = [[median(each[name][figure] for each in rounds) for name in (OURS, PEER)] for figure in figures]
-            print_row(f"{size:,}", *(" / ".join(map(show, pair)) for pair in pairs), len(rounds))
+            cells = [best_medians(rounds, figure, figure.endswith("tokens/s")) for figure in figures]
+            print_row(f"{size:,}", *(" / ".join(map(show, cell.values())) for cell in cells), len(rounds))
 
 
 async def grow(arguments: argparse.Namespace) -> None:
@@ -67,8 +68,8 @@ async def grow(arguments: argparse.Namespace) -> None:
             number = sum(point.items() <= each.items() for each in record.rounds)
             print(f"{model.stem}, {size} {axis}, round {number + 1}", file=sys.stderr)
             cache_tokens = (users * (tokens_in + OUTPUT_TOKENS) // CACHE_GRAIN + 1) * CACHE_GRAIN
-            servers = commands(arguments.llama_server, model, arguments.threads, users, cache_tokens)
-            record.add(point | await take_turns(servers, number, partial(trial, size, seed=number)))
+            servers = commands(peers_of(arguments), model, arguments.threads, users, cache_tokens)
+            record.add(point | {"servers": await take_turns(servers, number, partial(trial, size, seed=number))})
     print_tables(record)
 
 

@@ -1,37 +1,45 @@
-"""Races Tokenmill against llama.cpp over HTTP, on the same GGUF files, threads and requests, and prints the ratios.
+"""Races Tokenmill against its peers over HTTP, on the same GGUF files, threads and requests, and prints the ratios.
 
-    python benchmarks/race.py path/to/llama-server small.gguf large.gguf --rounds 7 --out race.json
+    python benchmarks/race.py small.gguf large.gguf --peer llama.cpp=path/to/llama-server --out race.json
 
-Every round starts each server afresh, and they take turns at going first. Prompts are random token ids, so no prefix
-cache helps, and Tokenmill drafts no tokens. A wrong token count ends the race. Rounds are saved as they finish: the
-same --out adds to them, and --rounds 0 only prints the table. Peak memory comes from /proc, so this needs Linux.
+shapes.py makes files of popular models' shapes. Every round starts each server afresh, and they take turns at going
+first. Prompts are random token ids, so no prefix cache helps except in `turn`, and Tokenmill drafts no tokens. A wrong
+token count ends the race. Rounds are saved as they finish: the same --out adds to them, and --rounds 0 only prints the
+table. Peak memory comes from /proc, so this needs Linux.
 """
 
 import argparse
 import asyncio
 import sys
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from math import prod
 from pathlib import Path
 from statistics import median
 
 import numpy as np
-from race_rounds import Record, instruction_set, new_parser, print_row, run, show, take_turns
-from race_servers import OURS, PEER, RaceError, Server, commands, crowd, decode_rate, first_token_s, serving
+from race_rounds import Record, best_medians, instruction_set, new_parser, peers_of, print_row, run, show, take_turns
+from race_servers import OURS, RaceError, Server, commands, crowd, decode_rate, engine_of, first_token_s, serving
 
 from tokenmill import _native
 from tokenmill.bench.results import Trace
-from tokenmill.checkpoint import open_checkpoint
+from tokenmill.config.settings import ModelSettings
+from tokenmill.quant import row_bytes
+from tokenmill.runner.blueprint import make_blueprint
 
 PROBE_BYTES = 512 << 20  # far beyond the processor's caches
+TURN_TOKENS = 256
 
 FIGURES = {  # a rate is better when it is higher, the others when they are lower
     "decode": "tokens/s for one user, 128 out",
     "prefill": "tokens/s of one 512-token prompt",
     "users": "tokens/s out for 16 users, 128 in and 64 out",
-    "long_prefill": "tokens/s of one 4,096-token prompt",
+    "long_prefill": "tokens/s of one long prompt",
     "long_decode": "tokens/s for one user after that prompt",
+    "turn": f"s to the first token when {TURN_TOKENS} tokens follow that prompt",
+    "long_memory": "MiB resident at the peak of that conversation",
     "stall": "s, a stream's longest gap while a 2,048-token prompt arrives",
     "stall_ttft": "s until that prompt's first token",
     "memory": "MiB resident at the peak",
@@ -54,9 +62,11 @@ async def _users(server: Server) -> list[float]:
     return [(await crowd(server, 16))[0]]
 
 
-async def _long_prompt(server: Server) -> list[float]:
-    trace = await server.ask(4096, 64)
-    return [4096 / first_token_s(trace), decode_rate(trace)]
+async def _conversation(long: int, server: Server) -> list[float]:
+    history = server.new_tokens(long)
+    trace = await server.ask(history, 64)
+    turn = await server.ask(history + server.new_tokens(TURN_TOKENS), 1)
+    return [long / first_token_s(trace), decode_rate(trace), first_token_s(turn), server.peak_mib()]
 
 
 async def _stall(server: Server) -> list[float]:
@@ -82,23 +92,36 @@ async def _stall(server: Server) -> list[float]:
     return [max(later - earlier for earlier, later in pairwise(watched[0].chunks_s)), first_token_s(interruption)]
 
 
-TRIALS: dict[tuple[str, ...], Callable[[Server], Awaitable[list[float]]]] = {
-    ("prefill",): _prefill,
-    ("decode",): _decode,
-    ("users",): _users,
-    ("long_prefill", "long_decode"): _long_prompt,
-    ("stall", "stall_ttft"): _stall,
-}
+async def _start_and_memory(server: Server) -> list[float]:
+    return [server.start_s, server.peak_mib()]
 
 
-async def measure(command: list[str], seed: int, wanted: list[str]) -> dict[str, float]:
-    async with serving(command, seed) as server:
-        found = {"start": server.start_s}
-        for names, trial in TRIALS.items():
-            if set(names) & set(wanted):
+@dataclass(frozen=True)
+class Heat:
+    """One start of each server, with room for the trials that it is then put through."""
+
+    users: int
+    cache_tokens: int
+    trials: dict[tuple[str, ...], Callable[[Server], Awaitable[list[float]]]]
+
+    async def measure(self, seed: int, command: list[str]) -> dict[str, float]:
+        found: dict[str, float] = {}
+        async with serving(command, seed) as server:
+            for names, trial in self.trials.items():
                 found |= zip(names, await trial(server), strict=True)
-        found["memory"] = server.peak_mib()
-    return {name: found[name] for name in wanted}
+        return found
+
+
+def heats(wanted: list[str], long: int) -> list[Heat]:
+    short = {("prefill",): _prefill, ("decode",): _decode, ("users",): _users, ("start", "memory"): _start_and_memory}
+    conversation = {("long_prefill", "long_decode", "turn", "long_memory"): partial(_conversation, long)}
+    every = [
+        Heat(16, 8192, short),
+        Heat(1, long + 2048, conversation),
+        Heat(2, 16_384, {("stall", "stall_ttft"): _stall}),
+    ]
+    trials = [{names: trial for names, trial in heat.trials.items() if set(names) & set(wanted)} for heat in every]
+    return [replace(heat, trials=own) for heat, own in zip(every, trials, strict=True) if own]
 
 
 def read_limits(threads: int) -> dict[str, float]:
@@ -110,23 +133,28 @@ def read_limits(threads: int) -> dict[str, float]:
     }
 
 
-def needs(model: Path) -> dict[str, tuple[str, float]]:
-    """For each rate, the limit that binds it and how much of that one token needs. It holds for models without experts.
+def needs(model: Path, long: int) -> dict[str, tuple[str, float]]:
+    """For each rate, the limit that binds it and how much of that one token needs.
 
-    Decoding reads the weights and an F16 cache of the mean context. The multiply-adds leave attention out.
+    Decoding reads the weights that a token uses, and its keys and values. The multiply-adds leave attention out.
     """
-    shapes = {name: tensor.shape for name, tensor in open_checkpoint(str(model)).tensors.items()}
-    layers = sum(prod(shape) for name, shape in shapes.items() if name.startswith("blk.") and len(shape) > 1)
-    head = prod(shapes["token_embd.weight"])
-    read_share = (layers + head) / (layers + 2 * head) if "output.weight" in shapes else 1  # a lookup reads one row
-    weight_bytes = model.stat().st_size * read_share
-    kv_bytes = 2 * sum(shape[0] for name, shape in shapes.items() if name.endswith(("attn_k.weight", "attn_v.weight")))
+    blueprint = make_blueprint(ModelSettings(source=str(model)))
+    tensors, config = blueprint.checkpoint.tensors, blueprint.checkpoint.config
+    prefix, head = (
+        blueprint.checkpoint.architecture,
+        "output.weight" if "output.weight" in tensors else "token_embd.weight",
+    )
+    chosen = config.get(f"{prefix}.expert_used_count", 1) / config.get(f"{prefix}.expert_count", 1)
+    used = {name: chosen if "_exps" in name else 1 for name in tensors if name.startswith("blk.") or name == head}
+    elements = {name: share * prod(tensors[name].shape) for name, share in used.items()}
+    weight_bytes = sum(count * row_bytes(tensors[name].dtype, 256) / 256 for name, count in elements.items())
+    layers = sum(elements.values()) - elements[head]
     return {
-        "decode": ("bandwidth", weight_bytes + (16 + 64) * kv_bytes),
-        "long_decode": ("bandwidth", weight_bytes + (4096 + 32) * kv_bytes),
+        "decode": ("bandwidth", weight_bytes + (16 + 64) * blueprint.kv_bytes_per_token),
+        "long_decode": ("bandwidth", weight_bytes + (long + 32) * blueprint.kv_bytes_per_token),
         "prefill": ("int8", layers),
         "long_prefill": ("int8", layers),
-        "users": ("int8", layers * (128 + 64) / 64 + head),
+        "users": ("int8", layers * (128 + 64) / 64 + elements[head]),
     }
 
 
@@ -134,47 +162,55 @@ def best_limits(rounds: list[dict]) -> dict[str, float]:
     return {name: max(reading[name] for each in rounds for reading in each["limits"]) for name in ("bandwidth", "int8")}
 
 
-def cell(figure: str, rounds: list[dict]) -> str:
-    if not (rounds := [each for each in rounds if figure in each[OURS]]):
-        return ""
-    ours, theirs = (median(each[name][figure] for each in rounds) for name in (OURS, PEER))
-    ratio = ours / theirs if FIGURES[figure].startswith("tokens/s") else theirs / ours
-    text = f"**{ratio:.2f}×** ({show(ours)} / {show(theirs)})"
-    if need := rounds[0]["needs"].get(figure):
-        limit, amount = need
-        text += f", {ours * amount / best_limits(rounds)[limit]:.0%} of {limit}"
-    return f"{text}, n={len(rounds)}"
-
-
-def print_table(record: Record) -> None:
-    by_model: dict[str, list[dict]] = {}
-    for each in record.rounds:
-        by_model.setdefault(each["model"], []).append(each)
-    print(f"{record.setup}. Above 1, Tokenmill is better. In brackets: its median of n rounds / llama.cpp's.\n")
-    print_row("Figure", *by_model)
-    print("|---" * (len(by_model) + 1) + "|")
+def print_model(rounds: list[dict]) -> None:
+    limits = best_limits(rounds)
+    peers = list(dict.fromkeys(engine_of(name) for each in rounds for name in each["servers"] if name != OURS))
+    print(f"\n{rounds[0]['model']}, with a long prompt of {rounds[0]['long']:,}. ", end="")
+    bandwidth, peak = show(limits["bandwidth"] / 1e9), show(2 * limits["int8"] / 1e9)
+    print(f"Memory reads at {bandwidth} GB/s, and the int8 peak is {peak} GOP/s.\n")
+    print_row("Figure", OURS, *peers, "Of the limit", "Rounds")
+    print("|---" * (len(peers) + 4) + "|")
     for figure, meaning in FIGURES.items():
-        if any(cells := [cell(figure, rounds) for rounds in by_model.values()]):
-            print_row(f"`{figure}`: {meaning}", *cells)
-    limits = [best_limits(rounds) for rounds in by_model.values()]
-    print_row("Read bandwidth, GB/s", *(show(each["bandwidth"] / 1e9) for each in limits))
-    print_row("int8 peak, GOP/s", *(show(2 * each["int8"] / 1e9) for each in limits))
+        if not (measured := [each for each in rounds if figure in each["servers"][OURS]]):
+            continue
+        is_rate = meaning.startswith("tokens/s")
+        medians = best_medians(measured, figure, is_rate)
+        ours = medians.pop(OURS)
+        cells = {peer: f"{show(x)} (**{ours / x if is_rate else x / ours:.2f}×**)" for peer, x in medians.items()}
+        limit, amount = rounds[0]["needs"].get(figure, (None, 0))
+        share = f"{ours * amount / limits[limit]:.0%} of {limit}" if limit else ""
+        print_row(f"`{figure}`: {meaning}", show(ours), *(cells.get(peer, "") for peer in peers), share, len(measured))
+
+
+def print_tables(record: Record) -> None:
+    by_model: dict[tuple[str, int], list[dict]] = {}
+    for each in record.rounds:
+        by_model.setdefault((each["model"], each["long"]), []).append(each)
+    print(f"{record.setup}. Medians, of each peer's best settings. A ratio is above 1 where Tokenmill is better.")
+    for rounds in by_model.values():
+        print_model(rounds)
 
 
 async def race(arguments: argparse.Namespace) -> None:
-    record = Record.open(arguments.out, "race", arguments.threads)
+    record, threads, long = Record.open(arguments.out, "race", arguments.threads), arguments.threads, arguments.long
     for model in arguments.models * arguments.rounds:
         number = sum(each["model"] == model.stem for each in record.rounds)
         print(f"{model.stem}, round {number + 1}", file=sys.stderr)
-        facts, before = {"model": model.stem, "needs": needs(model)}, read_limits(arguments.threads)
-        servers = commands(arguments.llama_server, model, arguments.threads)
-        results = await take_turns(servers, number, lambda command, seed=number: measure(command, seed, arguments.only))
-        record.add(facts | results | {"limits": [before, read_limits(arguments.threads)]})
-    print_table(record)
+        limits, results = [read_limits(threads)], {}
+        for heat in heats(arguments.only, long):
+            servers = commands(peers_of(arguments), model, threads, heat.users, heat.cache_tokens)
+            for name, figures in (await take_turns(servers, number, partial(heat.measure, number))).items():
+                results[name] = results.get(name, {}) | figures
+            limits.append(read_limits(threads))
+        record.add(
+            {"model": model.stem, "long": long, "needs": needs(model, long), "servers": results, "limits": limits}
+        )
+    print_tables(record)
 
 
 def main() -> None:
-    parser = new_parser(__doc__, "race.json", rounds=7)
+    parser = new_parser(__doc__, "race.json", rounds=3)
+    parser.add_argument("--long", type=int, default=8192, help="tokens of the long prompt (default: %(default)s)")
     parser.add_argument("--only", type=lambda text: text.split(","), default=list(FIGURES), help=", ".join(FIGURES))
     arguments = parser.parse_args()
     if unknown := set(arguments.only) - FIGURES.keys():

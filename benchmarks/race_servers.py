@@ -1,9 +1,10 @@
-"""The two servers of race.py and growth.py: how they are started, asked and timed."""
+"""The servers of race.py and growth.py: how they are started, asked and timed."""
 
 import asyncio
 import os
 import random
 import re
+import shlex
 import signal
 import socket
 import subprocess
@@ -11,6 +12,7 @@ import sys
 import tempfile
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing, suppress
+from math import prod
 from pathlib import Path
 from time import perf_counter
 
@@ -22,8 +24,21 @@ from tokenmill.bench.client.target import Target
 from tokenmill.bench.results import Trace
 from tokenmill.bench.workload.prompt import Prompt, TokenIds
 from tokenmill.checkpoint import open_checkpoint
+from tokenmill.ops.weights import FLOAT_TYPES
 
-OURS, PEER = "Tokenmill", "llama.cpp"
+OURS = "Tokenmill"
+OUR_COMMAND = (
+    f"{shlex.quote(sys.executable)} -m tokenmill serve {{model}} --threads {{threads}} --max-concurrent {{users}} "
+    "--kv-cache-tokens {cache} --devices cpu --draft none"
+)
+# These are the settings that served each peer best. Whether llama.cpp gains by repacking depends on the file.
+_LLAMA_CPP = "-m {model} -t {threads} -np {users} -c {cache} -kvu -fa on -cram 0 -ngl 0"
+KNOWN_PEERS = {
+    "llama.cpp": _LLAMA_CPP,
+    "llama.cpp --no-repack": f"{_LLAMA_CPP} --no-repack",
+    "ik_llama.cpp": "-m {model} -t {threads} -np {users} -c {divided_cache} -fa on -cram 0 -rtr",
+}
+MIN_SLOT_TOKENS = 1024
 PATIENCE_S = 1800
 PROMPT_IDS = range(1000, 30_000)
 SAMPLING = {"temperature": 1.0, "top_k": 40, "top_p": 0.95, "ignore_eos": True}
@@ -68,8 +83,13 @@ class Server:
         await self.ask(8, 2)
         self.start_s = perf_counter() - launched
 
-    async def ask(self, tokens_in: int, tokens_out: int) -> Trace:
-        trace = await self.session.send(Prompt(TokenIds(self._random.choices(PROMPT_IDS, k=tokens_in)), tokens_out))
+    def new_tokens(self, count: int) -> list[int]:
+        return self._random.choices(PROMPT_IDS, k=count)
+
+    async def ask(self, prompt: int | list[int], tokens_out: int) -> Trace:
+        """A number stands for a prompt of so many new tokens."""
+        ids = self.new_tokens(prompt) if isinstance(prompt, int) else prompt
+        trace, tokens_in = await self.session.send(Prompt(TokenIds(ids), tokens_out)), len(ids)
         if trace.error:
             raise RaceError(trace.error_message)
         if (counted := (trace.input_tokens, trace.output_tokens)) != (tokens_in, tokens_out):
@@ -82,17 +102,24 @@ class Server:
         return sum(int(found) for report in reports for found in re.findall(r"VmHWM:\s*(\d+)", report)) / 1024
 
 
-def commands(peer: Path, model: Path, threads: int, users: int = 16, cache_tokens: int = 8192) -> dict[str, list[str]]:
-    """llama.cpp gets the settings that served it best all round."""
-    ours = f"--threads {threads} --max-concurrent {users} --kv-cache-tokens {cache_tokens} --devices cpu --draft none"
-    stored = open_checkpoint(str(model)).tensors["blk.0.attn_output.weight"].dtype
-    if stored in ("F32", "F16", "BF16"):  # left to itself, Tokenmill would quantise them
+def commands(peers: dict[str, str], model: Path, threads: int, users: int, cache_tokens: int) -> dict[str, list[str]]:
+    """Fills in the command of Tokenmill and of each peer."""
+    ours = OUR_COMMAND
+    stored = max(open_checkpoint(str(model)).tensors.values(), key=lambda tensor: prod(tensor.shape)).dtype
+    if stored in FLOAT_TYPES:  # Left to itself, Tokenmill would quantise them.
         ours += f" --weights {stored}"
-    theirs = f"-t {threads} -np {users} -c {cache_tokens} -kvu -fa on -cram 0 -ngl 0"
+    # A server that divides its cache among its slots needs more of it to take the same prompts.
+    values = {"model": model, "threads": threads, "users": users, "cache": cache_tokens}
+    values["divided_cache"] = max(cache_tokens, users * MIN_SLOT_TOKENS)
     return {
-        OURS: [sys.executable, "-m", "tokenmill", "serve", str(model), *ours.split()],
-        PEER: [str(peer), "-m", str(model), *theirs.split()],
+        name: [word.format_map(values) for word in shlex.split(command)]
+        for name, command in ({OURS: ours} | peers).items()
     }
+
+
+def engine_of(name: str) -> str:
+    """A peer's name may go on to say which settings it has."""
+    return name.split()[0]
 
 
 @asynccontextmanager

@@ -93,13 +93,24 @@ void bind_weights(nb::module_& module) {
                              {stored.data(), int(stored.shape(0)), int(stored.shape(1)), int(stored.shape(2))});
           },
           WithoutGil())
+      .def("save_outliers",
+           [](const Matrix& self) {
+             const std::vector<uint32_t> words = self.save_outliers();
+             return nb::bytes(words.data(), words.size() * sizeof(uint32_t));
+           })
+      .def("load_outliers",
+           [](Matrix& self, const Array<const uint8_t>& saved) { return self.load_outliers(view(saved)); })
       .def_prop_ro("outlier_bytes", &Matrix::outlier_bytes);
 }
 
 void bind_cache(nb::module_& module) {
   module.attr("BLOCK_TOKENS") = kBlockTokens;
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
-  nb::enum_<KvType>(module, "KvType").value("F32", KvType::kF32).value("F16", KvType::kF16).value("Q8", KvType::kQ8);
+  nb::enum_<KvType>(module, "KvType")
+      .value("F32", KvType::kF32)
+      .value("F16", KvType::kF16)
+      .value("Q16", KvType::kQ16)
+      .value("Q8", KvType::kQ8);
   module.def("kv_head_bytes", [](KvType type, int head_dim) { return KvLayout{type, head_dim}.head_bytes(); });
   nb::class_<StatePool>(module, "StatePool")
       .def("__init__", [](StatePool* self, int group, const Array<uint8_t>& pool) {

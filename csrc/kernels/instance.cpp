@@ -27,6 +27,7 @@ constexpr Kernels make_kernels(std::integer_sequence<int, kFormat...>) {
       .add = add,
       .normalize = normalize,
       .store_kv = store_kv,
+      .round_query = round_for_scoring,
       .attend_span = attend_span,
       .merge_partial = merge_partial,
       .convolve = convolve,

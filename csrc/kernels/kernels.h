@@ -99,6 +99,7 @@ struct QueryRow {
   KeyRange seen;
   float slope;                 // of ALiBi, or 0
   const float* distance_bias;  // the entry for a distance of 0, or null
+  float code_scale;            // of its codes, if the cache holds integers
 };
 
 // The keys that a thread will read next, for it to fetch while it computes.
@@ -110,6 +111,7 @@ struct UpcomingKeys {
 // Queries of one sequence that share a KV head.
 struct QueryTile {
   const float* queries;  // [count][head_dim], scaled
+  const int16_t* codes;  // [count][padded_dim]: the same queries, rounded, if the cache holds integers
   const QueryRow* rows;  // [count]; neither end of their ranges ever falls
   int count;
   float soft_cap;  // 0: none
@@ -145,6 +147,8 @@ struct Kernels {
                     const float* bias, float* out);
 
   void (*store_kv)(const KvLayout& layout, const float* key, const float* value, int slot, uint8_t* head);
+  // Writes padded_dim codes, and gives their scale.
+  float (*round_query)(const float* query, int head_dim, int16_t* codes);
   // Writes [rows][partial_floats]; a row that sees nothing of the span is left alone.
   void (*attend_span)(const QueryTile& tile, int span, const UpcomingKeys& upcoming, float* partials);
   void (*merge_partial)(const KvLayout& layout, const float* later, float* total);

@@ -1,4 +1,4 @@
-// Writes one token's key and value into a cache block (kv_layout.h).
+// Writes one token's key and value into a cache block (kv_layout.h), and rounds queries to meet integer keys.
 #pragma once
 
 #include "kernels/kernels.h"
@@ -6,52 +6,98 @@
 
 namespace tokenmill::TOKENMILL_ISA {
 
-// One token's key or value, as the cache stores it.
-struct EncodedRow {
-  alignas(64) uint8_t elements[kMaxHeadDim * sizeof(float)];
-  uint16_t scales[kMaxHeadDim / kKvGroup + kLanes];
+// A scale so small that its inverse could overflow rounds everything to 0.
+TOKENMILL_INLINE float invert_scale(float scale) { return scale > 0x1p-126f ? 1 / scale : 0; }
 
-  EncodedRow(const KvLayout& layout, const float* row) {
-    for (int group = 0; group < layout.groups(); group++) {
-      const int first = group * kKvGroup;
-      Floats values[kKvGroup / kLanes];
-      Ints peak{};
-      for (int v = 0; v < kKvGroup / kLanes; v++) {
-        values[v] = load_first(row + first + v * kLanes, layout.head_dim - first - v * kLanes, 0);
-        peak = max_magnitude(peak, values[v]);
-      }
-      Floats inverse{};
-      if (layout.type == KvType::kQ8) {
-        store_halves(scales + group, splat(reduce_magnitude(peak) / 127));
-        const Floats scale = splat_half(scales + group);
-        inverse = scale > 0.0f ? 1.0f / scale : Floats{};
-      }
-      for (int v = 0; v < kKvGroup / kLanes; v++) {
-        uint8_t* to = elements + (first + v * kLanes) * layout.element_bytes();
-        if (layout.type == KvType::kF32) store(to, values[v]);
-        if (layout.type == KvType::kF16) store_halves(to, values[v]);
-        if (layout.type == KvType::kQ8)
-          store_int8(to, round_to_ints(max(min(values[v] * inverse, splat(127)), splat(-127))));
-      }
-    }
+TOKENMILL_INLINE float peak_of(const float* row, int count) {
+  Ints peak{};
+  for (int i = 0; i < count; i += kLanes) peak = max_magnitude(peak, load_first(row + i, count - i, 0));
+  return reduce_magnitude(peak);
+}
+
+// The codes are padded with zeros to whole squares.
+TOKENMILL_INLINE void round_to_codes(const float* row, int count, float scale, float max_code, int16_t* codes) {
+  const float inverse = invert_scale(scale);
+  for (int i = 0; i < round_up(count, kBlockTokens); i += kLanes) {
+    const Floats scaled = load_first(row + i, count - i, 0) * inverse;
+    store_int16(codes + i, round_to_ints(max(min(scaled, splat(max_code)), splat(-max_code))));
   }
-};
+}
 
+// Rounds a query or a key to 16 bits, as finely as kMaxCodeLength allows, and gives the scale.
+inline float round_for_scoring(const float* row, int count, int16_t* codes) {
+  const float peak = peak_of(row, count), inverse_peak = invert_scale(peak);
+  Floats squares{};
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats x = load_first(row + i, count - i, 0) * inverse_peak;
+    squares = fma(x, x, squares);
+  }
+  const float by_length = __builtin_sqrtf(reduce_add(squares)) / kMaxCodeLength, by_peak = 1.0f / INT16_MAX;
+  const float scale = peak * (by_length > by_peak ? by_length : by_peak);
+  round_to_codes(row, count, scale, INT16_MAX, codes);
+  return scale;
+}
+
+// `scales` is the token's scale for the first group.
+inline void round_to_q8(const KvLayout& layout, const float* row, int16_t* codes, uint8_t* scales) {
+  for (int first = 0; first < layout.head_dim; first += layout.group_dim(), scales += kBlockTokens * sizeof(uint16_t)) {
+    const int count = layout.head_dim - first < layout.group_dim() ? layout.head_dim - first : layout.group_dim();
+    uint16_t halves[kLanes];
+    store_halves(halves, splat(peak_of(row + first, count) / INT8_MAX));
+    store(scales, halves[0]);
+    round_to_codes(row + first, count, splat_half(halves)[0], INT8_MAX, codes + first);
+  }
+}
+
+template <class Code>
+void store_codes(const KvLayout& layout, const int16_t* key, const int16_t* value, int slot, uint8_t* head) {
+  Code* keys = reinterpret_cast<Code*>(head) + 2 * slot;
+  for (int dim = 0; dim < layout.padded_dim(); dim += 2) {
+    keys[dim * kBlockTokens] = key[dim];
+    keys[dim * kBlockTokens + 1] = key[dim + 1];
+  }
+  Code* values = reinterpret_cast<Code*>(head + layout.values_offset()) + slot / 2 * 2 * kBlockTokens + slot % 2;
+  for (int first = 0; first < layout.padded_dim(); first += kBlockTokens)
+    for (int dim = 0; dim < kBlockTokens; dim++) values[first * kBlockTokens + 2 * dim] = value[first + dim];
+}
+
+inline void store_integers(const KvLayout& layout, const float* key, const float* value, int slot, uint8_t* head) {
+  int16_t key_codes[kMaxHeadDim], value_codes[kMaxHeadDim];
+  uint8_t *key_scales = head + layout.key_scale_offset(0, slot),
+          *value_scales = head + layout.value_scale_offset(0, slot);
+  if (layout.type == KvType::kQ8) {
+    round_to_q8(layout, key, key_codes, key_scales);
+    round_to_q8(layout, value, value_codes, value_scales);
+    return store_codes<int8_t>(layout, key_codes, value_codes, slot, head);
+  }
+  constexpr float kMaxCode = max_value_code(KvType::kQ16);
+  const float value_scale = peak_of(value, layout.head_dim) / kMaxCode;
+  round_to_codes(value, layout.head_dim, value_scale, kMaxCode, value_codes);
+  store(value_scales, value_scale);
+  store(key_scales, round_for_scoring(key, layout.head_dim, key_codes));
+  store_codes<int16_t>(layout, key_codes, value_codes, slot, head);
+}
+
+// An Element holds the bits of an F32 or an F16.
 template <class Element>
-TOKENMILL_INLINE void store_column(const void* elements, int count, int slot, uint8_t* to) {
-  for (int i = 0; i < count; i++)
-    store(to + (i * kBlockTokens + slot) * sizeof(Element), load<Element>(static_cast<const Element*>(elements) + i));
+void store_floats(const KvLayout& layout, const float* key, const float* value, int slot, uint8_t* head) {
+  const auto narrow_row = [&](const float* row, Element* out) {
+    for (int i = 0; i < layout.padded_dim(); i += kLanes) {
+      const Floats x = load_first(row + i, layout.head_dim - i, 0);
+      sizeof(Element) == sizeof(float) ? store(out + i, x) : store_halves(out + i, x);
+    }
+  };
+  narrow_row(value, reinterpret_cast<Element*>(head + layout.values_offset()) + slot * layout.padded_dim());
+  Element keys[kMaxHeadDim];
+  narrow_row(key, keys);
+  for (int dim = 0; dim < layout.head_dim; dim++)
+    store(head + (dim * kBlockTokens + slot) * sizeof(Element), keys[dim]);
 }
 
 inline void store_kv(const KvLayout& layout, const float* key, const float* value, int slot, uint8_t* head) {
-  const EncodedRow keys(layout, key), values(layout, value);
-  const int row_bytes = layout.padded_dim() * layout.element_bytes();
-  std::memcpy(head + layout.values_offset() + slot * row_bytes, values.elements, row_bytes);
-  if (layout.type == KvType::kF32) return store_column<uint32_t>(keys.elements, layout.head_dim, slot, head);
-  if (layout.type == KvType::kF16) return store_column<uint16_t>(keys.elements, layout.head_dim, slot, head);
-  store_column<uint8_t>(keys.elements, layout.head_dim, slot, head);
-  store_column<uint16_t>(keys.scales, layout.groups(), slot, head + layout.key_scales_offset());
-  std::memcpy(head + layout.value_scales_offset() + slot * layout.groups() * 2, values.scales, layout.groups() * 2);
+  if (layout.is_integer()) return store_integers(layout, key, value, slot, head);
+  if (layout.type == KvType::kF16) return store_floats<uint16_t>(layout, key, value, slot, head);
+  store_floats<uint32_t>(layout, key, value, slot, head);
 }
 
 }  // namespace tokenmill::TOKENMILL_ISA

@@ -73,14 +73,17 @@ void AttentionHeads::prepare(Step& step, size_t extra_bytes) const {
 }
 
 size_t AttentionHeads::room_bytes() const {
-  const int row_bytes = (2 * partial_floats(layout_) + layout_.padded_dim()) * sizeof(float) + sizeof(QueryRow);
+  const int row_bytes = 2 * partial_floats(layout_) * sizeof(float) +
+                        layout_.padded_dim() * (sizeof(float) + sizeof(int16_t)) + sizeof(QueryRow);
   return round_up(tile_tokens_ * group_ * row_bytes, kCacheLine);
 }
 
 AttentionHeads::Room AttentionHeads::room(const Step& step, int thread) const {
   float* total = step.per_thread[thread].data<float>();
   float *latest = total + partials_size(tile_tokens_), *queries = latest + partials_size(tile_tokens_);
-  return {reinterpret_cast<QueryRow*>(queries + tile_tokens_ * group_ * layout_.padded_dim()), total, latest, queries};
+  const int elements = tile_tokens_ * group_ * layout_.padded_dim();
+  int16_t* codes = reinterpret_cast<int16_t*>(queries + elements);
+  return {reinterpret_cast<QueryRow*>(codes + elements), total, latest, queries, codes};
 }
 
 uint8_t* AttentionHeads::extra_scratch(const Step& step, int thread) const {
@@ -143,9 +146,11 @@ QueryTile AttentionHeads::gather_queries(const Step& step, const Tile& tile, con
       if (rotary_) rotary_->rotate(token, query);
       const int position = step.positions[token];
       const float* bias = distance_bias_.empty() ? nullptr : &distance_bias_[head][kBiasPadding + bias_reach_];
-      room.rows[row] = {position, seen_from(position, tile.keys), slopes_[head], bias};
+      int16_t* codes = room.codes + row * layout_.padded_dim();
+      const float code_scale = layout_.is_integer() ? step.kernels.round_query(query, head_dim, codes) : 0;
+      room.rows[row] = {position, seen_from(position, tile.keys), slopes_[head], bias, code_scale};
     }
-  return {room.queries, room.rows, row, soft_cap_, bias_reach_, tile.head};
+  return {room.queries, room.codes, room.rows, row, soft_cap_, bias_reach_, tile.head};
 }
 
 // A row's total starts with the first span that it sees itself, whichever its tile saw first.

@@ -60,6 +60,7 @@ class AttentionHeads {
   struct Room {
     QueryRow* rows;
     float *total, *latest, *queries;
+    int16_t* codes;
   };
 
   size_t room_bytes() const;

@@ -93,14 +93,7 @@ void Matrix::repack_panel(int index, const StoredBlocks& stored, int first_row) 
   LooseBlock loose{};
   for (int block = 0; block < blocks(); block++) {
     const uint8_t* first = stored.data + first_row * row_bytes + block / parts * stored.block_bytes;
-    const int part = block % parts;
-    for (int row = 0; row < rows; row++) {
-      RowBlock read{};
-      read_block(first + row * row_bytes, part, read);
-      for (int quad = 0; quad < kQuads; quad++) std::memcpy(&loose.quads[quad][row], read.codes + 4 * quad, 4);
-      for (int field = 0; field < 4; field++) loose.fields[field][row] = read.fields[field];
-      for (int field = 0; field < 2; field++) loose.header[field][row] = read.header[field];
-    }
+    read_block(first, row_bytes, rows, block % parts, loose);
     pack_block(format(), loose, block, panel(index));
   }
 }
@@ -164,6 +157,40 @@ void Matrix::add_outliers(int panel, const float* input, float* sums) const {
       sum += half_to_float(kept.entries[i].half) * input[kept.entries[i].column];
     sums[row] += sum;
   }
+}
+
+// The first word counts the panels that have outliers. Each of them follows with its index, its row starts and its
+// entries.
+std::vector<uint32_t> Matrix::save_outliers() const {
+  std::vector<uint32_t> words(1);
+  for (int index = 0; index < panels(); index++) {
+    const PanelOutliers& kept = outliers_[index];
+    if (kept.row_starts.empty()) continue;
+    words[0]++;
+    words.push_back(index);
+    words.insert(words.end(), kept.row_starts.begin(), kept.row_starts.end());
+    for (const Outlier& entry : kept.entries) words.push_back(std::bit_cast<uint32_t>(entry));
+  }
+  return words;
+}
+
+size_t Matrix::load_outliers(std::span<const uint8_t> saved) {
+  size_t used = 0;
+  const auto take = [&]<class T>(std::vector<T>& out, size_t count) {
+    if (count * sizeof(T) > saved.size() - used) throw std::invalid_argument("the saved outliers are cut short");
+    out.resize(count);
+    std::copy_n(saved.data() + used, count * sizeof(T), reinterpret_cast<uint8_t*>(out.data()));
+    used += count * sizeof(T);
+  };
+  std::vector<uint32_t> word;
+  take(word, 1);
+  for (uint32_t left = word[0]; left > 0; left--) {
+    take(word, 1);
+    PanelOutliers& kept = outliers_.at(word[0]);
+    take(kept.row_starts, kPanelRows + 1);
+    take(kept.entries, kept.row_starts.back());
+  }
+  return used;
 }
 
 size_t Matrix::outlier_bytes() const {

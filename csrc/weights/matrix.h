@@ -42,6 +42,9 @@ class Matrix {
   void add_outliers(int panel, const float* input, float* sums) const;
   bool has_outliers() const { return !outliers_[0].entries.empty(); }
   size_t outlier_bytes() const;
+  // Outliers lie outside the matrix's memory, so a copy of that needs them too. Loading gives the bytes that it used.
+  std::vector<uint32_t> save_outliers() const;
+  size_t load_outliers(std::span<const uint8_t> saved);
 
   const Format& format() const { return kFormats[format_]; }
   const FormatKernels& kernels() const { return kernels_.formats[format_]; }

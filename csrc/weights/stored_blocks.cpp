@@ -8,6 +8,13 @@
 namespace tokenmill {
 namespace {
 
+// This is one row of a LooseBlock. The fields are those that the type's entry in kFormats describes.
+struct RowBlock {
+  uint8_t codes[kBlockColumns];
+  uint16_t fields[4];
+  uint16_t header[2];
+};
+
 uint16_t read_u16(const uint8_t* bytes) { return bytes[0] | bytes[1] << 8; }
 uint32_t read_u32(const uint8_t* bytes) { return read_u16(bytes) | uint32_t{read_u16(bytes + 2)} << 16; }
 
@@ -178,31 +185,47 @@ void read_int4(const uint8_t* stored, int part, RowBlock& out) {
   std::memcpy(out.codes, stored + 4 + part * kBlockColumns, kBlockColumns);
 }
 
+// Loading a model is mostly this loop. With the reader inlined and the rows interleaved apart from it, both vectorise.
+template <auto kReadRow>
+[[gnu::flatten]] void read_rows(const uint8_t* first, size_t row_bytes, int rows, int part, LooseBlock& out) {
+  uint32_t quads[kPanelRows][kQuads];
+  std::memset(quads + rows, 0, (kPanelRows - rows) * sizeof quads[0]);
+  for (int row = 0; row < rows; row++) {
+    RowBlock read{};
+    kReadRow(first + row * row_bytes, part, read);
+    std::memcpy(quads[row], read.codes, sizeof read.codes);
+    for (int field = 0; field < 4; field++) out.fields[field][row] = read.fields[field];
+    for (int field = 0; field < 2; field++) out.header[field][row] = read.header[field];
+  }
+  for (int row = 0; row < kPanelRows; row++)
+    for (int quad = 0; quad < kQuads; quad++) out.quads[quad][row] = quads[row][quad];
+}
+
 constexpr std::pair<std::string_view, BlockReader> kReaders[] = {
-    {"Q8_0", read_q8_0},
-    {"Q5_0", read_small_block<false, true>},
-    {"Q4_0", read_small_block<false, false>},
-    {"Q5_1", read_small_block<true, true>},
-    {"Q4_1", read_small_block<true, false>},
-    {"Q6_K", read_q6_k},
-    {"Q5_K", read_q4_k<true>},
-    {"Q4_K", read_q4_k<false>},
-    {"Q3_K", read_q3_k},
-    {"Q2_K", read_q2_k},
-    {"IQ4_NL", read_small_block<false, false>},
-    {"IQ4_XS", read_iq4_xs},
-    {"IQ3_S", read_iq3_s},
-    {"IQ3_XXS", read_iq3_xxs},
-    {"IQ2_S", read_iq2_s},
-    {"IQ2_XS", read_iq2_xs},
-    {"IQ2_XXS", read_iq2_xxs},
-    {"IQ1_M", read_iq1_m},
-    {"IQ1_S", read_iq1_s},
-    {"MXFP4", read_mxfp4},
-    {"NVFP4", read_nvfp4<false>},
-    {"NVFP4_SCALED", read_nvfp4<true>},
-    {"INT4_G128", read_int4},
-    {"INT4_G32", read_int4},
+    {"Q8_0", read_rows<read_q8_0>},
+    {"Q5_0", read_rows<read_small_block<false, true>>},
+    {"Q4_0", read_rows<read_small_block<false, false>>},
+    {"Q5_1", read_rows<read_small_block<true, true>>},
+    {"Q4_1", read_rows<read_small_block<true, false>>},
+    {"Q6_K", read_rows<read_q6_k>},
+    {"Q5_K", read_rows<read_q4_k<true>>},
+    {"Q4_K", read_rows<read_q4_k<false>>},
+    {"Q3_K", read_rows<read_q3_k>},
+    {"Q2_K", read_rows<read_q2_k>},
+    {"IQ4_NL", read_rows<read_small_block<false, false>>},
+    {"IQ4_XS", read_rows<read_iq4_xs>},
+    {"IQ3_S", read_rows<read_iq3_s>},
+    {"IQ3_XXS", read_rows<read_iq3_xxs>},
+    {"IQ2_S", read_rows<read_iq2_s>},
+    {"IQ2_XS", read_rows<read_iq2_xs>},
+    {"IQ2_XXS", read_rows<read_iq2_xxs>},
+    {"IQ1_M", read_rows<read_iq1_m>},
+    {"IQ1_S", read_rows<read_iq1_s>},
+    {"MXFP4", read_rows<read_mxfp4>},
+    {"NVFP4", read_rows<read_nvfp4<false>>},
+    {"NVFP4_SCALED", read_rows<read_nvfp4<true>>},
+    {"INT4_G128", read_rows<read_int4>},
+    {"INT4_G32", read_rows<read_int4>},
 };
 
 }  // namespace

@@ -8,15 +8,8 @@
 
 namespace tokenmill {
 
-// This is one row of a LooseBlock. The fields are those that the type's entry in kFormats describes.
-struct RowBlock {
-  uint8_t codes[kBlockColumns];
-  uint16_t fields[4];
-  uint16_t header[2];
-};
-
-// Reads 32 columns of a stored block. If the block is wider, `part` says which.
-using BlockReader = void (*)(const uint8_t* stored, int part, RowBlock& out);
+// Reads 32 columns from one stored block of each of a panel's rows. If the block is wider, `part` says which.
+using BlockReader = void (*)(const uint8_t* first, size_t row_bytes, int rows, int part, LooseBlock& out);
 
 // Gives null for a format that no file stores in blocks. The sizes of stored blocks come from tokenmill.quant.
 BlockReader find_block_reader(std::string_view name);

@@ -46,13 +46,18 @@ class Matrix:
         """Packs whole panels of rows of floats. It releases the GIL, and calls for different rows may overlap."""
     def load_blocks(self, first_row: int, blocks: NDArray[np.uint8], /) -> None:
         """Does the same for stored blocks of the matrix's own type, given as [rows, blocks, bytes of a block]."""
+    def save_outliers(self) -> bytes: ...
+    def load_outliers(self, saved: NDArray[np.uint8], /) -> int:
+        """Takes what `save_outliers` gave from the front of `saved`, and gives how many bytes that was."""
+
     @property
     def outlier_bytes(self) -> int: ...
 
 class KvType(Enum):
     F32 = 0
     F16 = 1
-    Q8 = 2
+    Q16 = 2
+    Q8 = 3
 
 def kv_head_bytes(dtype: KvType, head_dim: int, /) -> int:
     """Keys and values of one head of one layer, for a block of tokens."""

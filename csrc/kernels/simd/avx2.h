@@ -56,4 +56,13 @@ TOKENMILL_INLINE HalfWords pair_products(Words codes, Words inputs) {
 }
 TOKENMILL_INLINE Ints add_pairs(HalfWords x) { return Ints(_mm256_madd_epi16(__m256i(x), _mm256_set1_epi16(1))); }
 
+TOKENMILL_INLINE Words load_int8_pairs(const void* from) { return Words(_mm256_cvtepi8_epi16(load<__m128i>(from))); }
+TOKENMILL_INLINE void store_int16(void* to, Ints x) {
+  store(to, _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1)));
+}
+TOKENMILL_INLINE Ints add_short_dots(Ints sum, Words pairs, const int16_t* pair) {
+  const __m256i both = __m256i(_mm256_set1_ps(load<float>(pair)));
+  return settled(Ints(_mm256_add_epi32(__m256i(sum), _mm256_madd_epi16(__m256i(pairs), both))));
+}
+
 }  // namespace tokenmill::TOKENMILL_ISA

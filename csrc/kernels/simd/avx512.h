@@ -55,4 +55,15 @@ TOKENMILL_INLINE HalfWords pair_products(Words codes, Words inputs) {
 TOKENMILL_INLINE Ints add_pairs(HalfWords x) { return Ints(_mm512_madd_epi16(__m512i(x), _mm512_set1_epi16(1))); }
 #endif
 
+TOKENMILL_INLINE Words load_int8_pairs(const void* from) { return Words(_mm512_cvtepi8_epi16(load<__m256i>(from))); }
+TOKENMILL_INLINE void store_int16(void* to, Ints x) { store(to, _mm512_cvtsepi32_epi16(__m512i(x))); }
+TOKENMILL_INLINE Ints add_short_dots(Ints sum, Words pairs, const int16_t* pair) {
+  const __m512i both = _mm512_set1_epi32(load<int32_t>(pair));
+#ifdef __AVX512VNNI__
+  return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(pairs), both));
+#else
+  return settled(Ints(_mm512_add_epi32(__m512i(sum), _mm512_madd_epi16(__m512i(pairs), both))));
+#endif
+}
+
 }  // namespace tokenmill::TOKENMILL_ISA

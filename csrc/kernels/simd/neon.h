@@ -51,4 +51,10 @@ TOKENMILL_INLINE Ints add_byte_dots(Ints sum, const Words* codes, const int8_t* 
   return vdotq_laneq_s32(sum, int8x16_t(codes[3]), quads, 3);
 }
 
+TOKENMILL_INLINE Words load_int8_pairs(const void* from) { return Words(vmovl_s8(load<int8x8_t>(from))); }
+TOKENMILL_INLINE void store_int16(void* to, Ints x) { store(to, vqmovn_s32(x)); }
+TOKENMILL_INLINE Ints add_short_dots(Ints sum, Words pairs, const int16_t* pair) {
+  return vmlal_n_s16(vmlal_n_s16(sum, vmovn_s32(Ints(pairs)), pair[0]), vshrn_n_s32(Ints(pairs), 16), pair[1]);
+}
+
 }  // namespace tokenmill::TOKENMILL_ISA

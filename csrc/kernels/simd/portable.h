@@ -68,4 +68,19 @@ TOKENMILL_INLINE HalfWords pair_products(Words codes, Words inputs) {
 // Adds neighbouring signed 16-bit values into 32 bits.
 TOKENMILL_INLINE Ints add_pairs(HalfWords x) { return (Ints(Words(x) << 16) >> 16) + (Ints(x) >> 16); }
 
+// Widens two signed bytes for each lane into a pair of 16-bit integers.
+TOKENMILL_INLINE Words load_int8_pairs(const void* from) {
+  HalfWords pairs{};
+  for (int i = 0; i < 2 * kLanes; i++) pairs[i] = static_cast<const int8_t*>(from)[i];
+  return Words(pairs);
+}
+TOKENMILL_INLINE void store_int16(void* to, Ints x) {
+  for (int i = 0; i < kLanes; i++) store(static_cast<int16_t*>(to) + i, int16_t(x[i]));
+}
+// Adds the dot product of each lane's pair of signed 16-bit integers with `pair`. The sum wraps around.
+TOKENMILL_INLINE Ints add_short_dots(Ints sum, Words pairs, const int16_t* pair) {
+  const Ints first = Ints(pairs << 16) >> 16, second = Ints(pairs) >> 16;
+  return Ints(Words(sum) + Words(first * int32_t(pair[0])) + Words(second * int32_t(pair[1])));
+}
+
 }  // namespace tokenmill::TOKENMILL_ISA

@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.config.folders import make_private_folder
 from tokenmill.errors import SettingsError
 
 _log = logging.getLogger("tokenmill.engine")
@@ -41,10 +42,9 @@ class BlockFiles:
         from xxhash import xxh3_128  # Machines that only run the engine need not have it.
 
         self._checksum, self._limit_bytes = xxh3_128, limit_bytes
-        # The user's own folder may be one that others can read, such as /tmp, so the files lie in one of ours.
         self._folder = folder.expanduser() / "prefix-cache"
         try:
-            self._make_folder()
+            make_private_folder(self._folder)
         except OSError as error:
             raise SettingsError(f"Cannot use {folder} as --cache-dir: {error.strerror}. Name another.") from None
         self.used_bytes = 0
@@ -104,18 +104,11 @@ class BlockFiles:
         self.used_bytes, self._unscanned_bytes = sum(size for _, size, _ in files), 0
         return sorted(files, reverse=True)
 
-    def _make_folder(self) -> None:
-        self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._folder.mkdir(mode=0o700, exist_ok=True)
-        if self._folder.lstat().st_uid != os.geteuid():
-            raise PermissionError(0, f"{self._folder} belongs to another user")
-        self._folder.chmod(0o700)
-
     def _make_room(self, size: int) -> None:
         limit = self._limit_bytes
         if self._unscanned_bytes < limit * _SCAN_EVERY and self.used_bytes + size <= limit * _HIGH_WATER:
             return
-        self._make_folder()  # Somebody may have cleared the cache by deleting it.
+        make_private_folder(self._folder)  # Somebody may have cleared the cache by deleting it.
         files = self.scan()
         if self.used_bytes + size > limit * _HIGH_WATER:
             while files and self.used_bytes + size > limit * _LOW_WATER:

@@ -11,7 +11,7 @@ from tokenmill.errors import SettingsError
 from tokenmill.types.strategy import Strategy
 
 WEIGHT_TYPES = ("auto", "F32", "F16", "BF16", "Q8", "Q6", "Q5", "Q4", "Q3H", "Q3", "Q2")
-KV_CACHE_TYPES = ("F32", "F16", "Q8")
+KV_CACHE_TYPES = ("auto", "F32", "F16", "Q16", "Q8")
 MATRIX_ROLES = ("query", "key", "value", "attention_output", "gate", "up", "down")
 MAX_DELTA_RATIO = 0.05
 MAX_REPLICAS = 1024
@@ -27,7 +27,7 @@ class ModelSettings:
     weight_overrides: Mapping[str, str] = field(default_factory=dict)  # This maps a role to a data type.
     quant_threshold: int = 0  # Matrices with fewer elements than this stay F16.
     delta_ratio: float = 0.0  # This fraction of each quantised matrix is kept exactly, as outliers.
-    kv_cache: str = "F16"
+    kv_cache: str = "auto"
     kv_cache_tokens: int | None = None  # None means what max_concurrent requests can use, if memory allows.
     swap_tokens: int = 0
     cache_dir: Path | None = None  # The prefix cache goes to disk only if the operator names a folder for it.
@@ -37,7 +37,7 @@ class ModelSettings:
     encoder_cpu_layers: int = 0
     host_weights: str = "auto"  # The host_ data types apply to the layers on the CPU.
     host_weight_overrides: Mapping[str, str] = field(default_factory=dict)
-    host_kv_cache: str = "F16"
+    host_kv_cache: str = "auto"
     host_kv_cache_percent: int = 0  # This part of a GPU's layers keeps its KV cache in host memory.
     host_embeddings: bool = False  # If set, the token embeddings stay in host memory.
     device_memory_gib: float | None = None  # None means all that is free.

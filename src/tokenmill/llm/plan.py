@@ -136,7 +136,8 @@ def _plan_memories(blueprints: Sequence[Blueprint], pools: list[int], sizes: dic
 def _plan_model(blueprint: Blueprint, pool_tokens: int, spare: budget.Bytes) -> ModelPlan:
     settings, spec = blueprint.settings, blueprint.spec
     variants = (blueprint.with_settings(weights=dtype) for dtype in WEIGHT_TYPES[1:])
-    cache_variants = {dtype: blueprint.with_settings(kv_cache=dtype) for dtype in KV_CACHE_TYPES}
+    cache_types = [dtype for dtype in KV_CACHE_TYPES[1:] if not (dtype == "Q16" and blueprint.on_gpu)]
+    cache_variants = {dtype: blueprint.with_settings(kv_cache=dtype) for dtype in cache_types}
     return ModelPlan(
         name=blueprint.name,
         family=spec.family,

@@ -1,5 +1,6 @@
 """A model before it is loaded: its graph, its data types, each device's shard and what those will cost."""
 
+import platform
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -213,7 +214,18 @@ def _blueprint(settings: ModelSettings, groups: DeviceGroups, *, weights: bool) 
         groups, settings = ((HOST,),), _with_host_types(settings)
     if groups[0][0].index is None:
         settings = replace(settings, cpu_layers=0, encoder_cpu_layers=0)
+    kv_cache, host_kv_cache = _cache_type(settings.kv_cache, groups[0][0]), _cache_type(settings.host_kv_cache, HOST)
+    settings = replace(settings, kv_cache=kv_cache, host_kv_cache=host_kv_cache)
     return Blueprint(settings, checkpoint, spec, graph, groups, task, pipeline, _decoder_opening(checkpoint, spec))
+
+
+def _cache_type(wanted: str, device: Device) -> str:
+    """Only x86 multiplies 16-bit integers faster than floats, so only there is Q16 the better default."""
+    if wanted == "Q16" and device.is_gpu:
+        raise SettingsError("--kv-cache Q16 runs only on a CPU. Choose F16, which is the same size.")
+    if wanted != "auto":
+        return wanted
+    return "Q16" if device.kind == "cpu" and platform.machine() == "x86_64" else "F16"
 
 
 def _with_host_types(settings: ModelSettings) -> ModelSettings:

@@ -2,21 +2,14 @@
 
 import platform
 from collections import Counter, defaultdict
-from functools import cache
-from hashlib import blake2b
 from importlib import metadata
-from pathlib import Path
 
-import tokenmill
-from tokenmill import _native
 from tokenmill.cache import CacheManager
 from tokenmill.cache.block_files import BlockFiles
 from tokenmill.cache.disk import DiskTier
+from tokenmill.runner.fingerprint import digest, weights_digest
 from tokenmill.runner.hardware import LoadedModel
 from tokenmill.scheduler import Sequence
-
-# A change to any of these packages, or to the native kernels, may change the bits of a block.
-_ARITHMETIC_PACKAGES = ("backends", "cache", "checkpoint", "model", "ops", "parallel", "quant")
 
 
 class ModelCache:
@@ -45,27 +38,13 @@ class ModelCache:
 
 
 def _salt(model: LoadedModel) -> bytes:
-    """Stands for everything besides the tokens that decides a block's bits. Any doubt must lead to another salt."""
+    """Stands for everything besides the tokens that decides a block's bits."""
     blueprint = model.blueprint
     libraries = ("numpy", "torch", "triton") if blueprint.on_gpu else ("numpy",)
-    facts = [
-        sorted(blueprint.checkpoint.file_tensors.items()),  # Each names its file, with the file's size and times.
-        blueprint.spec,
-        blueprint.checkpoint.config.get("quantization_config"),
+    return digest(
+        weights_digest(blueprint),
         blueprint.max_context,
         [(shard.device.kind, shard.kv_cache, shard.graph.cache_groups) for shard in blueprint.shards],
-        [(each.dtype, each.delta_ratio) for shard in blueprint.shards for each in shard.encodings.values()],
         [(each.instruction_set, each.hardware if blueprint.on_gpu else None) for each in model.facts()],
         [platform.libc_ver(), *map(metadata.version, libraries)],  # They compute the rotary angles, among others.
-        _code_digest(),
-    ]
-    return blake2b(repr(facts).encode(), digest_size=32).digest()
-
-
-@cache
-def _code_digest() -> bytes:
-    """The version number would not do, because people install from a checkout."""
-    root, digest = Path(tokenmill.__file__).parent, blake2b(Path(_native.__file__).read_bytes())
-    for source in sorted(path for package in _ARITHMETIC_PACKAGES for path in (root / package).rglob("*.py")):
-        digest.update(source.read_bytes())
-    return digest.digest()
+    )

@@ -3,16 +3,19 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokenmill.backends.cpu import CpuBackend
+from tokenmill.backends.cpu.weight_cache import WeightCache
 from tokenmill.cache import CacheManager
-from tokenmill.config.devices import REFERENCE
+from tokenmill.config.devices import REFERENCE, format_groups
 from tokenmill.errors import ModelError
 from tokenmill.ops.backend import Backend, ModelRunner
 from tokenmill.ops.cache import BLOCK_TOKENS, PoolSizes
 from tokenmill.parallel.ranks import Facts, LoadedShard
 from tokenmill.runner.blueprint import Blueprint
+from tokenmill.runner.fingerprint import digest, held_types, weights_digest
 from tokenmill.runner.steps import GREEDY, run_encoder, run_step
 from tokenmill.scheduler import Scheduler, Sequence
 from tokenmill.types.request import EncoderInput
@@ -52,11 +55,16 @@ class GpuShard(LoadedShard):
 
 def load_shard(blueprint: Blueprint, rank: int, pools: PoolSizes, allowance: Allowance) -> LoadedShard:
     shard, study_mode = blueprint.shards[rank], blueprint.settings.study_mode
-    if not shard.device.is_gpu:
-        backend = _reference_backend() if shard.device == REFERENCE else CpuBackend(allowance.threads)
+    contents = shard.graph, shard.encodings, shard.own_pools(pools)
+    if shard.device == REFERENCE:
+        reference = _reference_backend()
         with _explaining_failure(blueprint.name):
-            runner = backend.load(shard.graph, shard.encodings, shard.own_pools(pools))
-        return LoadedShard(shard, backend, runner, traces_every_op=study_mode)
+            return LoadedShard(shard, reference, reference.load(*contents), traces_every_op=study_mode)
+    if not shard.device.is_gpu:
+        cpu = CpuBackend(allowance.threads)
+        with _explaining_failure(blueprint.name):
+            runner = cpu.load(*contents, _weight_cache(blueprint, rank, cpu.instruction_set))
+        return LoadedShard(shard, cpu, runner, traces_every_op=study_mode)
 
     from tokenmill.backends.cuda.backend import CudaBackend
 
@@ -83,6 +91,16 @@ def _warm_up_pools(blueprint: Blueprint) -> PoolSizes:
     groups, tokens = len(blueprint.graph.cache_groups), _WARM_UP_BLOCKS * BLOCK_TOKENS
     blocks, swap_blocks = (_WARM_UP_BLOCKS,) * groups, (0,) * groups
     return PoolSizes(dtype=blueprint.settings.kv_cache, tokens=tokens, blocks=blocks, swap_blocks=swap_blocks)
+
+
+def _weight_cache(blueprint: Blueprint, rank: int, instruction_set: str) -> WeightCache | None:
+    settings = blueprint.settings
+    if not settings.cache_dir:
+        return None
+    source = Path(settings.source).resolve() if Path(settings.source).exists() else settings.source
+    # Instruction sets may quantise a tie differently.
+    variant = digest(source, held_types(blueprint), format_groups(blueprint.groups), rank, instruction_set)
+    return WeightCache(settings.cache_dir, variant[:16].hex(), digest(variant, weights_digest(blueprint)))
 
 
 def _reference_backend() -> Backend:

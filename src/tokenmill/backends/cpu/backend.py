@@ -6,6 +6,7 @@ from weakref import WeakValueDictionary
 
 from tokenmill import _native
 from tokenmill.backends.cpu.model_runner import CpuRunner
+from tokenmill.backends.cpu.weight_cache import WeightCache
 from tokenmill.errors import SettingsError
 from tokenmill.ops.cache import PoolSizes
 from tokenmill.ops.graph import Graph
@@ -30,5 +31,7 @@ class CpuBackend:
         except RuntimeError as error:
             raise SettingsError(f"Cannot start {threads} threads ({error}). Lower --threads.") from error
 
-    def load(self, graph: Graph, encodings: Mapping[Weight, Encoding], pools: PoolSizes) -> CpuRunner:
-        return CpuRunner(graph, encodings, pools, self.instruction_set, self._pool, self.threads)
+    def load(
+        self, graph: Graph, encodings: Mapping[Weight, Encoding], pools: PoolSizes, kept: WeightCache | None = None
+    ) -> CpuRunner:
+        return CpuRunner(graph, encodings, pools, self.instruction_set, self._pool, self.threads, kept)

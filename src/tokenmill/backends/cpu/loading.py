@@ -9,9 +9,12 @@ from numpy.typing import NDArray
 
 from tokenmill import _native
 from tokenmill.backends.cpu.memory import matrix_bytes, reserve
+from tokenmill.backends.cpu.weight_cache import WeightCache
 from tokenmill.ops.weights import FLOAT_TYPES, Encoding, Weight
 from tokenmill.quant import as_blocks, dequantize
 from tokenmill.quant.codebooks import codebook, has_codebook
+
+Matrices = dict[Weight, _native.Matrix]
 
 # Weights are read a slice at a time. Calling malloc_trim afterwards gains nothing on Skylake-SP.
 _SLICE_ELEMENTS = 1 << 20
@@ -26,19 +29,42 @@ def read_vector(weight: Weight | None) -> NDArray[np.float32]:
 
 
 def load_matrices(
-    encodings: Mapping[Weight, Encoding], instruction_set: str, threads: int
-) -> tuple[NDArray[np.uint8], dict[Weight, _native.Matrix]]:
+    encodings: Mapping[Weight, Encoding], instruction_set: str, threads: int, kept: WeightCache | None = None
+) -> tuple[NDArray[np.uint8], Matrices]:
     """Returns the memory and the matrices that lie in it. The caller must keep the memory for as long as those."""
-    sizes = {weight: matrix_bytes(weight, encoding.dtype) for weight, encoding in encodings.items()}
-    memory = reserve(sum(sizes.values()))
-    matrices, slices, offset = {}, [], 0
-    for weight, size in sizes.items():
+
+    def pack_into(memory: NDArray[np.uint8]) -> bytes:
+        matrices = _lay_out(encodings, instruction_set, memory)
+        _pack(matrices, encodings, threads)
+        return b"".join(matrix.save_outliers() for matrix in matrices.values())
+
+    num_bytes = sum(matrix_bytes(weight, encoding.dtype) for weight, encoding in encodings.items())
+    if kept and (copy := kept.load(num_bytes, pack_into, min(threads, _MAX_THREADS))):
+        memory, outliers = copy
+        matrices = _lay_out(encodings, instruction_set, memory)
+        for matrix in matrices.values():
+            outliers = outliers[matrix.load_outliers(outliers) :]
+    else:
+        memory = reserve(num_bytes)
+        matrices = _lay_out(encodings, instruction_set, memory)
+        _pack(matrices, encodings, threads)
+    return memory, matrices
+
+
+def _lay_out(encodings: Mapping[Weight, Encoding], instruction_set: str, memory: NDArray[np.uint8]) -> Matrices:
+    matrices = {}
+    for weight, encoding in encodings.items():
+        dtype, size = encoding.dtype, matrix_bytes(weight, encoding.dtype)
         rows, columns = weight.shape
-        dtype = encodings[weight].dtype
-        matrices[weight] = _native.Matrix(
-            instruction_set, dtype, rows, columns, memory[offset:][:size], _codebook_words(dtype)
-        )
-        offset += size
+        matrices[weight] = _native.Matrix(instruction_set, dtype, rows, columns, memory[:size], _codebook_words(dtype))
+        memory = memory[size:]
+    return matrices
+
+
+def _pack(matrices: Matrices, encodings: Mapping[Weight, Encoding], threads: int) -> None:
+    slices = []
+    for weight in matrices:
+        rows, columns = weight.shape
         step = max(1, _SLICE_ELEMENTS // columns // _native.PANEL_ROWS) * _native.PANEL_ROWS
         slices += [(weight, start, min(rows, start + step)) for start in range(0, rows, step)]
     importances = {gain: _importance(gain) for gain in {encoding.gain for encoding in encodings.values()}}
@@ -55,7 +81,6 @@ def load_matrices(
 
     with ThreadPoolExecutor(min(threads, _MAX_THREADS), "tokenmill-load") as loaders:
         list(loaders.map(load, *zip(*slices, strict=True)))
-    return memory, matrices
 
 
 @cache

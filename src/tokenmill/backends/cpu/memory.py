@@ -20,11 +20,15 @@ _BLOCK_SKEW = 17 * _CACHE_LINE
 def reserve(num_bytes: int) -> NDArray[np.uint8]:
     """Reserves zeroed memory, in huge pages where the system has them. It costs nothing until it is touched."""
     pages = mmap.mmap(-1, num_bytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with suppress(AttributeError, OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
+    prefer_huge_pages(pages)
     memory = np.frombuffer(pages, np.uint8)
     start = -memory.ctypes.data % _HUGE_PAGE
     return memory[start : start + num_bytes]
+
+
+def prefer_huge_pages(pages: mmap.mmap) -> None:
+    with suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
 
 
 def matrix_bytes(matrix: Weight, dtype: str) -> int:

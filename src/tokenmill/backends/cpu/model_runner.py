@@ -9,6 +9,7 @@ from tokenmill import _native
 from tokenmill.backends.cpu.loading import load_matrices
 from tokenmill.backends.cpu.memory import block_bytes, reserve_blocks
 from tokenmill.backends.cpu.program import Cache, Program
+from tokenmill.backends.cpu.weight_cache import WeightCache
 from tokenmill.backends.host_blocks import HostBlocks
 from tokenmill.errors import ModelError
 from tokenmill.ops.backend import OpTrace, whole_chunks
@@ -31,6 +32,7 @@ class CpuRunner(HostBlocks):
         instruction_set: str,
         thread_pool: _native.ThreadPool,
         threads: int,
+        weight_cache: WeightCache | None,
     ) -> None:
         if (head_dim := graph.largest_head_dim()) > _native.MAX_HEAD_DIM:
             raise ModelError(f"Heads of size {head_dim} are not supported; the limit is {_native.MAX_HEAD_DIM}.")
@@ -47,9 +49,9 @@ class CpuRunner(HostBlocks):
         self._caches = [
             _native_cache(index, *each, dtype) for index, each in enumerate(zip(groups, self._blocks, strict=True))
         ]
-        self._weights, self._matrices = load_matrices(encodings, instruction_set, threads)
+        self._weights, self._matrices = load_matrices(encodings, instruction_set, threads, weight_cache)
         shared = self._matrices, self._caches, instruction_set, thread_pool
-        self._main = Program(graph, *shared)
+        self._main = Program(graph, *shared, balances_keys=dtype == "Q16")
         self._encoder = Program(graph.encoder, *shared) if graph.encoder else self._main
         self._latest, self._sampled = self._main, True
 

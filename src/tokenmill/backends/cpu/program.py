@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill import _native
+from tokenmill.backends.cpu.balancing import balancing_factors
 from tokenmill.backends.cpu.loading import read_vector
 from tokenmill.ops import graph as ops
 from tokenmill.ops.backend import OpTrace
@@ -29,8 +30,11 @@ class Program:
         caches: Sequence[Cache],
         instruction_set: str,
         thread_pool: _native.ThreadPool,
+        *,
+        balances_keys: bool = False,
     ) -> None:
         self._graph, self._matrices, self._caches = graph, matrices, caches
+        self._gain_factors = balancing_factors(graph) if balances_keys else {}
         self._buffers = _share_buffers(graph)
         self._distinct_buffers = set(self._buffers.values())
         self._rotary = cache(_translate_rotary)
@@ -62,7 +66,7 @@ class Program:
                 return _native.Embed(table, index, op.offset, op.scale, _optional(inputs, 0), outputs[0])
             case ops.Norm():
                 gain = read_vector(op.gain) if op.gain else np.ones(op.group, np.float32)
-                gain, bias = gain * np.float32(op.scale), read_vector(op.bias)
+                gain, bias = gain * np.float32(op.scale) * self._gain_factors.get(op, 1), read_vector(op.bias)
                 return _native.Norm(inputs[0], op.group, op.subtract_mean, op.epsilon, gain, bias, outputs[0])
             case ops.Linear():
                 matrices = [self._matrices[projection.matrix] for projection in op.projections]

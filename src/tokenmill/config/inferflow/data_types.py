@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tokenmill.config.inferflow.values import Values
-from tokenmill.config.settings import KV_CACHE_TYPES, WEIGHT_TYPES
+from tokenmill.config.settings import WEIGHT_TYPES
 from tokenmill.errors import quoted
 
 TENSOR_ROLES = {
@@ -23,6 +23,7 @@ _LAYOUTS = (
     *("Q4_B16", "Q4_B32T1", "Q4_B32T1A", "Q4_B32T1B", "Q4_B32T2", "Q4_B64T1", "Q3H_B64T1"),
     *("Q3_B32T1", "Q3_B32T1A", "Q3_B32T1B", "Q2_B32T1", "Q2_B32T1A", "Q2_B32T1B"),
 )
+_KV_CACHE_TYPES = ("F32", "F16", "Q8")  # Inferflow has no name for the others.
 _NAMES = (
     {name.upper(): name for name in WEIGHT_TYPES}
     | {layout: layout.partition("_")[0] for layout in _LAYOUTS}
@@ -50,11 +51,11 @@ def read_data_types(model: Values, side: str) -> DataTypes:
 
 
 def _read_kv_cache_type(model: Values, key: str) -> str:
-    dtype = model.parsed(key, partial(_data_type, accepted=KV_CACHE_TYPES), "F16")
-    if dtype in KV_CACHE_TYPES:
+    dtype = model.parsed(key, partial(_data_type, accepted=_KV_CACHE_TYPES), "F16")
+    if dtype in _KV_CACHE_TYPES:
         return dtype
     nearest = "Q8" if dtype.startswith("Q") else "F16"
-    model.warn(key, f"the KV cache is one of {', '.join(KV_CACHE_TYPES)}, so {dtype} becomes {nearest}.")
+    model.warn(key, f"the KV cache is one of {', '.join(_KV_CACHE_TYPES)}, so {dtype} becomes {nearest}.")
     return nearest
 
 
