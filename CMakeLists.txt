@@ -48,6 +48,7 @@ nanobind_add_module(_native NOMINSIZE
   csrc/bindings/ops.cpp
   csrc/bindings/search.cpp
   csrc/kernels/dispatch.cpp
+  csrc/kernels/self_test.cpp
   csrc/runtime/attention.cpp
   csrc/runtime/attention_heads.cpp
   csrc/runtime/convolution.cpp
@@ -79,6 +80,16 @@ function(add_kernels isa)
   target_link_libraries(_native PRIVATE kernels_${isa})
 endfunction()
 
+# A compiler or assembler that does not know a newer set leaves it out. It is tried on one instruction.
+function(add_kernels_if_known isa instruction)
+  list(JOIN ARGN " " CMAKE_REQUIRED_FLAGS)
+  check_cxx_source_compiles("int main() { asm(\"${instruction}\"); }" KNOWS_${isa})
+  if(KNOWS_${isa})
+    add_kernels(${isa} ${ARGN})
+    set_property(SOURCE csrc/kernels/dispatch.cpp APPEND PROPERTY COMPILE_DEFINITIONS TOKENMILL_BUILT_${isa})
+  endif()
+endfunction()
+
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
@@ -86,8 +97,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx2 ${avx2})
   add_kernels(avx512 ${avx512})
   add_kernels(avx512_vnni ${avx512} -mavx512vnni)
+  add_kernels_if_known(avx_vnni "{vex} vpdpbusd %ymm0, %ymm0, %ymm0" ${avx2} -mavxvnni)
+  add_kernels_if_known(amx "tilerelease" ${avx512} -mavx512vnni -mamx-tile -mamx-int8 -DTOKENMILL_AMX)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernels(neon -march=armv8.2-a+dotprod)
+  add_kernels_if_known(i8mm "smmla v0.4s, v0.16b, v0.16b" -march=armv8.2-a+dotprod+i8mm -DTOKENMILL_I8MM)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION tokenmill)

@@ -20,10 +20,11 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-from race_rounds import Record, best_medians, instruction_set, new_parser, peers_of, print_row, run, show, take_turns
+from race_rounds import Record, best_medians, new_parser, peers_of, print_row, run, show, take_turns
 from race_servers import OURS, RaceError, Server, commands, crowd, decode_rate, engine_of, first_token_s, serving
 
 from tokenmill import _native
+from tokenmill.backends.cpu.backend import chosen_instruction_set
 from tokenmill.bench.results import Trace
 from tokenmill.config.settings import ModelSettings
 from tokenmill.quant import row_bytes
@@ -126,7 +127,7 @@ def heats(wanted: list[str], long: int) -> list[Heat]:
 
 def read_limits(threads: int) -> dict[str, float]:
     """Bytes read and int8 multiply-adds a second. Other load only ever lowers them, so the best reading counts."""
-    isa, pool, memory = instruction_set(), _native.ThreadPool(threads), np.ones(PROBE_BYTES, np.uint8)
+    isa, pool, memory = chosen_instruction_set(), _native.ThreadPool(threads), np.ones(PROBE_BYTES, np.uint8)
     return {
         "bandwidth": max(_native.read_bandwidth(isa, pool, memory) for _ in range(5)),
         "int8": max(_native.int8_peak(isa, pool) for _ in range(5)),

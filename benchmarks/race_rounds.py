@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import json
-import os
 import shlex
 import signal
 import sys
@@ -14,14 +13,10 @@ from statistics import median
 
 from race_servers import KNOWN_PEERS, OURS, RaceError, engine_of
 
-from tokenmill import _native
+from tokenmill.backends.cpu.backend import chosen_instruction_set
 from tokenmill.config.machine import processor_name, usable_cores
 
 FORMAT_VERSION = 2
-
-
-def instruction_set() -> str:
-    return os.environ.get("TOKENMILL_ISA", "").lower() or _native.instruction_sets()[0]
 
 
 @dataclass
@@ -34,7 +29,7 @@ class Record:
 
     @classmethod
     def open(cls, path: Path, script: str, threads: int) -> "Record":
-        setup = f"{script}: {processor_name()}, {instruction_set()}, {threads} threads"
+        setup = f"{script}: {processor_name()}, {chosen_instruction_set()}, {threads} threads"
         stored = (
             json.loads(path.read_text()) if path.exists() else {"version": FORMAT_VERSION, "setup": setup, "rounds": []}
         )

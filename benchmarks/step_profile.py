@@ -53,7 +53,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("cases", nargs="+", type=lambda case: tuple(map(int, re.split("[x@]", case))))
     parser.add_argument("--weights", default="auto")
-    parser.add_argument("--kv-cache", default="F16")
+    parser.add_argument("--kv-cache", default="auto")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--seconds", type=float, default=1.5, help="per case")
     args = parser.parse_args()
@@ -75,7 +75,7 @@ def main() -> None:
         best_s, by_op = profile(runner, cache, sequences, tokens, context, args.seconds)
         print(
             f"{sequences}x{tokens}@{context}: {1000 * best_s:.2f} ms, {sequences * tokens / best_s:.1f} tokens/s, "
-            f"weights at {runner.weight_bytes / best_s / 1e9:.1f} GB/s\n   ",
+            f"weights at {runner.weight_bytes_read / best_s / 1e9:.1f} GB/s\n   ",
             ", ".join(f"{name} {1000 * spent:.2f}" for name, spent in by_op.most_common(8)),
         )
 

@@ -54,9 +54,10 @@ double int8_peak(std::string_view isa, ThreadPool& pool) {
 void bind_machine(nb::module_& module) {
   module.def("instruction_sets", [] {
     std::vector<std::string_view> names;
-    for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
+    for (const Kernels* kernels : present_kernels()) names.push_back(kernels->name);
     return names;
   });
+  module.def("passes_self_test", passes_self_test);
   module.def(
       "meet",
       [](Array<uint64_t> arrivals, int group_size) {

@@ -13,7 +13,7 @@ namespace {
 void dot_rows(const Array<const int8_t>& codes, const Array<const int16_t>& query, const Array<float>& products) {
   const size_t width = query.size(), rows = products.size();
   if (codes.size() != rows * width) throw std::invalid_argument("the codes are not one row per product");
-  supported_kernels().front()->dot_rows(codes.data(), rows, width, query.data(), products.data());
+  present_kernels().front()->dot_rows(codes.data(), rows, width, query.data(), products.data());
 }
 
 }  // namespace

@@ -173,9 +173,9 @@ class IntegerAttention {
     alignas(64) float value_scales[kSpanTokens];
     for (int i = first; i < end; i += kLanes) {
       const uint8_t* block = blocks_.own[unsigned(i) / kBlockTokens];
-      // A slot that no token has filled may hold anything.
+      // A slot that none of the rows sees may hold anything.
       const Floats scales = load_scales(block + layout_.value_scale_offset(group, unsigned(i) % kBlockTokens));
-      store(value_scales + i, keep_first(scales, end - i, 0));
+      store(value_scales + i, lane_numbers() < tokens_.first - i ? Floats{} : keep_first(scales, end - i, 0));
     }
     for (int r = 0; r < rows; r++) {
       Floats peak{}, total{};

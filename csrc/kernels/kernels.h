@@ -180,8 +180,10 @@ struct Kernels {
   Multiplied (*multiply_bytes)(const int8_t* inputs, int rounds);
 };
 
-// Those this processor can run, the fastest first.
-std::vector<const Kernels*> supported_kernels();
+// Gives those whose instructions this processor has, the fastest first.
+std::vector<const Kernels*> present_kernels();
+// These two take any set of this build. The caller must know that its instructions can run.
 const Kernels& find_kernels(std::string_view name);
+bool passes_self_test(std::string_view name);
 
 }  // namespace tokenmill

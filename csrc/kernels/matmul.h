@@ -6,15 +6,9 @@
 // small batches and prefill do the same arithmetic in the same order.
 #pragma once
 
-#include "kernels/kernels.h"
-#include "kernels/unpack.h"
+#include "kernels/tiles/matrix_unit.h"
 
 namespace tokenmill::TOKENMILL_ISA {
-
-// Each broadcast input serves this many vectors of rows, and each vector of codes this many tokens.
-// Other shapes gain nothing: 4 x 2 was tried on Zen 3, and 2 x 8 and unrolling twice on Skylake-SP.
-constexpr int kTileVectors = 2, kTileTokens = 4;
-constexpr bool kTileFillsRegisters = kTileVectors * kQuads >= kRegisters;
 
 // Weights are fetched this far ahead into L1 (near) and into L2 (far). Other ways to prefetch gain nothing on Zen 3.
 #ifdef __AVX512VNNI__
@@ -81,43 +75,6 @@ inline void convert_input(const InputFormat& format, const float* row, int colum
   }
 }
 
-template <int kFormat>
-TOKENMILL_INLINE Floats add_scaled(Floats sum, Ints dot, const Unpacked<kFormat>& rows, int group, Floats input_scale,
-                                   Floats input_sum) {
-  if constexpr (kFormats[kFormat].has_base())
-    return fma(to_floats(dot) * input_scale, rows.scales[group], fma(input_sum, rows.bases[group], sum));
-  return fma(fma(to_floats(dot), input_scale, input_sum), rows.scales[group], sum);
-}
-
-template <int kTokens, int kFormat, int kVectors>
-TOKENMILL_INLINE void meet_tokens(const Unpacked<kFormat> (&tile)[kVectors], const InputBlock* tokens, float* sums) {
-  constexpr Format kIs = kFormats[kFormat];
-  constexpr int kGroups = kIs.groups(), kGroupQuads = kIs.group / 4;
-  static_assert(!kIs.has_base() || code_offset(kIs.max_code()) == 0);
-  TOKENMILL_UNROLL
-  for (int g = 0; g < kGroups; g++) {
-    Dot<kIs.max_code(), kGroupQuads> dots[kTokens][kVectors];
-    TOKENMILL_UNROLL
-    for (int quad = 0; quad < kGroupQuads; quad += kDotStep) {
-      TOKENMILL_UNROLL
-      for (int t = 0; t < kTokens; t++) {
-        TOKENMILL_UNROLL
-        for (int v = 0; v < kVectors; v++)
-          dots[t][v].add(tile[v].quads + g * kGroupQuads, tokens[t].codes + g * kIs.group, quad);
-      }
-    }
-    TOKENMILL_UNROLL
-    for (int t = 0; t < kTokens; t++) {
-      const Floats input_scale = splat(tokens[t].scale), input_sum = splat(tokens[t].sums[g]);
-      TOKENMILL_UNROLL
-      for (int v = 0; v < kVectors; v++) {
-        float* sum = sums + t * kStripRows + v * kLanes;
-        store(sum, add_scaled(load(sum), dots[t][v].sum, tile[v], g, input_scale, input_sum));
-      }
-    }
-  }
-}
-
 // Has the tile read from L1 where it would fill every register, which leaves the registers to the sums.
 template <class Tile>
 TOKENMILL_INLINE void set_aside(Tile& tile) {
@@ -139,6 +96,16 @@ TOKENMILL_INLINE void multiply_by_tiles(const uint8_t* panel, const uint32_t* co
 
     const InputBlock *token = inputs, *end = inputs + tokens;
     float* sum = sums + row;
+    if constexpr (MatrixUnit::serves(kFormats[kFormat])) {
+      if (tokens >= MatrixUnit::kTokens) {
+        upcoming.fetch(fetched, kBytes - fetched);
+        fetched = kBytes;
+        const int taken = tokens / MatrixUnit::kTokens * MatrixUnit::kTokens;
+        MatrixUnit::meet_tokens(tile, token, taken, sum);
+        token += taken;
+        sum += taken * kStripRows;
+      }
+    }
     for (; end - token >= kTileTokens; token += kTileTokens, sum += kTileTokens * kStripRows) {
       if (fetched < kBytes) {
         upcoming.fetch(fetched, kShare);
@@ -222,6 +189,7 @@ void multiply_strip(const Strip& arguments) {
   const Strip strip = arguments;  // a copy, which stores to the sums cannot alias
   const size_t panel_bytes = kIs.panel_bytes(strip.blocks);
   std::memset(strip.sums, 0, strip.tokens * kStripRows * sizeof(float));
+  const MatrixUnit unit(MatrixUnit::serves(kIs) && strip.tokens >= MatrixUnit::kTokens);
 
   for (int block = 0; block < strip.blocks; block++) {
     const uint8_t* input = strip.input + size_t(block) * strip.tokens * kInputBytes;

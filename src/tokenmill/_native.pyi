@@ -10,6 +10,9 @@ PANEL_ROWS: int
 BLOCK_TOKENS: int
 MAX_HEAD_DIM: int
 
+def passes_self_test(instruction_set: str, /) -> bool:
+    """Holds a set that has never run on its hardware to the one below it. Any other set passes."""
+
 def instruction_sets() -> list[str]:
     """Those this processor can run, the fastest first."""
 

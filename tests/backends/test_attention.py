@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from support.graphs import (
+    INSTRUCTION_SETS,
     REFERENCE,
     SCORING_VARIANTS,
     TARGETS,
@@ -49,8 +50,13 @@ def test_attention_equals_the_reference(target, kv_cache, heads, kv_heads, head_
     found, expected = (
         in_chunks(load(each, graph, kv_cache=kv_cache), [250]) for each in (backend_for(target), REFERENCE)
     )
-    # Multiplying by a reciprocal and dividing can break a tie between two int8 codes differently.
     close = np.abs(found - expected) < 2e-5
+    if kv_cache == "Q8" and target in INSTRUCTION_SETS:
+        # A CPU multiplies Q8 in integers, for which it rounds queries and weights to 16 bits. That must cost less than
+        # an F16 cache does.
+        exact, halves = (in_chunks(load(REFERENCE, graph, kv_cache=dtype), [250]) for dtype in ("F32", "F16"))
+        close = np.abs(found - expected) < np.quantile(np.abs(halves - exact), 0.98)
+    # Multiplying by a reciprocal and dividing can break a tie between two int8 codes differently.
     assert close.all() or (kv_cache == "Q8" and close.mean() > 0.98 and np.abs(found - expected).max() < 0.03)
 
 

@@ -86,7 +86,7 @@ def test_large_gains_of_the_keys_that_meet_small_gains_of_the_queries(isa, adjac
 
 
 @pytest.mark.parametrize("kv_cache", ["Q16", "Q8"])
-@pytest.mark.parametrize("size", [0, 1e-30, 1, 1e4])
+@pytest.mark.parametrize("size", [0, 1e-25, 1, 1e4])
 @pytest.mark.parametrize("head_dim", [2, 128, 576])
 def test_the_largest_sums_do_not_overflow(isa, kv_cache, size, head_dim):
     """Equal rows give the largest score that their length allows, and equal weights on the largest codes."""

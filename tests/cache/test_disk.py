@@ -125,7 +125,7 @@ def test_other_weights_types_kernels_or_code_are_a_miss(windowed, tmp_path, monk
         patch.setenv("TOKENMILL_ISA", "portable")
         assert ask_anew(tmp_path, **model)[0] == (0 if len(INSTRUCTION_SETS) > 1 else 320)
     with monkeypatch.context() as patch:
-        patch.setattr("tokenmill.runner.caching._code_digest", lambda: b"another release")
+        patch.setattr("tokenmill.runner.fingerprint._code_digest", lambda: b"another release")
         assert ask_anew(tmp_path, **model)[0] == 0
 
     before = (weights := model["source"] / "model.safetensors").stat()

@@ -1,4 +1,5 @@
 import json
+import platform
 import re
 from contextlib import ExitStack
 from pathlib import Path
@@ -82,7 +83,9 @@ def test_a_draft_model_is_planned_too():
 
 
 def test_the_json_for_one_model():
-    found = json.loads(run_tokenmill("plan", SMOL, "--memory", "24GiB", "--weights", "F32", "--json").stdout)
+    found = json.loads(
+        run_tokenmill("plan", SMOL, "--memory", "24GiB", "--weights", "F32", "--kv-cache", "F16", "--json").stdout
+    )
     with Path(hf_hub_download(SMOL, "model.safetensors")).open("rb") as file:
         header_bytes = int.from_bytes(file.read(8), "little")
         stored_bytes = file.seek(0, 2) - 8 - header_bytes
@@ -91,7 +94,12 @@ def test_the_json_for_one_model():
     assert found["kv_bytes_per_token"] == 2 * 30 * 3 * 64 * 2 == 23_040
     assert found["max_users"] == (24 * 1024 - 128 - 513 - 19) // 180, "MiB: process, weights, buffers, a context"
     (model,) = found.pop("models")
-    assert model["kv_bytes_per_token_by_type"] == {"F32": 46_080, "F16": 23_040, "Q8": 2 * 30 * 3 * 2 * (32 + 2)}
+    assert model["kv_bytes_per_token_by_type"] == {
+        "F32": 46_080,
+        "F16": 23_040,
+        "Q16": 2 * 30 * 3 * (128 + 4),
+        "Q8": 2 * 30 * 3 * 2 * (32 + 2),
+    }
     assert " ".join(found) == (
         "version weight_bytes kv_bytes_per_token max_users memory_bytes process_bytes fits advice memories"
     )
@@ -139,7 +147,7 @@ def test_the_table_shows_the_figures_of_the_json_and_its_assumptions():
     text, (model,) = run_plan(*arguments), figures(*arguments)["models"]
     for dtype, size in [*model["weight_bytes_by_type"].items(), *model["kv_bytes_per_token_by_type"].items()]:
         assert re.search(rf"^  {dtype}( \(chosen\))? +{size:,} ", text, re.MULTILINE)
-    assert re.findall(r"(\w+) \(chosen\)", text) == ["Q8", "F16"]
+    assert re.findall(r"(\w+) \(chosen\)", text) == ["Q8", "Q16" if platform.machine() == "x86_64" else "F16"]
     assert "big fits, for 15 users of 8,192 tokens.\n  With these flags it runs 3 at once." in text
     assert "For more, raise --kv-cache-tokens.\n" in text
     assert "A user is one request that fills the whole context" in text
@@ -212,7 +220,7 @@ def test_a_server_allocates_what_the_plan_says(tiny_model, real, weights, kv_cac
 def test_windows_fit_five_times_the_users(tmp_path):
     sizes = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": sizes}))  # Gemma 3 4B
-    found = figures(tmp_path, "--max-context", 32768, "--memory", "24GiB")
+    found = figures(tmp_path, "--max-context", 32768, "--memory", "24GiB", "--kv-cache", "F16")
     (model,) = found["models"]
     assert [(each["kind"], each["layers"]) for each in model["caches"]] == [("full", 5), ("window", 29)]
     layer_bytes = 2 * 4 * 256 * 2

@@ -1,4 +1,4 @@
-// These are the primitives of vector.h for AVX2 with FMA and F16C.
+// These are the primitives of vector.h for AVX2 with FMA and F16C, with or without AVX-VNNI.
 #pragma once
 
 #include <immintrin.h>
@@ -51,10 +51,21 @@ TOKENMILL_INLINE Words gather(const uint32_t* table, Words indices) {
   return Words(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(indices), 4));
 }
 
+#ifdef __AVXVNNI__
+#define TOKENMILL_HAS_BYTE_DOT
+// Multiplies four quads of codes by 16 inputs.
+TOKENMILL_INLINE Ints add_byte_dots(Ints sum, const Words* codes, const int8_t* inputs) {
+  TOKENMILL_UNROLL
+  for (int i = 0; i < 4; i++)
+    sum = Ints(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(codes[i]), __m256i(splat_quad(inputs + 4 * i))));
+  return sum;
+}
+#else
 TOKENMILL_INLINE HalfWords pair_products(Words codes, Words inputs) {
   return HalfWords(_mm256_maddubs_epi16(__m256i(codes), __m256i(inputs)));
 }
 TOKENMILL_INLINE Ints add_pairs(HalfWords x) { return Ints(_mm256_madd_epi16(__m256i(x), _mm256_set1_epi16(1))); }
+#endif
 
 TOKENMILL_INLINE Words load_int8_pairs(const void* from) { return Words(_mm256_cvtepi8_epi16(load<__m128i>(from))); }
 TOKENMILL_INLINE void store_int16(void* to, Ints x) {
@@ -62,7 +73,11 @@ TOKENMILL_INLINE void store_int16(void* to, Ints x) {
 }
 TOKENMILL_INLINE Ints add_short_dots(Ints sum, Words pairs, const int16_t* pair) {
   const __m256i both = __m256i(_mm256_set1_ps(load<float>(pair)));
+#ifdef __AVXVNNI__
+  return Ints(_mm256_dpwssd_avx_epi32(__m256i(sum), __m256i(pairs), both));
+#else
   return settled(Ints(_mm256_add_epi32(__m256i(sum), _mm256_madd_epi16(__m256i(pairs), both))));
+#endif
 }
 
 }  // namespace tokenmill::TOKENMILL_ISA

@@ -1,6 +1,6 @@
 // The kernels are written in the primitives of one instruction set, and in what this file builds from them.
 // A new instruction set is one more header like portable.h, and a line each here, in dispatch.cpp and in
-// CMakeLists.txt.
+// CMakeLists.txt. A matrix unit is a header in tiles/ instead.
 #pragma once
 
 #if defined(__AVX512F__)

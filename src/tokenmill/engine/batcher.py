@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tokenmill.config.settings import ModelSettings
 from tokenmill.engine.base import BaseBatcher, stamp
 from tokenmill.engine.generation import Generation
-from tokenmill.engine.speculation import DraftModel, Speculator
+from tokenmill.engine.speculation import DraftModel, ExpertLoad, Speculator
 from tokenmill.ops.backend import ModelRunner, OverlappingRunner
 from tokenmill.ops.batch import Samples
 from tokenmill.runner.caching import ModelCache
@@ -52,6 +52,7 @@ class Batcher(BaseBatcher[Generation]):
         cache: ModelCache,
         settings: ModelSettings,
         draft: DraftModel | None = None,
+        experts: ExpertLoad | None = None,
     ) -> None:
         super().__init__(name, runner, settings)
         self._cache = cache
@@ -60,7 +61,7 @@ class Batcher(BaseBatcher[Generation]):
         self._carries_tokens = self._overlapping is not None and self._overlapping.carries_tokens
         micro_batches = 1 if self._carries_tokens else self._depth
         self._scheduler = Scheduler(cache.manager, settings.max_concurrent, micro_batches)
-        self._speculator = None if settings.draft == "none" else Speculator(draft)
+        self._speculator = None if settings.draft == "none" else Speculator(draft, experts or ExpertLoad())
         self._draft_weight_bytes = draft.runner.weight_bytes if draft else 0
         self._by_sequence: dict[Sequence, Generation] = {}
         self._in_flight: deque[_InFlightStep] = deque()

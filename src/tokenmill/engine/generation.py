@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from itertools import takewhile
 
 import numpy as np
@@ -20,6 +20,7 @@ from tokenmill.text import TextStream, Tokenizer
 from tokenmill.types.request import Alternatives, Constraint, FinishReason, Output, PromptScores
 from tokenmill.types.sampling import SamplingParams
 
+_MAX_FORCED_SPELLINGS = 24  # A mask that allows more tokens than this is not searched for forced text.
 _MAX_TEMPERATURE = 1e30  # A sampling row holds it in 32 bits.
 
 
@@ -38,7 +39,11 @@ class Generation(Work):
         prompt_ids = sequence.tokens.tolist()
         self.sequence = sequence
         self.params = params
+        self.caller: Hashable = None  # Drafts may come from this caller's earlier requests, unless it is None.
+        self.examples: list[list[int]] = []  # They may also come from these texts, which the answer may resemble.
         self._constraint = constraint
+        self._pieces = tokenizer.pieces
+        self._masks: dict[tuple[int, ...], NDArray[np.uint32]] = {}  # Each holds after these further tokens.
         self._vocab_size = vocab_size
         self._max_tokens = min(
             max_length - len(prompt_ids), max_length if params.max_tokens is None else params.max_tokens
@@ -73,6 +78,26 @@ class Generation(Work):
     def sampling_row_at(self, position: int) -> SamplingRow:
         """A strategy chooses among the candidates itself."""
         return GREEDY if self._strategy else (uniform(self._seed, position), *self._filters)
+
+    def forced_tokens(self, room: int) -> list[int]:
+        """Guesses up to `room` tokens of the text that the constraint leaves no choice about.
+
+        They remain guesses, because the model may cut that text into other tokens.
+        """
+        forced: list[int] = []
+        if constraint := self._constraint:
+            try:
+                while (
+                    len(forced) < room and (token := self._sole_way(self._mask_after(constraint, forced))) is not None
+                ):
+                    constraint.advance(token)
+                    forced.append(token)
+                if forced:
+                    constraint.rollback(len(forced))
+            except Exception as error:
+                self._fault = error
+                return []
+        return forced
 
     def add_scoring(self, sampling: SamplingMetadata, positions: range) -> None:
         """Adds outputs at these positions of the prompt, each to score the token after it."""
@@ -131,9 +156,7 @@ class Generation(Work):
         """Adds a mask for each output, and gives the part of the draft that the constraint allows."""
         taken = 0
         while True:
-            mask = np.empty(mask_words(self._vocab_size), np.uint32)
-            constraint.fill_mask(mask)
-            sampling.masks[len(sampling.rows) + taken] = mask
+            sampling.masks[len(sampling.rows) + taken] = mask = self._mask_after(constraint, draft[:taken])
             if taken == len(draft) or not _allows(mask, draft[taken]):
                 break
             constraint.advance(draft[taken])
@@ -141,6 +164,27 @@ class Generation(Work):
         if taken:
             constraint.rollback(taken)
         return draft[:taken]
+
+    def _mask_after(self, constraint: Constraint, guesses: list[int]) -> NDArray[np.uint32]:
+        """The constraint has taken these guesses already."""
+        if (mask := self._masks.get(tuple(guesses))) is None:
+            mask = np.empty(mask_words(self._vocab_size), np.uint32)
+            constraint.fill_mask(mask)
+            self._masks[tuple(guesses)] = mask
+        return mask
+
+    def _sole_way(self, mask: NDArray[np.uint32]) -> int | None:
+        """Gives the longest allowed token, if every other one is a beginning of it."""
+        words = np.flatnonzero(mask)
+        if not 0 < len(words) <= _MAX_FORCED_SPELLINGS:
+            return None
+        allowed = [32 * word + bit for word in words.tolist() for bit in range(32) if mask.item(word) >> bit & 1]
+        longest = max(allowed, key=lambda token: len(self._pieces[token]))
+        # A special token has no text, and so would pass for the beginning of any other.
+        is_sole = len(allowed) == 1 or all(
+            self._pieces[token] and self._pieces[longest].startswith(self._pieces[token]) for token in allowed
+        )
+        return longest if is_sole and self._end_ids.isdisjoint(allowed) else None
 
     def _chosen(self, samples: Samples, row: int) -> tuple[int, float]:
         token, logprob = samples.tokens.item(row), samples.logprobs.item(row)
@@ -163,6 +207,7 @@ class Generation(Work):
             self._adjuster.add(token)
         if self._constraint:
             self._constraint.advance(token)
+            self._masks.clear()
 
     def _alternatives(self, samples: Samples, row: int) -> Alternatives:
         count = self.params.top_logprobs

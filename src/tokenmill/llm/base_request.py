@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -39,6 +39,7 @@ class BaseRequest(ABC):
         self.n = n
         self.num_choices = num_prompts * n
         self.max_in_engine = model.settings.max_concurrent
+        self.caller: Hashable = "this process"  # A server sets it, to keep apart what its clients have sent.
         self.timeline = Timeline()
         self.timeline.received = self.timeline.started  # Only a request over HTTP takes time to arrive.
         self.choices: dict[int, Progress] = {}  # It holds the choices that the engine has accepted so far.

@@ -14,7 +14,7 @@ from tokenmill.engine.base import BaseBatcher
 from tokenmill.engine.batcher import Batcher
 from tokenmill.engine.encoder_batcher import EncoderBatcher
 from tokenmill.engine.loop import Engine
-from tokenmill.engine.speculation import DraftModel
+from tokenmill.engine.speculation import DraftModel, ExpertLoad
 from tokenmill.errors import ModelError, SettingsError
 from tokenmill.llm.encoder_tasks import EncoderTasks
 from tokenmill.llm.judge import Judge
@@ -108,7 +108,8 @@ def _batcher(model: LoadedModel, draft: LoadedModel | None) -> BaseBatcher[Any]:
     if draft:
         vocab_size = draft.blueprint.spec.config.vocab_size
         drafter = DraftModel(draft.runner, ModelCache(draft).manager, draft.blueprint.max_context, vocab_size)
-    return Batcher(blueprint.name, model.runner, ModelCache(model), blueprint.settings, draft=drafter)
+    experts = ExpertLoad.of(blueprint.graph)
+    return Batcher(blueprint.name, model.runner, ModelCache(model), blueprint.settings, drafter, experts)
 
 
 def _describe(model: LoadedModel, tokenizer: Tokenizer) -> ModelInfo:

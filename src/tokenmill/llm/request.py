@@ -48,6 +48,7 @@ class Request(BaseRequest):
         self._format = answer_format or AnswerFormat(model.tokenizer)
         self._constraints: list[Constraint | None] = []
         self._readers: list[AnswerReader] = []
+        self._examples: list[list[int]] = []
         self._group = object()
 
     def prepare(self) -> None:
@@ -66,6 +67,7 @@ class Request(BaseRequest):
                 self.model.check(prompt, self.params)
         self._constraints = [new_constraint() for _ in range(self.num_choices)]
         self._readers = [AnswerReader(self._format) for _ in range(self.num_choices)]
+        self._examples = self._format.example_calls()
         self.prompts = prompts
 
     def read(self, arrivals: Sequence[Arrival]) -> list[Event]:
@@ -103,9 +105,11 @@ class Request(BaseRequest):
         prompt, params = self.prompts[prompt_index], self.params
         if copy and params.seed is not None:  # With the same seed, all choices of a prompt would be alike.
             params = replace(params, seed=(params.seed + copy) % 2**64)
-        return self.model.new_generation(
+        generation = self.model.new_generation(
             prompt, params, on_output, timeline=timeline, constraint=self._constraints[choice], group=self._group
         )
+        generation.caller, generation.examples = self.caller, self._examples
+        return generation
 
     def _completion(self, answer: Event) -> Completion:
         progress = self.choices[answer.choice]

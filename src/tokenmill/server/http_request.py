@@ -130,11 +130,11 @@ class HttpRequest(Response):
 
     def _translate(self, body: bytes) -> tuple[BaseRequest, ReplyWriter]:
         request, writer = self._dialect.translate(self, parse_object(body))
-        request.timeline = self.timeline
+        request.timeline, request.caller = self.timeline, caller_of(self.raw)
         if not self.documents:  # That step changes the prompt, and so prepares the request itself.
             request.prepare()
             if isinstance(request, Request):
-                self._parting = self._traffic.recent_prompts.compare(caller_of(self.raw), request)
+                self._parting = self._traffic.recent_prompts.compare(request)
         return request, writer
 
     async def _answer(self, request: BaseRequest, writer: ReplyWriter, inbox: Inbox) -> None:

@@ -41,7 +41,7 @@ class RecentPrompts:
         self._prompts: deque[_Remembered] = deque(maxlen=MAX_REMEMBERED)
         self._lock = threading.Lock()
 
-    def compare(self, caller: Hashable, request: Request) -> Parting | None:
+    def compare(self, request: Request) -> Parting | None:
         """Remembers a prepared request's prompt, and says where it left the earlier one that it follows longest."""
         ids, info = request.prompts[0].ids, request.model.info
         if not LONG_PROMPT_TOKENS <= len(ids) < info.usable_context or info.is_encoder_decoder:
@@ -49,7 +49,7 @@ class RecentPrompts:
         check_token_ids(info, ids, "prompt")
         conversation = request.input if isinstance(request.input, Conversation) else None
         tools = json.dumps(conversation.tools.offered) if conversation and conversation.tools else ""
-        new = _Remembered((caller, info.name), np.array(ids, np.uint32), hash(tools))
+        new = _Remembered((request.caller, info.name), np.array(ids, np.uint32), hash(tools))
         common, earlier = self._remember(new)
         if not earlier or len(ids) - common < MIN_LOST_TOKENS:
             return None

@@ -1,7 +1,9 @@
 """The choice of instruction set, and the threads."""
 
+import logging
 import os
 from collections.abc import Mapping
+from functools import cache
 from weakref import WeakValueDictionary
 
 from tokenmill import _native
@@ -12,19 +14,36 @@ from tokenmill.ops.cache import PoolSizes
 from tokenmill.ops.graph import Graph
 from tokenmill.ops.weights import Encoding, Weight
 
+_log = logging.getLogger("tokenmill.engine")
+
 # Models in one process take turns on the same threads, rather than spin against each other.
 _thread_pools: WeakValueDictionary[int, _native.ThreadPool] = WeakValueDictionary()
 
 
+def chosen_instruction_set() -> str:
+    """Gives the one that TOKENMILL_ISA names, or else the fastest that this processor runs correctly."""
+    present = _native.instruction_sets()
+    name = os.environ.get("TOKENMILL_ISA", "").lower() or next(filter(_passes_self_test, present))
+    if name not in present:
+        raise SettingsError(
+            f"TOKENMILL_ISA is {name!r}, but this processor runs only {', '.join(present)}. "
+            "Choose one of those, or unset it."
+        )
+    return name
+
+
+@cache
+def _passes_self_test(name: str) -> bool:
+    if not (passes := _native.passes_self_test(name)):
+        _log.warning(
+            "The %s kernels give wrong results on this processor, so slower ones are used. Please report it.", name
+        )
+    return passes
+
+
 class CpuBackend:
     def __init__(self, threads: int, instruction_set: str | None = None) -> None:
-        supported = _native.instruction_sets()
-        self.instruction_set = instruction_set or os.environ.get("TOKENMILL_ISA", "").lower() or supported[0]
-        if self.instruction_set not in supported:
-            raise SettingsError(
-                f"TOKENMILL_ISA is {self.instruction_set!r}, but this processor runs only {', '.join(supported)}. "
-                "Choose one of those, or unset it."
-            )
+        self.instruction_set = instruction_set or chosen_instruction_set()
         self.threads = threads
         try:
             self._pool = _thread_pools.get(threads) or _thread_pools.setdefault(threads, _native.ThreadPool(threads))

@@ -4,7 +4,8 @@ A guess never changes an answer: every token is still sampled from the model's o
 number, and a guess only decides whether the logits after it are of any use.
 """
 
+from tokenmill.engine.speculation.costs import ExpertLoad
 from tokenmill.engine.speculation.draft_model import DraftModel
 from tokenmill.engine.speculation.speculator import Speculator
 
-__all__ = ["DraftModel", "Speculator"]
+__all__ = ["DraftModel", "ExpertLoad", "Speculator"]

@@ -1,8 +1,10 @@
-"""Drafts from the request's own text: what followed the last few tokens when they stood there before."""
+"""Drafts by looking up what followed the last few tokens when they stood before, in this request or a related text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tokenmill.engine.speculation.odds import Odds
+
+BREAK = chr(0x10FFFF)  # This is no token, so no match or guess runs from one text into the next.
 
 _LONGEST = 16  # A longer match is no better.
 # A guess starts with these chances of being right, after a match of 0, 1, 2 to 3, 4 to 7, 8 to 15 or 16 tokens.
@@ -13,11 +15,17 @@ _LEAST_COPY = 4
 _LONGEST_EDIT = 4
 
 
+def as_text(tokens: Iterable[int]) -> str:
+    """Makes each token one character, because str.rfind is the fastest search that Python has."""
+    return "".join(map(chr, tokens))
+
+
 class Lookup:
     """Scores its first guess against every new token, drafted or not, so its odds stay fresh for nothing."""
 
-    def __init__(self) -> None:
-        self._text = ""  # Each token is one character, because str.rfind is the fastest search that Python has.
+    def __init__(self, related: str = "") -> None:
+        """The request's own tokens follow the `related` text, and so win where both match equally."""
+        self._text, self._start = related, len(related)
         self._source: int | None = None  # The token after the match stands at this position.
         self._matched = 0
         self._usual_odds, self._odds_after_edit = Odds(_PRIORS), Odds(_PRIORS_AFTER_EDIT)
@@ -32,8 +40,8 @@ class Lookup:
 
     def follow(self, tokens: Sequence[int], known: int) -> None:
         """Catches up with the first `known` tokens."""
-        news = "".join(map(chr, tokens[len(self._text) : known]))
-        if not self._text or len(news) > 2 * _LONGEST:
+        news = as_text(tokens[len(self._text) - self._start : known])
+        if len(self._text) == self._start or len(news) > 2 * _LONGEST:
             self._text, self._edited = self._text + news, _LONGEST_EDIT
             self._search()
             return
@@ -45,9 +53,9 @@ class Lookup:
         text, guesses, chance = self._text, list[int](), 1.0
         while self._source is not None and len(guesses) < room:
             chance *= self._odds.chance(min(self._matched + len(guesses), _LONGEST).bit_length())
-            if chance < least_chance:
-                break
             place = self._source + len(guesses)
+            if chance < least_chance or text[place : place + 1] == BREAK:
+                break
             guesses.append(ord(text[place]) if place < len(text) else guesses[place - len(text)])
         return guesses
 

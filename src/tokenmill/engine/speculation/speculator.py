@@ -1,12 +1,12 @@
 """Decides, step by step, which guesses are worth checking."""
 
-from collections import defaultdict
-from functools import cache
+from functools import cache, partial
 
 from tokenmill.engine.generation import Generation
-from tokenmill.engine.speculation.costs import StepCosts
+from tokenmill.engine.speculation.costs import ExpertLoad, StepCosts
 from tokenmill.engine.speculation.draft_model import DraftModel
-from tokenmill.engine.speculation.lookup import Lookup
+from tokenmill.engine.speculation.earlier import EarlierRequests
+from tokenmill.engine.speculation.lookup import BREAK, Lookup, as_text
 from tokenmill.scheduler.pacing import MAX_DRAFT_TOKENS, MAX_EXTRA_OUTPUTS
 from tokenmill.types.timeline import now
 
@@ -18,10 +18,11 @@ _MAX_CREDIT_S = 2.0
 
 
 class Speculator:
-    def __init__(self, model: DraftModel | None) -> None:
+    def __init__(self, model: DraftModel | None, experts: ExpertLoad) -> None:
         self._model = model
-        self._lookups: defaultdict[Generation, Lookup] = defaultdict(Lookup)
-        self._costs = cache(StepCosts)  # Each number of sequences has costs of its own.
+        self._lookups: dict[Generation, Lookup] = {}
+        self._earlier = EarlierRequests()
+        self._costs = cache(partial(StepCosts, experts=experts))  # Each number of sequences has costs of its own.
         self._credit_s = _MAX_CREDIT_S
         self._model_has_drafted = False
 
@@ -33,10 +34,11 @@ class Speculator:
             return {}
         longest = min(MAX_DRAFT_TOKENS, max(1, MAX_EXTRA_OUTPUTS // len(decoding)))
         for generation in decoding[:MAX_EXTRA_OUTPUTS]:
-            sequence, lookup = generation.sequence, self._lookups[generation]
+            sequence, lookup = generation.sequence, self._lookup_of(generation)
             lookup.follow(sequence.tokens, sequence.known)
             room = 0 if sequence.placeholders else min(longest, generation.tokens_left - 1)
-            if draft := lookup.draft(room, least_chance):
+            draft, forced = lookup.draft(room, least_chance), generation.forced_tokens(room)
+            if draft := draft if draft[: len(forced)] == forced else forced:
                 drafts[generation] = draft
             elif room > 0:
                 undrafted[generation] = room
@@ -63,5 +65,12 @@ class Speculator:
 
     def forget(self, generation: Generation) -> None:
         self._lookups.pop(generation, None)
+        self._earlier.add(generation)
         if self._model:
             self._model.forget(generation)
+
+    def _lookup_of(self, generation: Generation) -> Lookup:
+        if generation not in self._lookups:
+            examples = "".join(as_text(ids) + BREAK for ids in generation.examples)
+            self._lookups[generation] = Lookup(examples + self._earlier.of(generation.caller))
+        return self._lookups[generation]

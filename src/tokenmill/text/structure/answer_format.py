@@ -79,6 +79,15 @@ class AnswerFormat:
         """Gives the text that begins a call and ends the reasoning at once, in a format that allows it."""
         return self.call_format.openings[0] if self.tools and self.call_format.ends_reasoning else None
 
+    def example_calls(self) -> list[list[int]]:
+        """Gives the tokens of a call to each tool, with empty arguments, for drafts to be looked up in."""
+        examples = []
+        for name, tool in self.tools.callable.items() if self.tools else ():
+            properties = tool.parameters.get("properties")
+            arguments = dict.fromkeys(properties if isinstance(properties, dict) else (), "")
+            examples.append(self.tokenizer.encode(self.call_format.write([(name, arguments)]), add_special=False))
+        return examples
+
     @cached_property
     def special_markers(self) -> dict[str, int]:
         """Finds the parts of the format that are special tokens in this vocabulary. They add nothing to the text."""
