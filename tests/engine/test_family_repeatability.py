@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer, decoders, models
 
 from support import families
 from support.hosts import hosting, run_together
@@ -44,9 +43,7 @@ def family(request, tmp_path_factory):
     """Gives a model's folder, and the answers to JOBS."""
     folder = tmp_path_factory.mktemp("family")
     families.build(request.param, folder, {"max_position_embeddings": 2048})
-    tokenizer = Tokenizer(models.BPE({chr(0x100 + token): token for token in range(families.VOCABULARY)}, []))
-    tokenizer.decoder = decoders.Fuse()
-    tokenizer.save(str(folder / "tokenizer.json"))
+    families.add_tokenizer(folder)
     return folder, cold(folder, JOBS)
 
 

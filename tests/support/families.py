@@ -402,6 +402,15 @@ def build(name, folder, config=(), saved=()):
     return expected.reshape(-1, expected.shape[-1])
 
 
+def add_tokenizer(folder):
+    """Each token is one letter."""
+    from tokenizers import Tokenizer, decoders, models
+
+    tokenizer = Tokenizer(models.BPE({chr(0x100 + token): token for token in range(VOCABULARY)}, []))
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
 def _randomize(model):
     """No gain stays 1 and no bias 0, or a spec that left it out would pass."""
     for name, weight in model.named_parameters():

@@ -108,7 +108,7 @@ MODEL_FLAGS: FlagGroup = {
         Flag("max_concurrent", int, "N", "Requests that run at once, per model."),
         Flag("strategy", str, "NAME", "Decoding strategy for requests that choose none: a name or a JSON object."),
         Flag("ignore_generation_config", bool, None, "Do not apply the sampling settings in the model's own files."),
-        Flag("draft", str, "SOURCE", "What proposes tokens for speculative decoding: none, ngram or a small model."),
+        Flag("draft", str, "SOURCE", "What guesses tokens for speculative decoding: none, ngram, mtp or a model."),
         Flag("encoder_template", str, "TEXT", "Shapes an encoder's input, as '{__zh__}{query}{</s>}' does for M2M100."),
         Flag("decoder_template", str, "TEXT", "Shapes the decoder's prompt, in place of the model's chat template."),
         Flag("study_mode", bool, None, "Log every step with its time by op."),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tokenmill.config.devices import parse_devices
-from tokenmill.config.settings import ModelSettings, Settings, parse_replicas
+from tokenmill.config.settings import DRAFT_METHODS, ModelSettings, Settings, parse_replicas
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def _with_full_paths(model: ModelSettings) -> ModelSettings:
     return replace(
         model,
         source=_located(model.source),
-        draft=model.draft if model.draft in ("none", "ngram") else _located(model.draft),
+        draft=model.draft if model.draft in DRAFT_METHODS else _located(model.draft),
         model_dir=model.model_dir and model.model_dir.absolute(),
         spec=model.spec and model.spec.absolute(),
     )

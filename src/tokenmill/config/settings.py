@@ -11,6 +11,7 @@ from tokenmill.errors import SettingsError
 from tokenmill.types.strategy import Strategy
 
 WEIGHT_TYPES = ("auto", "F32", "F16", "BF16", "Q8", "Q6", "Q5", "Q4", "Q3H", "Q3", "Q2")
+DRAFT_METHODS = ("none", "ngram", "mtp")  # Any other value of --draft names a model.
 KV_CACHE_TYPES = ("auto", "F32", "F16", "Q16", "Q8")
 MATRIX_ROLES = ("query", "key", "value", "attention_output", "gate", "up", "down")
 MAX_DELTA_RATIO = 0.05
@@ -73,7 +74,7 @@ class ModelSettings:
             _one_of("--host-kv-cache", self.host_kv_cache, KV_CACHE_TYPES),
             _between("--host-kv-cache-percent", self.host_kv_cache_percent, 0, 100),
             _between("--device-memory-gib", self.device_memory_gib, 0.000001, 10**6),
-            None if self.draft else "--draft must be none, ngram or a model.",
+            None if self.draft else "--draft must be none, ngram, mtp or a model.",
             _between("--max-context", self.max_context, 2, 2**24),
             _between("--max-concurrent", self.max_concurrent, 1, 4096),
             _between("--max-queue", self.max_queue, 0, 1_000_000),

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from tokenmill.config.settings import ModelSettings
 from tokenmill.engine.base import BaseBatcher, stamp
 from tokenmill.engine.generation import Generation
-from tokenmill.engine.speculation import DraftModel, ExpertLoad, Speculator
-from tokenmill.ops.backend import ModelRunner, OverlappingRunner
-from tokenmill.ops.batch import Samples
+from tokenmill.engine.speculation import DraftModel, ExpertLoad, MtpDrafter, Speculator
+from tokenmill.ops.backend import ModelRunner, MtpRunner, OverlappingRunner
+from tokenmill.ops.batch import Batch, Samples
 from tokenmill.runner.caching import ModelCache
 from tokenmill.runner.steps import SamplingMetadata, prepare_cache, to_batch
 from tokenmill.scheduler import Chunk, Scheduler, Sequence, Step
@@ -35,6 +35,7 @@ class _InFlightStep:
     """A step that has been launched, and whose outputs have not been processed yet."""
 
     step: Step
+    batch: Batch
     outputs: list[_OutputRows]
     wait: Callable[[], Samples]
     begun: float
@@ -61,7 +62,10 @@ class Batcher(BaseBatcher[Generation]):
         self._carries_tokens = self._overlapping is not None and self._overlapping.carries_tokens
         micro_batches = 1 if self._carries_tokens else self._depth
         self._scheduler = Scheduler(cache.manager, settings.max_concurrent, micro_batches)
-        self._speculator = None if settings.draft == "none" else Speculator(draft, experts or ExpertLoad())
+        self._mtp = None
+        if settings.draft == "mtp" and isinstance(runner, MtpRunner):
+            self._mtp = MtpDrafter(runner, cache.manager, self._room_for_draft)
+        self._speculator = None if settings.draft == "none" else Speculator(draft or self._mtp, experts or ExpertLoad())
         self._draft_weight_bytes = draft.runner.weight_bytes if draft else 0
         self._by_sequence: dict[Sequence, Generation] = {}
         self._in_flight: deque[_InFlightStep] = deque()
@@ -151,7 +155,7 @@ class Batcher(BaseBatcher[Generation]):
         wait = self._overlapping.launch(batch) if self._overlapping else lambda: self._runner.run(batch)
         with self._lock:
             self._scheduler.commit(step)
-        self._in_flight.append(in_flight := _InFlightStep(step, outputs, wait, begun, launched))
+        self._in_flight.append(in_flight := _InFlightStep(step, batch, outputs, wait, begun, launched))
         for rows in outputs:
             if rows.sampled:
                 rows.generation.sequence.awaited += 1
@@ -171,8 +175,11 @@ class Batcher(BaseBatcher[Generation]):
             return {}
         decoding = [self._by_sequence[chunk.sequence] for chunk in step.chunks if chunk.sequence.is_decoding]
         drafts = {generation.sequence: draft for generation, draft in self._speculator.draft(decoding).items()}
+        return {each: draft[: self._room_for_draft(each, len(draft))] for each, draft in drafts.items()}
+
+    def _room_for_draft(self, sequence: Sequence, length: int) -> int:
         with self._lock:
-            return {each: draft[: self._scheduler.room_for_draft(each, len(draft))] for each, draft in drafts.items()}
+            return self._scheduler.room_for_draft(sequence, length)
 
     def _add_outputs(self, chunk: Chunk, draft: list[int], sampling: SamplingMetadata) -> _OutputRows:
         generation, first = self._by_sequence[chunk.sequence], len(sampling.rows)
@@ -200,6 +207,8 @@ class Batcher(BaseBatcher[Generation]):
         """Waits for the oldest step in flight, and hands its tokens to their requests."""
         in_flight = self._in_flight.popleft()
         samples, step = in_flight.wait(), in_flight.step
+        if self._mtp:
+            self._mtp.follow([(rows.generation, len(rows.draft)) for rows in in_flight.outputs], in_flight.batch)
         earlier_end, end = self._last_step_end, now()
         self._last_step_end = end
         seconds = end - max(in_flight.begun, earlier_end)

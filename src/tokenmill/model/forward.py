@@ -6,24 +6,28 @@ from tokenmill.model.recorder import Recorder
 from tokenmill.model.stack import Stack
 from tokenmill.model.tensors import TensorFinder
 from tokenmill.model.views import unit_rows
-from tokenmill.ops.graph import Graph, Projection, Value
+from tokenmill.ops.graph import Graph, Mtp, Projection, Value
 from tokenmill.ops.weights import Weight
 from tokenmill.spec import ModelSpec
 
 
-def record_forward(spec: ModelSpec, tensors: TensorFinder, max_context: int | None = None) -> Graph:
+def record_forward(
+    spec: ModelSpec, tensors: TensorFinder, max_context: int | None = None, *, with_mtp: bool = False
+) -> Graph:
     """An encoder-decoder model's graph is its decoder's, and holds the encoder's. `max_context` matters to LongRoPE."""
     config, causal = spec.config, spec.config.network != "encoder"
     context = min(max_context or config.trained_context, config.trained_context)
     tensors = tensors if causal else tensors.for_encoder()
     embedding = tensors.weight("token_embedding", None, config.vocab_size, config.embedding_width)
-    stack = Stack(config, tensors, context, causal=causal)
+    stack = Stack(config, tensors, context, causal=causal, with_mtp=with_mtp)
     graph, recorder = stack.graph, stack.recorder
     if config.network == "encoder_decoder":
         graph.encoder = _record_source(stack, embedding, context)
 
-    x = stack.record(embedding, select=causal or config.head != "none")
-    if causal or config.head == "next_token":
+    x = stack.record(embedding, select=(causal or config.head != "none") and not with_mtp)
+    if with_mtp:
+        _predict_tokens_with_mtp(stack, x, embedding, context)
+    elif causal or config.head == "next_token":
         _predict_tokens(recorder, x, embedding)
     elif config.head == "masked_lm":
         _predict_tokens(recorder, _transform(recorder, x), embedding)
@@ -49,6 +53,18 @@ def _record_source(decoder: Stack, embedding: Weight, context: int) -> Graph:
         projections = (recorder.projection(role, layer.index, rows, x, biased) for role in ("cross_key", "cross_value"))
         graph.store_source(*graph.linear(x, *projections), layer=layer.index)
     return graph
+
+
+def _predict_tokens_with_mtp(decoder: Stack, x: Value, embedding: Weight, context: int) -> None:
+    """Records the decoder's head, and the MTP layer's graph. `x` has every row, because that layer needs them all."""
+    graph, config = decoder.graph, decoder.recorder.config
+    stack = Stack(config, decoder.recorder.tensors.for_mtp(config.layers), context, causal=True, with_mtp=True)
+    stack.graph.cache_groups = graph.cache_groups
+    graph.mtp = Mtp(stack.graph)
+    graph.collective(graph.mtp.keep, x)
+    _predict_tokens(decoder.recorder, graph.select_outputs(x), embedding)
+    head, predicted = graph.ops[-1], stack.record_mtp(embedding, graph.mtp)
+    stack.graph.ops.append(replace(head, inputs=(predicted,), outputs=(Value(config.vocab_size),)))
 
 
 def _transform(recorder: Recorder, x: Value) -> Value:

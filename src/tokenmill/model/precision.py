@@ -45,6 +45,12 @@ def choose_precision(
     beside them stay as they are in a GGUF file, whose maker chose every tensor's type. With a `quantization` they are
     whatever the quantiser passed over, and are treated as in any checkpoint of floats.
     """
+    if graph.mtp:  # That layer must have no say in the model's own types, or drafting would change its answers.
+        own, of_mtp = (
+            choose_precision(each, settings, default, quantization)
+            for each in (replace(graph, mtp=None), graph.mtp.graph)
+        )
+        return replace(own, encodings=of_mtp.encodings | own.encodings)
     matrices = [weight for weight in graph.weights() if len(weight.shape) == 2]
     stored = _quantized_types(graph, matrices, quantization)
     kept = {matrix: held for matrix, dtype in stored.items() if (held := _kept_type(dtype, settings.weights))}

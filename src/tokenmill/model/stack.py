@@ -12,17 +12,21 @@ from tokenmill.model.positions import layer_scorings, position_table
 from tokenmill.model.recorder import Recorder
 from tokenmill.model.tensors import TensorFinder
 from tokenmill.ops.cache import CacheGroup
-from tokenmill.ops.graph import Graph, Value
+from tokenmill.ops.graph import Graph, Mtp, Value
 from tokenmill.ops.weights import Weight
-from tokenmill.spec.layers import LayerSpec, layer_specs
+from tokenmill.spec.layers import LayerSpec, layer_specs, mtp_layer_spec
 from tokenmill.spec.schema import ModelConfig
 
 
 class Stack:
-    def __init__(self, config: ModelConfig, tensors: TensorFinder, context: int, *, causal: bool) -> None:
+    def __init__(
+        self, config: ModelConfig, tensors: TensorFinder, context: int, *, causal: bool, with_mtp: bool = False
+    ) -> None:
+        """`with_mtp` makes room for the MTP layer, whose keys and values then lie in the same blocks as the others."""
         self.layers = layer_specs(config, of_encoder=not causal)
-        self.graph = Graph(len(self.layers), _cache_groups(config, self.layers, context) if causal else ())
-        scorings = layer_scorings(config, tensors, self.layers, context, causal)
+        layers = [*self.layers, mtp_layer_spec(config)] if with_mtp else self.layers
+        self.graph = Graph(len(self.layers), _cache_groups(config, layers, context) if causal else ())
+        scorings = layer_scorings(config, tensors, layers, context, causal)
         self.recorder = Recorder(config, tensors, self.graph, causal, scorings)
         self._config = config
 
@@ -37,6 +41,20 @@ class Stack:
             x = self.recorder.norm(x, "output_norm")
         if embedding.shape[1] != x.width:
             (x,) = self.graph.linear(x, self.recorder.projection("project_out", None, embedding.shape[1], x, False))
+        return x
+
+    def record_mtp(self, embedding: Weight, mtp: Mtp) -> Value:
+        """Records the MTP layer in place of the model's own layers, and gives the batch's output rows.
+
+        It joins each token to the hidden state of the position before, and so predicts the token after it.
+        """
+        graph, recorder, layer = self.graph, self.recorder, mtp_layer_spec(self._config)
+        token = recorder.norm(self._embed(embedding), "mtp_embedding_norm", layer.index)
+        (hidden,) = graph.collective(mtp.supply, widths=[token.width])
+        joined = graph.join_heads(token, recorder.norm(hidden, "mtp_hidden_norm", layer.index), heads=1)
+        (x,) = graph.linear(joined, recorder.projection("mtp_input", layer.index, token.width, joined, biased=False))
+        x = recorder.norm(self._layer(x, layer, None, select=True), "mtp_output_norm", layer.index)
+        graph.collective(mtp.keep, x)
         return x
 
     def _embed(self, embedding: Weight) -> Value:

@@ -4,6 +4,7 @@ import copy
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 import numpy as np
@@ -31,6 +32,7 @@ class TensorFinder:
         self._ignored = (*names.ignored, *spare)
         self._names, self._tensors = names, tensors
         self._stack = "decoder"
+        self._first_layer = 0  # The names count the layers from this one.
         self._unused = set(tensors)
         self._problems: dict[str, None] = {}  # in order, and each once
 
@@ -38,6 +40,13 @@ class TensorFinder:
         """Looks under the encoder's names, and keeps its notes with this finder's."""
         finder = copy.copy(self)
         finder._stack = "encoder"
+        return finder
+
+    def for_mtp(self, layer: int) -> "TensorFinder":
+        """Looks under the names of the MTP layer, which has this index, and keeps its notes with this finder's."""
+        finder = copy.copy(self)
+        if prefixes := self._names.mtp_prefixes:
+            finder._names, finder._first_layer = replace(self._names, prefixes=prefixes), layer
         return finder
 
     def weight(self, role: str, layer: int | None, *shape: int, expert: int | None = None) -> Weight:
@@ -112,7 +121,8 @@ class TensorFinder:
             stems = [f"{stem}.{ending}" for stem in roles.get(key, ()) for ending in endings]
             if names := list(roles.get(f"{key}.{suffix}", stems)):
                 break
-        for field, value in (("{layer}", layer), ("{expert}", expert), ("{stack}", self._stack)):
+        number = None if layer is None else layer - self._first_layer
+        for field, value in (("{layer}", number), ("{expert}", expert), ("{stack}", self._stack)):
             names = [name.replace(field, str(value)) for name in names]
         return [prefix + name for name in names for prefix in self._names.prefixes]
 

@@ -97,6 +97,18 @@ class OverlappingRunner(ModelRunner, Protocol):
         """Starts a step, and gives the function that waits for it. Those are called once each, in order."""
 
 
+@runtime_checkable
+class MtpRunner(ModelRunner, Protocol):
+    """Can also run its graph's MTP layer, which leaves `traces` and `weight_bytes_read` as they were."""
+
+    @property
+    def hidden_states(self) -> NDArray[np.float32]:
+        """Gives the last hidden state of each token of the latest `run`, or of each output of the latest `run_mtp`."""
+
+    def run_mtp(self, batch: Batch, hidden_states: NDArray[np.float32]) -> Samples:
+        """Takes for each token the hidden state of the position before it."""
+
+
 class Backend(Protocol):
     @property
     def instruction_set(self) -> str: ...

@@ -357,6 +357,7 @@ class Graph:
     cache_groups: tuple[CacheGroup, ...] = ()  # An encoder has its decoder's, or none if it stands alone.
     ops: list[Op] = field(default_factory=list)
     encoder: "Graph | None" = None  # of an encoder-decoder model, whose decoder this is; they may share weights
+    mtp: "Mtp | None" = None
 
     def embed(
         self, table: Weight, index: Index, add_to: Value | None = None, *, offset: int = 0, scale: float = 1.0
@@ -514,16 +515,32 @@ class Graph:
         return max((op.head_dim for op in self.all_ops() if isinstance(op, Attention)), default=0)
 
     def all_ops(self) -> list[Op]:
-        """Gives the encoder's ops, and then this graph's own."""
-        return self.encoder.ops + self.ops if self.encoder else self.ops
+        """Gives the encoder's ops, then this graph's own, and then the MTP layer's."""
+        return [*(self.encoder.ops if self.encoder else ()), *self.ops, *(self.mtp.graph.ops if self.mtp else ())]
 
     def weights(self) -> list[Weight]:
-        """Gives each weight once, in the order of use, and the encoder's too."""
+        """Gives each weight once, in the order of `all_ops`."""
         return list(dict.fromkeys(weight for op in self.all_ops() for weight in weights_of(op)))
 
     def _record(self, op: Op) -> tuple[Value, ...]:
         self.ops.append(op)
         return op.outputs
+
+
+@dataclass(eq=False)
+class Mtp:
+    """A decoder's layer for multi-token prediction. Its graph shares the decoder's embedding, head and cache groups."""
+
+    graph: Graph
+    # The decoder leaves its last hidden state here for every token. The MTP graph takes a row for each of its tokens
+    # from here, and leaves its own state for each output row.
+    hidden_states: NDArray[np.float32] = field(default_factory=lambda: np.empty((0, 0), np.float32))
+
+    def keep(self, inputs: Sequence[Rows], outputs: Sequence[Rows]) -> None:
+        self.hidden_states = inputs[0].copy()
+
+    def supply(self, inputs: Sequence[Rows], outputs: Sequence[Rows]) -> None:
+        outputs[0][:] = self.hidden_states
 
 
 def weights_of(op: Op) -> list[Weight]:

@@ -209,7 +209,11 @@ def _blueprint(settings: ModelSettings, groups: DeviceGroups, *, weights: bool) 
     if task == "embed":
         pipeline = read_pipeline(checkpoint, spec.config.embedding_width, is_causal=spec.config.causal_encoder)
     spare = checkpoint.quantization.spare_tensors if checkpoint.quantization else ()
-    graph = record_forward(spec, TensorFinder(spec.tensors, checkpoint.tensors, spare), settings.max_context)
+    tensors = TensorFinder(spec.tensors, checkpoint.tensors, spare)
+    with_mtp = settings.draft == "mtp" and task == "generate"
+    if with_mtp:
+        _require_mtp(checkpoint, spec, tensors, groups)
+    graph = record_forward(spec, tensors, settings.max_context, with_mtp=with_mtp)
     if groups[0][0].index is not None and host_layer_counts(graph, settings)[0] >= graph.num_layers:
         groups, settings = ((HOST,),), _with_host_types(settings)
     if groups[0][0].index is None:
@@ -217,6 +221,14 @@ def _blueprint(settings: ModelSettings, groups: DeviceGroups, *, weights: bool) 
     kv_cache, host_kv_cache = _cache_type(settings.kv_cache, groups[0][0]), _cache_type(settings.host_kv_cache, HOST)
     settings = replace(settings, kv_cache=kv_cache, host_kv_cache=host_kv_cache)
     return Blueprint(settings, checkpoint, spec, graph, groups, task, pipeline, _decoder_opening(checkpoint, spec))
+
+
+def _require_mtp(checkpoint: Checkpoint, spec: ModelSpec, tensors: TensorFinder, groups: DeviceGroups) -> None:
+    layer = spec.config.layers
+    if checkpoint.tensors and not tensors.for_mtp(layer).has("mtp_input", layer):
+        raise SettingsError(f"{checkpoint.name} has no MTP layer that Tokenmill can use. Choose another --draft.")
+    if groups != ((HOST,),):
+        raise SettingsError("--draft mtp runs only with --devices cpu. Choose another --draft.")
 
 
 def _cache_type(wanted: str, device: Device) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tokenmill.config.devices import format_groups
-from tokenmill.config.settings import ModelSettings
+from tokenmill.config.settings import DRAFT_METHODS, ModelSettings
 from tokenmill.errors import SettingsError
 from tokenmill.runner.blueprint import Blueprint, make_blueprint
 
@@ -11,7 +11,7 @@ from tokenmill.runner.blueprint import Blueprint, make_blueprint
 def draft_blueprint(main: Blueprint, *, weights: bool = True) -> Blueprint | None:
     """Gives the blueprint of the draft model, or None if the settings name none."""
     settings = main.settings
-    if settings.draft in ("none", "ngram") or main.is_encoder_only:
+    if settings.draft in DRAFT_METHODS or main.is_encoder_only:
         return None
     if main.is_encoder_decoder or main.is_partitioned:
         why = "has an encoder" if main.is_encoder_decoder else "runs on several devices"

@@ -20,7 +20,7 @@ CONVENTIONS = ("hf", "gguf")
 
 _FAMILIES = Path(__file__).parent / "families"
 _ARCHITECTURES = re.compile(r"^\[(hf|gguf)\]\narchitectures = \[(.*)\]", re.MULTILINE)
-_NAME_LISTS = ("prefixes", "transposed", "ignored")
+_NAME_LISTS = ("prefixes", "mtp_prefixes", "transposed", "ignored")
 _ANY_VALUE = {"any": True}  # Under `only`, this lifts a restriction of the family that is extended.
 
 

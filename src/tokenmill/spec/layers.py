@@ -29,6 +29,11 @@ def layer_specs(config: ModelConfig, *, of_encoder: bool) -> list[LayerSpec]:
     ]
 
 
+def mtp_layer_spec(config: ModelConfig) -> LayerSpec:
+    """The MTP layer follows the model's own. No list of exceptions names it, so it has attention and any experts."""
+    return _layer(config, config.layers, of_encoder=False)
+
+
 def cache_layer(config: ModelConfig, index: int) -> int | None:
     """Gives None for a layer that is to share a cache, if no earlier layer has one with its window."""
     first_sharing, unwindowed = config.layers - config.shared_kv_layers, config.unwindowed_layers

@@ -190,6 +190,7 @@ ROLES = (
     *("latent", "latent_norm", "latent_key_value", "latent_key", "latent_value", "query_latent", "query_latent_norm"),
     *("recurrent_input", "recurrent_query_key_value", "recurrent_gate", "recurrent_norm", "recurrent_output"),
     *("convolution", "time_step", "update_rate", "update_rate_time_step", "decay", "skip"),
+    *("mtp_embedding_norm", "mtp_hidden_norm", "mtp_input", "mtp_output_norm"),
     *("output_norm", "head_transform", "head_norm", "head", "pooler", "classifier"),
 )
 
@@ -200,6 +201,8 @@ class TensorNames:
     # "encoder_role" comes first in an encoder. A name may hold {layer}, {expert} and {stack}.
     roles: Mapping[str, tuple[str, ...]]
     prefixes: tuple[str, ...] = ("",)  # any of these may stand before a name
+    # If there are any, the MTP layer's names have these prefixes instead, and it counts as layer 0 in them.
+    mtp_prefixes: tuple[str, ...] = ()
     transposed: tuple[str, ...] = ()  # roles stored as [inputs, outputs]
     ignored: tuple[str, ...] = ()  # These patterns match tensors without effect, and may hold {extra_layer}.
 

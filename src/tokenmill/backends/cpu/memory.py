@@ -36,7 +36,7 @@ def matrix_bytes(matrix: Weight, dtype: str) -> int:
 
 
 def block_bytes(group: CacheGroup, dtype: str) -> int:
-    head_bytes = _native.kv_head_bytes(_native.KvType[dtype], group.head_dim)
+    head_bytes = _native.kv_head_bytes(_native.KvType[dtype], group.head_dim) if group.kv_heads else 0
     return len(group.layers) * (group.kv_heads * head_bytes + 4 * group.state_floats)
 
 

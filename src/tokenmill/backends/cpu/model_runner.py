@@ -53,6 +53,8 @@ class CpuRunner(HostBlocks):
         shared = self._matrices, self._caches, instruction_set, thread_pool
         self._main = Program(graph, *shared, balances_keys=dtype == "Q16")
         self._encoder = Program(graph.encoder, *shared) if graph.encoder else self._main
+        self._mtp_layer = graph.mtp
+        self._mtp = Program(graph.mtp.graph, *shared, balances_keys=dtype == "Q16") if graph.mtp else None
         self._latest, self._sampled = self._main, True
 
         vector_bytes = sum(4 * weight.size for weight in graph.weights() if weight not in encodings)
@@ -60,7 +62,7 @@ class CpuRunner(HostBlocks):
 
     @property
     def scratch_bytes(self) -> int:
-        return sum(program.scratch_bytes for program in {self._main, self._encoder})
+        return sum(program.scratch_bytes for program in {self._main, self._encoder, self._mtp} if program)
 
     @property
     def weight_bytes_read(self) -> int:
@@ -68,19 +70,18 @@ class CpuRunner(HostBlocks):
 
     def run(self, batch: Batch) -> Samples:
         self._latest, self._sampled = self._main, True
-        out = Samples.allocate(batch, self._main.output_width)
-        indices = batch.token_ids, batch.chunks, batch.block_table, batch.output_rows, batch.sources, batch.states
-        sampling = (
-            batch.sampling_rows.view(np.uint8),
-            batch.adjustments.view(np.uint8),
-            batch.masked_outputs,
-            batch.masks,
-        )
-        candidates = out.candidate_ids, out.candidate_logits, out.candidate_logprobs
-        self._main.native.run(
-            *indices, *sampling, out.tokens, out.logprobs, *candidates, out.top_ids, out.top_logprobs, out.logits
-        )
-        return out
+        return _run(self._main, batch)
+
+    @property
+    def hidden_states(self) -> NDArray[np.float32]:
+        assert self._mtp_layer is not None
+        return self._mtp_layer.hidden_states
+
+    def run_mtp(self, batch: Batch, hidden_states: NDArray[np.float32]) -> Samples:
+        assert self._mtp is not None
+        assert self._mtp_layer is not None
+        self._mtp_layer.hidden_states = hidden_states
+        return _run(self._mtp, batch)
 
     def encode(self, batch: EncoderBatch) -> NDArray[np.float32]:
         self._latest, self._sampled = self._encoder, False
@@ -99,6 +100,17 @@ class CpuRunner(HostBlocks):
     def measure_read_bandwidth(self) -> float:
         probe = self._weights[:_BANDWIDTH_PROBE_BYTES]
         return max(_native.read_bandwidth(self._instruction_set, self._thread_pool, probe) for _ in range(2))
+
+
+def _run(program: Program, batch: Batch) -> Samples:
+    out = Samples.allocate(batch, program.output_width)
+    indices = batch.token_ids, batch.chunks, batch.block_table, batch.output_rows, batch.sources, batch.states
+    sampling = batch.sampling_rows.view(np.uint8), batch.adjustments.view(np.uint8), batch.masked_outputs, batch.masks
+    candidates = out.candidate_ids, out.candidate_logits, out.candidate_logprobs
+    program.native.run(
+        *indices, *sampling, out.tokens, out.logprobs, *candidates, out.top_ids, out.top_logprobs, out.logits
+    )
+    return out
 
 
 def _native_cache(index: int, group: CacheGroup, pool: NDArray[np.uint8], dtype: str) -> Cache:

@@ -6,6 +6,7 @@ number, and a guess only decides whether the logits after it are of any use.
 
 from tokenmill.engine.speculation.costs import ExpertLoad
 from tokenmill.engine.speculation.draft_model import DraftModel
+from tokenmill.engine.speculation.mtp import MtpDrafter
 from tokenmill.engine.speculation.speculator import Speculator
 
-__all__ = ["DraftModel", "ExpertLoad", "Speculator"]
+__all__ = ["DraftModel", "ExpertLoad", "MtpDrafter", "Speculator"]

@@ -1,13 +1,12 @@
 """Drafts with a small model that shares the large one's tokens."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tokenmill.cache import CacheManager
 from tokenmill.engine.generation import Generation
 from tokenmill.engine.speculation.costs import StepCosts
-from tokenmill.engine.speculation.odds import Odds
+from tokenmill.engine.speculation.odds import CONFIDENCE_PRIORS, Odds, grade_of
 from tokenmill.ops.backend import ModelRunner
 from tokenmill.runner.steps import run_step
 from tokenmill.scheduler import Chunk, Sequence, Step
@@ -15,8 +14,6 @@ from tokenmill.types.timeline import now
 
 # The small model reads this much of a prompt in each step of the large one, so that no stream is held up.
 _CATCH_UP_TOKENS = 64
-# A guess starts with these chances of being right, one for each fifth of the small model's own probability for it.
-_PRIORS = (0.25, 0.45, 0.65, 0.8, 0.95)
 
 
 @dataclass(eq=False)
@@ -26,7 +23,7 @@ class _Shadow:
     generation: Generation
     sequence: Sequence = field(default_factory=lambda: Sequence((), is_shared=False))
     grades: list[int] = field(default_factory=list)  # Each of those guesses has a grade.
-    odds: Odds = field(default_factory=lambda: Odds(_PRIORS))
+    odds: Odds = field(default_factory=lambda: Odds(CONFIDENCE_PRIORS))
     draft: list[int] = field(default_factory=list)
     chance: float = 1.0  # This is the chance that the whole draft is right.
 
@@ -97,7 +94,7 @@ class DraftModel:
                 self._cache.commit(chunk.sequence.allocation, chunk.sequence.computed, chunk.sequence.computed)
         grown = []
         for shadow, token, logprob in zip(sampling, samples.tokens.tolist(), samples.logprobs.tolist(), strict=True):
-            grade = 0 if math.isnan(logprob) else min(int(math.exp(logprob) * len(_PRIORS)), len(_PRIORS) - 1)
+            grade = grade_of(logprob)
             shadow.sequence.tokens.append(token)
             shadow.grades.append(grade)
             shadow.chance *= shadow.odds.chance(grade)

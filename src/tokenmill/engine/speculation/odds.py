@@ -1,9 +1,18 @@
 """How often one request's guesses come true."""
 
+import math
 from collections.abc import Sequence
+
+# A model's guess starts with these chances of being right, one for each fifth of its own probability for it.
+CONFIDENCE_PRIORS = (0.25, 0.45, 0.65, 0.8, 0.95)
 
 _PRIOR_TRIALS = 3.0
 _MEMORY = 0.97  # Old guesses fade, because an answer may turn from quoting to inventing, and back.
+
+
+def grade_of(logprob: float) -> int:
+    grades = len(CONFIDENCE_PRIORS)
+    return 0 if math.isnan(logprob) else min(int(math.exp(logprob) * grades), grades - 1)
 
 
 class Odds:

@@ -7,6 +7,7 @@ from tokenmill.engine.speculation.costs import ExpertLoad, StepCosts
 from tokenmill.engine.speculation.draft_model import DraftModel
 from tokenmill.engine.speculation.earlier import EarlierRequests
 from tokenmill.engine.speculation.lookup import BREAK, Lookup, as_text
+from tokenmill.engine.speculation.mtp import MtpDrafter
 from tokenmill.scheduler.pacing import MAX_DRAFT_TOKENS, MAX_EXTRA_OUTPUTS
 from tokenmill.types.timeline import now
 
@@ -18,7 +19,7 @@ _MAX_CREDIT_S = 2.0
 
 
 class Speculator:
-    def __init__(self, model: DraftModel | None, experts: ExpertLoad) -> None:
+    def __init__(self, model: DraftModel | MtpDrafter | None, experts: ExpertLoad) -> None:
         self._model = model
         self._lookups: dict[Generation, Lookup] = {}
         self._earlier = EarlierRequests()
