@@ -16,7 +16,7 @@ from tokenmill.errors import SettingsError
 EXACT = {"weights": "F32", "kv_cache": "F32"}
 PROMPT = np.random.default_rng(0).integers(3, families.VOCABULARY, 150).tolist()
 # So hot that both the model and its random MTP layer draw almost evenly, and so often the same token.
-HOT = {"max_tokens": 60, "ignore_eos": True, "temperature": 300, "seed": 1}
+HOT = {"max_tokens": 120, "ignore_eos": True, "temperature": 40, "seed": 1}
 JOBS = [(PROMPT, HOT), (PROMPT[:70], HOT | {"temperature": 0}), (PROMPT[::-1], HOT)]
 QWEN_NAMES = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "eh_proj": "fc", "post_norm": "norm"}
 
@@ -97,7 +97,7 @@ def test_answers_keep_their_bits_in_a_batch_preempted_and_from_the_disk(checkpoi
     folder, _ = checkpoint
     with hosting(folder, draft="none", cache_dir=tmp_path) as model:
         expected = results(run_together(model, JOBS))
-    for settings in ({"cache_dir": tmp_path}, {"cache_dir": tmp_path}, {"kv_cache_tokens": 336}):
+    for settings in ({"cache_dir": tmp_path}, {"cache_dir": tmp_path}, {"kv_cache_tokens": 416}):
         with hosting(folder, draft="mtp", **settings) as model:
             assert results(run_together(model, JOBS)) == expected
             assert model.snapshot().accepted_tokens_total > 0

@@ -2,6 +2,7 @@
 
 LONGEST = (  # by `--durations`
     "tests/model/test_real_models.py",
+    "tests/backends/test_arm_kernels.py",
     "tests/cluster/",
     "tests/telemetry/exporters/opensearch/test_real_cluster.py",
     "tests/model/",
