@@ -101,7 +101,8 @@ def _peers(text: str) -> dict[str, str]:
     name, _, command = text.partition("=")
     if not (name.strip() and command.strip()) or name == OURS:
         raise argparse.ArgumentTypeError(f"write it as NAME=COMMAND, with a name other than {OURS}")
-    if known := {each: flags for each, flags in KNOWN_PEERS.items() if name in (each, engine_of(each))}:
+    known = {each: flags for each, flags in KNOWN_PEERS.items() if name in (each, engine_of(each))}
+    if known and "{model}" not in command:
         return {each: f"{shlex.quote(str(_file(command)))} {flags}" for each, flags in known.items()}
     return {name: command}
 

@@ -49,7 +49,8 @@ const Buffer& CachedAttention::run(Step& step) {
   heads_.prepare(step);
   plan_tiles(step);
   const int tiles = tiles_.size();
-  if (spans_before_.back() > tiles && step.pool.size() > 1 && tiles < kTasksPerThread * step.pool.size()) {
+  const bool has_few_tiles = tiles == cache_.kv_heads || tiles < kTasksPerThread * step.pool.size();
+  if (spans_before_.back() > tiles && has_few_tiles) {
     run_split_tiles(step);
   } else {
     step.pool.for_each(tiles,
@@ -80,15 +81,26 @@ void CachedAttention::plan_tiles(const Step& step) {
   }
 }
 
-// Each span is a task of its own.
+// Each span of each head is a task of its own. The heads of a span come one after the other, because they lie side by
+// side in memory.
 void CachedAttention::run_split_tiles(Step& step) const {
   const int tasks = spans_before_.back();
   const size_t stride = heads_.partials_size(std::min(heads_.tile_tokens(), heads_.output().rows()));
   float* partials = step.shared.reserve<float>(tasks * stride);
-  step.pool.for_each(tasks, [&](int task, int thread) {
-    const int index = std::upper_bound(spans_before_.begin(), spans_before_.end(), task) - spans_before_.begin() - 1;
-    const int span = heads_.seen_by(step, tiles_[index]).first_span() + task - spans_before_[index];
-    heads_.attend_span(step, tiles_[index], tile_after(index), span, thread, partials + task * stride);
+  const int heads = cache_.kv_heads, per_head = tiles_.size() / heads, spans = spans_before_[per_head];
+  struct Task {
+    int tile, span, slot;
+  };
+  const auto task_at = [&](int number) {
+    const int head = number % heads, own = number / heads;
+    const int index = std::upper_bound(spans_before_.begin(), spans_before_.end(), own) - spans_before_.begin() - 1;
+    return Task{head * per_head + index, heads_.seen_by(step, tiles_[index]).first_span() + own - spans_before_[index],
+                head * spans + own};
+  };
+  step.pool.for_each(tasks, [&](int number, int thread) {
+    const Task task = task_at(number), next = task_at(std::min(number + 1, tasks - 1));
+    heads_.attend_span(step, tiles_[task.tile], task.span, heads_.keys_of(step, tiles_[next.tile], next.span), thread,
+                       partials + task.slot * stride);
   });
   step.pool.for_each(tiles_.size(), [&](int index, int) {
     heads_.merge_spans(step, tiles_[index], partials + spans_before_[index] * stride, stride);

@@ -115,10 +115,14 @@ void AttentionHeads::attend(const Step& step, const Tile& tile, const Tile& next
   write_output(tile, own.total);
 }
 
-void AttentionHeads::attend_span(const Step& step, const Tile& tile, const Tile& next, int span, int thread,
+void AttentionHeads::attend_span(const Step& step, const Tile& tile, int span, const UpcomingKeys& upcoming, int thread,
                                  float* partials) const {
-  step.kernels.attend_span(gather_queries(step, tile, room(step, thread)), span, keys_after(step, tile, next, span),
-                           partials);
+  step.kernels.attend_span(gather_queries(step, tile, room(step, thread)), span, upcoming, partials);
+}
+
+UpcomingKeys AttentionHeads::keys_of(const Step& step, const Tile& tile, int span) const {
+  const KeyRange seen = seen_by(step, tile);
+  return {tile.head, {std::max(seen.first, span * kSpanTokens), seen.end}};
 }
 
 void AttentionHeads::merge_spans(const Step& step, const Tile& tile, float* partials, size_t span_stride) const {

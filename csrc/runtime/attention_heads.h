@@ -52,7 +52,9 @@ class AttentionHeads {
   void attend(const Step& step, const Tile& tile, const Tile& next, int thread) const;
 
   // The same arithmetic in parts: one span's partial results, and the output from those of all that the tile sees.
-  void attend_span(const Step& step, const Tile& tile, const Tile& next, int span, int thread, float* partials) const;
+  void attend_span(const Step& step, const Tile& tile, int span, const UpcomingKeys& upcoming, int thread,
+                   float* partials) const;
+  UpcomingKeys keys_of(const Step& step, const Tile& tile, int span) const;
   void merge_spans(const Step& step, const Tile& tile, float* partials, size_t span_stride) const;
 
  private:
