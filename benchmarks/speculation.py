@@ -6,12 +6,14 @@ The model is loaded twice, with and without drafts, and the two take turns. Thei
 """
 
 import argparse
-import queue
+import json
 from contextlib import closing
 
 from tokenmill.config.settings import ModelSettings, Settings
+from tokenmill.llm.conversation import Conversation
 from tokenmill.llm.host import ModelHost
-from tokenmill.types.request import Prompt
+from tokenmill.llm.request import Request
+from tokenmill.text.structure.tools import parse_tools
 from tokenmill.types.sampling import SamplingParams
 
 LETTER = (
@@ -46,39 +48,75 @@ TOPICS = (
     "bees",
     "rain",
 )
-WORKLOADS = {  # the prompts that run together, and their temperature
-    "Editing: fix a letter's spelling": ([f"Correct the spelling, and give the whole text:\n\n{LETTER}"], 0),
-    "Editing: rename a variable": ([f"Rename recs to records, and give the whole function:\n\n{CODE}"], 0),
-    "Extraction: a notice's rules": ([f"{NOTICE}\n\nCopy each sentence that contains 'must', word for word."], 0),
-    "Extraction: log lines to JSON": ([f"{LOG}\n\nGive the ERROR lines as a JSON list with time and message."], 0),
-    "Free writing, sampled": (["Write a story about a lighthouse keeper's last winter."], 0.8),
-    "Free writing, 8 users": ([f"Write a few paragraphs about {topic}." for topic in TOPICS], 0.8),
+TOOLS = {
+    "read_file": ["path"],
+    "search": ["pattern", "folder"],
+    "replace_in_file": ["path", "old_text", "new_text"],
+    "run_tests": ["path"],
+}
+TASK = "The test in tests/test_latency.py fails. Read it and src/stats/latency.py, fix the code, and run the test again."
+TEST = "def test_skipping():\n    assert average_latency(RECORDS, skip=1) == 2.0"
+FAULT, FIX = "done = [r for r in recs if", "done = [r for r in recs[skip:] if"
+LOOP = [  # Each step has the tool that was called, its arguments and its result.
+    ("read_file", ["tests/test_latency.py"], TEST),
+    ("read_file", ["src/stats/latency.py"], CODE.replace(FIX, FAULT)),
+    ("run_tests", ["tests/test_latency.py"], "FAILED test_skipping: 3.0 != 2.0"),
+    ("search", ["average_latency", "src"], "src/stats/latency.py:1\nsrc/stats/report.py:14"),
+    ("replace_in_file", ["src/stats/latency.py", FAULT, FIX], "Replaced 1 place."),
+    ("run_tests", ["tests/test_latency.py"], "1 passed"),
+]
+
+
+def chats(*prompts):
+    """These run together, as one batch."""
+    return [[Conversation([{"role": "user", "content": prompt}]) for prompt in prompts]]
+
+
+def tool_loop():
+    """The model writes a call of its own at each step, and the next step goes on from the call in LOOP."""
+    functions = []
+    for name, parameters in TOOLS.items():
+        schema = {"type": "object", "properties": dict.fromkeys(parameters, {"type": "string"}), "required": parameters}
+        functions.append({"type": "function", "function": {"name": name, "parameters": schema}})
+    tools = parse_tools(functions, "required", parallel=False)
+    messages, batches = [{"role": "user", "content": TASK}], []
+    for number, (name, values, result) in enumerate(LOOP):
+        batches.append([Conversation(list(messages), tools)])
+        function = {"name": name, "arguments": json.dumps(dict(zip(TOOLS[name], values, strict=True)))}
+        call = {"id": f"call_{number}", "type": "function", "function": function}
+        messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
+        messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
+    return batches
+
+
+WORKLOADS = {  # Each has batches that run one after the other, and their temperature.
+    "Editing: fix a letter's spelling": (chats(f"Correct the spelling, and give the whole text:\n\n{LETTER}"), 0),
+    "Editing: rename a variable": (chats(f"Rename recs to records, and give the whole function:\n\n{CODE}"), 0),
+    "Extraction: a notice's rules": (chats(f"{NOTICE}\n\nCopy each sentence that contains 'must', word for word."), 0),
+    "Extraction: log lines to JSON": (chats(f"{LOG}\n\nGive the ERROR lines as a JSON list with time and message."), 0),
+    "Tool loop": (tool_loop(), 0),
+    "Free writing, sampled": (chats("Write a story about a lighthouse keeper's last winter."), 0.8),
+    "Free writing, 8 users": (chats(*(f"Write a few paragraphs about {topic}." for topic in TOPICS)), 0.8),
 }
 
 
-def answer(model, prompts, temperature, max_tokens):
-    """The decode rate, the tokens, and how many were drafted and accepted."""
-    done, tokens, generations = queue.SimpleQueue(), [[] for _ in prompts], []
-    for prompt, own in zip(prompts, tokens, strict=True):
-
-        def on_output(output, own=own):
-            own += output.token_ids
-            if output.finish_reason:
-                done.put(output)
-
-        params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=1)
-        ids = model.tokenizer.encode_chat([{"role": "user", "content": prompt}])
-        generations.append(model.new_generation(Prompt(ids), params, on_output))
-    for generation in generations:
-        model.submit(generation)
-    for _ in generations:
-        if error := done.get().error:
-            raise error
-    progress = [generation.progress for generation in generations]
-    start = max(each.timeline.tokens[0] for each in progress)
-    later = [time for each in progress for time in each.timeline.tokens if time > start]
+def answer(model, batches, temperature, max_tokens):
+    """Gives the decode rate, the tokens, and how many were drafted and accepted."""
+    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=1)
+    caller = object()  # The same caller as in the last round would get that round's answers as drafts.
+    tokens, progress, decoded, seconds = [], [], 0, 0.0
+    for batch in batches:
+        requests = [Request(model, conversation, params) for conversation in batch]
+        for request in requests:
+            request.caller = caller
+            request.submit()
+        tokens += [request.completions()[0].token_ids for request in requests]
+        progress += (latest := [request.choices[0] for request in requests])
+        start = max(each.timeline.tokens[0] for each in latest)
+        later = [time for each in latest for time in each.timeline.tokens if time > start]
+        decoded, seconds = decoded + len(later), seconds + max(later) - start
     counts = sum(each.drafted_tokens for each in progress), sum(each.accepted_tokens for each in progress)
-    return len(later) / (max(later) - start), tokens, counts
+    return decoded / seconds, tokens, counts
 
 
 def main():
@@ -94,13 +132,13 @@ def main():
     models = tuple(ModelSettings(source=args.model, name=n, draft=d, kv_cache_tokens=2048) for n, d in drafts.items())
     print("| Workload | Plain, tokens/s | Drafting | Ratio (range) | Drafted | Accepted |\n|---|---|---|---|---|---|")
     with closing(ModelHost(Settings(models=models))) as host:
-        for name, (prompts, temperature) in WORKLOADS.items():
+        for name, (batches, temperature) in WORKLOADS.items():
             if not name.startswith(args.only):
                 continue
             rounds = []
             for number in range(args.rounds):
                 order = sorted(drafts, reverse=number % 2 == 0)
-                found = {each: answer(host.models[each], prompts, temperature, args.max_tokens) for each in order}
+                found = {each: answer(host.models[each], batches, temperature, args.max_tokens) for each in order}
                 (plain, expected, _), (drafting, tokens, counts) = found["plain"], found["drafting"]
                 if tokens != expected:
                     raise SystemExit(f"{name}: drafting changed the answer.")

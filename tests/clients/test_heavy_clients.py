@@ -134,6 +134,8 @@ def open_webui(server, folder, protocol):
         **{f"ENABLE_{name}": "false" for name in ("VERSION_UPDATE_CHECK", "COMMUNITY_SHARING")},
         **{f"ENABLE_{name}_GENERATION": "false" for name in ("TITLE", "TAGS", "FOLLOW_UP")},  # minutes of work
     }
+    if protocol == "OLLAMA":  # Ollama's list cannot turn them off, and they alone overflow this model's context.
+        settings["DEFAULT_MODEL_METADATA"] = '{"capabilities": {"builtin_tools": false}}'
     command = [require("open-webui"), "serve", "--host", "127.0.0.1", "--port", str(port)]
     log = folder / "open-webui.log"
     with log.open("w") as output:
