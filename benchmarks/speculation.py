@@ -54,7 +54,9 @@ TOOLS = {
     "replace_in_file": ["path", "old_text", "new_text"],
     "run_tests": ["path"],
 }
-TASK = "The test in tests/test_latency.py fails. Read it and src/stats/latency.py, fix the code, and run the test again."
+TASK = (
+    "The test in tests/test_latency.py fails. Read it and src/stats/latency.py, fix the code, and run the test again."
+)
 TEST = "def test_skipping():\n    assert average_latency(RECORDS, skip=1) == 2.0"
 FAULT, FIX = "done = [r for r in recs if", "done = [r for r in recs[skip:] if"
 LOOP = [  # Each step has the tool that was called, its arguments and its result.
@@ -76,7 +78,8 @@ def tool_loop():
     """The model writes a call of its own at each step, and the next step goes on from the call in LOOP."""
     functions = []
     for name, parameters in TOOLS.items():
-        schema = {"type": "object", "properties": dict.fromkeys(parameters, {"type": "string"}), "required": parameters}
+        properties = {parameter: {"type": "string"} for parameter in parameters}
+        schema = {"type": "object", "properties": properties, "required": parameters}
         functions.append({"type": "function", "function": {"name": name, "parameters": schema}})
     tools = parse_tools(functions, "required", parallel=False)
     messages, batches = [{"role": "user", "content": TASK}], []

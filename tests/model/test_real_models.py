@@ -34,7 +34,7 @@ def oracle(request):
     return name, ids, logits, greedy
 
 
-@pytest.mark.parametrize("devices", ["cpu", "reference"])
+@pytest.mark.parametrize("devices", ["cpu", pytest.param("reference", marks=pytest.mark.slow)])
 def test_logits_at_every_position(oracle, devices):
     name, ids, expected, _ = oracle
     found = logits_of(name, ids, devices=devices)

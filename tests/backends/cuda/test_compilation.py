@@ -40,7 +40,7 @@ def compile_cases(capability, cases, may_spill=False):
     return kernels
 
 
-@pytest.mark.parametrize("capability", SHARED_BYTES)
+@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.slow), 90])
 def test_every_kernel_compiles(capability):
     sources = "".join(file.read_text() for file in (Path(cuda.__file__).parent / "kernels").glob("*.py"))
     kernels = compile_cases(capability, EVERY_KERNEL)
