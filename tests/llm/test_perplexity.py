@@ -95,6 +95,7 @@ model_dir = {tiny_model}
     expected = measure(tiny_model, Method(context=64, stride=40), weights="F16")
     flags = command(tiny_model, tmp_path / "text.txt", "--context", 64, "--stride", 40, "--weights", "F16", "--json")
     assert {"perplexity": expected.perplexity, "bits_per_weight": 16}.items() <= json.loads(flags.stdout).items()
+    expected = measure(tiny_model, Method(context=64, stride=40), weights="F16", kv_cache="F16")  # Inferflow's default
     assert f"Final estimate: PPL = {expected.perplexity:.4f} +/- " in command(tmp_path / "perplexity.ini").stdout
 
     missing = command(tiny_model, tmp_path / "absent.txt")

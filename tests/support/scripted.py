@@ -30,6 +30,7 @@ class ScriptedModel:
             has_chat_template=True,
             chat_source="",
             named_tokens={},
+            token_id=lambda _: None,
             vocab_size=256,
         )
         self._submitted = queue.SimpleQueue()

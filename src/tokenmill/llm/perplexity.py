@@ -124,7 +124,7 @@ def _measure(models: Sequence[LoadedModel], windows: Iterable[list[int]], method
 def _baseline(model: ModelSettings, against: str | None) -> Sequence[ModelSettings]:
     if against is None:
         return ()
-    kv_cache = "F32" if against == "F32" else "F16"
+    kv_cache = "F32" if against == "F32" else "auto" if model.kv_cache == "auto" else "F16"
     on_host = replace(model, host_weights=against, host_weight_overrides={}, host_kv_cache=kv_cache)
     return (
         replace(on_host, weights=against, weight_overrides={}, quant_threshold=0, delta_ratio=0.0, kv_cache=kv_cache),

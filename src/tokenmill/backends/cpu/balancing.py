@@ -24,7 +24,7 @@ def balancing_factors(graph: Graph) -> dict[Norm, NDArray[np.float32]]:
         if isinstance(op, Attention) and op.causal:
             readers[op.layer].append(op)
 
-    factors = {}
+    factors: dict[Norm, NDArray[np.float32]] = {}
     for first, *others in readers.values():
         values = [*first.inputs[1:2], *(op.inputs[0] for op in (first, *others))]
         found = [norms[value] for value in values if value in norms]
@@ -43,7 +43,7 @@ def _is_per_head(norm: Norm, attention: Attention) -> bool:
 
 def _pair_gains(norm: Norm, rotary: Rotary | None) -> NDArray[np.float32]:
     """Two channels that turn into each other must share a factor, so both count as the larger."""
-    gains = np.nan_to_num(np.abs(read_vector(norm.gain))) + np.finfo(np.float32).tiny
+    gains: NDArray[np.float32] = np.nan_to_num(np.abs(read_vector(norm.gain))) + np.finfo(np.float32).tiny
     if rotary:
         turning = gains[: 2 * len(rotary.frequencies)]
         pairs = turning.reshape(-1, 2).T if rotary.adjacent_pairs else turning.reshape(2, -1)

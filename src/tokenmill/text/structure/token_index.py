@@ -54,20 +54,23 @@ class MergedIndex:
 
 TokenIndex = WholeIndex | MergedIndex
 
-_whole: WeakKeyDictionary[Tokenizer, WholeIndex] = WeakKeyDictionary()
-_merged: WeakKeyDictionary[Tokenizer, dict[bytes, MergedIndex]] = WeakKeyDictionary()  # The stalest comes first.
+_whole: WeakKeyDictionary[Tokenizer, dict[int, WholeIndex]] = WeakKeyDictionary()
+_merged: WeakKeyDictionary[Tokenizer, dict[tuple[int, bytes], MergedIndex]] = (
+    WeakKeyDictionary()
+)  # The stalest comes first.
 _lock = threading.Lock()
 
 
 def token_index(tokenizer: Tokenizer, vocab_size: int, stand_ins: bytes | None) -> TokenIndex:
     with _lock:
         if not stand_ins:
-            if tokenizer not in _whole:
-                _whole[tokenizer] = WholeIndex(tokenizer, vocab_size)
-            return _whole[tokenizer]
-        known = _merged.setdefault(tokenizer, {})
-        index = known.pop(stand_ins) if stand_ins in known else MergedIndex(tokenizer, vocab_size, stand_ins)
-        known[stand_ins] = index
+            by_size = _whole.setdefault(tokenizer, {})
+            if vocab_size not in by_size:
+                by_size[vocab_size] = WholeIndex(tokenizer, vocab_size)
+            return by_size[vocab_size]
+        known, key = _merged.setdefault(tokenizer, {}), (vocab_size, stand_ins)
+        index = known.pop(key) if key in known else MergedIndex(tokenizer, vocab_size, stand_ins)
+        known[key] = index
         if len(known) > _MAX_MERGED:
             del known[next(iter(known))]
         return index

@@ -197,7 +197,7 @@ def test_strategies_mix_in_one_batch_and_agree_across_protocols_and_python(ask, 
     for name, text in together.items():
         body = {"prompt": "Hi", "decoding_strategy": name, "seed": 7, "max_tokens": 24}
         assert client.post("/v1/completions", json=body).json()["choices"][0]["text"] == text
-    with LLM(str(tiny_model), weights="F16", threads=1) as llm:
+    with LLM(str(tiny_model), weights="F16", kv_cache="F16", threads=1) as llm:
         assert {name: llm.generate("Hi", strategy=name, seed=7, max_tokens=24).text for name in together} == together
     assert len({together[name] for name in ("greedy", "top_k", "min_p", "typical")}) == 4
     assert native({"name": "top_k", "max_k": 1}) == together["greedy"]

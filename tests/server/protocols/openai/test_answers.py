@@ -2,6 +2,7 @@
 
 import base64
 import json
+import platform
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -83,7 +84,7 @@ def test_a_request_without_a_model_goes_to_the_first(server):
 
 def test_the_start_up_lines_say_what_auto_became(server):
     assert f"{SMOL}: weights Q8 " in server.log()
-    assert "context 2,048, KV cache F16" in server.log()
+    assert f"context 2,048, KV cache {'Q16' if platform.machine() == 'x86_64' else 'F16'}" in server.log()
 
 
 def test_a_chat_answer_is_right_and_the_same_when_streamed(client):

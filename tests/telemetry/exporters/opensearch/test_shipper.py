@@ -153,7 +153,7 @@ def test_a_stalled_cluster_blocks_neither_requests_nor_closing_and_the_oldest_ar
 
     counts = sink.outbox.counts()
     kept, dropped = counts.pending["mill"], counts.fates["mill", "dropped"]
-    assert 20 < kept < 40, "a document takes 600 to 800 bytes"
+    assert 15 < kept < 25, "a document takes about 1,000 bytes"
     assert kept + dropped == 501
     assert f"Stopping with {kept} documents" in caplog.text
     assert not cluster.stored
