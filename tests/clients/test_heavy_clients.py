@@ -129,6 +129,7 @@ def open_webui(server, folder, protocol):
         **{f"ENABLE_{name}_API": str(name == protocol) for name in ("OPENAI", "OLLAMA")},
         "RAG_EMBEDDING_ENGINE": "openai",
         "RAG_EMBEDDING_MODEL": MINILM,
+        "DEFAULT_MODEL_PARAMS": '{"temperature": 0}',  # So small a model often samples a wrong answer.
         "WEBUI_AUTH": "false",
         "OFFLINE_MODE": "true",
         **{f"ENABLE_{name}": "false" for name in ("VERSION_UPDATE_CHECK", "COMMUNITY_SHARING")},

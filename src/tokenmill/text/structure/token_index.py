@@ -55,9 +55,8 @@ class MergedIndex:
 TokenIndex = WholeIndex | MergedIndex
 
 _whole: WeakKeyDictionary[Tokenizer, dict[int, WholeIndex]] = WeakKeyDictionary()
-_merged: WeakKeyDictionary[Tokenizer, dict[tuple[int, bytes], MergedIndex]] = (
-    WeakKeyDictionary()
-)  # The stalest comes first.
+# The stalest of a tokenizer's merged indexes comes first.
+_merged: WeakKeyDictionary[Tokenizer, dict[tuple[int, bytes], MergedIndex]] = WeakKeyDictionary()
 _lock = threading.Lock()
 
 
