@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from support.attention import BLOCKS, TOKENS, attention_graph, in_chunks
 from support.graphs import (
     INSTRUCTION_SETS,
     REFERENCE,
@@ -14,33 +15,16 @@ from support.graphs import (
     backend_for,
     batch_of,
     feed,
-    feed_heads,
     load,
     new_graph,
     outputs,
     rotary_of,
-    scoring_of,
     weight,
 )
 from tokenmill.ops.cache import BLOCK_TOKENS, NO_BLOCK
 from tokenmill.ops.graph import Rotary, Scoring
 
 pytestmark = pytest.mark.parametrize("target", TARGETS)
-
-TOKENS = 600  # past two borders between spans
-BLOCKS = np.random.default_rng(0).permutation(96)
-
-
-def attention_graph(heads, kv_heads, head_dim, variant="plain", **rules):
-    graph = new_graph(kv_heads, head_dim)
-    scoring = replace(scoring_of(variant, heads, head_dim), **rules)
-    graph.attention(*feed_heads(graph, TOKENS, heads), scoring=scoring, layer=0)
-    return graph
-
-
-def in_chunks(runner, borders):
-    pieces = np.split(np.arange(TOKENS), borders)
-    return np.concatenate([runner.run(batch_of([(piece, piece[0], BLOCKS[:40])])).logits for piece in pieces])
 
 
 @pytest.mark.parametrize("kv_cache", ["F32", "F16", "Q8"])

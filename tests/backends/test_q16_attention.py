@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from support.attention import BLOCKS, TOKENS, attention_graph, in_chunks
 from support.graphs import (
     INSTRUCTION_SETS,
     REFERENCE,
@@ -15,21 +16,13 @@ from support.graphs import (
     new_graph,
     outputs,
     rotary_of,
-    scoring_of,
     weight,
 )
 from tokenmill.ops.graph import Scoring
 
 pytestmark = pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 
-TOKENS = 600  # past two borders between spans
-BLOCKS = np.random.default_rng(0).permutation(96)
 LARGE_CHANNELS = [3, 40, 67, 104]
-
-
-def in_chunks(runner, borders):
-    pieces = np.split(np.arange(TOKENS), borders)
-    return np.concatenate([runner.run(batch_of([(piece, piece[0], BLOCKS[:40])])).logits for piece in pieces])
 
 
 def assert_as_exact_as_f16(isa, graph):
@@ -38,20 +31,14 @@ def assert_as_exact_as_f16(isa, graph):
     assert np.linalg.norm(found - exact) <= np.linalg.norm(halves - exact)
 
 
-def random_graph(heads, kv_heads, head_dim, variant="plain"):
-    graph = new_graph(kv_heads, head_dim)
-    graph.attention(*feed_heads(graph, TOKENS, heads), scoring=scoring_of(variant, heads, head_dim), layer=0)
-    return graph
-
-
 @pytest.mark.parametrize("shape", [(3, 1, 64), (2, 2, 20), (7, 1, 100), (4, 2, 128), (2, 1, 256), (1, 1, 576)])
 def test_every_size_of_head(isa, shape):
-    assert_as_exact_as_f16(isa, random_graph(*shape))
+    assert_as_exact_as_f16(isa, attention_graph(*shape))
 
 
 @pytest.mark.parametrize("variant", SCORING_VARIANTS)
 def test_every_rule_for_scores(isa, variant):
-    assert_as_exact_as_f16(isa, random_graph(4, 2, 20, variant))
+    assert_as_exact_as_f16(isa, attention_graph(4, 2, 20, variant))
 
 
 @pytest.mark.parametrize("kind", ["noise", "bias"])
@@ -109,7 +96,7 @@ def test_a_key_that_points_along_the_query_wins(isa):
 @pytest.mark.parametrize("variant", ["magnitude", "long window", "all"])
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(3, 1, 64), (2, 2, 100), (8, 1, 128)])
 def test_it_does_not_depend_on_chunks_neighbours_or_threads(isa, heads, kv_heads, head_dim, variant):
-    graph = random_graph(heads, kv_heads, head_dim, variant)
+    graph = attention_graph(heads, kv_heads, head_dim, variant)
     whole = in_chunks(load(cpu(isa, threads=1), graph, kv_cache="Q16"), [])
     runner = load(cpu(isa, threads=3), graph, kv_cache="Q16")
     np.testing.assert_array_equal(in_chunks(runner, [1, 2, 17, 255, 256, 257, 300, 509, 515, 598, 599]), whole)
