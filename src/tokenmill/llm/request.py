@@ -67,7 +67,8 @@ class Request(BaseRequest):
                 self.model.check(prompt, self.params)
         self._constraints = [new_constraint() for _ in range(self.num_choices)]
         self._readers = [AnswerReader(self._format) for _ in range(self.num_choices)]
-        self._examples = self._format.example_calls()
+        if self.model.settings.draft != "none":
+            self._examples = self._format.example_calls()
         self.prompts = prompts
 
     def read(self, arrivals: Sequence[Arrival]) -> list[Event]:
