@@ -19,6 +19,7 @@ def test_a_pdf_gives_its_text_and_names_the_scanned_pages(pdf):
     contents = read_file("no-suffix", pdf)
     assert contents.text == "The café opens at nine.\n\nStaff get the first day off."
     assert contents.warning == "Pages that are images without text were left out: 2."
+    assert [(start, place.pages) for start, place in contents.places] == [(0, (1,)), (25, (3,))]
 
 
 def test_a_pdf_that_opens_without_a_password_is_read(pdf):

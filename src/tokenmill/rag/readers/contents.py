@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tokenmill.errors import InvalidRequestError
+from tokenmill.rag.places import PlaceMark
 
 MAX_FILE_BYTES = 64 * 2**20
 MAX_TEXT_CHARS = 16 * 2**20  # This is some thirty novels.
@@ -13,6 +14,7 @@ MAX_TEXT_CHARS = 16 * 2**20  # This is some thirty novels.
 class Contents:
     text: str  # A blank line parts one paragraph, row or record from the next.
     warning: str | None = None  # The warning says what of the file is missing from the text.
+    places: tuple[PlaceMark, ...] = ()  # These are in the order of the text. `place_of` finds a span's place in them.
 
 
 class UnreadableFileError(InvalidRequestError):

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import PurePath
 
+from tokenmill.rag.places import Place, PlaceMark
 from tokenmill.rag.readers.contents import MAX_FILE_BYTES, Contents, UnreadableFileError, check_length
 
 READ_TIMEOUT_S = 300
@@ -37,7 +38,7 @@ def read_file(name: str, data: bytes, check_wanted: Callable[[], None] = lambda:
     if not contents.text.strip():
         raise UnreadableFileError("holds no text.")
     # JSON's escapes and a PDF's font tables can both spell half of a character.
-    return Contents(contents.text.encode(errors="replace").decode(), contents.warning)
+    return Contents(contents.text.encode(errors="replace").decode(), contents.warning, contents.places)
 
 
 def check_size(num_bytes: int) -> None:
@@ -98,4 +99,5 @@ def _read_in_child(kind: str, data: bytes, check_wanted: Callable[[], None]) -> 
     reply = json.loads(stdout)
     if "problem" in reply:
         raise UnreadableFileError(reply["problem"])
-    return Contents(**reply)
+    places = tuple(PlaceMark(start, Place.from_json(place)) for start, place in reply["places"])
+    return Contents(reply["text"], reply["warning"], places)

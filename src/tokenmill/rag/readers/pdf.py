@@ -6,6 +6,7 @@ import unicodedata
 
 from pypdf import PageObject, PasswordType, PdfReader
 
+from tokenmill.rag.places import Place, PlaceMark
 from tokenmill.rag.readers.contents import Contents, UnreadableFileError, check_length, join_paragraphs
 
 _LIGATURES = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}
@@ -27,7 +28,12 @@ def read_pdf(data: bytes) -> Contents:
     text = join_paragraphs(texts)
     if scanned and not text:
         raise UnreadableFileError("is a scan: its pages are images without text. Run OCR on it, such as ocrmypdf.")
-    return Contents(text, _scanned_pages(scanned) if scanned else None)
+    places, start = [], 0
+    for number, page_text in enumerate(map(str.strip, texts), 1):
+        if page_text:
+            places.append(PlaceMark(start, Place(pages=(number,))))
+            start += len(page_text) + 2
+    return Contents(text, _scanned_pages(scanned) if scanned else None, tuple(places))
 
 
 def _has_image(page: PageObject) -> bool:
