@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from tokenmill.config.devices import parse_devices
+from tokenmill.config.keys import KeySettings, clashes
 from tokenmill.errors import SettingsError
 from tokenmill.types.strategy import Strategy
 
@@ -92,6 +93,8 @@ class ServerSettings:
     port: int = 8080
     api_key: str | tuple[str, ...] | None = field(default=None, repr=False)  # Of several keys, any one is enough.
     admin_key: str | tuple[str, ...] | None = field(default=None, repr=False)
+    keys: tuple[KeySettings, ...] = ()
+    cors_origins: tuple[str, ...] = ()  # Web pages from these origins may call the server.
     tls_cert: Path | None = None
     tls_key: Path | None = None  # None means that the certificate's file holds the key too.
     max_connections: int = 4096
@@ -114,6 +117,8 @@ class ServerSettings:
             _between("--shutdown-timeout", self.shutdown_timeout_s, 0, 10**6),
             _usable_keys("--api-key", self.api_keys),
             _usable_keys("--admin-key", self.admin_keys),
+            *clashes(self.keys, (*self.api_keys, *self.admin_keys)),
+            *map(_origin, self.cors_origins),
             _between("--retention-days", self.retention_days, 0.001, 3650),
             _one_of("--log-format", self.log_format, ("text", "json")),
             _between("--log-max-mib", self.log_max_mib, 0.001, 10**6),
@@ -198,6 +203,15 @@ def _usable_keys(name: str, keys: tuple[str, ...]) -> str | None:
     if all(re.fullmatch("[!-~]+", key) for key in keys):
         return None
     return f"{name} must be one or more printable ASCII characters, without spaces."
+
+
+def _origin(origin: str) -> str | None:
+    """Browsers send an origin in exactly one form, so any other would silently match nothing."""
+    written = re.fullmatch(r"([a-z][a-z0-9+.-]*)://(?:[a-z0-9_.-]+|\[[0-9a-f:]+\])(?::([0-9]{1,5}))?", origin)
+    if origin == "*" or (written and written.groups() not in (("http", "80"), ("https", "443"))):
+        return None
+    form = "in lower case, without a path or the scheme's default port"
+    return f"--cors-origins takes * or origins such as https://app.example, {form}, not {origin!r}."
 
 
 def _refuse(problems: list[str | None]) -> None:

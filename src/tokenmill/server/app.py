@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tokenmill.config.settings import Settings
 from tokenmill.server.body import BodyBudget
 from tokenmill.server.failures import CLIENT_LEFT_STATUS, HttpError, as_http_error, error_response
+from tokenmill.server.keys import KeyTable
 from tokenmill.server.operation import Operation, routes_of
 from tokenmill.server.retrieval.service import Retrieval
 from tokenmill.server.routes import MONITOR_OPERATIONS, OPERATIONS
@@ -60,6 +61,7 @@ def _new_app(operations: Iterable[Operation], settings: Settings) -> Starlette:
     for kind in (HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _answer_error)
     app.state.settings = settings
+    app.state.keys = KeyTable(settings.server)
     return app
 
 

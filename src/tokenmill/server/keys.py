@@ -1,0 +1,70 @@
+"""The server's keys: whose a secret is, and what its owner may use."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from tokenmill.config.keys import ADMIN_KEY, ANONYMOUS, API_KEY, KeySettings, hash_of
+from tokenmill.config.settings import ServerSettings
+from tokenmill.types.caller import Caller
+
+
+@dataclass(frozen=True)
+class Key:
+    """What a request is entitled to. It is looked up once, so a running request keeps what it started with."""
+
+    caller: Caller
+    is_admin: bool = False
+    models: tuple[str, ...] | None = None  # None means every model.
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.caller.name
+
+    def may_use(self, model_name: str) -> bool:
+        return self.models is None or model_name in self.models
+
+
+NO_KEY = Key(Caller(ANONYMOUS))  # A server that needs no key gives this to those who send none, or an unknown one.
+
+
+class KeyTable:
+    """Any thread may look a key up while another replaces the named ones."""
+
+    def __init__(self, settings: ServerSettings) -> None:
+        api_key = Key(Caller(API_KEY), is_admin=not settings.admin_keys)
+        admin_key = Key(Caller(ADMIN_KEY), is_admin=True)
+        self._from_flags = {hash_of(secret.encode()): api_key for secret in settings.api_keys}
+        self._from_flags |= {hash_of(secret.encode()): admin_key for secret in settings.admin_keys}
+        self._by_hash: Mapping[str, Key] = {}
+        self._needs_key = bool(settings.api_keys)
+        self.replace(settings.keys)
+
+    def replace(self, keys: Iterable[KeySettings]) -> None:
+        """Puts these named keys in place of the present ones. What a key has used so far still counts against it.
+
+        A server that has had a key goes on asking for one, so that revoking the last does not open it to everyone.
+        """
+        named = {key.sha256.lower(): _named_key(key) for key in keys}
+        self._by_hash = named | self._from_flags
+        self._needs_key |= bool(named)
+
+    def find(self, secrets: Iterable[bytes]) -> Key | None:
+        """Gives the key of the first known secret, or None if the server needs one and has been shown none.
+
+        Only hashes are compared, so the time that this takes says nothing about any secret.
+        """
+        keys = (self._by_hash.get(hash_of(secret)) for secret in secrets)
+        return next(filter(None, keys), None if self._needs_key else NO_KEY)
+
+
+def _named_key(settings: KeySettings) -> Key:
+    owner = f"group {settings.group}" if settings.group else f"key {settings.name}"
+    return Key(
+        Caller(settings.name, settings.priority, hashlib.sha256(owner.encode()).digest()),
+        models=settings.models,
+        requests_per_minute=settings.requests_per_minute,
+        tokens_per_minute=settings.tokens_per_minute,
+    )
