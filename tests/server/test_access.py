@@ -5,6 +5,7 @@ from itertools import product
 import pytest
 
 from support.scripted import app_routes, scripted_server
+from tokenmill.config.keys import KeySettings, hash_of
 from tokenmill.config.settings import ServerSettings
 
 OPEN = ["GET /health", "GET /dashboard", "GET /dashboard/", "GET /dashboard/{name}"]
@@ -124,6 +125,13 @@ def test_an_admin_key_alone_leaves_the_models_open_and_reading_local():
         assert refusals(server, READING, headers={"Host": "example.org"}) == {403}
         assert refusals(server, ADMIN) == {401}
         assert refusals(server, READING + ADMIN, "admin", {"Host": "example.org"}) == {None}
+
+
+def test_a_named_key_is_never_the_admin_and_closes_the_server_to_local_clients_too():
+    with serve(keys=(KeySettings(name="sales", sha256=hash_of(b"secret")),)) as server:
+        assert refusals(server, GUARDED) == {401}
+        assert refusals(server, KEYED[:1] + READING[:1], "secret", {"Host": "example.org"}) == {None}
+        assert refusals(server, ADMIN, "secret") == {403}
 
 
 class TestWithoutKeys:

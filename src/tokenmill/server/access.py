@@ -1,53 +1,60 @@
-"""Who may do what. Each operation names one of these checks, which raise HttpError."""
+"""Who may do what. Each operation names one of these checks, which raise HttpError. Any thread may call them."""
 
 import ipaddress
-from hmac import compare_digest
+from dataclasses import replace
 from urllib.parse import urlsplit
 
+from starlette.datastructures import Headers
 from starlette.requests import Request as RawRequest
 
-from tokenmill.config.settings import ServerSettings
 from tokenmill.server.failures import HttpError
+from tokenmill.server.keys import NO_KEY, Key, KeyTable
+from tokenmill.types.caller import Caller
 
 
-async def require_key(raw: RawRequest) -> None:
-    """Guards every route but /health and the dashboard's static files. The admin key counts as an API key."""
-    settings = _settings(raw)
-    if settings.api_key and not _presents(raw, *settings.api_keys, *settings.admin_keys):
+def require_key(raw: RawRequest) -> Key:
+    """Guards every route but /health and the dashboard's static files, and gives the key that the request shows."""
+    if (key := _shown_key(raw)) is None:
         raise _unauthorised("API key")
+    return key
 
 
-async def require_admin(raw: RawRequest) -> None:
+def require_admin(raw: RawRequest) -> None:
     """Guards changes to documents and the records of single requests.
 
-    It takes the strongest key that the server has, or a local client if the server has none.
+    It takes --admin-key, or else --api-key, or a local client if the server has no key at all. A named key is never
+    enough.
     """
-    settings = _settings(raw)
-    if not settings.admin_key:
-        require_reader(raw)
-    elif not _presents(raw, *settings.admin_keys):
-        if _presents(raw, *settings.api_keys):
-            raise HttpError(403, "admin_key_required", "This needs the admin key, not the API key.")
+    key = _shown_key(raw)
+    if key and key.is_admin:
+        return
+    has_admin_key = bool(raw.app.state.settings.server.admin_keys)
+    if key and key != NO_KEY:
+        advice = "not the API key" if has_admin_key else "which the operator sets with --admin-key"
+        raise HttpError(403, "admin_key_required", f"This needs the admin key, {advice}.")
+    if has_admin_key or key is None:
         raise _unauthorised("admin key")
+    require_reader(raw)
 
 
 def require_reader(raw: RawRequest) -> None:
-    """Guards stored documents. It takes either key, or a local client if there is no API key. It is thread-safe."""
-    settings = _settings(raw)
-    if _presents(raw, *settings.api_keys, *settings.admin_keys):
-        return
-    if settings.api_key:
-        raise _unauthorised("API key")
-    if not _is_local(raw):
+    """Guards stored documents. It takes any key, or a local client if the server needs none."""
+    if require_key(raw) == NO_KEY and not _is_local(raw):
         message = "Without a key, this answers only on the server's own machine. See --api-key and --admin-key."
         raise HttpError(403, "local_clients_only", message)
 
 
-def caller_of(raw: RawRequest) -> str | None:
-    """Tells callers apart: by the server's key that they present, or else by their address."""
-    settings = _settings(raw)
-    keys = (key for key in (*settings.api_keys, *settings.admin_keys) if _presents(raw, key))
-    return next(keys, raw.client.host if raw.client else None)
+def caller_of(raw: RawRequest) -> Caller:
+    """Gives whom the request is made for. Clients without a key are told apart by their address."""
+    key = require_key(raw)
+    return replace(key.caller, client=raw.client.host) if key == NO_KEY and raw.client else key.caller
+
+
+def offered_secrets(headers: Headers) -> list[bytes]:
+    """Anthropic's clients send `x-api-key`, and some fill both headers, only one of them with the key."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    offered = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    return [secret.encode("latin-1") for secret in offered if secret]
 
 
 def is_loopback(host: str | None) -> bool:
@@ -58,25 +65,18 @@ def is_loopback(host: str | None) -> bool:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-def _settings(raw: RawRequest) -> ServerSettings:
-    settings: ServerSettings = raw.app.state.settings.server
-    return settings
+def _shown_key(raw: RawRequest) -> Key | None:
+    """Looks the key up once, so that a reload cannot change it in mid-request. In a cluster the gateway has done so."""
+    if not hasattr(raw.state, "key"):
+        table: KeyTable = raw.app.state.keys
+        raw.state.key = table.find(offered_secrets(raw.headers))
+    key: Key | None = raw.state.key
+    return key
 
 
 def _unauthorised(key_name: str) -> HttpError:
     message = f"The {key_name} is missing or wrong. Send it as the header 'Authorization: Bearer KEY'."
     return HttpError(401, "invalid_api_key", message)
-
-
-def _presents(raw: RawRequest, *keys: str) -> bool:
-    return any(compare_digest(offered, key.encode()) for offered in _offered_keys(raw) for key in keys)
-
-
-def _offered_keys(raw: RawRequest) -> list[bytes]:
-    """Anthropic's clients send `x-api-key`, and some fill both headers, only one of them with the key."""
-    scheme, _, token = raw.headers.get("authorization", "").partition(" ")
-    offered = (token.strip() if scheme.lower() == "bearer" else "", raw.headers.get("x-api-key", ""))
-    return [key.encode("latin-1") for key in offered if key]
 
 
 def _is_local(raw: RawRequest) -> bool:

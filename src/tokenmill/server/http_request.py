@@ -20,9 +20,11 @@ from tokenmill.server.access import caller_of, require_key
 from tokenmill.server.body import parse_object, read_body
 from tokenmill.server.dialect import Dialect, ReplyWriter
 from tokenmill.server.failures import CLIENT_LEFT_STATUS, HttpError, as_http_error, shutting_down
+from tokenmill.server.keys import Key
 from tokenmill.server.models import find_model
 from tokenmill.server.relay import Inbox
 from tokenmill.server.traffic import Traffic
+from tokenmill.types.caller import Caller
 from tokenmill.types.observation import Outcome, Parting, RequestRecord, Task
 from tokenmill.types.timeline import Timeline, now
 
@@ -65,6 +67,14 @@ class HttpRequest(Response):
         self._client_left = False
         raw.state.http_request = self  # A replica's tunnel looks for it there.
 
+    @property
+    def key(self) -> Key:
+        return require_key(self.raw)
+
+    @property
+    def caller(self) -> Caller:
+        return caller_of(self.raw)
+
     def choose_model(self, name: object, task: Task = "generate") -> "ServedModel":
         """Finds the model that the body names, and notes it for the record."""
         self.model = find_model(self.models, name, task)
@@ -91,7 +101,7 @@ class HttpRequest(Response):
             self.raw.state.http_request = self.stream_writer = self._error = None
 
     async def _serve(self, receive: Receive) -> None:
-        await require_key(self.raw)
+        require_key(self.raw)
         if self._traffic.draining:
             raise shutting_down()
         body = await read_body(self.raw)
@@ -130,7 +140,7 @@ class HttpRequest(Response):
 
     def _translate(self, body: bytes) -> tuple[BaseRequest, ReplyWriter]:
         request, writer = self._dialect.translate(self, parse_object(body))
-        request.timeline, request.caller = self.timeline, caller_of(self.raw)
+        request.timeline, request.caller = self.timeline, self.caller
         if not self.documents:  # That step changes the prompt, and so prepares the request itself.
             request.prepare()
             if isinstance(request, Request):

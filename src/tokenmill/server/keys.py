@@ -34,10 +34,8 @@ class KeyTable:
     """Any thread may look a key up while another replaces the named ones."""
 
     def __init__(self, settings: ServerSettings) -> None:
-        api_key = Key(Caller(API_KEY), is_admin=not settings.admin_keys)
-        admin_key = Key(Caller(ADMIN_KEY), is_admin=True)
-        self._from_flags = {hash_of(secret.encode()): api_key for secret in settings.api_keys}
-        self._from_flags |= {hash_of(secret.encode()): admin_key for secret in settings.admin_keys}
+        self._from_flags = _flag_keys(API_KEY, settings.api_keys, is_admin=not settings.admin_keys)
+        self._from_flags |= _flag_keys(ADMIN_KEY, settings.admin_keys, is_admin=True)
         self._by_hash: Mapping[str, Key] = {}
         self._needs_key = bool(settings.api_keys)
         self.replace(settings.keys)
@@ -58,6 +56,13 @@ class KeyTable:
         """
         keys = (self._by_hash.get(hash_of(secret)) for secret in secrets)
         return next(filter(None, keys), None if self._needs_key else NO_KEY)
+
+
+def _flag_keys(name: str, secrets: Iterable[str], *, is_admin: bool) -> dict[str, Key]:
+    return {
+        hash_of(secret.encode()): Key(Caller(name, client=str(number)), is_admin=is_admin)
+        for number, secret in enumerate(secrets)
+    }
 
 
 def _named_key(settings: KeySettings) -> Key:

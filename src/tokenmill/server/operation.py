@@ -91,7 +91,7 @@ async def _answer(by_method: Mapping[str, Operation], raw: RawRequest) -> Respon
     handler: Callable[[RawRequest], Any] = operation.handler
     try:
         if not operation.checks_access_itself:
-            await _require(operation.access, raw)
+            _require(operation.access, raw)
         is_async = inspect.iscoroutinefunction(handler)
         response: Response = await (handler(raw) if is_async else run_in_threadpool(handler, raw))
     except (HttpError, RequestError) as error:
@@ -99,13 +99,13 @@ async def _answer(by_method: Mapping[str, Operation], raw: RawRequest) -> Respon
     return response
 
 
-async def _require(access: Access, raw: RawRequest) -> None:
+def _require(access: Access, raw: RawRequest) -> None:
     if access == "key":
-        await require_key(raw)
+        require_key(raw)
     elif access == "reader":
         require_reader(raw)
     elif access == "admin":
-        await require_admin(raw)
+        require_admin(raw)
 
 
 def _return_type(function: Callable[..., Any]) -> Any:

@@ -32,7 +32,7 @@ class Gateway:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if is_monitoring(scope["path"]):
             await self._monitor(scope, receive, send)
-        elif response := await self._own_answer(scope):
+        elif response := self._own_answer(scope):
             await response(scope, receive, send)
         else:
             await self._forward(Forwarding(scope, receive, send, self.traffic, self.registry))
@@ -40,17 +40,17 @@ class Gateway:
     def close(self) -> None:
         self._telemetry.close()
 
-    async def _own_answer(self, scope: Scope) -> Response | None:
+    def _own_answer(self, scope: Scope) -> Response | None:
         path, only_reads = scope["path"], scope["method"].upper() in _READING_METHODS
         if path == "/health" and only_reads:
             return self._health()
         if f"{path}/".startswith("/v1/documents/") and not only_reads and not self._shares_documents:
-            return error_response(await self._refuse_documents(scope))
+            return error_response(self._refuse_documents(scope))
         return None
 
-    async def _refuse_documents(self, scope: Scope) -> HttpError:
+    def _refuse_documents(self, scope: Scope) -> HttpError:
         try:
-            await require_admin(Request({**scope, "app": self._monitor}))
+            require_admin(Request({**scope, "app": self._monitor}))
         except HttpError as error:
             return error
         message = (

@@ -34,7 +34,7 @@ async def process_query(raw: RawRequest) -> Response:
     if raw.method == "GET" and not length and not is_chunked:
         return RedirectResponse("dashboard")  # This is a browser, which has come to look rather than to ask.
     if 0 < length <= _MAX_STAT_BODY_BYTES and not is_chunked and await _asks_for_stat(raw):
-        await require_key(raw)
+        require_key(raw)
         return await get_stat(raw)
     return HttpRequest(NATIVE, raw)
 
