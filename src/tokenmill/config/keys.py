@@ -11,6 +11,7 @@ from tokenmill.types.caller import PRIORITIES, Priority
 # Requests that have no named key are counted under these names.
 ANONYMOUS, API_KEY, ADMIN_KEY = "anonymous", "api-key", "admin-key"
 MAX_PER_MINUTE = 10**12
+EVERY_COLLECTION = "*"
 
 # A name goes into log lines, metric labels and spreadsheets as it is.
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}")
@@ -26,6 +27,9 @@ class KeySettings:
     tokens_per_minute: int | None = None  # Prompts and answers both count.
     priority: Priority = "interactive"
     group: str | None = None  # The keys of one group share cached prefixes.
+    # These name collections of documents, and "*" stands for all. A key may also read those that it may write.
+    read_collections: tuple[str, ...] = ("default",)
+    write_collections: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if problems := self._problems():

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from tokenmill.config.keys import ADMIN_KEY, ANONYMOUS, API_KEY, KeySettings, hash_of
+from tokenmill.config.keys import ADMIN_KEY, ANONYMOUS, API_KEY, EVERY_COLLECTION, KeySettings, hash_of
 from tokenmill.config.settings import ServerSettings
 from tokenmill.types.caller import Caller
 
@@ -18,6 +18,8 @@ class Key:
     models: tuple[str, ...] | None = None  # None means every model.
     requests_per_minute: int | None = None
     tokens_per_minute: int | None = None
+    read_collections: tuple[str, ...] = (EVERY_COLLECTION,)
+    write_collections: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -25,6 +27,12 @@ class Key:
 
     def may_use(self, model_name: str) -> bool:
         return self.models is None or model_name in self.models
+
+    def may_read(self, collection: str) -> bool:
+        return self.may_write(collection) or not {collection, EVERY_COLLECTION}.isdisjoint(self.read_collections)
+
+    def may_write(self, collection: str) -> bool:
+        return self.is_admin or not {collection, EVERY_COLLECTION}.isdisjoint(self.write_collections)
 
 
 NO_KEY = Key(Caller(ANONYMOUS))  # A server that needs no key gives this to those who send none, or an unknown one.
@@ -72,4 +80,6 @@ def _named_key(settings: KeySettings) -> Key:
         models=settings.models,
         requests_per_minute=settings.requests_per_minute,
         tokens_per_minute=settings.tokens_per_minute,
+        read_collections=settings.read_collections,
+        write_collections=settings.write_collections,
     )
