@@ -111,7 +111,7 @@ def answer(model, batches, temperature, max_tokens):
     for batch in batches:
         requests = [Request(model, conversation, params) for conversation in batch]
         for request in requests:
-            request.caller = caller
+            request.client = caller
             request.submit()
         tokens += [request.completions()[0].token_ids for request in requests]
         progress += (latest := [request.choices[0] for request in requests])

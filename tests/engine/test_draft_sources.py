@@ -29,7 +29,7 @@ def always_drafting(monkeypatch):
 def answer(model, conversation, caller=None):
     """Gives the tokens with their log-probabilities, and how many were accepted drafts."""
     request = Request(model, conversation, SamplingParams(max_tokens=40, seed=1))
-    request.caller = caller
+    request.client = caller
     (completion,) = request.completions()
     return (completion.token_ids, completion.logprobs), request.last_choice.accepted_tokens
 

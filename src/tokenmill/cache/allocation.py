@@ -40,13 +40,20 @@ class Allocation:
     )
 
     def __init__(
-        self, tokens: "array[int]", *, source_tokens: int = 0, turn_ends: Iterable[int] = (), is_shared: bool = True
+        self,
+        tokens: "array[int]",
+        *,
+        source_tokens: int = 0,
+        turn_ends: Iterable[int] = (),
+        is_shared: bool = True,
+        cache_salt: bytes = b"",
     ) -> None:
         """`tokens` is the sequence's own array, which grows. `turn_ends` are where its last messages end, in order.
 
-        A sequence that is not shared neither reads the prefix cache nor adds to it.
+        A sequence that is not shared neither reads the prefix cache nor adds to it. One that is shared does so only
+        with those that have the same `cache_salt`.
         """
-        self.keys = BlockKeys(tokens)
+        self.keys = BlockKeys(tokens, cache_salt)
         self.prompt_tokens, self.source_tokens = len(tokens), source_tokens
         # Keys that depend on a source are of no use to another sequence that has the same tokens.
         self.is_shared = is_shared and not source_tokens

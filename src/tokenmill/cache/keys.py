@@ -9,20 +9,21 @@ from tokenmill.ops.cache import BLOCK_TOKENS
 class BlockKeys:
     """Gives the key of each full block of a sequence, which stands for the block's tokens and all that came before.
 
-    The hash is cryptographic, so no prompt can pose as another. Keys are worked out when they are first asked for.
+    The hash is cryptographic, so no prompt can pose as another. It is keyed with the caller's salt, so callers with
+    different salts have no block in common, in any tier. Keys are worked out when they are first asked for.
     """
 
-    __slots__ = ("_keys", "_tokens")
+    __slots__ = ("_cache_salt", "_keys", "_tokens")
 
-    def __init__(self, tokens: "array[int]") -> None:
-        self._tokens = tokens
+    def __init__(self, tokens: "array[int]", cache_salt: bytes = b"") -> None:
+        self._tokens, self._cache_salt = tokens, cache_salt
         self._keys: list[bytes] = []
 
     def __getitem__(self, index: int) -> bytes:
         for next_index in range(len(self._keys), index + 1):
             tokens = self._tokens[next_index * BLOCK_TOKENS : (next_index + 1) * BLOCK_TOKENS]
             earlier = self._keys[-1] if self._keys else b""
-            self._keys.append(blake2b(earlier + tokens.tobytes(), digest_size=32).digest())
+            self._keys.append(blake2b(earlier + tokens.tobytes(), digest_size=32, key=self._cache_salt).digest())
         return self._keys[index]
 
     def so_far(self) -> list[bytes]:

@@ -14,6 +14,7 @@ from tokenmill.engine.study import Study
 from tokenmill.errors import EngineError, OverloadedError, RequestError, RequestTimeoutError
 from tokenmill.ops.backend import ModelRunner, OverlappingRunner
 from tokenmill.scheduler import PrefillPacer
+from tokenmill.types.caller import Caller
 from tokenmill.types.observation import EngineSnapshot
 from tokenmill.types.request import Output, Progress
 from tokenmill.types.timeline import Timeline, now
@@ -24,9 +25,10 @@ _log = logging.getLogger("tokenmill.engine")
 class Work:
     """One choice of a request, as the engine has it. It gets outputs until one has a finish reason."""
 
-    def __init__(self, on_output: Callable[[Output], None], progress: Progress) -> None:
+    def __init__(self, on_output: Callable[[Output], None], progress: Progress, caller: Caller) -> None:
         self.on_output = on_output  # It runs on the engine thread, so it must only hand the output over.
         self.progress = progress
+        self.caller = caller
 
 
 W = TypeVar("W", bound=Work)

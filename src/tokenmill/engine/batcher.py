@@ -226,6 +226,11 @@ class Batcher(BaseBatcher[Generation]):
     def _account_step(self, step: Step, drafted: int, seconds: float) -> None:
         decode_tokens = sum(chunk.num_tokens for chunk in step.chunks) - step.prefill_tokens + drafted
         self._account(step.source_tokens + step.prefill_tokens, decode_tokens, seconds)
+        token_s = seconds / (step.source_tokens + step.prefill_tokens + decode_tokens)
+        for chunk in step.chunks:
+            chunk.sequence.progress.engine_s += token_s * (chunk.num_tokens + len(chunk.draft))
+        for sequence in step.sources:
+            sequence.progress.engine_s += token_s * len(sequence.source)
         if not step.prefill_tokens:
             cache_bytes = sum(self._cache.bytes_read(chunk.sequence) for chunk in step.chunks)
             self._totals.decode_bytes += self._runner.weight_bytes_read + cache_bytes

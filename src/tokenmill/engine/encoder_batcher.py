@@ -11,6 +11,7 @@ from tokenmill.config.settings import ModelSettings
 from tokenmill.engine.base import BaseBatcher, Work, not_finite, stamp
 from tokenmill.ops.backend import ModelRunner
 from tokenmill.runner.steps import run_encoder
+from tokenmill.types.caller import ANYONE, Caller
 from tokenmill.types.observation import EngineSnapshot
 from tokenmill.types.request import EncoderInput, EncoderTask, Output, Progress
 from tokenmill.types.timeline import Timeline, now
@@ -22,10 +23,14 @@ class EncoderWork(Work, Generic[T]):
     """It gets a single output, by when `results` has an entry for each of the task's inputs."""
 
     def __init__(
-        self, task: EncoderTask[T], on_output: Callable[[Output], None], timeline: Timeline | None = None
+        self,
+        task: EncoderTask[T],
+        on_output: Callable[[Output], None],
+        timeline: Timeline | None = None,
+        caller: Caller = ANYONE,
     ) -> None:
         prompt_tokens = sum(len(each.token_ids) for each in task.inputs)
-        super().__init__(on_output, Progress(prompt_tokens=prompt_tokens, timeline=timeline or Timeline()))
+        super().__init__(on_output, Progress(prompt_tokens=prompt_tokens, timeline=timeline or Timeline()), caller)
         self.task = task
         self.results: list[T] = []
         self.taken = 0  # This many inputs have had a place in a step.
@@ -54,7 +59,8 @@ class EncoderBatcher(BaseBatcher[EncoderWork[Any]]):
 
         with self._lock:
             self._account(num_tokens, 0, seconds)
-            for (work, _), rows in zip(step, outputs, strict=True):
+            for (work, each), rows in zip(step, outputs, strict=True):
+                work.progress.engine_s += seconds * len(each.token_ids) / num_tokens
                 if work in self._accepted:  # It is gone if an earlier input of it has failed.
                     self._advance(work, rows)
         self._deliver()

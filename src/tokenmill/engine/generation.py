@@ -35,11 +35,11 @@ class Generation(Work):
         vocab_size: int,
         max_length: int,
     ) -> None:
-        super().__init__(on_output, sequence.progress)
+        super().__init__(on_output, sequence.progress, sequence.caller)
         prompt_ids = sequence.tokens.tolist()
         self.sequence = sequence
         self.params = params
-        self.caller: Hashable = None  # Drafts may come from this caller's earlier requests, unless it is None.
+        self.author: Hashable = None  # Drafts may come from this author's earlier requests, unless it is None.
         self.examples: list[list[int]] = []  # They may also come from these texts, which the answer may resemble.
         self._constraint = constraint
         self._pieces = tokenizer.pieces

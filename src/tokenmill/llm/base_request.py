@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from tokenmill.engine.base import Work
 from tokenmill.errors import AbortedError, OverloadedError, RequestError
 from tokenmill.llm.events import Event
+from tokenmill.types.caller import ANYONE, Caller
 from tokenmill.types.request import FinishReason, Output, Progress
 from tokenmill.types.timeline import Timeline
 
@@ -39,7 +40,11 @@ class BaseRequest(ABC):
         self.n = n
         self.num_choices = num_prompts * n
         self.max_in_engine = model.settings.max_concurrent
-        self.caller: Hashable = "this process"  # A server sets it, to keep apart what its clients have sent.
+        self.caller: Caller = ANYONE  # A server sets it from the request's key.
+        self.client: Hashable = (
+            None  # A server sets it to tell apart those who are one caller, as all without a key are.
+        )
+        self.asks_for_batch = False  # A protocol sets it if the request itself asks for a lower priority.
         self.timeline = Timeline()
         self.timeline.received = self.timeline.started  # Only a request over HTTP takes time to arrive.
         self.choices: dict[int, Progress] = {}  # It holds the choices that the engine has accepted so far.
@@ -124,6 +129,17 @@ class BaseRequest(ABC):
     def raise_if_failed(self) -> None:
         if self.is_over and not self.is_complete:
             raise self._error or AbortedError
+
+    @property
+    def scheduled_as(self) -> Caller:
+        """Gives the caller with the priority that holds for this request, which may be lower than its key's."""
+        caller = self.caller if isinstance(self.caller, Caller) else ANYONE
+        return replace(caller, priority="batch") if self.asks_for_batch else caller
+
+    @property
+    def author(self) -> Hashable:
+        """What one author has sent may be compared with its later prompts and drafted from, but nobody else's."""
+        return self.caller, self.client
 
     @property
     def last_choice(self) -> Progress:

@@ -109,7 +109,8 @@ class Request(BaseRequest):
         generation = self.model.new_generation(
             prompt, params, on_output, timeline=timeline, constraint=self._constraints[choice], group=self._group
         )
-        generation.caller, generation.examples = self.caller, self._examples
+        generation.author, generation.examples = self.author, self._examples
+        generation.caller = generation.author  # type: ignore[assignment]
         return generation
 
     def _completion(self, answer: Event) -> Completion:
@@ -146,7 +147,7 @@ class EncoderRequest(BaseRequest, Generic[T]):
         return [Event(choice, finish_reason="stop") for choice, _ in arrivals]
 
     def _new_choice(self, choice: int, on_output: Callable[[Output], None], timeline: Timeline) -> EncoderWork[T]:
-        work = EncoderWork(self._task, on_output, timeline)
+        work = EncoderWork(self._task, on_output, timeline, self.scheduled_as)
         self.results = work.results
         return work
 

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Iterable
 
 from tokenmill.cache import Allocation
+from tokenmill.types.caller import ANYONE, Caller
 from tokenmill.types.request import Progress
 
 
@@ -16,6 +17,7 @@ class Sequence:
     __slots__ = (
         "allocation",
         "awaited",
+        "caller",
         "computed",
         "group",
         "last_step",
@@ -37,16 +39,22 @@ class Sequence:
         is_shared: bool = True,
         turn_ends: Iterable[int] = (),
         group: object = None,
+        caller: Caller = ANYONE,
         progress: Progress | None = None,
     ) -> None:
         """`is_shared` and `turn_ends` are for the prefix cache, as Allocation describes them."""
         self.group = object() if group is None else group
+        self.caller = caller
         self.progress = progress or Progress()  # The scheduler counts straight into the request's own record.
         self.source = array("i", source_ids)
         self.tokens = array("i", prompt_ids)
         self.prompt_length = len(self.tokens)
         self.allocation = Allocation(
-            self.tokens, source_tokens=len(self.source), turn_ends=turn_ends, is_shared=is_shared
+            self.tokens,
+            source_tokens=len(self.source),
+            turn_ends=turn_ends,
+            is_shared=is_shared,
+            cache_salt=caller.cache_salt,
         )
         self.computed = 0  # The cache holds this many tokens, or the swap pool does while it is swapped out.
         self.was_admitted = False

@@ -49,7 +49,7 @@ class RecentPrompts:
         check_token_ids(info, ids, "prompt")
         conversation = request.input if isinstance(request.input, Conversation) else None
         tools = json.dumps(conversation.tools.offered) if conversation and conversation.tools else ""
-        new = _Remembered((request.caller, info.name), np.array(ids, np.uint32), hash(tools))
+        new = _Remembered((request.author, info.name), np.array(ids, np.uint32), hash(tools))
         common, earlier = self._remember(new)
         if not earlier or len(ids) - common < MIN_LOST_TOKENS:
             return None

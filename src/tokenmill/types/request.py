@@ -70,6 +70,7 @@ class Progress:
     prompt_tokens: int = 0
     timeline: Timeline = field(default_factory=Timeline)  # The engine stamps queued, scheduled and tokens.
     cached_tokens: int = 0  # This many prompt tokens came from the prefix cache.
+    engine_s: float = 0.0  # Each step's time is divided among its choices, by the tokens that it computed for them.
     preemptions: int = 0
     concurrency: int = 0  # At most this many choices ran in one step with this one, itself included.
     drafted_tokens: int = 0  # This many tokens were guessed ahead and checked by the model.
