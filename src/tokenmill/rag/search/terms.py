@@ -6,6 +6,7 @@ They are stored, so a change here changes the store's format.
 import re
 import threading
 import unicodedata
+from collections.abc import Iterator
 from itertools import pairwise
 
 import snowballstemmer
@@ -21,9 +22,28 @@ _UNSPACED = (
 )
 _UNSPACED_CHARACTER = re.compile(f"[{_UNSPACED}]")
 _INDIC = "\u0900-\u0963\u0966-\u0dff"  # `re` does not take the vowel signs of Indic scripts for letters.
-_RUN = re.compile(rf"([{_UNSPACED}]+)|((?:[^\W_{_UNSPACED}]|[{_INDIC}])+)")
-# People type words without accents, Hebrew and Arabic vowel points, and soft hyphens.
-_OPTIONAL_MARKS = re.compile("[\u00ad\u0300-\u036f\u05b0-\u05bd\u064b-\u0652]")
+_LETTER = rf"(?:[^\W_{_UNSPACED}]|[{_INDIC}])"
+_RUN = re.compile(rf"([{_UNSPACED}]+)|({_LETTER}+)")
+# People type words without accents, Hebrew and Arabic vowel points, soft hyphens and other marks that have no width.
+_OPTIONAL_MARKS = re.compile("[\u00ad\u0300-\u036f\u05b0-\u05bd\u0640\u064b-\u0652\u200c-\u200f\u2060\ufeff]")
+# Unicode does not decompose these letters and dashes, and people type the plain ones for them.
+_PLAIN = str.maketrans(
+    dict(zip("łøđðħŧıƀɨƶǥɓɗƙƴŋ\u2010\u2012\u2013\u2212", "loddhtibizgbdkyn----", strict=True))
+    | {"æ": "ae", "œ": "oe", "þ": "th"}
+)
+_OTHER_DIGIT = re.compile(r"(?![0-9])\d")
+# Once it is folded, a raised digit would join what precedes it: 10⁶ would be 106, and a footnote's mark part of a word.
+_EXPONENT = re.compile("(?<=[0-9])(?=[⁻⁰¹²³⁴-⁹])")
+_FOOTNOTE_MARK = re.compile(r"(?<=[^\W\d⁰¹²³⁴-⁹]{3})(?=[⁰¹²³⁴-⁹])")
+
+# A compound is words that punctuation joins, such as 10.0.2.1, XK-4471-B or max_tokens, or a name such as C++ or C#.
+# SQLite's index would cut a term at its punctuation, so that is stored in full width, which no folded word has.
+_WIDENED = {ord(mark): ord(mark) + 0xFEE0 for mark in "-./@^_:+#"}
+_MAX_COMPOUND_CHARS = 128
+_JOINED = re.compile(rf"{_LETTER}+(?:(?:[-./@^]|_+|::?|\^-){_LETTER}+)*")
+_OUTER_JOINT = re.compile("[/:@]+")
+_INNER_JOINTS = (re.compile(r"(?<!\^)-"), re.compile(r"\."), re.compile("_+"))
+_SIGNED_NAME = re.compile(r"(?<![a-z0-9])[a-z]+(?:\+\+|#(?![a-z0-9]))|(?<![\w.])\.[a-z]{2,}")
 
 # Words that ask are rare in documents, so BM25 would take them for the most telling part of a question.
 _ASKING_CHINESE = re.compile("为什么|什么时候|什么|怎么样|怎么|怎样|如何|多少|哪些|哪个|哪里|哪一|哪|谁|吗|呢")
@@ -37,9 +57,13 @@ _stemmers = threading.local()  # A stemmer has state, so each thread gets its ow
 
 
 def terms_of(text: str) -> list[str]:
-    """Returns the words' stems in order. A script without spaces gives each character and each pair of them."""
+    """Returns the words' stems in order, and then each compound as a whole.
+
+    A script without spaces gives each character and each pair of them.
+    """
+    folded = _fold(text)
     terms: list[str] = []
-    for unspaced, word in _RUN.findall(_fold(text)):
+    for unspaced, word in _RUN.findall(folded):
         if word:
             terms.append(word[:_MAX_TERM_CHARS])
         else:
@@ -49,7 +73,7 @@ def terms_of(text: str) -> list[str]:
     if not hasattr(_stemmers, "english"):
         _stemmers.english = snowballstemmer.stemmer("english")  # This is the faster PyStemmer, where that is installed.
     stems: list[str] = _stemmers.english.stemWords(terms)
-    return stems
+    return stems + [compound[:_MAX_COMPOUND_CHARS].translate(_WIDENED) for compound in _compounds(folded)]
 
 
 def term_lines(text: str) -> str:
@@ -68,7 +92,19 @@ def is_pair(term: str) -> bool:
     return len(term) == 2 and bool(_UNSPACED_CHARACTER.match(term))
 
 
+def _compounds(folded: str) -> Iterator[str]:
+    """Yields the compounds, and also those inside them, such as the address in 10.0.2.1:80 or the code in A-1.pdf."""
+    yield from _SIGNED_NAME.findall(folded)
+    for whole in _JOINED.findall(folded):
+        if not whole.isalnum():
+            segments = _OUTER_JOINT.split(whole)
+            inner = [part for segment in segments for joint in _INNER_JOINTS for part in joint.split(segment)]
+            yield from (each for each in dict.fromkeys([whole, *segments, *inner]) if not _RUN.fullmatch(each))
+
+
 def _fold(text: str) -> str:
     if text.isascii():
         return text.lower()
-    return unicodedata.normalize("NFC", _OPTIONAL_MARKS.sub("", unicodedata.normalize("NFKD", text).casefold()))
+    text = _FOOTNOTE_MARK.sub(" ", _EXPONENT.sub("^", text))
+    text = _OPTIONAL_MARKS.sub("", unicodedata.normalize("NFKD", text).casefold()).translate(_PLAIN)
+    return unicodedata.normalize("NFC", _OTHER_DIGIT.sub(lambda digit: str(int(digit[0])), text))
