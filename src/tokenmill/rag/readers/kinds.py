@@ -25,7 +25,13 @@ _KINDS = {
 SUFFIXES = {suffix: kind for kind, suffixes in _KINDS.items() for suffix in suffixes}
 
 
-def read_file(name: str, data: bytes, check_wanted: Callable[[], None] = lambda: None) -> Contents:
+def is_known_kind(name: str) -> bool:
+    return PurePath(name).suffix.lower() in SUFFIXES
+
+
+def read_file(
+    name: str, data: bytes, check_wanted: Callable[[], None] = lambda: None, *, encoding: str | None = None
+) -> Contents:
     """Returns a file's text. Only the suffix of `name` matters.
 
     It raises UnreadableFileError, or whatever `check_wanted` raises to stop it.

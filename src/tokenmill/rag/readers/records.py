@@ -18,9 +18,9 @@ def read_records(data: bytes) -> Contents:
         raise UnreadableFileError("nests its values too deeply.") from None
 
 
-def parse_records(data: bytes) -> Iterator[Any]:
+def parse_records(data: bytes, encoding: str | None = None) -> Iterator[Any]:
     """Yields the file's values one after another. The items of a list at the top level are records too."""
-    text, decoder, end = decode(data), json.JSONDecoder(strict=False), 0
+    text, decoder, end = decode(data, encoding), json.JSONDecoder(strict=False), 0
     while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
         try:
             value, end = decoder.raw_decode(text, gap.end())
