@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from tokenmill.config.collections import DEFAULT_COLLECTION, NAME_RULE, is_collection_name
 from tokenmill.errors import SettingsError, quoted
 from tokenmill.types.caller import PRIORITIES, Priority
 
@@ -28,7 +29,7 @@ class KeySettings:
     priority: Priority = "interactive"
     group: str | None = None  # The keys of one group share cached prefixes.
     # These name collections of documents, and "*" stands for all. A key may also read those that it may write.
-    read_collections: tuple[str, ...] = ("default",)
+    read_collections: tuple[str, ...] = (DEFAULT_COLLECTION,)
     write_collections: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -53,6 +54,10 @@ class KeySettings:
             problems.append(f"priority must be {' or '.join(PRIORITIES)}, not {quoted(self.priority)}.")
         if self.group is not None and not _NAME.fullmatch(self.group):
             problems.append(f"group must be {_NAME_RULE}.")
+        for name in ("read_collections", "write_collections"):
+            for collection in getattr(self, name):
+                if collection != EVERY_COLLECTION and not is_collection_name(collection):
+                    problems.append(f"{name} has {quoted(collection)}, but a collection's name is {NAME_RULE}.")
         return problems
 
 

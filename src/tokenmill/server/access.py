@@ -1,7 +1,6 @@
 """Who may do what. Each operation names one of these checks, which raise HttpError. Any thread may call them."""
 
 import ipaddress
-from dataclasses import replace
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -9,7 +8,6 @@ from starlette.requests import Request as RawRequest
 
 from tokenmill.server.failures import HttpError
 from tokenmill.server.keys import NO_KEY, Key, KeyTable
-from tokenmill.types.caller import Caller
 
 
 def require_key(raw: RawRequest) -> Key:
@@ -44,10 +42,10 @@ def require_reader(raw: RawRequest) -> None:
         raise HttpError(403, "local_clients_only", message)
 
 
-def caller_of(raw: RawRequest) -> Caller:
-    """Gives whom the request is made for. Clients without a key are told apart by their address."""
+def client_of(raw: RawRequest) -> str:
+    """Tells apart the clients that are one caller: by the secret that they show, or without one by their address."""
     key = require_key(raw)
-    return replace(key.caller, client=raw.client.host) if key == NO_KEY and raw.client else key.caller
+    return raw.client.host if key == NO_KEY and raw.client else key.sha256
 
 
 def offered_secrets(headers: Headers) -> list[bytes]:

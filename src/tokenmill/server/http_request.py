@@ -16,7 +16,7 @@ from tokenmill.llm.base_request import Arrival, BaseRequest
 from tokenmill.llm.events import Event
 from tokenmill.llm.registry import ModelRegistry
 from tokenmill.llm.request import Request
-from tokenmill.server.access import caller_of, require_key
+from tokenmill.server.access import client_of, require_key
 from tokenmill.server.body import parse_object, read_body
 from tokenmill.server.dialect import Dialect, ReplyWriter
 from tokenmill.server.failures import CLIENT_LEFT_STATUS, HttpError, as_http_error, shutting_down
@@ -24,7 +24,6 @@ from tokenmill.server.keys import Key
 from tokenmill.server.models import find_model
 from tokenmill.server.relay import Inbox
 from tokenmill.server.traffic import Traffic
-from tokenmill.types.caller import Caller
 from tokenmill.types.observation import Outcome, Parting, RequestRecord, Task
 from tokenmill.types.timeline import Timeline, now
 
@@ -70,10 +69,6 @@ class HttpRequest(Response):
     @property
     def key(self) -> Key:
         return require_key(self.raw)
-
-    @property
-    def caller(self) -> Caller:
-        return caller_of(self.raw)
 
     def choose_model(self, name: object, task: Task = "generate") -> "ServedModel":
         """Finds the model that the body names, and notes it for the record."""
@@ -140,7 +135,7 @@ class HttpRequest(Response):
 
     def _translate(self, body: bytes) -> tuple[BaseRequest, ReplyWriter]:
         request, writer = self._dialect.translate(self, parse_object(body))
-        request.timeline, request.caller = self.timeline, self.caller
+        request.timeline, request.caller, request.client = self.timeline, self.key.caller, client_of(self.raw)
         if not self.documents:  # That step changes the prompt, and so prepares the request itself.
             request.prepare()
             if isinstance(request, Request):

@@ -2,8 +2,9 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from tokenmill.config.collections import DEFAULT_COLLECTION
 from tokenmill.config.keys import ADMIN_KEY, ANONYMOUS, API_KEY, EVERY_COLLECTION, KeySettings, hash_of
 from tokenmill.config.settings import ServerSettings
 from tokenmill.types.caller import Caller
@@ -14,16 +15,21 @@ class Key:
     """What a request is entitled to. It is looked up once, so a running request keeps what it started with."""
 
     caller: Caller
+    sha256: str = field(default="", repr=False)
     is_admin: bool = False
     models: tuple[str, ...] | None = None  # None means every model.
     requests_per_minute: int | None = None
     tokens_per_minute: int | None = None
-    read_collections: tuple[str, ...] = (EVERY_COLLECTION,)
+    read_collections: tuple[str, ...] = (DEFAULT_COLLECTION,)
     write_collections: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
         return self.caller.name
+
+    @property
+    def is_named(self) -> bool:
+        return self.name not in (ANONYMOUS, API_KEY, ADMIN_KEY)
 
     def may_use(self, model_name: str) -> bool:
         return self.models is None or model_name in self.models
@@ -35,7 +41,8 @@ class Key:
         return self.is_admin or not {collection, EVERY_COLLECTION}.isdisjoint(self.write_collections)
 
 
-NO_KEY = Key(Caller(ANONYMOUS))  # A server that needs no key gives this to those who send none, or an unknown one.
+# A server that needs no key gives this to those who send none, or an unknown one. Only local ones reach documents.
+NO_KEY = Key(Caller(ANONYMOUS), read_collections=(EVERY_COLLECTION,))
 
 
 class KeyTable:
@@ -67,16 +74,15 @@ class KeyTable:
 
 
 def _flag_keys(name: str, secrets: Iterable[str], *, is_admin: bool) -> dict[str, Key]:
-    return {
-        hash_of(secret.encode()): Key(Caller(name, client=str(number)), is_admin=is_admin)
-        for number, secret in enumerate(secrets)
-    }
+    hashes = (hash_of(secret.encode()) for secret in secrets)
+    return {sha256: Key(Caller(name), sha256, is_admin) for sha256 in hashes}
 
 
 def _named_key(settings: KeySettings) -> Key:
     owner = f"group {settings.group}" if settings.group else f"key {settings.name}"
     return Key(
         Caller(settings.name, settings.priority, hashlib.sha256(owner.encode()).digest()),
+        settings.sha256.lower(),
         models=settings.models,
         requests_per_minute=settings.requests_per_minute,
         tokens_per_minute=settings.tokens_per_minute,

@@ -12,7 +12,7 @@ from tokenmill.telemetry.documents import Document, sample_document
 from tokenmill.types.observation import Sample
 from tokenmill.types.timeline import Timeline
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 GAP_DTYPE = "<f4"  # This is the element type of the `gaps_ms` blob.
 
 _APPLICATION_ID = int.from_bytes(b"TKMH")
@@ -38,8 +38,9 @@ _SINCE_FORMAT_3 = {
         "repeated_tokens INTEGER",
     ),
 }  # fmt: skip
+_SINCE_FORMAT_4 = {"requests": ("load_ms REAL DEFAULT 0", "key_name TEXT", "user TEXT", "engine_ms REAL")}
 # Each format added these columns to these tables.
-_NEW_COLUMNS: dict[int, Mapping[str, Sequence[str]]] = {2: _SINCE_FORMAT_2, 3: _SINCE_FORMAT_3}
+_NEW_COLUMNS: dict[int, Mapping[str, Sequence[str]]] = {2: _SINCE_FORMAT_2, 3: _SINCE_FORMAT_3, 4: _SINCE_FORMAT_4}
 _ADDED = {
     table: ", ".join(column for tables in _NEW_COLUMNS.values() for column in tables.get(table, ()))
     for table in _END_COLUMNS

@@ -15,8 +15,6 @@ class Caller:
     priority: Priority = "interactive"
     # What one caller has sent is reused only for callers with the same salt. It has at most 64 bytes.
     cache_salt: bytes = b""
-    # This tells apart the clients that share a name, so that none gets drafts from another's text.
-    client: str = ""
 
 
 ANYONE = Caller()

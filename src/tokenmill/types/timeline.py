@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-STAGES = ("receive", "validation", "queue", "prefill", "decode", "post_processing", "transmit")
+STAGES = ("receive", "load", "validation", "queue", "prefill", "decode", "post_processing", "transmit")
 
 now = time.perf_counter
 
@@ -16,6 +16,7 @@ class Timeline:
     started: float = field(default_factory=now)  # The request's head has arrived.
     started_unix: float = field(default_factory=time.time)
     received: float | None = None  # Its body is in memory.
+    loaded: float | None = None  # Its wait for a model to load is over. Most requests have no such wait.
     queued: float | None = None  # It has been parsed, tokenised and validated, and the engine has accepted it.
     scheduled: float | None = None  # It has its first place in a step.
     tokens: list[float] = field(default_factory=list)  # Each generated token gets a stamp.
@@ -26,7 +27,8 @@ class Timeline:
         """Gives the seconds of each stage, which add up to `end_to_end_s`. A request cut short ends where it was."""
         first, last = (self.tokens[0], self.tokens[-1]) if self.tokens else (None, None)
         end = self._end()
-        stamps = [self.started, self.received, self.queued, self.scheduled, first, last, self.post_processed]
+        loaded = self.loaded or self.received
+        stamps = [self.started, self.received, loaded, self.queued, self.scheduled, first, last, self.post_processed]
         # Walk backwards, so that a stage with no closing stamp runs on to the next stamp that exists.
         bounds = [end]
         for stamp in reversed(stamps):
@@ -47,5 +49,6 @@ class Timeline:
 
     def _end(self) -> float:
         """Gives the latest stamp so far, which lets a reply report its own timings before it is sent."""
-        stamps = (self.started, self.received, self.queued, self.scheduled, *self.tokens[-1:], self.post_processed)
+        arrival = (self.started, self.received, self.loaded)
+        stamps = (*arrival, self.queued, self.scheduled, *self.tokens[-1:], self.post_processed)
         return self.sent if self.sent is not None else max(stamp for stamp in stamps if stamp is not None)

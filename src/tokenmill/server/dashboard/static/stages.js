@@ -5,6 +5,7 @@ import { duration } from "./format.js";
 
 export const STAGES = [
   { key: "receive", label: "Receive", tone: "slate" },
+  { key: "load", label: "Model load", tone: "sand" },
   { key: "validation", label: "Validation", tone: "violet" },
   { key: "queue", label: "Queue", tone: "amber" },
   { key: "prefill", label: "Prefill", tone: "teal" },
