@@ -15,6 +15,7 @@ from tokenmill.llm.request import EncoderRequest
 from tokenmill.ops.cache import BLOCK_TOKENS, blocks_for
 from tokenmill.scheduler import Sequence
 from tokenmill.text import Tokenizer
+from tokenmill.types.caller import ANYONE, Caller
 from tokenmill.types.observation import EngineSnapshot, ModelInfo, Task
 from tokenmill.types.request import Constraint, EncoderTask, Output, Progress, Prompt
 from tokenmill.types.sampling import SamplingParams
@@ -50,6 +51,7 @@ class ServedModel:
         timeline: Timeline | None = None,
         constraint: Constraint | None = None,
         group: object = None,
+        caller: Caller = ANYONE,
     ) -> Generation:
         """Checks one choice and makes it ready to be submitted.
 
@@ -58,13 +60,14 @@ class ServedModel:
         self.check(prompt, params)
         progress = Progress(prompt_tokens=len(prompt.ids), timeline=timeline or Timeline())
         if self.info.is_encoder_decoder:
-            sequence = Sequence(self._decoder_start(prompt), prompt.ids, group=group, progress=progress)
+            sequence = Sequence(self._decoder_start(prompt), prompt.ids, group=group, caller=caller, progress=progress)
         else:
             sequence = Sequence(
                 prompt.ids,
                 is_scored=params.prompt_logprobs,
                 turn_ends=last_turn_ends(prompt.ids, self.tokenizer.end_ids),
                 group=group,
+                caller=caller,
                 progress=progress,
             )
         max_length = min(self.info.max_context, self._cache_room(prompt))
@@ -90,11 +93,14 @@ class ServedModel:
             self._check_source(prompt, params)
         self._check_length(prompt)
 
-    def run(self, task: EncoderTask[T], check_wanted: Callable[[], None] | None = None) -> list[T]:
+    def run(
+        self, task: EncoderTask[T], check_wanted: Callable[[], None] | None = None, caller: Caller = ANYONE
+    ) -> list[T]:
         """Runs an encoder's task and waits for its results. If `check_wanted` raises meanwhile, it is cancelled."""
         if not task.inputs:
             return []
         request = EncoderRequest(self, task)
+        request.caller = caller
         for _ in request.events(check_wanted):
             pass
         return request.results
