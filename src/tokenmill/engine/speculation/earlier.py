@@ -21,7 +21,7 @@ class EarlierRequests:
         return self._texts.get(caller, "")
 
     def add(self, generation: Generation) -> None:
-        caller, sequence = generation.caller, generation.sequence
+        caller, sequence = generation.author, generation.sequence
         if caller is None or sequence.known <= sequence.prompt_length:
             return
         ending = as_text(sequence.tokens[max(0, sequence.prompt_length - _PROMPT_TOKENS) : sequence.known])

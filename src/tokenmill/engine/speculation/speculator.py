@@ -73,5 +73,5 @@ class Speculator:
     def _lookup_of(self, generation: Generation) -> Lookup:
         if generation not in self._lookups:
             examples = "".join(as_text(ids) + BREAK for ids in generation.examples)
-            self._lookups[generation] = Lookup(examples + self._earlier.of(generation.caller))
+            self._lookups[generation] = Lookup(examples + self._earlier.of(generation.author))
         return self._lookups[generation]
