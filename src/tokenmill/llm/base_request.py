@@ -41,10 +41,8 @@ class BaseRequest(ABC):
         self.num_choices = num_prompts * n
         self.max_in_engine = model.settings.max_concurrent
         self.caller: Caller = ANYONE  # A server sets it from the request's key.
-        self.client: Hashable = (
-            None  # A server sets it to tell apart those who are one caller, as all without a key are.
-        )
-        self.asks_for_batch = False  # A protocol sets it if the request itself asks for a lower priority.
+        self.client: Hashable = None  # A server sets it, since all its clients without a named key are one caller.
+        self.asks_for_batch = False  # A server sets it if the request itself asks for a lower priority.
         self.timeline = Timeline()
         self.timeline.received = self.timeline.started  # Only a request over HTTP takes time to arrive.
         self.choices: dict[int, Progress] = {}  # It holds the choices that the engine has accepted so far.
@@ -63,6 +61,11 @@ class BaseRequest(ABC):
     @abstractmethod
     def prepare(self) -> None:
         """Does the slow part of submitting, so that an event loop can leave it to a thread. It is done only once."""
+
+    @property
+    @abstractmethod
+    def num_prompt_tokens(self) -> int:
+        """Counts each prompt once, however many choices it has. The request must have been prepared."""
 
     @abstractmethod
     def read(self, arrivals: Sequence[Arrival]) -> list[Event]:
@@ -133,8 +136,7 @@ class BaseRequest(ABC):
     @property
     def scheduled_as(self) -> Caller:
         """Gives the caller with the priority that holds for this request, which may be lower than its key's."""
-        caller = self.caller if isinstance(self.caller, Caller) else ANYONE
-        return replace(caller, priority="batch") if self.asks_for_batch else caller
+        return replace(self.caller, priority="batch") if self.asks_for_batch else self.caller
 
     @property
     def author(self) -> Hashable:

@@ -71,6 +71,10 @@ class Request(BaseRequest):
             self._examples = self._format.example_calls()
         self.prompts = prompts
 
+    @property
+    def num_prompt_tokens(self) -> int:
+        return sum(len(prompt.ids) + len(prompt.decoder_ids) for prompt in self.prompts)
+
     def read(self, arrivals: Sequence[Arrival]) -> list[Event]:
         events = []
         for choice, output in arrivals:
@@ -143,6 +147,10 @@ class EncoderRequest(BaseRequest, Generic[T]):
     def prepare(self) -> None:
         """A task is tokenised and checked as it is made, so nothing is left to do."""
 
+    @property
+    def num_prompt_tokens(self) -> int:
+        return sum(len(each.token_ids) for each in self._task.inputs)
+
     def read(self, arrivals: Sequence[Arrival]) -> list[Event]:
         return [Event(choice, finish_reason="stop") for choice, _ in arrivals]
 
@@ -161,6 +169,10 @@ class EmptyRequest(BaseRequest):
 
     def prepare(self) -> None:
         """There is nothing to prepare."""
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        return 0
 
     def read(self, arrivals: Sequence[Arrival]) -> list[Event]:
         return []

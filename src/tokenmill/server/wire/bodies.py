@@ -11,6 +11,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator
 
 from tokenmill.server.schema import MAX_MESSAGES, Body, JsonObject, ModelName, Strict
+from tokenmill.server.wire.priority import PriorityBody
 from tokenmill.types.sampling import MAX_LISTED_TOKENS, MAX_TOP_LOGPROBS
 from tokenmill.types.strategy import Strategy
 
@@ -81,7 +82,7 @@ class StructuredOutputs(Strict):
     choice: Annotated[list[str], Field(fail_fast=True)] | None = None
 
 
-class GenerationBody(Body):
+class GenerationBody(PriorityBody):
     """These fields say how to sample, and are the same on every route that generates."""
 
     model: ModelName = None
