@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,11 +12,19 @@ from tokenmill.rag.chunking import Span, chunk, split
 from tokenmill.rag.store.errors import WrongEmbedderError
 from tokenmill.rag.store.records import CheckWanted, EmbedderMark, Prompts, always_wanted
 from tokenmill.rag.store.tables import Store
+from tokenmill.types.caller import ANYONE, Caller
 
 CHUNK_TOKENS = 256  # This includes the tokens that the embedder puts around a text.
 
 _EMBEDDED_QUERY_CHARS = 2048
 _PROBE = "Seven ferries cross the grey harbour before noon, and the timetable is printed on the back of each ticket."
+# None of these questions bears on any of these texts.
+_UNRELATED = (
+    ("Who composed the opera?", "The valve must be replaced after two years, or sooner if the seal has cracked."),
+    ("How long do tortoises live?", "Invoices are payable within thirty days, and late payments bear interest."),
+    ("When did the empire fall?", "Knead the dough until it is smooth, and leave it to rise in a warm place."),
+    ("What causes an eclipse?", "The visiting team scored twice in the second half, and won the cup."),
+)
 _SAME_MODEL = 0.95  # Two probes with this cosine are from one model. It leaves room for another data type or processor.
 
 
@@ -56,26 +65,35 @@ class Embedder:
     def count_tokens(self, texts: Sequence[str]) -> list[int]:
         return [len(ids) for ids in self._model.tokenizer.encode_unframed(texts, "text")]
 
-    def chunk(self, text: str, check_wanted: CheckWanted = always_wanted) -> list[Span]:
+    def chunk(self, text: str, check_wanted: CheckWanted = always_wanted, borders: Sequence[int] = ()) -> list[Span]:
         def count_while_wanted(texts: Sequence[str]) -> list[int]:
             check_wanted()
             return self.count_tokens(texts)
 
-        return chunk(text, count_while_wanted, self._chunk_tokens)
+        return chunk(text, count_while_wanted, self._chunk_tokens, borders)
 
-    def embed(self, texts: Sequence[str], check_wanted: CheckWanted = always_wanted) -> list[bytes]:
+    def embed(
+        self, texts: Sequence[str], check_wanted: CheckWanted = always_wanted, caller: Caller = ANYONE
+    ) -> list[bytes]:
         """Returns a vector of int8 for each text of a document."""
-        return self._embed(texts, self._prompts.document, check_wanted)
+        return self._embed(texts, self._prompts.document, check_wanted, caller)
 
-    def embed_query(self, query: str) -> bytes:
-        return self._embed([query.strip()[:_EMBEDDED_QUERY_CHARS]], self._prompts.query, always_wanted)[0]
+    def embed_query(self, query: str, caller: Caller = ANYONE) -> bytes:
+        return self._embed([query.strip()[:_EMBEDDED_QUERY_CHARS]], self._prompts.query, always_wanted, caller)[0]
 
-    def _embed(self, texts: Sequence[str], prompt: str, check_wanted: CheckWanted) -> list[bytes]:
+    @cached_property
+    def unrelated_cosine(self) -> float:
+        """Gives the cosine of a question and a text that has nothing to do with it: 0 for some models, 0.7 for others."""
+        questions, texts = zip(*_UNRELATED, strict=True)
+        asked, told = self._embed(questions, self._prompts.query, always_wanted, ANYONE), self.embed(texts)
+        return float(np.mean([cosines(told, question) for question in asked]))
+
+    def _embed(self, texts: Sequence[str], prompt: str, check_wanted: CheckWanted, caller: Caller) -> list[bytes]:
         """A model whose context is shorter than a chunk reads the chunk in windows, whose vectors are averaged."""
         windows = [self._windows(text) for text in texts]
         inputs = [each for group in windows for each in group]
         task = self._tasks.embedding(inputs, self._model.info.max_context, prompt=prompt)
-        vectors = iter(self._model.run(task, check_wanted))
+        vectors = iter(self._model.run(task, check_wanted, caller))
         return [_quantize(np.sum([next(vectors) * len(each) for each in group], axis=0)) for group in windows]
 
     def _windows(self, text: str) -> list[str]:

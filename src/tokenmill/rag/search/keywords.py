@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.rag.search.terms import is_pair, query_terms, terms_of
+from tokenmill.rag.search.terms import identifiers, is_compound, is_pair, query_terms, terms_of
 from tokenmill.rag.store.postings import K1, keys_of_term, saturation
 from tokenmill.rag.store.records import Chunk, ChunkIds
 from tokenmill.rag.store.tables import Tables
@@ -24,7 +24,8 @@ class KeywordSearch:
 
     def __init__(self, query: str, tables: Tables, passing: Sequence[Chunk]) -> None:
         self._tables = tables
-        self._keys = {term: keys_of_term(term) for term in query_terms(query)}
+        self._identifiers = identifiers(query)
+        self._keys = {term: keys_of_term(term) for term in (*query_terms(query), *self._identifiers)}
         self._list_lengths = tables.list_lengths([key for keys in self._keys.values() for key in keys])
         frequencies = {term: sum(self._list_lengths.get(key, 0) for key in keys) for term, keys in self._keys.items()}
         totals = tables.totals()
@@ -35,12 +36,13 @@ class KeywordSearch:
             for term in frequencies.keys() & terms:
                 frequencies[term] += 1
         self._mean_length = max(num_terms, 1) / max(num_chunks, 1)
-        self._weights = _rarities(frequencies, num_chunks)
+        self.weights = _rarities(frequencies, num_chunks, self._identifiers)
 
     def candidates(self, scope: ChunkIds | None, count: int) -> list[int]:
         """Reads the lists that add most to a score first, so what the budget leaves out is common words."""
+        lead = sum(self.weights.values())  # No other words together can outweigh an identifier with this added.
         gains = {
-            key: self._weights[term] * share
+            key: self.weights[term] * share + lead * (term in self._identifiers)
             for term, keys in self._keys.items()
             for key, share in keys.items()
             if key in self._list_lengths
@@ -65,11 +67,18 @@ class KeywordSearch:
     def scores(self, chunks: Sequence[Chunk]) -> NDArray[np.float64]:
         """Returns the fraction of the query that each chunk matches. It is 0 exactly if the text has none of it."""
         names = {document_id: terms_of(document_id) for document_id in {chunk.document_id for chunk in chunks}}
-        most = (K1 + 2) * sum(self._weights.values()) or 1
+        most = (K1 + 2) * sum(self.weights.values()) or 1
         return np.array([self._score(chunk.terms, names[chunk.document_id]) for chunk in chunks], np.float64) / most
 
+    def exact_shares(self, chunks: Sequence[Chunk]) -> NDArray[np.float64]:
+        """Returns the fraction of the query's identifiers that each chunk has, or zeros if it names none."""
+        wanted = set(self._identifiers)
+        return np.array(
+            [len(wanted.intersection(each.terms.split())) / len(wanted) if wanted else 0 for each in chunks]
+        )
+
     def coverage(self, terms: Sequence[str]) -> float:
-        return math.fsum(self._weights[term] for term in self._weights.keys() & terms)
+        return math.fsum(self.weights[term] for term in self.weights.keys() & terms)
 
     def _score(self, lines: str, name: list[str]) -> float:
         """Adds to BM25 the weight of the most terms that one sentence has together.
@@ -77,13 +86,13 @@ class KeywordSearch:
         The terms of the document's id, in `name`, count like a title.
         """
         sentences = [line.split() for line in lines.split("\n")]
-        matches = [found for sentence in sentences if (found := [term for term in sentence if term in self._weights])]
+        matches = [found for sentence in sentences if (found := [term for term in sentence if term in self.weights])]
         if not matches:
             return 0.0
         found, length = [term for each in (*matches, name) for term in each], sum(map(len, sentences))
         bm25 = math.fsum(
-            self._weights[term] * (K1 + 1) * saturation(found.count(term), length, self._mean_length)
-            for term in self._weights.keys() & found
+            self.weights[term] * (K1 + 1) * saturation(found.count(term), length, self._mean_length)
+            for term in self.weights.keys() & found
         )
         return bm25 + max(map(self.coverage, matches))
 
@@ -99,14 +108,14 @@ def _within(scope: ChunkIds, ids: ChunkIds) -> ChunkIds:
     return np.compress(scope[np.searchsorted(scope, ids)] == ids, ids)
 
 
-def _rarities(frequencies: Mapping[str, int], num_chunks: int) -> dict[str, float]:
+def _rarities(frequencies: Mapping[str, int], num_chunks: int, named: Sequence[str]) -> dict[str, float]:
     """Returns BM25's inverse document frequency for each term.
 
     A word that no chunk has still counts, as a part of the query left unmatched. A pair of characters that no chunk has
-    is dropped, because it mostly straddles two words.
+    is dropped, because it mostly straddles two words. So is a compound that is not among the `named` identifiers.
     """
     return {
         term: math.log(1 + (num_chunks - frequency + 0.5) / (frequency + 0.5))
         for term, frequency in frequencies.items()
-        if frequency or not is_pair(term)
+        if frequency or term in named or not (is_pair(term) or is_compound(term))
     }

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 from tokenmill.errors import InvalidRequestError
+from tokenmill.rag.results import Located
 from tokenmill.rag.store.documents import Document, check_id, check_metadata
 from tokenmill.text.unicode import require_unicode
 
@@ -48,7 +49,7 @@ class Query:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Hit:
+class Hit(Located):
     document_id: str
     text: str  # This is the document's text[start:end].
     score: float  # The score lies between 0 and 1.
@@ -56,6 +57,8 @@ class Hit:
     start: int
     end: int
     metadata: Mapping[str, Any]
+    # This lies between 0 and 1 and, unlike the score, compares across searches. Keywords alone do not give one.
+    relevance: float | None = None
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,9 @@ _SEARCH_LOGITS = 5
 class Scored(NamedTuple):
     chunk: Chunk
     score: float
+    matched: float  # This is the keyword score, in every mode.
+    similar: float | None  # This is the cosine, unless the query was not embedded.
+    exact_share: float  # The chunk has this fraction of the identifiers in the query.
 
 
 def rank(
@@ -32,16 +35,18 @@ def rank(
 ) -> list[Scored]:
     """Returns the chunks with the best first, and more of them than the query wants, for a reranker to choose from."""
     chunks = [*tables.chunks(_candidates(query, vector, keywords, tables)), *passing]
-    matched = np.zeros(len(chunks)) if query.mode == "vector" else keywords.scores(chunks)
+    matched = keywords.scores(chunks)
     similar = np.zeros(len(chunks)) if vector is None else cosines([chunk.vector for chunk in chunks], vector)
     is_hit = matched > 0 if query.mode == "keyword" else np.ones(len(chunks), bool)
     if query.min_similarity is not None:
         is_hit &= similar >= query.min_similarity
-    scores = _fuse(query.mode, matched, similar)
-    # Ties go by document and position, so that every store gives the same order.
     hits = np.flatnonzero(is_hit).tolist()
+    exact = np.zeros(len(chunks)) if query.mode == "vector" else keywords.exact_shares(chunks) * is_hit
+    scores = _exact_first(_fuse(query.mode, matched, similar), exact)
+    # Ties go by document and position, so that every store gives the same order.
     order = sorted(hits, key=lambda i: (-scores[i], chunks[i].document_id, chunks[i].position))
-    return [Scored(chunks[i], max(0.0, float(scores[i]))) for i in order]
+    cosine = [None] * len(chunks) if vector is None else similar.tolist()
+    return [Scored(chunks[i], max(0.0, float(scores[i])), float(matched[i]), cosine[i], float(exact[i])) for i in order]
 
 
 def shortlist_length(query: Query, is_reranked: bool) -> int:
@@ -52,7 +57,9 @@ def rerank(query: Query, ranked: Sequence[Scored], reranker: Reranker, check_wan
     logits = np.array(reranker.logits(query.text, [each.chunk.text for each in ranked], check_wanted))
     logits += _SEARCH_LOGITS * (np.array([each.score for each in ranked]) - 0.5)
     scores = np.exp(-np.logaddexp(0, -logits))  # This is the sigmoid, in a form that cannot overflow.
-    return [Scored(ranked[i].chunk, float(scores[i])) for i in np.argsort(-logits, kind="stable")]
+    exact = np.array([each.exact_share for each in ranked])
+    scores = _exact_first(scores, exact)
+    return [ranked[i]._replace(score=float(scores[i])) for i in np.lexsort((-logits, -exact))]
 
 
 def _candidates(query: Query, vector: bytes | None, keywords: KeywordSearch, tables: Tables) -> list[int]:
@@ -83,3 +90,12 @@ def _fuse(mode: Mode, matched: NDArray[np.float64], similar: NDArray[np.float64]
     scaled = matched / (np.sqrt(matched.max(initial=0)) or 1)
     fused: NDArray[np.float64] = _KEYWORD_SHARE * scaled + (1 - _KEYWORD_SHARE) * similar
     return fused
+
+
+def _exact_first(scores: NDArray[np.float64], exact_shares: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Gives the chunks with more of the query's identifiers a higher band of the scores from 0 to 1.
+
+    To an embedder or a reranker, 10.0.2.1 and 10.0.1.2 mean much the same, so no mixture of scores could ensure this.
+    """
+    shares, bands = np.unique(exact_shares, return_inverse=True)
+    return (bands + scores.clip(0, 1)) / len(shares) if len(shares) > 1 else scores

@@ -7,6 +7,7 @@ import re
 import threading
 import unicodedata
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import pairwise
 
 import snowballstemmer
@@ -39,11 +40,16 @@ _FOOTNOTE_MARK = re.compile(r"(?<=[^\W\d⁰¹²³⁴-⁹]{3})(?=[⁰¹²³⁴-�
 # A compound is words that punctuation joins, such as 10.0.2.1, XK-4471-B or max_tokens, or a name such as C++ or C#.
 # SQLite's index would cut a term at its punctuation, so that is stored in full width, which no folded word has.
 _WIDENED = {ord(mark): ord(mark) + 0xFEE0 for mark in "-./@^_:+#"}
+_WIDE_MARKS = frozenset(map(chr, _WIDENED.values()))
 _MAX_COMPOUND_CHARS = 128
 _JOINED = re.compile(rf"{_LETTER}+(?:(?:[-./@^]|_+|::?|\^-){_LETTER}+)*")
 _OUTER_JOINT = re.compile("[/:@]+")
 _INNER_JOINTS = (re.compile(r"(?<!\^)-"), re.compile(r"\."), re.compile("_+"))
 _SIGNED_NAME = re.compile(r"(?<![a-z0-9])[a-z]+(?:\+\+|#(?![a-z0-9]))|(?<![\w.])\.[a-z]{2,}")
+# A compound of plain words, such as "well-known" or "e.g", is no identifier, and nor is 2024, 19th, 5kg or 25-day.
+_IDENTIFIER = re.compile(r"[0-9_@]|::|[a-z]{2}\.[a-z]{2}")
+_AMOUNT = re.compile(r"[0-9]{1,4}(?:[a-z]{1,4})?(?:-[a-z]{3,})*|[a-z]{3,}-[0-9]{1,4}(?:th|st|nd|rd|s)")
+_MAX_IDENTIFIERS = 32
 
 # Words that ask are rare in documents, so BM25 would take them for the most telling part of a question.
 _ASKING_CHINESE = re.compile("为什么|什么时候|什么|怎么样|怎么|怎样|如何|多少|哪些|哪个|哪里|哪一|哪|谁|吗|呢")
@@ -65,15 +71,12 @@ def terms_of(text: str) -> list[str]:
     terms: list[str] = []
     for unspaced, word in _RUN.findall(folded):
         if word:
-            terms.append(word[:_MAX_TERM_CHARS])
+            terms.append(_stem(word[:_MAX_TERM_CHARS]))
         else:
             terms.append(unspaced[0])
             for before, character in pairwise(unspaced):
                 terms += (before + character, character)
-    if not hasattr(_stemmers, "english"):
-        _stemmers.english = snowballstemmer.stemmer("english")  # This is the faster PyStemmer, where that is installed.
-    stems: list[str] = _stemmers.english.stemWords(terms)
-    return stems + [compound[:_MAX_COMPOUND_CHARS].translate(_WIDENED) for compound in _compounds(folded)]
+    return terms + [compound[:_MAX_COMPOUND_CHARS].translate(_WIDENED) for compound in _compounds(folded)]
 
 
 def term_lines(text: str) -> str:
@@ -88,8 +91,32 @@ def query_terms(query: str) -> list[str]:
     return list(dict.fromkeys(telling or terms_of(query)))[:_MAX_QUERY_TERMS]
 
 
+def identifiers(query: str) -> list[str]:
+    """Returns the terms of the query that name one thing exactly, such as 10.0.2.1, C++, XK-4471-B or E1042."""
+    folded = _fold(query)
+    wholes = [whole for whole in _JOINED.findall(folded) if _IDENTIFIER.search(whole) and not _AMOUNT.fullmatch(whole)]
+    named = [
+        _stem(each[:_MAX_TERM_CHARS]) if each.isalnum() else each[:_MAX_COMPOUND_CHARS].translate(_WIDENED)
+        for each in (*_SIGNED_NAME.findall(folded), *wholes)
+    ]
+    return list(dict.fromkeys(named))[:_MAX_IDENTIFIERS]
+
+
+def is_compound(term: str) -> bool:
+    return not _WIDE_MARKS.isdisjoint(term)
+
+
 def is_pair(term: str) -> bool:
     return len(term) == 2 and bool(_UNSPACED_CHARACTER.match(term))
+
+
+@lru_cache(maxsize=1 << 15)
+def _stem(word: str) -> str:
+    """Stemming in Python takes far longer than all else that is done to a word, and most words come again."""
+    if not hasattr(_stemmers, "english"):
+        _stemmers.english = snowballstemmer.stemmer("english")  # This is the faster PyStemmer, where that is installed.
+    stem: str = _stemmers.english.stemWord(word)
+    return stem
 
 
 def _compounds(folded: str) -> Iterator[str]:
