@@ -21,7 +21,7 @@ import psutil
 from tokenmill.bench.client.protocols import Completions
 from tokenmill.bench.client.session import Session
 from tokenmill.bench.client.target import Target
-from tokenmill.bench.results import Trace
+from tokenmill.bench.results import Record
 from tokenmill.bench.workload.prompt import Prompt, TokenIds
 from tokenmill.checkpoint import open_checkpoint
 from tokenmill.ops.weights import FLOAT_TYPES
@@ -52,15 +52,15 @@ class _Stamped(Completions):
     """A token may have no text of its own yet, so an answer's last chunk always counts. A stream can be watched."""
 
     def __init__(self) -> None:
-        self.on_token: Callable[[Trace], None] = lambda _: None
+        self.on_token: Callable[[Record], None] = lambda _: None
 
     def body(self, model, prompt):
         return super().body(model, prompt) | SAMPLING | {"seed": prompt.content.ids[0]}
 
-    def read(self, line, arrived_s, trace):
-        closed = super().read(line, arrived_s, trace)
-        if trace.chunks_s:
-            self.on_token(trace)
+    def read(self, line, arrived_s, record):
+        closed = super().read(line, arrived_s, record)
+        if record.chunks_s:
+            self.on_token(record)
         return closed
 
     def _count_chars(self, choice):
@@ -86,15 +86,15 @@ class Server:
     def new_tokens(self, count: int) -> list[int]:
         return self._random.choices(PROMPT_IDS, k=count)
 
-    async def ask(self, prompt: int | list[int], tokens_out: int) -> Trace:
+    async def ask(self, prompt: int | list[int], tokens_out: int) -> Record:
         """A number stands for a prompt of so many new tokens."""
         ids = self.new_tokens(prompt) if isinstance(prompt, int) else prompt
-        trace, tokens_in = await self.session.send(Prompt(TokenIds(ids), tokens_out)), len(ids)
-        if trace.error:
-            raise RaceError(trace.error_message)
-        if (counted := (trace.input_tokens, trace.output_tokens)) != (tokens_in, tokens_out):
+        record, tokens_in = await self.session.send(Prompt(TokenIds(ids), tokens_out)), len(ids)
+        if record.error:
+            raise RaceError(record.error_message)
+        if (counted := (record.input_tokens, record.output_tokens)) != (tokens_in, tokens_out):
             raise RaceError(f"it was asked for {tokens_in} tokens in and {tokens_out} out, and counted {counted}")
-        return trace
+        return record
 
     def peak_mib(self) -> float:
         family = [self._process, *self._process.children(recursive=True)]
@@ -146,18 +146,18 @@ async def serving(command: list[str], seed: int) -> AsyncIterator[Server]:
             process.wait()
 
 
-def first_token_s(trace: Trace) -> float:
-    return trace.chunks_s[0] - trace.sent_s
+def first_token_s(record: Record) -> float:
+    return record.chunks_s[0] - record.sent_s
 
 
-def decode_rate(trace: Trace) -> float:
-    if (writing_s := trace.chunks_s[-1] - trace.chunks_s[0]) == 0:
+def decode_rate(record: Record) -> float:
+    if (writing_s := record.chunks_s[-1] - record.chunks_s[0]) == 0:
         raise RaceError("it sent a whole answer at once, so decoding cannot be timed")
-    return (trace.output_tokens - 1) / writing_s
+    return (record.output_tokens - 1) / writing_s
 
 
-async def crowd(server: Server, users: int) -> tuple[float, list[Trace]]:
+async def crowd(server: Server, users: int) -> tuple[float, list[Record]]:
     """Output tokens a second, from the first request to the end of the last answer."""
     start = perf_counter()
-    traces = await asyncio.gather(*(server.ask(128, 64) for _ in range(users)))
-    return users * 64 / (perf_counter() - start), traces
+    records = await asyncio.gather(*(server.ask(128, 64) for _ in range(users)))
+    return users * 64 / (perf_counter() - start), records

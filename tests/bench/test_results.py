@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from support.load_tests import level, results, trace
+from support.load_tests import level, record, results
 from tokenmill.bench.analysis.figures import measure_level
 from tokenmill.bench.report.folder import Folder
 from tokenmill.bench.results import dump_results, load_results
@@ -23,7 +23,7 @@ def leaves(value, path=()):
 
 
 def test_results_come_back_as_they_were_written(tmp_path):
-    written = results([level([trace(), trace(1, error="timeout", error_message="[\n 1, 2\n]")])])
+    written = results([level([record(), record(1, error="timeout", error_message="[\n 1, 2\n]")])])
     (tmp_path / "results.json").write_text(dump_results(written), encoding="utf-8")
     assert load_results(tmp_path) == written
 
@@ -46,7 +46,7 @@ def test_every_key_of_the_first_version_is_still_read_and_written(file):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ('"version": 1', '"version": 2', "Upgrade"),
+        ('"version": 1', '"version": 3', "Upgrade"),
         ('"version": 1', '"version": null', "damaged at version"),
         ('"tokenmill-bench"', '"other"', "not the results"),
         ('"levels": [', '"levels": [{},', "damaged at levels.0"),

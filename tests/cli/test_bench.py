@@ -43,7 +43,7 @@ def test_a_missed_objective_is_a_failing_exit(tmp_path):
         done = run_tokenmill("bench", *flags, server.url, cwd=tmp_path)
     document = json.loads(done.stdout)
     assert (done.returncode, document["answer"]["met"]) == (3, False)
-    assert (document["version"], document["tokenmill_version"]) == (1, __version__)
+    assert (document["version"], document["tokenmill_version"]) == (2, __version__)
     assert [level["requests"] for level in document["levels"]] == [20]
     (page,) = tmp_path.glob("bench-*/report.html")
     assert page.read_text().index("No level meets") < page.read_text().index("System throughput")

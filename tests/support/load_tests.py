@@ -6,7 +6,7 @@ from unittest.mock import Mock
 from tokenmill.bench.analysis.checks import level_warnings
 from tokenmill.bench.analysis.figures import measure_level
 from tokenmill.bench.load.run import LoadTest
-from tokenmill.bench.results import ClientLoad, Results, ServerFacts, Trace, Workload
+from tokenmill.bench.results import ClientLoad, Record, Results, ServerFacts, Workload
 from tokenmill.bench.settings import BenchSettings
 
 WORKLOAD = Workload(
@@ -22,15 +22,15 @@ def load_test(url, **settings):
     return test.results
 
 
-def trace(sent=0.0, ttft=0.1, gap=0.1, chunks=5, *, user=0, due=None, **fields):
+def record(sent=0.0, ttft=0.1, gap=0.1, chunks=5, *, user=0, due=None, **fields):
     times = [sent + ttft + gap * index for index in range(chunks)]
     defaults = {"output_tokens": chunks, "input_tokens": 128, "ended_s": max(times, default=sent + ttft)}
-    return Trace(user=user, due_s=sent if due is None else due, sent_s=sent, chunks_s=times, **defaults | fields)
+    return Record(user=user, due_s=sent if due is None else due, sent_s=sent, chunks_s=times, **defaults | fields)
 
 
-def level(traces, users=1, rate=None, client=None, workload=WORKLOAD):
+def level(records, users=1, rate=None, client=None, workload=WORKLOAD):
     made = measure_level(
-        traces, users=None if rate else users, rate_per_s=rate, ended_by="requests", client=client or ClientLoad()
+        records, users=None if rate else users, rate_per_s=rate, ended_by="requests", client=client or ClientLoad()
     )
     made.warnings = level_warnings(made, workload)
     return made

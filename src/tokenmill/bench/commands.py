@@ -5,13 +5,14 @@ import contextlib
 import json
 import signal
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from tokenmill.bench.analysis.comparison import compare
 from tokenmill.bench.client.target import ServerError
 from tokenmill.bench.load.run import LoadTest
+from tokenmill.bench.load.server import Server
 from tokenmill.bench.report import pages, spreadsheets, terminal
 from tokenmill.bench.report.charts import Chart, build_charts
 from tokenmill.bench.report.folder import COMPARISON_FILE, PAGE_FILE, Folder
@@ -23,20 +24,40 @@ from tokenmill.errors import SettingsError
 COMPARISON_VERSION = 1
 
 
-def run_load_test(settings: BenchSettings, out: Path | None, *, overwrite: bool, as_json: bool) -> Results:
-    folder = Folder(out, "bench", overwrite=overwrite)
+def run_load_test(
+    settings: BenchSettings,
+    out: Path | None,
+    *,
+    overwrite: bool,
+    as_json: bool,
+    server: Server | None = None,
+    loop_factory: Callable[[], asyncio.AbstractEventLoop] | None = None,
+) -> Results:
+    """Tests the server at the settings' URL, or a simulated `server` on the event loop that keeps its time."""
+    folder = Folder(out, "predict" if server and server.simulated else "bench", overwrite=overwrite)
     progress = terminal.Progress()
-    test = LoadTest(settings, progress, lambda results: folder.write({RESULTS_FILE: dump_results(results)}))
+    test = LoadTest(settings, progress, lambda results: folder.write({RESULTS_FILE: dump_results(results)}), server)
     _allow_many_sockets()
-    with progress.live, contextlib.suppress(KeyboardInterrupt, asyncio.CancelledError):
-        asyncio.run(_until_terminated(test))
+    with (
+        progress.live,
+        contextlib.suppress(KeyboardInterrupt, asyncio.CancelledError),
+        asyncio.Runner(loop_factory=loop_factory) as runner,
+    ):
+        runner.run(_until_terminated(test))
     if (results := test.results) is None or not results.levels:
         progress.say("Interrupted before the first level ended, so there is no report.")
         raise KeyboardInterrupt
     if results.status == "running":
         results.status, results.ended_because = "interrupted", "it was interrupted"
         results.warnings.append(Notice(code="interrupted", message="The run was interrupted; these levels finished."))
+    write_report(results, folder, as_json=as_json)
+    if results.status == "failed":
+        raise ServerError(f"Every request failed. {results.levels[0].raw_requests[0].error_message}")
+    return results
 
+
+def write_report(results: Results, folder: Folder, *, as_json: bool) -> None:
+    """Writes every file of a run's report, and prints its tables or its JSON."""
     document = dump_results(results)
     folder.write({RESULTS_FILE: document})
     charts = _charts({"": results})
@@ -53,20 +74,21 @@ def run_load_test(settings: BenchSettings, out: Path | None, *, overwrite: bool,
         terminal.print_json(document)
     else:
         terminal.print_run(results)
-    progress.say(f"Report: {folder.path / PAGE_FILE}")
-    if results.status == "failed":
-        raise ServerError(f"Every request failed. {results.levels[0].raw_requests[0].error_message}")
-    return results
+    print(f"Report: {folder.path / PAGE_FILE}", file=sys.stderr)
 
 
 def compare_runs(paths: Sequence[Path], out: Path | None, *, overwrite: bool, as_json: bool) -> None:
     if len(paths) < 2:
         raise SettingsError("Give at least two runs to compare: tokenmill bench compare A B")
-    runs = dict(zip(_run_names(paths), map(load_results, paths), strict=True))
+    named = zip(_run_names(paths), map(load_results, paths), strict=True)
+    runs = {f"{name} (predicted)" if run.prediction else name: run for name, run in named}
     if empty := [name for name, run in runs.items() if not run.levels]:
         raise SettingsError(f"The run {empty[0]} has no levels.")
-    if len({run.levels[0].users is None for run in runs.values()}) > 1:
-        raise SettingsError("A run by --users and a run by --rate have no level in common, so they cannot be compared.")
+    first, *other_flags = dict.fromkeys(run.levels[0].load_flag for run in runs.values())
+    if other_flags:
+        raise SettingsError(
+            f"A run by {first} and a run by {other_flags[0]} have no level in common, so they cannot be compared."
+        )
     if out and (out / RESULTS_FILE).exists():
         raise SettingsError(f"{out} holds a run's own report. Give the comparison another --out.")
     folder = Folder(out, "compare", overwrite=overwrite)
@@ -89,7 +111,11 @@ def compare_runs(paths: Sequence[Path], out: Path | None, *, overwrite: bool, as
 
 
 def _charts(runs: Mapping[str, Results]) -> list[Chart]:
-    return [*stage_charts(runs), *build_charts(runs)]
+    charts = [*stage_charts(runs), *build_charts(runs)]
+    # An image is passed on without its report, so its title has the mark. In an overlay, the legend says which run.
+    predicted = [run.prediction is not None for run in runs.values()]
+    mark = " (predicted)" if all(predicted) else " (measured and predicted)" if any(predicted) else ""
+    return [replace(chart, title=chart.title + mark) for chart in charts]
 
 
 async def _until_terminated(test: LoadTest) -> None:

@@ -1,32 +1,33 @@
 """Defines the format of `results.json`.
 
-Later releases must open today's files, so give each new field a default, and never rename a field.
+Later releases must open today's files, so give each new field a default, and never rename a field. Raise the version
+when an earlier release would misread a file: version 2 added replays and predictions, which it would take for real.
 """
 
 import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
 
 from tokenmill.errors import ErrorClass, SettingsError
 from tokenmill.stats import Distribution
 from tokenmill.wording import counted
 
 FORMAT = "tokenmill-bench"
-VERSION = 1
+VERSION = 2
 RESULTS_FILE = "results.json"
 
 Outcome = Literal["met", "missed", "undecided"]
 
 
 @dataclass(slots=True, kw_only=True)
-class Trace:
-    """Records one request. Its times are seconds since its level began."""
+class Record:
+    """Says what became of one request. Its times are seconds since its level began."""
 
-    user: int | None = None  # A request has no user under --rate.
+    user: int | None = None  # A request has no user under --rate or in a replay.
     due_s: float  # This is when the request should have been sent.
     sent_s: float
     ended_s: float = 0.0
@@ -45,6 +46,11 @@ class Trace:
     output_chars: int = 0
     finish_reason: str | None = None
     repeated_prompt: bool = False
+    turn: int | None = None  # This is its place in a conversation, counted from 1.
+    trace_line: int | None = None  # This line of the trace asked for it.
+    # A conversation needs the answer for its next turn. It is kept only if the prompt asks for that, and never stored.
+    answer_text: Annotated[str | None, Field(exclude=True)] = None
+    answer_ids: Annotated[list[int] | None, Field(exclude=True)] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,10 +108,22 @@ class Verdict:
     goodput_tokens_per_s: float | None
 
 
-def load_label(users: int | None, rate_per_s: float | None) -> str:
+def load_label(users: int | None, rate_per_s: float | None, speed: float | None) -> str:
+    if speed is not None:
+        return f"{speed:g}× traffic"
     if users is None:
         return f"{rate_per_s:g} request{'s' * (rate_per_s != 1)}/s"
     return counted(users, "user")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TurnFigures:
+    """Holds the figures of the answered requests that had one place in their conversations."""
+
+    turn: int
+    ttft_s: Distribution
+    input_tokens: Distribution
+    cache_hit_rate: float | None
 
 
 @dataclass(kw_only=True)
@@ -114,6 +132,7 @@ class Level:
 
     users: int | None
     rate_per_s: float | None
+    speed: float | None = None  # A trace was replayed this many times as fast as it was recorded.
     requests: int
     errors: dict[str, int]
     ended_by: str
@@ -139,6 +158,8 @@ class Level:
     acceptance_rate: float | None = None  # This is the fraction of drafted tokens that were accepted.
     speculated_share: float | None = None  # This is the fraction of output tokens that were accepted drafts.
     stages_s: dict[str, Distribution] = field(default_factory=dict)
+    turns: list[TurnFigures] = field(default_factory=list)
+    messages_per_user_hour: float | None = None  # This is the pace of one person in a conversation.
     single_chunk_answers: int
     mean_in_flight: float
     peak_in_flight: int
@@ -147,19 +168,24 @@ class Level:
     warnings: list[Notice] = field(default_factory=list)
     slo: Verdict | None = None
     server_view: ServerView | None = None
-    raw_requests: list[Trace]
+    raw_requests: list[Record]
 
     def __post_init__(self) -> None:
         if self.load <= 0:
-            raise ValueError("a level needs users or a rate")
+            raise ValueError("a level needs users or a rate, or the speed of a trace")
 
     @property
     def load(self) -> float:
-        return self.users or self.rate_per_s or 0
+        return self.users or self.rate_per_s or self.speed or 0
+
+    @property
+    def load_flag(self) -> str:
+        """Names the flag that sets this kind of load."""
+        return "--users" if self.users else "--speed" if self.speed else "--rate"
 
     @property
     def label(self) -> str:
-        return load_label(self.users, self.rate_per_s)
+        return load_label(self.users, self.rate_per_s, self.speed)
 
     @property
     def failures(self) -> int:
@@ -183,6 +209,22 @@ class ServerFacts:
     probe_tokens: int | None = None
     round_trip_s: float | None = None
 
+    @property
+    def place(self) -> str:
+        return f"on {self.hardware}" if self.hardware else f"at {self.url}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TraceFacts:
+    """Describes a trace, from the point at which its replay starts."""
+
+    name: str
+    sha256: str  # The same requests give the same hash, whatever the file's layout.
+    requests: int
+    start_s: float = 0.0
+    span_s: float | None = None  # This is the time from the start to the last request, if the times were used.
+    block_tokens: int | None = None  # Each hash id stands for this many tokens. Without ids, no prefix is shared.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
@@ -196,6 +238,8 @@ class Workload:
     requests: int | None = None
     duration_s: float | None = None
     think_time_s: float = 0.0
+    turns: int | None = None
+    trace: TraceFacts | None = None
     arrivals: str | None = None
     max_in_flight: int | None = None
     timeout_s: float
@@ -210,8 +254,22 @@ class Answer:
     met: bool
     users: int | None = None
     rate_per_s: float | None = None
+    speed: float | None = None
+    messages_per_user_hour: float | None = None
     headline: str
     limited_by: str
+
+    @property
+    def load(self) -> float | None:
+        return self.users or self.rate_per_s or self.speed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prediction:
+    """Marks results that come from a simulation, and says in sentences what they rest on."""
+
+    measured: list[str]
+    assumed: list[str]
 
 
 @with_config(ConfigDict(allow_inf_nan=False))
@@ -219,6 +277,7 @@ class Answer:
 class Results:
     format: str = FORMAT
     version: int = VERSION
+    prediction: Prediction | None = None
     tokenmill_version: str
     started: str  # This is in ISO 8601.
     status: Literal["running", "complete", "interrupted", "failed"] = "running"

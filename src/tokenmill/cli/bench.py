@@ -1,8 +1,12 @@
 """Defines `tokenmill bench URL` and `tokenmill bench compare A B`. The load tester is imported only when one runs."""
 
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -10,6 +14,10 @@ from typer.core import TyperGroup
 
 from tokenmill import __version__
 from tokenmill.cli.entry import EXIT_INTERRUPTED
+
+if TYPE_CHECKING:
+    from tokenmill.bench.results import Results
+    from tokenmill.bench.settings import BenchSettings
 
 EXIT_OBJECTIVE_MISSED = 3
 
@@ -50,17 +58,7 @@ Json = Annotated[bool, _option(OUTPUT, "Print JSON instead of the table.", "--js
 Overwrite = Annotated[bool, _option(OUTPUT, "Replace the report already in --out.", "--overwrite")]
 
 
-@bench_app.command(no_args_is_help=True, epilog="To compare finished runs: tokenmill bench compare A B")
-def run(
-    url: Annotated[str, Argument(help="The server, such as localhost:8080 or https://host/v1.")],
-    model: Annotated[str | None, _option(SERVER, "The model's name. Default: the first that the server lists.")] = None,
-    protocol: Annotated[
-        Protocol, _option(SERVER, "chat, completions, anthropic, ollama, generate or inferflow.", metavar="NAME")
-    ] = Protocol.CHAT,
-    api_key: Annotated[str | None, _option(SERVER, "Sent as a bearer token.", envvar="TOKENMILL_API_KEY")] = None,
-    extra_body: Annotated[
-        str | None, _option(SERVER, "A JSON object merged into every request; null removes a field.", metavar="JSON")
-    ] = None,
+def _load_settings(
     timeout: Annotated[str, _option(SERVER, "The longest that one request may take.", metavar="TIME")] = "10m",
     users: Annotated[
         str | None, _option(LOAD, "Concurrent users per level, such as 1,2,4,8. Default: a sweep.", metavar="LIST")
@@ -85,21 +83,13 @@ def run(
     prompts: Annotated[Path | None, _option(WORKLOAD, "A text, JSON Lines, CSV or ShareGPT file of prompts.")] = None,
     prompt_field: Annotated[str | None, _option(WORKLOAD, "The column or key that holds the prompt.")] = None,
     seed: Annotated[int | None, _option(WORKLOAD, "Repeats a run's prompts. Default: random.", min=0)] = None,
-    out: Annotated[Path | None, _option(OUTPUT, "The report's folder. Default: bench-DATE-TIME.")] = None,
-    overwrite: Overwrite = False,
-    as_json: Json = False,
-) -> None:
-    """Load-test any OpenAI-compatible server and write a report."""
-    from tokenmill.bench.commands import run_load_test
-    from tokenmill.bench.settings import BenchSettings, parse_extra_body, parse_rates, parse_seconds, parse_users
+) -> "BenchSettings":
+    """Its parameters are the flags that describe a load, which `bench` and `predict` share."""
+    from tokenmill.bench.settings import BenchSettings, parse_rates, parse_seconds, parse_users
 
-    settings = BenchSettings(
-        url=url,
+    return BenchSettings(
+        url="",
         tokenmill_version=__version__,
-        model=model,
-        protocol=protocol.value,
-        api_key=api_key,
-        extra_body=parse_extra_body(extra_body),
         timeout_s=parse_seconds(timeout, "--timeout"),
         users=parse_users(users),
         rates=parse_rates(rate),
@@ -118,11 +108,60 @@ def run(
         prompt_field=prompt_field,
         seed=seed,
     )
-    results = run_load_test(settings, out, overwrite=overwrite, as_json=as_json)
+
+
+def with_load_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer the flags of a load in place of the command's parameter `load`, which receives their settings."""
+    shared = inspect.signature(_load_settings).parameters
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        load = _load_settings(**{name: arguments.pop(name) for name in shared})
+        command(**arguments, load=load)
+
+    parameters = [
+        parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for own in inspect.signature(command).parameters.values()
+        for parameter in (shared.values() if own.name == "load" else [own])
+    ]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def exit_for(results: "Results") -> None:
+    """Ends the command with the status of a run that was interrupted or missed its objective."""
     if results.status == "interrupted":
         raise typer.Exit(EXIT_INTERRUPTED)
     if results.answer is not None and not results.answer.met:
         raise typer.Exit(EXIT_OBJECTIVE_MISSED)
+
+
+@bench_app.command(no_args_is_help=True, epilog="To compare finished runs: tokenmill bench compare A B")
+@with_load_flags
+def run(
+    url: Annotated[str, Argument(help="The server, such as localhost:8080 or https://host/v1.")],
+    model: Annotated[str | None, _option(SERVER, "The model's name. Default: the first that the server lists.")] = None,
+    protocol: Annotated[
+        Protocol, _option(SERVER, "chat, completions, anthropic, ollama, generate or inferflow.", metavar="NAME")
+    ] = Protocol.CHAT,
+    api_key: Annotated[str | None, _option(SERVER, "Sent as a bearer token.", envvar="TOKENMILL_API_KEY")] = None,
+    extra_body: Annotated[
+        str | None, _option(SERVER, "A JSON object merged into every request; null removes a field.", metavar="JSON")
+    ] = None,
+    *,
+    load: "BenchSettings",
+    out: Annotated[Path | None, _option(OUTPUT, "The report's folder. Default: bench-DATE-TIME.")] = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Load-test any OpenAI-compatible server and write a report."""
+    from tokenmill.bench.commands import run_load_test
+    from tokenmill.bench.settings import parse_extra_body
+
+    body = parse_extra_body(extra_body)
+    settings = replace(load, url=url, model=model, protocol=protocol.value, api_key=api_key, extra_body=body)
+    exit_for(run_load_test(settings, out, overwrite=overwrite, as_json=as_json))
 
 
 @bench_app.command(no_args_is_help=True)

@@ -3,16 +3,18 @@ from random import Random
 
 import pytest
 
-from support.load_tests import WORKLOAD, level, results, trace, warnings
+from support.load_tests import WORKLOAD, level, record, results, warnings
 from tokenmill.bench.analysis.comparison import compare
 
 
 def noisy(seed, slowness=1.0, count=30, **fields):
-    random, traces, now = Random(seed), [], 0.0
+    random, records, now = Random(seed), [], 0.0
     for _ in range(count):
-        traces.append(trace(now, slowness * random.uniform(0.1, 0.3), slowness * random.uniform(0.05, 0.15), **fields))
-        now = traces[-1].ended_s
-    return [level(traces)]
+        records.append(
+            record(now, slowness * random.uniform(0.1, 0.3), slowness * random.uniform(0.05, 0.15), **fields)
+        )
+        now = records[-1].ended_s
+    return [level(records)]
 
 
 def ratios(first, second):
@@ -59,7 +61,7 @@ SERVER = {"weights": "Q8", "kv_cache": "F16", "probe_tokens": 61, "round_trip_s"
         ("output_lengths", {"levels": noisy(2, chunks=3, cached_tokens=0)}),
         ("cache_hits", {"levels": noisy(2, cached_tokens=100)}),
         ("round_trip", {"round_trip_s": 0.04}),
-        ("levels", {"levels": [level([trace()], users=3)]}),
+        ("levels", {"levels": [level([record()], users=3)]}),
     ],
 )
 def test_each_unlikeness_is_named(code, change):

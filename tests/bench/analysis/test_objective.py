@@ -1,6 +1,6 @@
 import pytest
 
-from support.load_tests import level, results, trace
+from support.load_tests import level, record, results
 from tokenmill.bench.analysis.answer import answer
 from tokenmill.bench.analysis.objective import Objective
 from tokenmill.bench.load.search import next_in_search, next_in_sweep
@@ -10,7 +10,7 @@ from tokenmill.errors import SettingsError
 def mix(fast=0, slow=0, failed=0):
     """One request a second; a slow one waits 0.5 s for its first token."""
     kinds = [{"ttft": 0.125}] * fast + [{"ttft": 0.5}] * slow + [{"error": "overload"}] * failed
-    return level([trace(n, gap=0.125, **kind) for n, kind in enumerate(kinds)])
+    return level([record(n, gap=0.125, **kind) for n, kind in enumerate(kinds)])
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_goodput_counts_only_requests_that_keep_every_limit():
 
 
 def test_waiting_in_the_client_counts_against_the_objective():
-    got = level([trace(n + 1, user=None, due=n) for n in range(20)], rate=1)
+    got = level([record(n + 1, user=None, due=n) for n in range(20)], rate=1)
     assert Objective.parse("ttft.p95<1s").judge(got).outcome == "missed"
 
 
@@ -78,7 +78,7 @@ def test_a_wrong_objective_says_what_is_accepted(text, hint):
 def simulated(users, slots):
     """Past its slots the server gets no faster, and everyone waits."""
     ttft = 0.125 if users <= slots else 0.125 + 0.625 * (users / slots - 1) + 0.25
-    return level([trace((n // users) * (ttft + 0.5), ttft, 0.125, user=n % users) for n in range(20 * users)], users)
+    return level([record((n // users) * (ttft + 0.5), ttft, 0.125, user=n % users) for n in range(20 * users)], users)
 
 
 def run(choose, slots, objective=None):

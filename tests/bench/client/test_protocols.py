@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tokenmill.bench.client.protocols import PROTOCOLS, RequestFailedError, failure_from
 from tokenmill.bench.client.session import Stream
 from tokenmill.bench.client.target import Target
-from tokenmill.bench.results import Trace
+from tokenmill.bench.results import Record
 from tokenmill.bench.workload.prompt import Prompt
 from tokenmill.errors import SettingsError
 
@@ -22,11 +22,11 @@ def delta(finish_reason=None, **fields):
 
 def read(pieces, protocol="chat"):
     """Piece n arrives at n seconds."""
-    stream = Stream(PROTOCOLS[protocol], Trace(due_s=0, sent_s=0), origin=0)
+    stream = Stream(PROTOCOLS[protocol], Record(due_s=0, sent_s=0), origin=0)
     for second, piece in enumerate(pieces):
         stream.feed(piece, second)
     stream.finish(len(pieces))
-    return stream.trace
+    return stream.record
 
 
 @pytest.mark.parametrize(
@@ -138,9 +138,9 @@ def test_an_answer_from_documents_gives_its_stages():
     timings = {"prefill": {"current": 0.5, "mean": 9}, "overall": {"current": 2}, "=unknown": {"current": 1}}
     last = {"content": "", "finish_reason": "stop", "usage": {"completion_tokens": 2}, "timings": timings}
     events = [f"data: {json.dumps(event)}\n\n".encode() for event in ({"content": "A"}, {"content": "bc"}, last)]
-    trace = read([*events, DONE], "generate")
-    assert (trace.chunks_s, trace.output_tokens, trace.finish_reason) == ([0, 1], 2, "stop")
-    assert trace.stages_s == {"prefill": 0.5, "overall": 2}
+    record = read([*events, DONE], "generate")
+    assert (record.chunks_s, record.output_tokens, record.finish_reason) == ([0, 1], 2, "stop")
+    assert record.stages_s == {"prefill": 0.5, "overall": 2}
     with pytest.raises(RequestFailedError, match="it broke"):
         read([events[0], b'data: {"error": {"message": "it broke"}}\n\n'], "generate")
 
@@ -154,10 +154,10 @@ def test_a_chat_becomes_a_question_with_its_history():
 
 def test_drafted_tokens_are_read_from_the_top_of_an_answer_from_documents():
     last = b'data: {"content": "a", "timings": {}, "draft_n": 9, "draft_n_accepted": 4}\n\n'
-    trace = read([last, DONE], "generate")
-    assert (trace.drafted_tokens, trace.accepted_tokens) == (9, 4)
+    record = read([last, DONE], "generate")
+    assert (record.drafted_tokens, record.accepted_tokens) == (9, 4)
 
 
 def test_drafted_tokens_are_read_from_llama_cpps_keys():
-    trace = read([delta("stop", content="a"), b'data: {"timings": {"draft_n": 9, "draft_n_accepted": 4}}\n\n', DONE])
-    assert (trace.drafted_tokens, trace.accepted_tokens) == (9, 4)
+    record = read([delta("stop", content="a"), b'data: {"timings": {"draft_n": 9, "draft_n_accepted": 4}}\n\n', DONE])
+    assert (record.drafted_tokens, record.accepted_tokens) == (9, 4)

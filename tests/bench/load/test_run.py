@@ -28,9 +28,9 @@ def test_each_recorded_time_lies_where_the_servers_own_record_puts_it(protocol):
         (level,) = load_test(server.url, protocol=protocol, requests=3).levels
     # Both clocks are one, but for the level's origin. Some origin must put every cause before its effect.
     pairs = list(zip(level.raw_requests, server.load, strict=True))
-    latest = min(served.received - trace.sent_s for trace, served in pairs)
+    latest = min(served.received - record.sent_s for record, served in pairs)
     earliest = max(
-        sent - arrived for trace, served in pairs for sent, arrived in zip(served.chunks, trace.chunks_s, strict=True)
+        sent - arrived for record, served in pairs for sent, arrived in zip(served.chunks, record.chunks_s, strict=True)
     )
     assert earliest <= latest + ROUNDING_S
     # The role comes at once and the first text after the delay.
@@ -54,8 +54,8 @@ def test_failures_are_counted_by_class_and_never_timed():
     assert level.errors == {"validation": 1, "overload": 1, "timeout": 1, "internal": 5}
     assert (level.requests, level.ttft_s.count, level.itl_s.count) == (10, 2, 14)
     causes = ["inside the stream: it broke", "middle of the stream", "malformed event", "before the answer's end"]
-    for trace, cause in zip(level.raw_requests[1:], causes, strict=False):
-        assert (trace.status, cause in trace.error_message) == (200, True)
+    for record, cause in zip(level.raw_requests[1:], causes, strict=False):
+        assert (record.status, cause in record.error_message) == (200, True)
 
 
 def test_a_stream_that_hangs_times_out():
@@ -102,7 +102,9 @@ def test_a_short_prompt_file_warns_when_it_repeats(tmp_path):
 def test_requests_held_back_by_a_cap_are_timed_from_when_they_were_due():
     with scripted_server(ttft_s=0.05) as server:
         (level,) = load_test(server.url, rates=(100,), arrivals="even", max_in_flight=1, requests=10).levels
-    assert [trace.due_s for trace in level.raw_requests] == pytest.approx([n / 100 for n in range(10)], abs=ROUNDING_S)
+    assert [record.due_s for record in level.raw_requests] == pytest.approx(
+        [n / 100 for n in range(10)], abs=ROUNDING_S
+    )
     assert level.peak_in_flight == 1
     assert level.ttft_from_due_s.max >= 10 * 0.05 - 0.09
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from support.browser import chromium
-from support.load_tests import WORKLOAD, level, results, trace, warnings
+from support.load_tests import WORKLOAD, level, record, results, warnings
 from support.programs import require
 from tokenmill.bench.analysis.comparison import compare
 from tokenmill.bench.analysis.definitions import FIGURES, TWO_THROUGHPUTS
@@ -19,7 +19,7 @@ MARKUP = "</script><img src=x onerror=alert(1)><a href='x'>[/bold] $\\frac$"
 
 
 def sweep(**server):
-    levels = [level([trace(0, 0.5 * n, 0.25 * n, user=user) for user in range(n)], n) for n in (1, 2, 4)]
+    levels = [level([record(0, 0.5 * n, 0.25 * n, user=user) for user in range(n)], n) for n in (1, 2, 4)]
     return results(levels, **server)
 
 
@@ -41,7 +41,7 @@ def test_the_five_plots_show_this_runs_figures():
     [({"chunks": 1}, "one piece"), ({"output_tokens": None}, "how many tokens"), ({"error": "timeout"}, "failed")],
 )
 def test_an_empty_plot_says_why(fields, reason):
-    run = results([level([trace(**fields)])])
+    run = results([level([record(**fields)])])
     charts = build_charts({"": run})
     assert not charts[0].series
     assert reason in charts[0].sentences[0]
@@ -49,7 +49,7 @@ def test_an_empty_plot_says_why(fields, reason):
 
 
 def test_a_servers_text_is_no_formula_in_a_spreadsheet():
-    run = results([level([trace(error="internal", error_message="x;=2+2", finish_reason="@SUM(1)")])], model="=1+1")
+    run = results([level([record(error="internal", error_message="x;=2+2", finish_reason="@SUM(1)")])], model="=1+1")
     (by_level,) = csv.DictReader(io.StringIO(spreadsheets.levels_csv(run).decode()))
     (by_request,) = csv.DictReader(io.StringIO(spreadsheets.requests_csv(run).decode()))
     assert (by_level["model"], by_level["errors_internal"]) == ("'=1+1", "1")
@@ -61,7 +61,7 @@ def test_a_servers_text_is_no_formula_in_a_spreadsheet():
 
 
 def test_text_stays_text_in_the_terminal_and_in_images(capsys):
-    terminal.print_run(results([level([trace(), trace(error="internal", error_message=MARKUP)])]))
+    terminal.print_run(results([level([record(), record(error="internal", error_message=MARKUP)])]))
     assert MARKUP in capsys.readouterr().out
     images = draw_images(build_charts({MARKUP: sweep(), "_b": sweep()})[0])
     assert images["system-throughput-over-latency.png"].startswith(b"\x89PNG")
@@ -101,9 +101,9 @@ def test_both_pages_draw_offline_in_a_browser_and_text_stays_text(tmp_path):
 def test_the_stages_of_answers_from_documents_stack_up_to_overall(capsys):
     def answer(queue_s):
         stages = {"hybrid_query_search": 1, "index_and_retrieve": 1, "queue": queue_s, "overall": queue_s + 1.5}
-        return trace(stages_s=stages)
+        return record(stages_s=stages)
 
-    run = results([level([answer(0)]), level([trace(error="overload"), answer(2), answer(4)], users=3)])
+    run = results([level([answer(0)]), level([record(error="overload"), answer(2), answer(4)], users=3)])
     (chart,) = stage_charts({"": run})
     assert chart.bars == ["1 user", "3 users"]
     layers = {layer.name: [point.y for point in layer.points] for layer in chart.series}
@@ -116,19 +116,19 @@ def test_the_stages_of_answers_from_documents_stack_up_to_overall(capsys):
     terminal.print_run(run)
     assert "index_and_retrieve 1.00 s 1.00 s" in " ".join(capsys.readouterr().out.split())
     assert "no_search" not in warnings(run.levels[0])
-    assert "no_search" in warnings(level([trace(stages_s={"hybrid_query_search": 0, "overall": 1})]))
+    assert "no_search" in warnings(level([record(stages_s={"hybrid_query_search": 0, "overall": 1})]))
 
 
 def test_accepted_drafts_are_reported_and_doubted_unless_the_answers_are_natural(capsys):
-    traces = [trace(chunks=10, drafted_tokens=8, accepted_tokens=6), trace(chunks=10)]
-    synthetic = level(traces)
+    records = [record(chunks=10, drafted_tokens=8, accepted_tokens=6), record(chunks=10)]
+    synthetic = level(records)
     assert (synthetic.acceptance_rate, synthetic.speculated_share) == (0.75, 0.3)
     terminal.print_run(results([synthetic]))
     assert "75% 30%" in " ".join(capsys.readouterr().out.split())
 
     own = replace(WORKLOAD, prompts_sha256="abc")
     assert "flatters speculative decoding" in warnings(synthetic)["speculation"]
-    assert "speculation" in warnings(level(traces, workload=replace(own, body={"ignore_eos": True})))
-    assert "speculation" not in warnings(level(traces, workload=own))
-    comparison = compare(results([level([trace(chunks=10)] * 2)]), results([synthetic]), ("plain", "drafting"))
+    assert "speculation" in warnings(level(records, workload=replace(own, body={"ignore_eos": True})))
+    assert "speculation" not in warnings(level(records, workload=own))
+    comparison = compare(results([level([record(chunks=10)] * 2)]), results([synthetic]), ("plain", "drafting"))
     assert "speculation" in warnings(comparison)

@@ -36,7 +36,7 @@ def test_the_server_counts_exactly_the_asked_length(protocol, script, source):
     with scripted_server(**script) as server:
         results = load_test(server.url, protocol=protocol, input_tokens="uniform:60:300", requests=8)
     (level,) = results.levels
-    asked = [trace.asked_input_tokens for trace in level.raw_requests]
+    asked = [record.asked_input_tokens for record in level.raw_requests]
     assert [served.prompt_tokens for served in server.load] == asked
     assert len(set(asked)) > 1
     assert results.workload.prompts == source

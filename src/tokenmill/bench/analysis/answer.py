@@ -8,7 +8,7 @@ from tokenmill.bench.results import Answer, Level, Results
 def answer(objective: Objective, results: Results) -> Answer:
     levels = results.levels
     best = next((level for level in reversed(levels) if level.slo and level.slo.outcome == "met"), None)
-    where = f"on {results.server.hardware}" if results.server.hardware else f"at {results.server.url}"
+    where = results.server.place + (", as predicted" if results.prediction else "")
     if best is None or best.slo is None:
         undecided = any(level.slo and level.slo.outcome == "undecided" for level in levels)
         headline = f"No level {'is shown to meet' if undecided else 'meets'} {objective} {where}."

@@ -23,7 +23,7 @@ def level_warnings(level: Level, workload: Workload) -> list[Notice]:
 
 
 def _failures(level: Level, _: Workload) -> str | None:
-    causes = Counter(f"{trace.error}: {trace.error_message}" for trace in level.raw_requests if trace.error)
+    causes = Counter(f"{record.error}: {record.error_message}" for record in level.raw_requests if record.error)
     if not causes:
         return None
     listed = "; ".join(f"{count} × {cause.rstrip('.')}" for cause, count in causes.most_common(MAX_MESSAGES))
@@ -31,7 +31,7 @@ def _failures(level: Level, _: Workload) -> str | None:
 
 
 def _no_usage(level: Level, _: Workload) -> str | None:
-    if all(trace.output_tokens is not None for trace in answered(level.raw_requests)):
+    if all(record.output_tokens is not None for record in answered(level.raw_requests)):
         return None
     outcome = (
         "Token counts and token rates are unknown, since a chunk need not be a token; the times stand."
@@ -42,7 +42,7 @@ def _no_usage(level: Level, _: Workload) -> str | None:
 
 
 def _input_lengths(level: Level, _: Workload) -> str | None:
-    pairs = [(trace.asked_input_tokens, trace.input_tokens) for trace in answered(level.raw_requests)]
+    pairs = [(record.asked_input_tokens, record.input_tokens) for record in answered(level.raw_requests)]
     # The server adds passages to a question about documents, so its length is never as asked.
     if level.stages_s or not (means := _mismatch(pairs)):
         return None
@@ -50,7 +50,7 @@ def _input_lengths(level: Level, _: Workload) -> str | None:
 
 
 def _output_lengths(level: Level, workload: Workload) -> str | None:
-    pairs = [(trace.asked_output_tokens, output_tokens(trace)) for trace in answered(level.raw_requests)]
+    pairs = [(record.asked_output_tokens, output_tokens(record)) for record in answered(level.raw_requests)]
     # For the user's own prompts, the length that was asked for is only a limit.
     if workload.prompts_sha256 or not (means := _mismatch(pairs)):
         return None
@@ -76,14 +76,14 @@ def _single_chunks(level: Level, _: Workload) -> str | None:
 
 def _batched_chunks(level: Level, _: Workload) -> str | None:
     good = answered(level.raw_requests)
-    chunks, tokens = sum(len(trace.chunks_s) for trace in good), sum(output_tokens(trace) or 0 for trace in good)
+    chunks, tokens = sum(len(record.chunks_s) for record in good), sum(output_tokens(record) or 0 for record in good)
     if not chunks or tokens < BATCHED_TOKENS_PER_CHUNK * chunks:
         return None
     return f"A chunk held {tokens / chunks:.1f} tokens on average, so inter-token latency is the gap between chunks."
 
 
 def _cache(level: Level, workload: Workload) -> str | None:
-    if repeats := sum(trace.repeated_prompt for trace in level.raw_requests):
+    if repeats := sum(record.repeated_prompt for record in level.raw_requests):
         return (
             f"The prompt file ran out: {repeats} of {level.requests} prompts had been sent before, "
             "and a prefix cache would flatter them."
@@ -113,7 +113,7 @@ def _speculation(level: Level, workload: Workload) -> str | None:
 
 
 def _no_search(level: Level, _: Workload) -> str | None:
-    if not level.stages_s or any(trace.stages_s.get("hybrid_query_search") for trace in level.raw_requests):
+    if not level.stages_s or any(record.stages_s.get("hybrid_query_search") for record in level.raw_requests):
         return None
     return (
         "No request searched any documents. Add some with `tokenmill ingest`, "

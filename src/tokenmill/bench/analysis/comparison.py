@@ -54,6 +54,7 @@ class Ratio:
 class Comparison:
     baseline: str
     other: str
+    predicted: list[str]  # This names those of the two runs that were simulated.
     warnings: list[Notice]
     ratios: list[Ratio]
 
@@ -68,7 +69,8 @@ def compare(baseline: Results, other: Results, names: tuple[str, str]) -> Compar
     if not pairs:
         warnings.append(Notice(code="levels", message="The runs share no level of load, so there are no ratios."))
     ratios = [ratio for pair in pairs for key, statistic in COMPARED if (ratio := _ratio(*pair, key, statistic))]
-    return Comparison(baseline=names[0], other=names[1], warnings=warnings, ratios=ratios)
+    predicted = [name for name, run in zip(names, (baseline, other), strict=True) if run.prediction]
+    return Comparison(baseline=names[0], other=names[1], predicted=predicted, warnings=warnings, ratios=ratios)
 
 
 def _ratio(baseline: Level, other: Level, key: str, statistic: str | None) -> Ratio | None:
@@ -100,7 +102,9 @@ def _prompts(results: Results) -> str:
     workload = results.workload
     if workload.prompts_sha256:
         return f"a file with fingerprint {workload.prompts_sha256[:12]}"
-    return f"{workload.prompts} of length {workload.input_tokens} with {workload.prefix_tokens} shared"
+    # Random words and random token ids of one length are the same work.
+    kind = workload.prompts.replace("token ids", "text")
+    return f"{kind} of length {workload.input_tokens} with {workload.prefix_tokens} shared"
 
 
 def _pacing(results: Results) -> str:
@@ -141,8 +145,11 @@ _Difference = tuple[str, str, object, object]  # A difference is a code, a subje
 
 
 def _setup_differences(baseline: Results, other: Results) -> Iterator[_Difference]:
+    is_predicted = bool(baseline.prediction or other.prediction)
     for code, subject, read in _SETUP:
         first, second = read(baseline), read(other)
+        if is_predicted and (first is None or second is None):
+            continue  # A prediction leaves out what it does not simulate.
         if first is None or second is None:
             if first != second:
                 yield code, subject.replace("differs", "may differ"), first or "not told", second or "not told"

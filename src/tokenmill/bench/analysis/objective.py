@@ -10,7 +10,7 @@ from statistics import fmean
 
 from tokenmill.bench.analysis.definitions import FIGURES, Unit, figure_value, show
 from tokenmill.bench.analysis.samples import SAMPLES, answered, output_tokens, samples
-from tokenmill.bench.results import ClauseVerdict, Level, Outcome, Trace, Verdict
+from tokenmill.bench.results import ClauseVerdict, Level, Outcome, Record, Verdict
 from tokenmill.bench.settings import NUMBER, SECONDS_PER_UNIT
 from tokenmill.errors import ERROR_CLASSES, SettingsError
 from tokenmill.stats import nearest_rank, samples_needed, throughput
@@ -83,8 +83,8 @@ class Objective:
     def judge(self, level: Level) -> Verdict:
         verdicts = [self._judge_clause(clause, level) for clause in self.clauses]
         outcomes = {verdict.outcome for verdict in verdicts}
-        good = [trace for trace in answered(level.raw_requests) if self._is_good(trace)]
-        good_tokens = sum(output_tokens(trace) or 0 for trace in good)
+        good = [record for record in answered(level.raw_requests) if self._is_good(record)]
+        good_tokens = sum(output_tokens(record) or 0 for record in good)
         return Verdict(
             outcome="missed" if "missed" in outcomes else "undecided" if "undecided" in outcomes else "met",
             clauses=verdicts,
@@ -101,10 +101,10 @@ class Objective:
             for clause, verdict in zip(self.clauses, level.slo.clauses, strict=True)
         )
 
-    def _is_good(self, trace: Trace) -> bool:
+    def _is_good(self, record: Record) -> bool:
         """Returns whether a request keeps every limit by itself. Its own gaps are judged by the clause's statistic."""
-        own = [(clause, SAMPLES[clause.judged_key](trace)) for clause in self.clauses if clause.key in SAMPLES]
-        return bool(trace.chunks_s) and all(clause.holds(clause.of(values)) for clause, values in own if values)
+        own = [(clause, SAMPLES[clause.judged_key](record)) for clause in self.clauses if clause.key in SAMPLES]
+        return bool(record.chunks_s) and all(clause.holds(clause.of(values)) for clause, values in own if values)
 
     def _judge_clause(self, clause: Clause, level: Level) -> ClauseVerdict:
         if clause.key in SAMPLES:

@@ -31,14 +31,14 @@ def _relative_draws(
     """Returns the figure under each resampling, divided by the figure itself."""
     # At a given concurrency, a throughput is proportional to the requests' tokens over their time.
     sampled = {"output_tokens_per_s": "total_s", "system_tokens_per_s": "latency_s"}.get(key, key)
-    rows = [(trace, own) for trace in answered(level.raw_requests) if (own := SAMPLES[sampled](trace))]
+    rows = [(record, own) for record in answered(level.raw_requests) if (own := SAMPLES[sampled](record))]
     if len(rows) < MIN_REQUESTS or (statistic and statistic in getattr(level, key).unreliable):
         return None
     values = np.concatenate([own for _, own in rows])
     owners = np.repeat(np.arange(len(rows)), [len(own) for _, own in rows])
     order = np.argsort(values)
     values, owners = values[order], owners[order]
-    tokens = np.array([output_tokens(trace) or 0 for trace, _ in rows])
+    tokens = np.array([output_tokens(record) or 0 for record, _ in rows])
 
     def figure(times_drawn: NDArray[np.int64]) -> float:
         weights = times_drawn[owners]

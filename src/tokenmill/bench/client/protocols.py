@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from pydantic_core import from_json
 
 from tokenmill.bench.client.target import Target
-from tokenmill.bench.results import Trace
+from tokenmill.bench.results import Record
 from tokenmill.bench.workload.prompt import Content, Prompt, TokenIds, message_text
 from tokenmill.errors import ErrorClass
 from tokenmill.types.observation import RETRIEVAL_TIMINGS
@@ -51,8 +51,8 @@ class WireProtocol(ABC):
         return body | fields
 
     @abstractmethod
-    def read(self, line: bytes, arrived_s: float, trace: Trace) -> bool:
-        """Adds a line that is not blank to the trace, and returns True if it closes the stream.
+    def read(self, line: bytes, arrived_s: float, record: Record) -> bool:
+        """Adds a line that is not blank to the record, and returns True if it closes the stream.
 
         It runs once for each chunk, so it must be quick.
         """
@@ -61,7 +61,7 @@ class WireProtocol(ABC):
 class _EventStream(WireProtocol):
     """Reads server-sent events of JSON, which `[DONE]` closes."""
 
-    def read(self, line: bytes, arrived_s: float, trace: Trace) -> bool:
+    def read(self, line: bytes, arrived_s: float, record: Record) -> bool:
         if not line.startswith(b"data:"):
             if line.startswith(_OTHER_EVENT_FIELDS):
                 return False
@@ -74,14 +74,14 @@ class _EventStream(WireProtocol):
             raise failure_from(line[5:], "Error inside the stream")
         if choice:
             if chars := self._count_chars(choice):
-                trace.chunks_s.append(arrived_s)
-                trace.output_chars += chars
+                record.chunks_s.append(arrived_s)
+                record.output_chars += chars
             if reason := choice.get("finish_reason"):
-                trace.finish_reason = str(reason)
+                record.finish_reason = str(reason)
                 if reason in _FAILED_FINISHES:
                     raise RequestFailedError(_FAILED_FINISHES[reason], f"The answer ended with finish_reason {reason}")
         if event.get("usage") or "timings" in event:
-            _read_counts(event, trace)
+            _read_counts(event, record)
         return False
 
     @abstractmethod
@@ -189,7 +189,7 @@ class Anthropic(WireProtocol):
             "stream": True,
         }
 
-    def read(self, line: bytes, arrived_s: float, trace: Trace) -> bool:
+    def read(self, line: bytes, arrived_s: float, record: Record) -> bool:
         if line.startswith(_OTHER_EVENT_FIELDS):
             return False
         if not line.startswith(b"data:"):
@@ -198,24 +198,24 @@ class Anthropic(WireProtocol):
         match event.get("type"):
             case "content_block_delta":
                 delta = event["delta"]
-                _add_text(trace, arrived_s, delta.get("text") or delta.get("thinking") or delta.get("partial_json"))
+                _add_text(record, arrived_s, delta.get("text") or delta.get("thinking") or delta.get("partial_json"))
             case "message_start":
-                self._read_usage(event["message"].get("usage") or {}, trace)
+                self._read_usage(event["message"].get("usage") or {}, record)
             case "message_delta":
-                trace.finish_reason = "length" if event["delta"].get("stop_reason") == "max_tokens" else "stop"
-                self._read_usage(event.get("usage") or {}, trace)
-                _read_counts({"timings": event.get("timings")}, trace)
+                record.finish_reason = "length" if event["delta"].get("stop_reason") == "max_tokens" else "stop"
+                self._read_usage(event.get("usage") or {}, record)
+                _read_counts({"timings": event.get("timings")}, record)
             case "error":
                 raise failure_from(line[5:], "Error inside the stream")
         return bool(event.get("type") == "message_stop")
 
-    def _read_usage(self, usage: dict[str, Any], trace: Trace) -> None:
+    def _read_usage(self, usage: dict[str, Any], record: Record) -> None:
         """The prompt's tokens are split over three counts."""
         if usage.get("input_tokens") is not None:
             cached = usage.get("cache_read_input_tokens")
             total = usage["input_tokens"] + (cached or 0) + (usage.get("cache_creation_input_tokens") or 0)
-            trace.input_tokens, trace.cached_tokens = _count(total, None), _count(cached, None)
-        trace.output_tokens = _count(usage.get("output_tokens"), trace.output_tokens)
+            record.input_tokens, record.cached_tokens = _count(total, None), _count(cached, None)
+        record.output_tokens = _count(usage.get("output_tokens"), record.output_tokens)
 
 
 class Ollama(WireProtocol):
@@ -235,18 +235,18 @@ class Ollama(WireProtocol):
         given = {name: value for name, value in options.items() if value is not None}
         return body | fields | {"ignore_eos": None, "options": given}
 
-    def read(self, line: bytes, arrived_s: float, trace: Trace) -> bool:
+    def read(self, line: bytes, arrived_s: float, record: Record) -> bool:
         event = _parse(line)
         if event.get("error"):
             raise failure_from(line, "Error inside the stream")
         message = event.get("message") or {}
         calls = message.get("tool_calls")
-        _add_text(trace, arrived_s, message.get("content") or message.get("thinking") or (calls and json.dumps(calls)))
+        _add_text(record, arrived_s, message.get("content") or message.get("thinking") or (calls and json.dumps(calls)))
         if event.get("done"):
-            trace.finish_reason = str(event.get("done_reason") or "stop")
-            trace.input_tokens = _count(event.get("prompt_eval_count"), None)
-            trace.output_tokens = _count(event.get("eval_count"), None)
-            _read_counts(event, trace)
+            record.finish_reason = str(event.get("done_reason") or "stop")
+            record.input_tokens = _count(event.get("prompt_eval_count"), None)
+            record.output_tokens = _count(event.get("eval_count"), None)
+            _read_counts(event, record)
         return bool(event.get("done"))
 
 
@@ -266,14 +266,14 @@ class Inferflow(WireProtocol):
             "is_streaming_mode": True,
         }
 
-    def read(self, line: bytes, arrived_s: float, trace: Trace) -> bool:
+    def read(self, line: bytes, arrived_s: float, record: Record) -> bool:
         event = _parse(line)
         if (code := event.get("ret_code", "succ")) != "succ":
             raise RequestFailedError(_classify(str(code)), f"{code} {event.get('error_text') or ''}")
         if event.get("error"):
             raise failure_from(line, "Error inside the stream")
-        _add_text(trace, arrived_s, event.get("text"))
-        _read_counts(event, trace)
+        _add_text(record, arrived_s, event.get("text"))
+        _read_counts(event, record)
         return bool(event.get("is_end"))
 
 
@@ -319,24 +319,24 @@ def _parse(data: bytes) -> Any:
         return json.loads(data.decode(errors="replace"))
 
 
-def _add_text(trace: Trace, arrived_s: float, text: str | None) -> None:
+def _add_text(record: Record, arrived_s: float, text: str | None) -> None:
     if text:
-        trace.chunks_s.append(arrived_s)
-        trace.output_chars += len(text)
+        record.chunks_s.append(arrived_s)
+        record.output_chars += len(text)
 
 
-def _read_counts(event: dict[str, Any], trace: Trace) -> None:
+def _read_counts(event: dict[str, Any], record: Record) -> None:
     usage, timings = event.get("usage") or {}, event.get("timings") or {}
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-    trace.input_tokens = _count(usage.get("prompt_tokens"), trace.input_tokens)
-    trace.output_tokens = _count(usage.get("completion_tokens"), trace.output_tokens)
-    trace.cached_tokens = _count(cached, _count(timings.get("cache_n"), trace.cached_tokens))
+    record.input_tokens = _count(usage.get("prompt_tokens"), record.input_tokens)
+    record.output_tokens = _count(usage.get("completion_tokens"), record.output_tokens)
+    record.cached_tokens = _count(cached, _count(timings.get("cache_n"), record.cached_tokens))
     drafts = event if "draft_n" in event else timings  # /generate has these counts at the top level.
-    trace.drafted_tokens = _count(drafts.get("draft_n"), trace.drafted_tokens)
-    trace.accepted_tokens = _count(drafts.get("draft_n_accepted"), trace.accepted_tokens)
+    record.drafted_tokens = _count(drafts.get("draft_n"), record.drafted_tokens)
+    record.accepted_tokens = _count(drafts.get("draft_n_accepted"), record.accepted_tokens)
     if "overall" in timings:
         seconds = {name: float(timings[name]["current"]) for name in RETRIEVAL_TIMINGS if name in timings}
-        trace.stages_s = {name: value for name, value in seconds.items() if 0 <= value < math.inf}
+        record.stages_s = {name: value for name, value in seconds.items() if 0 <= value < math.inf}
 
 
 def _count(value: object, otherwise: int | None) -> int | None:

@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 from tokenmill.bench.client.http import Connections, Reply, TransportError
 from tokenmill.bench.client.protocols import RequestFailedError, WireProtocol, failure_from
 from tokenmill.bench.client.target import Target
-from tokenmill.bench.results import Trace
+from tokenmill.bench.results import Record
 from tokenmill.bench.workload.prompt import Prompt
 
 MAX_LINE_BYTES = 16 << 20
@@ -47,14 +47,14 @@ class Session:
 
     async def send(
         self, prompt: Prompt, origin: float = 0.0, *, user: int | None = None, due_s: float | None = None
-    ) -> Trace:
-        """Sends a prompt and returns its trace. A failure is recorded in the trace instead of being raised.
+    ) -> Record:
+        """Sends a prompt and returns its record. A failure is recorded in the record instead of being raised.
 
         Times count from `origin`, which is a reading of `perf_counter`.
         """
         payload = self._encode(prompt)
         sent_s = _microseconds(perf_counter() - origin)
-        trace = Trace(
+        record = Record(
             user=user,
             due_s=sent_s if due_s is None else min(_microseconds(due_s), sent_s),
             sent_s=sent_s,
@@ -63,12 +63,12 @@ class Session:
             repeated_prompt=prompt.repeated,
         )
         try:
-            await self._exchange(payload, Stream(self.protocol, trace, origin))
+            await self._exchange(payload, Stream(self.protocol, record, origin))
         except RequestFailedError as failure:
-            trace.error, trace.error_message = failure.error_class, self.target.clean(failure)
-        trace.ended_s = _microseconds(perf_counter() - origin)
-        trace.finish_reason = trace.finish_reason and self.target.clean(trace.finish_reason)
-        return trace
+            record.error, record.error_message = failure.error_class, self.target.clean(failure)
+        record.ended_s = _microseconds(perf_counter() - origin)
+        record.finish_reason = record.finish_reason and self.target.clean(record.finish_reason)
+        return record
 
     def _encode(self, prompt: Prompt) -> bytes:
         body = self.protocol.body(self.model, prompt)
@@ -91,7 +91,7 @@ class Session:
             if not stream.closed and reply.status in (None, 200):
                 raise RequestFailedError("internal", str(error)) from None
         finally:
-            stream.trace.status = reply.status
+            stream.record.status = reply.status
         if reply.status != 200:
             moved = f" to {place.decode('latin-1')}" if (place := reply.headers.get(b"location")) else ""
             raise failure_from(bytes(reply.body[:MAX_ERROR_BYTES]), f"HTTP {reply.status}{moved}", reply.status)
@@ -101,8 +101,8 @@ class Session:
 class Stream:
     """Cuts an answer's body into lines for its protocol, however the network cut it."""
 
-    def __init__(self, protocol: WireProtocol, trace: Trace, origin: float) -> None:
-        self.trace = trace
+    def __init__(self, protocol: WireProtocol, record: Record, origin: float) -> None:
+        self.record = record
         self.closed = False
         self._read, self._origin, self._pending = protocol.read, origin, b""
 
@@ -116,7 +116,7 @@ class Stream:
         for line in lines:
             if line and line != b"\r" and not self.closed:
                 try:
-                    self.closed = self._read(line, arrived_s, self.trace)
+                    self.closed = self._read(line, arrived_s, self.record)
                 except (ValueError, TypeError, AttributeError, LookupError, OverflowError, RecursionError):
                     text = line[:MAX_ERROR_BYTES].decode(errors="replace")
                     raise RequestFailedError("internal", f"The stream holds a malformed event: {text}") from None
@@ -125,9 +125,9 @@ class Stream:
         return self.closed
 
     def finish(self, arrived: float) -> None:
-        if not self.feed(b"\n", arrived) and self.trace.finish_reason is None:
+        if not self.feed(b"\n", arrived) and self.record.finish_reason is None:
             raise RequestFailedError("internal", "The stream stopped before the answer's end")
-        if not self.trace.chunks_s and not self.trace.output_tokens:
+        if not self.record.chunks_s and not self.record.output_tokens:
             raise RequestFailedError("internal", "The answer was empty")
 
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from random import Random
 from time import perf_counter, process_time
 
-from tokenmill.bench.client.session import Session
-from tokenmill.bench.results import ClientLoad, Trace
-from tokenmill.bench.workload.prompt import PromptSource
+from tokenmill.bench.load.server import Server
+from tokenmill.bench.results import ClientLoad, Record
+from tokenmill.bench.workload.plan import Traffic
 from tokenmill.stats import summarize
 
 LAG_INTERVAL_S = 0.01
@@ -25,6 +25,7 @@ class LevelPlan:
 
     users: int | None = None
     rate_per_s: float | None = None
+    speed: float | None = None
     requests: int | None = None
     duration_s: float | None = None
     think_time_s: float = 0.0
@@ -33,32 +34,39 @@ class LevelPlan:
 
 
 class LevelRun:
-    def __init__(self, plan: LevelPlan, session: Session, prompts: PromptSource, random: Random) -> None:
+    def __init__(self, plan: LevelPlan, server: Server, traffic: Traffic, random: Random) -> None:
         self.plan = plan
-        self.traces: list[Trace] = []  # A request's trace is added when it has finished.
+        self.records: list[Record] = []  # A request's record is added when it has finished.
         self.in_flight = 0
-        self._session, self._prompts, self._random = session, prompts, random
-        self._origin = perf_counter()
+        self._server, self._traffic, self._random = server, traffic, random
+        self._origin = server.now()
         self._slots = asyncio.Semaphore(plan.max_in_flight) if plan.max_in_flight else contextlib.nullcontext()
 
     @property
     def elapsed_s(self) -> float:
-        return perf_counter() - self._origin
+        return self._server.now() - self._origin
 
     async def run(self) -> ClientLoad:
         """Returns once every request is over: those in flight when the time is up are waited for, not cut."""
+        if self._server.simulated:
+            await self._apply()
+            return ClientLoad()
         lags_s: list[float] = []
         with _short_collections():
-            self._origin, cpu_start = perf_counter(), process_time()
+            cpu_start = process_time()
             watcher = asyncio.create_task(_watch_lag(lags_s))
             try:
-                async with asyncio.TaskGroup() as tasks:
-                    await (self._start_users(tasks) if self.plan.users else self._start_arrivals(tasks))
+                await self._apply()
             finally:
                 watcher.cancel()
         cpu_s = process_time() - cpu_start
-        self.traces.sort(key=lambda trace: trace.due_s)
         return ClientLoad(lag_s=summarize(lags_s), cpu_s=cpu_s, cpu_share=cpu_s / self.elapsed_s)
+
+    async def _apply(self) -> None:
+        self._origin = self._server.now()
+        async with asyncio.TaskGroup() as tasks:
+            await (self._start_users(tasks) if self.plan.users else self._start_arrivals(tasks))
+        self.records.sort(key=lambda record: record.due_s)
 
     async def _start_users(self, tasks: asyncio.TaskGroup) -> None:
         for user in range(self.plan.users or 0):
@@ -71,8 +79,8 @@ class LevelRun:
         # Each user gets a fixed number of requests, so that one who is refused at once cannot use up the others'.
         turns = len(range(user, plan.requests, plan.users or 1)) if plan.requests else None
         for turn in itertools.count(1):
-            trace = await self._send(user=user)
-            pause_s = max(plan.think_time_s, PAUSE_AFTER_FAILURE_S if trace.error else 0.0)
+            record = await self._send(user=user)
+            pause_s = max(plan.think_time_s, PAUSE_AFTER_FAILURE_S if record.error else 0.0)
             if turn == turns or (plan.duration_s and self.elapsed_s + pause_s >= plan.duration_s):
                 return
             if pause_s:
@@ -83,13 +91,13 @@ class LevelRun:
             await asyncio.sleep(due_s - self.elapsed_s)
             tasks.create_task(self._send(due_s=due_s))
 
-    async def _send(self, user: int | None = None, due_s: float | None = None) -> Trace:
+    async def _send(self, user: int | None = None, due_s: float | None = None) -> Record:
         async with self._slots:
             self.in_flight += 1
-            trace = await self._session.send(self._prompts.next(), self._origin, user=user, due_s=due_s)
+            record = await self._server.send(self._traffic.prompts.next(), self._origin, user=user, due_s=due_s)
             self.in_flight -= 1
-        self.traces.append(trace)
-        return trace
+        self.records.append(record)
+        return record
 
 
 def arrival_times(plan: LevelPlan, random: Random) -> Iterator[float]:

@@ -12,16 +12,13 @@ from tokenmill.bench.analysis.answer import answer
 from tokenmill.bench.analysis.checks import level_warnings
 from tokenmill.bench.analysis.figures import measure_level
 from tokenmill.bench.analysis.objective import Objective
-from tokenmill.bench.client.protocols import PROTOCOLS
-from tokenmill.bench.client.server_view import server_clock, view_since
-from tokenmill.bench.client.session import Session
-from tokenmill.bench.client.target import Target
+from tokenmill.bench.load.http_server import HttpServer
 from tokenmill.bench.load.level import LevelPlan, LevelRun
-from tokenmill.bench.load.preparation import prepare
 from tokenmill.bench.load.search import next_in_search, next_in_sweep
+from tokenmill.bench.load.server import Server
 from tokenmill.bench.results import Level, Notice, Results
 from tokenmill.bench.settings import BenchSettings
-from tokenmill.bench.workload.prompt import PromptSource
+from tokenmill.bench.workload.plan import Traffic
 
 MIN_REQUESTS = 8
 MIN_WAVES = 2
@@ -39,10 +36,13 @@ class Observer(Protocol):
 class LoadTest:
     """`results` holds the finished levels at every moment, so an interruption loses only the one under way."""
 
-    def __init__(self, settings: BenchSettings, observer: Observer, save: Callable[[Results], None]) -> None:
+    def __init__(
+        self, settings: BenchSettings, observer: Observer, save: Callable[[Results], None], server: Server | None = None
+    ) -> None:
+        """Without a `server`, it tests the one at the settings' URL."""
         self.results: Results | None = None
         self._settings, self._observer, self._save = settings, observer, save
-        self._target = Target(settings.url, settings.api_key)
+        self._server = server or HttpServer(settings)
         self._objective = Objective.parse(settings.slo) if settings.slo is not None else None
         # Each run gets a new seed, so that a second run does not find its prompts in the server's cache.
         self._seed = secrets.randbelow(2**31) if settings.seed is None else settings.seed
@@ -51,22 +51,24 @@ class LoadTest:
     async def run(self) -> None:
         settings = self._settings
         started = datetime.now().astimezone().isoformat(timespec="seconds")
-        with closing(Session(self._target, PROTOCOLS[settings.protocol], settings.timeout_s)) as session:
-            prepared = await prepare(session, settings, self._seed)
+        with closing(self._server) as server:
+            prepared = await server.prepare(settings, self._seed)
+            traffic = prepared.traffic
             results = self.results = Results(
+                prediction=prepared.prediction,
                 tokenmill_version=settings.tokenmill_version,
                 started=started,
                 seed=self._seed,
                 server=prepared.server,
-                workload=prepared.workload,
-                warnings=prepared.warnings,
+                workload=traffic.workload,
+                warnings=[*prepared.warnings, *traffic.warnings],
             )
             self._observer.prepared(results)
             for _ in range(settings.warm_up):
-                await session.send(prepared.prompts.next())
+                await server.send(traffic.prompts.next())
             ran: list[Level] = []
             while isinstance(step := self._next_step(ran), LevelPlan):
-                ran.append(await self._run_level(step, session, prepared.prompts, results))
+                ran.append(await self._run_level(step, traffic, results))
                 results.levels = sorted(ran, key=lambda level: level.load)
                 results.answer = answer(self._objective, results) if self._objective else None
                 self._save(results)
@@ -103,15 +105,15 @@ class LoadTest:
             max_in_flight=settings.max_in_flight,
         )
 
-    async def _run_level(self, plan: LevelPlan, session: Session, prompts: PromptSource, results: Results) -> Level:
-        start_unix = await server_clock(session) if results.server.software == "tokenmill" else None
-        run = LevelRun(plan, session, prompts, self._arrivals)
+    async def _run_level(self, plan: LevelPlan, traffic: Traffic, results: Results) -> Level:
+        mark = await self._server.mark()
+        run = LevelRun(plan, self._server, traffic, self._arrivals)
         self._observer.level_started(run)
         client = await run.run()
-        view = await view_since(session, results.server.model or "", start_unix) if start_unix else None
+        view = None if mark is None else await self._server.view_since(mark)
         ended_by = "duration" if plan.duration_s else "requests"
         level = measure_level(
-            run.traces, users=plan.users, rate_per_s=plan.rate_per_s, ended_by=ended_by, client=client
+            run.records, users=plan.users, rate_per_s=plan.rate_per_s, ended_by=ended_by, client=client
         )
         level.server_view = view
         level.warnings = level_warnings(level, results.workload)

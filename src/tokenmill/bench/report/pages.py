@@ -18,6 +18,8 @@ def run_page(results: Results, charts: Sequence[Chart]) -> str:
         "run.html",
         charts,
         results=results,
+        predicted=tables.PREDICTED,
+        basis=tables.prediction_lines(results.prediction) if results.prediction else [],
         highlights=_highlights(results),
         warnings=tables.merged_warnings(results),
         summary=tables.summary_tables(results),

@@ -6,20 +6,23 @@ from collections.abc import Sequence
 from dataclasses import fields
 
 from tokenmill.bench.analysis.samples import SAMPLES
-from tokenmill.bench.results import Level, Results, Trace
+from tokenmill.bench.results import Level, Record, Results
 from tokenmill.stats import Distribution
 
 _Row = dict[str, object]
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-_NESTED = ("errors", "stages_s", "client", "warnings", "slo", "server_view", "raw_requests")
+_NOT_IN_REQUEST_ROWS = ("chunks_s", "stages_s", "answer_text", "answer_ids")
+_NESTED = ("errors", "stages_s", "turns", "client", "warnings", "slo", "server_view", "raw_requests")
 
 
 def levels_csv(results: Results) -> bytes:
-    return _csv([_level_row(level) | {"model": results.server.model} for level in results.levels])
+    shared = {"model": results.server.model, "predicted": results.prediction is not None}
+    return _csv([_level_row(level) | shared for level in results.levels])
 
 
 def requests_csv(results: Results) -> bytes:
-    return _csv([_request_row(level, trace) for level in results.levels for trace in level.raw_requests])
+    shared = {"predicted": results.prediction is not None}
+    return _csv([_request_row(level, record) | shared for level in results.levels for record in level.raw_requests])
 
 
 def _level_row(level: Level) -> _Row:
@@ -41,19 +44,20 @@ def _level_row(level: Level) -> _Row:
     }
 
 
-def _request_row(level: Level, trace: Trace) -> _Row:
+def _request_row(level: Level, record: Record) -> _Row:
     keys = ("ttft_s", "total_s", "latency_s", "user_tokens_per_s")
     return {
         "users": level.users,
         "rate_per_s": level.rate_per_s,
-        **{key: None if trace.error else next(iter(SAMPLES[key](trace)), None) for key in keys},
-        "chunks": len(trace.chunks_s),
+        "speed": level.speed,
+        **{key: None if record.error else next(iter(SAMPLES[key](record)), None) for key in keys},
+        "chunks": len(record.chunks_s),
         **{
-            field.name: getattr(trace, field.name)
-            for field in fields(trace)
-            if field.name not in ("chunks_s", "stages_s")
+            field.name: getattr(record, field.name)
+            for field in fields(record)
+            if field.name not in _NOT_IN_REQUEST_ROWS
         },
-        **{f"{name}_s": seconds for name, seconds in trace.stages_s.items()},
+        **{f"{name}_s": seconds for name, seconds in record.stages_s.items()},
     }
 
 

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 
 from tokenmill.bench.analysis.comparison import Comparison, Ratio
 from tokenmill.bench.analysis.definitions import FIGURES, TWO_THROUGHPUTS, figure_value, show
-from tokenmill.bench.results import Level, Results
+from tokenmill.bench.results import Level, Prediction, Results
 from tokenmill.stats import Distribution
 
 THIN_MARK = "*"
 THIN_NOTE = f"{THIN_MARK} Too few samples: this percentile is simply the largest. Percentiles are nearest-rank."
+PREDICTED = "Predicted: these figures come from a simulation, not from a running server."
 _STATISTICS = ("mean", "min", "p50", "p95", "p99", "max")
 
 _Column = tuple[str, Callable[[Level], str]]
@@ -143,8 +144,9 @@ def setup_facts(results: Results) -> dict[str, str]:
     server, workload = results.server, results.workload
     length = f", {workload.input_tokens} tokens" if workload.input_tokens else ""
     shared = f", of which {workload.prefix_tokens} shared" if workload.prefix_tokens else ""
+    software = f" ({server.software})" if server.software else ""
     facts = {
-        "Server": f"{server.url} ({server.software})" if server.software else server.url,
+        "Server": "simulated" if results.prediction else server.url + software,
         "Model": server.model,
         "Hardware": server.hardware,
         "Weights": server.weights,
@@ -162,6 +164,13 @@ def setup_facts(results: Results) -> dict[str, str]:
         "Ended because": results.ended_because,
     }
     return {name: str(value or "not told") for name, value in facts.items()}
+
+
+def prediction_lines(prediction: Prediction) -> list[str]:
+    return [
+        *(f"Measured: {line}" for line in prediction.measured),
+        *(f"Assumed: {line}" for line in prediction.assumed),
+    ]
 
 
 def merged_warnings(results: Results) -> list[str]:

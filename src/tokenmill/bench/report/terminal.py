@@ -50,7 +50,11 @@ class Progress:
 
     def prepared(self, results: Results) -> None:
         facts = tables.setup_facts(results)
-        self.say(f"Testing {results.server.model or 'the model'} at {facts['Server']}")
+        model = results.server.model or "the model"
+        if results.prediction:
+            self.say(f"Predicting {model} {results.server.place}")
+        else:
+            self.say(f"Testing {model} at {facts['Server']}")
         self.say(f"Prompts: {facts['Prompts']}. Answers: {facts['Answers']}. Ctrl-C keeps the finished levels.")
 
     def level_started(self, run: LevelRun) -> None:
@@ -67,13 +71,13 @@ class Progress:
         if (run := self._run) is None:
             return Text("Measuring prompt lengths and warming up…", "dim")
         plan = run.plan
-        share = len(run.traces) / plan.requests if plan.requests else run.elapsed_s / (plan.duration_s or 1)
+        share = len(run.records) / plan.requests if plan.requests else run.elapsed_s / (plan.duration_s or 1)
         filled = round(BAR_CELLS * min(1.0, share))
         return Text.assemble(
-            f"{load_label(plan.users, plan.rate_per_s)} ",
+            f"{load_label(plan.users, plan.rate_per_s, plan.speed)} ",
             ("━" * filled, "blue"),
             ("─" * (BAR_CELLS - filled), "dim"),
-            f" {len(run.traces):,} done, {run.in_flight:,} in flight, {run.elapsed_s:.0f} s",
+            f" {len(run.records):,} done, {run.in_flight:,} in flight, {run.elapsed_s:.0f} s",
         )
 
 
@@ -85,6 +89,10 @@ def print_json(document: str) -> None:
 
 def print_run(results: Results) -> None:
     console = _console()
+    if results.prediction:
+        console.print(f"\n{tables.PREDICTED}", style="bold yellow")
+        for line in tables.prediction_lines(results.prediction):
+            console.print(line, soft_wrap=True)
     if results.answer:
         console.print(f"\n{results.answer.headline}", style="bold green" if results.answer.met else "bold red")
         console.print(results.answer.limited_by)

@@ -20,6 +20,10 @@ class Prompt:
     output_tokens: int
     input_tokens: int | None = None  # This is the length that the server should count, where that is known.
     repeated: bool = False  # A prompt that was sent before in this run may be in a prefix cache.
+    body: dict[str, Any] | None = None  # A file's further fields, such as tools, are laid over the protocol's own.
+    keeps_answer: bool = False  # A later turn will quote the answer.
+    turn: int | None = None
+    trace_line: int | None = None
 
 
 class PromptSource(Protocol):
