@@ -25,7 +25,6 @@ from race_servers import OURS, RaceError, Server, commands, crowd, decode_rate, 
 
 from tokenmill import _native
 from tokenmill.backends.cpu.backend import chosen_instruction_set
-from tokenmill.bench.results import Record
 from tokenmill.config.settings import ModelSettings
 from tokenmill.quant import row_bytes
 from tokenmill.runner.blueprint import make_blueprint
@@ -53,10 +52,10 @@ async def _prefill(server: Server) -> list[float]:
 
 
 async def _decode(server: Server) -> list[float]:
-    record = await server.ask(16, 128)
-    if first_token_s(record) > 3 * (record.chunks_s[-1] - record.chunks_s[0]):
+    trace = await server.ask(16, 128)
+    if first_token_s(trace) > 3 * (trace.chunks_s[-1] - trace.chunks_s[0]):
         raise RaceError("it held an answer back and then sent it in a burst, so decoding cannot be timed")
-    return [decode_rate(record)]
+    return [decode_rate(trace)]
 
 
 async def _users(server: Server) -> list[float]:
@@ -65,15 +64,15 @@ async def _users(server: Server) -> list[float]:
 
 async def _conversation(long: int, server: Server) -> list[float]:
     history = server.new_tokens(long)
-    record = await server.ask(history, 64)
+    trace = await server.ask(history, 64)
     turn = await server.ask(history + server.new_tokens(TURN_TOKENS), 1)
-    return [long / first_token_s(record), decode_rate(record), first_token_s(turn), server.peak_mib()]
+    return [long / first_token_s(trace), decode_rate(trace), first_token_s(turn), server.peak_mib()]
 
 
 async def _stall(server: Server) -> list[float]:
     """Both figures, since a server could keep the stream smooth by starving the prompt."""
-    watched: list[Record] = []
-    server.session.protocol.on_token = lambda record: watched or watched.append(record)
+    watched = []
+    server.session.protocol.on_token = lambda trace: watched or watched.append(trace)
     stream = asyncio.create_task(server.ask(16, 4096))
 
     async def until(condition: Callable[[], object]) -> None:
