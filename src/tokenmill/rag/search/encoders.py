@@ -83,7 +83,7 @@ class Embedder:
 
     @cached_property
     def unrelated_cosine(self) -> float:
-        """Gives the cosine of a question and a text that has nothing to do with it: 0 for some models, 0.7 for others."""
+        """Gives the cosine of a question and an unrelated text. It is 0 for some models, and 0.7 for others."""
         questions, texts = zip(*_UNRELATED, strict=True)
         asked, told = self._embed(questions, self._prompts.query, always_wanted, ANYONE), self.embed(texts)
         return float(np.mean([cosines(told, question) for question in asked]))
