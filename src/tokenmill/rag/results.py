@@ -41,8 +41,9 @@ class Passage(Located):
     text: str  # This is the source's text[start:end].
     start: int
     end: int
-    chunk_index: int | None = None  # This and the score are None unless a search found the passage.
+    chunk_index: int | None = None  # These three are None unless a search found the passage.
     score: float | None = None
+    relevance: float | None = None
     number: int = 0  # The model cites the passage as [number].
     excerpt: str = ""  # This is the line or two of the text that bear most on the question.
     table_header: str | None = None  # If the text begins within a Markdown table, the model got this before it.
@@ -57,6 +58,7 @@ class Answer:
     prompt_tokens: int
     cached_tokens: int
     timings: dict[str, float]  # This has the seconds that each stage took.
+    found_nothing: bool = False  # If so, no passage was relevant, and the text says that.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,6 +23,7 @@ _INSTRUCTIONS = {
     "generate": "Use these passages to answer the question that follows them. If they do not hold the answer, say so.",
     "summarize": "Write a summary of this text. Use only what it says.",
 }
+_NOTHING_FOUND = "A search of the documents found nothing on the question that follows. Say so, and do not guess."
 _LEAD_IN = {"generate": "Question: ", "summarize": ""}
 
 
@@ -53,13 +54,13 @@ class PromptBuilder:
         self.usual_answer_tokens = min(DEFAULT_ANSWER_TOKENS, self.context // 4)
         self.answer_tokens = max_tokens or self.usual_answer_tokens
 
-    def conversation(self, passages: Sequence[Passage]) -> Conversation:
+    def conversation(self, passages: Sequence[Passage], *, found_nothing: bool = False) -> Conversation:
         """The passages go into the user's first message: a document must not speak with the system's authority."""
         question, messages = self._question, list(self._question.messages)
-        if passages:
+        if passages or found_nothing:
             first = next(index for index, message in enumerate(messages) if message["role"] == "user")
             paragraphs = [
-                question.instructions or _INSTRUCTIONS[question.task],
+                _NOTHING_FOUND if found_nothing else question.instructions or _INSTRUCTIONS[question.task],
                 *map(self._quoted, sorted(numbered(passages), key=lambda passage: passage.number)),
                 _LEAD_IN[question.task] + (messages[first].get("content") or ""),
             ]
@@ -103,7 +104,8 @@ class PromptBuilder:
         return InvalidRequestError(message, param="content", code="context_length_exceeded")
 
     def _quoted(self, passage: Passage) -> str:
-        return passage.text if self._question.task == "summarize" else f"[{passage.number}] {passage.text}"
+        text = f"{passage.table_header}\n{passage.text}" if passage.table_header else passage.text
+        return text if self._question.task == "summarize" else f"[{passage.number}] {text}"
 
 
 def numbered(passages: Sequence[Passage]) -> list[Passage]:

@@ -28,7 +28,7 @@ class Question:
     chunk_size: int | None = None
     mode: Mode = "hybrid"
     rerank: bool | None = None
-    min_similarity: float | None = None
+    min_similarity: float | None = None  # If it is given, it alone decides which hits are relevant.
     search_text: str | None = None  # If it is given, the search looks for this instead of the question.
     skip_search: bool = False  # This puts the documents into the prompt whole, if they fit.
     instructions: str | None = None  # These replace our own instructions to the model.

@@ -26,11 +26,11 @@ def best_part(text: str, weights: Mapping[str, float], count_tokens: CountTokens
 
 def excerpt(text: str, question: str) -> str:
     """Returns a line or two of a passage for a person to read, with an ellipsis where something is left out."""
-    text = text[:_SEARCHED_CHARS].strip()
+    text = text.strip()[: _SEARCHED_CHARS if question else 2 * EXCERPT_CHARS].strip()
     if not text:
         return ""
     # Long words tend to be the rare ones, which saves asking the store.
-    weights = {term: float(len(term)) for term in query_terms(question)}
+    weights = {term: float(len(term)) for term in query_terms(question[-_SEARCHED_CHARS:])}
     start, end = best_part(text, weights, lambda texts: [len(each) + 1 for each in texts], EXCERPT_CHARS)
     return " ".join(["…"] * (start > 0) + text[start:end].split() + ["…"] * (end < len(text)))
 

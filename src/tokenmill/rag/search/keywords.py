@@ -24,7 +24,7 @@ class KeywordSearch:
 
     def __init__(self, query: str, tables: Tables, passing: Sequence[Chunk]) -> None:
         self._tables = tables
-        self._identifiers = identifiers(query)
+        self._identifiers = list(identifiers(query))
         self._keys = {term: keys_of_term(term) for term in (*query_terms(query), *self._identifiers)}
         self._list_lengths = tables.list_lengths([key for keys in self._keys.values() for key in keys])
         frequencies = {term: sum(self._list_lengths.get(key, 0) for key in keys) for term, keys in self._keys.items()}

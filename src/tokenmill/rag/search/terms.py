@@ -6,7 +6,7 @@ They are stored, so a change here changes the store's format.
 import re
 import threading
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import pairwise
 
@@ -76,7 +76,7 @@ def terms_of(text: str) -> list[str]:
             terms.append(unspaced[0])
             for before, character in pairwise(unspaced):
                 terms += (before + character, character)
-    return terms + [compound[:_MAX_COMPOUND_CHARS].translate(_WIDENED) for compound in _compounds(folded)]
+    return terms + [_compound_term(compound) for compound in _compounds(folded)]
 
 
 def term_lines(text: str) -> str:
@@ -91,15 +91,24 @@ def query_terms(query: str) -> list[str]:
     return list(dict.fromkeys(telling or terms_of(query)))[:_MAX_QUERY_TERMS]
 
 
-def identifiers(query: str) -> list[str]:
-    """Returns the terms of the query that name one thing exactly, such as 10.0.2.1, C++, XK-4471-B or E1042."""
+def identifiers(query: str) -> dict[str, str]:
+    """Finds what names one thing exactly, such as 10.0.2.1, C++ or E1042. Returns the folded spelling of each term."""
     folded = _fold(query)
     wholes = [whole for whole in _JOINED.findall(folded) if _IDENTIFIER.search(whole) and not _AMOUNT.fullmatch(whole)]
-    named = [
-        _stem(each[:_MAX_TERM_CHARS]) if each.isalnum() else each[:_MAX_COMPOUND_CHARS].translate(_WIDENED)
-        for each in (*_SIGNED_NAME.findall(folded), *wholes)
-    ]
-    return list(dict.fromkeys(named))[:_MAX_IDENTIFIERS]
+    return {
+        _stem(each[:_MAX_TERM_CHARS]) if each.isalnum() else _compound_term(each): each
+        for each in [*_SIGNED_NAME.findall(folded), *wholes][:_MAX_IDENTIFIERS]
+    }
+
+
+def missing_identifiers(query: str, texts: Iterable[str]) -> list[str]:
+    missing = identifiers(query)
+    for text in texts:
+        if not missing:
+            break
+        present = set(terms_of(text))
+        missing = {term: spelling for term, spelling in missing.items() if term not in present}
+    return [spelling[:_MAX_COMPOUND_CHARS] for spelling in missing.values()]
 
 
 def is_compound(term: str) -> bool:
@@ -117,6 +126,10 @@ def _stem(word: str) -> str:
         _stemmers.english = snowballstemmer.stemmer("english")  # This is the faster PyStemmer, where that is installed.
     stem: str = _stemmers.english.stemWord(word)
     return stem
+
+
+def _compound_term(compound: str) -> str:
+    return compound[:_MAX_COMPOUND_CHARS].translate(_WIDENED)
 
 
 def _compounds(folded: str) -> Iterator[str]:

@@ -57,6 +57,7 @@ class GenerateBody(_Lenient):
     task: Literal["generate", "summarize"] = "generate"
     model: ModelName = None
     stream: bool = False
+    collection: str | None = None
     sources: Annotated[
         list[Source], Field(max_length=MAX_DOCUMENT_IDS + MAX_RAW_TEXTS, fail_fast=True), BeforeValidator(_listed)
     ] = Field(default_factory=list)
