@@ -1,4 +1,4 @@
-"""What the prefix cache on disk saves and costs.
+"""What --cache-dir saves and costs.
 
     python benchmarks/disk_cache.py --rounds 3
 
@@ -7,6 +7,8 @@ dropped from the page cache first, so they really come from the disk.
 
 Writing: two models, one of them with a folder, take turns at new prompts. A pair is noisy on a shared machine, so the
 script also gives the processor time that the writing threads took.
+
+Decoding: the same two models take turns at short answers, one from mapped weights and one from its own memory.
 """
 
 import argparse
@@ -78,22 +80,29 @@ def cache_thread_seconds():
     return sum(each.user_time + each.system_time for each in psutil.Process().threads() if each.id in ours)
 
 
-def time_writing(arguments):
+def take_turns(arguments, tokens_in, tokens_out):
+    """Gives the share of speed that the folder loses in each pair, and the share of a core that its threads take."""
     with (
         tempfile.TemporaryDirectory(dir=arguments.folder) as folder,
         load(arguments, None) as plain,
         load(arguments, folder) as writing,
     ):
+        os.sync()  # Otherwise the new copy of the weights would go to the disk during the turns.
         seconds = {plain: [], writing: []}
         for seed in range(arguments.pairs):
             for llm in (plain, writing) if seed % 2 else (writing, plain):
                 start = time.perf_counter()
-                llm.generate(prompt_ids(seed, 128), max_tokens=16, temperature=0, ignore_eos=True)
+                llm.generate(prompt_ids(seed, tokens_in), max_tokens=tokens_out, temperature=0, ignore_eos=True)
                 seconds[llm].append(time.perf_counter() - start)
         share = cache_thread_seconds() / sum(seconds[writing])
-    lost = [1 - without / with_disk for without, with_disk in zip(*seconds.values(), strict=True)]
-    print(f"\nWriting loses {statistics.median(lost):.1%} of throughput ({min(lost):.1%} to {max(lost):.1%}).")
-    print(f"The cache's threads take {share:.1%} of one core.")
+    return [1 - without / with_disk for without, with_disk in zip(*seconds.values(), strict=True)], share
+
+
+def time_costs(arguments):
+    for what, tokens_in, tokens_out in (("Writing", 128, 16), ("Decoding", 1, 32)):
+        lost, share = take_turns(arguments, tokens_in, tokens_out)
+        print(f"\n{what} loses {statistics.median(lost):.1%} of throughput ({min(lost):.1%} to {max(lost):.1%}).")
+        print(f"The cache's threads take {share:.1%} of one core.")
 
 
 def main():
@@ -101,13 +110,13 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--tokens", type=int, default=4096, help="a multiple of 16")
     parser.add_argument("--rounds", type=int, default=3, help="of restoring")
-    parser.add_argument("--pairs", type=int, default=20, help="of writing")
+    parser.add_argument("--pairs", type=int, default=20, help="of writing and of decoding")
     parser.add_argument("--folder", help="a folder on the disk to measure")
     arguments = parser.parse_args()
     if arguments.rounds:
         time_restoring(arguments)
     if arguments.pairs:
-        time_writing(arguments)
+        time_costs(arguments)
 
 
 if __name__ == "__main__":

@@ -6,22 +6,29 @@
 namespace tokenmill {
 namespace {
 
-// A plane of `width` bits has `width` words. Quad q lies in word q % width, at bit (q / width) * width of each byte.
-void pack_planes(int bits, const LooseBlock& loose, uint8_t* out) {
-  int low_bit = 0;
-  for (int width : {8, 4, 2, 1}) {
-    if (!(bits & width)) continue;
-    const uint32_t mask = 0x01010101u * ((1u << width) - 1);
-    for (int word = 0; word < width; word++) {
-      uint32_t words[kPanelRows] = {};
-      for (int quad = word; quad < kQuads; quad += width)
-        for (int row = 0; row < kPanelRows; row++)
-          words[row] |= (loose.quads[quad][row] >> low_bit & mask) << (quad - word);
-      std::memcpy(out, words, sizeof words);
-      out += sizeof words;
+// A plane of `kWidth` bits has as many words. Quad q lies in word q % kWidth, at bit q - q % kWidth of each byte.
+// If the codes have such a plane, this writes it and moves `out` past it.
+template <int kWidth>
+void pack_plane(int bits, const LooseBlock& loose, uint8_t*& out) {
+  if (!(bits & kWidth)) return;
+  constexpr uint32_t kMask = 0x01010101u * ((1u << kWidth) - 1);
+  const int low_bit = bits & -2 * kWidth;  // the wider planes hold the bits below
+  uint8_t* __restrict plane = out;
+  for (int word = 0; word < kWidth; word++)
+    for (int row = 0; row < kPanelRows; row++) {
+      uint32_t packed = 0;
+      for (int shift = 0; shift < kQuads; shift += kWidth)
+        packed |= (loose.quads[word + shift][row] >> low_bit & kMask) << shift;
+      std::memcpy(plane + 4 * (word * kPanelRows + row), &packed, 4);
     }
-    low_bit += width;
-  }
+  out += 4 * kWidth * kPanelRows;
+}
+
+void pack_planes(int bits, const LooseBlock& loose, uint8_t* out) {
+  pack_plane<8>(bits, loose, out);
+  pack_plane<4>(bits, loose, out);
+  pack_plane<2>(bits, loose, out);
+  pack_plane<1>(bits, loose, out);
 }
 
 // 16 pairs make four words with 7 bits in each byte: word w has quad 2w in its even bytes and quad 2w + 1 in its odd

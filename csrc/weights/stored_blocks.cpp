@@ -8,9 +8,12 @@
 namespace tokenmill {
 namespace {
 
+// Four quads, or 16 columns, fill a vector register of any processor.
+typedef uint32_t Quads __attribute__((vector_size(16)));
+
 // This is one row of a LooseBlock. The fields are those that the type's entry in kFormats describes.
 struct RowBlock {
-  uint8_t codes[kBlockColumns];
+  Quads codes[2];
   uint16_t fields[4];
   uint16_t header[2];
 };
@@ -18,22 +21,32 @@ struct RowBlock {
 uint16_t read_u16(const uint8_t* bytes) { return bytes[0] | bytes[1] << 8; }
 uint32_t read_u32(const uint8_t* bytes) { return read_u16(bytes) | uint32_t{read_u16(bytes + 2)} << 16; }
 
+// Gives `width` bits, from bit `from` on, of each of 16 bytes.
+Quads read_bits(const uint8_t* bytes, int from, int width) {
+  Quads quads;
+  std::memcpy(&quads, bytes, sizeof quads);
+  return quads >> from & 0x01010101u * ((1u << width) - 1);
+}
+
 // The low halves of 16 bytes are columns 0 to 15, and the high halves 16 to 31.
-void read_nibbles(const uint8_t* __restrict bytes, RowBlock& out) {
-  for (int i = 0; i < 16; i++) {
-    out.codes[i] = bytes[i] & 15;
-    out.codes[i + 16] = bytes[i] >> 4;
-  }
+void read_nibbles(const uint8_t* bytes, RowBlock& out) {
+  for (int half = 0; half < 2; half++) out.codes[half] = read_bits(bytes, 4 * half, 4);
 }
 
 // Takes a byte for each column, and adds `width` bits from bit `from` of it to the code, at bit `to`.
-void add_bits(const uint8_t* __restrict bytes, int from, int width, int to, RowBlock& out) {
-  for (int i = 0; i < kBlockColumns; i++) out.codes[i] |= (bytes[i] >> from & ((1 << width) - 1)) << to;
+void add_bits(const uint8_t* bytes, int from, int width, int to, RowBlock& out) {
+  for (int half = 0; half < 2; half++) out.codes[half] |= read_bits(bytes + 16 * half, from, width) << to;
 }
 
-void read_q8_0(const uint8_t* __restrict stored, int, RowBlock& out) {
+void read_q8_0(const uint8_t* stored, int, RowBlock& out) {
   out.fields[0] = read_u16(stored);
-  for (int i = 0; i < kBlockColumns; i++) out.codes[i] = stored[2 + i] ^ 0x80;
+  for (int half = 0; half < 2; half++) out.codes[half] = read_bits(stored + 2 + 16 * half, 0, 8) ^ 0x80808080;
+}
+
+// Moves each of 16 bits to bit 4 of its own byte.
+Quads spread_fifth_bits(uint32_t bits) {
+  const Quads fours = Quads{bits, bits >> 4, bits >> 8, bits >> 12} & 15;
+  return (fours << 4 | fours << 11 | fours << 18 | fours << 25) & 0x10101010;
 }
 
 template <bool kBase, bool kFifthBit>
@@ -43,7 +56,7 @@ void read_small_block(const uint8_t* stored, int, RowBlock& out) {
   const uint8_t* rest = stored + (kBase ? 4 : 2);
   read_nibbles(rest + (kFifthBit ? 4 : 0), out);
   if (kFifthBit)
-    for (int i = 0; i < kBlockColumns; i++) out.codes[i] |= (rest[i / 8] >> i % 8 & 1) << 4;
+    for (int half = 0; half < 2; half++) out.codes[half] |= spread_fifth_bits(read_u16(rest + 2 * half));
 }
 
 void read_q2_k(const uint8_t* stored, int part, RowBlock& out) {
@@ -91,8 +104,8 @@ void read_iq4_xs(const uint8_t* stored, int part, RowBlock& out) {
 
 // Gives eight columns their signs and their codebook entry. An entry of four columns needs a `second` index.
 void set_entries(int octet, uint32_t signs, uint32_t first, uint32_t second, RowBlock& out) {
-  const uint32_t quads[] = {first | (signs & 15) << 16, second | signs >> 4 << 16};
-  std::memcpy(out.codes + 8 * octet, quads, sizeof quads);
+  out.codes[octet / 2][octet % 2 * 2] = first | (signs & 15) << 16;
+  out.codes[octet / 2][octet % 2 * 2 + 1] = second | signs >> 4 << 16;
 }
 
 // Where only seven signs are stored, the eighth makes the number of negative ones even.
@@ -172,11 +185,9 @@ void read_nvfp4(const uint8_t* stored, int part, RowBlock& out) {
   for (int group = 0; group < 2; group++) {
     const uint8_t scale = block[2 * part + group];
     out.fields[group] = scale == 0x7F ? 0 : scale & 0x7F;  // GGML reads E4M3's NaN as 0
-    for (int i = 0; i < 8; i++) {
-      const uint8_t pair = block[4 + 16 * part + 8 * group + i];
-      out.codes[16 * group + i] = pair & 15;
-      out.codes[16 * group + 8 + i] = pair >> 4;
-    }
+    const uint8_t* pairs = block + 4 + 16 * part + 8 * group;
+    const uint32_t first = read_u32(pairs), second = read_u32(pairs + 4);
+    out.codes[group] = Quads{first, second, first >> 4, second >> 4} & 0x0F0F0F0F;
   }
 }
 
@@ -185,20 +196,34 @@ void read_int4(const uint8_t* stored, int part, RowBlock& out) {
   std::memcpy(out.codes, stored + 4 + part * kBlockColumns, kBlockColumns);
 }
 
-// Loading a model is mostly this loop. With the reader inlined and the rows interleaved apart from it, both vectorise.
+// Turns four quads of each of four rows into the four rows of each quad.
+void transpose(const Quads& a, const Quads& b, const Quads& c, const Quads& d, Quads* out) {
+  const auto zip_low = [](Quads x, Quads y) { return Quads{x[0], y[0], x[1], y[1]}; };
+  const auto zip_high = [](Quads x, Quads y) { return Quads{x[2], y[2], x[3], y[3]}; };
+  out[0] = zip_low(zip_low(a, c), zip_low(b, d));
+  out[1] = zip_high(zip_low(a, c), zip_low(b, d));
+  out[2] = zip_low(zip_high(a, c), zip_high(b, d));
+  out[3] = zip_high(zip_high(a, c), zip_high(b, d));
+}
+
+// Loading a model is mostly this loop. It takes four rows at a time, so that their codes stay in registers.
 template <auto kReadRow>
-[[gnu::flatten]] void read_rows(const uint8_t* first, size_t row_bytes, int rows, int part, LooseBlock& out) {
-  uint32_t quads[kPanelRows][kQuads];
-  std::memset(quads + rows, 0, (kPanelRows - rows) * sizeof quads[0]);
-  for (int row = 0; row < rows; row++) {
-    RowBlock read{};
-    kReadRow(first + row * row_bytes, part, read);
-    std::memcpy(quads[row], read.codes, sizeof read.codes);
-    for (int field = 0; field < 4; field++) out.fields[field][row] = read.fields[field];
-    for (int field = 0; field < 2; field++) out.header[field][row] = read.header[field];
+[[gnu::flatten]] void read_rows(const uint8_t* __restrict first, size_t row_bytes, int rows, int part,
+                                LooseBlock& __restrict out) {
+  for (int row = 0; row < kPanelRows; row += 4) {
+    RowBlock read[4] = {};
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; i++) {
+      if (row + i >= rows) continue;
+      kReadRow(first + (row + i) * row_bytes, part, read[i]);
+      for (int field = 0; field < 4; field++) out.fields[field][row + i] = read[i].fields[field];
+      for (int field = 0; field < 2; field++) out.header[field][row + i] = read[i].header[field];
+    }
+    Quads quads[kQuads];
+    for (int half = 0; half < 2; half++)
+      transpose(read[0].codes[half], read[1].codes[half], read[2].codes[half], read[3].codes[half], quads + 4 * half);
+    for (int quad = 0; quad < kQuads; quad++) std::memcpy(&out.quads[quad][row], &quads[quad], sizeof(Quads));
   }
-  for (int row = 0; row < kPanelRows; row++)
-    for (int quad = 0; quad < kQuads; quad++) out.quads[quad][row] = quads[row][quad];
 }
 
 constexpr std::pair<std::string_view, BlockReader> kReaders[] = {

@@ -12,7 +12,7 @@ import pytest
 
 from support.hosts import Answer, hosting
 from support.models import edit_tensors, write_tiny_llama
-from tokenmill.backends.cpu import loading
+from tokenmill.backends.cpu import loading, memory, weight_cache
 
 
 @pytest.fixture
@@ -84,6 +84,39 @@ def test_a_damaged_copy_is_rebuilt(source, tmp_path, damage):
     assert copy.read_bytes() == sound
 
 
+def test_the_checksum_is_skipped_only_for_an_untouched_copy_in_memory(tmp_path, monkeypatch):
+    cache, checks = weight_cache.WeightCache(tmp_path, "model", b"salt"), []
+    checksum = weight_cache.WeightCache._checksum
+    monkeypatch.setattr(weight_cache.WeightCache, "_checksum", lambda *each: checks.append(1) or checksum(*each))
+
+    def is_checked():
+        checks.clear()
+        weights, _ = cache.load(1 << 16, lambda empty: empty.fill(7) or b"", threads=1)
+        assert (weights == 7).all()
+        return bool(checks)
+
+    assert [is_checked(), is_checked()] == [True, False]
+    (copy,) = copies(tmp_path)
+    with copy.open("r+b") as file:
+        before = copy.stat()
+        while copy.stat().st_ctime_ns == before.st_ctime_ns:  # The clock of some file systems is coarse.
+            os.pwrite(file.fileno(), b"damage", 5000)
+    os.utime(copy, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert [is_checked(), is_checked()] == [True, False]
+
+    monkeypatch.setattr(psutil, "boot_time", lambda: 1.0)
+    assert [is_checked(), is_checked()] == [True, False]
+    monkeypatch.setattr(weight_cache, "is_resident", lambda _: False)
+    assert is_checked()
+
+
+def test_pages_that_were_never_touched_are_not_resident():
+    pages = memory.reserve(8 << 20)
+    pages[: 4 << 20] = 1
+    assert memory.is_resident(pages[: 4 << 20])
+    assert not memory.is_resident(pages)
+
+
 def test_replicas_that_start_together_pack_once_and_map_one_file(source, tmp_path, packings):
     with ThreadPoolExecutor(3) as pool:
         first, *others = pool.map(lambda _: answer(source, tmp_path), range(3))
@@ -105,9 +138,11 @@ def test_a_full_disk_costs_only_a_warning(source, tmp_path, monkeypatch, caplog)
 def test_unfinished_files_and_copies_unused_for_a_month_are_deleted(source, tmp_path):
     answer(source, tmp_path, weights="Q4")
     (unused,) = copies(tmp_path)
-    os.utime(unused, (0, 0))
+    for path in (unused, unused.with_suffix(".stamp")):
+        os.utime(path, (0, 0))
     (unfinished := unused.with_suffix(".part")).touch()
     answer(source, tmp_path)
     assert not unused.exists()
+    assert not unused.with_suffix(".stamp").exists()
     assert not unfinished.exists()
     assert len(copies(tmp_path)) == 1

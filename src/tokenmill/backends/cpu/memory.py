@@ -1,5 +1,6 @@
 """Makes the large allocations, and works out their sizes."""
 
+import ctypes
 import mmap
 from contextlib import suppress
 
@@ -29,6 +30,13 @@ def reserve(num_bytes: int) -> NDArray[np.uint8]:
 def prefer_huge_pages(pages: mmap.mmap) -> None:
     with suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
+
+
+def is_resident(mapped: NDArray[np.uint8]) -> bool:
+    """Tells whether all of a mapped file is in memory. The array must begin on a page."""
+    pages = np.empty(-(-mapped.nbytes // mmap.PAGESIZE), np.uint8)
+    failed = ctypes.CDLL(None).mincore(mapped.ctypes, ctypes.c_size_t(mapped.nbytes), pages.ctypes)
+    return not failed and bool((pages & 1).all())
 
 
 def matrix_bytes(matrix: Weight, dtype: str) -> int:

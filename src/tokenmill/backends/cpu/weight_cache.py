@@ -1,8 +1,9 @@
 """Keeps a model's packed weights in a file under --cache-dir, which later starts map instead of packing them again.
 
 A file holds the matrices just as they lie in memory, then their outliers, then a checksum. Processes that map the same
-file share its pages. The checksum is verified at every start, so nothing needs to be flushed, and that also brings the
-pages in, which the first request would otherwise wait for.
+file share its pages. The checksum is verified whenever any of the file must come from the disk, so nothing needs to be
+flushed. It is skipped only if the file is in memory and has not been written to since it was verified, which a stamp
+beside it tells. That keeps a restart equally quick for any size.
 """
 
 import fcntl
@@ -18,9 +19,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
-from tokenmill.backends.cpu.memory import prefer_huge_pages
+from tokenmill.backends.cpu.memory import is_resident, prefer_huge_pages
 from tokenmill.config.folders import make_private_folder
 
 _log = logging.getLogger("tokenmill.engine")
@@ -63,12 +65,13 @@ class WeightCache:
     def _read(self, path: Path, threads: int) -> Bytes | None:
         if not path.exists() or path.stat().st_size <= _CHECKSUM_BYTES:
             return None
+        stamp = self._stamp(path)  # It is taken first, so that a write during the check outdates it.
         content = _map(path, mmap.ACCESS_COPY)  # Nothing writes to it, so its pages stay shared.
         content, checksum = content[:-_CHECKSUM_BYTES], content[-_CHECKSUM_BYTES:]
-        if checksum.tobytes() != self._checksum(content, threads):
+        is_trusted = _read_stamp(path) == stamp and is_resident(content)
+        if not is_trusted and checksum.tobytes() != self._checksum(content, threads):
             return None
-        with suppress(OSError):
-            path.touch()
+        _write_stamp(path, stamp)
         return content
 
     def _write(self, path: Path, num_bytes: int, pack: Callable[[Bytes], bytes], threads: int) -> Bytes:
@@ -89,7 +92,14 @@ class WeightCache:
             unfinished.replace(path)
         finally:
             unfinished.unlink(missing_ok=True)
+        _write_stamp(path, self._stamp(path))
         return content
+
+    def _stamp(self, path: Path) -> bytes:
+        """Changes with any write to the file, with its salt, and when the machine restarts."""
+        status = path.stat()
+        file = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return repr((FORMAT_VERSION, self.salt, psutil.boot_time(), file)).encode()
 
     def _checksum(self, content: Bytes, threads: int) -> bytes:
         """Covers the version and the salt too, so one comparison finds a stale copy as well as a damaged one."""
@@ -100,6 +110,18 @@ class WeightCache:
             return xxh3_128_digest(
                 b"".join([bytes([FORMAT_VERSION]), self.salt, *hashers.map(xxh3_128_digest, pieces)])
             )
+
+
+def _read_stamp(path: Path) -> bytes:
+    with suppress(OSError):
+        return path.with_suffix(".stamp").read_bytes()
+    return b""
+
+
+def _write_stamp(path: Path, stamp: bytes) -> None:
+    """The stamp's own time says when the copy was last used. A missing or torn stamp only costs a checksum."""
+    with suppress(OSError):
+        path.with_suffix(".stamp").write_bytes(stamp)
 
 
 def _map(path: Path, access: int) -> Bytes:
@@ -126,6 +148,8 @@ def _taking_turns(folder: Path) -> Iterator[None]:
 
 def _delete_leftovers(folder: Path) -> None:
     """Whoever wrote an unfinished file has died, because the lock is ours now."""
-    unused = [path for path in folder.glob("*.packed") if path.stat().st_mtime < time.time() - _UNUSED_LIFETIME_S]
-    for path in [*unused, *folder.glob("*.part")]:
-        path.unlink()
+    oldest = time.time() - _UNUSED_LIFETIME_S
+    used = {path.stem for path in folder.iterdir() if path.suffix != ".part" and path.stat().st_mtime >= oldest}
+    for path in folder.iterdir():
+        if path.suffix == ".part" or (path.suffix in (".packed", ".stamp") and path.stem not in used):
+            path.unlink()
