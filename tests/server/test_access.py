@@ -33,6 +33,7 @@ KEYED = [
     "GET /metrics",
     "GET /stats",
     "GET /stats/series",
+    "GET /stats/usage",
     "GET /openapi.json",
 ]
 READING = [

@@ -11,6 +11,8 @@ from starlette.types import Message, Scope
 
 from tokenmill.errors import TokenmillError
 from tokenmill.server.failures import HttpError
+from tokenmill.server.keys import Key
+from tokenmill.server.rate_limits import Admission
 from tokenmill.telemetry.uplink import Dispatch
 from tokenmill.types.observation import ModelInfo
 
@@ -56,6 +58,7 @@ class Open:
     # This is the time since the request's head arrived. It is a duration because machines do not share a clock.
     waited_s: float
     draining: bool
+    key: Key | None  # Only the gateway's keys follow a reload, so it looks the key up. None means that it knows none.
 
 
 @dataclass(slots=True)
@@ -76,6 +79,30 @@ class Give:
 def hang_up(request_id: int) -> Give:
     """Returns the message that tells a replica to drop a request, as if its client had left."""
     return Give(request_id, {"type": "http.disconnect"})
+
+
+@dataclass(slots=True)
+class Admit:
+    """The app asks whether the request fits its key's limits, which the gateway keeps for all replicas."""
+
+    request_id: int
+    tokens: int | None
+
+
+@dataclass(slots=True)
+class Admitted:
+    """The gateway answers an `Admit`, with yes or no."""
+
+    request_id: int
+    admission: Admission
+
+
+@dataclass(slots=True)
+class Settle:
+    """The request has used this many tokens so far."""
+
+    request_id: int
+    tokens: int
 
 
 @dataclass(slots=True)
@@ -113,6 +140,6 @@ class Dismiss:
     """The gateway is about to exit, and wants the last figures."""
 
 
-AboutRequest = Claim | Want | Send | Streaming | Done
+AboutRequest = Claim | Want | Admit | Settle | Send | Streaming | Done
 ToGateway = AboutRequest | Loaded | LoadFailed | Leaving | Dispatch | logging.LogRecord
-ToReplica = Open | Give | Abort | Dismiss
+ToReplica = Open | Give | Admitted | Abort | Dismiss

@@ -27,10 +27,11 @@ _PROMPT_FIELDS = (
 _Replica = TypeVar("_Replica", bound=Hashable)
 
 
-def prefix_hashes(body: bytes) -> list[int]:
+def prefix_hashes(body: bytes, cache_salt: bytes = b"") -> list[int]:
     """Returns a hash for each whole block of the prompt, which also covers all blocks before it.
 
-    The body may be cut short, since the gateway reads only its start.
+    The body may be cut short, since the gateway reads only its start. Callers with different salts share no cached
+    prefix, so they share no hash either, and one's prompts never steer another's.
     """
     try:
         document = from_json(body[:MAX_BODY_BYTES], allow_partial="trailing-strings")
@@ -39,7 +40,7 @@ def prefix_hashes(body: bytes) -> list[int]:
     if not isinstance(document, dict):
         return []
     text = "".join(piece for name in _PROMPT_FIELDS for piece in _pieces(document.get(name)))
-    hashes, chained = [], 0
+    hashes, chained = [], hash(cache_salt)
     for end in range(BLOCK_CHARS, len(text) + 1, BLOCK_CHARS):
         chained = hash((chained, text[end - BLOCK_CHARS : end]))
         hashes.append(chained)

@@ -8,6 +8,7 @@ from starlette.requests import Request as RawRequest
 
 from tokenmill.server.failures import HttpError
 from tokenmill.server.keys import NO_KEY, Key, KeyTable
+from tokenmill.telemetry.viewer import ADMIN, Viewer
 
 
 def require_key(raw: RawRequest) -> Key:
@@ -40,6 +41,16 @@ def require_reader(raw: RawRequest) -> None:
     if require_key(raw) == NO_KEY and not _is_local(raw):
         message = "Without a key, this answers only on the server's own machine. See --api-key and --admin-key."
         raise HttpError(403, "local_clients_only", message)
+
+
+def viewer_of(raw: RawRequest) -> Viewer:
+    """Says how much of the telemetry the client may see. Only an admin sees the usage of other keys."""
+    key = require_key(raw)
+    try:
+        require_admin(raw)
+    except HttpError:
+        return Viewer(key.name, sees_others_requests=not key.is_named, models=key.models)
+    return ADMIN
 
 
 def client_of(raw: RawRequest) -> str:

@@ -8,6 +8,7 @@ from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from tokenmill.errors import AbortedError, ErrorClass, InvalidRequestError, PromptTooLongError, RequestError
+from tokenmill.types.observation import RATE_LIMITED
 
 CLIENT_LEFT_STATUS = 499  # This is nginx's convention. It is recorded, but never sent.
 
@@ -24,6 +25,7 @@ _OPENAI_TYPES: dict[ErrorClass, str] = {
     "internal": "server_error",
 }
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_HEADERS_BY_CODE = {"insufficient_memory": {"Retry-After": "5"}}
 _MAX_MESSAGE_CHARS = 4000  # A message may quote the request, which may be megabytes long.
 
 
@@ -58,6 +60,10 @@ def shutting_down() -> HttpError:
     return HttpError(503, "shutting_down", "The server is shutting down. Send the request again elsewhere.", "overload")
 
 
+def rate_limited(message: str) -> HttpError:
+    return HttpError(429, RATE_LIMITED, message, "overload")
+
+
 def as_http_error(error: Exception) -> HttpError:
     if isinstance(error, HttpError):
         return error
@@ -75,7 +81,7 @@ def as_http_error(error: Exception) -> HttpError:
 def error_reply(error: HttpError) -> ErrorReply:
     details: ErrorDetails = {
         "message": error.short_message,
-        "type": _OPENAI_TYPES[error.error_class],
+        "type": "rate_limit_error" if error.code == RATE_LIMITED else _OPENAI_TYPES[error.error_class],
         "param": error.param,
         "code": error.code,
     }
@@ -89,4 +95,5 @@ def error_json(error: HttpError) -> bytes:
 def error_response(error: HttpError, reply: Mapping[str, object] | None = None) -> Response:
     """A protocol whose errors have another shape gives its own `reply`."""
     body = json.dumps(reply or error_reply(error))
-    return Response(body, error.status, _HEADERS.get(error.status), "application/json")
+    headers = _HEADERS_BY_CODE.get(error.code) or _HEADERS.get(error.status)
+    return Response(body, error.status, headers, "application/json")

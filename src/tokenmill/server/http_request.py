@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as RawRequest
@@ -17,6 +17,7 @@ from tokenmill.llm.events import Event
 from tokenmill.llm.registry import ModelRegistry
 from tokenmill.llm.request import Request
 from tokenmill.server.access import client_of, require_key
+from tokenmill.server.allowance import Allowance, usage_of
 from tokenmill.server.body import parse_object, read_body
 from tokenmill.server.dialect import Dialect, ReplyWriter
 from tokenmill.server.failures import CLIENT_LEFT_STATUS, HttpError, as_http_error, shutting_down
@@ -24,6 +25,8 @@ from tokenmill.server.keys import Key
 from tokenmill.server.models import find_model
 from tokenmill.server.relay import Inbox
 from tokenmill.server.traffic import Traffic
+from tokenmill.server.wire.priority import asks_for_batch
+from tokenmill.telemetry.documents import MAX_USER_CHARS
 from tokenmill.types.observation import Outcome, Parting, RequestRecord, Task
 from tokenmill.types.timeline import Timeline, now
 
@@ -58,6 +61,9 @@ class HttpRequest(Response):
         self._dialect = dialect
         self._traffic: Traffic = raw.app.state.traffic
         self._request: BaseRequest | None = None  # This is set once the body has been translated.
+        self._key_name: str | None = None
+        self._user: str | None = None
+        self._allowance = Allowance()
         self._scores_prompts = False
         self._parting: Parting | None = None
         self._error: HttpError | None = None
@@ -89,6 +95,7 @@ class HttpRequest(Response):
             error.__traceback__ = None  # Its frames hold the body, and the request that holds the error.
         finally:
             self._cancel()
+            self._allowance.close()
             del self._traffic.in_flight[self.id]
             self.timeline.sent = now()
             self.raw.app.state.telemetry.record(self._record())
@@ -96,11 +103,17 @@ class HttpRequest(Response):
             self.raw.state.http_request = self.stream_writer = self._error = None
 
     async def _serve(self, receive: Receive) -> None:
-        require_key(self.raw)
+        key = self.key
+        self._key_name = key.name
         if self._traffic.draining:
             raise shutting_down()
         body = await read_body(self.raw)
         self.timeline.received = now()
+        if key.has_limits:
+            # A replica's tunnel supplies a meter that asks the gateway.
+            meter = getattr(self.raw.state, "meter", None) or self._traffic.rate_limiter.meter(key)
+            self._allowance = Allowance(meter, self._engine_requests)
+            await self._allowance.admit()
         watcher = asyncio.create_task(self._watch_client(receive))
         inbox = Inbox(self._traffic.relay)
         try:
@@ -128,14 +141,20 @@ class HttpRequest(Response):
         self._request = request
         self._scores_prompts = isinstance(request, Request) and request.params.prompt_logprobs
         if self.documents and not self._is_abandoned:
+            await self._allowance.admit(1)  # The prompt is not known yet, but the step itself may run the model.
             await run(self.documents.workers, self.documents.run)
+        if not self._is_abandoned:
+            await self._allowance.admit(request.num_prompt_tokens)
         if self._is_abandoned:
             raise shutting_down()  # This is the only cause that a client can still hear of.
         return request, writer
 
     def _translate(self, body: bytes) -> tuple[BaseRequest, ReplyWriter]:
-        request, writer = self._dialect.translate(self, parse_object(body))
+        fields = parse_object(body)
+        self._user = _user_in(fields)
+        request, writer = self._dialect.translate(self, fields)
         request.timeline, request.caller, request.client = self.timeline, self.key.caller, client_of(self.raw)
+        request.asks_for_batch = asks_for_batch(fields)
         if not self.documents:  # That step changes the prompt, and so prepares the request itself.
             request.prepare()
             if isinstance(request, Request):
@@ -218,10 +237,12 @@ class HttpRequest(Response):
         await self._send_head(200, writer.headers)
 
     async def _send_head(self, status: int, headers: Mapping[str, str]) -> None:
-        pairs = [(name.encode(), value.encode()) for name, value in (*headers.items(), ("x-request-id", self.id))]
+        headers = {**headers, **self._allowance.headers, "x-request-id": self.id}
+        pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": pairs})
 
     async def _send_last(self, body: bytes) -> None:
+        self._allowance.close()
         await self._send({"type": "http.response.body", "body": body})
 
     def _verdict(self) -> tuple[int, Outcome]:
@@ -230,11 +251,15 @@ class HttpRequest(Response):
             return self._error.status, self._error.error_class
         return (CLIENT_LEFT_STATUS, "client_left") if self._client_left else (200, "ok")
 
+    def _engine_requests(self) -> list[BaseRequest]:
+        """Gives the client's request and those made on its behalf, as far as they have reached the engine."""
+        requests = [*(self.documents.grounding.side_requests if self.documents else ()), self._request]
+        return [request for request in requests if request and request.choices]
+
     def _record(self) -> RequestRecord:
         status, outcome = self._verdict()
         accepted = self._request if self._request and self._request.choices else None
-        requests: list[BaseRequest] = [*self.documents.grounding.side_requests] if self.documents else []
-        requests += [accepted] if accepted else []
+        requests = self._engine_requests()
         # The counts must add up to the engine's, so they cover only the choices that reached it.
         choices = [choice for request in requests for choice in list(request.choices.values())]
         return RequestRecord(
@@ -259,9 +284,20 @@ class HttpRequest(Response):
             accepted_tokens=sum(choice.accepted_tokens for choice in choices),
             retrieval=self.documents.record if self.documents else None,
             parting=self._costly_parting(accepted),
+            key_name=self._key_name,
+            user=self._user,
+            usage=usage_of(requests) if requests or outcome == "ok" else None,
         )
 
     def _costly_parting(self, accepted: BaseRequest | None) -> Parting | None:
         """The cache may have held more of the prompt than the caller's recent ones did."""
         parting = self._parting
         return parting if parting and accepted and accepted.choices[0].cached_tokens <= parting.token else None
+
+
+def _user_in(fields: Mapping[str, Any]) -> str | None:
+    """Finds whom the client says it asks for, under OpenAI's two names for that or under Anthropic's."""
+    metadata = fields.get("metadata")
+    user_id = metadata.get("user_id") if isinstance(metadata, dict) else None
+    names = (fields.get("user"), fields.get("safety_identifier"), user_id)
+    return next((name[: MAX_USER_CHARS + 1] for name in names if isinstance(name, str) and name), None)

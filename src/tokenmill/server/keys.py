@@ -31,6 +31,10 @@ class Key:
     def is_named(self) -> bool:
         return self.name not in (ANONYMOUS, API_KEY, ADMIN_KEY)
 
+    @property
+    def has_limits(self) -> bool:
+        return bool(self.requests_per_minute or self.tokens_per_minute)
+
     def may_use(self, model_name: str) -> bool:
         return self.models is None or model_name in self.models
 

@@ -3,9 +3,9 @@
 import asyncio
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from typing import TypeVar
 
 from starlette.concurrency import run_in_threadpool
@@ -13,9 +13,11 @@ from starlette.requests import Request as RawRequest
 from starlette.responses import Response
 
 from tokenmill.errors import ERROR_CLASSES, InvalidRequestError
+from tokenmill.server.access import viewer_of
 from tokenmill.server.failures import HttpError
 from tokenmill.server.operation import STRING, Operation, Schema
 from tokenmill.telemetry.documents import Document
+from tokenmill.telemetry.ledger import COLUMNS, UsageQuery
 from tokenmill.telemetry.lookup import ORDERS, SHORT_ID_CHARS
 from tokenmill.telemetry.reports import DEFAULT_WINDOW_S, Reports, Scope
 
@@ -37,6 +39,8 @@ _SELECTION: dict[str, Schema] = {
     "outcome": {"enum": list(OUTCOMES)},
     "limit": {"type": "integer", "minimum": 1, "maximum": MAX_LIMIT},
 }
+_DAY: Schema = {"type": "string", "format": "date"}
+_USAGE: dict[str, Schema] = {"key_name": STRING, "model_name": STRING, "since": _DAY, "until": _DAY, "by": STRING}
 _Choice = TypeVar("_Choice", bound=str)
 
 # There is one thread, so that no number of open dashboards can take more than one core, or a request's thread.
@@ -45,11 +49,12 @@ _reporter = ThreadPoolExecutor(1, "tokenmill-stats")
 
 def is_monitoring(path: str) -> bool:
     """Tells whether the path belongs to these routes, which in a cluster no replica answers."""
-    return path.removeprefix("/").partition("/")[0] in ("metrics", "stats", "dashboard")
+    return path.removeprefix("/").partition("/")[0] in ("metrics", "stats", "dashboard", "admin")
 
 
 async def metrics(raw: RawRequest) -> Response:
-    text = await run_in_threadpool(raw.app.state.telemetry.metrics, raw.query_params.get("replica") or None)
+    replica = raw.query_params.get("replica") or None
+    text = await run_in_threadpool(raw.app.state.telemetry.metrics, replica, viewer_of(raw))
     return Response(text, media_type=_METRICS_TYPE)
 
 
@@ -61,6 +66,20 @@ async def stats(raw: RawRequest) -> Response:
 async def series(raw: RawRequest) -> Response:
     scope = _scope(raw)
     return await _answer(raw, lambda reports: reports.series(scope))
+
+
+async def usage(raw: RawRequest) -> Response:
+    _refuse_unknown(raw, tuple(_USAGE))
+    given, own_name = raw.query_params, viewer_of(raw).key_name
+    key_name = given.get("key_name") or own_name
+    if own_name not in (None, key_name):
+        raise HttpError(403, "admin_key_required", "A key reads only its own usage. The admin key reads everyone's.")
+    by = (given.get("by") or ",".join(COLUMNS)).split(",")
+    if not COLUMNS.keys() >= set(by):
+        raise InvalidRequestError(f"by must be one or more of {', '.join(COLUMNS)}, joined by commas.", param="by")
+    since, until = _day(raw, "since") or date.min, _day(raw, "until") or date.max
+    query = UsageQuery(key_name, given.get("model_name") or None, since, until, by)
+    return await _answer(raw, lambda _: raw.app.state.telemetry.ledger.report(query))
 
 
 async def list_requests(raw: RawRequest) -> Response:
@@ -91,16 +110,25 @@ async def _answer(raw: RawRequest, ask: Callable[[Reports], Document]) -> Respon
 
 
 def _scope(raw: RawRequest, *also_accepted: str) -> Scope:
-    query, accepted = raw.query_params, (*_SCOPE, *also_accepted)
-    if unknown := [name for name in query if name not in accepted]:
-        raise InvalidRequestError(f"Unknown parameter {unknown[0]!r}. This route takes {', '.join(accepted)}.")
+    _refuse_unknown(raw, (*_SCOPE, *also_accepted))
+    query = raw.query_params
     window_s = _number(query.get("window") or DEFAULT_WINDOW_S)
     if not 0 < window_s <= MAX_WINDOW_S:
         raise InvalidRequestError(f"window must be a number of seconds above 0, up to {MAX_WINDOW_S}.", param="window")
-    until = query.get("until")
-    return Scope(
-        query.get("model_name") or None, window_s, _instant(until) if until else None, query.get("replica") or None
-    )
+    until = _instant(query["until"]) if query.get("until") else None
+    return Scope(query.get("model_name") or None, window_s, until, query.get("replica") or None, viewer_of(raw))
+
+
+def _refuse_unknown(raw: RawRequest, accepted: Sequence[str]) -> None:
+    if unknown := [name for name in raw.query_params if name not in accepted]:
+        raise InvalidRequestError(f"Unknown parameter {unknown[0]!r}. This route takes {', '.join(accepted)}.")
+
+
+def _day(raw: RawRequest, name: str) -> date | None:
+    try:
+        return date.fromisoformat(text) if (text := raw.query_params.get(name)) else None
+    except ValueError:
+        raise InvalidRequestError(f"{name} must be a day such as 2030-01-31.", param=name) from None
 
 
 def _instant(text: str) -> float:
@@ -143,6 +171,7 @@ OPERATIONS = [
     ),
     Operation("GET", "/stats", "Get the figures of a time window", stats, query=_SCOPE),
     Operation("GET", "/stats/series", "Get the figures over time", series, query=_SCOPE),
+    Operation("GET", "/stats/usage", "Get the usage by day, key and model", usage, query=_USAGE),
     Operation("GET", "/stats/requests", "List single requests", list_requests, "admin", query=_SCOPE | _SELECTION),
     Operation("GET", "/stats/requests/{request_id:path}", "Get one request's record", one_request, "admin"),
 ]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from tokenmill.server.partings import RecentPrompts
+from tokenmill.server.rate_limits import RateLimiter
 from tokenmill.server.relay import Relay
 
 _BULK_BYTES = 2**18  # A body of this size takes about a tenth of a second to tokenise.
@@ -15,6 +16,7 @@ class Traffic:
         self.workers = ThreadPoolExecutor(worker_threads, thread_name_prefix="tokenmill-request")
         self._bulk_workers = ThreadPoolExecutor(min(worker_threads, _BULK_THREADS), thread_name_prefix="tokenmill-bulk")
         self.relay = Relay()
+        self.rate_limiter = RateLimiter()
         self.recent_prompts = RecentPrompts()
         self.in_flight: dict[str, Callable[[], None]] = {}  # This maps a request's id to the function that stops it.
         self.draining = False  # The server is shutting down, and admits nothing new.

@@ -94,7 +94,7 @@ def connect(path: Path | None) -> sqlite3.Connection:
     connection = sqlite3.connect(path or ":memory:", timeout=_BUSY_TIMEOUT_S, check_same_thread=False)
     try:
         is_new = _scalar(connection, "SELECT count(*) FROM sqlite_master") == 0
-        version = FORMAT_VERSION if is_new else _readable_version(connection)
+        version = FORMAT_VERSION if is_new else readable_version(connection, _APPLICATION_ID, FORMAT_VERSION)
         connection.execute("PRAGMA journal_mode = WAL")
         # With a write-ahead log this needs no fsync for each commit, and a crash still cannot damage the file.
         connection.execute("PRAGMA synchronous = NORMAL")
@@ -152,12 +152,13 @@ def _as_json(value: Document | None) -> str | None:
     return json.dumps(value, separators=(",", ":")) if value else None
 
 
-def _readable_version(connection: sqlite3.Connection) -> int:
-    if _scalar(connection, "PRAGMA application_id") != _APPLICATION_ID:
+def readable_version(connection: sqlite3.Connection, application_id: int, newest: int) -> int:
+    """Returns the file's format, and raises if it is another program's or newer than this release can read."""
+    if _scalar(connection, "PRAGMA application_id") != application_id:
         raise sqlite3.DatabaseError("it is another program's database")
-    if (version := _scalar(connection, "PRAGMA user_version")) > FORMAT_VERSION:
+    if (version := _scalar(connection, "PRAGMA user_version")) > newest:
         raise sqlite3.DatabaseError(
-            f"a newer Tokenmill wrote it in format {version}, and this one reads format {FORMAT_VERSION}"
+            f"a newer Tokenmill wrote it in format {version}, and this one reads format {newest}"
         )
     return version
 

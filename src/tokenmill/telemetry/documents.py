@@ -15,6 +15,7 @@ Document = dict[str, Any]
 MEMORY_USES = ("weights", "kv_live", "kv_cached", "swap", "scratch")
 RETRIEVAL_SIZES = ("num_hits", "chunk_size", "chunks_used", "raw_text_tokens")
 MAX_FIELD_CHARS = 80
+MAX_USER_CHARS = 256
 
 # Clients may send integers of any size, but databases hold fixed widths.
 _LARGEST_COUNT = 2**31 - 1
@@ -27,13 +28,15 @@ def request_document(record: RequestRecord) -> Document:
         "id": record.id,
         "model_name": record.model_name,
         "replica": record.replica,
+        "key_name": record.key_name,
+        "user": _clients_text(record.user, MAX_USER_CHARS) if record.user else None,
         "route": record.route,
         "stream": record.stream,
         "status": record.status,
         "outcome": record.outcome,
         "finish_reason": record.finish_reason,
         "error_code": record.error_code,
-        "error_param": _field_name(record.error_param) if record.error_param else None,
+        "error_param": _clients_text(record.error_param, MAX_FIELD_CHARS) if record.error_param else None,
         "started_unix": timeline.started_unix,
         "ended_unix": timeline.started_unix + timeline.end_to_end_s,
         "end_to_end_ms": _milliseconds(timeline.end_to_end_s),
@@ -41,6 +44,7 @@ def request_document(record: RequestRecord) -> Document:
         **{f"{stage}_ms": _milliseconds(seconds) for stage, seconds in timeline.stages().items()},
         "mean_gap_ms": _milliseconds(sum(gaps_s) / len(gaps_s) if gaps_s else None),
         "max_gap_ms": _milliseconds(max(gaps_s, default=None)),
+        "engine_ms": _milliseconds(record.usage.engine_s if record.usage else None),
         "prompt_tokens": record.prompt_tokens,
         "cached_tokens": record.cached_tokens,
         "output_tokens": record.output_tokens,
@@ -106,12 +110,12 @@ def _gpu_fields(gpus: Sequence[GpuReading]) -> Document:
     }
 
 
-def _field_name(param: str) -> str:
-    """Returns the name of the field at fault, cut short and made printable.
+def _clients_text(text: str, max_chars: int) -> str:
+    """Returns a name that a client chose, cut short and made printable.
 
-    A client can name a field as it likes, even with half a surrogate pair, which SQLite would refuse to store.
+    It may even hold half a surrogate pair, which SQLite would refuse to store.
     """
-    cut = param if len(param) <= MAX_FIELD_CHARS else param[: MAX_FIELD_CHARS - 1] + "…"
+    cut = text if len(text) <= max_chars else text[: max_chars - 1] + "…"
     return "".join(character if character.isprintable() else "\N{REPLACEMENT CHARACTER}" for character in cut)
 
 

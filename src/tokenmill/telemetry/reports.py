@@ -18,6 +18,7 @@ from tokenmill.telemetry.sampler import host_kv_usage
 from tokenmill.telemetry.selection import Selection
 from tokenmill.telemetry.series import point_seconds, series
 from tokenmill.telemetry.steps import steps
+from tokenmill.telemetry.viewer import ADMIN, Viewer
 from tokenmill.types.observation import ModelInfo, ObservedModel
 
 DEFAULT_WINDOW_S = 900.0
@@ -38,9 +39,11 @@ class Scope:
     window_s: float = DEFAULT_WINDOW_S
     until_unix: float | None = None  # None means now.
     replica: str | None = None  # None means every replica.
+    viewer: Viewer = ADMIN
 
     def covers(self, info: ModelInfo) -> bool:
-        return self.model_name in (None, info.name) and self.replica in (None, info.replica)
+        is_chosen = self.model_name in (None, info.name) and self.replica in (None, info.replica)
+        return is_chosen and self.viewer.sees_model(info.name)
 
 
 class Reports:
@@ -64,7 +67,7 @@ class Reports:
                 "retrieval": [entry for entry in answers.values() if entry],
                 "steps": [profile for of_model in by_model.values() for profile in steps(of_model)],
                 "diagnosis": [asdict(finding) for finding in findings],
-                "model_names": self._model_names(selection.connection),
+                "model_names": self._model_names(selection.connection, scope),
                 "replicas": replace(selection, model_name=None, replica=None).replicas(),
             }
 
@@ -73,7 +76,7 @@ class Reports:
 
     def series(self, scope: Scope) -> Document:
         def report(selection: Selection) -> Document:
-            names = [scope.model_name] if scope.model_name else self._model_names(selection.connection)
+            names = [scope.model_name] if scope.model_name else self._model_names(selection.connection, scope)
             of_models = [series(replace(selection, model_name=name)) for name in names]
             # A model has memory figures exactly if it has a sample in the window.
             with_samples = [each for each in of_models if each["memory_bytes"]]
@@ -89,21 +92,23 @@ class Reports:
 
     def _ask(self, scope: Scope, report: Callable[[Selection], Document]) -> Document:
         def query(connection: sqlite3.Connection) -> Document:
-            names = self._model_names(connection)
+            names = self._model_names(connection, scope)
             if scope.model_name is not None and scope.model_name not in names:
                 raise InvalidRequestError(f"model_name must be one of: {', '.join(names)}.", param="model_name")
             if scope.replica is not None and not _has_replica(connection, scope.replica):
                 raise InvalidRequestError("replica must be one of the `replicas` that /stats lists.", param="replica")
             end_unix = time.time() if scope.until_unix is None else scope.until_unix
-            selection = Selection(connection, end_unix - scope.window_s, end_unix, scope.model_name, scope.replica)
+            start_unix = end_unix - scope.window_s
+            selection = Selection(connection, start_unix, end_unix, scope.model_name, scope.replica, scope.viewer)
             return selection.describe() | report(selection)
 
         return self._history.read(query)
 
-    def _model_names(self, connection: sqlite3.Connection) -> list[str]:
+    def _model_names(self, connection: sqlite3.Connection, scope: Scope) -> list[str]:
         """Returns the names of the served models, followed by those that are only left in the history."""
         stored = [name for (name,) in connection.execute("SELECT DISTINCT model_name FROM loads")]
-        return list(dict.fromkeys([*(model.info.name for model in self._roster.live()), *stored]))
+        names = dict.fromkeys([*(model.info.name for model in self._roster.live()), *stored])
+        return list(filter(scope.viewer.sees_model, names))
 
 
 def _has_replica(connection: sqlite3.Connection, replica: str) -> bool:

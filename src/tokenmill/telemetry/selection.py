@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.telemetry.documents import Document
+from tokenmill.telemetry.viewer import ADMIN, Viewer
 
 _LAG_S = 2  # The end of a row in `loads` moves forward only with each sample, so it always lags a little.
 
@@ -23,11 +24,13 @@ class Selection:
     end_unix: float
     model_name: str | None = None  # None selects every model, and also the requests that named no model.
     replica: str | None = None  # None selects the whole cluster, or the one server.
+    viewer: Viewer = ADMIN
 
     @property
     def requests(self) -> str:
         """Returns what follows FROM in a query on the selected requests. More conditions may be added with AND."""
-        return f"requests WHERE ended_unix BETWEEN :start AND :end {self._filters}"
+        own = "" if self.viewer.sees_others_requests else "AND key_name = :key_name"
+        return f"requests WHERE ended_unix BETWEEN :start AND :end {self._filters} {own}"
 
     @property
     def samples(self) -> str:
@@ -39,6 +42,8 @@ class Selection:
             "end": self.end_unix,
             "model_name": self.model_name,
             "replica": self.replica,
+            "key_name": self.viewer.key_name,
+            "models": json.dumps(self.viewer.models),
         }
         return self.connection.execute(sql, bounds | parameters)
 
@@ -71,4 +76,7 @@ class Selection:
 
     @property
     def _filters(self) -> str:
-        return " ".join(f"AND {name} = :{name}" for name in ("model_name", "replica") if getattr(self, name))
+        filters = [f"AND {name} = :{name}" for name in ("model_name", "replica") if getattr(self, name)]
+        if self.viewer.models is not None:
+            filters.append("AND (model_name IS NULL OR model_name IN (SELECT value FROM json_each(:models)))")
+        return " ".join(filters)

@@ -10,12 +10,14 @@ from tokenmill.telemetry.documents import request_document
 from tokenmill.telemetry.exporters.opensearch.shipper import Shipper
 from tokenmill.telemetry.exporters.tally import Tally
 from tokenmill.telemetry.history import History
+from tokenmill.telemetry.ledger import Ledger, UsageQuery
 from tokenmill.telemetry.logs import log_request
 from tokenmill.telemetry.reports import Reports
 from tokenmill.telemetry.roster import Roster
 from tokenmill.telemetry.sampler import Samplers
 from tokenmill.telemetry.timings import RunningTimings
 from tokenmill.telemetry.uplink import Dispatch
+from tokenmill.telemetry.viewer import ADMIN, Viewer
 from tokenmill.types.observation import ModelInfo, ObservedModel, RequestRecord, Sample, TelemetrySink
 
 
@@ -36,17 +38,20 @@ class Telemetry:
         self._history = History(settings.data_dir, settings.retention_days)
         self._history.note_served(self._infos)
         self.reports = Reports(self._history, self._roster)
+        self.ledger = Ledger(settings.data_dir)
         self.timings = RunningTimings()
         self._samplers = Samplers(models)
         self._closing = threading.Event()
-        # The history has a thread of its own, so that a slow disk cannot hold up the samples.
+        # The files have threads of their own, so that a slow disk cannot hold up the samples.
         self._threads = [
             every_second("sampler", self._take_samples, self._closing),
             every_second("history", self._keep_house, self._closing),
+            every_second("usage", self.ledger.flush, self._closing),
         ]
 
     def record(self, record: RequestRecord) -> None:
         """Logs, stores and exports a finished request. It never waits for I/O, so the I/O loop may call it."""
+        self.ledger.add(record)
         self._tally.watch(self._infos)
         document = request_document(record)
         log_request(document)
@@ -71,14 +76,16 @@ class Telemetry:
         """Takes a replica that is known to be gone off the gauges. Its history stays."""
         self._roster.mark_left(replica)
 
-    def metrics(self, replica: str | None = None) -> bytes:
+    def metrics(self, replica: str | None = None, viewer: Viewer = ADMIN) -> bytes:
         """Returns the body of /metrics in Prometheus's text format, for all replicas or only the one named."""
         # The import waits for the first scrape, which keeps prometheus_client out of the start-up time.
         from tokenmill.telemetry.exporters.prometheus import render_metrics
 
         self._tally.watch(self._infos)
         outbox = self._shipper.outbox if self._shipper else None
-        return render_metrics(self._roster, self._tally, outbox, replica)
+        # Usage belongs to the whole cluster, so one replica's page has none.
+        usage = [] if replica else self.ledger.report(UsageQuery(viewer.key_name, by=("key", "model")))["usage"]
+        return render_metrics(self._roster, self._tally, outbox, usage, replica, viewer)
 
     def close(self) -> None:
         if self._closing.is_set():
@@ -87,6 +94,7 @@ class Telemetry:
         for thread in self._threads:
             thread.join()
         self._take_samples()
+        self.ledger.close()
         self._history.close()
         for sink in self._sinks:
             with contained(type(sink).__name__):

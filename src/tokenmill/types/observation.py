@@ -8,9 +8,12 @@ from tokenmill.errors import ErrorClass
 from tokenmill.types.request import FinishReason
 from tokenmill.types.sampling import SamplingParams
 from tokenmill.types.timeline import Timeline
+from tokenmill.types.usage import Usage
 
 Outcome = Literal["ok", "client_left"] | ErrorClass
 Task = Literal["generate", "embed", "rerank", "fill-mask"]
+
+RATE_LIMITED = "rate_limit_exceeded"  # This is the error code of a request that its key's limits refused.
 
 # The steps of an answer from documents, in order. No two overlap, so together they explain `overall`.
 SEARCH_STEPS = (
@@ -175,6 +178,9 @@ class RequestRecord:
     accepted_tokens: int = 0
     retrieval: RetrievalRecord | None = None
     parting: Parting | None = None
+    key_name: str | None = None  # It is None if the request was refused for want of a key.
+    user: str | None = None  # The client says whom it asks for, in words of its own.
+    usage: Usage | None = None  # A request that was refused has none.
     replica: str | None = None
 
 

@@ -11,11 +11,13 @@ from matplotlib.image import imread
 from playwright.sync_api import expect
 
 from support.dashboard import MARKUP, TICK_MS, dashboard
+from support.keys import named_key
 from support.server import wait_for
 from support.telemetry import answer_from_documents, app_without_engine, dispatch, finished_request, still_model
 from tokenmill.telemetry.reports import Scope
 from tokenmill.telemetry.uplink import Dispatch
 from tokenmill.types.observation import EngineSnapshot, GpuReading, Sample
+from tokenmill.types.usage import Usage
 
 
 @pytest.fixture(scope="module")
@@ -359,3 +361,21 @@ def test_no_card_is_left_blank_and_the_waterfall_comes_before_the_profiles(brows
                     assert max(page.evaluate(blank_px)) < 150
                     tops = [page.locator(panel).bounding_box()["y"] for panel in ("#requests", "#retrieval", "#steps")]
                     assert tops == sorted(tops)
+
+
+def test_usage_shows_by_key_for_the_chosen_days_and_a_key_sees_only_its_own(browser):
+    with app_without_engine(still_model(), keys=(named_key("sales"),), admin_key="admin") as app:
+        app.telemetry.record(finished_request(key_name="sales", usage=Usage(1, 1200, 800, 50, 1.0)))
+        app.telemetry.record(finished_request(key_name="legal", model_name=MARKUP, usage=Usage(1, 7, 0, 9, 3.0)))
+        app.telemetry.record(finished_request(key_name="sales", ago_s=99 * 86_400, usage=Usage(4, 0, 0, 0, 4.0)))
+        with dashboard(browser, app) as page:
+            rows = page.locator("#usage tbody tr")
+            page.fill("#key", "sales")
+            page.keyboard.press("Enter")
+            expect(rows).to_have_text(["salesmill11,200800501 s100%", "Total11,200800501 s"])
+            page.click("text=Enter the admin key")
+            page.fill("#key", "admin")
+            page.keyboard.press("Enter")
+            expect(rows.first).to_have_text(f"legal{MARKUP}17093 s75%")
+            page.select_option("#days", "all")
+            expect(rows.first).to_have_text("salesmill51,200800505 s62.5%")

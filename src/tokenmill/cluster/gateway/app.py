@@ -2,6 +2,7 @@
 
 import socket
 
+from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
@@ -10,7 +11,7 @@ from tokenmill.cluster.gateway.forwarding import Forwarding, Offer
 from tokenmill.cluster.gateway.registry import ReplicaRegistry
 from tokenmill.cluster.sizing import shares_documents
 from tokenmill.config.settings import Settings
-from tokenmill.server.access import require_admin
+from tokenmill.server.access import offered_secrets, require_reader
 from tokenmill.server.app import create_monitor
 from tokenmill.server.failures import HttpError, error_response, shutting_down
 from tokenmill.server.monitoring import is_monitoring
@@ -35,7 +36,8 @@ class Gateway:
         elif response := self._own_answer(scope):
             await response(scope, receive, send)
         else:
-            await self._forward(Forwarding(scope, receive, send, self.traffic, self.registry))
+            key = self._monitor.state.keys.find(offered_secrets(Headers(scope=scope)))
+            await self._forward(Forwarding(scope, receive, send, key, self.traffic, self.registry))
 
     def close(self) -> None:
         self._telemetry.close()
@@ -50,7 +52,7 @@ class Gateway:
 
     def _refuse_documents(self, scope: Scope) -> HttpError:
         try:
-            require_admin(Request({**scope, "app": self._monitor}))
+            require_reader(Request({**scope, "app": self._monitor}))
         except HttpError as error:
             return error
         message = (
@@ -67,12 +69,12 @@ class Gateway:
         return JSONResponse({"status": "ok"})
 
     async def _forward(self, forwarding: Forwarding) -> None:
-        key = str(id(forwarding))
+        name = str(id(forwarding))
         # A newcomer during shutdown is refused by a replica, in its own protocol. It must not prolong the wait.
         if not self.traffic.draining:
-            self.traffic.in_flight[key] = forwarding.abort
+            self.traffic.in_flight[name] = forwarding.abort
         try:
             if record := await forwarding.run(self._offer):
                 self._telemetry.record(record)
         finally:
-            self.traffic.in_flight.pop(key, None)
+            self.traffic.in_flight.pop(name, None)

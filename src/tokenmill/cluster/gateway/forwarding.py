@@ -13,6 +13,7 @@ from tokenmill.cluster import messages
 from tokenmill.cluster.gateway.registry import Attempt, Peer, ReplicaRegistry
 from tokenmill.cluster.prefixes import MAX_BODY_BYTES, prefix_hashes
 from tokenmill.server.failures import CLIENT_LEFT_STATUS, HttpError, shutting_down
+from tokenmill.server.keys import NO_KEY, Key
 from tokenmill.server.routes import refusal
 from tokenmill.server.traffic import Traffic
 from tokenmill.types.observation import RequestRecord
@@ -34,9 +35,13 @@ Offer = Callable[[int, Sequence[int], Callable[[], None]], None]
 
 
 class Forwarding:
-    def __init__(self, scope: Scope, receive: Receive, send: Send, traffic: Traffic, registry: ReplicaRegistry) -> None:
+    def __init__(
+        self, scope: Scope, receive: Receive, send: Send, key: Key | None, traffic: Traffic, registry: ReplicaRegistry
+    ) -> None:
+        self._key = key
+        self._meter = traffic.rate_limiter.meter(key or NO_KEY)  # All attempts share it, so a retry counts once.
         self._registry = registry
-        self._scope = {key: scope[key] for key in _SCOPE_KEYS}
+        self._scope = {name: scope[name] for name in _SCOPE_KEYS}
         self._receive = receive
         self._send = send
         self._traffic = traffic
@@ -70,7 +75,8 @@ class Forwarding:
             self._attempt.end_if_unclaimed(shutting_down())
 
     async def _forward(self, offer: Offer) -> None:
-        hashes = prefix_hashes(await self._read_ahead())
+        start = await self._read_ahead()
+        hashes = prefix_hashes(start, self._key.caller.cache_salt) if self._key else []
         for _ in range(MAX_ATTEMPTS):
             if self._traffic.draining and not self._registry.replicas:
                 raise shutting_down()
@@ -146,10 +152,14 @@ class Forwarding:
             case messages.Send():
                 await self._pass_on(event.message)
             case messages.Claim():
-                waited_s = now() - self._timeline.started
+                received, waited_s = list(self._received), now() - self._timeline.started
                 peer.link.send(
-                    messages.Open(event.request_id, self._scope, list(self._received), waited_s, self._traffic.draining)
+                    messages.Open(event.request_id, self._scope, received, waited_s, self._traffic.draining, self._key)
                 )
+            case messages.Admit():
+                peer.link.send(messages.Admitted(event.request_id, await self._meter.admit(event.tokens)))
+            case messages.Settle():
+                self._meter.settle(event.tokens)
             case messages.Want():
                 self._reading = asyncio.create_task(self._read_for(peer, event.request_id))
             case messages.Streaming():
@@ -196,6 +206,7 @@ class Forwarding:
             error_code=error.code if error else None,
             timeline=self._timeline,
             replica=peer.name if peer else None,
+            key_name=self._key.name if self._key else None,
         )
 
 

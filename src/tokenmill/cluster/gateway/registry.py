@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from tokenmill.cluster.link import Invitation, Link
 from tokenmill.cluster.messages import (
     AboutRequest,
+    Admit,
     Claim,
     Dismiss,
     Leaving,
@@ -90,7 +91,7 @@ class ReplicaRegistry:
             yield attempt
         finally:
             del self._attempts[attempt.request_id]
-            if attempt.peer:  # The replica may be waiting for the answer to a `Claim` or a `Want`.
+            if attempt.peer:  # The replica may be waiting for the answer to a `Claim`, a `Want` or an `Admit`.
                 attempt.peer.link.send(hang_up(attempt.request_id))
 
     def _connect(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -135,7 +136,7 @@ class ReplicaRegistry:
         if attempt and attempt.peer is required_owner:
             attempt.peer = peer
             attempt.events.put_nowait(message)
-        elif isinstance(message, Claim | Want):
+        elif isinstance(message, Claim | Want | Admit):
             peer.link.send(hang_up(message.request_id))
 
     def _drop(self, peer: Peer) -> None:

@@ -6,7 +6,19 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tokenmill.cluster.link import Link
-from tokenmill.cluster.messages import Abort, Claim, Dismiss, Give, Leaving, Loaded, Open, ToGateway, ToReplica, hang_up
+from tokenmill.cluster.messages import (
+    Abort,
+    Admitted,
+    Claim,
+    Dismiss,
+    Give,
+    Leaving,
+    Loaded,
+    Open,
+    ToGateway,
+    ToReplica,
+    hang_up,
+)
 from tokenmill.cluster.replica.tunnel import Tunnel
 from tokenmill.config.settings import Settings
 from tokenmill.errors import EngineError
@@ -87,6 +99,8 @@ class ReplicaService:
                 self._tunnels[message.request_id].give(message.message)
             case Give() if message.request_id in self._claims:
                 self._claims.pop(message.request_id).set_result(None)
+            case Admitted() if message.request_id in self._tunnels:
+                self._tunnels[message.request_id].meter.answers.put_nowait(message.admission)
             case Abort():
                 self._traffic.draining = True
                 self._traffic.stop_generating()

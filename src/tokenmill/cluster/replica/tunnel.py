@@ -3,12 +3,43 @@
 import asyncio
 from collections import deque
 
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Scope
 
 from tokenmill.cluster.link import Link
-from tokenmill.cluster.messages import Done, Open, Send, Streaming, ToGateway, ToReplica, Want, replica_lost
+from tokenmill.cluster.messages import (
+    Admit,
+    Done,
+    Open,
+    Send,
+    Settle,
+    Streaming,
+    ToGateway,
+    ToReplica,
+    Want,
+    replica_lost,
+)
 from tokenmill.server.http_request import HttpRequest
+from tokenmill.server.rate_limits import Admission
 from tokenmill.types.timeline import Timeline
+
+
+class GatewayMeter:
+    """Stands in a replica for the request's meter, which is in the gateway."""
+
+    def __init__(self, link: Link[ToGateway, ToReplica], request_id: int) -> None:
+        self.answers: asyncio.Queue[Admission | None] = asyncio.Queue()  # None says that no answer will come.
+        self._link = link
+        self._request_id = request_id
+
+    async def admit(self, tokens: int | None = None) -> Admission:
+        self._link.send(Admit(self._request_id, tokens))
+        if (admission := await self.answers.get()) is None:
+            raise ClientDisconnect
+        return admission
+
+    def settle(self, tokens: int) -> None:
+        self._link.send(Settle(self._request_id, tokens))
 
 
 class Tunnel:
@@ -18,7 +49,9 @@ class Tunnel:
         timeline.started_unix -= request.waited_s
         self._link = link
         self._request_id = request.request_id
-        self._scope: Scope = {**request.scope, "state": {"timeline": timeline}}
+        self.meter = GatewayMeter(link, request.request_id)
+        state = {"timeline": timeline, "key": request.key, "meter": self.meter}
+        self._scope: Scope = {**request.scope, "state": state}
         self._received = deque(request.received)
         self._arrival = asyncio.Event()
         self._has_asked = False
@@ -30,6 +63,8 @@ class Tunnel:
             self._link.send(Done(self._request_id))
 
     def give(self, message: Message) -> None:
+        if message["type"] == "http.disconnect":
+            self.meter.answers.put_nowait(None)
         self._has_asked = False
         self._received.append(message)
         self._arrival.set()

@@ -12,22 +12,33 @@ from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.registry import Collector
 
 from tokenmill.errors import ERROR_CLASSES
+from tokenmill.telemetry.documents import Document
 from tokenmill.telemetry.exporters.histogram import STEP_TOKEN_BOUNDS, Histogram
 from tokenmill.telemetry.exporters.opensearch.outbox import Fate, Outbox, ShippingCounts
 from tokenmill.telemetry.exporters.tally import ModelTally, Tally
 from tokenmill.telemetry.roster import Roster
 from tokenmill.telemetry.sampler import host_kv_usage
+from tokenmill.telemetry.viewer import Viewer
 from tokenmill.types.observation import EngineSnapshot, GpuReading, ModelInfo, Outcome
 from tokenmill.types.request import FinishReason
 
 NO_PREFIX_CACHE = -1  # vLLM reports this hit rate for a pool that keeps no prefixes.
 
 
-def render_metrics(roster: Roster, tally: Tally, outbox: Outbox | None, only_replica: str | None = None) -> bytes:
+def render_metrics(
+    roster: Roster,
+    tally: Tally,
+    outbox: Outbox | None,
+    usage: Sequence[Document],
+    only_replica: str | None,
+    viewer: Viewer,
+) -> bytes:
     """Returns the text for one scrape. It reads each engine's state at this moment, so a gauge is never stale."""
     page = _Page()
-    models, live = roster.recent(), {model.info.replica for model in roster.live()}
+    models = [model for model in roster.recent() if viewer.sees_model(model.info.name)]
+    live = {model.info.replica for model in roster.live()}
     tallies, outcomes = tally.read()
+    outcomes = {names: counts for names, counts in outcomes.items() if viewer.sees_model(names[0])}
     for model in models:
         info = model.info
         if only_replica in (None, info.replica) and (requests := tallies.get((info.name, info.replica))):
@@ -39,6 +50,12 @@ def render_metrics(roster: Roster, tally: Tally, outbox: Outbox | None, only_rep
         shipping = outbox.counts()
         for name in dict.fromkeys(name for name, _ in outcomes):
             _own_shipping(_Writer(page, model_name=name), name, shipping)
+    for row in usage:
+        _own_usage(_Writer(page, key_name=row["key_name"], model_name=row["model_name"]), row)
+    for key_name, count in tally.rate_limited().items():
+        if viewer.key_name in (None, key_name) and not only_replica:
+            about = "Requests that a key's limits refused."
+            _Writer(page, key_name=key_name).counter("tokenmill_key_rate_limited_total", about, count)
     return generate_latest(page)
 
 
@@ -230,6 +247,14 @@ def _own_outcomes(out: _Writer, counts: Counter[Outcome]) -> None:
     for name in ERROR_CLASSES:
         out.counter("tokenmill_request_errors_total", "Failed requests by class.", counts[name], error_class=name)
     out.counter("tokenmill_clients_left_total", "Requests whose client left; not errors.", counts["client_left"])
+
+
+def _own_usage(out: _Writer, row: Document) -> None:
+    out.counter("tokenmill_key_requests_total", "A key's requests that were not refused.", row["requests"])
+    out.counter("tokenmill_key_prompt_tokens_total", "A key's prompt tokens, cached or not.", row["prompt_tokens"])
+    out.counter("tokenmill_key_cached_tokens_total", "A key's prompt tokens that were cached.", row["cached_tokens"])
+    out.counter("tokenmill_key_output_tokens_total", "Tokens generated for a key.", row["output_tokens"])
+    out.counter("tokenmill_key_engine_seconds_total", "A key's share of the engine's steps.", row["engine_s"])
 
 
 def _own_shipping(out: _Writer, model_name: str, counts: ShippingCounts) -> None:

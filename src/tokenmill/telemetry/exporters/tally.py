@@ -15,7 +15,16 @@ from tokenmill.telemetry.exporters.histogram import (
     Histogram,
     token_bounds,
 )
-from tokenmill.types.observation import RETRIEVAL_TIMINGS, GpuReading, ModelInfo, Outcome, RequestRecord, Sample, Timing
+from tokenmill.types.observation import (
+    RATE_LIMITED,
+    RETRIEVAL_TIMINGS,
+    GpuReading,
+    ModelInfo,
+    Outcome,
+    RequestRecord,
+    Sample,
+    Timing,
+)
 from tokenmill.types.request import FinishReason
 from tokenmill.types.timeline import STAGES
 
@@ -90,6 +99,7 @@ class Tally:
         self._lock = threading.Lock()
         self._models: dict[Source, ModelTally] = {}
         self._outcomes: dict[Source, Counter[Outcome]] = {(NO_MODEL, None): Counter()}
+        self._rate_limited: Counter[str] = Counter()  # It goes by the key's name.
         self.watch(models)
 
     def watch(self, models: Sequence[ModelInfo]) -> None:
@@ -113,6 +123,8 @@ class Tally:
             candidates = (source, (NO_MODEL, record.replica), (NO_MODEL, None))
             known_source = next(each for each in candidates if each in self._outcomes)
             self._outcomes[known_source][record.outcome] += 1
+            if record.error_code == RATE_LIMITED and record.key_name:
+                self._rate_limited[record.key_name] += 1
             # A refusal takes no time, and would make an overloaded server's latency look good.
             if source in self._models and record.timeline.queued is not None:
                 self._models[source].add(record)
@@ -131,3 +143,7 @@ class Tally:
         """Returns copies that were taken under the lock, so that a request is counted in all of them or in none."""
         with self._lock:
             return copy.deepcopy((self._models, self._outcomes))
+
+    def rate_limited(self) -> dict[str, int]:
+        with self._lock:
+            return dict(self._rate_limited)

@@ -3,8 +3,15 @@
 import { setKey } from "./api.js";
 import { fill, find, h } from "./dom.js";
 
-const DEFAULTS = { model_name: "", replica: "", window: "300", until: "", order: "recent", outcome: "" };
-const SELECTS = { model_name: "#model", replica: "#replica", window: "#range", order: "#order", outcome: "#outcome" };
+const DEFAULTS = { model_name: "", replica: "", window: "300", until: "", order: "recent", outcome: "", days: "30" };
+const SELECTS = {
+  model_name: "#model",
+  replica: "#replica",
+  window: "#range",
+  order: "#order",
+  outcome: "#outcome",
+  days: "#days",
+};
 const THEME_ITEM = "tokenmill.theme";
 
 export function currentView() {

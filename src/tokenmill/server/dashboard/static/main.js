@@ -11,6 +11,7 @@ import { showCaches, showErrors, showMemory } from "./meters.js";
 import { setUpPlayground } from "./playground.js";
 import { showRetrieval } from "./retrieval.js";
 import { showSteps } from "./steps.js";
+import { showUsage, usageQuery } from "./usage.js";
 import { showRequests } from "./waterfall.js";
 
 const TICK_S = 5;
@@ -49,24 +50,25 @@ async function tick() {
   if (goesOn) timer = setTimeout(tick, TICK_S * 1000);
 }
 
-async function ask({ model_name, replica, window, until, order, outcome }) {
+async function ask({ model_name, replica, window, until, order, outcome, days }) {
   const newest = await get("stats/series", { model_name, replica, until, window: TICK_S }, TICK_TIMEOUT_MS);
   if (performance.now() < panelsDueMs) return { latest: newest };
   const stats = await get("stats", { model_name, replica, window, until });
   const sameWindow = { model_name, replica, window, until: stats.window.end_unix };
-  const [latest, history, listing] = await Promise.all([
+  const [latest, history, usage, listing] = await Promise.all([
     get("stats/series", { ...sameWindow, window: TICK_S }), // again, so that a legend matches the end of its line
     get("stats/series", sameWindow),
+    get("stats/usage", usageQuery({ model_name, days }, stats.window.end_unix)),
     // Single requests may need a stronger key than the rest of the page.
     get("stats/requests", { ...sameWindow, order, outcome, limit: WATERFALL_ROWS }).catch((error) => {
       if (error instanceof Refusal) return error;
       throw error;
     }),
   ]);
-  return { latest, stats, history, listing };
+  return { latest, stats, history, usage, listing };
 }
 
-function show(view, { stats, history, listing }) {
+function show(view, { stats, history, usage, listing }) {
   const isLive = !view.until;
   showConnection(isLive ? "Live" : "History", isLive ? "good" : "muted", { banner: stats.history.problem });
   const waitS = pollSeconds(stats);
@@ -78,6 +80,7 @@ function show(view, { stats, history, listing }) {
   showErrors(stats);
   showMemory(stats, history);
   showCaches(stats);
+  showUsage(usage);
   showRetrieval(stats);
   showSteps(stats);
   showRequests(stats, listing, view.order);
