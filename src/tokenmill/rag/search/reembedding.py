@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tokenmill.rag.search.encoders import Embedder
 from tokenmill.rag.search.indexing import Indexer
+from tokenmill.rag.store.collection import CollectionStore
 from tokenmill.rag.store.copying import batches
 from tokenmill.rag.store.documents import Document, DocumentInfo
 from tokenmill.rag.store.records import Progress, Record, Totals
@@ -24,30 +25,32 @@ def reembed(store: Store, embedder: Embedder, scratch_parent: Path | None, progr
         tempfile.TemporaryDirectory(prefix="reembed-", dir=scratch_parent) as folder,
         closing(SqliteStore(Path(folder, FILE_NAME))) as scratch,
     ):
-        indexer = Indexer(embedder, scratch)
+        indexer = Indexer(embedder)
         with store.reading() as tables:
-            done, total = 0, tables.totals().chunks
-            for batch in batches(tables):
-                records = _records(tables, batch, indexer, _within(progress, done, total))
-                with scratch.writing() as kept:
+            done, total = 0, tables.store_totals().chunks
+            for name, batch in batches(tables):
+                records = _records(tables.within(name), batch, indexer, CollectionStore(scratch, name), _within(progress, done, total))
+                with scratch.writing(name) as kept:
                     kept.set_embedder(embedder.mark)
                     kept.put(records)
                 done += sum(info.chunks for info in batch)
         with store.writing() as tables:
             tables.set_embedder(embedder.mark)
-            for batch in batches(tables):
-                tables.put(_records(tables, batch, indexer, None))
-            return tables.totals()
+            for name, batch in batches(tables):
+                own = tables.within(name)
+                own.put(_records(own, batch, indexer, CollectionStore(scratch, name), None))
+            return tables.store_totals()
 
 
 def _within(progress: Progress, done: int, total: int) -> Progress:
     return lambda more, _: progress(done + more, total)
 
 
-def _records(tables: Tables, infos: list[DocumentInfo], indexer: Indexer, progress: Progress | None) -> list[Record]:
+def _records(tables: Tables, infos: list[DocumentInfo], indexer: Indexer, scratch: CollectionStore, progress: Progress | None) -> list[Record]:
     """Cuts the documents anew, since chunks are measured in the embedder's tokens."""
-    documents = [Document(info.id, tables.text(info.id), info.metadata) for info in infos]
+    places = tables.places(info.id for info in infos)
+    documents = [Document(info.id, tables.text(info.id), info.metadata, places=places[info.id]) for info in infos]
     return [
         record._replace(info=dataclasses.replace(info, chunks=len(record.chunks)))
-        for info, (record, _) in zip(infos, indexer.records(documents, progress), strict=True)
+        for info, (record, _) in zip(infos, indexer.records(documents, scratch, progress), strict=True)
     ]

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from tokenmill.rag.store.documents import DocumentInfo
 from tokenmill.rag.store.errors import StoreDamagedError, StoreError
-from tokenmill.rag.store.records import EmbedderMark, Progress, Record, Totals
+from tokenmill.rag.store.migration import with_current_terms
+from tokenmill.rag.store.records import FORMAT_VERSION, EmbedderMark, Progress, Record, Totals
 from tokenmill.rag.store.sqlite import SqliteStore
 from tokenmill.rag.store.tables import Store, Tables
 
@@ -18,18 +19,20 @@ _BATCH_CHUNKS = 2000
 def copy(source: Store, target: Store, *, replace: bool, progress: Progress) -> Totals:
     """Copies all documents without embedding them again. With `replace`, those that the target had are deleted."""
     with source.reading() as old, target.writing() as new:
-        if (present := new.totals().documents) and not replace:
+        if (present := new.store_totals().documents) and not replace:
             raise StoreError(f"{target.location} holds {present:,} documents already. Add --replace to delete them.")
-        for batch in batches(new):
-            new.delete([info.id for info in batch])
-        if embedder := old.totals().embedder:
-            new.set_embedder(embedder)
-        for batch in batches(old):
-            new.put([_checked(old.record(info), embedder, source) for info in batch])
-            progress(new.totals().chunks, old.totals().chunks)
-        if new.totals() != old.totals():
+        for name, batch in batches(new):
+            new.within(name).delete([info.id for info in batch])
+        totals, done = old.store_totals(), 0
+        if totals.embedder:
+            new.set_embedder(totals.embedder)
+        for name, batch in batches(old):
+            records = [_checked(old.within(name).record(info), totals.embedder, source) for info in batch]
+            new.within(name).put(records if old.format == FORMAT_VERSION else list(map(with_current_terms, records)))
+            progress(done := done + sum(info.chunks for info in batch), totals.chunks)
+        if _sizes(new) != _sizes(old):
             raise StoreDamagedError(source.location, "some of its documents are missing")
-        return new.totals()
+        return new.store_totals()
 
 
 def back_up(store: Store, path: Path, progress: Progress) -> Totals:
@@ -52,21 +55,27 @@ def back_up(store: Store, path: Path, progress: Progress) -> Totals:
     except OSError as error:
         raise StoreError(f"Cannot write the backup to {path}: {error.strerror}.") from None
     with closing(SqliteStore(path, read_only=True)) as backup, backup.reading() as tables:
-        return tables.totals()
+        return tables.store_totals()
 
 
-def batches(tables: Tables) -> Iterator[list[DocumentInfo]]:
-    """Yields every document, in groups that fit in memory."""
-    batch: list[DocumentInfo] = []
-    num_chunks = 0
-    for info in tables.everything():
-        batch.append(info)
-        num_chunks += info.chunks
-        if num_chunks >= _BATCH_CHUNKS:
-            yield batch
-            batch, num_chunks = [], 0
-    if batch:
-        yield batch
+def batches(tables: Tables) -> Iterator[tuple[str, list[DocumentInfo]]]:
+    """Yields every document of the store, in groups that fit in memory, each with the name of its collection."""
+    for name in tables.collections():
+        batch: list[DocumentInfo] = []
+        num_chunks = 0
+        for info in tables.within(name).everything():
+            batch.append(info)
+            num_chunks += info.chunks
+            if num_chunks >= _BATCH_CHUNKS:
+                yield name, batch
+                batch, num_chunks = [], 0
+        if batch:
+            yield name, batch
+
+
+def _sizes(tables: Tables) -> tuple[dict[str, tuple[int, int]], int]:
+    """Counts the vectors' rows too, so that a collection whose totals were lost does not pass for an empty one."""
+    return {name: (each.documents, each.chunks) for name, each in tables.collections().items()}, tables.num_vectors()
 
 
 def _checked(record: Record, embedder: EmbedderMark | None, store: Store) -> Record:

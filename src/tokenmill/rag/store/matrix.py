@@ -4,6 +4,7 @@ The search is therefore exact, and each chunk takes the memory of its int8 vecto
 """
 
 import sqlite3
+import threading
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,19 +42,20 @@ class Matrix:
 
 
 class Mirror:
-    """Follows the table of vectors, whichever process writes to it.
+    """Follows one collection's vectors, whichever process writes them.
 
-    Only one thread may use it at a time, and never with an older snapshot than the one before.
+    Only the holder of `lock` may use it, and never with an older snapshot than the one before.
     """
 
     def __init__(self) -> None:
+        self.lock = threading.Lock()
         self._forget(last_removal=0)
 
-    def catch_up(self, connection: sqlite3.Connection) -> Matrix:
+    def catch_up(self, connection: sqlite3.Connection, chunk_range: tuple[int, int], num_chunks: int) -> Matrix:
         self._apply_removals(connection)
-        last = int(self._ids[self._rows - 1]) if self._rows else 0
-        (num_chunks,) = connection.execute("SELECT chunks FROM state").fetchone()
-        cursor = connection.execute("SELECT chunk, codes FROM vectors WHERE chunk > ? ORDER BY chunk", (last,))
+        last = int(self._ids[self._rows - 1]) if self._rows else chunk_range[0]
+        sql = "SELECT chunk, codes FROM vectors WHERE chunk > ? AND chunk <= ? ORDER BY chunk"
+        cursor = connection.execute(sql, (last, chunk_range[1]))
         while rows := cursor.fetchmany(_BATCH_ROWS):
             ids, vectors = zip(*rows, strict=True)
             codes = np.frombuffer(b"".join(vectors), np.int8).reshape(len(ids), -1)

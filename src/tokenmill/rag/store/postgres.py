@@ -10,9 +10,11 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 from psycopg_pool import ConnectionPool
 
+from tokenmill.config.collections import DEFAULT_COLLECTION
 from tokenmill.rag.store.errors import NoStoreError, StoreBusyError, StoreError, StoreFullError, check_format
-from tokenmill.rag.store.records import FORMAT_VERSION, ChunkIds, EmbedderMark
-from tokenmill.rag.store.tables import SCHEMA, WRITE_WAIT_S, Row, Tables
+from tokenmill.rag.store.records import FORMAT_VERSION, ChunkIds
+from tokenmill.rag.store.schema import CHUNK_BITS, SCHEMA
+from tokenmill.rag.store.tables import WRITE_WAIT_S, Row, Tables
 
 Connection = psycopg.Connection[Row]
 
@@ -23,19 +25,23 @@ _TIMEOUT_S = 10
 _LEAST_PGVECTOR = (0, 8)  # From this version on, a scan of the index goes on past deleted rows.
 _MAX_INDEXED_DIMENSIONS = 4000  # This is pgvector's limit. Wider vectors are scanned without an index.
 _SEARCH_BREADTH = 200
+# A collection of this size gets an index of its vectors. Smaller ones are scanned, since every index slows every write.
+_LEAST_INDEXED_CHUNKS = 2000
 # A range up to this size is walked by primary key, so that a search in one document does not read the whole store's
 # lists of common words.
 _MAX_WALKED_CHUNKS = 2000
 
+_TYPES = {"name": 'TEXT COLLATE "C"', "bytes": "BYTEA", "id": "BIGINT", "packed": ""}
+_KEYWORD_INDEX = "CREATE INDEX keywords_by_key ON keywords USING gin (keys) WITH (fastupdate = off)"
 # Half floats hold the int8 codes exactly, so both stores see the same cosines.
 _SCHEMA = f"""
 CREATE SCHEMA IF NOT EXISTS tokenmill;
 CREATE TABLE format (version INTEGER);
 INSERT INTO format VALUES ({FORMAT_VERSION});
-{SCHEMA.format(name='TEXT COLLATE "C"', bytes="BYTEA", id="BIGINT", packed="")}
+{SCHEMA.format_map(_TYPES)}
 ALTER TABLE vectors ADD embedding halfvec;
 CREATE TABLE keywords (chunk BIGINT PRIMARY KEY, keys TEXT[] COLLATE "C");
-CREATE INDEX keywords_by_key ON keywords USING gin (keys) WITH (fastupdate = off);
+{_KEYWORD_INDEX};
 """
 # Every query here has an index made for it. The planner would pass some over: it cannot see what a scan of long rows
 # costs, and knows nothing of a table that was just filled.
@@ -47,13 +53,16 @@ SET jit = off;
 SET hnsw.ef_search = {_SEARCH_BREADTH};
 SET hnsw.iterative_scan = relaxed_order;
 """
+# With this much, the graph of 200,000 short vectors is built in memory. Parallel workers would take it from /dev/shm,
+# which is small in a container.
+_BUILDING = ("SET LOCAL maintenance_work_mem = '320MB'", "SET LOCAL max_parallel_maintenance_workers = 0")
 
 
 class PostgresStore:
     flag = "--store URL"
 
     def __init__(self, url: str, *, create: bool = True) -> None:
-        """Opens the store, which is the schema `tokenmill`. One in any other format is refused and left as it is."""
+        """Opens the store, which is the schema `tokenmill`. One in a newer format is refused and left as it is."""
         try:
             given = conninfo_to_dict(url)
         except psycopg.Error:  # Its message quotes the URL, password and all.
@@ -76,15 +85,18 @@ class PostgresStore:
         )
 
     @contextmanager
-    def reading(self, *, nearest: bool = False) -> Iterator[Tables]:
+    def reading(self, collection: str = DEFAULT_COLLECTION, *, nearest: bool = False) -> Iterator[Tables]:
         with self._transaction("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY") as tables:
-            yield tables
+            yield tables.within(collection)
 
     @contextmanager
-    def writing(self) -> Iterator[Tables]:
+    def writing(self, collection: str = DEFAULT_COLLECTION) -> Iterator[Tables]:
         opening = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; LOCK state IN EXCLUSIVE MODE"
         with self._writers, self._transaction(opening) as tables:
-            yield tables
+            if tables.format < FORMAT_VERSION:
+                tables.migrate()
+            yield tables.within(collection)
+            tables.index_vectors()
 
     def close(self) -> None:
         self._pool.close()
@@ -116,7 +128,7 @@ class PostgresStore:
             raise StoreError(f"{self.location} has pgvector {version}. {remedy}")
 
     @contextmanager
-    def _transaction(self, opening: str) -> Iterator[Tables]:
+    def _transaction(self, opening: str) -> Iterator["_PostgresTables"]:
         with self._explaining(), self._pool.connection() as connection, connection.transaction():
             connection.execute(opening, prepare=False)
             yield _PostgresTables(self.location, connection)
@@ -144,31 +156,54 @@ def _first_line(error: psycopg.Error) -> str:
 
 class _PostgresTables(Tables):
     _JSON_EACH = "json_each_text"
+    _NAMESPACE = "tokenmill."
+    TYPES = _TYPES
 
     def __init__(self, location: str, connection: Connection) -> None:
-        super().__init__(location)
         self._connection = connection
+        ((version,),) = self._execute("SELECT coalesce(max(version), 0) FROM format")
+        check_format(location, version)
+        super().__init__(location, DEFAULT_COLLECTION, version)
 
     def nearest(self, vector: bytes, scope: ChunkIds | None, count: int) -> list[int]:
         """Scans a scope in full, because the index is approximate and could miss the few chunks of a narrow one."""
-        if scope is None:
-            column, is_that_wide = _of_width(len(vector))
-            sql = f"SELECT chunk FROM vectors WHERE {is_that_wide} ORDER BY {column} <=> ?::halfvec LIMIT ?"
-            rows = self._run(sql, _literal(vector), count)
+        scan = "SELECT chunk FROM vectors WHERE chunk {} ORDER BY embedding <=> ?::halfvec LIMIT ?"
+        if scope is not None:
+            rows = self._run(scan.format("= ANY(?)"), scope.tolist(), _literal(vector), count)
+        elif self.totals().chunks < _LEAST_INDEXED_CHUNKS or len(vector) > _MAX_INDEXED_DIMENSIONS:
+            rows = self._run(scan.format("BETWEEN ? AND ?"), *self.chunk_range(), _literal(vector), count)
         else:
-            sql = "SELECT chunk FROM vectors WHERE chunk = ANY(?) ORDER BY embedding <=> ?::halfvec LIMIT ?"
-            rows = self._run(sql, scope.tolist(), _literal(vector), count)
+            column, is_indexed = _indexed(self._number, len(vector))
+            sql = f"SELECT chunk FROM vectors WHERE {is_indexed} ORDER BY {column} <=> ?::halfvec LIMIT ?"
+            rows = self._run(sql, _literal(vector), count)
         return [chunk for (chunk,) in rows]
 
-    def set_embedder(self, mark: EmbedderMark) -> None:
-        """Also makes an index for this width, since old and new rows lie side by side during re-embedding."""
-        super().set_embedder(mark)
-        if (width := len(mark.probe)) <= _MAX_INDEXED_DIMENSIONS:
-            column, is_that_wide = _of_width(width)
-            index = f"vectors_{width} ON vectors USING hnsw ({column} halfvec_cosine_ops)"
-            self._run(f"CREATE INDEX IF NOT EXISTS {index} WHERE {is_that_wide}")
+    def migrate(self) -> None:
+        """Also drops format 1's index of all vectors, in which one collection would crowd out another's neighbours."""
+        super().migrate()
+        sql = "SELECT indexname FROM pg_indexes WHERE schemaname = 'tokenmill' AND indexname ~ '^vectors_[0-9]+$'"
+        for (index,) in self._run(sql):
+            self._run(f"DROP INDEX {index}")
+        self._run("UPDATE format SET version = ?", FORMAT_VERSION)
 
-    def _run(self, sql: str, *parameters: object) -> list[Row]:
+    def index_vectors(self) -> None:
+        """Indexes each large collection that has no index yet. After its rows are in, that is several times quicker.
+
+        An index is for one width, since old and new rows lie side by side during re-embedding.
+        """
+        unindexed = self._run(
+            "SELECT number, length(probe) FROM collections, state WHERE chunks >= ? AND length(probe) <= ? "
+            "AND to_regclass('tokenmill.vectors_' || number || '_' || length(probe)) IS NULL",
+            _LEAST_INDEXED_CHUNKS,
+            _MAX_INDEXED_DIMENSIONS,
+        )
+        for number, width in unindexed:
+            column, is_indexed = _indexed(number, width)
+            index = f"vectors_{number}_{width} ON vectors USING hnsw ({column} halfvec_cosine_ops)"
+            for statement in (*_BUILDING, f"CREATE INDEX {index} WHERE {is_indexed}"):
+                self._run(statement)
+
+    def _execute(self, sql: str, *parameters: object) -> list[Row]:
         cursor = self._connection.execute(sql.replace("?", "%s"), parameters)
         return cursor.fetchall() if cursor.description else []
 
@@ -198,9 +233,17 @@ class _PostgresTables(Tables):
     def _unindex(self, keys: Mapping[int, list[str]], first: int, last: int) -> None:
         self._run("DELETE FROM keywords WHERE chunk BETWEEN ? AND ?", first, last)
 
+    @contextmanager
+    def _new_keyword_index(self) -> Iterator[None]:
+        self._run("DROP INDEX keywords_by_key")
+        self._run("DELETE FROM keywords")
+        yield
+        self._run(_KEYWORD_INDEX)
 
-def _of_width(width: int) -> tuple[str, str]:
-    return f"(embedding::halfvec({width}))", f"vector_dims(embedding) = {width}"
+
+def _indexed(collection: int, width: int) -> tuple[str, str]:
+    """Returns what an index of vectors holds, and for which rows. A query must spell both alike to use it."""
+    return f"(embedding::halfvec({width}))", f"chunk >> {CHUNK_BITS} = {collection} AND vector_dims(embedding) = {width}"
 
 
 def _literal(vector: bytes) -> str:

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.rag.places import PlaceMark
 from tokenmill.rag.store.documents import DocumentInfo
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 ChunkIds = NDArray[np.int64]
 # It takes the chunks done and their total. It may raise, which abandons the work.
@@ -37,6 +38,7 @@ class Record(NamedTuple):
     info: DocumentInfo
     text: str
     chunks: list[Chunk]
+    places: tuple[PlaceMark, ...] = ()
 
 
 class Prompts(NamedTuple):
@@ -56,7 +58,9 @@ class EmbedderMark(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Totals:
+    """Counts what one collection holds, or the whole store."""
+
     documents: int
     chunks: int
     terms: int
-    embedder: EmbedderMark | None  # This is None while the store is empty.
+    embedder: EmbedderMark | None  # All collections have the same one. It is None while the whole store is empty.

@@ -10,6 +10,7 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from tokenmill.config.collections import DEFAULT_COLLECTION
 from tokenmill.database_files import FileWatch, is_disk_full
 from tokenmill.rag.store import sqlite_file
 from tokenmill.rag.store.errors import (
@@ -21,7 +22,7 @@ from tokenmill.rag.store.errors import (
     StoreGoneError,
 )
 from tokenmill.rag.store.matrix import Matrix, Mirror
-from tokenmill.rag.store.records import ChunkIds
+from tokenmill.rag.store.records import FORMAT_VERSION, ChunkIds
 from tokenmill.rag.store.tables import Row, Tables
 
 FILE_NAME = "documents.db"
@@ -38,7 +39,7 @@ class SqliteStore:
     """
 
     def __init__(self, path: Path | None, *, create: bool = True, read_only: bool = False) -> None:
-        """Opens or creates the store. A file in any other format is refused and left as it is."""
+        """Opens or creates the store. A file in a newer format is refused and left as it is."""
         self.location = str(path or "memory")
         self.flag = f"--data-dir {shlex.quote(str(path.parent))}" if path else ""
         self._path = path.absolute() if path else None
@@ -48,26 +49,38 @@ class SqliteStore:
         self._watch: FileWatch | None = None
         # Readers and writers take turns on a database in memory, which has one connection, and on an unopened file.
         self._turn = threading.Lock()
-        self._write_lock, self._mirror_lock = threading.Lock(), threading.Lock()
-        self._mirror = Mirror()
+        self._write_lock = threading.Lock()
+        self._mirrors: dict[str, Mirror] = {}  # A collection gets one when it is first searched by vector.
         with self._connection():
             pass
 
     @contextmanager
-    def reading(self, *, nearest: bool = False) -> Iterator[Tables]:
+    def reading(self, collection: str = DEFAULT_COLLECTION, *, nearest: bool = False) -> Iterator[Tables]:
         with self._connection() as connection:
             if not connection.in_transaction:
                 connection.execute("BEGIN")
+            if not nearest:
+                yield _SqliteTables(self.location, collection, connection)
+                return
+            mirror = self._mirrors.setdefault(collection, Mirror())
             # The first read fixes the transaction's moment. Under the lock, the mirror sees those moments in order.
-            with self._mirror_lock if nearest else nullcontext():
-                matrix = self._mirror.catch_up(connection) if nearest else None
-            yield _SqliteTables(self.location, connection, matrix)
+            with mirror.lock:
+                tables = _SqliteTables(self.location, collection, connection)
+                num_chunks = tables.totals().chunks
+                tables.matrix = mirror.catch_up(connection, tables.chunk_range(), num_chunks)
+            if not num_chunks:  # Any name can be searched, and must not cost memory for good.
+                self._mirrors.pop(collection, None)
+            yield tables
 
     @contextmanager
-    def writing(self) -> Iterator[Tables]:
+    def writing(self, collection: str = DEFAULT_COLLECTION) -> Iterator[Tables]:
         with self._write_lock, self._connection(to_write=True) as connection:
             connection.execute("BEGIN IMMEDIATE")
-            yield _SqliteTables(self.location, connection, None)
+            tables = _SqliteTables(self.location, DEFAULT_COLLECTION, connection)
+            if tables.format < FORMAT_VERSION:
+                tables.migrate()
+                connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+            yield tables.within(collection)
             connection.commit()
             self._require_in_place()  # This is checked again, so that no write to a deleted file is acknowledged.
 
@@ -184,16 +197,19 @@ def _explain(error: sqlite3.Error, location: str, folder: Path | None) -> StoreE
 
 class _SqliteTables(Tables):
     _JSON_EACH = "json_each"
+    _NAMESPACE = "main."
+    TYPES = sqlite_file.TYPES
 
-    def __init__(self, location: str, connection: sqlite3.Connection, matrix: Matrix | None) -> None:
-        super().__init__(location)
-        self._connection, self._matrix = connection, matrix
+    def __init__(self, location: str, collection: str, connection: sqlite3.Connection) -> None:
+        super().__init__(location, collection, sqlite_file.format_of(connection, location))
+        self._connection = connection
+        self.matrix: Matrix | None = None
 
     def nearest(self, vector: bytes, scope: ChunkIds | None, count: int) -> list[int]:
-        assert self._matrix is not None
-        return self._matrix.nearest(vector, scope, count)
+        assert self.matrix is not None
+        return self.matrix.nearest(vector, scope, count)
 
-    def _run(self, sql: str, *parameters: object) -> list[Row]:
+    def _execute(self, sql: str, *parameters: object) -> list[Row]:
         return self._connection.execute(sql, parameters).fetchall()
 
     def _run_many(self, sql: str, rows: Sequence[Row]) -> None:
@@ -203,7 +219,7 @@ class _SqliteTables(Tables):
         return "IN (SELECT value FROM json_each(?))", json.dumps(values, ensure_ascii=False)
 
     def _postings(self, keys: list[str], lowest: int, highest: int) -> list[Row]:
-        """Quotes each key for FTS5. A key has only letters and digits, so in quotes it can never be an operator."""
+        """Quotes each key for FTS5. A key has no ASCII punctuation, so in quotes it can never be an operator."""
         listed = "SELECT group_concat(rowid) FROM keywords WHERE keywords MATCH wanted.value AND rowid BETWEEN ? AND ?"
         quoted = json.dumps([f'"{key}"' for key in keys], ensure_ascii=False)
         return self._run(f"SELECT ({listed}) FROM json_each(?) AS wanted", lowest, highest, quoted)
@@ -218,6 +234,11 @@ class _SqliteTables(Tables):
         self._run_many("INSERT INTO keywords (keywords, rowid, keys) VALUES ('delete', ?, ?)", _joined(keys))
         self._run("INSERT INTO removals VALUES (NULL, ?, ?)", first, last)
         self._run("DELETE FROM removals WHERE id <= last_insert_rowid() - ?", _KEPT_REMOVALS)
+
+    @contextmanager
+    def _new_keyword_index(self) -> Iterator[None]:
+        self._run("INSERT INTO keywords (keywords) VALUES ('delete-all')")
+        yield
 
 
 def _joined(keys: Mapping[int, list[str]]) -> list[Row]:

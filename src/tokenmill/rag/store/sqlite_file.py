@@ -11,7 +11,10 @@ from pathlib import Path
 from tokenmill.database_files import is_disk_full, wal_files
 from tokenmill.rag.store.errors import StoreDamagedError, StoreError, StoreFullError, check_format
 from tokenmill.rag.store.records import FORMAT_VERSION
-from tokenmill.rag.store.tables import SCHEMA, WRITE_WAIT_S
+from tokenmill.rag.store.schema import SCHEMA
+from tokenmill.rag.store.tables import WRITE_WAIT_S
+
+TYPES = {"name": "TEXT", "bytes": "BLOB", "id": "INTEGER", "packed": "WITHOUT ROWID"}
 
 _APPLICATION_ID = int.from_bytes(b"TKMD")
 _HEADER_BYTES = 100
@@ -20,7 +23,7 @@ _INDEX_WAIT_S = 5
 # FTS5's `ascii` tokenizer takes every other character for a letter, so it leaves our keys as they are.
 _SCHEMA = f"""
 BEGIN;
-{SCHEMA.format(name="TEXT", bytes="BLOB", id="INTEGER", packed="WITHOUT ROWID")}
+{SCHEMA.format_map(TYPES)}
 CREATE VIRTUAL TABLE keywords USING fts5(keys, content='', detail=none, columnsize=0, tokenize=ascii);
 CREATE TABLE removals (id INTEGER PRIMARY KEY, first_chunk INTEGER, last_chunk INTEGER);
 PRAGMA application_id = {_APPLICATION_ID};
@@ -75,7 +78,13 @@ def refuse_emptied(path: Path) -> None:
 def require_ours(connection: sqlite3.Connection, location: str) -> None:
     if connection.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
         raise StoreError(f"{location} is not a document store of Tokenmill's. Name another place.")
-    check_format(location, connection.execute("PRAGMA user_version").fetchone()[0])
+    format_of(connection, location)
+
+
+def format_of(connection: sqlite3.Connection, location: str) -> int:
+    version: int = connection.execute("PRAGMA user_version").fetchone()[0]
+    check_format(location, version)
+    return version
 
 
 @contextmanager
