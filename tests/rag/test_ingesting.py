@@ -22,7 +22,7 @@ def run(*paths):
         stored[document.id] = document
         return Ingested(id=document.id, status="created", chunks=1)
 
-    results = ingest(paths, put, lambda _, share: shares.append(share))
+    results = ingest(paths, put, lambda _, share: shares.append(share)).results
     assert shares == sorted(shares)
     assert shares[-1] == pytest.approx(1)
     return stored, {result.id: result.note for result in results if result.status == "skipped"}
@@ -86,7 +86,7 @@ def test_a_wrong_path_or_a_failing_store_ends_the_run(tmp_path):
 
 def test_a_record_without_text_is_named(tmp_path):
     write(tmp_path, {"a.jsonl": '{"id": "x", "text": null}\n{"id": "y", "text": "Two."}'})
-    (result,) = ingest([tmp_path], lambda document: Ingested(id=document.id, status="created"), print)
+    (result,) = ingest([tmp_path], lambda document: Ingested(id=document.id, status="created"), print).results
     assert (result.id, result.note) == ("y", "Records without text were left out: 'x'.")
 
 

@@ -36,19 +36,19 @@ def info(
     as_json: AsJson = False,
 ) -> None:
     """Show what the store holds, and which model embedded it."""
-    from tokenmill.rag.store.records import FORMAT_VERSION
-
     with _opened(store, data_dir) as opened, opened.reading() as tables:
-        totals = tables.totals()
+        totals, collections = tables.store_totals(), tables.collections()
     facts = {
         "location": opened.location,
-        "format": FORMAT_VERSION,
+        "format": tables.format,
         "embedder": totals.embedder.name if totals.embedder else None,
         "documents": totals.documents,
         "chunks": totals.chunks,
     }
-    lines = (f"{name:10} {'none yet' if value is None else value}" for name, value in facts.items())
-    print(json.dumps(facts) if as_json else "\n".join(lines))
+    lines = [f"{name:10} {'none yet' if value is None else value}" for name, value in facts.items()]
+    lines += [f"collection {name}: {_amount(each)}" for name, each in collections.items()]
+    sizes = {name: {"documents": each.documents, "chunks": each.chunks} for name, each in collections.items()}
+    print(json.dumps(facts | {"collections": sizes}) if as_json else "\n".join(lines))
 
 
 @store_app.command()

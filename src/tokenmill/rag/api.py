@@ -1,14 +1,19 @@
 """Offers the Python API for documents."""
 
+import copy
+import logging
 import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, Unpack, cast
 
+from tokenmill.config.collections import DEFAULT_COLLECTION, check_collection
 from tokenmill.config.settings import ModelSettings, RetrievalSettings, Settings
 from tokenmill.errors import InvalidRequestError
 from tokenmill.llm.api import LLM, served_model
@@ -25,8 +30,9 @@ from tokenmill.rag.ingesting import ingest
 from tokenmill.rag.library import Library
 from tokenmill.rag.results import Answer, Ingested
 from tokenmill.rag.search.query import Hit, Mode, Query
-from tokenmill.rag.store.documents import Document
+from tokenmill.rag.store.documents import Document, DocumentNotFoundError
 from tokenmill.rag.store.records import CheckWanted, always_wanted
+from tokenmill.rag.syncing import find_leftovers, require_folder
 from tokenmill.types.observation import RETRIEVAL_TIMINGS
 from tokenmill.types.sampling import RANDOMNESS_FIELDS
 from tokenmill.types.timeline import now
@@ -50,6 +56,7 @@ class DocumentStore:
     """Stores documents, searches them and answers from them. Several threads may use it at once.
 
     `data_dir` is what `tokenmill serve --data-dir` takes. With None, and no `store`, the documents live in memory.
+    Every method works on one `collection`.
     """
 
     def __init__(
@@ -60,22 +67,49 @@ class DocumentStore:
         reranker: str | os.PathLike[str] | None = None,
         store: str | None = None,
         threads: int | None = None,
+        collection: str = DEFAULT_COLLECTION,
     ) -> None:
+        check_collection(collection)
         settings = RetrievalSettings(
             embedder=os.fspath(embedder), reranker=os.fspath(reranker) if reranker else None, store=store
         )
         encoders = _Encoders(Settings(models=(), threads=threads))
-        self._library = Library.open(settings, None if data_dir is None else Path(data_dir), encoders.load)
-        self._close = weakref.finalize(self, _close, self._library, encoders)
+        library = Library.open(settings, None if data_dir is None else Path(data_dir), encoders.load)
+        self._library = library.within(collection)
+        self._close = weakref.finalize(self, _close, library, encoders)
+        self._opener: DocumentStore | None = None
+
+    def collection(self, name: str) -> Self:
+        """Return another collection of the same store. The two share their models, and close together."""
+        other = copy.copy(self)
+        # The reference keeps this object from being collected, which would close the store.
+        other._library, other._opener = self._library.within(check_collection(name)), self
+        return other
+
+    def collections(self) -> dict[str, int]:
+        """Return the number of documents in each collection that has any."""
+        return {name: totals.documents for name, totals in self._library.collections().items()}
 
     def add(self, id: str, text: str, metadata: Mapping[str, Any] | None = None) -> Ingested:
         """Store a text, in place of any that has this id."""
         return self._put(Document(id, text, metadata or {}))
 
     def ingest(
-        self, *paths: str | os.PathLike[str], progress: Callable[[Ingested, float], None] | None = None
+        self,
+        *paths: str | os.PathLike[str],
+        progress: Callable[[Ingested, float], None] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        encoding: str | None = None,
+        sync: bool = False,
+        force: bool = False,
     ) -> list[Ingested]:
-        """Store files and whole folders. `progress` gets each result, and the share of the work that is done."""
+        """Store files and whole folders. `progress` gets each result, and the share of the work that is done.
+
+        `metadata` is added to every document. `encoding` is that of the text files that are not Unicode. `sync` removes
+        the documents that have left the folders, but refuses a folder that looks unmounted unless `force` is set.
+        """
+        if sync:
+            require_folder(paths)
         has_ended = threading.Event()
 
         def check_wanted() -> None:
@@ -83,9 +117,21 @@ class DocumentStore:
                 raise CancelledError
 
         try:
-            return ingest(paths, lambda document: self._put(document, check_wanted), progress or (lambda *_: None))
+            put = partial(self._put, check_wanted=check_wanted)
+            run = ingest(paths, put, progress or (lambda *_: None), metadata=metadata, encoding=encoding)
         finally:  # After Ctrl-C or a failure, other threads are still embedding.
             has_ended.set()
+        leftovers = find_leftovers(run, self._sources)
+        if not sync:
+            if leftovers.stale:
+                logging.getLogger("tokenmill.store").warning("%s Pass sync=True to remove them.", leftovers.summary)
+            return run.results
+        if not force:
+            leftovers.require_mounted()
+        for id_ in leftovers.stale:
+            with suppress(DocumentNotFoundError):  # Someone else may have deleted it meanwhile.
+                self.delete(id_)
+        return [*run.results, *(Ingested(id=id_, status="removed") for id_ in leftovers.stale)]
 
     def get(self, id: str) -> Document:
         return self._library.get(id)
@@ -136,6 +182,9 @@ class DocumentStore:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _sources(self, folder: str) -> list[tuple[str, str]]:
+        return [(info.id, info.source.path) for info in self._library.ingested_from(folder) if info.source]
 
     def _put(self, document: Document, check_wanted: CheckWanted = always_wanted) -> Ingested:
         (receipt,) = self._library.put([document], check_wanted)

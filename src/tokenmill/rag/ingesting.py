@@ -2,18 +2,19 @@
 
 import os
 import reprlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from tokenmill.config.encodings import check_encoding
 from tokenmill.errors import InvalidRequestError, SettingsError
-from tokenmill.rag.readers import MAX_FILE_BYTES, SUFFIXES, UnreadableFileError, read_file
+from tokenmill.rag.readers import MAX_FILE_BYTES, SUFFIXES, UnreadableFileError, is_known_kind, read_file
 from tokenmill.rag.readers.kinds import check_size
 from tokenmill.rag.readers.records import parse_records
 from tokenmill.rag.results import Ingested
-from tokenmill.rag.store.documents import Document
+from tokenmill.rag.store.documents import Document, Source, check_metadata
 
 Put = Callable[[Document], Ingested]  # It raises InvalidRequestError if only this document is at fault.
 Progress = Callable[[Ingested, float], None]  # The number is the fraction of all bytes that is done.
@@ -24,22 +25,61 @@ _IN_FLIGHT = 4
 _LONG_IN_FLIGHT = 2
 _LONG_CHARS = 16 * 2**10
 _UNLISTED = (".", "~$")  # Hidden files and Word's lock files start with these.
+_GENERATED = ("node_modules", "__pycache__")  # These folders hold other people's code, by the thousands of files.
 
 
-def ingest(paths: Iterable[str | os.PathLike[str]], put: Put, progress: Progress) -> list[Ingested]:
-    """Stores the files. One that cannot be read is named and skipped, but a failure of the store ends the run."""
-    files, results = _find(paths)
+@dataclass
+class Run:
+    """Says what an ingest found, and what became of it. The strings are paths as the store spells them."""
+
+    results: list[Ingested] = field(default_factory=list)
+    folders: dict[str, Path] = field(default_factory=dict)  # These were named, and walked.
+    files: dict[str, Path] = field(default_factory=dict)  # These were to be read.
+    read: set[str] = field(default_factory=set)  # Every document of these files has a result.
+
+
+def ingest(
+    paths: Iterable[str | os.PathLike[str]],
+    put: Put,
+    progress: Progress,
+    *,
+    metadata: Mapping[str, Any] | None = None,
+    encoding: str | None = None,
+) -> Run:
+    """Stores the files. One that cannot be read is named and skipped, but a failure of the store ends the run.
+
+    Every document gets `metadata`. `encoding` is that of the text files that are not Unicode.
+    """
+    check_metadata(metadata or {}, "metadata")
+    encoding = None if encoding is None else check_encoding(encoding)
+    run = Run()
+    files, run.results = _find(paths, run.folders)
+    run.files = {path_id(path): path for path in files}
+
+    def read(path: Path) -> tuple[list[Document], str | None]:
+        documents, warning = _read(path, encoding)
+        sourced = [
+            replace(each, metadata={**each.metadata, **(metadata or {})}, source=Source(path_id(path), each.metadata))
+            for each in documents
+        ]
+        run.read.add(path_id(path))
+        return sourced, warning
+
     total_bytes, done_bytes = sum(files.values()) or 1, 0.0
-    for result in results:
+    for result in run.results:
         progress(result, 0)
-    for result, num_bytes in _store_all(files, put):
-        results.append(result)
+    for result, num_bytes in _store_all(files, read, put):
+        run.results.append(result)
         progress(result, (done_bytes := done_bytes + num_bytes) / total_bytes)
-    return sorted(results, key=lambda result: result.id)
+    run.results.sort(key=lambda result: result.id)
+    return run
 
 
-def _find(paths: Iterable[str | os.PathLike[str]]) -> tuple[dict[Path, int], list[Ingested]]:
-    """Returns the files to read with their sizes, and a result for everything that is skipped unread."""
+def _find(paths: Iterable[str | os.PathLike[str]], folders: dict[str, Path]) -> tuple[dict[Path, int], list[Ingested]]:
+    """Returns the files to read with their sizes, and a result for everything that is skipped unread.
+
+    The folders among `paths` are added to `folders`.
+    """
     found: list[Path] = []
     skipped: list[Ingested] = []
 
@@ -54,22 +94,29 @@ def _find(paths: Iterable[str | os.PathLike[str]]) -> tuple[dict[Path, int], lis
         if not root.is_dir():
             found.append(root)
             continue
+        folders[path_id(root)] = root
         for folder, subfolders, names in os.walk(root, onerror=unlistable):
-            subfolders[:] = sorted(name for name in subfolders if not name.startswith(_UNLISTED))
+            generated = (Path(folder, name) for name in subfolders if name in _GENERATED)
+            skipped += (_skipped(path, "holds generated files. Name it too, to read them.") for path in generated)
+            subfolders[:] = sorted(
+                name for name in subfolders if not (name.startswith(_UNLISTED) or name in _GENERATED)
+            )
             links = filter(os.path.islink, (Path(folder, name) for name in subfolders))
             skipped += (_skipped(link, "is a link to a folder. Name it too, to follow it.") for link in links)
             for path in (Path(folder, name) for name in sorted(names) if not name.startswith(_UNLISTED)):
-                if path.suffix.lower() in SUFFIXES:
+                if is_known_kind(path.name):
                     found.append(path)
                 else:
                     skipped.append(_skipped(path, "is not of a known kind. If it is text, name it on its own."))
     files = {path: min(path.stat().st_size, MAX_FILE_BYTES) for path in filter(os.path.isfile, found)}
     skipped += (_skipped(path, "is not a regular file, or is out of reach.") for path in found if path not in files)
-    named = set(map(_id, files))
+    named = set(map(path_id, files))
     return files, [each for each in skipped if each.id not in named]
 
 
-def _store_all(files: dict[Path, int], put: Put) -> Iterator[tuple[Ingested, float]]:
+def _store_all(
+    files: dict[Path, int], read: Callable[[Path], tuple[list[Document], str | None]], put: Put
+) -> Iterator[tuple[Ingested, float]]:
     """Yields each result with the number of bytes that it stands for, which moves the progress bar."""
     pending: dict[Future[Ingested], float] = {}
     first_seen: dict[str, Path] = {}
@@ -83,13 +130,15 @@ def _store_all(files: dict[Path, int], put: Put) -> Iterator[tuple[Ingested, flo
     try:
         for path, size in files.items():
             try:
-                documents, warning = _read(path)
+                documents, warning = read(path)
             except InvalidRequestError as error:
                 yield _skipped(path, _reason(error)), size
                 continue
             for document in documents:
                 if document.id in first_seen:
-                    note = f"comes again in {_id(path)}, after {_id(first_seen[document.id])}. Give it another id."
+                    note = (
+                        f"comes again in {path_id(path)}, after {path_id(first_seen[document.id])}. Give it another id."
+                    )
                     yield Ingested(id=document.id, status="skipped", note=note), size / len(documents)
                     continue
                 first_seen[document.id] = path
@@ -108,25 +157,26 @@ def _store(put: Put, document: Document, warning: str | None) -> Ingested:
         return Ingested(id=document.id, status="skipped", note=_reason(error))
 
 
-def _read(path: Path) -> tuple[list[Document], str | None]:
+def _read(path: Path, encoding: str | None) -> tuple[list[Document], str | None]:
     try:
         check_size(path.stat().st_size)
         data = path.read_bytes()
     except OSError as error:
         raise UnreadableFileError(f"cannot be read: {error.strerror}.") from None
-    if SUFFIXES.get(path.suffix.lower()) == "JSON" and (collection := _collection(data)):
-        return collection
-    contents = read_file(path.name, data)
-    return [Document(_id(path), contents.text, {"filename": _id(Path(path.name))})], contents.warning
+    if SUFFIXES.get(path.suffix.lower()) == "JSON" and (records := _records(data, encoding)):
+        return records
+    contents = read_file(path.name, data, encoding=encoding)
+    metadata = {"filename": path_id(Path(path.name))}
+    return [Document(path_id(path), contents.text, metadata, places=contents.places)], contents.warning
 
 
-def _collection(data: bytes) -> tuple[list[Document], str | None] | None:
+def _records(data: bytes, encoding: str | None) -> tuple[list[Document], str | None] | None:
     """Returns a document for each record, if the records have ids and texts as for POST /v1/documents.
 
     Otherwise it returns None, and the whole file becomes one document.
     """
     documents, blank = [], []
-    for record in parse_records(data):
+    for record in parse_records(data, encoding):
         if not (isinstance(record, dict) and isinstance(record.get("id"), str)):
             return None
         if isinstance(record.get("text"), str) and record["text"].strip():
@@ -147,13 +197,13 @@ def _record_document(record: dict[str, Any]) -> Document:
         raise UnreadableFileError(f"has a faulty record, {reprlib.repr(document_id)}: {error}") from None
 
 
-def _id(path: Path) -> str:
+def path_id(path: Path) -> str:
     """Returns the absolute path, which is the same from any folder, so that a changed file replaces its older self."""
     return os.fsencode(path).decode(errors="backslashreplace")
 
 
 def _skipped(path: Path, note: str) -> Ingested:
-    return Ingested(id=_id(path), status="skipped", note=note)
+    return Ingested(id=path_id(path), status="skipped", note=note)
 
 
 def _reason(error: InvalidRequestError) -> str:

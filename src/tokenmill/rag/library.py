@@ -1,6 +1,6 @@
 """Joins a store of documents with the models that make it searchable."""
 
-import json
+import copy
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,16 +8,29 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Generic, Literal, Self, TypeVar
 
+from tokenmill.config.collections import DEFAULT_COLLECTION, check_collection
 from tokenmill.config.settings import ModelSettings, RetrievalSettings
 from tokenmill.errors import InvalidRequestError
 from tokenmill.llm.served import ServedModel
+from tokenmill.rag.places import PlaceMark
 from tokenmill.rag.search.encoders import Embedder, Reranker
 from tokenmill.rag.search.excerpts import narrow
-from tokenmill.rag.search.indexing import Indexer
+from tokenmill.rag.search.indexing import Indexer, record_of
 from tokenmill.rag.search.keywords import KeywordSearch
 from tokenmill.rag.search.query import Found, Hit, Query
 from tokenmill.rag.search.ranking import Scored, rank, rerank, shortlist_length
-from tokenmill.rag.store.documents import Document, DocumentInfo, DocumentNotFoundError, Receipt, check_id, sha256
+from tokenmill.rag.store.collection import CollectionStore
+from tokenmill.rag.store.documents import (
+    Document,
+    DocumentInfo,
+    DocumentNotFoundError,
+    Receipt,
+    as_json,
+    check_id,
+    check_path,
+    merged,
+    sha256,
+)
 from tokenmill.rag.store.opening import open_store
 from tokenmill.rag.store.records import CheckWanted, Chunk, Record, Totals, always_wanted
 from tokenmill.rag.store.tables import Store, Tables
@@ -30,18 +43,19 @@ _Infos = list[DocumentInfo]  # These aliases exist because `list` names a method
 _Receipts = list[Receipt]
 
 MAX_PAGE = 1000
+_NO_COLLECTION = ""  # No collection can have this name.
 
 
 class Library:
-    """Stores and searches documents. Every method blocks, and any thread may call it.
+    """Stores and searches the documents of one collection. Every method blocks, and any thread may call it.
 
-    The embedder and the reranker are loaded when they are first needed.
+    It opens on `default`, and `within` gives the others. The embedder and the reranker are loaded when first needed.
     """
 
     def __init__(self, store: Store, settings: RetrievalSettings, load: Load, is_durable: bool = True) -> None:
         self.is_durable = is_durable
         self.has_reranker = settings.reranker is not None
-        self._store = store
+        self._store = CollectionStore(store, DEFAULT_COLLECTION)
         self._indexer = _Once(lambda: self._make_indexer(load(ModelSettings(source=settings.embedder))))
         self._reranker = _Once(lambda: Reranker(load(ModelSettings(source=settings.reranker or ""))))
 
@@ -61,20 +75,47 @@ class Library:
             raise
         return library
 
+    @property
+    def collection(self) -> str:
+        return self._store.name
+
+    def within(self, collection: str | None, cache_salt: bytes = b"") -> Self:
+        """Returns a library for another collection, with the same store and models.
+
+        None gives one without documents, for a search of passing texts by someone who may read no more than those.
+        """
+        other = copy.copy(self)
+        name = _NO_COLLECTION if collection is None else check_collection(collection)
+        other._store = CollectionStore(self._store.whole, name, cache_salt)
+        return other
+
+    def collections(self) -> dict[str, Totals]:
+        """Returns the totals of each of the store's collections that has documents."""
+        with self._store.reading() as tables:
+            return tables.collections()
+
     def put(self, documents: Sequence[Document], check_wanted: CheckWanted = always_wanted) -> _Receipts:
-        """Creates or replaces the documents in one transaction, so either all of them are stored or none is."""
+        """Creates or replaces the documents in one transaction, so either all of them are stored or none is.
+
+        `merged` says what a document keeps of the one that it replaces.
+        """
         ids = [document.id for document in documents]
         if repeated := [id_ for id_, count in Counter(ids).items() if count > 1]:
             raise InvalidRequestError(f"Two of the documents have the id {repeated[0]!r}. Rename one.", param="id")
         with self._store.reading() as tables:
-            stored = tables.describe(ids)
-        receipts = {
-            document.id: Receipt(info=info, status="unchanged", embedded_chunks=0)
-            for document in documents
-            if (info := stored.get(document.id)) and _is_same(document, info)
-        }
-        if changed := [document for document in documents if document.id not in receipts]:
-            receipts |= self._write(self._indexer.get().records(changed, check_wanted=check_wanted), check_wanted)
+            stored, places = tables.describe(ids), tables.places(ids)
+        receipts, changed, to_cut = {}, [], []
+        for document in documents:
+            info = stored.get(document.id)
+            outcome = merged(document, info, places[info.id]) if info else document
+            if info and _is_same(outcome, info) and outcome.places == places[info.id]:
+                receipts[info.id] = Receipt(info=info, status="unchanged", embedded_chunks=0)
+            else:
+                changed.append(document)
+                to_cut.append(outcome)
+        if changed:
+            records = self._indexer.get().records(to_cut, self._store, check_wanted=check_wanted)
+            receipts |= self._write(changed, records, check_wanted)
         return [receipts[id_] for id_ in ids]
 
     def read(self, document_id: str) -> tuple[DocumentInfo, str]:
@@ -91,20 +132,34 @@ class Library:
         with self._store.reading() as tables:
             return _require(tables, ids)
 
-    def list(self, after: str = "", limit: int = 100) -> _Infos:
-        """Returns a page of documents in the order of their ids, beginning after the id `after`."""
+    def places(self, ids: Sequence[str]) -> dict[str, tuple[PlaceMark, ...]]:
+        """Returns the places of those of the documents that exist."""
+        with self._store.reading() as tables:
+            return tables.places(ids)
+
+    def list(self, after: str = "", limit: int = 100, folder: str | None = None) -> _Infos:
+        """Returns a page of documents in the order of their ids, beginning after the id `after`.
+
+        With `folder`, it has only those that were ingested from there.
+        """
+        if folder is not None:
+            check_path(folder, "folder")
         if after:
             check_id(after, "after")
         if not 1 <= limit <= MAX_PAGE:
             raise InvalidRequestError(f"limit must lie between 1 and {MAX_PAGE}, not {limit}.", param="limit")
         with self._store.reading() as tables:
-            return tables.page(after, limit)
+            return tables.page(after, limit, folder)
 
     def delete(self, document_id: str, check_wanted: CheckWanted = always_wanted) -> None:
         with self._store.writing() as tables:
             check_wanted()  # The wait for other writers may have been long.
             _require(tables, [document_id])
             tables.delete([document_id])
+
+    def ingested_from(self, folder: str) -> _Infos:
+        with self._store.reading() as tables:
+            return [*tables.everything(folder)]
 
     def totals(self) -> Totals:
         with self._store.reading() as tables:
@@ -126,7 +181,7 @@ class Library:
             vector = self._embedder.embed_query(query.text) if needs_vectors else None
         with clock.step("hybrid_query_search"), self._store.reading(nearest=query.mode != "keyword") as tables:
             if vector is not None:
-                self._embedder.require_match(tables.totals().embedder, self._store)
+                self._embedder.require_match(tables.totals().embedder, self._store.whole)
             keywords = KeywordSearch(query.text, tables, passing)
             ranked = rank(query, vector, keywords, tables, passing)[: shortlist_length(query, is_reranked)]
             stored = tables.describe({each.chunk.document_id for each in ranked})
@@ -140,30 +195,35 @@ class Library:
         return Found(hits, clock.seconds)
 
     def close(self) -> None:
-        self._store.close()
+        """Closes the store, for all of its collections."""
+        self._store.whole.close()
 
     @property
     def _embedder(self) -> Embedder:
         return self._indexer.get().embedder
 
     def _make_indexer(self, model: ServedModel) -> Indexer:
-        return Indexer(Embedder(model, self.totals().embedder), self._store)
+        return Indexer(Embedder(model, self.totals().embedder))
 
-    def _write(self, records: Sequence[tuple[Record, int]], check_wanted: CheckWanted) -> dict[str, Receipt]:
+    def _write(
+        self, documents: Sequence[Document], indexed: Sequence[tuple[Record, int]], check_wanted: CheckWanted
+    ) -> dict[str, Receipt]:
         """Writes the records. Embedding took a while, so what was read of the store before that is read again."""
-        ids = [record.info.id for record, _ in records]
+        records, receipts = [], {}
         with self._store.writing() as tables:
             check_wanted()  # The wait for other writers may have been long.
-            existing = tables.describe(ids)
+            existing = tables.describe(document.id for document in documents)
             stored = tables.totals().embedder
-            self._embedder.require_match(stored, self._store)
+            self._embedder.require_match(stored, self._store.whole)
             if stored is None:
                 tables.set_embedder(self._embedder.mark)
-            tables.put([record for record, _ in records])
-        receipts = {}
-        for (info, _, _), embedded in records:
-            status: Literal["created", "replaced"] = "replaced" if info.id in existing else "created"
-            receipts[info.id] = Receipt(info=info, status=status, embedded_chunks=embedded)
+            for document, (cut, embedded) in zip(documents, indexed, strict=True):
+                info = existing.get(document.id)
+                record = record_of(merged(document, info, cut.places), cut.chunks) if info else cut
+                records.append(record)
+                status: Literal["created", "replaced"] = "replaced" if info else "created"
+                receipts[document.id] = Receipt(info=record.info, status=status, embedded_chunks=embedded)
+            tables.put(records)
         return receipts
 
     def _passing_chunks(
@@ -175,9 +235,9 @@ class Library:
         if not needs_vectors:
             return chunks
         with clock.step("check_indexed_documents"):
-            known = indexer.known_vectors(chunks)
+            known = indexer.known_vectors(chunks, self._store)
         with clock.step("injest_and_index_documents"):
-            return indexer.embed(chunks, known, None, check_wanted)
+            return indexer.embed(chunks, known, self._store, None, check_wanted)
 
     def _hit(self, scored: Scored, query: Query, keywords: KeywordSearch, metadata: Mapping[str, Any]) -> Hit:
         chunk = scored.chunk
@@ -231,5 +291,5 @@ def _require(tables: Tables, ids: Sequence[str]) -> _Infos:
 
 
 def _is_same(document: Document, info: DocumentInfo) -> bool:
-    """Compares the text by its hash, and the metadata as JSON, because Python would take true for 1."""
-    return sha256(document.text) == info.sha256 and json.dumps(dict(document.metadata)) == json.dumps(info.metadata)
+    is_same_text = sha256(document.text) == info.sha256
+    return is_same_text and as_json(document.metadata) == as_json(info.metadata) and document.source == info.source

@@ -7,21 +7,20 @@ from collections.abc import Mapping, Sequence
 
 from tokenmill.rag.search.encoders import Embedder
 from tokenmill.rag.search.terms import term_lines
+from tokenmill.rag.store.collection import CollectionStore
 from tokenmill.rag.store.documents import Document, DocumentInfo, sha256
 from tokenmill.rag.store.records import CheckWanted, Chunk, Progress, Record, always_wanted
-from tokenmill.rag.store.tables import Store
 
 _BATCH_CHUNKS = 64
 _RECENT_VECTORS = 8192
 
 
 class Indexer:
-    def __init__(self, embedder: Embedder, store: Store) -> None:
+    def __init__(self, embedder: Embedder) -> None:
         self.embedder = embedder
-        self._store = store
         # This helps texts that come with a question, since they come again with each follow-up. It keeps only digests
         # and vectors, never the texts.
-        self._recent: OrderedDict[str, bytes] = OrderedDict()
+        self._recent: OrderedDict[tuple[str, bytes, str], bytes] = OrderedDict()
         self._lock = threading.Lock()
 
     def cut(self, document: Document, check_wanted: CheckWanted) -> list[Chunk]:
@@ -33,16 +32,22 @@ class Indexer:
             chunks.append(Chunk(document.id, position, start, end, text, term_lines(text), b""))
         return chunks
 
-    def known_vectors(self, chunks: Sequence[Chunk]) -> dict[str, bytes]:
-        """Returns the vectors that the store or this process already has for these chunks, keyed by text."""
+    def known_vectors(self, chunks: Sequence[Chunk], store: CollectionStore) -> dict[str, bytes]:
+        """Returns the vectors that the collection or this process already has for these chunks, keyed by text."""
         texts = {chunk.text for chunk in chunks}
-        with self._store.reading() as tables:
-            self.embedder.require_match(tables.totals().embedder, self._store)
+        with store.reading() as tables:
+            self.embedder.require_match(tables.totals().embedder, store.whole)
             known = tables.vectors(texts)
-        return known | {text: vector for text in texts - known.keys() if (vector := self._recent.get(sha256(text)))}
+        recent = {text: self._recent.get(_recent_key(text, store)) for text in texts - known.keys()}
+        return known | {text: vector for text, vector in recent.items() if vector}
 
     def embed(
-        self, chunks: Sequence[Chunk], known: Mapping[str, bytes], progress: Progress | None, check_wanted: CheckWanted
+        self,
+        chunks: Sequence[Chunk],
+        known: Mapping[str, bytes],
+        store: CollectionStore,
+        progress: Progress | None,
+        check_wanted: CheckWanted,
     ) -> list[Chunk]:
         """Returns the same chunks with their vectors, and embeds only the texts that `known` lacks."""
         vectors = dict(known)
@@ -52,23 +57,27 @@ class Indexer:
                 progress(done, len(missing))
             batch = missing[done : done + _BATCH_CHUNKS]
             fresh = dict(zip(batch, self.embedder.embed(batch, check_wanted), strict=True))
-            self._remember(fresh)
+            self._remember(fresh, store)
             vectors |= fresh
         if progress:
             progress(len(missing), len(missing))
         return [chunk._replace(vector=vectors[chunk.text]) for chunk in chunks]
 
     def records(
-        self, documents: Sequence[Document], progress: Progress | None = None, check_wanted: CheckWanted = always_wanted
+        self,
+        documents: Sequence[Document],
+        store: CollectionStore,
+        progress: Progress | None = None,
+        check_wanted: CheckWanted = always_wanted,
     ) -> list[tuple[Record, int]]:
         """Returns each document's record, with the number of its chunks that had to be embedded.
 
         The documents' ids must differ.
         """
         chunks = [chunk for document in documents for chunk in self.cut(document, check_wanted)]
-        known = self.known_vectors(chunks)
+        known = self.known_vectors(chunks, store)
         by_document: dict[str, list[Chunk]] = {document.id: [] for document in documents}
-        for chunk in self.embed(chunks, known, progress, check_wanted):
+        for chunk in self.embed(chunks, known, store, progress, check_wanted):
             by_document[chunk.document_id].append(chunk)
         records, seen = [], set(known)
         for document in documents:
@@ -77,9 +86,9 @@ class Indexer:
             records.append((record_of(document, by_document[document.id]), len(fresh)))
         return records
 
-    def _remember(self, vectors: Mapping[str, bytes]) -> None:
+    def _remember(self, vectors: Mapping[str, bytes], store: CollectionStore) -> None:
         with self._lock:
-            self._recent.update((sha256(text), vector) for text, vector in vectors.items())
+            self._recent.update((_recent_key(text, store), vector) for text, vector in vectors.items())
             while len(self._recent) > _RECENT_VECTORS:
                 self._recent.popitem(last=False)
 
@@ -92,5 +101,10 @@ def record_of(document: Document, chunks: list[Chunk]) -> Record:
         chunks=len(chunks),
         sha256=sha256(document.text),
         updated_unix=time.time(),
+        source=document.source,
     )
-    return Record(info, document.text, chunks)
+    return Record(info, document.text, chunks, document.places)
+
+
+def _recent_key(text: str, store: CollectionStore) -> tuple[str, bytes, str]:
+    return store.name, store.cache_salt, sha256(text)

@@ -29,7 +29,9 @@ def reembed(store: Store, embedder: Embedder, scratch_parent: Path | None, progr
         with store.reading() as tables:
             done, total = 0, tables.store_totals().chunks
             for name, batch in batches(tables):
-                records = _records(tables.within(name), batch, indexer, CollectionStore(scratch, name), _within(progress, done, total))
+                records = _records(
+                    tables.within(name), batch, indexer, CollectionStore(scratch, name), _within(progress, done, total)
+                )
                 with scratch.writing(name) as kept:
                     kept.set_embedder(embedder.mark)
                     kept.put(records)
@@ -46,7 +48,9 @@ def _within(progress: Progress, done: int, total: int) -> Progress:
     return lambda more, _: progress(done + more, total)
 
 
-def _records(tables: Tables, infos: list[DocumentInfo], indexer: Indexer, scratch: CollectionStore, progress: Progress | None) -> list[Record]:
+def _records(
+    tables: Tables, infos: list[DocumentInfo], indexer: Indexer, scratch: CollectionStore, progress: Progress | None
+) -> list[Record]:
     """Cuts the documents anew, since chunks are measured in the embedder's tokens."""
     places = tables.places(info.id for info in infos)
     documents = [Document(info.id, tables.text(info.id), info.metadata, places=places[info.id]) for info in infos]

@@ -47,7 +47,9 @@ class Document:
         check_id(self.id)
         _check_text(self.text)
         check_metadata(self.metadata, "metadata")
-        if any(before > after for before, after in pairwise([0, *(mark.start for mark in self.places), len(self.text)])):
+        if any(
+            before > after for before, after in pairwise([0, *(mark.start for mark in self.places), len(self.text)])
+        ):
             raise InvalidRequestError("The places must start within the text, and be in its order.", param="places")
 
 

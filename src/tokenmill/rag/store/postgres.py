@@ -243,7 +243,10 @@ class _PostgresTables(Tables):
 
 def _indexed(collection: int, width: int) -> tuple[str, str]:
     """Returns what an index of vectors holds, and for which rows. A query must spell both alike to use it."""
-    return f"(embedding::halfvec({width}))", f"chunk >> {CHUNK_BITS} = {collection} AND vector_dims(embedding) = {width}"
+    return (
+        f"(embedding::halfvec({width}))",
+        f"chunk >> {CHUNK_BITS} = {collection} AND vector_dims(embedding) = {width}",
+    )
 
 
 def _literal(vector: bytes) -> str:

@@ -82,7 +82,7 @@ class Tables(ABC):
     def within(self, collection: str) -> Self:
         """Returns another collection in the same transaction."""
         other = copy.copy(self)
-        other._collection = collection  # noqa: SLF001 - it is of this class
+        other._collection = collection
         return other
 
     def collections(self) -> dict[str, Totals]:
@@ -248,7 +248,9 @@ class Tables(ABC):
         self._run("UPDATE collections SET chunks = 0, terms = 0")
         with self._new_keyword_index():
             last = 0
-            while rows := self._run(f"SELECT id, text, terms FROM chunks WHERE id > ? ORDER BY id LIMIT {_PAGE_CHUNKS}", last):
+            while rows := self._run(
+                f"SELECT id, text, terms FROM chunks WHERE id > ? ORDER BY id LIMIT {_PAGE_CHUNKS}", last
+            ):
                 # A damaged chunk must not keep the rest of the store from opening.
                 terms = {id_: migration.current_terms(str(text, "utf-8", "replace")) for id_, text, _ in rows}
                 changed = [(terms[id_], id_) for id_, _, old in rows if terms[id_] != old]
@@ -330,7 +332,13 @@ class Tables(ABC):
         id_, metadata = row[0], self._metadata(row[1], row[0])
         source = Source(row[6], self._metadata(row[7] or "{}", id_)) if row[6] else None
         return DocumentInfo(
-            id=id_, metadata=metadata, characters=row[2], chunks=row[3], sha256=row[4], updated_unix=row[5], source=source
+            id=id_,
+            metadata=metadata,
+            characters=row[2],
+            chunks=row[3],
+            sha256=row[4],
+            updated_unix=row[5],
+            source=source,
         )
 
     def _metadata(self, stored: str, document_id: str) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The replies about documents, and the blocking work of the routes that read and search them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from typing_extensions import TypedDict
@@ -12,15 +12,19 @@ from tokenmill.rag.store.records import CheckWanted
 from tokenmill.server.body import parse_object
 from tokenmill.server.retrieval.schema import SearchBody
 
+ChooseLibrary = Callable[[str | None], Library]  # It takes the collection that the body names, and checks the key.
+
 
 class ListedDocument(TypedDict):
     id: str
     object: Literal["document"]
+    collection: str
     metadata: Mapping[str, Any]
     characters: int
     chunks: int
     sha256: str
     updated_unix: float
+    source_path: str | None  # This is the file that `ingest` read it from.
 
 
 class WholeDocument(ListedDocument):
@@ -42,34 +46,37 @@ class SearchReply(TypedDict):
 
 def get(library: Library, document_id: str) -> WholeDocument:
     info, text = library.read(document_id)
-    return {**described(info), "text": text}
+    return {**described(info, library), "text": text}
 
 
-def list_page(library: Library, after: str, limit: int) -> DocumentPage:
-    page, totals = library.list(after, limit), library.totals()
+def list_page(library: Library, after: str, limit: int, folder: str | None) -> DocumentPage:
+    page, totals = library.list(after, limit, folder), library.totals()
     return {
         "object": "list",
-        "data": [described(info) for info in page],
-        "has_more": bool(page and library.list(page[-1].id, 1)),
+        "data": [described(info, library) for info in page],
+        "has_more": bool(page and library.list(page[-1].id, 1, folder)),
         "total": totals.documents,
         "total_chunks": totals.chunks,
     }
 
 
-def search(library: Library, body: bytes, check_wanted: CheckWanted) -> SearchReply:
+def search(choose: ChooseLibrary, body: bytes, check_wanted: CheckWanted) -> SearchReply:
     given = SearchBody.parse(parse_object(body))
-    options = given.model_dump(exclude={"query", "chunk_size"})
+    library = choose(given.collection)
+    options = given.model_dump(exclude={"collection", "query", "chunk_size"})
     found = library.search(Query(text=given.query, hit_tokens=given.chunk_size, **options), check_wanted)
     return {"hits": found.hits, "seconds": found.seconds}
 
 
-def described(info: DocumentInfo) -> ListedDocument:
+def described(info: DocumentInfo, library: Library) -> ListedDocument:
     return {
         "id": info.id,
         "object": "document",
+        "collection": library.collection,
         "metadata": info.metadata,
         "characters": info.characters,
         "chunks": info.chunks,
         "sha256": info.sha256,
         "updated_unix": info.updated_unix,
+        "source_path": info.source.path if info.source else None,
     }

@@ -8,6 +8,13 @@ from tokenmill.rag.answering.question import DEFAULT_HITS
 from tokenmill.rag.search.query import Mode
 from tokenmill.server.schema import Body
 
+# Each hit repeats its place, so these bound a search's reply.
+MAX_PLACE_CHARS = 4096
+MAX_PLACE_PAGES = 100
+
+_PlaceName = Annotated[str, Field(max_length=MAX_PLACE_CHARS)]
+_Ordinal = Annotated[int, Field(ge=1, lt=2**31)]
+
 
 class _Exact(Body):
     """A misspelt filter would search more than was meant, and misspelt metadata would be lost."""
@@ -23,13 +30,33 @@ class _Exact(Body):
         return {name: value for name, value in fields.items() if value is not None}
 
 
+class PlaceBody(_Exact):
+    """Gives the place of the text from the character `start` up to the next place."""
+
+    start: int
+    attachment: _PlaceName | None = None
+    pages: Annotated[list[_Ordinal], Field(max_length=MAX_PLACE_PAGES, fail_fast=True)] = Field(default_factory=list)
+    sheet: _PlaceName | None = None
+    slide: _Ordinal | None = None
+    heading: _PlaceName | None = None
+
+
+class SourceBody(_Exact):
+    path: str
+    metadata: dict[str, Any] = Field(default_factory=dict)
+
+
 class DocumentBody(_Exact):
     id: str | None = None
     text: str
     metadata: dict[str, Any] = Field(default_factory=dict)
+    collection: str | None = None
+    places: Annotated[list[PlaceBody], Field(fail_fast=True)] = Field(default_factory=list)
+    source: SourceBody | None = None
 
 
 class SearchOptions(_Exact):
+    collection: str | None = None
     num_hits: int = DEFAULT_HITS
     chunk_size: int | None = None
     mode: Mode = "hybrid"
@@ -47,6 +74,7 @@ class ChatExtras(Body):
     """These are the fields that a chat request to NAME+documents may add to OpenAI's."""
 
     retrieval: SearchOptions = SearchOptions()
+    collection: str | None = None
     num_hits: int | None = None
     chunk_size: int | None = None
 

@@ -8,9 +8,8 @@ from starlette.requests import Request as RawRequest
 from tokenmill.config.settings import Settings
 from tokenmill.errors import OverloadedError
 from tokenmill.rag.library import Library
-from tokenmill.server.access import require_reader
 from tokenmill.server.failures import HttpError
-from tokenmill.server.models import DOCUMENTS_SUFFIX
+from tokenmill.server.retrieval import collections
 from tokenmill.server.retrieval.changes import Changes
 from tokenmill.server.retrieval.workers import Workers
 
@@ -26,20 +25,20 @@ class Retrieval:
         self._host = host
         self.library = Library.open(settings.retrieval, settings.server.data_dir, lambda model: host.add(model))
         # Each kind of work has its own threads, so that a long ingest or summary never keeps a search waiting.
-        self.changes = Changes(self.library)
+        self.changes = Changes()
         self.readers = Workers(4, "documents")
         self.searchers = Workers(8, "search")
         self.answerers = Workers(32, "answer")
 
     async def aliases(self, raw: RawRequest) -> dict[str, "ServedModel"]:
-        """Lists the NAME+documents models, once there are documents and if this client may read them."""
+        """Lists the NAME+documents models, for each collection that has documents and that this client may read."""
         try:
-            require_reader(raw)
-            totals = await asyncio.wrap_future(self.readers.submit(self.library.totals))
+            names = await asyncio.wrap_future(self.readers.submit(collections.readable, raw))
         except (HttpError, OverloadedError):
             return {}
-        models = self._host.models.items() if totals.documents else ()
-        return {name + DOCUMENTS_SUFFIX: model for name, model in models if model.info.task == "generate"}
+        suffixes = [collections.model_suffix(name) for name in names]
+        models = [(name, model) for name, model in self._host.models.items() if model.info.task == "generate"]
+        return {name + suffix: model for name, model in models for suffix in suffixes}
 
     def close(self) -> None:
         for workers in (self.changes.workers, self.readers, self.searchers, self.answerers):

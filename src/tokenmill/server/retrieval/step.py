@@ -15,8 +15,8 @@ from tokenmill.rag.answering.grounding import Grounding
 from tokenmill.rag.answering.question import DEFAULT_CHUNK_SIZE, Message, Question
 from tokenmill.rag.answering.stopwatch import Stopwatch
 from tokenmill.rag.results import Passage
-from tokenmill.server.access import require_reader
 from tokenmill.server.models import DOCUMENTS_SUFFIX
+from tokenmill.server.retrieval import collections
 from tokenmill.server.retrieval.schema import ChatExtras
 from tokenmill.types.observation import RetrievalRecord, Timing
 
@@ -50,12 +50,12 @@ class DocumentStep:
         question: Question,
         max_tokens: int | None,
         *,
+        collection: str | None = None,
         lists_sources: bool = False,
     ) -> None:
         """With `lists_sources` the answer's text ends with its sources, since that is all that most front ends show."""
         reads_store = question.document_ids is None or len(question.document_ids) > 0
-        if reads_store:
-            require_reader(raw)
+        self._library = (collections.to_read if reads_store else collections.to_read_if_allowed)(raw, collection)
         self.grounding = Grounding(request, question, max_tokens, Stopwatch(raw.state.timeline.started))
         self.workers: Executor = raw.app.state.retrieval.answerers  # The step may take minutes, so it has its own.
         self.record: RetrievalRecord | None = None  # `finish` sets it.
@@ -65,16 +65,19 @@ class DocumentStep:
 
     @classmethod
     def for_chat(cls, raw: RawRequest, request: Request, fields: Mapping[str, Any], max_tokens: int | None) -> Self:
-        """Makes the step for a chat with NAME+documents. The body's `fields` may hold options for the search."""
+        """Makes the step for a chat with NAME+documents[:COLLECTION]. The body's `fields` may hold search options."""
         assert isinstance(request.input, Conversation)
         messages = [_without_sources(message) for message in request.input.messages]
-        question = Question(messages=messages, **ChatExtras.parse(fields).options().model_dump())
-        return cls(raw, request, question, max_tokens, lists_sources=True)
+        extras = ChatExtras.parse(fields)
+        question = Question(messages=messages, **extras.options().model_dump(exclude={"collection"}))
+        _, colon, in_name = fields["model"].rpartition(DOCUMENTS_SUFFIX)[2].partition(":")
+        collection = collections.named(raw, in_name if colon else None, extras.collection, extras.retrieval.collection)
+        return cls(raw, request, question, max_tokens, collection=collection, lists_sources=True)
 
     def run(self) -> None:
         grounding = self.grounding
         grounding.stopwatch.lap("queue")
-        grounding.apply(self._state.retrieval.library)
+        grounding.apply(self._library)
         if self._lists_sources and grounding.used:
             lines = list_sources((passage.number, passage.document_id) for passage in grounding.used)
             grounding.request.footer = _HEADING + "\n".join(f"- {line}" for line in lines)
@@ -94,7 +97,7 @@ class DocumentStep:
 
     @property
     def model_name(self) -> str:
-        return self.grounding.request.model.info.name + DOCUMENTS_SUFFIX
+        return self.grounding.request.model.info.name + collections.model_suffix(self._library.collection)
 
     @property
     def timings(self) -> Mapping[str, Timing]:

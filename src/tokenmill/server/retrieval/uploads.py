@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import PureWindowsPath
 from typing import Any
 
-from tokenmill.errors import InvalidRequestError
+from tokenmill.config.encodings import check_encoding
+from tokenmill.errors import InvalidRequestError, SettingsError
 from tokenmill.rag.readers import UnreadableFileError, read_file
 from tokenmill.rag.store.documents import Document
 from tokenmill.rag.store.records import CheckWanted
@@ -19,22 +20,29 @@ class Upload:
     filename: str
     data: bytes
     metadata: dict[str, Any]
+    collection: str | None = None
+    encoding: str | None = None
 
     def read(self, check_wanted: CheckWanted) -> tuple[Document, str | None]:
         """Gives the document, and a warning if part of the file is left out."""
         try:
-            contents = read_file(self.filename, self.data, check_wanted)
+            contents = read_file(self.filename, self.data, check_wanted, encoding=self.encoding)
         except UnreadableFileError as error:
             raise UnreadableFileError(f"{self.filename} {error}") from None
-        return Document(self.id, contents.text, {"filename": self.filename} | self.metadata), contents.warning
+        metadata = {"filename": self.filename} | self.metadata
+        warning = contents.warning and f"{self.filename}: {contents.warning}"
+        return Document(self.id, contents.text, metadata, places=contents.places), warning
 
 
 def parse_form(content_type: str, body: bytes, document_id: str | None) -> list[Upload]:
     """Gives the form's files, of which there is at least one. `document_id` is the id in the request's path, if any."""
     fields, files = _parts(content_type, body)
     document_id = document_id or fields.pop("id", b"").decode(errors="replace")
-    if not files or fields.keys() - {"id", "metadata"}:
-        message = "A form takes a file, and optionally the fields id and metadata, as in curl -F file=@notes.pdf."
+    if not files or fields.keys() - {"id", "metadata", "collection", "encoding"}:
+        message = (
+            "A form takes a file, as in curl -F file=@notes.pdf, and optionally the fields id, metadata, collection "
+            "and encoding."
+        )
         raise InvalidRequestError(message, param="file")
     if document_id and len(files) > 1:
         raise InvalidRequestError(f"One id cannot name {len(files)} files. Send them one by one.", param="id")
@@ -42,7 +50,15 @@ def parse_form(content_type: str, body: bytes, document_id: str | None) -> list[
         metadata = parse_object(fields.get("metadata") or b"{}")
     except InvalidRequestError:
         raise InvalidRequestError("The form's metadata must be a JSON object.", param="metadata") from None
-    return [Upload(document_id or name, PureWindowsPath(name).name, data, metadata) for name, data in files]
+    collection = fields["collection"].decode(errors="replace") if "collection" in fields else None
+    try:
+        encoding = check_encoding(fields["encoding"].decode(errors="replace")) if fields.get("encoding") else None
+    except SettingsError as error:
+        raise InvalidRequestError(str(error), param="encoding") from None
+    return [
+        Upload(document_id or name, PureWindowsPath(name).name, data, metadata, collection, encoding)
+        for name, data in files
+    ]
 
 
 def _parts(content_type: str, body: bytes) -> tuple[dict[str, bytes], list[tuple[str, bytes]]]:
