@@ -3,10 +3,10 @@
 import copy
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Generic, Literal, Self, TypeVar
+from typing import Generic, Literal, Self, TypeVar
 
 from tokenmill.config.collections import DEFAULT_COLLECTION, check_collection
 from tokenmill.config.settings import ModelSettings, RetrievalSettings
@@ -14,11 +14,11 @@ from tokenmill.errors import InvalidRequestError
 from tokenmill.llm.served import ServedModel
 from tokenmill.rag.places import PlaceMark
 from tokenmill.rag.search.encoders import Embedder, Reranker
-from tokenmill.rag.search.excerpts import narrow
+from tokenmill.rag.search.hits import hits_of
 from tokenmill.rag.search.indexing import Indexer, record_of
 from tokenmill.rag.search.keywords import KeywordSearch
-from tokenmill.rag.search.query import Found, Hit, Query
-from tokenmill.rag.search.ranking import Scored, rank, rerank, shortlist_length
+from tokenmill.rag.search.query import Found, Query
+from tokenmill.rag.search.ranking import rank, rerank, shortlist_length
 from tokenmill.rag.store.collection import CollectionStore
 from tokenmill.rag.store.documents import (
     Document,
@@ -34,6 +34,7 @@ from tokenmill.rag.store.documents import (
 from tokenmill.rag.store.opening import open_store
 from tokenmill.rag.store.records import CheckWanted, Chunk, Record, Totals, always_wanted
 from tokenmill.rag.store.tables import Store, Tables
+from tokenmill.types.caller import ANYONE, Caller
 from tokenmill.types.observation import SEARCH_STEPS
 from tokenmill.types.timeline import now
 
@@ -79,14 +80,14 @@ class Library:
     def collection(self) -> str:
         return self._store.name
 
-    def within(self, collection: str | None, cache_salt: bytes = b"") -> Self:
+    def within(self, collection: str | None, caller: Caller = ANYONE) -> Self:
         """Returns a library for another collection, with the same store and models.
 
         None gives one without documents, for a search of passing texts by someone who may read no more than those.
         """
         other = copy.copy(self)
         name = _NO_COLLECTION if collection is None else check_collection(collection)
-        other._store = CollectionStore(self._store.whole, name, cache_salt)
+        other._store = CollectionStore(self._store.whole, name, caller)
         return other
 
     def collections(self) -> dict[str, Totals]:
@@ -178,20 +179,21 @@ class Library:
         needs_vectors = query.mode != "keyword" or query.min_similarity is not None
         passing = self._passing_chunks(query.passing, needs_vectors, check_wanted, clock) if query.passing else []
         with clock.step("query_embedding"):
-            vector = self._embedder.embed_query(query.text) if needs_vectors else None
+            vector = self._embedder.embed_query(query.text, self._store.caller) if needs_vectors else None
         with clock.step("hybrid_query_search"), self._store.reading(nearest=query.mode != "keyword") as tables:
             if vector is not None:
                 self._embedder.require_match(tables.totals().embedder, self._store.whole)
             keywords = KeywordSearch(query.text, tables, passing)
             ranked = rank(query, vector, keywords, tables, passing)[: shortlist_length(query, is_reranked)]
             stored = tables.describe({each.chunk.document_id for each in ranked})
+            places = tables.places(list(stored))
         if is_reranked:
             with clock.step("reranking"):
                 ranked = rerank(query, ranked, self._reranker.get(), check_wanted)[: query.num_hits]
         metadata = {id_: info.metadata for id_, info in stored.items()}
         metadata |= {document.id: document.metadata for document in query.passing}
         with clock.step("hybrid_query_search"):
-            hits = [self._hit(each, query, keywords, metadata[each.chunk.document_id]) for each in ranked]
+            hits = hits_of(ranked, query, keywords, lambda: self._embedder, metadata, places, check_wanted)
         return Found(hits, clock.seconds)
 
     def close(self) -> None:
@@ -238,20 +240,6 @@ class Library:
             known = indexer.known_vectors(chunks, self._store)
         with clock.step("injest_and_index_documents"):
             return indexer.embed(chunks, known, self._store, None, check_wanted)
-
-    def _hit(self, scored: Scored, query: Query, keywords: KeywordSearch, metadata: Mapping[str, Any]) -> Hit:
-        chunk = scored.chunk
-        if query.hit_tokens is not None:
-            chunk = narrow(chunk, keywords, self._embedder.count_tokens, query.hit_tokens)
-        return Hit(
-            document_id=chunk.document_id,
-            text=chunk.text,
-            score=scored.score,
-            chunk_index=chunk.position,
-            start=chunk.start,
-            end=chunk.end,
-            metadata=metadata,
-        )
 
 
 class _Once(Generic[T]):

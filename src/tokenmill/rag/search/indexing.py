@@ -4,7 +4,9 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+from tokenmill.rag.places import borders
 from tokenmill.rag.search.encoders import Embedder
 from tokenmill.rag.search.terms import term_lines
 from tokenmill.rag.store.collection import CollectionStore
@@ -26,7 +28,9 @@ class Indexer:
     def cut(self, document: Document, check_wanted: CheckWanted) -> list[Chunk]:
         """Returns the document's chunks, which have no vectors yet."""
         chunks = []
-        for position, (start, end) in enumerate(self.embedder.chunk(document.text, check_wanted)):
+        for position, (start, end) in enumerate(
+            self.embedder.chunk(document.text, check_wanted, borders(document.places))
+        ):
             check_wanted()
             text = document.text[start:end]
             chunks.append(Chunk(document.id, position, start, end, text, term_lines(text), b""))
@@ -56,7 +60,7 @@ class Indexer:
             if progress:
                 progress(done, len(missing))
             batch = missing[done : done + _BATCH_CHUNKS]
-            fresh = dict(zip(batch, self.embedder.embed(batch, check_wanted), strict=True))
+            fresh = dict(zip(batch, self.embedder.embed(batch, check_wanted, store.caller), strict=True))
             self._remember(fresh, store)
             vectors |= fresh
         if progress:
@@ -76,6 +80,8 @@ class Indexer:
         """
         chunks = [chunk for document in documents for chunk in self.cut(document, check_wanted)]
         known = self.known_vectors(chunks, store)
+        if len(chunks) - len(known) > _BATCH_CHUNKS:  # A book gives way to chats. A note is too quick to matter.
+            store = CollectionStore(store.whole, store.name, replace(store.caller, priority="batch"))
         by_document: dict[str, list[Chunk]] = {document.id: [] for document in documents}
         for chunk in self.embed(chunks, known, store, progress, check_wanted):
             by_document[chunk.document_id].append(chunk)
@@ -107,4 +113,5 @@ def record_of(document: Document, chunks: list[Chunk]) -> Record:
 
 
 def _recent_key(text: str, store: CollectionStore) -> tuple[str, bytes, str]:
-    return store.name, store.cache_salt, sha256(text)
+    """Keeps callers and collections apart, or a quick answer would show that someone else has sent the same text."""
+    return store.name, store.caller.cache_salt, sha256(text)

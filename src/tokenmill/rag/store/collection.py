@@ -3,14 +3,15 @@
 from contextlib import AbstractContextManager
 
 from tokenmill.rag.store.tables import Store, Tables
+from tokenmill.types.caller import ANYONE, Caller
 
 
 class CollectionStore:
     """Is a store whose transactions are all about one collection."""
 
-    def __init__(self, whole: Store, name: str, cache_salt: bytes = b"") -> None:
-        """Vectors that are not stored are reused only within one collection and one `cache_salt`."""
-        self.whole, self.name, self.cache_salt = whole, name, cache_salt
+    def __init__(self, whole: Store, name: str, caller: Caller = ANYONE) -> None:
+        """Texts are embedded on behalf of `caller`."""
+        self.whole, self.name, self.caller = whole, name, caller
         self.location, self.flag = whole.location, whole.flag
 
     def reading(self, *, nearest: bool = False) -> AbstractContextManager[Tables]:

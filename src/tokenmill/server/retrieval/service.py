@@ -30,15 +30,18 @@ class Retrieval:
         self.searchers = Workers(8, "search")
         self.answerers = Workers(32, "answer")
 
-    async def aliases(self, raw: RawRequest) -> dict[str, "ServedModel"]:
-        """Lists the NAME+documents models, for each collection that has documents and that this client may read."""
+    async def suffixes(self, raw: RawRequest) -> list[str]:
+        """Gives what follows a model's name for each collection that has documents and that this client may read."""
         try:
             names = await asyncio.wrap_future(self.readers.submit(collections.readable, raw))
         except (HttpError, OverloadedError):
-            return {}
-        suffixes = [collections.model_suffix(name) for name in names]
-        models = [(name, model) for name, model in self._host.models.items() if model.info.task == "generate"]
-        return {name + suffix: model for name, model in models for suffix in suffixes}
+            return []
+        return [collections.model_suffix(name) for name in names]
+
+    async def aliases(self, raw: RawRequest) -> dict[str, "ServedModel"]:
+        """Lists the NAME+documents models."""
+        suffixes, models = await self.suffixes(raw), self._host.models.items()
+        return {name + each: model for name, model in models if model.info.task == "generate" for each in suffixes}
 
     def close(self) -> None:
         for workers in (self.changes.workers, self.readers, self.searchers, self.answerers):
