@@ -80,7 +80,7 @@ def test_a_copy_to_postgres_and_back_is_the_same_store(new_place, open_library):
         assert each.records() == first.records()
         assert hits(open_library(each), "when do cats hunt") == hits(library, "when do cats hunt")
     facts = json.loads(run_tokenmill("store", "info", "--json", *shared.flags).stdout)
-    assert facts.items() >= {"format": 1, "embedder": MINILM, "documents": 4, "chunks": 4}.items()
+    assert facts.items() >= {"format": 2, "embedder": MINILM, "documents": 4, "chunks": 4}.items()
 
 
 def test_reembed(library, place, open_library, other_embedder):

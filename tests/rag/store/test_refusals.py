@@ -14,10 +14,10 @@ from tokenmill.server.retrieval import documents
 
 def test_a_newer_format_is_refused_and_left_alone(place):
     place.records()
-    place.execute("UPDATE format SET version = 2" if place.url else "PRAGMA user_version = 2")
+    place.execute("UPDATE format SET version = 3" if place.url else "PRAGMA user_version = 3")
     place.execute("DROP TABLE state")  # a later format need not have our tables
     before = place.contents()
-    with pytest.raises(StoreError, match=r"format 2.*Upgrade"):
+    with pytest.raises(StoreError, match=r"format 3.*Upgrade"):
         place.records()
     assert place.contents() == before
 

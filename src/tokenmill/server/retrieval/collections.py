@@ -13,7 +13,7 @@ from tokenmill.config.keys import ANONYMOUS, API_KEY
 from tokenmill.errors import InvalidRequestError
 from tokenmill.rag.library import Library
 from tokenmill.rag.store.records import Totals
-from tokenmill.server.access import caller_of, require_admin, require_key, require_reader
+from tokenmill.server.access import require_admin, require_key, require_reader
 from tokenmill.server.failures import HttpError
 from tokenmill.server.keys import Key
 from tokenmill.server.models import DOCUMENTS_SUFFIX
@@ -98,7 +98,7 @@ def listing(raw: RawRequest) -> CollectionList:
 
 def _library(raw: RawRequest, name: str | None) -> Library:
     library: Library = raw.app.state.retrieval.library
-    return library.within(name, caller_of(raw))
+    return library.within(name, require_key(raw).caller)
 
 
 def _not_allowed(key: Key, verb: str, name: str, allowed: tuple[str, ...]) -> HttpError:

@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 
 from tokenmill.llm.conversation import Conversation
 from tokenmill.llm.request import Request
-from tokenmill.rag.answering.citations import list_sources
+from tokenmill.rag.answering.citations import citation, list_sources
 from tokenmill.rag.answering.grounding import Grounding
 from tokenmill.rag.answering.question import DEFAULT_CHUNK_SIZE, Message, Question
 from tokenmill.rag.answering.stopwatch import Stopwatch
@@ -35,6 +35,15 @@ class UsedChunk(TypedDict):
     end: int
     score: float | None
     number: int
+    relevance: float | None
+    name: str
+    pages: list[int]
+    sheet: str | None
+    slide: int | None
+    heading: str | None
+    attachment: str | None
+    citation: str  # This is the name and the place in words.
+    excerpt: str
 
 
 class DocumentStep:
@@ -79,7 +88,7 @@ class DocumentStep:
         grounding.stopwatch.lap("queue")
         grounding.apply(self._library)
         if self._lists_sources and grounding.used:
-            lines = list_sources((passage.number, passage.document_id) for passage in grounding.used)
+            lines = list_sources((each.number, _as_text(citation(each.name, each.place))) for each in grounding.used)
             grounding.request.footer = _HEADING + "\n".join(f"- {line}" for line in lines)
         grounding.request.prepare()
 
@@ -123,7 +132,21 @@ def _chunk(passage: Passage) -> UsedChunk:
         "end": passage.end,
         "score": passage.score,
         "number": passage.number,
+        "relevance": passage.relevance,
+        "name": passage.name,
+        "pages": passage.pages,
+        "sheet": passage.sheet,
+        "slide": passage.slide,
+        "heading": passage.heading,
+        "attachment": passage.attachment,
+        "citation": citation(passage.name, passage.place),
+        "excerpt": passage.excerpt,
     }
+
+
+def _as_text(cited: str) -> str:
+    """Front ends render Markdown, in which a document's name or heading must not become a link, an image or a tag."""
+    return re.sub(r"[\\\[<]", r"\\\g<0>", cited)
 
 
 def _without_sources(message: Message) -> Message:
