@@ -32,7 +32,7 @@ def post(server, document_id, version):
 def stored_versions(place):
     """Checks that each document is whole, and that both indexes hold exactly their chunks."""
     records = place.records()
-    for info, text, chunks in records:
+    for info, text, chunks, _ in records:
         assert text == text_of(info.metadata["v"]) == "\n\n".join(chunk.text for chunk in chunks)
     with place.open() as store, store.reading(nearest=True) as tables:
         ids = tables.scope(None, {}).tolist()

@@ -75,7 +75,7 @@ def test_smaller_changes_pass_long_uploads_and_equals_wait_their_turn(server, pu
 
 def test_a_file_is_stored_by_the_length_of_its_text_and_not_by_its_size(server, puts, monkeypatch):
     texts = {"slow.docx": LONG, "pictures.pdf": SHORT}
-    monkeypatch.setattr("tokenmill.server.retrieval.uploads.read_file", lambda name, *_: Contents(texts[name]))
+    monkeypatch.setattr("tokenmill.server.retrieval.uploads.read_file", lambda name, *_, **__: Contents(texts[name]))
 
     def upload(name, data):
         return server.request("POST", DOCUMENTS, files={"file": (name, data)}).status_code
