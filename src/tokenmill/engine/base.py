@@ -4,11 +4,12 @@ import logging
 import threading
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from tokenmill.config.settings import ModelSettings
+from tokenmill.engine.admission import Admission
 from tokenmill.engine.op_times import OpTimes
 from tokenmill.engine.study import Study
 from tokenmill.errors import EngineError, OverloadedError, RequestError, RequestTimeoutError
@@ -25,10 +26,13 @@ _log = logging.getLogger("tokenmill.engine")
 class Work:
     """One choice of a request, as the engine has it. It gets outputs until one has a finish reason."""
 
-    def __init__(self, on_output: Callable[[Output], None], progress: Progress, caller: Caller) -> None:
+    def __init__(
+        self, on_output: Callable[[Output], None], progress: Progress, caller: Caller, group: Hashable
+    ) -> None:
         self.on_output = on_output  # It runs on the engine thread, so it must only hand the output over.
         self.progress = progress
         self.caller = caller
+        self.group = group  # The choices of one request have the same.
 
 
 W = TypeVar("W", bound=Work)
@@ -60,6 +64,7 @@ class BaseBatcher(ABC, Generic[W]):
         self._study = Study(name, settings.tensor_dump) if settings.study_mode else None
         self._lock = threading.Lock()
         self._accepted: dict[W, None] = {}  # This is a set that keeps the order of arrival.
+        self._admission = Admission(settings.max_concurrent + settings.max_queue)
         self._cancelled: set[W] = set()
         self._outbox: list[tuple[W, Output]] = []
         self._totals = _Totals()
@@ -71,7 +76,12 @@ class BaseBatcher(ABC, Generic[W]):
         return bool(self._accepted)
 
     @property
+    def has_interactive_work(self) -> bool:
+        return self._admission.has_interactive
+
+    @property
     def is_streaming(self) -> bool:
+        """Tells whether an interactive request is between two tokens."""
         return False
 
     @abstractmethod
@@ -88,21 +98,18 @@ class BaseBatcher(ABC, Generic[W]):
     def _release(self, work: W, poisoned: bool) -> None:
         """`poisoned` says that what was computed for it may not be finite."""
 
-    def _places_taken(self, work: W) -> int:
-        """Counts the places, running or waiting, that are not to be had for this work."""
-        return len(self._accepted)
-
     def add(self, work: W) -> None:
         with self._lock:
             if self._refusal:
                 raise EngineError(self._refusal)
             running, queue = self._settings.max_concurrent, self._settings.max_queue
-            if self._places_taken(work) >= running + queue:
+            if not self._admission.has_room(work.caller, work.group):
                 raise OverloadedError(
                     f"The server is full: it runs {running} requests at once and lets {queue} wait. Try again shortly."
                 )
             work.progress.timeline.queued = now()
             self._accepted[work] = None
+            self._admission.add(work.caller, work.group)
             self._enqueue(work)
 
     def cancel(self, work: W) -> None:
@@ -171,6 +178,7 @@ class BaseBatcher(ABC, Generic[W]):
     def _finish(self, work: W, output: Output, poisoned: bool = False) -> None:
         self._release(work, poisoned)
         del self._accepted[work]
+        self._admission.remove(work.caller, work.group)
         self._cancelled.discard(work)
         self._outbox.append((work, output))
 

@@ -77,7 +77,8 @@ class Batcher(BaseBatcher[Generation]):
 
     @property
     def is_streaming(self) -> bool:
-        return any(len(sequence.tokens) > sequence.prompt_length for sequence in self._scheduler.running)
+        answering = (each for each in self._scheduler.running if len(each.tokens) > each.prompt_length)
+        return any(each.caller.priority == "interactive" for each in answering)
 
     def step(self, anyone_streaming: bool) -> None:
         if self._in_flight and self._in_flight[-1].holds_up_next:
@@ -121,11 +122,6 @@ class Batcher(BaseBatcher[Generation]):
                 swap_outs_total=scheduler.swap_outs,
             )
 
-    def _places_taken(self, work: Generation) -> int:
-        """The further choices of other requests never keep a new request out."""
-        queue = self._scheduler.waiting
-        return len(self._accepted) if queue.has_group(work.sequence.group) else queue.num_groups
-
     def _enqueue(self, work: Generation) -> None:
         self._by_sequence[work.sequence] = work
         self._scheduler.add(work.sequence)
@@ -140,8 +136,9 @@ class Batcher(BaseBatcher[Generation]):
         """Gives whether there was anything to compute."""
         with self._lock:
             self._drop_unwanted()
-            budget = self._pacer.budget(anyone_streaming, len(self._scheduler.backlog()))
-            step = self._scheduler.schedule(budget, fills_pipeline=not self._in_flight)
+            prompts = sum(each.caller.priority == "interactive" for each in self._scheduler.backlog())
+            budget, batch_budget = self._pacer.budget(anyone_streaming, prompts), self._pacer.batch_budget()
+            step = self._scheduler.schedule(budget, fills_pipeline=not self._in_flight, batch_budget=batch_budget)
             self._stamp(step)
         self._deliver()
         begun = now()

@@ -11,7 +11,8 @@ from tokenmill.config.settings import ModelSettings
 from tokenmill.engine.base import BaseBatcher, Work, not_finite, stamp
 from tokenmill.ops.backend import ModelRunner
 from tokenmill.runner.steps import run_encoder
-from tokenmill.types.caller import ANYONE, Caller
+from tokenmill.scheduler.shares import Shares
+from tokenmill.types.caller import ANYONE, PRIORITIES, Caller, Priority
 from tokenmill.types.observation import EngineSnapshot
 from tokenmill.types.request import EncoderInput, EncoderTask, Output, Progress
 from tokenmill.types.timeline import Timeline, now
@@ -30,7 +31,9 @@ class EncoderWork(Work, Generic[T]):
         caller: Caller = ANYONE,
     ) -> None:
         prompt_tokens = sum(len(each.token_ids) for each in task.inputs)
-        super().__init__(on_output, Progress(prompt_tokens=prompt_tokens, timeline=timeline or Timeline()), caller)
+        super().__init__(
+            on_output, Progress(prompt_tokens=prompt_tokens, timeline=timeline or Timeline()), caller, object()
+        )
         self.task = task
         self.results: list[T] = []
         self.taken = 0  # This many inputs have had a place in a step.
@@ -42,8 +45,9 @@ _Step = list[tuple[EncoderWork[Any], EncoderInput]]
 class EncoderBatcher(BaseBatcher[EncoderWork[Any]]):
     def __init__(self, name: str, runner: ModelRunner, settings: ModelSettings) -> None:
         super().__init__(name, runner, settings)
-        self._waiting: deque[EncoderWork[Any]] = deque()
-        self._running: deque[EncoderWork[Any]] = deque()  # The one whose turn it is comes first.
+        self._shares = Shares()
+        # Each caller has its requests that have inputs left. The one whose turn it is comes first.
+        self._queues: dict[Priority, dict[str, deque[EncoderWork[Any]]]] = {priority: {} for priority in PRIORITIES}
 
     def step(self, anyone_streaming: bool) -> None:
         with self._lock:
@@ -70,37 +74,57 @@ class EncoderBatcher(BaseBatcher[EncoderWork[Any]]):
     def snapshot(self) -> EngineSnapshot:
         memory = {"weights": self._runner.weight_bytes, "scratch": self._runner.scratch_bytes}
         with self._lock:
+            running = sum(work.taken > 0 for work in self._accepted)
             return self._with_totals(
-                running=len(self._running),
-                waiting=len(self._waiting),
+                running=running,
+                waiting=len(self._accepted) - running,
                 memory_bytes=dict.fromkeys(("kv_live", "kv_cached", "swap"), 0) | memory,
             )
 
     def _enqueue(self, work: EncoderWork[Any]) -> None:
-        self._waiting.append(work)
+        queues = self._queues[work.caller.priority]
+        if work.caller.name not in queues:
+            self._shares.start_waiting(work.caller, queues)
+        queues.setdefault(work.caller.name, deque()).append(work)
 
     def _release(self, work: EncoderWork[Any], poisoned: bool) -> None:
-        (self._running if work in self._running else self._waiting).remove(work)
+        if work.taken < len(work.task.inputs):
+            self._dequeue(work)
+
+    def _dequeue(self, work: EncoderWork[Any]) -> None:
+        queues = self._queues[work.caller.priority]
+        queues[work.caller.name].remove(work)
+        if not queues[work.caller.name]:
+            del queues[work.caller.name]
+
+    def _take_input(self, work: EncoderWork[Any]) -> None:
+        """The first `max_concurrent` requests of a caller take turns."""
+        self._shares.charge(work.caller, len(work.task.inputs[work.taken].token_ids))
+        work.taken += 1
+        if work.taken < len(work.task.inputs):
+            queue = self._queues[work.caller.priority][work.caller.name]
+            queue.insert(self._settings.max_concurrent - 1, queue.popleft())
+        else:
+            self._dequeue(work)
 
     def _schedule(self, budget: int) -> _Step:
-        """Requests take turns input by input, so that a query does not wait for a corpus.
+        """A step serves one priority. Its requests take turns input by input, so that no query waits for a corpus.
 
         An input that is longer than the whole budget gets a step to itself.
         """
-        while self._waiting and len(self._running) < self._settings.max_concurrent:
-            self._running.append(self._waiting.popleft())
+        priority = next((each for each in self._shares.batch.order if self._queues[each]), "interactive")
+        if priority == "batch":
+            budget = min(budget, self._pacer.batch_budget())
         step: _Step = []
-        exhausted: deque[EncoderWork[Any]] = deque()
-        while self._running:
-            work = self._running[0]
-            inputs = work.task.inputs
-            budget -= len(inputs[work.taken].token_ids)
+        while queues := self._queues[priority].values():
+            work = min((queue[0] for queue in queues), key=lambda each: self._shares.served(each.caller))
+            next_input = work.task.inputs[work.taken]
+            budget -= len(next_input.token_ids)
             if step and budget < 0:
                 break
-            step.append((work, inputs[work.taken]))
-            work.taken += 1
-            (self._running if work.taken < len(inputs) else exhausted).append(self._running.popleft())
-        self._running += exhausted
+            step.append((work, next_input))
+            self._take_input(work)
+        self._shares.end_step(has_batch_work=bool(self._queues["batch"]), is_batch_held_back=True)
         in_step = {work for work, _ in step}
         for work in in_step:
             stamp(work.progress, len(in_step))

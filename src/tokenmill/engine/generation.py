@@ -35,7 +35,7 @@ class Generation(Work):
         vocab_size: int,
         max_length: int,
     ) -> None:
-        super().__init__(on_output, sequence.progress, sequence.caller)
+        super().__init__(on_output, sequence.progress, sequence.caller, sequence.group)
         prompt_ids = sequence.tokens.tolist()
         self.sequence = sequence
         self.params = params

@@ -12,7 +12,7 @@ from tokenmill.llm.events import Event, whole_answers
 from tokenmill.text.structure.answer_format import AnswerFormat
 from tokenmill.text.structure.reader import AnswerReader, Part, calls_in, text_of
 from tokenmill.types.completion import Completion
-from tokenmill.types.request import Constraint, EncoderTask, Output, Prompt
+from tokenmill.types.request import Constraint, EncoderTask, Output, Progress, Prompt
 from tokenmill.types.sampling import SamplingParams
 from tokenmill.types.timeline import Timeline
 
@@ -44,6 +44,7 @@ class Request(BaseRequest):
         self.input = input
         self.params = params
         self.footer = ""  # This text follows each answer that is free text, and neither a call nor constrained output.
+        self.fixed_answer = ""  # If a step sets this, it is the answer of every choice, and the model is not run.
         self.prompts: Sequence[Prompt] = ()  # `prepare` fills this in.
         self._format = answer_format or AnswerFormat(model.tokenizer)
         self._constraints: list[Constraint | None] = []
@@ -74,6 +75,22 @@ class Request(BaseRequest):
     @property
     def num_prompt_tokens(self) -> int:
         return sum(len(prompt.ids) + len(prompt.decoder_ids) for prompt in self.prompts)
+
+    def submit(self, deliver: Callable[[Arrival], None] | None = None) -> None:
+        if not self.fixed_answer:
+            super().submit(deliver)
+        elif not self.choices:
+            self.prepare()
+            self.choices = {choice: Progress(timeline=self.timeline) for choice in range(self.num_choices)}
+            for choice in self.choices:
+                (deliver or self._deliver)((choice, Output(text=self.fixed_answer, finish_reason="stop")))
+
+    def accept(self, arrivals: list[Arrival]) -> list[Arrival]:
+        if not self.fixed_answer:
+            return super().accept(arrivals)
+        if arrivals[-1][0] == self.num_choices - 1:
+            self._end(*arrivals[-1])
+        return arrivals
 
     def read(self, arrivals: Sequence[Arrival]) -> list[Event]:
         events = []
@@ -111,10 +128,15 @@ class Request(BaseRequest):
         if copy and params.seed is not None:  # With the same seed, all choices of a prompt would be alike.
             params = replace(params, seed=(params.seed + copy) % 2**64)
         generation = self.model.new_generation(
-            prompt, params, on_output, timeline=timeline, constraint=self._constraints[choice], group=self._group
+            prompt,
+            params,
+            on_output,
+            timeline=timeline,
+            constraint=self._constraints[choice],
+            group=self._group,
+            caller=self.scheduled_as,
         )
         generation.author, generation.examples = self.author, self._examples
-        generation.caller = generation.author  # type: ignore[assignment]
         return generation
 
     def _completion(self, answer: Event) -> Completion:

@@ -13,6 +13,12 @@ _DECODE_STEPS = 4
 # started sooner.
 _MAX_PAUSES = 4
 _QUIET_S = 2.0  # With nobody streaming, only cancellations and newcomers wait for the step.
+# A chat that arrives waits for the step in progress, so batch work takes short steps: the largest step divided by this,
+# which on a CPU costs about as much as a short chat's own prompt.
+_BATCH_DIVISOR = 8
+# Its steps may also take this long, or this many decode steps. Shorter ones would be spent on reading weights.
+_BATCH_S = 0.02
+_BATCH_DECODE_STEPS = 2
 
 
 class PrefillPacer:
@@ -29,6 +35,11 @@ class PrefillPacer:
         allowed_s = pause_s * min(max(prompts, 1), _MAX_PAUSES) if anyone_streaming else _QUIET_S
         allowed_s = max(pause_s, min(allowed_s, _QUIET_S))
         return max(MIN_PREFILL_TOKENS, min(self._max_tokens, int(allowed_s / self._token_s)))
+
+    def batch_budget(self) -> int:
+        """Gives the tokens up to which batch prompts may fill a step."""
+        allowed_s = max(_BATCH_S, _BATCH_DECODE_STEPS * self._decode_step_s)
+        return max(self._max_tokens // _BATCH_DIVISOR, int(allowed_s / self._token_s) if self._token_s else 0)
 
     def observe(self, prefill_tokens: int, decode_tokens: int, seconds: float) -> None:
         if not prefill_tokens:

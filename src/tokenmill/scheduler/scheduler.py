@@ -1,16 +1,22 @@
-"""Continuous batching over a paged cache: first come, first served, and the newest gives way under pressure."""
+"""Continuous batching over a paged cache: callers share the steps, and the newest gives way under pressure."""
 
 from dataclasses import dataclass, field
 from itertools import chain, islice
 
 from tokenmill.cache import CacheManager
 from tokenmill.ops.cache import BlockCopy
-from tokenmill.scheduler.pacing import MAX_EXTRA_OUTPUTS, MIN_PREFILL_TOKENS
+from tokenmill.scheduler.pacing import MAX_EXTRA_OUTPUTS, MAX_PREFILL_TOKENS, MIN_PREFILL_TOKENS
 from tokenmill.scheduler.queue import WaitingQueue
 from tokenmill.scheduler.sequence import Sequence
+from tokenmill.scheduler.shares import Shares
+from tokenmill.scheduler.victims import victim_for, victim_of_pressure
+from tokenmill.types.caller import Priority
 
 # A prompt may go ahead beside an earlier one that has this many times more left to do.
 _OVERTAKING_RATIO = 4
+_MAX_DISPLACED = 8  # In one step, at most this many newcomers of a priority take a place that was not free.
+# While batch work is due, interactive prompts get at most this many tokens for each of its own, so that it catches up.
+_CATCH_UP_RATIO = 4
 
 
 @dataclass(slots=True)
@@ -32,6 +38,7 @@ class Step:
     sources: list[Sequence] = field(default_factory=list)
     source_tokens: int = 0
     copies: list[BlockCopy] = field(default_factory=list)
+    admitted: set[Sequence] = field(default_factory=set)
 
 
 class Scheduler:
@@ -41,7 +48,8 @@ class Scheduler:
         """The decoding sequences are dealt out among `micro_batches` steps that are in flight together."""
         self.cache = cache
         self.running: list[Sequence] = []  # The oldest comes first.
-        self.waiting = WaitingQueue()
+        self._shares = Shares()
+        self.waiting = WaitingQueue(self._shares)
         self.preemptions = self.swap_outs = self.prefix_queries = self.prefix_hits = self.disk_hits = 0
         self._max_running, self._micro_batches = max_running, micro_batches
         self._steps = 0
@@ -60,26 +68,29 @@ class Scheduler:
 
     def backlog(self) -> list[Sequence]:
         """Gives the sequences that have a prompt to compute, and a place or the prospect of one."""
-        return [each for each in chain(self.running, self._newcomers()) if each.pending and not each.is_decoding]
+        newcomers = islice(self.waiting, self._max_running - len(self.running))
+        return [each for each in chain(self.running, newcomers) if each.pending and not each.is_decoding]
 
-    def schedule(self, prefill_budget: int, fills_pipeline: bool = False) -> Step:
+    def schedule(
+        self, prefill_budget: int, fills_pipeline: bool = False, batch_budget: int = MAX_PREFILL_TOKENS
+    ) -> Step:
         """Every decoding sequence gets its token, and prompts and sources share the budget.
 
         `fills_pipeline` says that no step is in flight, so this one leaves some prompts for those that will overlap it.
+        Batch prompts fill a step only up to `batch_budget` tokens in all, since the next chat must wait for its end.
         """
         step = Step()
-        under_pressure = self._grow_running(step)
-        if not under_pressure:
-            self._make_way_for_leads(step)
-        step.chunks = [Chunk(sequence, 1) for sequence in self._next_decoding()]
+        preempted = self._grow_running(step)
         if fills_pipeline and self._micro_batches > 1:
             backlog = sum(sequence.pending for sequence in self.backlog())
             prefill_budget = min(prefill_budget, max(MIN_PREFILL_TOKENS, backlog // self._micro_batches))
-        prompts = [sequence for sequence in self.running if sequence.pending and not sequence.is_decoding]
-        if not under_pressure:
-            self._admit_newcomers(prompts, prefill_budget, step)
-        prompts.sort(key=lambda sequence: not self.waiting.is_lead(sequence))
-        self._divide_budget(prompts, prefill_budget - min(step.source_tokens, prefill_budget // 2), step)
+        decoding = self._next_decoding()
+        batch_budget = min(prefill_budget, max(MIN_PREFILL_TOKENS, batch_budget - len(decoding)))
+        step.chunks = [Chunk(sequence, 1) for sequence in decoding]
+        if self._shares.batch.is_due:
+            self._batch_first(step, prefill_budget, batch_budget, preempted)
+        else:
+            self._interactive_first(step, prefill_budget, batch_budget, preempted)
         return step
 
     def room_for_draft(self, sequence: Sequence, length: int) -> int:
@@ -96,10 +107,42 @@ class Scheduler:
             sequence.scored = max(sequence.scored, sequence.computed)
             sequence.last_step = self._steps
             self.cache.commit(sequence.allocation, sequence.computed, sequence.known)
+            if sequence.computed > sequence.charged:  # What is computed again after a preemption serves nobody.
+                self._shares.charge(sequence.caller, sequence.computed - sequence.charged)
+                sequence.charged = sequence.computed
+        has_batch_work = self.waiting.has_work("batch")
+        is_held_back = has_batch_work and self._is_batch_held_back()
+        self._shares.end_step(has_batch_work=has_batch_work, is_batch_held_back=is_held_back)
 
-    def _newcomers(self) -> list[Sequence]:
-        """Gives as many waiting sequences as there are free places."""
-        return list(islice(self.waiting, self._max_running - len(self.running)))
+    def _interactive_first(self, step: Step, budget: int, batch_budget: int, preempted: set[Priority]) -> None:
+        if "interactive" not in preempted:
+            self._admit_newcomers("interactive", budget, step)
+        self._divide_budget("interactive", budget, step)
+        if not self.waiting.has_work("batch"):
+            return
+        if step.prefill_tokens:
+            # Someone waits for a first token, so batch work sits this step out. A placeholder cannot, because it stands
+            # for an output of the step before.
+            step.chunks = [chunk for chunk in step.chunks if not _is_batch(chunk) or chunk.sequence.placeholders]
+            return
+        if not (preempted or self.waiting.count("interactive")):
+            self._admit_newcomers("batch", batch_budget, step)
+        self._divide_budget("batch", batch_budget, step)
+
+    def _batch_first(self, step: Step, budget: int, batch_budget: int, preempted: set[Priority]) -> None:
+        may_admit = not preempted and self._admit_newcomers("batch", batch_budget, step)
+        self._divide_budget("batch", batch_budget, step)
+        budget -= step.prefill_tokens
+        batch_tokens = sum(chunk.num_tokens for chunk in step.chunks if _is_batch(chunk))
+        if batch_tokens and self.waiting.count("batch"):
+            budget = min(budget, _CATCH_UP_RATIO * max(batch_tokens, MIN_PREFILL_TOKENS))
+        if may_admit and budget:
+            self._admit_newcomers("interactive", budget, step)
+        self._divide_budget("interactive", budget, step)
+
+    def _is_batch_held_back(self) -> bool:
+        unfinished = (each for each in self.running if each.pending and each.caller.priority == "batch")
+        return bool(self.waiting.count("batch")) or any(unfinished)
 
     def _next_decoding(self) -> list[Sequence]:
         ready = [sequence for sequence in self.running if sequence.is_decoding]
@@ -110,45 +153,70 @@ class Scheduler:
         ready.sort(key=lambda sequence: sequence.last_step)
         return ready[: -(-(len(ready) + in_flight) // self._micro_batches)]
 
-    def _grow_running(self, step: Step) -> bool:
-        """Gives each sequence room for its next token. Returns True if any had to give way for that."""
-        before = len(self.running)
+    def _prompts(self, priority: Priority) -> list[Sequence]:
+        running = (each for each in self.running if each.pending and not each.is_decoding)
+        return [each for each in running if each.caller.priority == priority]
+
+    def _rank(self, sequence: Sequence) -> tuple[int, bool]:
+        """Among the prompts of one priority, a lower rank gets the budget first."""
+        return self._shares.served(sequence.caller), not self.waiting.is_lead(sequence)
+
+    def _grow_running(self, step: Step) -> set[Priority]:
+        """Gives each sequence room for its next token. Returns the priorities of those that gave way for that."""
+        preempted: set[Priority] = set()
         for sequence in list(self.running):
             allocation, end = sequence.allocation, min(sequence.computed + 1, len(sequence.tokens))
             while allocation.is_resident and self.cache.allocate(allocation, end) < end:
-                self._preempt(self._newest_follower() or self.running[-1], step)
-        return len(self.running) < before
+                self._preempt(victim := victim_of_pressure(self.running, self.waiting), step)
+                preempted.add(victim.caller.priority)
+        return preempted
 
-    def _make_way_for_leads(self, step: Step) -> None:
-        """Takes places and blocks from requests' further sequences, for the request that is next in line."""
-        if not self.waiting or not self.waiting.is_lead(lead := next(iter(self.waiting))):
-            return
-        while follower := self._newest_follower():
-            if not self._fits(lead, self.cache.match_prefix(lead.allocation, lead.reusable)):
-                self._preempt(follower, step)
-            elif len(self.running) >= self._max_running:
-                # The cache is not short, so this counts as no preemption. The prefix cache keeps what it has computed.
-                self.cache.release(follower.allocation)
-                self._requeue(follower)
-            else:
-                return
-
-    def _admit_newcomers(self, prompts: list[Sequence], prefill_budget: int, step: Step) -> None:
-        for newcomer in self._newcomers():
+    def _admit_newcomers(self, priority: Priority, budget: int, step: Step) -> bool:
+        """Gives False if one of them lacks a place or blocks, which nobody behind it may then take."""
+        if not self.waiting.count(priority):
+            return True
+        prompts, places = self._prompts(priority), self._max_running
+        for newcomer in list(islice(self.waiting.in_order(priority), places - len(self.running) + _MAX_DISPLACED)):
             if newcomer.awaited:  # It was preempted while its token was being sampled.
-                return
-            if not self._prefetch(newcomer):
-                continue  # It keeps its place while the disk is read, and holds up nobody.
-            ahead = [*filter(self.waiting.is_lead, prompts)] if self.waiting.is_lead(newcomer) else prompts
-            has_room = sum(sequence.pending for sequence in ahead) < prefill_budget
+                return False
+            rank = self._rank(newcomer)
+            ahead = [each for each in prompts if each.allocation.is_resident and self._rank(each) <= rank]
+            has_room = sum(sequence.pending for sequence in ahead) < budget
             # A source cannot be cut, so a step's first is taken whatever its length.
-            source_fits = not step.sources or step.source_tokens + len(newcomer.source) <= prefill_budget
-            if not (source_fits and (has_room or _overtakes(newcomer, ahead)) and self._admit(newcomer, step)):
-                return
+            source_fits = not step.sources or step.source_tokens + len(newcomer.source) <= budget
+            if not (source_fits and (has_room or _overtakes(newcomer, ahead))):
+                if len(self.running) < places:
+                    self._prefetch(newcomer)
+                return True
+            if not self._make_way(newcomer, places, step):
+                return False
+            if not self._prefetch(newcomer):
+                places -= 1  # It keeps its place while the disk is read, and holds up nobody.
+                continue
+            if not self._admit(newcomer, step):
+                return False
             if newcomer.is_decoding:
                 step.chunks.append(Chunk(newcomer, 1))
             else:
                 prompts.append(newcomer)
+        return True
+
+    def _make_way(self, newcomer: Sequence, places: int, step: Step) -> bool:
+        """Takes a place and blocks from those who must yield to the newcomer. Gives whether it has a place."""
+        allocation = newcomer.allocation
+        while victim := victim_for(newcomer, self.running, self.waiting, self._shares):
+            fits = self._fits(newcomer, self.cache.match_prefix(allocation, newcomer.reusable))
+            # One that this very step has admitted has nothing in its blocks yet.
+            if (fits and len(self.running) < places) or victim in step.admitted:
+                break
+            step.chunks = [chunk for chunk in step.chunks if chunk.sequence is not victim]
+            if fits and not self.waiting.is_lead(victim):
+                # The cache is not short, so this counts as no preemption. The prefix cache keeps what it has computed.
+                self.cache.release(victim.allocation)
+                self._requeue(victim)
+            else:
+                self._preempt(victim, step)
+        return len(self.running) < places
 
     def _admit(self, sequence: Sequence, step: Step) -> bool:
         allocation = sequence.allocation
@@ -165,7 +233,10 @@ class Scheduler:
             self.prefix_queries += sequence.prompt_length
             self.prefix_hits += computed
             self.disk_hits += len(range(allocation.disk_tokens.start, min(computed, allocation.disk_tokens.stop)))
-        sequence.was_admitted = True
+        if not sequence.was_admitted:
+            self._shares.charge(sequence.caller, len(sequence.source))
+        sequence.was_admitted, sequence.charged = True, max(sequence.charged, computed)
+        step.admitted.add(sequence)
         self.waiting.take(sequence)
         self.running.append(sequence)
         return True
@@ -175,9 +246,6 @@ class Scheduler:
 
     def _fits(self, sequence: Sequence, computed: int) -> bool:
         return self.cache.can_admit(sequence.allocation, computed, len(sequence.tokens), len(self.running))
-
-    def _newest_follower(self) -> Sequence | None:
-        return next((sequence for sequence in reversed(self.running) if not self.waiting.is_lead(sequence)), None)
 
     def _preempt(self, sequence: Sequence, step: Step) -> None:
         self.swap_outs += self.cache.preempt(sequence.allocation, sequence.computed, step.copies)
@@ -190,12 +258,15 @@ class Scheduler:
         self.running.remove(sequence)
         self.waiting.put_back(sequence)
 
-    def _divide_budget(self, prompts: list[Sequence], budget: int, step: Step) -> None:
+    def _divide_budget(self, priority: Priority, budget: int, step: Step) -> None:
         """Serves the prompts in order, but much shorter ones get up to half, so that a long one holds nobody up."""
-        scoring_budget = MAX_EXTRA_OUTPUTS
+        prompts = sorted(self._prompts(priority), key=self._rank)
+        if not prompts:
+            return
+        left = budget - min(step.source_tokens, budget // 2)
+        scoring_budget = MAX_EXTRA_OUTPUTS - sum(chunk.num_tokens for chunk in step.chunks if chunk.sequence.is_scoring)
         for index, sequence in enumerate(prompts):
             short = sum(other.pending for other in prompts[index + 1 :] if _overtakes(other, [sequence]))
-            left = budget - step.prefill_tokens
             count = min(sequence.pending, left - min(short, left // 2))
             if sequence.is_scoring:
                 count = min(count, scoring_budget)
@@ -204,6 +275,11 @@ class Scheduler:
                 scoring_budget -= count if sequence.is_scoring else 0
                 step.chunks.append(Chunk(sequence, count))
                 step.prefill_tokens += count
+                left -= count
+
+
+def _is_batch(chunk: Chunk) -> bool:
+    return chunk.sequence.caller.priority == "batch"
 
 
 def _overtakes(sequence: Sequence, earlier: list[Sequence]) -> bool:

@@ -18,6 +18,7 @@ class Sequence:
         "allocation",
         "awaited",
         "caller",
+        "charged",
         "computed",
         "group",
         "last_step",
@@ -57,6 +58,7 @@ class Sequence:
             cache_salt=caller.cache_salt,
         )
         self.computed = 0  # The cache holds this many tokens, or the swap pool does while it is swapped out.
+        self.charged = 0  # Its caller has paid for this many tokens, or had them from the prefix cache.
         self.was_admitted = False
         self.last_step = 0  # This is the number of the latest step that it had a place in.
         # The logits of this many leading positions are not needed, or not any more, to score the prompt.
