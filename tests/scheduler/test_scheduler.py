@@ -8,6 +8,7 @@ from support.simulation import RECURRENT, Simulation, cache_of, window
 from tokenmill.ops.cache import BLOCK_TOKENS
 from tokenmill.scheduler import PrefillPacer, Scheduler, Sequence
 from tokenmill.scheduler.pacing import MAX_PREFILL_TOKENS, MIN_PREFILL_TOKENS
+from tokenmill.types.caller import ANYONE, Caller
 
 # Each gives whether there is a full group, and the other groups with their blocks. The smallest only just hold a user.
 MODELS = {
@@ -20,8 +21,15 @@ MODELS = {
     "every kind": (True, [(window(17), 9), (RECURRENT, 3)]),
 }
 
+CALLERS = [ANYONE, Caller("a", cache_salt=b"a"), Caller("a", "batch", b"a"), Caller("b", "batch", b"b")]
+
 arrival = st.tuples(
-    st.just("add"), st.integers(0, 2), st.integers(1, 95), st.integers(1, 70), st.none() | st.integers(0, 1)
+    st.just("add"),
+    st.integers(0, 2),
+    st.integers(1, 95),
+    st.integers(1, 70),
+    st.none() | st.integers(0, 1),
+    st.sampled_from(CALLERS),
 )
 events = st.one_of(
     arrival, st.tuples(st.just("step"), st.integers(1, 80)), st.tuples(st.just("cancel"), st.integers(0, 9))
@@ -44,8 +52,9 @@ def test_any_traffic_reads_the_right_keys_finishes_and_gives_every_block_back(
     simulation = Simulation(blocks if has_full else None, swap_blocks, max_running, others, draft=draft)
     for kind, *arguments in traffic:
         if kind == "add":
-            family, length, new_tokens, group = arguments
-            simulation.add([family if position > 20 else 0 for position in range(length)], new_tokens, group=group)
+            family, length, new_tokens, group, caller = arguments
+            prompt = [family if position > 20 else 0 for position in range(length)]
+            simulation.add(prompt, new_tokens, group=group, caller=caller)
         elif kind == "step":
             for _ in range(6):
                 simulation.step(*arguments)

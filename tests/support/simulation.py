@@ -27,9 +27,9 @@ def cache_of(blocks, swap_blocks=0, others=(), has_encoder=False):
     return CacheManager(groups, pools, has_encoder=has_encoder), tokens
 
 
-def prefixes(source, tokens):
-    """Entry n stands for all that the first n tokens depend on."""
-    found = [hash(tuple(source))]
+def prefixes(source, tokens, cache_salt):
+    """Entry n stands for all that the first n tokens depend on, and for those who may read them."""
+    found = [hash((*source, cache_salt))]
     for token in tokens:
         found.append(hash((found[-1], token)))
     return found
@@ -58,12 +58,13 @@ class Simulation:
         del self.limits[sequence]
         self.scheduler.remove(sequence, **options)
 
-    def step(self, budget=64):
+    def step(self, budget=64, **options):
         """Gives how many pending tokens each sequence has computed."""
-        step = self.scheduler.schedule(budget)
+        step = self.scheduler.schedule(budget, **options)
         assert step.prefill_tokens <= budget
         assert step.chunks or not self.limits, "work is left, but nothing was scheduled"
         assert step.source_tokens <= budget or len(step.sources) == 1
+        assert len({chunk.sequence for chunk in step.chunks}) == len(step.chunks)
         for route, group, source, target in step.copies:
             content = (self.swapped if route == "swap_in" else self.blocks)[group, source]
             (self.swapped if route == "swap_out" else self.blocks)[group, target] = deepcopy(content)
@@ -114,7 +115,7 @@ class Simulation:
     def _compute(self, step, batch):
         for index, chunk in enumerate(step.chunks):
             sequence, (first, count, start) = chunk.sequence, batch.chunks[index].tolist()
-            right = prefixes(sequence.source, [*sequence.tokens, *chunk.draft])
+            right = prefixes(sequence.source, [*sequence.tokens, *chunk.draft], sequence.caller.cache_salt)
             if sequence.source:
                 length, source_start = batch.sources[index]
                 for block in batch.block_table[0, source_start : source_start + blocks_for(length)]:
