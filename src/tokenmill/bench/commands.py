@@ -17,6 +17,7 @@ from tokenmill.bench.report import pages, spreadsheets, terminal
 from tokenmill.bench.report.charts import Chart, build_charts
 from tokenmill.bench.report.folder import COMPARISON_FILE, PAGE_FILE, Folder
 from tokenmill.bench.report.stages import stage_charts
+from tokenmill.bench.report.turns import turn_charts
 from tokenmill.bench.results import RESULTS_FILE, Notice, Results, dump_results, load_results
 from tokenmill.bench.settings import BenchSettings
 from tokenmill.errors import SettingsError
@@ -111,7 +112,7 @@ def compare_runs(paths: Sequence[Path], out: Path | None, *, overwrite: bool, as
 
 
 def _charts(runs: Mapping[str, Results]) -> list[Chart]:
-    charts = [*stage_charts(runs), *build_charts(runs)]
+    charts = [*stage_charts(runs), *build_charts(runs), *turn_charts(runs)]
     # An image is passed on without its report, so its title has the mark. In an overlay, the legend says which run.
     predicted = [run.prediction is not None for run in runs.values()]
     mark = " (predicted)" if all(predicted) else " (measured and predicted)" if any(predicted) else ""

@@ -11,6 +11,8 @@ from tokenmill.errors import SettingsError
 
 MAX_USERS = 100_000
 MAX_RATE_PER_S = 100_000
+MAX_SPEED = 100_000
+MAX_TURNS = 1_000
 SECONDS_PER_UNIT = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
 NUMBER = r"\d+\.?\d*|\.\d+"
 
@@ -21,17 +23,19 @@ class BenchSettings:
     # The caller passes the version in, because importing the package that holds it would lead to the engine.
     tokenmill_version: str = ""
     model: str | None = None
-    protocol: str = "chat"
+    protocol: str | None = None  # By default it is the one that a batch file was written for, or else chat.
     api_key: str | None = field(default=None, repr=False)
     extra_body: dict[str, Any] = field(default_factory=dict)
     timeout_s: float = 600.0
     users: tuple[int, ...] = ()
     rates: tuple[float, ...] = ()
+    speeds: tuple[float, ...] = ()
     arrivals: str = "poisson"
     max_in_flight: int | None = None
     requests: int | None = None
     duration_s: float | None = None
     think_time_s: float = 0.0
+    turns: int | None = None
     slo: str | None = None
     max_users: int = 1024
     warm_up: int = 1
@@ -40,16 +44,45 @@ class BenchSettings:
     prefix_tokens: int = 0
     prompts: Path | None = None
     prompt_field: str | None = None
+    trace: Path | None = None
+    trace_start_s: float = 0.0
+    trace_unit: str | None = None
+    trace_block_tokens: int | None = None
+    too_long: str | None = None
     seed: int | None = None
+
+    @property
+    def replays(self) -> bool:
+        """With --users or --rate, a trace gives only its lengths and prefixes, and not its times."""
+        return self.trace is not None and not self.users and not self.rates
 
     def __post_init__(self) -> None:
         faults = (
             (self.users and self.rates, "Give --users or --rate, not both."),
+            (self.speeds and not self.replays, "--speed needs --trace, and goes with neither --users nor --rate."),
+            (self.trace_start_s and not self.replays, "--trace-start needs --trace, without --users or --rate."),
+            (
+                not self.trace and (self.trace_unit or self.trace_block_tokens or self.too_long),
+                "--trace-unit, --trace-block-tokens and --too-long need --trace.",
+            ),
+            (
+                self.trace and (self.prompts or self.input_tokens or self.prefix_tokens or self.turns),
+                "A trace has its own prompts; leave out --prompts, --input-tokens, --prefix-tokens and --turns.",
+            ),
+            (self.turns and self.rates, "--turns is for users, who wait for each answer; it does not go with --rate."),
+            ((self.turns or 0) > MAX_TURNS, f"--turns is at most {MAX_TURNS:,}."),
+            (
+                self.replays and self.think_time_s and not self.turns,
+                "--think-time is a user's pause; a trace has its own times.",
+            ),
             (self.requests and self.duration_s is not None, "Give --requests or --duration, not both."),
             (self.duration_s == 0, "--duration must be above zero."),
             (self.timeout_s == 0, "--timeout must be above zero."),
-            (self.rates and self.think_time_s, "--think-time is a user's pause; it does not go with --rate."),
-            (self.max_in_flight and not self.rates, "--max-in-flight needs --rate."),
+            (
+                self.rates and self.think_time_s and not self.turns,
+                "--think-time is a user's pause; it does not go with --rate.",
+            ),
+            (self.max_in_flight and not (self.rates or self.replays), "--max-in-flight needs --rate or --trace."),
             (self.prompt_field and not self.prompts, "--prompt-field needs --prompts."),
             (self.max_users > MAX_USERS, f"--max-users is at most {MAX_USERS:,}."),
             (
@@ -80,6 +113,13 @@ def parse_rates(text: str | None) -> tuple[float, ...]:
     numbers = _positive_numbers(text, MAX_RATE_PER_S)
     if numbers is None:
         raise SettingsError(f"--rate takes numbers above 0 and up to {MAX_RATE_PER_S:,}, such as 0.5,2, not {text!r}.")
+    return numbers
+
+
+def parse_speeds(text: str | None) -> tuple[float, ...]:
+    numbers = _positive_numbers(text and re.sub("[x×]", " ", text), MAX_SPEED)
+    if numbers is None:
+        raise SettingsError(f"--speed takes numbers above 0 and up to {MAX_SPEED:,}, such as 1,2,4, not {text!r}.")
     return numbers
 
 

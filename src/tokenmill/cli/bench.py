@@ -14,6 +14,7 @@ from typer.core import TyperGroup
 
 from tokenmill import __version__
 from tokenmill.cli.entry import EXIT_INTERRUPTED
+from tokenmill.errors import SettingsError
 
 if TYPE_CHECKING:
     from tokenmill.bench.results import Results
@@ -21,12 +22,16 @@ if TYPE_CHECKING:
 
 EXIT_OBJECTIVE_MISSED = 3
 
-SERVER, LOAD, WORKLOAD, OUTPUT = "Server", "Load", "Workload", "Output"
+DEFAULT_OUTPUT_TOKENS = "64"
+CONVERSATION_THINK_TIME = "10s"
+
+SERVER, LOAD, WORKLOAD, TRACE, OUTPUT = "Server", "Load", "Workload", "Trace", "Output"
 
 
 class Protocol(StrEnum):
     CHAT = "chat"
     COMPLETIONS = "completions"
+    RESPONSES = "responses"
     ANTHROPIC = "anthropic"
     OLLAMA = "ollama"
     GENERATE = "generate"
@@ -36,6 +41,18 @@ class Protocol(StrEnum):
 class Arrivals(StrEnum):
     POISSON = "poisson"
     EVEN = "even"
+
+
+class TimeUnit(StrEnum):
+    S = "s"
+    MS = "ms"
+    US = "us"
+    NS = "ns"
+
+
+class TooLong(StrEnum):
+    CUT = "cut"
+    SKIP = "skip"
 
 
 class _RunByDefault(TyperGroup):
@@ -65,28 +82,48 @@ def _load_settings(
     ] = None,
     rate: Annotated[str | None, _option(LOAD, "Requests a second per level, instead of users.", metavar="LIST")] = None,
     arrivals: Annotated[Arrivals, _option(LOAD, "How --rate spaces its requests.")] = Arrivals.POISSON,
-    max_in_flight: Annotated[int | None, _option(LOAD, "With --rate, the most requests open at once.", min=1)] = None,
+    max_in_flight: Annotated[
+        int | None, _option(LOAD, "With --rate or --trace, the most open requests.", min=1)
+    ] = None,
     requests: Annotated[int | None, _option(LOAD, "Requests per level.", min=1)] = None,
     duration: Annotated[str | None, _option(LOAD, "Time per level, instead of --requests.", metavar="TIME")] = None,
-    think_time: Annotated[str, _option(LOAD, "A user's pause between requests.", metavar="TIME")] = "0s",
+    think_time: Annotated[
+        str | None,
+        _option(LOAD, f"A user's pause. Default: 0s, or {CONVERSATION_THINK_TIME} with --turns.", metavar="TIME"),
+    ] = None,
+    turns: Annotated[int | None, _option(LOAD, "Each user holds conversations of this many turns.", min=1)] = None,
     slo: Annotated[
         list[str] | None,
-        _option(LOAD, "Find the most users who meet, say, 'ttft.p95<2s,itl.p95<100ms'.", metavar="LIMITS"),
+        _option(LOAD, "Find the most load that meets, say, 'ttft.p95<2s,itl.p95<100ms'.", metavar="LIMITS"),
     ] = None,
     max_users: Annotated[int, _option(LOAD, "Where a sweep or a search stops at the latest.", min=1)] = 1024,
     warm_up: Annotated[int, _option(LOAD, "Requests sent first and left out of every figure.", min=0)] = 1,
     input_tokens: Annotated[
         str | None, _option(WORKLOAD, "128, uniform:64:256 or normal:128:32. Default: 128.", metavar="LENGTH")
     ] = None,
-    output_tokens: Annotated[str, _option(WORKLOAD, "As for --input-tokens.", metavar="LENGTH")] = "64",
+    output_tokens: Annotated[
+        str | None, _option(WORKLOAD, f"As for --input-tokens. Default: {DEFAULT_OUTPUT_TOKENS}.", metavar="LENGTH")
+    ] = None,
     prefix_tokens: Annotated[int, _option(WORKLOAD, "Leading input tokens that all prompts share.", min=0)] = 0,
-    prompts: Annotated[Path | None, _option(WORKLOAD, "A text, JSON Lines, CSV or ShareGPT file of prompts.")] = None,
+    prompts: Annotated[Path | None, _option(WORKLOAD, "A text, JSON Lines, CSV, ShareGPT or batch file.")] = None,
     prompt_field: Annotated[str | None, _option(WORKLOAD, "The column or key that holds the prompt.")] = None,
     seed: Annotated[int | None, _option(WORKLOAD, "Repeats a run's prompts. Default: random.", min=0)] = None,
+    trace: Annotated[Path | None, _option(TRACE, "Replay a Mooncake, Azure, BurstGPT or Tokenmill trace.")] = None,
+    speed: Annotated[
+        str | None, _option(TRACE, "Its speed per level, such as 1,2,4. Default: 1, or a search.", metavar="LIST")
+    ] = None,
+    trace_start: Annotated[str, _option(TRACE, "Skip this much of it.", metavar="TIME")] = "0s",
+    trace_unit: Annotated[TimeUnit | None, _option(TRACE, "The unit of its times, if the file does not tell.")] = None,
+    trace_block_tokens: Annotated[int | None, _option(TRACE, "The tokens that a hash id stands for.", min=1)] = None,
+    too_long: Annotated[TooLong | None, _option(TRACE, "What to do with prompts that pass the context.")] = None,
 ) -> "BenchSettings":
     """Its parameters are the flags that describe a load, which `bench` and `predict` share."""
-    from tokenmill.bench.settings import BenchSettings, parse_rates, parse_seconds, parse_users
+    from tokenmill.bench.settings import BenchSettings, parse_rates, parse_seconds, parse_speeds, parse_users
 
+    if trace and output_tokens:
+        raise SettingsError("A trace has its own output lengths; leave out --output-tokens.")
+    if think_time is None:
+        think_time = CONVERSATION_THINK_TIME if turns else "0s"
     return BenchSettings(
         url="",
         tokenmill_version=__version__,
@@ -102,11 +139,18 @@ def _load_settings(
         max_users=max_users,
         warm_up=warm_up,
         input_tokens=input_tokens,
-        output_tokens=output_tokens,
+        output_tokens=DEFAULT_OUTPUT_TOKENS if output_tokens is None else output_tokens,
         prefix_tokens=prefix_tokens,
         prompts=prompts,
         prompt_field=prompt_field,
         seed=seed,
+        turns=turns,
+        trace=trace,
+        speeds=parse_speeds(speed),
+        trace_start_s=parse_seconds(trace_start, "--trace-start"),
+        trace_unit=trace_unit and trace_unit.value,
+        trace_block_tokens=trace_block_tokens,
+        too_long=too_long and too_long.value,
     )
 
 
@@ -143,8 +187,13 @@ def run(
     url: Annotated[str, Argument(help="The server, such as localhost:8080 or https://host/v1.")],
     model: Annotated[str | None, _option(SERVER, "The model's name. Default: the first that the server lists.")] = None,
     protocol: Annotated[
-        Protocol, _option(SERVER, "chat, completions, anthropic, ollama, generate or inferflow.", metavar="NAME")
-    ] = Protocol.CHAT,
+        Protocol | None,
+        _option(
+            SERVER,
+            "chat, completions, responses, anthropic, ollama, generate or inferflow. Default: a batch file's, or chat.",
+            metavar="NAME",
+        ),
+    ] = None,
     api_key: Annotated[str | None, _option(SERVER, "Sent as a bearer token.", envvar="TOKENMILL_API_KEY")] = None,
     extra_body: Annotated[
         str | None, _option(SERVER, "A JSON object merged into every request; null removes a field.", metavar="JSON")
@@ -160,7 +209,9 @@ def run(
     from tokenmill.bench.settings import parse_extra_body
 
     body = parse_extra_body(extra_body)
-    settings = replace(load, url=url, model=model, protocol=protocol.value, api_key=api_key, extra_body=body)
+    settings = replace(
+        load, url=url, model=model, protocol=protocol and protocol.value, api_key=api_key, extra_body=body
+    )
     exit_for(run_load_test(settings, out, overwrite=overwrite, as_json=as_json))
 
 

@@ -1,4 +1,4 @@
-"""Writes the sentence that a report opens with: how many users meet the objective, and what stops more."""
+"""Writes the sentence that a report opens with: how much load meets the objective, and what stops more."""
 
 from tokenmill.bench.analysis.definitions import show
 from tokenmill.bench.analysis.objective import Objective
@@ -17,7 +17,8 @@ def answer(objective: Objective, results: Results) -> Answer:
         nearest = too_light[-1] if too_light else levels[0]
         return Answer(objective=str(objective), met=False, headline=headline, limited_by=_limit(nearest))
     above = next((level for level in levels if level.load > best.load), None)
-    headline = f"{best.label} meet{'s' if best.users == 1 else ''} {objective} {where}."
+    is_one = best.users == 1 or best.speed is not None
+    headline = f"{_subject(best)} meet{'s' if is_one else ''} {objective} {where}."
     if above is None:
         headline, limit = f"At least {headline}", "No limit was reached: that is the highest level that ran."
     else:
@@ -30,9 +31,20 @@ def answer(objective: Objective, results: Results) -> Answer:
         met=True,
         users=best.users,
         rate_per_s=best.rate_per_s,
+        speed=best.speed,
+        messages_per_user_hour=best.messages_per_user_hour,
         headline=headline,
         limited_by=f"{limit} Goodput at {best.label} is {goodput}.",
     )
+
+
+def _subject(level: Level) -> str:
+    if level.speed is not None:
+        return f"{level.speed:g}× the trace's traffic"
+    if level.users is None or level.messages_per_user_hour is None:
+        return level.label
+    pace = f"{level.messages_per_user_hour:,.0f} messages an hour"
+    return f"1 person at {pace}" if level.users == 1 else f"{level.users:,} people at {pace} each"
 
 
 def _limit(level: Level) -> str:

@@ -9,6 +9,9 @@ from tokenmill.bench.analysis.samples import answered, output_tokens
 from tokenmill.bench.results import Level, Notice, Workload
 
 LAG_FLOOR_S = 0.003  # Timers are rounded up to whole milliseconds, so less than this is no lag.
+# With one open request the load tester is idle. If the server's threads fill every core, the kernel still wakes it up
+# to a tick late, which is 1 to 10 ms, as it would any client on that machine.
+IDLE_LAG_FLOOR_S = 0.012
 LAG_SHARE = 0.1  # Lag taints a figure once it reaches this fraction of it.
 STALL_S = 0.05
 BUSY_CPU_SHARE = 0.9
@@ -27,7 +30,9 @@ def _failures(level: Level, _: Workload) -> str | None:
     if not causes:
         return None
     listed = "; ".join(f"{count} × {cause.rstrip('.')}" for cause, count in causes.most_common(MAX_MESSAGES))
-    return f"{level.failures} of {level.requests} requests failed and enter no latency figure. {listed}."
+    line = next(record.trace_line for record in level.raw_requests if record.error)
+    where = f" The first is at line {line} of the trace." if line else ""
+    return f"{level.failures} of {level.requests} requests failed and enter no latency figure. {listed}.{where}"
 
 
 def _no_usage(level: Level, _: Workload) -> str | None:
@@ -88,6 +93,8 @@ def _cache(level: Level, workload: Workload) -> str | None:
             f"The prompt file ran out: {repeats} of {level.requests} prompts had been sent before, "
             "and a prefix cache would flatter them."
         )
+    if workload.turns or (workload.trace and workload.trace.block_tokens):
+        return None  # These workloads are meant to hit the cache.
     planned = workload.prefix_tokens / (level.input_tokens.mean or 1)
     if level.cache_hit_rate is None or level.cache_hit_rate <= planned + (1 - planned) * UNPLANNED_HIT_RATE:
         return None
@@ -123,12 +130,13 @@ def _no_search(level: Level, _: Workload) -> str | None:
 
 def _client_lag(level: Level, _: Workload) -> str | None:
     usual, longest = level.client.lag_s.p95 or 0.0, level.client.lag_s.max or 0.0
+    floor_s = IDLE_LAG_FLOOR_S if level.peak_in_flight <= 1 else LAG_FLOOR_S
     tainted = [
         FIGURES[key].title.lower()
         for key, figure in (("ttft_s", level.ttft_s), ("itl_s", level.itl_s), ("total_s", level.total_s))
         if figure.p50 is not None
         and figure.p99 is not None
-        and (usual > max(LAG_FLOOR_S, LAG_SHARE * figure.p50) or longest > max(STALL_S, figure.p99 / 2))
+        and (usual > max(floor_s, LAG_SHARE * figure.p50) or longest > max(STALL_S, figure.p99 / 2))
     ]
     if not tainted and level.client.cpu_share < BUSY_CPU_SHARE:
         return None
@@ -159,6 +167,15 @@ def _saturation(level: Level, _: Workload) -> str | None:
     return None
 
 
+def _short_conversations(level: Level, workload: Workload) -> str | None:
+    if not level.turns or not workload.turns or level.turns[-1].turn == workload.turns:
+        return None
+    return (
+        f"No conversation got past turn {level.turns[-1].turn} of {workload.turns}. One ends early if a request "
+        "fails, the context is full, the file's chat has no more questions, or the level is over."
+    )
+
+
 def _other_traffic(level: Level, _: Workload) -> str | None:
     if level.server_view is None or level.server_view.requests <= level.requests:
         return None
@@ -178,5 +195,6 @@ _CHECKS: dict[str, Callable[[Level, Workload], str | None]] = {
     "client_lag": _client_lag,
     "client_backlog": _backlog,
     "saturation": _saturation,
+    "short_conversations": _short_conversations,
     "other_traffic": _other_traffic,
 }

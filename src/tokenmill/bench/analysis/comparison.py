@@ -100,6 +100,9 @@ def _sampler(results: Results) -> str:
 
 def _prompts(results: Results) -> str:
     workload = results.workload
+    if trace := workload.trace:
+        blocks = f" in blocks of {trace.block_tokens}" if trace.block_tokens else ""
+        return f"a trace with fingerprint {trace.sha256[:12]} from {trace.start_s:g} s on{blocks}"
     if workload.prompts_sha256:
         return f"a file with fingerprint {workload.prompts_sha256[:12]}"
     # Random words and random token ids of one length are the same work.
@@ -111,7 +114,8 @@ def _pacing(results: Results) -> str:
     workload = results.workload
     if workload.arrivals:
         return f"{workload.arrivals} arrivals, {workload.max_in_flight or 'any number'} in flight"
-    return f"think time {show(workload.think_time_s, 's')}"
+    turns = f", {workload.turns} turns" if workload.turns else ""
+    return f"think time {show(workload.think_time_s, 's')}{turns}"
 
 
 def _seed(results: Results) -> object:
@@ -121,7 +125,8 @@ def _seed(results: Results) -> object:
     """
     workload = results.workload
     drawn = ":" in f"{workload.input_tokens}{workload.output_tokens}" or workload.arrivals == "poisson"
-    return f"--seed {results.seed}" if drawn or workload.prompts_sha256 else "nothing"
+    has_drawn_pauses = workload.turns and workload.think_time_s
+    return f"--seed {results.seed}" if drawn or has_drawn_pauses or workload.prompts_sha256 else "nothing"
 
 
 _SETUP: tuple[tuple[str, str, Callable[[Results], object]], ...] = (

@@ -70,3 +70,11 @@ def _digits(value: float) -> str:
     if value >= 99.95 or value == 0:
         return f"{value:,.0f}"
     return f"{value:,.1f}" if value >= 9.995 else f"{value:,.2f}"
+
+
+def show_span(seconds: float) -> str:
+    """Formats a stretch of a trace, which may be seconds or months long."""
+    for unit, size in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.1f} {unit}"
+    return f"{seconds:.3g} s"

@@ -2,11 +2,12 @@
 
 import itertools
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean, median
 
 from tokenmill.bench.analysis.samples import SAMPLES, answered, end_s, output_tokens, samples
-from tokenmill.bench.results import ClientLoad, Level, Record
+from tokenmill.bench.results import ClientLoad, Level, Record, TurnFigures
 from tokenmill.errors import ERROR_CLASSES
 from tokenmill.stats import Distribution, summarize, throughput
 
@@ -18,7 +19,14 @@ MIN_CLIMB_S = 0.05
 
 
 def measure_level(
-    records: list[Record], *, users: int | None, rate_per_s: float | None, ended_by: str, client: ClientLoad
+    records: list[Record],
+    *,
+    users: int | None,
+    rate_per_s: float | None,
+    speed: float | None = None,
+    think_time_s: float = 0.0,
+    ended_by: str,
+    client: ClientLoad,
 ) -> Level:
     """Computes a level's figures from at least one record. `records` are in the order in which they were due."""
     good = answered(records)
@@ -33,6 +41,7 @@ def measure_level(
     return Level(
         users=users,
         rate_per_s=rate_per_s,
+        speed=speed,
         requests=len(records),
         errors={name: sum(record.error == name for record in records) for name in ERROR_CLASSES},
         ended_by=ended_by,
@@ -58,6 +67,8 @@ def measure_level(
         acceptance_rate=_share((record.accepted_tokens, record.drafted_tokens) for record in good),
         speculated_share=_speculated_share(good),
         stages_s=_stages(good),
+        turns=_turns(good),
+        messages_per_user_hour=_messages_per_user_hour(good, think_time_s),
         single_chunk_answers=sum(not SAMPLES["latency_s"](record) for record in good),
         mean_in_flight=_mean_in_flight(records),
         peak_in_flight=_peak_in_flight(records),
@@ -133,6 +144,28 @@ def _speculated_share(good: Sequence[Record]) -> float | None:
 def _stages(good: Sequence[Record]) -> dict[str, Distribution]:
     names = dict.fromkeys(name for record in good for name in record.stages_s)
     return {name: summarize(record.stages_s[name] for record in good if name in record.stages_s) for name in names}
+
+
+def _turns(good: Sequence[Record]) -> list[TurnFigures]:
+    by_turn = defaultdict(list)
+    for record in good:
+        if record.turn:
+            by_turn[record.turn].append(record)
+    return [
+        TurnFigures(
+            turn=turn,
+            ttft_s=summarize(samples("ttft_s", records)),
+            input_tokens=summarize(record.input_tokens for record in records if record.input_tokens is not None),
+            cache_hit_rate=_share((record.cached_tokens, record.input_tokens) for record in records),
+        )
+        for turn, records in sorted(by_turn.items())
+    ]
+
+
+def _messages_per_user_hour(good: Sequence[Record], think_time_s: float) -> float | None:
+    """A person's round is an answer and a pause. The level's length would also count its staggered start and end."""
+    answers_s = [end_s(record) - record.sent_s for record in good if record.turn]
+    return throughput(3600, 0, fmean(answers_s) + think_time_s) if answers_s else None
 
 
 def _mean_in_flight(records: Sequence[Record]) -> float:

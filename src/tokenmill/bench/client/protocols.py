@@ -9,7 +9,7 @@ from pydantic_core import from_json
 
 from tokenmill.bench.client.target import Target
 from tokenmill.bench.results import Record
-from tokenmill.bench.workload.prompt import Content, Prompt, TokenIds, message_text
+from tokenmill.bench.workload.prompt import Content, Prompt, TokenIds, as_messages, message_text
 from tokenmill.errors import ErrorClass
 from tokenmill.types.observation import RETRIEVAL_TIMINGS
 
@@ -73,9 +73,7 @@ class _EventStream(WireProtocol):
         if event.get("error") or (not choice and "message" in event):
             raise failure_from(line[5:], "Error inside the stream")
         if choice:
-            if chars := self._count_chars(choice):
-                record.chunks_s.append(arrived_s)
-                record.output_chars += chars
+            self._read_text(choice, arrived_s, record)
             if reason := choice.get("finish_reason"):
                 record.finish_reason = str(reason)
                 if reason in _FAILED_FINISHES:
@@ -89,7 +87,7 @@ class _EventStream(WireProtocol):
         """Returns the part of an event that holds its text and finish reason, if it has one."""
 
     @abstractmethod
-    def _count_chars(self, choice: dict[str, Any]) -> int: ...
+    def _read_text(self, choice: dict[str, Any], arrived_s: float, record: Record) -> None: ...
 
 
 class _OpenAI(_EventStream):
@@ -112,13 +110,17 @@ class Chat(_OpenAI):
     def body(self, model: str | None, prompt: Prompt) -> dict[str, Any]:
         return {"messages": _turns(prompt), **self._common(model, prompt)}
 
-    def _count_chars(self, choice: dict[str, Any]) -> int:
+    def _read_text(self, choice: dict[str, Any], arrived_s: float, record: Record) -> None:
         """Counts reasoning and tool calls too, since they are generated tokens. A role alone is not."""
         delta = choice.get("delta") or {}
-        if text := delta.get("content") or delta.get("reasoning_content") or delta.get("reasoning"):
-            return len(text)
-        functions = [call.get("function") or {} for call in delta.get("tool_calls") or ()]
-        return sum(len(function.get("name") or "") + len(function.get("arguments") or "") for function in functions)
+        if text := delta.get("content"):
+            _add_answer(record, arrived_s, text)
+        elif text := delta.get("reasoning_content") or delta.get("reasoning"):
+            _add_text(record, arrived_s, text)
+        else:
+            functions = [call.get("function") or {} for call in delta.get("tool_calls") or ()]
+            parts = (function.get(part) or "" for function in functions for part in ("name", "arguments"))
+            _add_text(record, arrived_s, "".join(part if isinstance(part, str) else json.dumps(part) for part in parts))
 
 
 class Completions(_OpenAI):
@@ -134,8 +136,8 @@ class Completions(_OpenAI):
             **self._common(model, prompt),
         }
 
-    def _count_chars(self, choice: dict[str, Any]) -> int:
-        return len(choice.get("text") or "")
+    def _read_text(self, choice: dict[str, Any], arrived_s: float, record: Record) -> None:
+        _add_answer(record, arrived_s, choice.get("text"))
 
 
 class Generate(_EventStream):
@@ -168,13 +170,55 @@ class Generate(_EventStream):
     def _choice(self, event: dict[str, Any]) -> Any:
         return "content" in event and event
 
-    def _count_chars(self, choice: dict[str, Any]) -> int:
-        return len(choice["content"] or "")
+    def _read_text(self, choice: dict[str, Any], arrived_s: float, record: Record) -> None:
+        _add_answer(record, arrived_s, choice["content"])
 
 
-class Anthropic(WireProtocol):
-    """Reads the named events of the Messages API. Their data repeats the name as its type."""
+class _NamedEvents(WireProtocol):
+    """Reads server-sent events whose data repeats their name as its type."""
 
+    def read(self, line: bytes, arrived_s: float, record: Record) -> bool:
+        if line.startswith(_OTHER_EVENT_FIELDS):
+            return False
+        if not line.startswith(b"data:"):
+            raise failure_from(line, "The answer is not an event stream")
+        event = _parse(line[5:])
+        if event.get("type") == "error":
+            raise failure_from(line[5:], "Error inside the stream")
+        return self._read_event(event, arrived_s, record)
+
+    @abstractmethod
+    def _read_event(self, event: dict[str, Any], arrived_s: float, record: Record) -> bool: ...
+
+
+class Responses(_NamedEvents):
+    def url(self, target: Target) -> str:
+        return f"{target.api}/responses"
+
+    def body(self, model: str | None, prompt: Prompt) -> dict[str, Any]:
+        return {"model": model, "input": _turns(prompt), "max_output_tokens": prompt.output_tokens, "stream": True}
+
+    def _read_event(self, event: dict[str, Any], arrived_s: float, record: Record) -> bool:
+        match event.get("type"):
+            case "response.output_text.delta":
+                _add_answer(record, arrived_s, event["delta"])
+            case "response.completed" | "response.incomplete":
+                response = event["response"]
+                usage = response.get("usage") or {}
+                record.finish_reason = "length" if response.get("status") == "incomplete" else "stop"
+                record.input_tokens = _count(usage.get("input_tokens"), None)
+                record.output_tokens = _count(usage.get("output_tokens"), None)
+                record.cached_tokens = _count((usage.get("input_tokens_details") or {}).get("cached_tokens"), None)
+                _read_counts({"timings": response.get("timings")}, record)
+                return True
+            case "response.failed":
+                raise failure_from(json.dumps(event["response"].get("error")).encode(), "Error inside the stream")
+            case _:  # Reasoning and the arguments of calls have deltas too.
+                _add_text(record, arrived_s, event.get("delta"))
+        return False
+
+
+class Anthropic(_NamedEvents):
     def url(self, target: Target) -> str:
         return f"{target.api}/messages"
 
@@ -189,24 +233,18 @@ class Anthropic(WireProtocol):
             "stream": True,
         }
 
-    def read(self, line: bytes, arrived_s: float, record: Record) -> bool:
-        if line.startswith(_OTHER_EVENT_FIELDS):
-            return False
-        if not line.startswith(b"data:"):
-            raise failure_from(line, "The answer is not an event stream")
-        event = _parse(line[5:])
+    def _read_event(self, event: dict[str, Any], arrived_s: float, record: Record) -> bool:
         match event.get("type"):
             case "content_block_delta":
                 delta = event["delta"]
-                _add_text(record, arrived_s, delta.get("text") or delta.get("thinking") or delta.get("partial_json"))
+                _add_answer(record, arrived_s, delta.get("text"))
+                _add_text(record, arrived_s, delta.get("thinking") or delta.get("partial_json"))
             case "message_start":
                 self._read_usage(event["message"].get("usage") or {}, record)
             case "message_delta":
                 record.finish_reason = "length" if event["delta"].get("stop_reason") == "max_tokens" else "stop"
                 self._read_usage(event.get("usage") or {}, record)
                 _read_counts({"timings": event.get("timings")}, record)
-            case "error":
-                raise failure_from(line[5:], "Error inside the stream")
         return bool(event.get("type") == "message_stop")
 
     def _read_usage(self, usage: dict[str, Any], record: Record) -> None:
@@ -241,7 +279,10 @@ class Ollama(WireProtocol):
             raise failure_from(line, "Error inside the stream")
         message = event.get("message") or {}
         calls = message.get("tool_calls")
-        _add_text(record, arrived_s, message.get("content") or message.get("thinking") or (calls and json.dumps(calls)))
+        if text := message.get("content"):
+            _add_answer(record, arrived_s, text)
+        else:
+            _add_text(record, arrived_s, message.get("thinking") or (calls and json.dumps(calls)))
         if event.get("done"):
             record.finish_reason = str(event.get("done_reason") or "stop")
             record.input_tokens = _count(event.get("prompt_eval_count"), None)
@@ -272,7 +313,7 @@ class Inferflow(WireProtocol):
             raise RequestFailedError(_classify(str(code)), f"{code} {event.get('error_text') or ''}")
         if event.get("error"):
             raise failure_from(line, "Error inside the stream")
-        _add_text(record, arrived_s, event.get("text"))
+        _add_answer(record, arrived_s, event.get("text"))
         _read_counts(event, record)
         return bool(event.get("is_end"))
 
@@ -280,6 +321,7 @@ class Inferflow(WireProtocol):
 PROTOCOLS: dict[str, WireProtocol] = {
     "chat": Chat(),
     "completions": Completions(),
+    "responses": Responses(),
     "anthropic": Anthropic(),
     "ollama": Ollama(),
     "generate": Generate(),
@@ -325,6 +367,13 @@ def _add_text(record: Record, arrived_s: float, text: str | None) -> None:
         record.output_chars += len(text)
 
 
+def _add_answer(record: Record, arrived_s: float, text: str | None) -> None:
+    """Adds text that a client would quote in its next turn, as it would not quote reasoning."""
+    _add_text(record, arrived_s, text)
+    if text and record.answer_text is not None:
+        record.answer_text += text
+
+
 def _read_counts(event: dict[str, Any], record: Record) -> None:
     usage, timings = event.get("usage") or {}, event.get("timings") or {}
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
@@ -344,7 +393,8 @@ def _count(value: object, otherwise: int | None) -> int | None:
 
 
 def _turns(prompt: Prompt) -> list[dict[str, Any]]:
-    return prompt.content if isinstance(prompt.content, list) else [{"role": "user", "content": prompt.content}]
+    assert not isinstance(prompt.content, TokenIds)
+    return as_messages(prompt.content)
 
 
 def _flatten(content: Content) -> str:

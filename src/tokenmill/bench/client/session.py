@@ -61,6 +61,7 @@ class Session:
             asked_input_tokens=prompt.input_tokens,
             asked_output_tokens=prompt.output_tokens,
             repeated_prompt=prompt.repeated,
+            answer_text="" if prompt.keeps_answer else None,
         )
         try:
             await self._exchange(payload, Stream(self.protocol, record, origin))
@@ -71,7 +72,7 @@ class Session:
         return record
 
     def _encode(self, prompt: Prompt) -> bytes:
-        body = self.protocol.body(self.model, prompt)
+        body = self.protocol.body(self.model, prompt) | (prompt.body or {})
         if "max_tokens" in body:
             body[self.limit_field] = body.pop("max_tokens")
         body = self.protocol.with_fields(body, self.fields)

@@ -23,7 +23,7 @@ from tokenmill.bench.results import Notice, Record, ServerFacts, ServerView
 from tokenmill.bench.settings import BenchSettings
 from tokenmill.bench.workload.plan import make_traffic, read_inputs
 from tokenmill.bench.workload.prompt import Content, Prompt
-from tokenmill.bench.workload.synthetic import Ruler, measure_ids, measure_words
+from tokenmill.bench.workload.synthetic import Ruler, measure_ids, measure_turn, measure_words
 
 # Tokenizers split digits, accents and code differently, so this prompt's length tells them apart. Never change it.
 PROBE = "Say more: naïve café 1234567 def f(x): return x**2 你好 unbelievably"
@@ -37,13 +37,14 @@ class HttpServer:
 
     def __init__(self, settings: BenchSettings) -> None:
         target = Target(settings.url, settings.api_key)
-        self._session = Session(target, PROTOCOLS[settings.protocol], settings.timeout_s)
+        self._session = Session(target, PROTOCOLS[settings.protocol or "chat"], settings.timeout_s)
         self._facts = ServerFacts(url=target.root)
 
     async def prepare(self, settings: BenchSettings, seed: int) -> Prepared:
         session, target = self._session, self._session.target
         retrieves = session.protocol.retrieves or (settings.model or "").endswith(DOCUMENTS_SUFFIX)
         inputs = read_inputs(settings, retrieves=retrieves)
+        session.protocol = PROTOCOLS[inputs.protocol]
 
         round_trip_s = await measure_round_trip(session)
         models = {entry["id"]: entry for entry in await list_models(session)} if session.protocol.lists_models else {}
@@ -53,7 +54,7 @@ class HttpServer:
         facts = await describe_server(session, models.get(session.model, {}))
         self._facts = replace(facts, probe_tokens=None if retrieves else probe.input_tokens, round_trip_s=round_trip_s)
 
-        ruler = Ruler() if retrieves or inputs.own_prompts else await _measure(session)
+        ruler = Ruler() if retrieves or inputs.own_prompts else await _measure(session, for_turns=bool(settings.turns))
         traffic = make_traffic(inputs, settings, seed, ruler, facts.max_context)
         workload = replace(
             traffic.workload, prompts=target.clean(traffic.workload.prompts), body=target.redact(session.fields)
@@ -127,10 +128,12 @@ def _names(session: Session, models: list[str]) -> str:
     return session.target.clean(", ".join(models))
 
 
-async def _measure(session: Session) -> Ruler:
+async def _measure(session: Session, *, for_turns: bool) -> Ruler:
     async def count(content: Content) -> int | None:
         return (await _send(session, Prompt(content, 1))).input_tokens
 
+    if for_turns:  # An answer comes back as text, which only a prompt of text can quote.
+        return await measure_turn(count, by_words) if (by_words := await measure_words(count)) else Ruler()
     by_ids = await measure_ids(count) if session.protocol.takes_token_ids else None
     return by_ids or await measure_words(count) or Ruler()
 

@@ -1,10 +1,10 @@
-"""Applies one level of load: a number of users who each wait for their answer, or arrivals that wait for nobody."""
+"""Applies one level of load: a number of users who each wait for their answer, or arrivals that wait for none."""
 
 import asyncio
 import contextlib
 import gc
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from random import Random
 from time import perf_counter, process_time
@@ -12,6 +12,8 @@ from time import perf_counter, process_time
 from tokenmill.bench.load.server import Server
 from tokenmill.bench.results import ClientLoad, Record
 from tokenmill.bench.workload.plan import Traffic
+from tokenmill.bench.workload.prompt import Prompt
+from tokenmill.bench.workload.users import User
 from tokenmill.stats import summarize
 
 LAG_INTERVAL_S = 0.01
@@ -21,14 +23,13 @@ PAUSE_AFTER_FAILURE_S = 0.1
 
 @dataclass(frozen=True, kw_only=True)
 class LevelPlan:
-    """Sets the load, as users or a rate, and its length, as a number of requests or a duration."""
+    """Sets the load, as users, a rate or a trace's speed, and its length, as a number of requests or a duration."""
 
     users: int | None = None
     rate_per_s: float | None = None
     speed: float | None = None
     requests: int | None = None
     duration_s: float | None = None
-    think_time_s: float = 0.0
     poisson: bool = True
     max_in_flight: int | None = None
 
@@ -54,7 +55,7 @@ class LevelRun:
         lags_s: list[float] = []
         with _short_collections():
             cpu_start = process_time()
-            watcher = asyncio.create_task(_watch_lag(lags_s))
+            watcher = asyncio.create_task(self._watch_lag(lags_s))
             try:
                 await self._apply()
             finally:
@@ -69,35 +70,59 @@ class LevelRun:
         self.records.sort(key=lambda record: record.due_s)
 
     async def _start_users(self, tasks: asyncio.TaskGroup) -> None:
-        for user in range(self.plan.users or 0):
-            tasks.create_task(self._be_user(user))
+        for number in range(self.plan.users or 0):
+            tasks.create_task(self._be_user(number, self._traffic.new_user()))
             # Yielding lets this user's request go out, or its time would include the setting up of all the others.
             await asyncio.sleep(0)
 
-    async def _be_user(self, user: int) -> None:
+    async def _be_user(self, number: int, user: User) -> None:
         plan = self.plan
         # Each user gets a fixed number of requests, so that one who is refused at once cannot use up the others'.
-        turns = len(range(user, plan.requests, plan.users or 1)) if plan.requests else None
-        for turn in itertools.count(1):
-            record = await self._send(user=user)
-            pause_s = max(plan.think_time_s, PAUSE_AFTER_FAILURE_S if record.error else 0.0)
-            if turn == turns or (plan.duration_s and self.elapsed_s + pause_s >= plan.duration_s):
+        requests = len(range(number, plan.requests, plan.users or 1)) if plan.requests else None
+        pause_s = user.first_pause_s if number else 0.0
+        for sent in itertools.count():
+            is_late = plan.duration_s and self.elapsed_s + pause_s >= plan.duration_s
+            if sent == requests or (is_late and (sent or pause_s)):
                 return
             if pause_s:
                 await asyncio.sleep(pause_s)
+            record = await self._send(user.next, user=number)
+            pause_s = max(user.hear(record), PAUSE_AFTER_FAILURE_S if record.error else 0.0)
 
     async def _start_arrivals(self, tasks: asyncio.TaskGroup) -> None:
-        for due_s in arrival_times(self.plan, self._random):
+        for due_s, make_prompt in self._arrivals():
             await asyncio.sleep(due_s - self.elapsed_s)
-            tasks.create_task(self._send(due_s=due_s))
+            tasks.create_task(self._send(make_prompt, due_s=due_s))
 
-    async def _send(self, user: int | None = None, due_s: float | None = None) -> Record:
+    def _arrivals(self) -> Iterator[tuple[float, Callable[[], Prompt]]]:
+        plan, replay = self.plan, self._traffic.replay
+        if not plan.speed or not replay:
+            yield from ((due_s, self._traffic.prompts.next) for due_s in arrival_times(plan, self._random))
+            return
+        for time_s, planned in itertools.islice(replay.one_pass(), plan.requests):
+            if plan.duration_s and time_s / plan.speed >= plan.duration_s:
+                return
+            yield time_s / plan.speed, planned.build
+
+    async def _send(
+        self, make_prompt: Callable[[], Prompt], user: int | None = None, due_s: float | None = None
+    ) -> Record:
         async with self._slots:
             self.in_flight += 1
-            record = await self._server.send(self._traffic.prompts.next(), self._origin, user=user, due_s=due_s)
+            prompt = make_prompt()
+            record = await self._server.send(prompt, self._origin, user=user, due_s=due_s)
             self.in_flight -= 1
+        record.turn, record.trace_line = prompt.turn, prompt.trace_line
         self.records.append(record)
         return record
+
+    async def _watch_lag(self, lags_s: list[float]) -> None:
+        """Measures how late timers fire while a request is open, because a chunk's time stamp is late by as much."""
+        while True:
+            due, finished = perf_counter() + LAG_INTERVAL_S, len(self.records)
+            await asyncio.sleep(LAG_INTERVAL_S)
+            if self.in_flight or len(self.records) > finished:
+                lags_s.append(max(0.0, perf_counter() - due))
 
 
 def arrival_times(plan: LevelPlan, random: Random) -> Iterator[float]:
@@ -112,14 +137,6 @@ def arrival_times(plan: LevelPlan, random: Random) -> Iterator[float]:
         due_s = due_s + random.expovariate(plan.rate_per_s) if plan.poisson else count / plan.rate_per_s
         if count == plan.requests or (plan.duration_s and due_s >= plan.duration_s):
             return
-
-
-async def _watch_lag(lags_s: list[float]) -> None:
-    """Measures how late timers fire, because a chunk's time stamp is late by as much."""
-    while True:
-        due = perf_counter() + LAG_INTERVAL_S
-        await asyncio.sleep(LAG_INTERVAL_S)
-        lags_s.append(max(0.0, perf_counter() - due))
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from tokenmill.bench.analysis.figures import measure_level
 from tokenmill.bench.analysis.objective import Objective
 from tokenmill.bench.load.http_server import HttpServer
 from tokenmill.bench.load.level import LevelPlan, LevelRun
-from tokenmill.bench.load.search import next_in_search, next_in_sweep
+from tokenmill.bench.load.search import next_in_search, next_in_sweep, next_speed
 from tokenmill.bench.load.server import Server
 from tokenmill.bench.results import Level, Notice, Results
 from tokenmill.bench.settings import BenchSettings
@@ -67,7 +67,7 @@ class LoadTest:
             for _ in range(settings.warm_up):
                 await server.send(traffic.prompts.next())
             ran: list[Level] = []
-            while isinstance(step := self._next_step(ran), LevelPlan):
+            while isinstance(step := self._next_step(ran, traffic), LevelPlan):
                 ran.append(await self._run_level(step, traffic, results))
                 results.levels = sorted(ran, key=lambda level: level.load)
                 results.answer = answer(self._objective, results) if self._objective else None
@@ -76,22 +76,40 @@ class LoadTest:
         results.ended_because = step
         results.status = "complete" if any(level.failures < level.requests for level in ran) else "failed"
 
-    def _next_step(self, ran: list[Level]) -> LevelPlan | str:
+    def _next_step(self, ran: list[Level], traffic: Traffic) -> LevelPlan | str:
         """Returns the plan for the next level, or the reason why the run ends here."""
-        settings = self._settings
-        if listed := settings.users or settings.rates:
-            return self._plan(listed[len(ran)]) if len(ran) < len(listed) else "every level that was asked for ran"
-        if self._objective:
-            users = next_in_search(ran, self._objective, settings.max_users)
-        else:
-            users = next_in_sweep(ran, settings.max_users)
-        return users if isinstance(users, str) else self._plan(users)
+        load = self._next_load(ran)
+        if isinstance(load, str):
+            return load
+        if self._settings.replays and traffic.replay:
+            requests, settings = traffic.replay.level_requests, self._settings
+            return LevelPlan(
+                speed=load, requests=requests, duration_s=settings.duration_s, max_in_flight=settings.max_in_flight
+            )
+        return self._plan(load)
+
+    def _next_load(self, ran: list[Level]) -> float | str:
+        settings, objective = self._settings, self._objective
+        listed = settings.users or settings.rates or settings.speeds
+        if settings.replays and not listed:
+            if objective:
+                return next_speed(ran, objective)
+            listed = (1.0,)
+        if listed:
+            return listed[len(ran)] if len(ran) < len(listed) else "every level that was asked for ran"
+        return (
+            next_in_search(ran, objective, settings.max_users) if objective else next_in_sweep(ran, settings.max_users)
+        )
 
     def _plan(self, load: float) -> LevelPlan:
         settings = self._settings
-        fewest = max(MIN_REQUESTS, self._objective.requests_needed if self._objective else 0)
+        needed = self._objective.requests_needed if self._objective else 1
+        fewest = max(MIN_REQUESTS, needed)
         if settings.rates:
             users, requests = None, settings.requests or max(fewest, math.ceil(load * ARRIVALS_S))
+        elif settings.turns:  # Each user holds whole conversations, so that no turn has fewer samples than another.
+            users, wave = int(load), int(load) * settings.turns
+            requests = max(users, settings.requests or wave * math.ceil(needed / wave))
         else:
             users = int(load)
             requests = max(users, settings.requests or users * max(MIN_WAVES, math.ceil(fewest / users)))
@@ -100,7 +118,6 @@ class LoadTest:
             rate_per_s=load if settings.rates else None,
             requests=None if settings.duration_s else requests,
             duration_s=settings.duration_s,
-            think_time_s=settings.think_time_s,
             poisson=settings.arrivals == "poisson",
             max_in_flight=settings.max_in_flight,
         )
@@ -111,9 +128,14 @@ class LoadTest:
         self._observer.level_started(run)
         client = await run.run()
         view = None if mark is None else await self._server.view_since(mark)
-        ended_by = "duration" if plan.duration_s else "requests"
         level = measure_level(
-            run.records, users=plan.users, rate_per_s=plan.rate_per_s, ended_by=ended_by, client=client
+            run.records,
+            users=plan.users,
+            rate_per_s=plan.rate_per_s,
+            speed=plan.speed,
+            think_time_s=self._settings.think_time_s,
+            ended_by="duration" if plan.duration_s else "requests",
+            client=client,
         )
         level.server_view = view
         level.warnings = level_warnings(level, results.workload)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from tokenmill.bench.analysis.definitions import FIGURES, TWO_THROUGHPUTS, figure_value, show
 from tokenmill.bench.results import Level, Results
@@ -10,6 +11,14 @@ COLORS = ("#2563eb", "#d9600b", "#0d8a6a", "#9333ea", "#c0265b", "#64748b")
 WIDE_RANGE = 8  # Loads that span this factor get a logarithmic axis.
 FLAT = 0.05
 NEAR_PEAK = 0.9
+# Each kind of load has a name in a chart's title, and a title for its axis.
+_LOADS = {
+    "--users": ("users", "Concurrent users"),
+    "--rate": ("request rate", "Requests a second"),
+    "--speed": ("speed", "Times the trace's traffic"),
+}
+
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -64,6 +73,16 @@ def build_charts(runs: Mapping[str, Results]) -> list[Chart]:
     return [_chart(spec, runs) for spec in _SPECS]
 
 
+def named(run_name: str, text: str) -> str:
+    return f"{run_name}: {text}" if run_name else text
+
+
+def evenly_chosen(items: Sequence[_Item], most: int) -> list[_Item]:
+    """Returns at most so many items, evenly spaced, with the last among them."""
+    count = min(most, len(items))
+    return [items[-1 - round(step * (len(items) - 1) / max(1, count - 1))] for step in reversed(range(count))]
+
+
 def _chart(spec: _Spec, runs: Mapping[str, Results]) -> Chart:
     overlaid = len(runs) > 1
     series, sentences = [], []
@@ -80,20 +99,20 @@ def _chart(spec: _Spec, runs: Mapping[str, Results]) -> Chart:
         sentences.append(f"{run_name}: {sentence}" if overlaid else sentence)
     levels = [level for run in runs.values() for level in run.levels]
     loads = [] if spec.over_latency else sorted({level.load for level in levels})
-    by_users = levels[0].users is not None
+    load_name, load_title = _LOADS[levels[0].load_flag]
     answer = None if overlaid or spec.over_latency else next(iter(runs.values())).answer
     keys = list(dict.fromkeys(key for _, key, _ in spec.lines))
     return Chart(
         slug=spec.slug,
-        title=spec.title if by_users else spec.title.replace("over users", "over request rate"),
+        title=spec.title.replace("over users", f"over {load_name}"),
         definition=FIGURES[keys[0]].definition if len(keys) == 1 else TWO_THROUGHPUTS,
         sentences=sentences,
-        x_title="Average latency (s)" if spec.over_latency else "Concurrent users" if by_users else "Requests a second",
+        x_title="Average latency (s)" if spec.over_latency else load_title,
         y_title=spec.y_title,
         series=_captioned(series) if spec.over_latency else series,
         x_ticks=_spaced(loads),
         log_x=_is_wide(loads),
-        answer_x=(answer.users or answer.rate_per_s) if answer else None,
+        answer_x=answer.load if answer else None,
     )
 
 

@@ -24,6 +24,7 @@ def run_page(results: Results, charts: Sequence[Chart]) -> str:
         warnings=tables.merged_warnings(results),
         summary=tables.summary_tables(results),
         server_table=tables.server_table(results.levels),
+        turns=tables.turns_table(results.levels),
         conditions=tables.conditions_table(results.levels),
         distributions=tables.distribution_tables(results.levels),
         facts=tables.setup_facts(results),

@@ -1,16 +1,14 @@
 """Writes the two CSV files, one with a row for each level and one with a row for each request."""
 
-import csv
-import io
 from collections.abc import Sequence
 from dataclasses import fields
 
 from tokenmill.bench.analysis.samples import SAMPLES
 from tokenmill.bench.results import Level, Record, Results
 from tokenmill.stats import Distribution
+from tokenmill.wording import csv_text
 
 _Row = dict[str, object]
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _NOT_IN_REQUEST_ROWS = ("chunks_s", "stages_s", "answer_text", "answer_ids")
 _NESTED = ("errors", "stages_s", "turns", "client", "warnings", "slo", "server_view", "raw_requests")
 
@@ -62,18 +60,5 @@ def _request_row(level: Level, record: Record) -> _Row:
 
 
 def _csv(rows: Sequence[_Row]) -> bytes:
-    writer = csv.writer(text := io.StringIO())
     # Rows differ in their keys, because a failed request has no stages.
-    columns = dict.fromkeys(name for row in rows for name in row)
-    writer.writerow(columns)
-    writer.writerows([_cell(row.get(name)) for name in columns] for row in rows)
-    return text.getvalue().encode()
-
-
-def _cell(value: object) -> object:
-    """Keeps the server's text from becoming a spreadsheet's formula, even where a semicolon starts a new cell."""
-    if isinstance(value, str):
-        return ";".join(
-            f"'{part}" if part.lstrip(' "').startswith(_FORMULA_STARTS) else part for part in value.split(";")
-        )
-    return round(value, 6) if isinstance(value, float) else value
+    return csv_text(dict.fromkeys(name for row in rows for name in row), rows).encode()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from tokenmill.bench.analysis.definitions import show
-from tokenmill.bench.report.charts import Chart, Point, Series
+from tokenmill.bench.report.charts import Chart, Point, Series, named
 from tokenmill.bench.results import Level, Results
 from tokenmill.types.observation import ANSWER_STEPS, SEARCH_STEPS
 
@@ -26,7 +26,7 @@ _COLORS = dict(
 def stage_charts(runs: Mapping[str, Results]) -> list[Chart]:
     """Returns the chart, or none if the replies did not give their stages."""
     timed = {name: [level for level in run.levels if "overall" in level.stages_s] for name, run in runs.items()}
-    bars = {_named(name, level.label): _parts(level) for name, levels in timed.items() for level in levels}
+    bars = {named(name, level.label): _parts(level) for name, levels in timed.items() for level in levels}
     if not bars:
         return []
     layers = [
@@ -37,7 +37,7 @@ def stage_charts(runs: Mapping[str, Results]) -> list[Chart]:
         slug="stages-of-an-answer",
         title="Stages of an answer",
         definition="The mean of each stage in the replies' timings. A bar's height is the mean of overall.",
-        sentences=[_named(name, _sentence(levels)) for name, levels in timed.items() if levels],
+        sentences=[named(name, _sentence(levels)) for name, levels in timed.items() if levels],
         x_title="Load",
         y_title="Seconds per answer",
         series=[layer for layer in layers if any(point.y for point in layer.points)],
@@ -47,10 +47,6 @@ def stage_charts(runs: Mapping[str, Results]) -> list[Chart]:
         bars=list(bars),
     )
     return [chart]
-
-
-def _named(run_name: str, text: str) -> str:
-    return f"{run_name}: {text}" if run_name else text
 
 
 def _parts(level: Level) -> dict[str, float]:

@@ -6,13 +6,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tokenmill.bench.analysis.comparison import Comparison, Ratio
-from tokenmill.bench.analysis.definitions import FIGURES, TWO_THROUGHPUTS, figure_value, show
-from tokenmill.bench.results import Level, Prediction, Results
+from tokenmill.bench.analysis.definitions import FIGURES, TWO_THROUGHPUTS, figure_value, show, show_span
+from tokenmill.bench.report.charts import evenly_chosen
+from tokenmill.bench.results import Level, Prediction, Results, Workload
 from tokenmill.stats import Distribution
+from tokenmill.wording import counted, escaped
 
 THIN_MARK = "*"
 THIN_NOTE = f"{THIN_MARK} Too few samples: this percentile is simply the largest. Percentiles are nearest-rank."
 PREDICTED = "Predicted: these figures come from a simulation, not from a running server."
+MAX_TURN_COLUMNS = 8
 _STATISTICS = ("mean", "min", "p50", "p95", "p99", "max")
 
 _Column = tuple[str, Callable[[Level], str]]
@@ -63,6 +66,7 @@ def summary_tables(results: Results) -> list[Table]:
             [_figure(f"{name} {part}", key, part) for name, key, parts in times for part in parts],
             [_defined(name, key) for name, key, _ in times],
         ),
+        *([_conversations_table(levels)] if any(level.turns for level in levels) else []),
         *([_stages_table(levels)] if any(level.stages_s for level in levels) else []),
     ]
 
@@ -77,6 +81,24 @@ def distribution_tables(levels: Sequence[Level]) -> list[Table]:
         return _table(f"{FIGURES[key].title} ({key})", levels, columns, [FIGURES[key].definition])
 
     return [table(key) for key in keys]
+
+
+def turns_table(levels: Sequence[Level]) -> Table | None:
+    rows = [
+        [
+            level.label if turn is level.turns[0] else "",
+            str(turn.turn),
+            f"{turn.ttft_s.count:,}",
+            show(turn.ttft_s.p50, "s"),
+            show(turn.ttft_s.p95, "s") + THIN_MARK * ("p95" in turn.ttft_s.unreliable),
+            show(turn.input_tokens.mean, "count"),
+            show(turn.cache_hit_rate, "share"),
+        ]
+        for level in levels
+        for turn in level.turns
+    ]
+    header = ["Load", "Turn", "Answers", "TTFT p50", "TTFT p95", "Input tokens", "Cache hits"]
+    return Table("Each turn", header, rows, [THIN_NOTE]) if rows else None
 
 
 def conditions_table(levels: Sequence[Level]) -> Table:
@@ -142,9 +164,8 @@ def ratio_table(comparison: Comparison) -> Table:
 
 def setup_facts(results: Results) -> dict[str, str]:
     server, workload = results.server, results.workload
-    length = f", {workload.input_tokens} tokens" if workload.input_tokens else ""
-    shared = f", of which {workload.prefix_tokens} shared" if workload.prefix_tokens else ""
     software = f" ({server.software})" if server.software else ""
+    answers = f"{'up to ' if workload.prompts_sha256 else ''}{workload.output_tokens} tokens"
     facts = {
         "Server": "simulated" if results.prediction else server.url + software,
         "Model": server.model,
@@ -155,8 +176,8 @@ def setup_facts(results: Results) -> dict[str, str]:
         "Runs at once": server.max_concurrent and f"{server.max_concurrent:,} requests",
         "Network round trip": show(server.round_trip_s, "s"),
         "Protocol": workload.protocol,
-        "Prompts": f"{workload.prompts}{length}{shared}",
-        "Answers": f"{'up to ' if workload.prompts_sha256 else ''}{workload.output_tokens} tokens",
+        "Prompts": _describe_prompts(workload),
+        "Answers": workload.output_tokens if workload.trace else answers,
         "Extra fields": json.dumps(workload.body, ensure_ascii=False),
         "Pacing": f"{workload.arrivals} arrivals" if workload.arrivals else f"think time {workload.think_time_s:g} s",
         "Seed": str(results.seed),
@@ -164,6 +185,18 @@ def setup_facts(results: Results) -> dict[str, str]:
         "Ended because": results.ended_because,
     }
     return {name: str(value or "not told") for name, value in facts.items()}
+
+
+def _describe_prompts(workload: Workload) -> str:
+    if trace := workload.trace:
+        start = f" from {show_span(trace.start_s)} on" if trace.start_s else ""
+        span = "" if trace.span_s is None else f" over {show_span(trace.span_s)}"
+        shared = f"prefixes shared in blocks of {trace.block_tokens} tokens" if trace.block_tokens else "none shared"
+        return f"{escaped(trace.name)}{start}, {counted(trace.requests, 'request')}{span}, {shared}"
+    length = f", {workload.input_tokens} tokens" if workload.input_tokens else ""
+    shared = f", of which {workload.prefix_tokens} shared" if workload.prefix_tokens else ""
+    turns = f", in conversations of {counted(workload.turns, 'turn')}" if workload.turns else ""
+    return f"{workload.prompts}{length}{shared}{turns}"
 
 
 def prediction_lines(prediction: Prediction) -> list[str]:
@@ -175,12 +208,28 @@ def prediction_lines(prediction: Prediction) -> list[str]:
 
 def merged_warnings(results: Results) -> list[str]:
     """Returns one line for each kind of warning, worded for the highest level that has it."""
-    by_code = defaultdict(list)
-    for level in results.levels:
-        for notice in level.warnings:
-            by_code[notice.code].append((level, notice.message))
-    lines = [notice.message for notice in results.warnings]
-    for *others, (level, message) in by_code.values():
+    found = [(level, notice.code, notice.message) for level in results.levels for notice in level.warnings]
+    return [*(notice.message for notice in results.warnings), *_merged(found)]
+
+
+def merged_diagnosis(levels: Sequence[Level]) -> list[str]:
+    """Returns one line for each finding of the server's, worded for the highest level that has it."""
+    return _merged(
+        [
+            (level, finding.title, f"{finding.title}. {finding.evidence} {finding.advice}")
+            for level in levels
+            for finding in (level.server_view.diagnosis if level.server_view else ())
+        ]
+    )
+
+
+def _merged(found: Sequence[tuple[Level, str, str]]) -> list[str]:
+    """Takes messages, each after its level and its kind."""
+    by_kind = defaultdict(list)
+    for level, kind, message in found:
+        by_kind[kind].append((level, message))
+    lines = []
+    for *others, (level, message) in by_kind.values():
         also = f" Likewise at {', '.join(other.label for other, _ in others)}." if others else ""
         lines.append(f"At {level.label}: {message}{also}")
     return lines
@@ -202,6 +251,29 @@ def _objective_table(levels: Sequence[Level]) -> Table:
     header = ["Load", "Verdict", "Because", "Good", "Goodput requests/s", "Goodput tokens/s"]
     note = "A good request keeps every limit by itself; a failed one is a miss. Goodput counts only the good ones."
     return Table("The objective", header, rows, [note], text_columns=(0, 1, 2))
+
+
+def _conversations_table(levels: Sequence[Level]) -> Table:
+    def messages(level: Level, people: int) -> str:
+        return "n/a" if level.messages_per_user_hour is None else f"{level.messages_per_user_hour * people:,.0f}"
+
+    def first_token(number: int) -> _Column:
+        def cell(level: Level) -> str:
+            return show(next((turn.ttft_s.p50 for turn in level.turns if turn.turn == number), None), "s")
+
+        return f"Turn {number}", cell
+
+    numbers = sorted({turn.turn for level in levels for turn in level.turns})
+    columns: list[_Column] = [
+        ("Messages/h each", lambda level: messages(level, 1)),
+        ("In all", lambda level: messages(level, level.users or 0)),
+        *map(first_token, evenly_chosen(numbers, MAX_TURN_COLUMNS)),
+    ]
+    notes = [
+        "Each user is one person. Messages/h: an hour / (the think time + the mean time of an answer).",
+        "Turn: the median time to first token in that turn of a conversation.",
+    ]
+    return _table("Conversations", levels, columns, notes)
 
 
 def _stages_table(levels: Sequence[Level]) -> Table:

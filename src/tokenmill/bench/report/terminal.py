@@ -1,6 +1,7 @@
 """Prints live progress on standard error, and the tables on standard output."""
 
 import io
+import math
 import sys
 from collections.abc import Sequence
 
@@ -56,6 +57,8 @@ class Progress:
         else:
             self.say(f"Testing {model} at {facts['Server']}")
         self.say(f"Prompts: {facts['Prompts']}. Answers: {facts['Answers']}. Ctrl-C keeps the finished levels.")
+        for notice in results.warnings:  # A replay can take hours, so its user should hear of these at once.
+            self.say(f"Warning: {notice.message}")
 
     def level_started(self, run: LevelRun) -> None:
         self._run = run
@@ -71,7 +74,7 @@ class Progress:
         if (run := self._run) is None:
             return Text("Measuring prompt lengths and warming up…", "dim")
         plan = run.plan
-        share = len(run.records) / plan.requests if plan.requests else run.elapsed_s / (plan.duration_s or 1)
+        share = max(len(run.records) / (plan.requests or math.inf), run.elapsed_s / (plan.duration_s or math.inf))
         filled = round(BAR_CELLS * min(1.0, share))
         return Text.assemble(
             f"{load_label(plan.users, plan.rate_per_s, plan.speed)} ",
@@ -98,6 +101,11 @@ def print_run(results: Results) -> None:
         console.print(results.answer.limited_by)
     for table in tables.summary_tables(results):
         _print_table(console, table)
+    if server_table := tables.server_table(results.levels):
+        _print_table(console, server_table)
+        console.print("\nThe server's diagnosis", style="bold")
+        for line in tables.merged_diagnosis(results.levels) or ["It found nothing amiss."]:
+            console.print(line, soft_wrap=True)
     _print_warnings(console, tables.merged_warnings(results))
     console.print(f"\nThe run ended because {results.ended_because}.")
 

@@ -1,1 +1,1 @@
-"""Makes the prompts that are sent, which are synthetic or come from the user's file. This package is internal."""
+"""Makes the requests, which are synthetic or come from the user's prompts or trace. This package is internal."""

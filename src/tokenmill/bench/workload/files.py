@@ -3,15 +3,18 @@
 import csv
 import hashlib
 import io
+import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from random import Random
 from typing import Any
 
+from tokenmill.bench.workload.batches import PROMPT_FIELDS, WholeRequest, batch_body, whole_request
 from tokenmill.bench.workload.lengths import Lengths
-from tokenmill.bench.workload.prompt import Messages, Prompt, message_text
+from tokenmill.bench.workload.prompt import Messages, Prompt, TokenIds, as_messages, message_text
 from tokenmill.config.encodings import BYTE_ORDER_MARK, UTF_8, detect_encoding, with_unix_line_ends
 from tokenmill.errors import SettingsError
 
@@ -29,6 +32,9 @@ ROLES = {
 }
 _SPACE_AFTER_QUOTE = re.compile(r'(?<!")" +$')
 _BETWEEN_VALUES = re.compile(rf"[\s{BYTE_ORDER_MARK}]*")
+_TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
+
+OwnPrompt = str | Messages | WholeRequest
 
 
 class _MalformedError(Exception):
@@ -38,31 +44,65 @@ class _MalformedError(Exception):
 class FilePrompts:
     """Gives the prompts in a seeded order, and each of them once before any is repeated."""
 
-    def __init__(self, prompts: list[str | Messages], outputs: Lengths, seed: int) -> None:
-        self._random, self._outputs = Random(seed), outputs
+    def __init__(self, prompts: Sequence[OwnPrompt], outputs: Lengths, seed: int, protocol: str) -> None:
+        self._random, self._outputs, self._protocol = Random(seed), outputs, protocol
         self._prompts = self._random.sample(prompts, len(prompts))
         self._taken = 0
+        self._has_chats = any(len(_questions(prompt)) > 1 for prompt in prompts)
 
     def next(self) -> Prompt:
         laps, index = divmod(self._taken, len(self._prompts))
         self._taken += 1
-        return Prompt(self._prompts[index], self._outputs.draw(self._random), repeated=laps > 0)
+        own, output_tokens = self._prompts[index], self._outputs.draw(self._random)
+        if not isinstance(own, WholeRequest):
+            return Prompt(own, output_tokens, repeated=laps > 0)
+        body = own.body if own.protocol == self._protocol else None
+        return Prompt(own.content, own.output_tokens or output_tokens, repeated=laps > 0, body=body)
+
+    def next_script(self) -> Iterator[Prompt]:
+        """Gives the questions of one chat. If the file has only single questions, it strings those together."""
+        chat = self.next()
+        first, *later = _questions(chat.content) or [{"role": "user", "content": ""}]
+        assert not isinstance(chat.content, TokenIds)
+        system = itertools.takewhile(lambda turn: turn["role"] in ("system", "developer"), as_messages(chat.content))
+        body = chat.body and {name: value for name, value in chat.body.items() if name not in PROMPT_FIELDS}
+        yield replace(chat, content=[*system, first], body=body)
+        for question in later:
+            yield replace(chat, content=[question])
+        while not self._has_chats:
+            other = self.next()
+            yield replace(other, content=_questions(other.content) or [first])
 
 
-def fingerprint(prompts: list[str | Messages]) -> str:
+def _questions(prompt: OwnPrompt | TokenIds) -> Messages:
+    assert not isinstance(prompt, TokenIds)
+    messages = as_messages(prompt.content if isinstance(prompt, WholeRequest) else prompt)
+    return [turn for turn in messages if turn["role"] == "user" and message_text(turn).strip()]
+
+
+def fingerprint(prompts: Sequence[OwnPrompt]) -> str:
     """Returns a hash that is the same for the same prompts, in whatever format they were saved."""
     digest = hashlib.sha256()
     for prompt in prompts:
-        digest.update(json.dumps(prompt, sort_keys=True).encode())
+        digest.update(json.dumps(_identity(prompt), sort_keys=True).encode())
     return digest.hexdigest()
 
 
-def read_prompts(path: Path, field: str | None = None) -> list[str | Messages]:
+def _identity(prompt: OwnPrompt) -> object:
+    """A request that is nothing but its prompt counts as that prompt."""
+    if not isinstance(prompt, WholeRequest):
+        return prompt
+    is_bare = prompt.output_tokens is None and list(prompt.body.values()) == [prompt.content]
+    return prompt.content if is_bare else [prompt.body, prompt.output_tokens]
+
+
+def read_prompts(path: Path, field: str | None = None, *, whole_chats: bool = False) -> list[OwnPrompt]:
+    """ShareGPT's chats outgrow most contexts, so the first question stands for each, unless `whole_chats` is set."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise _MalformedError(f"is larger than {MAX_FILE_BYTES >> 30} GiB. Take a sample of it")
         text = with_unix_line_ends(_decode(path.read_bytes()))
-        prompts = [prompt for prompt in _read(text, path.suffix.lower(), field) if prompt]
+        prompts = [prompt for prompt in _read(text, path.suffix.lower(), field, whole_chats) if prompt]
         if not prompts:
             raise _MalformedError("holds no prompts")
     except OSError as error:
@@ -87,11 +127,11 @@ def _decode(data: bytes) -> str:
     return text.removesuffix("\x1a")
 
 
-def _read(text: str, suffix: str, field: str | None) -> Iterator[str | Messages]:
+def _read(text: str, suffix: str, field: str | None, whole_chats: bool) -> Iterator[OwnPrompt]:
     if suffix in (".csv", ".tsv"):
         return _read_table(text, field)
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text):
-        return (_from_record(record, field, place) for place, record in _json_records(text, field))
+        return (_from_record(record, field, place, whole_chats) for place, record in _json_records(text, field))
     if field:
         raise _MalformedError("is read as plain text, which has no --prompt-field. Name it .csv or .jsonl if it is one")
     return (line.strip() for line in text.split("\n"))
@@ -125,19 +165,41 @@ def _is_conversation(items: list[Any]) -> bool:
     return all(isinstance(item, dict) and _role(item) and ("content" in item or "value" in item) for item in items)
 
 
-def _from_record(record: Any, field: str | None, place: str) -> str | Messages:
-    if isinstance(record, dict):
-        record = _prompt_in(record, field, place)
-    if isinstance(record, str):
-        return record if record.strip() else ""
-    if not isinstance(record, list) or not all(isinstance(turn, dict) and _role(turn) for turn in record):
+def _from_record(record: Any, field: str | None, place: str, whole_chats: bool) -> OwnPrompt:
+    if not isinstance(record, dict):
+        return _from_value(record, place, whole_chats)
+    body = batch_body(record)
+    if body is not None and not field and (request := whole_request(record, body, "")).protocol:
+        return replace(request, content=_batch_prompt(body, place))
+    content = _from_value(_prompt_in(record if body is None else body, field, place), place, whole_chats)
+    # Files for fine-tuning list a chat's tools beside its messages.
+    if content and isinstance(record.get("tools"), list) and "messages" in record and not field:
+        tools = {name: record[name] for name in _TOOL_FIELDS if name in record}
+        return WholeRequest(content, tools | {"messages": content}, "chat")
+    return content
+
+
+def _from_value(value: Any, place: str, whole_chats: bool) -> str | Messages:
+    if isinstance(value, str):
+        return value if value.strip() else ""
+    if not isinstance(value, list) or not all(isinstance(turn, dict) and _role(turn) for turn in value):
         raise _MalformedError(f"has neither text nor a list of messages with roles at {place}")
-    return _from_conversation(record, place)
+    return _from_conversation(value, place, whole_chats)
+
+
+def _batch_prompt(body: dict[str, Any], place: str) -> str | Messages:
+    """Returns a body's prompt as a chat would put it, with its instructions as a system message."""
+    value = _prompt_in({name: body[name] for name in ("messages", "prompt", "input") if name in body}, None, place)
+    if isinstance(value, list) and "input" in body:
+        # The calls and results among a response's items have no role. They are still sent, as part of the body.
+        value = [item for item in value if not isinstance(item, dict) or _role(item)]
+    if not (content := _from_value(value, place, whole_chats=True)):
+        raise _MalformedError(f"has a request without a question at {place}")
+    system = message_text({"content": body.get("instructions") or body.get("system")})
+    return [{"role": "system", "content": system}, *as_messages(content)] if system else content
 
 
 def _prompt_in(record: dict[str, Any], field: str | None, place: str) -> Any:
-    # OpenAI's batch files wrap each request in `body`.
-    record = record["body"] if isinstance(record.get("body"), dict) else record
     if _find_field(list(record), field) is None:
         raise _MalformedError(f"has no {_wanted(field)} at {place}, only {_some(list(record))}. Set --prompt-field")
     filled = [key for key in record if record[key] is not None]
@@ -149,7 +211,7 @@ def _prompt_in(record: dict[str, Any], field: str | None, place: str) -> Any:
     return record[filled[index]]
 
 
-def _from_conversation(turns: list[dict[str, Any]], place: str) -> Messages:
+def _from_conversation(turns: list[dict[str, Any]], place: str, whole_chats: bool) -> Messages:
     if unknown := [_role(turn) for turn in turns if _role(turn) not in ROLES]:
         raise _MalformedError(f"has the role {unknown[0][:40]!r} at {place}. Use system, user, assistant or tool")
     messages = [
@@ -157,10 +219,8 @@ def _from_conversation(turns: list[dict[str, Any]], place: str) -> Messages:
     ]
     while messages and not (messages[-1]["role"] in ("user", "tool") and message_text(messages[-1]).strip()):
         messages.pop()  # A recorded answer is dropped, because the server is to write it.
-    if any("from" in turn for turn in turns):
-        # ShareGPT chats outgrow most contexts, so the first question stands for each.
-        questions = [turn for turn in messages if turn["role"] == "user" and message_text(turn).strip()]
-        return [turn for turn in messages[:1] if turn["role"] == "system"] + questions[:1]
+    if any("from" in turn for turn in turns) and not whole_chats:
+        return [turn for turn in messages[:1] if turn["role"] == "system"] + _questions(messages)[:1]
     return messages
 
 

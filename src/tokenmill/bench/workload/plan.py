@@ -1,15 +1,22 @@
 """Turns the workload's settings into the sources of a run's requests. It needs no server, only a server's measures."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
+from random import Random
 from typing import Any
 
 from tokenmill.bench.results import Notice, Workload
 from tokenmill.bench.settings import BenchSettings
-from tokenmill.bench.workload.files import FilePrompts, fingerprint, read_prompts
+from tokenmill.bench.workload.batches import WholeRequest
+from tokenmill.bench.workload.files import FilePrompts, OwnPrompt, fingerprint, read_prompts
 from tokenmill.bench.workload.lengths import Lengths
-from tokenmill.bench.workload.prompt import Messages, PromptSource
+from tokenmill.bench.workload.prompt import PromptSource
+from tokenmill.bench.workload.replay import Replay
 from tokenmill.bench.workload.synthetic import Ruler, SyntheticPrompts
+from tokenmill.bench.workload.trace import Trace
+from tokenmill.bench.workload.users import Asker, Talker, User
 from tokenmill.errors import SettingsError
+from tokenmill.wording import counted
 
 DEFAULT_INPUT_TOKENS = "128"
 DEFAULT_QUESTION_WORDS = "16"
@@ -21,7 +28,9 @@ class Inputs:
 
     input_lengths: Lengths
     output_lengths: Lengths
-    own_prompts: list[str | Messages] | None
+    own_prompts: list[OwnPrompt] | None
+    trace: Trace | None
+    protocol: str
     retrieves: bool
 
     def body_fields(self, settings: BenchSettings) -> dict[str, Any]:
@@ -33,9 +42,11 @@ class Inputs:
 class Traffic:
     """Gives the requests of one run."""
 
-    prompts: PromptSource
+    prompts: PromptSource  # These serve the warm-up, and the arrivals of --rate.
+    new_user: Callable[[], User]
+    replay: Replay | None
     workload: Workload
-    warnings: list[Notice] = field(default_factory=list)
+    warnings: list[Notice]
 
 
 def read_inputs(settings: BenchSettings, *, retrieves: bool = False) -> Inputs:
@@ -45,32 +56,70 @@ def read_inputs(settings: BenchSettings, *, retrieves: bool = False) -> Inputs:
     output_lengths = Lengths.parse(settings.output_tokens, "--output-tokens")
     if settings.prefix_tokens >= input_lengths.first:
         raise SettingsError(f"--prefix-tokens is a part of --input-tokens, so it must be below {input_lengths.first}.")
-    own = read_prompts(settings.prompts, settings.prompt_field) if settings.prompts else None
-    return Inputs(input_lengths, output_lengths, own, retrieves)
+    own = trace = None
+    if settings.prompts:
+        own = read_prompts(settings.prompts, settings.prompt_field, whole_chats=settings.turns is not None)
+    if settings.trace:
+        if retrieves:
+            raise SettingsError("A trace sets each prompt's length, so it cannot test answers from documents.")
+        trace = Trace(
+            settings.trace,
+            unit=settings.trace_unit,
+            block_tokens=settings.trace_block_tokens,
+            needs_times=settings.replays,
+        )
+    # A batch file says which route it was written for, and that stands unless the user names another protocol.
+    written_for = next((each.protocol for each in own or () if isinstance(each, WholeRequest)), None)
+    return Inputs(input_lengths, output_lengths, own, trace, settings.protocol or written_for or "chat", retrieves)
 
 
 def make_traffic(inputs: Inputs, settings: BenchSettings, seed: int, ruler: Ruler, max_context: int | None) -> Traffic:
     own = inputs.own_prompts
-    prompts: PromptSource
+    replay = Replay(inputs.trace, settings, ruler, max_context, seed) if inputs.trace else None
+    source: FilePrompts | SyntheticPrompts
     if settings.prompts and own:
-        prompts, source = FilePrompts(own, inputs.output_lengths, seed), settings.prompts.name
+        source, name = FilePrompts(own, inputs.output_lengths, seed, inputs.protocol), settings.prompts.name
     else:
-        prompts = SyntheticPrompts(ruler, inputs.input_lengths, inputs.output_lengths, settings.prefix_tokens, seed)
-        source = f"synthetic {'token ids' if ruler.uses_ids else 'questions' if inputs.retrieves else 'text'}"
+        source = SyntheticPrompts(ruler, inputs.input_lengths, inputs.output_lengths, settings.prefix_tokens, seed)
+        name = f"synthetic {'token ids' if ruler.uses_ids else 'questions' if inputs.retrieves else 'text'}"
+    # A replay warms up on synthetic prompts, since a trace's first request can take minutes.
+    prompts = replay if replay and not settings.replays else source
+    pauses = Random(f"{seed} pauses")
+
+    def new_user() -> User:
+        if settings.turns:
+            return Talker(source, settings.turns, settings.think_time_s, max_context, Random(pauses.random()))
+        return Asker(prompts, settings.think_time_s)
+
     workload = Workload(
-        protocol=settings.protocol,
-        prompts=source,
+        protocol=inputs.protocol,
+        prompts=name,
         prompts_sha256=fingerprint(own) if own else None,
-        input_tokens=None if own else str(inputs.input_lengths),
-        output_tokens=str(inputs.output_lengths),
+        input_tokens=None if own or replay else str(inputs.input_lengths),
+        output_tokens="as traced" if replay else str(inputs.output_lengths),
         prefix_tokens=settings.prefix_tokens,
         body=inputs.body_fields(settings),
         requests=settings.requests,
         duration_s=settings.duration_s,
         think_time_s=settings.think_time_s,
-        arrivals=settings.arrivals if settings.rates else None,
+        turns=settings.turns,
+        trace=replay.facts if replay else None,
+        arrivals="traced" if settings.replays else settings.arrivals if settings.rates else None,
         max_in_flight=settings.max_in_flight,
         timeout_s=settings.timeout_s,
         warm_up=settings.warm_up,
     )
-    return Traffic(prompts, workload)
+    return Traffic(prompts, new_user, replay, workload, replay.warnings if replay else _batch_warnings(inputs))
+
+
+def _batch_warnings(inputs: Inputs) -> list[Notice]:
+    requests = [each for each in inputs.own_prompts or () if isinstance(each, WholeRequest)]
+    messages = []
+    if others := [request.protocol for request in requests if request.protocol != inputs.protocol]:
+        messages.append(
+            f"The file has {counted(len(others), 'request')} written for --protocol {others[0]}. "
+            f"With {inputs.protocol}, only their prompts and length limits are sent, without tools or other fields."
+        )
+    if several := sum(request.wants_choices for request in requests):
+        messages.append(f"The file has {counted(several, 'request')} for several choices. Each gets one.")
+    return [Notice(code="batch", message=message) for message in messages]

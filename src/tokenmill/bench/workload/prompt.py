@@ -32,6 +32,10 @@ class PromptSource(Protocol):
     def next(self) -> Prompt: ...
 
 
+def as_messages(content: str | Messages) -> Messages:
+    return content if isinstance(content, list) else [{"role": "user", "content": content}]
+
+
 def message_text(message: dict[str, Any]) -> str:
     content = message.get("content")
     if isinstance(content, list):

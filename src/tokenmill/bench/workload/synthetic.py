@@ -4,10 +4,12 @@ Decoding random ids gives text that encodes to another length. So a prompt is ei
 words whose cost, like that of the chat template around them, is measured from the server's own `usage`.
 """
 
+import itertools
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from random import Random
+from typing import Any
 
 from tokenmill.bench.workload.lengths import Lengths
 from tokenmill.bench.workload.prompt import Content, Prompt, TokenIds
@@ -36,10 +38,15 @@ class Ruler:
     units: Sequence[str] | range = WORDS
     overhead: int = 0
     unit_tokens: int = 1
+    turn_overhead: int = 0  # Each later turn of a conversation adds this many tokens to its units and the last answer.
 
     @property
     def uses_ids(self) -> bool:
         return isinstance(self.units, range)
+
+    def write(self, units: Sequence[Any], spare_tokens: int = 0) -> str | TokenIds:
+        # Only a model that spells words out has spare tokens, and there a digit is one token.
+        return TokenIds(list(units)) if self.uses_ids else _sentence(units) + "1" * spare_tokens
 
 
 async def measure_ids(count: CountTokens) -> Ruler | None:
@@ -85,9 +92,16 @@ async def measure_words(count: CountTokens) -> Ruler | None:
     return Ruler(words if len(words) >= 8 else WORDS, overhead, unit_tokens)
 
 
+async def measure_turn(count: CountTokens, ruler: Ruler) -> Ruler:
+    """Adds to a ruler for words what the chat template spends on each further turn."""
+    asked = {"role": "user", "content": LEAD}
+    tokens = await count([asked, {"role": "assistant", "content": str(ruler.units[0])}, asked])
+    return replace(ruler, turn_overhead=max(0, tokens - ruler.overhead - ruler.unit_tokens)) if tokens else ruler
+
+
 class SyntheticPrompts:
     def __init__(self, ruler: Ruler, inputs: Lengths, outputs: Lengths, prefix_tokens: int, seed: int) -> None:
-        self._ruler, self._inputs, self._outputs = ruler, inputs, outputs
+        self._ruler, self._inputs, self._outputs, self._prefix_tokens = ruler, inputs, outputs, prefix_tokens
         # Lengths have a generator of their own, so that one seed gives the same lengths on servers whose templates
         # differ.
         self._lengths, self._random = Random(f"{seed} lengths"), Random(f"{seed} words")
@@ -97,11 +111,20 @@ class SyntheticPrompts:
         input_tokens, output_tokens = self._inputs.draw(self._lengths), self._outputs.draw(self._lengths)
         count, spare_tokens = divmod(input_tokens - self._ruler.overhead, self._ruler.unit_tokens)
         fresh = max(count - len(self._prefix), 1 if self._ruler.uses_ids else MIN_FRESH_UNITS)
-        units = self._prefix + self._draw(fresh)
-        if self._ruler.uses_ids:
-            return Prompt(TokenIds([int(unit) for unit in units]), output_tokens, input_tokens)
-        # Only a model that spells words out has spare tokens, and there a digit is one token.
-        return Prompt(_sentence([str(unit) for unit in units]) + "1" * spare_tokens, output_tokens, input_tokens)
+        return Prompt(self._ruler.write(self._prefix + self._draw(fresh), spare_tokens), output_tokens, input_tokens)
+
+    def next_script(self) -> Iterator[Prompt]:
+        """Gives the messages of an endless conversation. Its lengths do not depend on when each is asked for."""
+        return itertools.chain([self.next()], self._follow_ups(Random(self._lengths.random())))
+
+    def _follow_ups(self, lengths: Random) -> Iterator[Prompt]:
+        ruler = self._ruler
+        while True:
+            input_tokens = max(1, self._inputs.draw(lengths) - self._prefix_tokens)
+            count, spare_tokens = divmod(input_tokens - ruler.turn_overhead, ruler.unit_tokens)
+            yield Prompt(
+                ruler.write(self._draw(max(1, count)), spare_tokens), self._outputs.draw(lengths), input_tokens
+            )
 
     def _draw(self, count: int) -> list[str | int]:
         return self._random.choices(self._ruler.units, k=count)
