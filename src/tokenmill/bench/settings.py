@@ -44,6 +44,7 @@ class BenchSettings:
     prefix_tokens: int = 0
     prompts: Path | None = None
     prompt_field: str | None = None
+    encoding: str | None = None
     trace: Path | None = None
     trace_start_s: float = 0.0
     trace_unit: str | None = None
@@ -84,6 +85,7 @@ class BenchSettings:
             ),
             (self.max_in_flight and not (self.rates or self.replays), "--max-in-flight needs --rate or --trace."),
             (self.prompt_field and not self.prompts, "--prompt-field needs --prompts."),
+            (self.encoding and not self.prompts, "--encoding needs --prompts."),
             (self.max_users > MAX_USERS, f"--max-users is at most {MAX_USERS:,}."),
             (
                 self.prompts and (self.input_tokens or self.prefix_tokens),

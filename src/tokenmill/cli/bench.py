@@ -14,6 +14,7 @@ from typer.core import TyperGroup
 
 from tokenmill import __version__
 from tokenmill.cli.entry import EXIT_INTERRUPTED
+from tokenmill.config.encodings import check_encoding
 from tokenmill.errors import SettingsError
 
 if TYPE_CHECKING:
@@ -107,6 +108,9 @@ def _load_settings(
     prefix_tokens: Annotated[int, _option(WORKLOAD, "Leading input tokens that all prompts share.", min=0)] = 0,
     prompts: Annotated[Path | None, _option(WORKLOAD, "A text, JSON Lines, CSV, ShareGPT or batch file.")] = None,
     prompt_field: Annotated[str | None, _option(WORKLOAD, "The column or key that holds the prompt.")] = None,
+    encoding: Annotated[
+        str | None, _option(WORKLOAD, "The file's encoding if it is not Unicode, such as cp1251.", metavar="NAME")
+    ] = None,
     seed: Annotated[int | None, _option(WORKLOAD, "Repeats a run's prompts. Default: random.", min=0)] = None,
     trace: Annotated[Path | None, _option(TRACE, "Replay a Mooncake, Azure, BurstGPT or Tokenmill trace.")] = None,
     speed: Annotated[
@@ -143,6 +147,7 @@ def _load_settings(
         prefix_tokens=prefix_tokens,
         prompts=prompts,
         prompt_field=prompt_field,
+        encoding=encoding and check_encoding(encoding),
         seed=seed,
         turns=turns,
         trace=trace,

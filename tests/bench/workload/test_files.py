@@ -46,6 +46,14 @@ def test_dialects(read, name, content):
     assert read(name, content) == PROMPTS
 
 
+def test_a_guessed_encoding_is_told_and_can_be_overruled(tmp_path):
+    (path := tmp_path / "a.txt").write_bytes("Привет, как у тебя дела сегодня?".encode("cp1251"))
+    told = []
+    assert read_prompts(path, warn=told.append) == ["Привет, как у тебя дела сегодня?"]
+    assert read_prompts(path, encoding="cp1252", warn=told.append)[0].startswith("Ïðèâåò")
+    assert ["a.txt" in text and "--encoding" in text for text in told] == [True]
+
+
 def test_conversations_end_with_the_question(read):
     system, reply = {"role": "system", "content": "Be brief."}, {"role": "assistant", "content": "So."}
     line = json.dumps({"messages": [system, QUESTION, reply, QUESTION, reply]})
@@ -83,7 +91,6 @@ def test_whatever_a_csv_writer_saves_comes_back(tmp_path_factory, prompts, delim
     ("name", "content", "words"),
     [
         ("a.txt", " \n", "no prompts"),
-        ("a.txt", "Привет, мир".encode("cp1251"), "Save it as UTF-8"),
         ("a.xlsx", b"PK\x03\x04\x14\x00\x06\x00" + b"abcdefgh" * 9, "is not text"),
         ("a.jsonl", '{"prompt": "a"}\n{"prompt": "b}\n{"prompt": "c"}', "line 2"),
         ("a.jsonl", '{"prompt": "a"}\n\n{"ask": "b"}', "at line 3, only 'ask'. Set --prompt-field"),

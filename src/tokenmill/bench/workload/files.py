@@ -6,7 +6,7 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from random import Random
@@ -15,8 +15,9 @@ from typing import Any
 from tokenmill.bench.workload.batches import PROMPT_FIELDS, WholeRequest, batch_body, whole_request
 from tokenmill.bench.workload.lengths import Lengths
 from tokenmill.bench.workload.prompt import Messages, Prompt, TokenIds, as_messages, message_text
-from tokenmill.config.encodings import BYTE_ORDER_MARK, UTF_8, detect_encoding, with_unix_line_ends
+from tokenmill.config.encodings import BYTE_ORDER_MARK, decode, with_unix_line_ends
 from tokenmill.errors import SettingsError
+from tokenmill.wording import escaped
 
 MAX_FILE_BYTES = 2 << 30
 MAX_TITLE_ROWS = 20
@@ -96,12 +97,24 @@ def _identity(prompt: OwnPrompt) -> object:
     return prompt.content if is_bare else [prompt.body, prompt.output_tokens]
 
 
-def read_prompts(path: Path, field: str | None = None, *, whole_chats: bool = False) -> list[OwnPrompt]:
+def read_prompts(
+    path: Path,
+    field: str | None = None,
+    *,
+    whole_chats: bool = False,
+    encoding: str | None = None,
+    warn: Callable[[str], object] = lambda _: None,
+) -> list[OwnPrompt]:
     """ShareGPT's chats outgrow most contexts, so the first question stands for each, unless `whole_chats` is set."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise _MalformedError(f"is larger than {MAX_FILE_BYTES >> 30} GiB. Take a sample of it")
-        text = with_unix_line_ends(_decode(path.read_bytes()))
+        text, doubt = decode(path.read_bytes(), encoding)
+        if "\0" in text:
+            raise _MalformedError("is not text. Save it as text, CSV or JSON Lines")
+        if doubt:
+            warn(f"{escaped(path.name)}: {doubt}")
+        text = with_unix_line_ends(text.removesuffix("\x1a"))
         prompts = [prompt for prompt in _read(text, path.suffix.lower(), field, whole_chats) if prompt]
         if not prompts:
             raise _MalformedError("holds no prompts")
@@ -110,21 +123,6 @@ def read_prompts(path: Path, field: str | None = None, *, whole_chats: bool = Fa
     except _MalformedError as error:
         raise SettingsError(f"The prompt file {path} {error}.") from None
     return prompts
-
-
-def _decode(data: bytes) -> str:
-    encoding = detect_encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        text = data.decode("cp1252", errors="replace")  # This is the code page that Excel and Notepad call ANSI.
-        # Western text has an accented letter here and there; runs of them mean some other code page.
-        if encoding != UTF_8 or re.search(r"[^\x00-\x7f]{4}|\ufffd|Ã[\x80-\xbf]", text):
-            line = data.count(b"\n", 0, error.start) + 1
-            raise _MalformedError(f"is not text in a known encoding (line {line}). Save it as UTF-8") from None
-    if "\0" in text:
-        raise _MalformedError("is not text. Save it as text, CSV or JSON Lines")
-    return text.removesuffix("\x1a")
 
 
 def _read(text: str, suffix: str, field: str | None, whole_chats: bool) -> Iterator[OwnPrompt]:

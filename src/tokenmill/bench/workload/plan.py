@@ -32,6 +32,7 @@ class Inputs:
     trace: Trace | None
     protocol: str
     retrieves: bool
+    warnings: list[Notice]
 
     def body_fields(self, settings: BenchSettings) -> dict[str, Any]:
         """Returns the fields of every request. The user's own prompts get the answers that they would really get."""
@@ -57,8 +58,15 @@ def read_inputs(settings: BenchSettings, *, retrieves: bool = False) -> Inputs:
     if settings.prefix_tokens >= input_lengths.first:
         raise SettingsError(f"--prefix-tokens is a part of --input-tokens, so it must be below {input_lengths.first}.")
     own = trace = None
+    doubts: list[str] = []
     if settings.prompts:
-        own = read_prompts(settings.prompts, settings.prompt_field, whole_chats=settings.turns is not None)
+        own = read_prompts(
+            settings.prompts,
+            settings.prompt_field,
+            whole_chats=settings.turns is not None,
+            encoding=settings.encoding,
+            warn=doubts.append,
+        )
     if settings.trace:
         if retrieves:
             raise SettingsError("A trace sets each prompt's length, so it cannot test answers from documents.")
@@ -69,8 +77,10 @@ def read_inputs(settings: BenchSettings, *, retrieves: bool = False) -> Inputs:
             needs_times=settings.replays,
         )
     # A batch file says which route it was written for, and that stands unless the user names another protocol.
-    written_for = next((each.protocol for each in own or () if isinstance(each, WholeRequest)), None)
-    return Inputs(input_lengths, output_lengths, own, trace, settings.protocol or written_for or "chat", retrieves)
+    requests = [each for each in own or () if isinstance(each, WholeRequest)]
+    protocol = settings.protocol or next((request.protocol for request in requests), None) or "chat"
+    warnings = [*(Notice(code="encoding", message=doubt) for doubt in doubts), *_batch_warnings(requests, protocol)]
+    return Inputs(input_lengths, output_lengths, own, trace, protocol, retrieves, warnings)
 
 
 def make_traffic(inputs: Inputs, settings: BenchSettings, seed: int, ruler: Ruler, max_context: int | None) -> Traffic:
@@ -109,16 +119,15 @@ def make_traffic(inputs: Inputs, settings: BenchSettings, seed: int, ruler: Rule
         timeout_s=settings.timeout_s,
         warm_up=settings.warm_up,
     )
-    return Traffic(prompts, new_user, replay, workload, replay.warnings if replay else _batch_warnings(inputs))
+    return Traffic(prompts, new_user, replay, workload, replay.warnings if replay else inputs.warnings)
 
 
-def _batch_warnings(inputs: Inputs) -> list[Notice]:
-    requests = [each for each in inputs.own_prompts or () if isinstance(each, WholeRequest)]
+def _batch_warnings(requests: list[WholeRequest], protocol: str) -> list[Notice]:
     messages = []
-    if others := [request.protocol for request in requests if request.protocol != inputs.protocol]:
+    if others := [request.protocol for request in requests if request.protocol != protocol]:
         messages.append(
             f"The file has {counted(len(others), 'request')} written for --protocol {others[0]}. "
-            f"With {inputs.protocol}, only their prompts and length limits are sent, without tools or other fields."
+            f"With {protocol}, only their prompts and length limits are sent, without tools or other fields."
         )
     if several := sum(request.wants_choices for request in requests):
         messages.append(f"The file has {counted(several, 'request')} for several choices. Each gets one.")

@@ -7,6 +7,7 @@ import csv
 import gzip
 import io
 import itertools
+import json
 import math
 import re
 from collections.abc import Iterator
@@ -22,7 +23,7 @@ from pydantic_core import from_json
 from tokenmill.bench.settings import NUMBER, SECONDS_PER_UNIT
 from tokenmill.bench.workload.files import MAX_TITLE_ROWS
 from tokenmill.bench.workload.lengths import MAX_TOKENS
-from tokenmill.config.encodings import BYTE_ORDER_MARK, detect_encoding
+from tokenmill.config.encodings import BYTE_ORDER_MARK
 
 MAX_LINE_CHARS = 4 << 20  # This holds the hash ids of the longest prompt, in blocks of 16 tokens.
 EXPORT_VERSION = 1  # `tokenmill trace` marks its first line with this, as `tokenmill_trace`.
@@ -89,7 +90,7 @@ def _opened(path: Path) -> Iterator[io.TextIOWrapper]:
     with path.open("rb") as raw:
         data = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
         # Only digits and names matter, so a stray byte in another column does no harm.
-        with io.TextIOWrapper(cast(Any, data), detect_encoding(data.peek(4096)), errors="replace") as text:
+        with io.TextIOWrapper(cast(Any, data), json.detect_encoding(data.peek(4)), errors="replace") as text:
             yield text
 
 

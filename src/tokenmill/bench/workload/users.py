@@ -93,7 +93,8 @@ def _length(message: Prompt) -> int:
 
 def _continued(earlier: Content, record: Record, message: Content) -> Content:
     if isinstance(earlier, TokenIds) or isinstance(message, TokenIds):
-        assert isinstance(earlier, TokenIds) and isinstance(message, TokenIds)
+        assert isinstance(earlier, TokenIds)
+        assert isinstance(message, TokenIds)
         return TokenIds([*earlier.ids, *(record.answer_ids or ()), *message.ids])
     text = record.answer_text or ""
     answer = {"role": "assistant", "content": text if text.strip() else BLANK_ANSWER}
