@@ -25,7 +25,7 @@ def findings(samples=({},), requests=()):
             history.add("samples", idle | sample | {"start_unix": end_unix - 1, "end_unix": end_unix})
         for request in requests:
             record = finished_request(**request)
-            history.add("requests", request_row(request_document(record), record.timeline))
+            history.add("requests", request_row(request_document(record), record))
         found = Reports(history, Roster(models)).stats(Scope(window_s=60))["diagnosis"]
     assert all(finding["model_name"] == "mill" for finding in found)
     return {finding["condition"]: f"{finding['title']}. {finding['evidence']} {finding['advice']}" for finding in found}

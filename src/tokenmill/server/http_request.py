@@ -27,6 +27,7 @@ from tokenmill.server.relay import Inbox
 from tokenmill.server.traffic import Traffic
 from tokenmill.server.wire.priority import asks_for_batch
 from tokenmill.telemetry.documents import MAX_USER_CHARS
+from tokenmill.telemetry.prefix_hashes import hash_prefixes
 from tokenmill.types.observation import Outcome, Parting, RequestRecord, Task
 from tokenmill.types.timeline import Timeline, now
 
@@ -66,6 +67,7 @@ class HttpRequest(Response):
         self._allowance = Allowance()
         self._scores_prompts = False
         self._parting: Parting | None = None
+        self._prefix_hashes: bytes | None = None
         self._error: HttpError | None = None
         # Nobody will read the answer, because the client has left or the server is stopping.
         self._is_abandoned = False
@@ -143,6 +145,7 @@ class HttpRequest(Response):
         if self.documents and not self._is_abandoned:
             await self._allowance.admit(1)  # The prompt is not known yet, but the step itself may run the model.
             await run(self.documents.workers, self.documents.run)
+            await run(self._traffic.workers, self._hash_prompt, request)
         if not self._is_abandoned:
             await self._allowance.admit(request.num_prompt_tokens)
         if self._is_abandoned:
@@ -159,7 +162,14 @@ class HttpRequest(Response):
             request.prepare()
             if isinstance(request, Request):
                 self._parting = self._traffic.recent_prompts.compare(request)
+            self._hash_prompt(request)
         return request, writer
+
+    def _hash_prompt(self, request: BaseRequest) -> None:
+        if isinstance(request, Request) and len(request.prompts) == 1:
+            ids, info = request.prompts[0].ids, request.model.info
+            if len(ids) <= info.usable_context:
+                self._prefix_hashes = hash_prefixes(ids, (request.caller.cache_salt, info.name))
 
     async def _answer(self, request: BaseRequest, writer: ReplyWriter, inbox: Inbox) -> None:
         request.submit(inbox.post)
@@ -284,6 +294,7 @@ class HttpRequest(Response):
             accepted_tokens=sum(choice.accepted_tokens for choice in choices),
             retrieval=self.documents.record if self.documents else None,
             parting=self._costly_parting(accepted),
+            prefix_hashes=self._prefix_hashes,
             key_name=self._key_name,
             user=self._user,
             usage=usage_of(requests) if requests or outcome == "ok" else None,

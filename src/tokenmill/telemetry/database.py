@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tokenmill.telemetry.documents import Document, sample_document
-from tokenmill.types.observation import Sample
-from tokenmill.types.timeline import Timeline
+from tokenmill.types.observation import RequestRecord, Sample
 
 FORMAT_VERSION = 4
 GAP_DTYPE = "<f4"  # This is the element type of the `gaps_ms` blob.
@@ -38,7 +37,9 @@ _SINCE_FORMAT_3 = {
         "repeated_tokens INTEGER",
     ),
 }  # fmt: skip
-_SINCE_FORMAT_4 = {"requests": ("load_ms REAL DEFAULT 0", "key_name TEXT", "user TEXT", "engine_ms REAL")}
+_SINCE_FORMAT_4 = {
+    "requests": ("load_ms REAL DEFAULT 0", "key_name TEXT", "user TEXT", "engine_ms REAL", "prefix_hashes BLOB")
+}
 # Each format added these columns to these tables.
 _NEW_COLUMNS: dict[int, Mapping[str, Sequence[str]]] = {2: _SINCE_FORMAT_2, 3: _SINCE_FORMAT_3, 4: _SINCE_FORMAT_4}
 _ADDED = {
@@ -108,9 +109,21 @@ def connect(path: Path | None) -> sqlite3.Connection:
     return connection
 
 
-def request_row(document: Document, timeline: Timeline) -> Document:
-    gaps_ms = np.diff(timeline.tokens) * 1000
-    return document | {"timings": _as_json(document["timings"]), "gaps_ms": gaps_ms.astype(GAP_DTYPE).tobytes()}
+def connect_to_read(path: Path) -> sqlite3.Connection:
+    """Opens the file as it is, whatever its format, even while a server writes to it."""
+    connection = sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True, timeout=_BUSY_TIMEOUT_S)
+    try:
+        readable_version(connection, _APPLICATION_ID, FORMAT_VERSION)
+    except sqlite3.Error:
+        connection.close()
+        raise
+    return connection
+
+
+def request_row(document: Document, record: RequestRecord) -> Document:
+    gaps_ms = np.diff(record.timeline.tokens) * 1000
+    blobs = {"prefix_hashes": record.prefix_hashes, "gaps_ms": gaps_ms.astype(GAP_DTYPE).tobytes()}
+    return document | {"timings": _as_json(document["timings"])} | blobs
 
 
 def sample_row(sample: Sample) -> Document:

@@ -43,6 +43,7 @@ def find_request(selection: Selection, request_id: str) -> Document | None:
 
 
 def _document(row: Document, *, every_gap: bool) -> Document:
+    del row["prefix_hashes"]
     gaps_ms = np.frombuffer(row.pop("gaps_ms"), GAP_DTYPE).astype(np.float64).round(3)
     timings = row["timings"] and json.loads(row["timings"])
     document = row | {"stream": bool(row["stream"]), "timings": timings, "gap_profile_ms": _gap_profile(gaps_ms)}

@@ -55,7 +55,7 @@ class Telemetry:
         self._tally.watch(self._infos)
         document = request_document(record)
         log_request(document)
-        self._history.add("requests", request_row(document, record.timeline))
+        self._history.add("requests", request_row(document, record))
         for sink in self._sinks:
             with contained(type(sink).__name__):
                 sink.on_request(record)

@@ -178,6 +178,7 @@ class RequestRecord:
     accepted_tokens: int = 0
     retrieval: RetrievalRecord | None = None
     parting: Parting | None = None
+    prefix_hashes: bytes | None = None  # They are keyed, and only the history keeps them, for `tokenmill trace`.
     key_name: str | None = None  # It is None if the request was refused for want of a key.
     user: str | None = None  # The client says whom it asks for, in words of its own.
     usage: Usage | None = None  # A request that was refused has none.
