@@ -37,6 +37,7 @@ KEYED = [
     "GET /openapi.json",
 ]
 READING = [
+    "GET /v1/collections",
     "GET /v1/documents",
     "GET /v1/documents/{id}",
     "POST /v1/search",

@@ -85,7 +85,7 @@ class Telemetry:
         outbox = self._shipper.outbox if self._shipper else None
         # Usage belongs to the whole cluster, so one replica's page has none.
         usage = [] if replica else self.ledger.report(UsageQuery(viewer.key_name, by=("key", "model")))["usage"]
-        return render_metrics(self._roster, self._tally, outbox, usage, replica, viewer)
+        return render_metrics(self._roster, self._tally, outbox, replica, usage, viewer)
 
     def close(self) -> None:
         if self._closing.is_set():

@@ -18,7 +18,7 @@ from tokenmill.telemetry.exporters.opensearch.outbox import Fate, Outbox, Shippi
 from tokenmill.telemetry.exporters.tally import ModelTally, Tally
 from tokenmill.telemetry.roster import Roster
 from tokenmill.telemetry.sampler import host_kv_usage
-from tokenmill.telemetry.viewer import Viewer
+from tokenmill.telemetry.viewer import ADMIN, Viewer
 from tokenmill.types.observation import EngineSnapshot, GpuReading, ModelInfo, Outcome
 from tokenmill.types.request import FinishReason
 
@@ -29,9 +29,9 @@ def render_metrics(
     roster: Roster,
     tally: Tally,
     outbox: Outbox | None,
-    usage: Sequence[Document],
-    only_replica: str | None,
-    viewer: Viewer,
+    only_replica: str | None = None,
+    usage: Sequence[Document] = (),
+    viewer: Viewer = ADMIN,
 ) -> bytes:
     """Returns the text for one scrape. It reads each engine's state at this moment, so a gauge is never stale."""
     page = _Page()
