@@ -30,14 +30,26 @@ class HubModel:
 
     def cached(self) -> Checkpoint | None:
         """Returns the model if nothing of it is left to download, and otherwise None."""
+        found = self.cached_path()
+        return _open(found) if found else None
+
+    def cached_path(self) -> Path | None:
+        """Returns the model's folder or GGUF file if nothing of it is left to download, and otherwise None."""
         cache = RepositoryCache(self.repository)
         if (commit := cache.main_commit()) is None:
             return None
         # If another program moved to a commit without listing it, our last download shows what it should hold.
         listings = (cache.listing(each) for each in [commit, *cache.listed_commits()])
         listing = next((each for each in listings if each), ())
-        found = self._found_in(cache.snapshot(commit), listing)
-        return _open(found) if found else None
+        return self._found_in(cache.snapshot(commit), listing)
+
+    def remove(self) -> None:
+        """Deletes one GGUF type, or without a type all that the cache holds of the repository."""
+        cache = RepositoryCache(self.repository)
+        if self.quantisation:
+            cache.remove_files(self._gguf_files(cache.files(), where="The download of "))
+        else:
+            cache.remove()
 
     def fetch(self, *, weights: bool) -> Checkpoint:
         """Downloads the model, or falls back on the cache if the hub is out of reach.
@@ -175,16 +187,16 @@ class HubModel:
         wanted += filenames.tokenizer_files(names) + filenames.sentence_files(names)
         return wanted + ([weights_file] if weights and weights_file else [])
 
-    def _gguf_files(self, names: Collection[str]) -> list[str]:
+    def _gguf_files(self, names: Collection[str], where: str = "") -> list[str]:
         models = filenames.gguf_models(names, self.quantisation)
         if len(models) == 1:
             return next(iter(models.values()))
         choices = models or filenames.gguf_models(names)
         if not choices:
-            raise ModelError(f"{self.repository} has no GGUF files. Leave out ':{self.quantisation}'.")
+            raise ModelError(f"{where}{self.repository} has no GGUF files. Leave out ':{self.quantisation}'.")
         fault = "several GGUF models" if models else f"no GGUF file for {self.quantisation}"
         raise ModelError(
-            f"{self.repository} has {fault}. Choose one as {self.repository}:NAME, "
+            f"{where}{self.repository} has {fault}. Choose one as {self.repository}:NAME, "
             f"where NAME is the type in one of these names, or the whole of it: {', '.join(choices)}."
         )
 

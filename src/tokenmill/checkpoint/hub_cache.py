@@ -7,6 +7,7 @@ Its lookup functions also import its whole HTTP client, which a model that we ha
 
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Collection
 from contextlib import suppress
@@ -22,6 +23,12 @@ def cache_folder() -> Path:
     from huggingface_hub import constants  # Unlike the rest of the library, this module is quick to import.
 
     return Path(constants.HF_HUB_CACHE)
+
+
+def cached_repositories() -> list[str]:
+    """Names the models' repositories that have a folder in the cache, whichever program made it."""
+    folders = (path.name for path in cache_folder().glob("models--*--*") if path.is_dir())
+    return sorted((name.removeprefix("models--").replace("--", "/", 1) for name in folders), key=str.lower)
 
 
 class RepositoryCache:
@@ -65,6 +72,31 @@ class RepositoryCache:
     def note_listing(self, commit: str, names: list[str]) -> None:
         noted = {"format_version": _LISTING_VERSION, "files": names}
         _write_atomically(self._our_listings / f"{commit}.json", json.dumps(noted))
+
+    def files(self) -> list[str]:
+        """Names the files that have been downloaded, of any commit."""
+        return sorted({name for name, _ in self._downloads()})
+
+    def size_bytes(self) -> int:
+        """Counts unfinished downloads too, and a file that several commits share only once."""
+        return sum(path.stat().st_size for path in {each.resolve() for each in self._root.rglob("*") if each.is_file()})
+
+    def remove(self) -> None:
+        shutil.rmtree(self._root)
+
+    def remove_files(self, names: Collection[str]) -> None:
+        """Removes these files from every commit, and their contents unless a file of another name has the same."""
+        downloads = self._downloads()
+        kept = {path.resolve() for name, path in downloads if name not in names}
+        for path in (path for name, path in downloads if name in names):
+            blob = path.resolve()
+            path.unlink()
+            if blob not in kept and blob.is_relative_to(self._root.resolve()):
+                blob.unlink(missing_ok=True)
+
+    def _downloads(self) -> list[tuple[str, Path]]:
+        paths = ((snapshot, path) for snapshot in self._root.glob("snapshots/*") for path in snapshot.rglob("*"))
+        return [(path.relative_to(snapshot).as_posix(), path) for snapshot, path in paths if path.is_file()]
 
     def _our_listing(self, commit: str) -> list[str]:
         with suppress(ModelError):

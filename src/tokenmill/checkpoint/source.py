@@ -30,12 +30,19 @@ def open_checkpoint(source: str, *, weights: bool = True, model_dir: Path | None
     return join_quantized_tensors(replace(checkpoint, file_tensors=checkpoint.tensors))
 
 
+def hub_model(source: str) -> HubModel | None:
+    """Gives the model on Hugging Face that a source stands for, or None if it is a path or no name at all."""
+    name = _HUB_NAME.fullmatch(source)
+    if not name or os.path.exists(source):  # noqa: PTH110 - Path.exists raises for overlong and unreadable names
+        return None
+    return HubModel(repository=name[1], quantisation=name[2])
+
+
 def _open_source(source: str, weights: bool, model_dir: Path | None) -> Checkpoint:
     path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path.expanduser raises for an unknown user
     if source and os.path.exists(path):  # noqa: PTH110 - Path.exists raises for overlong and unreadable names
         return _open_path(path, weights, model_dir)
-    if name := _HUB_NAME.fullmatch(source):
-        model = HubModel(repository=name[1], quantisation=name[2])
+    if model := hub_model(source):
         found = model.cached() or (None if _is_meant_as_path(source) else model.fetch(weights=weights))
         if found:
             return replace(found, name=source)

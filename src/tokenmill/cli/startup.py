@@ -28,13 +28,15 @@ def end_startup() -> None:
 
 def describe(info: "ModelInfo") -> str:
     swap = f", swap {info.swap_tokens:,} tokens" if info.swap_tokens else ""
-    cache = f"KV cache {info.kv_cache} for {info.kv_cache_tokens:,} tokens (up to {_size(info.cache_bytes)}){swap}"
+    cache = (
+        f"KV cache {info.kv_cache} for {info.kv_cache_tokens:,} tokens (up to {size_in_words(info.cache_bytes)}){swap}"
+    )
     context = f"context {info.usable_context:,}"
     if info.usable_context < info.max_context:
         context += f" (the KV cache limits the model's {info.max_context:,})"
     defaults = ", ".join(f"{name} {value:g}" for name, value in info.sampling_defaults.items())
     return (
-        f"{info.name}: weights {info.weights} ({_size(info.weight_bytes)}), {context}, "
+        f"{info.name}: weights {info.weights} ({size_in_words(info.weight_bytes)}), {context}, "
         f"{cache if info.task == 'generate' else f'task {info.task}'}, "
         f"{_processor(info)}{f'; sampling defaults: {defaults}' if defaults else ''}"
     )
@@ -47,5 +49,5 @@ def _processor(info: "ModelInfo") -> str:
     return f"{info.instruction_set} on {counted(info.threads, 'thread')}{workers}"
 
 
-def _size(num_bytes: int) -> str:
+def size_in_words(num_bytes: int) -> str:
     return f"{num_bytes / 2**30:.1f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:.0f} MiB"
