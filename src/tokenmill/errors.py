@@ -27,6 +27,10 @@ class ModelError(TokenmillError):
     """A model is missing, damaged, unsupported or too large for the memory at hand."""
 
 
+class OutOfMemoryError(ModelError):
+    """A model does not fit in the memory that is free now."""
+
+
 class MissingFileError(ModelError):
     """A file of a model has not been downloaded, as opposed to being damaged."""
 

@@ -65,7 +65,7 @@ def test_every_setting_has_a_flag_unless_it_is_an_argument_or_only_for_ini_files
         "quant_threshold",
         "sampling",
     }
-    assert fields - flags == {"models", "server", "retrieval", "source", "name"} | ini_only
+    assert fields - flags == {"models", "server", "retrieval", "source", "name", "keys", "aliases"} | ini_only
 
 
 def test_model_flags_apply_to_every_model():

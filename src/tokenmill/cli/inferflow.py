@@ -58,6 +58,8 @@ def print_check(settings: Settings, placements: Mapping[str, Placement] | None =
     for part in ("server", "retrieval"):
         secrets = [field.name for field in fields(getattr(settings, part)) if not field.repr]
         document[part] |= {name: "(set)" for name in secrets if document[part][name]}
+    for key in document["server"]["keys"]:
+        key["sha256"] = "(set)"
     for model, shown in zip(settings.models, document["models"], strict=True):
         output.warn(*_model_problems(model))
         if placements and model.name:

@@ -24,6 +24,7 @@ from tokenmill.config.settings import (
     RetrievalSettings,
     ServerSettings,
     Settings,
+    flag_name,
 )
 from tokenmill.errors import InvalidRequestError, SettingsError
 from tokenmill.types.strategy import Strategy
@@ -50,10 +51,11 @@ class Flag:
     help: str
     unset_means: str | None = None  # --help shows this as the default if the field's own is None.
     repeatable: bool = False  # If set, every value counts, and the field gets a tuple.
+    is_list: bool = False  # If set, commas or spaces separate several values of a repeatable flag.
 
     @property
     def name(self) -> str:
-        return self.field.removesuffix("_s").removesuffix("_mode").replace("_", "-")
+        return flag_name(self.field)
 
     @property
     def variable(self) -> str:
@@ -65,10 +67,10 @@ class Flag:
         option = typer.Option(
             f"--{self.name}",
             envvar=self.variable,
-            callback=self._unsplit if self.repeatable else None,
+            callback=_split if self.is_list else self._unsplit if self.repeatable else None,
             metavar=self.metavar,
             help=self.help,
-            show_default=self.unset_means or (default not in (None, False) and str(default)),
+            show_default=self.unset_means or (default not in (None, False, ()) and str(default)),
             rich_help_panel=panel,
         )
         kind = list[self.type] if self.repeatable else self.type  # type: ignore[name-defined]
@@ -79,6 +81,10 @@ class Flag:
         """Undoes Typer's cutting of a variable at spaces, which would make a key of each word of a passphrase."""
         source = context.get_parameter_source(self.field)
         return [os.environ[self.variable]] if source and source.name == "ENVIRONMENT" else values
+
+
+def _split(values: list[str] | None) -> list[str]:
+    return [item for value in values or () for item in value.replace(",", " ").split()]
 
 
 FlagGroup = Mapping[str, Sequence[Flag]]  # The keys are the titles of the panels in --help.
@@ -150,6 +156,15 @@ SERVER_FLAGS: FlagGroup = {
             "Require this bearer token to change documents or see single requests. May be repeated.",
             repeatable=True,
         ),
+        Flag(
+            "cors_origins",
+            str,
+            "ORIGINS",
+            "Let web pages from these origins call the server, as in https://app.example,http://localhost:3000.",
+            "none",
+            repeatable=True,
+            is_list=True,
+        ),
         Flag("tls_cert", Path, "FILE", "Serve HTTPS with this PEM certificate chain."),
         Flag("tls_key", Path, "FILE", "Its private key.", "in the --tls-cert file"),
         Flag("max_connections", int, "N", "Connections that may be open. Further ones get 503."),
@@ -158,6 +173,8 @@ SERVER_FLAGS: FlagGroup = {
         Flag("request_timeout_s", float, "SECONDS", "Fail a request that has not finished after this long."),
         Flag("shutdown_timeout_s", float, "SECONDS", "Time that running answers get after SIGTERM."),
         Flag("worker_threads", int, "N", "Threads that parse and tokenise requests."),
+        Flag("load", str, "WHEN", "at_start, or on_demand to load each model at its first request."),
+        Flag("idle_unload_s", float, "SECONDS", "Unload a model that nobody has used for this long.", "never"),
         Flag("allow_logits", bool, None, "Let requests ask for logits."),
     ),
     "Documents": (
@@ -241,6 +258,15 @@ def sole_ini(model_arguments: Sequence[str]) -> str | None:
     if len(model_arguments) > 1:
         raise SettingsError("Give either one ini file or a list of models; the file names its own.")
     return model_arguments[0]
+
+
+def sole_settings_file(model_arguments: Sequence[str]) -> Path | None:
+    """Returns the TOML file that stands in place of a list of models, if one does."""
+    if not any(argument.lower().endswith(".toml") for argument in model_arguments):
+        return None
+    if len(model_arguments) > 1:
+        raise SettingsError("Give either one settings file or a list of models; the file names its own.")
+    return Path(model_arguments[0])
 
 
 def _model(argument: str) -> ModelSettings:

@@ -2,26 +2,31 @@
 
 import logging
 import os
+import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tokenmill.cli.options import MODEL_FLAGS, MODEL_HELP, SERVER_FLAGS, Flags, sole_ini, with_flags
+from tokenmill.cli.options import MODEL_FLAGS, MODEL_HELP, SERVER_FLAGS, Flags, sole_ini, sole_settings_file, with_flags
 from tokenmill.cli.output import outlive_full_disk
 from tokenmill.cli.startup import begin_startup, describe, end_startup
-from tokenmill.config.settings import ServerSettings, Settings
+from tokenmill.config.settings import ModelSettings, ServerSettings, Settings
 from tokenmill.errors import SettingsError
 from tokenmill.server.listener import listen, tls_context, url_of
 
 if TYPE_CHECKING:
     from tokenmill.config.inferflow.placement import Placement
     from tokenmill.llm.served import ServedModel
+    from tokenmill.server.reload import Reread
     from tokenmill.types.observation import ModelInfo
 
 _Announcer = Callable[[Iterable["ServedModel"], str], None]  # It takes the models of this process and the server's URL.
@@ -34,7 +39,7 @@ def serve(
         list[str],
         typer.Argument(
             metavar="[NAME=]MODEL",
-            help=f"{MODEL_HELP}; NAME= sets the served name. Or one Inferflow service file, FILE.ini.",
+            help=f"{MODEL_HELP}; NAME= sets the served name. Or one settings file: FILE.toml, or Inferflow's FILE.ini.",
             show_default=False,
         ),
     ],
@@ -47,6 +52,8 @@ def serve(
     """
     if ini := sole_ini(models):
         _serve_ini(ini, flags, check=check)
+    elif path := sole_settings_file(models):
+        _serve_file(path, flags, check=check)
     elif check:
         _check(flags.settings(models))
     else:
@@ -66,6 +73,31 @@ def inferflow_service(
 ) -> None:
     """Inferflow's own command, on Inferflow's own files. It listens on all interfaces unless --host says otherwise."""
     _serve_ini(file, flags, check=check, environment_path=environment_file, every_interface=True)
+
+
+def _serve_file(path: Path, flags: Flags, *, check: bool) -> None:
+    from tokenmill.config.settings_file import read_settings_file
+
+    if check:
+        _check(flags.over(read_settings_file(path, partial(_try_model, flags))))
+        return
+
+    def read() -> Settings:
+        return flags.over(read_settings_file(path))
+
+    outlive_full_disk()
+    settings = read()
+    _run(settings, lambda _models, url: _warn_if_open(settings.server, url), read)
+
+
+def _try_model(flags: Flags, model: ModelSettings) -> None:
+    """Raises what is wrong with a model whose files are at hand. A check never asks the network."""
+    from tokenmill.checkpoint.source import hub_model
+    from tokenmill.runner.blueprint import make_blueprint
+
+    if not (on_hub := hub_model(model.source)) or on_hub.cached_path():
+        (model,) = flags.over(Settings(models=(model,))).models
+        make_blueprint(replace(model, devices=None), weights=False)
 
 
 def _serve_ini(
@@ -114,11 +146,16 @@ def _try_store(settings: Settings) -> None:
 def _warn_if_open(server: ServerSettings, url: str) -> None:
     from tokenmill.server.access import is_loopback
 
-    if not (server.api_key or is_loopback(server.host)):
+    if not (server.api_key or server.keys or is_loopback(server.host)):
         logging.getLogger("tokenmill.server").warning("Anyone who can reach %s may use it; --api-key limits that.", url)
 
 
-def _run(settings: Settings, also_announce: _Announcer) -> None:
+def _run(settings: Settings, also_announce: _Announcer, reread: "Reread | None" = None) -> None:
+    # Without a file, SIGHUP renews only the certificate, and on a terminal it still means that the window has closed.
+    if not (reread or sys.stderr.isatty()):
+        reread = partial(replace, settings)
+    if reread:  # A signal that comes while the models load is kept until the server can obey it.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
     with listen(settings.server.host, settings.server.port) as listener:
         begin_startup(settings)
         _refuse_unusable(settings.server)
@@ -138,10 +175,15 @@ def _run(settings: Settings, also_announce: _Announcer) -> None:
 
             run_cluster(settings, listener, lambda replicas: announce(_describe_replicas(replicas), ()))
         else:
-            _run_here(settings, listener, lambda models: announce([describe(each.info) for each in models], models))
+            _run_here(settings, listener, reread, announce)
 
 
-def _run_here(settings: Settings, listener: socket.socket, on_ready: Callable[[list["ServedModel"]], None]) -> None:
+def _run_here(
+    settings: Settings,
+    listener: socket.socket,
+    reread: "Reread | None",
+    announce: Callable[[Iterable[str], Iterable["ServedModel"]], None],
+) -> None:
     from tokenmill.llm.host import ModelHost
 
     # Loading mostly runs without the GIL, so the web stack is imported meanwhile.
@@ -150,7 +192,14 @@ def _run_here(settings: Settings, listener: socket.socket, on_ready: Callable[[l
     with closing(ModelHost(settings, wait_for_quiet=importer.join)) as host:
         from tokenmill.server.lifecycle import run_server
 
-        run_server(host, settings, listener, lambda: on_ready(list(host.models.values())))
+        def on_ready() -> None:
+            lines = [
+                describe(entry.model.info) if entry.model else f"{entry.name}: loads on demand"
+                for entry in host.models.listed()
+            ]
+            announce(lines, list(host.models.values()))
+
+        run_server(host, settings, listener, on_ready, reread)
 
 
 def _describe_replicas(replicas: Mapping[str, Iterable["ModelInfo"]]) -> list[str]:

@@ -41,16 +41,22 @@ def worker_cores(index: int, workers: int, root: Path = Path("/")) -> list[set[i
 
 def available_memory(root: Path = Path("/")) -> int:
     """Returns how many more bytes can be allocated, within the container's limit and `ulimit -v`."""
-    available = psutil.virtual_memory().available
+    available = physical_memory(root)
+    address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if address_space != resource.RLIM_INFINITY:
+        available = min(available, address_space - psutil.Process().memory_info().vms)
+    return max(0, available)
+
+
+def physical_memory(root: Path = Path("/")) -> int:
+    """Returns how many more bytes can be touched before the kernel kills a process, within the container's limit."""
+    available: int = psutil.virtual_memory().available
     for group in _control_groups(root, "memory"):
         limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
         if limit.isdigit():
             # The group's own usage figure includes file pages, which it would give up on demand.
             usage = dict(line.split()[:2] for line in _read(group / "memory.stat").splitlines())
             available = min(available, int(limit) - int(usage.get("anon") or usage.get("total_rss") or 0))
-    address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
-    if address_space != resource.RLIM_INFINITY:
-        available = min(available, address_space - psutil.Process().memory_info().vms)
     return max(0, available)
 
 

@@ -1,5 +1,6 @@
 """Defines the settings, in which flags, `TOKENMILL_*` variables, ini files and the Python API all end up."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ WEIGHT_TYPES = ("auto", "F32", "F16", "BF16", "Q8", "Q6", "Q5", "Q4", "Q3H", "Q3
 DRAFT_METHODS = ("none", "ngram", "mtp")  # Any other value of --draft names a model.
 KV_CACHE_TYPES = ("auto", "F32", "F16", "Q16", "Q8")
 MATRIX_ROLES = ("query", "key", "value", "attention_output", "gate", "up", "down")
+LOAD_TIMES = ("at_start", "on_demand")
 MAX_DELTA_RATIO = 0.05
 MAX_REPLICAS = 1024
 
@@ -23,6 +25,9 @@ MAX_REPLICAS = 1024
 class ModelSettings:
     source: str  # This is a Hugging Face name, a folder or a file.
     name: str | None = None  # The model is served under this name, which is the checkpoint's own by default.
+    aliases: tuple[str, ...] = ()  # Requests may use these names too. A * stands for any text.
+    load: str = "at_start"
+    idle_unload_s: float | None = None  # The model is unloaded once nobody has used it for this long.
     model_dir: Path | None = None  # The files lie here if `source` is an Inferflow model specification.
     spec: Path | None = None  # This is the user's own description of the network, in our form or Inferflow's.
     weights: str = "auto"
@@ -61,6 +66,9 @@ class ModelSettings:
     def __post_init__(self) -> None:
         overrides = [*self.weight_overrides.items(), *self.host_weight_overrides.items()]
         problems = [
+            _one_of("--load", self.load, LOAD_TIMES),
+            _between("--idle-unload", self.idle_unload_s, 0.001, 10**8),
+            None if all(self.aliases) else "aliases cannot hold an empty name.",
             _one_of("--weights", self.weights, WEIGHT_TYPES),
             _one_of("--kv-cache", self.kv_cache, KV_CACHE_TYPES),
             *(_one_of("a matrix role", role, MATRIX_ROLES) for role, _ in overrides),
@@ -85,6 +93,11 @@ class ModelSettings:
         _refuse(problems)
         if self.devices is not None:
             parse_devices(self.devices)
+
+    @property
+    def overrules_sampling(self) -> bool:
+        """Says whether the sampling settings in the model's own files are left out."""
+        return bool(self.ignore_generation_config or self.strategy or self.sampling)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,6 +185,16 @@ class Settings:
         parse_devices(self.devices)
         if self.replicas is not None:
             parse_replicas(self.replicas)
+
+
+def flag_name(field_name: str) -> str:
+    """Gives the flag that fills a field, without its dashes in front."""
+    return field_name.removesuffix("_s").removesuffix("_mode").replace("_", "-")
+
+
+def store_model_name(source: str) -> str:
+    """Gives the name under which the store's embedder or reranker is served. Clients need not know its path."""
+    return Path(source).name if os.path.exists(source) else source  # noqa: PTH110 - Path's raises for overlong names
 
 
 def parse_replicas(text: str) -> tuple[int, int]:

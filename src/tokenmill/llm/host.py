@@ -1,35 +1,23 @@
-"""Several loaded models on one engine."""
+"""Several models on one engine, and the changes to that set."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
 
 from tokenmill.checkpoint.sampling_defaults import read_sampling_defaults
-from tokenmill.config.devices import HOST, REFERENCE, format_groups
-from tokenmill.config.settings import ModelSettings, Settings
-from tokenmill.engine.base import BaseBatcher
-from tokenmill.engine.batcher import Batcher
-from tokenmill.engine.encoder_batcher import EncoderBatcher
-from tokenmill.engine.loop import Engine
-from tokenmill.engine.speculation import DraftModel, ExpertLoad
-from tokenmill.errors import ModelError, SettingsError
-from tokenmill.llm.encoder_tasks import EncoderTasks
-from tokenmill.llm.judge import Judge
+from tokenmill.config.devices import REFERENCE
+from tokenmill.config.settings import ModelSettings, Settings, store_model_name
+from tokenmill.errors import ModelError, OutOfMemoryError, SettingsError, TokenmillError
+from tokenmill.llm.keeper import LIGHT_SETTINGS, Keeper, Slot
+from tokenmill.llm.loader import Loader, unloaded_model
 from tokenmill.llm.registry import ModelRegistry
 from tokenmill.llm.served import ServedModel
-from tokenmill.ops.cache import BLOCK_TOKENS, blocks_for
-from tokenmill.runner import budget
+from tokenmill.llm.summary import ModelSummary
 from tokenmill.runner.blueprint import Blueprint
-from tokenmill.runner.caching import ModelCache
 from tokenmill.runner.devices import choose_devices, gpus_among
-from tokenmill.runner.drafts import draft_blueprint
-from tokenmill.runner.hardware import Hardware, LoadedModel
-from tokenmill.runner.preflight import fetch_weights, load_shared_tokenizer, preview
-from tokenmill.text import Tokenizer
-from tokenmill.types.observation import ModelInfo
+from tokenmill.runner.preflight import check_models, preview
+from tokenmill.types.observation import Task
 
 
 class ModelHost:
@@ -41,116 +29,132 @@ class ModelHost:
         for name, count in Counter(blueprint.name for blueprint in blueprints).items():
             if count > 1:
                 raise SettingsError(f"{count} models would be served as {name!r}. Tell them apart with NAME=MODEL.")
+        self._devices = settings.devices
         self._first_device = (blueprints[0].groups if blueprints else choose_devices(settings.devices))[0][0]
         self._gpu_cap_gib = settings.models[0].device_memory_gib if blueprints else None
-        self._hardware, self._engine = Hardware(settings.threads), Engine([])
+        self._loader = Loader(settings.threads)
+        self._keeper = Keeper(self._loader)
+        self.models = ModelRegistry()
+        encoders: dict[Task, str | None] = {"embed": settings.retrieval.embedder, "rerank": settings.retrieval.reranker}
+        self._store_slots = {
+            source: self._unlisted_slot(ModelSettings(source=source), task)
+            for task, source in encoders.items()
+            if source
+        }
         try:
-            self.models = ModelRegistry(*self._serve(blueprints, wait_for_quiet))
+            slots = [self._listed_slot(*each) for each in zip(settings.models, blueprints, strict=True)]
+            first = {slot: each for slot, each in zip(slots, blueprints, strict=True) if _loads_at_start(slot.settings)}
+            self._keeper.load_at_startup([*first], [*first.values()], wait_for_quiet)
+            self.models.replace([*slots, *self._store_slots.values()])
         except BaseException:
             self.close()
             raise
 
     def add(self, settings: ModelSettings) -> ServedModel:
-        """Loads one more model onto the running engine, for the caller's own use: `models` does not list it.
+        """Loads one more model onto the running engine for good, for the caller's own use: `models` does not list it.
 
         Unless it names its devices, it goes whole onto the first model's first device or, failing that, the CPU.
         """
-        if self._first_device.is_gpu and not settings.devices:
-            capped = replace(settings, device_memory_gib=self._gpu_cap_gib)
-            with suppress(ModelError):
-                return self._serve([preview(capped, str(self._first_device))])[0]
-        return self._serve([preview(settings, "reference" if self._first_device == REFERENCE else "cpu")])[0]
+        is_plain = settings == ModelSettings(source=settings.source)
+        shared = self._store_slots.get(settings.source) if is_plain else None  # The routes use the store's own copy.
+        slot = shared or self._unlisted_slot(settings, "generate")
+        loading = slot.hold()
+        assert loading is not None
+        try:
+            return loading.result()
+        except BaseException:
+            slot.release()
+            raise
+
+    def change(self, models: Sequence[ModelSettings]) -> None:
+        """Serves these models from now on, or raises ModelError and serves the present ones. Each must have a name.
+
+        A new version is loaded beside the old one, which is unloaded when its last request has ended. One thread at a
+        time may call this.
+        """
+        present = {entry.name: entry for entry in self.models.listed() if isinstance(entry, Slot)}
+        slots: dict[Slot, ModelSettings] = {}
+        at_start: dict[Slot, Blueprint] = {}
+        in_use: dict[Slot, Blueprint] = {}
+        for model in models:
+            if (old := present.get(model.name or "")) and _can_keep(old, model):
+                slots[old] = model
+                continue
+            with _naming(model):
+                blueprint = preview(model, self._devices)
+                slots[slot := self._listed_slot(model, blueprint)] = model
+            if _loads_at_start(model):
+                at_start[slot] = blueprint
+            elif old and old.model:
+                in_use[slot] = blueprint
+        self._load_all(at_start, in_use)
+        # The old slots retire only once the registry has the new ones, so a request always finds one of the two.
+        self.models.replace([*slots, *self._store_slots.values()])
+        self._keeper.change(slots, retired=[slot for slot in present.values() if slot not in slots])
 
     def health(self) -> str | None:
         """Gives None when all is well, and otherwise says what is wrong."""
-        return self._hardware.fault or self._engine.health()
+        return self._loader.health()
 
     @property
     def has_failed(self) -> bool:
         """The engine or its workers are dead and will not recover, as opposed to stalled."""
-        return self._engine.has_failed or self._hardware.fault is not None
+        return self._loader.has_failed
 
     def close(self) -> None:
         """Aborts the requests that are left."""
-        self._engine.close()
-        self._hardware.close()
+        self._keeper.close()
+        self._loader.close()
+        self.models.replace(self.models.listed())
 
-    def _serve(
-        self, blueprints: Sequence[Blueprint], wait_for_quiet: Callable[[], None] = lambda: None
-    ) -> list[ServedModel]:
-        blueprints = fetch_weights(blueprints)
-        drafts = [draft_blueprint(blueprint) for blueprint in blueprints]
-        with ThreadPoolExecutor(1) as background:
-            tokenizers = background.map(load_shared_tokenizer, blueprints, drafts)
-            loaded = self._hardware.load([*blueprints, *filter(None, drafts)])
-        loaded_drafts = iter(loaded[len(blueprints) :])
-        wait_for_quiet()
-        return [
-            self._start(model, tokenizer, next(loaded_drafts) if draft else None)
-            for model, tokenizer, draft in zip(loaded[: len(blueprints)], tokenizers, drafts, strict=True)
-        ]
+    def _load_all(self, at_start: dict[Slot, Blueprint], in_use: dict[Slot, Blueprint]) -> None:
+        """A model on demand that is in use is loaded too, to prove its new version, unless there is no room for two."""
+        try:
+            if at_start:
+                with _naming(*(slot.settings for slot in at_start)):
+                    self._keeper.load([*at_start], [*at_start.values()])
+            for slot, blueprint in in_use.items():
+                with _naming(slot.settings), suppress(OutOfMemoryError):
+                    self._keeper.load([slot], [blueprint])
+        except BaseException:
+            self._keeper.change({}, retired=[*at_start, *in_use])
+            raise
 
-    def _start(self, model: LoadedModel, tokenizer: Tokenizer, draft: LoadedModel | None) -> ServedModel:
-        blueprint, info = model.blueprint, _describe(model, tokenizer)
-        batcher = _batcher(model, draft)
-        self._engine.add(batcher)
-        encoder = _encoder_tasks(blueprint, info, tokenizer) if blueprint.is_encoder_only else None
-        return ServedModel(
-            info, blueprint.settings, tokenizer, batcher, self._engine.wake, encoder, blueprint.decoder_opening
-        )
+    def _listed_slot(self, settings: ModelSettings, blueprint: Blueprint) -> Slot:
+        slot = Slot(self._keeper, blueprint.name, blueprint.task, settings, [self._devices])
+        slot.published_sampling = read_sampling_defaults(blueprint.checkpoint)
+        if not _loads_at_start(settings):  # What can be refused without its weights is refused now.
+            if blueprint.checkpoint.missing_weights:
+                raise ModelError(blueprint.checkpoint.missing_weights)
+            check_models([blueprint])
+            slot.describe(ModelSummary.of(unloaded_model(blueprint)))
+        return slot
 
-
-def _batcher(model: LoadedModel, draft: LoadedModel | None) -> BaseBatcher[Any]:
-    blueprint = model.blueprint
-    if blueprint.is_encoder_only:
-        return EncoderBatcher(blueprint.name, model.runner, blueprint.settings)
-    drafter = None
-    if draft:
-        vocab_size = draft.blueprint.spec.config.vocab_size
-        drafter = DraftModel(draft.runner, ModelCache(draft).manager, draft.blueprint.max_context, vocab_size)
-    experts = ExpertLoad.of(blueprint.graph)
-    return Batcher(blueprint.name, model.runner, ModelCache(model), blueprint.settings, drafter, experts)
+    def _unlisted_slot(self, settings: ModelSettings, task: Task) -> Slot:
+        devices = ["reference" if self._first_device == REFERENCE else "cpu"]
+        if self._first_device.is_gpu and not settings.devices:
+            settings = replace(settings, device_memory_gib=self._gpu_cap_gib)
+            devices.insert(0, str(self._first_device))
+        settings = replace(settings, load="on_demand", aliases=(settings.source,))
+        slot = Slot(self._keeper, store_model_name(settings.source), task, settings, devices)
+        slot.is_listed = False
+        return slot
 
 
-def _describe(model: LoadedModel, tokenizer: Tokenizer) -> ModelInfo:
-    blueprint, settings, pools, facts = model.blueprint, model.blueprint.settings, model.pools, model.facts()
-    cache_bytes = budget.cache_bytes(blueprint, pools.tokens)
-    is_overruled = settings.ignore_generation_config or settings.strategy or settings.sampling
-    has_set_template = bool(settings.decoder_template) and not blueprint.is_encoder_decoder
-    return ModelInfo(
-        name=blueprint.name,
-        family=blueprint.spec.family,
-        task=blueprint.task,
-        is_encoder_decoder=blueprint.is_encoder_decoder,
-        has_chat_template=tokenizer.has_chat_template or has_set_template,
-        parameters=blueprint.parameters,
-        weights=blueprint.precision.label,
-        kv_cache=pools.dtype,
-        device=format_groups(blueprint.groups),
-        hardware=facts[-1].hardware,
-        instruction_set=facts[-1].instruction_set,
-        threads=sum(each.threads for each in facts),
-        vocab_size=blueprint.spec.config.vocab_size,
-        max_context=blueprint.max_context,
-        max_concurrent=settings.max_concurrent,
-        max_queue=settings.max_queue,
-        block_tokens=BLOCK_TOKENS,
-        kv_cache_tokens=pools.tokens,
-        swap_tokens=blocks_for(settings.swap_tokens) * BLOCK_TOKENS if pools.swap_blocks else 0,
-        weight_bytes=model.runner.weight_bytes,
-        kv_bytes_per_token=blueprint.kv_bytes_per_token,
-        read_bytes_per_s=model.runner.measure_read_bandwidth(),
-        load_s=model.load_s,
-        warm_up_s=model.warm_up_s,
-        gpu_uuids=tuple(gpu.uuid for gpu in gpus_among(blueprint.groups)),
-        cache_bytes=cache_bytes.total(),
-        host_cache_bytes=cache_bytes[HOST] if blueprint.on_gpu else 0,
-        swap_bytes=budget.swap_bytes(blueprint),
-        sampling_defaults={} if is_overruled else read_sampling_defaults(blueprint.checkpoint),
-    )
+def _loads_at_start(settings: ModelSettings) -> bool:
+    return settings.load == "at_start"
 
 
-def _encoder_tasks(blueprint: Blueprint, info: ModelInfo, tokenizer: Tokenizer) -> EncoderTasks:
-    config = blueprint.spec.config
-    judge = Judge(tokenizer, config.head) if blueprint.task == "rerank" and config.causal_encoder else None
-    return EncoderTasks(info, tokenizer, blueprint.pipeline, config.width, config.token_types > 1, judge)
+def _can_keep(slot: Slot, wanted: ModelSettings) -> bool:
+    if wanted == slot.settings:
+        return True
+    is_light = replace(slot.settings, **{name: getattr(wanted, name) for name in LIGHT_SETTINGS}) == wanted
+    return is_light and (slot.model is not None or not _loads_at_start(wanted))
+
+
+@contextmanager
+def _naming(*models: ModelSettings) -> Iterator[None]:
+    try:
+        yield
+    except TokenmillError as error:
+        raise ModelError(f"{', '.join(f'models.{model.name}' for model in models)}: {error}") from None

@@ -1,14 +1,14 @@
 """One loaded model, as the server and the Python API use it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from tokenmill.cache.allocation import last_turn_ends
 from tokenmill.config.settings import ModelSettings
 from tokenmill.engine.base import BaseBatcher, Work
 from tokenmill.engine.generation import Generation
-from tokenmill.errors import InvalidRequestError, PromptTooLongError
+from tokenmill.errors import AbortedError, InvalidRequestError, PromptTooLongError
 from tokenmill.llm.checks import check_token_ids, require_task
 from tokenmill.llm.encoder_tasks import EncoderTasks
 from tokenmill.llm.request import EncoderRequest
@@ -24,17 +24,31 @@ from tokenmill.types.timeline import Timeline
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class ServedModel:
     """Any thread may use it. Callers go through `llm.request`, which submits and cancels for them."""
 
     info: ModelInfo
-    settings: ModelSettings
+    settings: ModelSettings  # A reload may change those that the engine does not read, such as the sampling.
     tokenizer: Tokenizer
-    _batcher: BaseBatcher[Any]
+    _batcher: BaseBatcher[Any] | None  # It is None unless the model is loaded.
     _wake_engine: Callable[[], None]
     _encoder: EncoderTasks | None  # Only an encoder-only model has these.
     _decoder_opening: tuple[int, ...]  # An encoder-decoder model's answer begins with these tokens.
+    _last_snapshot: EngineSnapshot = field(default_factory=EngineSnapshot, init=False)
+
+    @property
+    def batcher(self) -> BaseBatcher[Any]:
+        if (batcher := self._batcher) is None:
+            raise AbortedError
+        return batcher
+
+    def unload(self) -> None:
+        """Lets go of all that is large, since records and samplers may refer to the model for a while yet."""
+        self.batcher.shut_down(None)
+        self._last_snapshot = self.snapshot()
+        self._batcher = self._encoder = None
+        del self.tokenizer
 
     def encoder(self, task: Task) -> EncoderTasks:
         """Gives what makes the tasks of an EncoderRequest. Refuses if the model was not made for `task`."""
@@ -75,7 +89,7 @@ class ServedModel:
 
     def submit(self, work: Work) -> None:
         """Either raises a RequestError, or `work.on_output` will get outputs until one has a finish reason."""
-        self._batcher.add(work)
+        self.batcher.add(work)
         self._wake_engine()
 
     def check(self, prompt: Prompt, params: SamplingParams) -> None:
@@ -106,10 +120,11 @@ class ServedModel:
         return request.results
 
     def cancel(self, work: Work) -> None:
-        self._batcher.cancel(work)
+        if batcher := self._batcher:
+            batcher.cancel(work)
 
     def snapshot(self) -> EngineSnapshot:
-        return self._batcher.snapshot()
+        return batcher.snapshot() if (batcher := self._batcher) else self._last_snapshot
 
     def _check_source(self, prompt: Prompt, params: SamplingParams) -> None:
         """The prompt and the answer each have a context of their own."""

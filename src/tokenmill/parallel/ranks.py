@@ -97,6 +97,9 @@ class LoadedShard:
     def measure_read_bandwidth(self) -> float:
         return self.runner.measure_read_bandwidth()
 
+    def unload(self) -> None:
+        del self.runner
+
     def _report(self, result: Any) -> StepReport:
         runner = self.runner
         traces = runner.traces() if self._traces_every_op else _by_name(runner.traces())

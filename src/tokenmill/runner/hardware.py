@@ -5,18 +5,21 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tokenmill.config.devices import Device
+from tokenmill.config.devices import HOST, Device
 from tokenmill.config.machine import usable_cores
 from tokenmill.ops.backend import ModelRunner
 from tokenmill.ops.cache import PoolSizes
 from tokenmill.parallel.links import Mailboxes, ThreadLink
 from tokenmill.parallel.model_runner import PartitionedRunner
 from tokenmill.parallel.ranks import DirectRank, Facts, LoadedShard, Rank, ThreadRank
+from tokenmill.parallel.workers import Remote
 from tokenmill.runner import budget
 from tokenmill.runner.blueprint import Blueprint
 from tokenmill.runner.devices import available_bytes
+from tokenmill.runner.freeing import return_memory
 from tokenmill.runner.loading import Allowance, GpuShard, load_shard, warm_up
 from tokenmill.runner.remedies import require_fit
+from tokenmill.runner.worker import Worker
 from tokenmill.runner.worker_groups import WorkerGroups
 from tokenmill.types.timeline import now
 
@@ -35,9 +38,11 @@ class LoadedModel:
     def facts(self) -> list[Facts]:
         return [rank.call(LoadedShard.facts).result() for rank in self.ranks]
 
+    def placed_ranks(self) -> list[tuple[Device, Rank]]:
+        return [(shard.device, rank) for shard, rank in zip(self.blueprint.shards, self.ranks, strict=True)]
+
     def gpu_ranks(self) -> list[tuple[Device, Rank]]:
-        devices = (shard.device for shard in self.blueprint.shards)
-        return [(device, rank) for device, rank in zip(devices, self.ranks, strict=True) if device.is_gpu]
+        return [(device, rank) for device, rank in self.placed_ranks() if device.is_gpu]
 
 
 class Hardware:
@@ -58,12 +63,35 @@ class Hardware:
         """Says why its workers are gone, if they are."""
         return self._worker_groups.fault
 
-    def load(self, blueprints: Sequence[Blueprint]) -> list[LoadedModel]:
-        """Refuses before any weight is read if they cannot all fit."""
-        available = require_room(blueprints)
-        pools = budget.size_pools(blueprints, available)
-        models = [self._load(*each, blueprints) for each in zip(blueprints, pools, strict=True)]
-        return _fill_gpus(models, available) if any(each.on_gpu for each in blueprints) else models
+    def load(self, blueprints: Sequence[Blueprint], promised_bytes: int = 0) -> list[LoadedModel]:
+        """Refuses before any weight is read if they cannot all fit. `promised_bytes` of host memory are left alone."""
+        available = require_room(blueprints, {HOST: -promised_bytes})
+        models: list[LoadedModel] = []
+        try:
+            for blueprint, pools in zip(blueprints, budget.size_pools(blueprints, available), strict=True):
+                models.append(self._load(blueprint, pools, blueprints))
+            return _fill_gpus(models, available) if any(each.on_gpu for each in blueprints) else models
+        except Exception:
+            self.unload([rank for model in models for rank in model.placed_ranks()])
+            raise
+
+    def unload(self, ranks: Sequence[tuple[Device, Rank]], *, is_from_startup: bool = False) -> None:
+        """Frees these shards. Workers stay, for the next model on their devices."""
+        if self.fault:
+            return
+        here = [(device, rank) for device, rank in ranks if not isinstance(rank, Remote)]
+        for _, rank in ranks:
+            if isinstance(rank, Remote) and rank.key is not None:
+                Remote(rank.group, rank.rank).call(Worker.unload, rank.key).result()
+            else:
+                rank.call(LoadedShard.unload).result()
+        return_memory(is_from_startup=is_from_startup)
+        for device, rank in here:
+            if device.is_gpu:
+                rank.call(GpuShard.room_bytes).result()  # Measuring empties PyTorch's cache of freed memory.
+            if isinstance(rank, ThreadRank):
+                self._thread_ranks.remove(rank)
+                rank.close()
 
     def close(self) -> None:
         self._worker_groups.close()
@@ -96,10 +124,10 @@ class Hardware:
         return ranks, PartitionedRunner(blueprint.shards, ranks, threading.Lock())
 
 
-def require_room(blueprints: Sequence[Blueprint]) -> budget.Bytes:
-    """Gives what each memory has free now. Refuses if the models cannot all fit in that."""
-    cap = budget.gpu_cap(blueprints)
-    available = {memory: available_bytes(memory, cap) for memory in budget.memories(blueprints)}
+def require_room(blueprints: Sequence[Blueprint], extra: budget.Bytes | None = None) -> budget.Bytes:
+    """Gives what each memory has free now, plus its `extra`. Refuses if the models cannot all fit in that."""
+    cap, extra = budget.gpu_cap(blueprints), extra or {}
+    available = {each: max(0, available_bytes(each, cap) + extra.get(each, 0)) for each in budget.memories(blueprints)}
     require_fit(blueprints, available)
     return available
 

@@ -9,6 +9,7 @@ from tokenmill.backends.cuda.limits import require_supported
 from tokenmill.config.settings import ModelSettings
 from tokenmill.errors import ModelError, SettingsError, TensorsNeededError
 from tokenmill.runner.blueprint import Blueprint, make_blueprint
+from tokenmill.runner.budget import Bytes
 from tokenmill.runner.drafts import draft_blueprint
 from tokenmill.runner.hardware import require_room
 from tokenmill.text import Tokenizer, load_tokenizer
@@ -31,8 +32,11 @@ def check_models(previews: Sequence[Blueprint]) -> list[Blueprint]:
     return everyone
 
 
-def fetch_weights(previews: Sequence[Blueprint]) -> list[Blueprint]:
-    """Downloads nothing unless all of the models, with their drafts, can be loaded together."""
+def fetch_weights(previews: Sequence[Blueprint], reclaimable: Bytes | None = None) -> list[Blueprint]:
+    """Downloads nothing unless all of the models, with their drafts, can be loaded together.
+
+    `reclaimable` is the memory that other models could give up for them.
+    """
     drafts = [draft_blueprint(each, weights=False) for each in previews]
     everyone = [*previews, *filter(None, drafts)]
     _check_gpu_limits(everyone)
@@ -42,7 +46,9 @@ def fetch_weights(previews: Sequence[Blueprint]) -> list[Blueprint]:
     for each in everyone:
         if each.checkpoint.missing_weights:
             raise ModelError(each.checkpoint.missing_weights)
-    require_room(everyone)
+    require_room(everyone, reclaimable)
+    for draft in filter(None, drafts):
+        draft.with_weights()
     return [each.with_weights() for each in previews]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenmill.config.devices import Device
 from tokenmill.config.settings import WEIGHT_TYPES
-from tokenmill.errors import ModelError
+from tokenmill.errors import OutOfMemoryError
 from tokenmill.runner.blueprint import Blueprint
 from tokenmill.runner.budget import Bytes, least_bytes, least_tokens, overfull
 
@@ -16,7 +16,7 @@ def require_fit(blueprints: Sequence[Blueprint], available: Bytes) -> None:
         return
     memory = memories[0]
     parts = "; ".join(_needs(each, memory) for each in blueprints)
-    raise ModelError(
+    raise OutOfMemoryError(
         f"Not enough memory{f' on GPU {memory.index}' * memory.is_gpu}: {_mib(least_bytes(blueprints)[memory])} is "
         f"needed ({parts}), but only {_mib(available[memory])} is available. {advise(blueprints, available)} "
         "`tokenmill plan` shows what fits."

@@ -18,7 +18,8 @@ from tokenmill.ops.cache import PoolSizes
 from tokenmill.parallel.ranks import LoadedShard
 from tokenmill.parallel.workers import Message
 from tokenmill.runner.blueprint import make_blueprint
-from tokenmill.runner.loading import Allowance, load_shard
+from tokenmill.runner.freeing import return_memory
+from tokenmill.runner.loading import Allowance, GpuShard, load_shard
 
 
 class Worker:
@@ -49,7 +50,11 @@ class Worker:
         self.shards[key] = loaded
 
     def unload(self, key: int) -> None:
-        self.shards.pop(key, None)
+        if loaded := self.shards.pop(key, None):
+            loaded.unload()
+            return_memory()
+            if isinstance(loaded, GpuShard):
+                loaded.room_bytes()  # Measuring empties PyTorch's cache of freed memory.
 
     def answer(self, message: Message) -> tuple[TokenmillError | None, Any]:
         key, call = message

@@ -35,7 +35,7 @@ class Acceptor:
     ) -> None:
         self._listener = listener
         self._room = room
-        self._tls = tls
+        self.tls = tls  # A renewed certificate is put here, and applies to the connections that follow.
         self._new_connection = new_connection
         self._loop = asyncio.get_running_loop()
         self._clients: set[asyncio.Task[None]] = set()  # Each open socket has one, whether it is served or refused.
@@ -73,13 +73,13 @@ class Acceptor:
         connection.admits = lambda num_open: self._admits(num_open, fits)
         if num_before >= room.connections + room.refusals // 2 or not fits:
             connection.linger_s = _CROWDED_LINGER_S
-        if self._tls and num_before >= room.connections and not await self._speaks_soon(client):
+        if self.tls and num_before >= room.connections and not await self._speaks_soon(client):
             client.close()
             return
-        handshake_s = HEAD_TIMEOUT_S if self._tls else None
+        handshake_s = HEAD_TIMEOUT_S if self.tls else None
         with suppress(OSError):  # A handshake that fails closes the socket, and is the client's business.
             await self._loop.connect_accepted_socket(
-                lambda: connection, client, ssl=self._tls, ssl_handshake_timeout=handshake_s
+                lambda: connection, client, ssl=self.tls, ssl_handshake_timeout=handshake_s
             )
             await connection.lost.wait()
 

@@ -15,6 +15,7 @@ from tokenmill.server.body import BodyBudget
 from tokenmill.server.failures import CLIENT_LEFT_STATUS, HttpError, as_http_error, error_response
 from tokenmill.server.keys import KeyTable
 from tokenmill.server.operation import Operation, routes_of
+from tokenmill.server.reload import Reloader, Reread
 from tokenmill.server.retrieval.service import Retrieval
 from tokenmill.server.routes import MONITOR_OPERATIONS, OPERATIONS
 from tokenmill.server.traffic import Traffic
@@ -26,12 +27,14 @@ if TYPE_CHECKING:
     from tokenmill.llm.host import ModelHost
 
 
-def create_app(host: "ModelHost", settings: Settings, uplink: Uplink | None = None) -> Starlette:
+def create_app(
+    host: "ModelHost", settings: Settings, uplink: Uplink | None = None, reread: Reread | None = None
+) -> Starlette:
     """Starts the app's telemetry, which `close_app` ends. A replica reports through its `uplink` instead."""
     operations = [operation for group in OPERATIONS.values() for operation in group]
     if uplink:
         operations = [operation for operation in operations if operation not in MONITOR_OPERATIONS]
-    app = _new_app(operations, settings)
+    app = _new_app(operations, settings, Reloader(settings, reread, lambda models: host.change(models)))
     app.state.host = host
     app.state.operations = OPERATIONS
     app.state.retrieval = Retrieval(host, settings)  # This may refuse, so it comes while nothing needs closing yet.
@@ -40,9 +43,9 @@ def create_app(host: "ModelHost", settings: Settings, uplink: Uplink | None = No
     return app
 
 
-def create_monitor(settings: Settings) -> Starlette:
+def create_monitor(settings: Settings, reread: Reread | None = None) -> Starlette:
     """Serves a cluster's monitoring routes. The caller feeds `state.telemetry` with dispatches, and closes it."""
-    app = _new_app(MONITOR_OPERATIONS, settings)
+    app = _new_app(MONITOR_OPERATIONS, settings, Reloader(settings, reread))
     app.state.telemetry = Telemetry([], settings.server)
     return app
 
@@ -53,7 +56,7 @@ def close_app(app: Starlette) -> None:
     app.state.telemetry.close()
 
 
-def _new_app(operations: Iterable[Operation], settings: Settings) -> Starlette:
+def _new_app(operations: Iterable[Operation], settings: Settings, reloader: Reloader) -> Starlette:
     app = Starlette(routes=routes_of(operations))
     app.router.redirect_slashes = False
     app.add_middleware(BodyBudget)
@@ -61,7 +64,9 @@ def _new_app(operations: Iterable[Operation], settings: Settings) -> Starlette:
     for kind in (HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _answer_error)
     app.state.settings = settings
-    app.state.keys = KeyTable(settings.server)
+    app.state.keys = keys = KeyTable(settings.server)
+    app.state.reloader = reloader
+    reloader.followers.append(lambda server, _tls: keys.replace(server.keys))
     return app
 
 

@@ -2,7 +2,10 @@
 
 import logging
 import math
+import signal
 import socket
+import ssl
+import threading
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -17,8 +20,10 @@ from tokenmill.errors import EngineError
 from tokenmill.server.acceptor import Acceptor
 from tokenmill.server.app import close_app, create_app
 from tokenmill.server.connection import MAX_HEAD_BYTES, Connection
+from tokenmill.server.cors import CrossOrigin
 from tokenmill.server.internals import Uses, require_uses
 from tokenmill.server.listener import make_room_for, tls_context
+from tokenmill.server.reload import Reloader, Reread
 from tokenmill.server.traffic import Traffic
 
 if TYPE_CHECKING:
@@ -44,11 +49,18 @@ UVICORN_USES: Uses = {
 }
 
 
-def run_server(host: "ModelHost", settings: Settings, listener: socket.socket, on_ready: Callable[[], None]) -> None:
+def run_server(
+    host: "ModelHost",
+    settings: Settings,
+    listener: socket.socket,
+    on_ready: Callable[[], None],
+    reread: Reread | None = None,
+) -> None:
     """Returns after a graceful shutdown. Raises EngineError if the engine died."""
-    app = create_app(host, settings)
+    app = create_app(host, settings, reread=reread)
+    traffic, reloader = app.state.traffic, app.state.reloader
     try:
-        serve_until_stopped(app, app.state.traffic, settings.server, listener, on_ready, lambda: host.has_failed)
+        serve_until_stopped(app, traffic, settings.server, listener, on_ready, lambda: host.has_failed, None, reloader)
     finally:
         close_app(app)
     if host.has_failed:
@@ -63,13 +75,14 @@ def serve_until_stopped(
     on_ready: Callable[[], None],
     has_failed: Callable[[], bool],
     on_stopped: Callable[[], Awaitable[None]] | None = None,
+    reloader: Reloader | None = None,
 ) -> None:
     """Returns once a signal has come and `traffic` has drained, or shortly after `has_failed`.
 
-    `on_stopped` is the last thing that the event loop runs.
+    `on_stopped` is the last thing that the event loop runs. SIGHUP starts the `reloader`.
     """
     require_uses("uvicorn", UVICORN_USES, ".")
-    _Server(_config(app), settings, listener, traffic, on_ready, has_failed, on_stopped).run([listener])
+    _Server(app, settings, listener, traffic, on_ready, has_failed, on_stopped, reloader).run([listener])
 
 
 def _config(app: ASGIApp) -> uvicorn.Config:
@@ -93,15 +106,18 @@ class _Server(uvicorn.Server):
 
     def __init__(
         self,
-        config: uvicorn.Config,
+        app: ASGIApp,
         settings: ServerSettings,
         listener: socket.socket,
         traffic: Traffic,
         on_ready: Callable[[], None],
         has_failed: Callable[[], bool],
         on_stopped: Callable[[], Awaitable[None]] | None,
+        reloader: Reloader | None,
     ) -> None:
-        super().__init__(config)
+        self._cross_origin = CrossOrigin(app, settings.cors_origins)
+        super().__init__(_config(self._cross_origin))
+        self._reloader = reloader
         self._room = make_room_for(settings.max_connections)
         if self._room.connections < settings.max_connections:
             message = "The limit on open files allows only %d connections. Raise it with ulimit -n."
@@ -114,13 +130,26 @@ class _Server(uvicorn.Server):
         self._on_stopped = on_stopped
         self._on_ready = on_ready
         self._deadline = math.inf
-        self._signalled = False
+        self._signalled = self._is_reload_due = False
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup([])  # Uvicorn gets no socket to accept from, since the acceptor does that.
         new_connection = partial(Connection, self.config, self.server_state)
         self._acceptor = Acceptor(self._listener, self._room, self._tls, new_connection)
+        if self._reloader:
+            self._follow(self._reloader)
         self._on_ready()
+
+    def _follow(self, reloader: Reloader) -> None:
+        reloader.followers.append(self._take_up)
+        if reloader.reread and threading.current_thread() is threading.main_thread():
+            # Unlike the loop's own handlers, this one stays in place while the process winds down.
+            signal.signal(signal.SIGHUP, lambda *_: setattr(self, "_is_reload_due", True))
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
+
+    def _take_up(self, settings: ServerSettings, tls: ssl.SSLContext | None) -> None:
+        self._acceptor.tls = tls
+        self._cross_origin.allow(settings.cors_origins)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second signal ends the wait."""
@@ -131,6 +160,9 @@ class _Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         await super().on_tick(counter)
+        if self._reloader and self._is_reload_due:
+            self._is_reload_due = False
+            self._reloader.start()
         if self._has_failed():
             self._traffic.draining = True
             self._deadline = min(self._deadline, time.monotonic() + min(self._grace_s, FAULT_NOTICE_S))

@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 
 from starlette.responses import Response
 
-from tokenmill.server import dashboard, health, monitoring, openapi
+from tokenmill.server import dashboard, health, monitoring, openapi, reload
 from tokenmill.server.failures import HttpError, error_response
 from tokenmill.server.operation import Operation
 from tokenmill.server.protocols import anthropic, encoders, inferflow, layar, llama_cpp, ollama, openai
 from tokenmill.server.retrieval import routes as documents
 
 # In a cluster the gateway answers these, and no replica does.
-MONITOR_OPERATIONS = [*monitoring.OPERATIONS, *dashboard.OPERATIONS]
+MONITOR_OPERATIONS = [*monitoring.OPERATIONS, *dashboard.OPERATIONS, *reload.OPERATIONS]
 
 OPERATIONS: Mapping[str, Sequence[Operation]] = {
     "OpenAI": openai.OPERATIONS,

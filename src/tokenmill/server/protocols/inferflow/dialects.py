@@ -91,7 +91,7 @@ OPENAI_STYLE = Dialect("chatcmpl-", _openai_style, _openai_style_refusal)
 def _choose_model(http: HttpRequest, fields: Mapping[str, Any]) -> "ServedModel":
     """Inferflow ignores the name of the model, so an unknown one gets the default instead of an error."""
     name = fields.get("model")
-    return http.choose_model(name if isinstance(name, str) and name in http.models else None)
+    return http.choose_model(name if isinstance(name, str) and http.models.find(name) else None)
 
 
 def _conversation(body: ChatBody, model: "ServedModel") -> Conversation:

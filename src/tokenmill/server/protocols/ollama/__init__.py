@@ -27,7 +27,8 @@ OPERATIONS = [
     *(replace(operation, media_types=(JSON, JSON_LINES)) for operation in _GENERATING),
     model_operation("/api/embed", "Embed texts", EMBED, OllamaEmbedBody, streams=False),
     model_operation("/api/embeddings", "Embed one text", EMBEDDINGS, OllamaEmbeddingsBody, streams=False),
-    _operation("GET", "/api/tags /api/ps", "List the served models", models.list_models),
+    _operation("GET", "/api/tags", "List the served models", models.list_models),
+    _operation("GET", "/api/ps", "List the loaded models", models.list_loaded),
     _operation("POST", "/api/show", "Describe one model", models.show_model, body=OllamaShowBody),
     _operation("GET", "/api/version", "Get the release of Ollama whose API this follows", models.version),
     _operation(

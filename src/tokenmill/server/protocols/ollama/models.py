@@ -1,27 +1,22 @@
 """The served models, as Ollama names and describes them."""
 
 import hashlib
-from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
 
 from starlette.requests import Request as RawRequest
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from tokenmill import __version__
-from tokenmill.llm import prompts
-from tokenmill.llm.infill import Infill
+from tokenmill.llm.registry import ModelRegistry
+from tokenmill.llm.summary import ModelSummary
 from tokenmill.server.body import SMALL_BODY_BYTES, parse_object, read_body
 from tokenmill.server.failures import HttpError
-from tokenmill.server.models import find_model
+from tokenmill.server.models import find_summary, listed_models
 from tokenmill.server.protocols.ollama.schema import OllamaShowBody
 from tokenmill.server.replies import JsonReply
 from tokenmill.text.structure.reasoning import knows_reasoning
 from tokenmill.types.observation import ModelInfo
-
-if TYPE_CHECKING:
-    from tokenmill.llm.served import ServedModel
 
 API_VERSION = "0.32.15"  # Clients compare this with Ollama's releases to decide which features they may use.
 
@@ -40,7 +35,7 @@ class ModelDetails(TypedDict):
 
 
 class ListedModel(TypedDict):
-    """Every served model is loaded, so one entry has the fields of both /api/tags and /api/ps."""
+    """One entry has the fields of both /api/tags and /api/ps."""
 
     name: str
     model: str
@@ -73,25 +68,29 @@ class Version(TypedDict):
     tokenmill_version: str
 
 
-def served_name(models: Mapping[str, "ServedModel"], name: object) -> object:
+def served_name(models: ModelRegistry, name: object) -> object:
     """Drops the tag that Ollama's clients add, unless a model is really called so."""
-    return name.removesuffix(_DEFAULT_TAG) if isinstance(name, str) and name not in models else name
+    return name.removesuffix(_DEFAULT_TAG) if isinstance(name, str) and not models.named(name) else name
 
 
 async def list_models(raw: RawRequest) -> JsonReply[ListedModels]:
-    return JsonReply({"models": [_listed(model) for model in raw.app.state.host.models.values()]})
+    return JsonReply({"models": [_listed(entry.summary) for entry in listed_models(raw)]})
+
+
+async def list_loaded(raw: RawRequest) -> JsonReply[ListedModels]:
+    return JsonReply({"models": [_listed(entry.summary) for entry in listed_models(raw) if entry.model]})
 
 
 async def show_model(raw: RawRequest) -> JsonReply[ShownModel]:
     body, models = OllamaShowBody.parse(parse_object(await read_body(raw, SMALL_BODY_BYTES))), raw.app.state.host.models
-    model = find_model(models, served_name(models, body.model or body.name))
+    model = find_summary(raw, served_name(models, body.model or body.name))
     info = model.info
-    sampling = {**info.sampling_defaults, **model.settings.sampling, "num_ctx": info.usable_context}
+    sampling = {**info.sampling_defaults, **model.sampling, "num_ctx": info.usable_context}
     shown: ShownModel = {
         "modified_at": _STARTED,
         "modelfile": "",
         "parameters": "\n".join(f"{name} {value}" for name, value in sampling.items()),
-        "template": prompts.chat_template(model),
+        "template": model.chat_template,
         "details": _details(info),
         "model_info": {
             "general.architecture": info.family,
@@ -112,12 +111,12 @@ async def version(raw: RawRequest) -> JsonReply[Version]:
 async def refuse_change(raw: RawRequest) -> Response:
     message = (
         "Only the operator chooses Tokenmill's models. Name them in the command `tokenmill serve MODEL...`, "
-        "which downloads them from Hugging Face. `NAME=MODEL` gives one another name."
+        "or in its settings file, which can be reloaded. `tokenmill models pull` downloads one ahead of time."
     )
     raise HttpError(400, "models_are_fixed", message)
 
 
-def _listed(model: "ServedModel") -> ListedModel:
+def _listed(model: ModelSummary) -> ListedModel:
     info = model.info
     name = info.name if ":" in info.name else info.name + _DEFAULT_TAG
     return {
@@ -147,13 +146,13 @@ def _details(info: ModelInfo) -> ModelDetails:
     }
 
 
-def _capabilities(model: "ServedModel") -> list[str]:
+def _capabilities(model: ModelSummary) -> list[str]:
     generates = model.info.task == "generate"
     abilities = {
         "completion": generates,
         "tools": generates and model.info.has_chat_template,
-        "thinking": generates and knows_reasoning(prompts.chat_template(model)),
-        "insert": generates and Infill.find(model),
+        "thinking": generates and knows_reasoning(model.chat_template),
+        "insert": generates and model.can_infill,
         "embedding": model.info.task == "embed",
     }
     return [name for name, has_it in abilities.items() if has_it]

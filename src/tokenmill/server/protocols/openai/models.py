@@ -1,20 +1,18 @@
 """`/v1/models`, which reads the registry of served models at each request."""
 
 import time
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from starlette.requests import Request as RawRequest
 from typing_extensions import TypedDict
 
-from tokenmill.llm import prompts
-from tokenmill.server.models import named_model
+from tokenmill.llm.summary import ModelSummary
+from tokenmill.server.failures import HttpError
+from tokenmill.server.models import find_summary, listed_models
 from tokenmill.server.replies import JsonReply
 from tokenmill.server.schema import JsonObject
 from tokenmill.text.structure.call_formats import GENERIC, call_format_of
 from tokenmill.types.observation import Task
-
-if TYPE_CHECKING:
-    from tokenmill.llm.served import ServedModel
 
 _STARTED_UNIX = int(time.time())
 
@@ -35,20 +33,24 @@ class ModelList(TypedDict):
 
 
 async def list_models(raw: RawRequest) -> JsonReply[ModelList]:
-    models = await _listed(raw)
-    return JsonReply({"object": "list", "data": [_card(name, model) for name, model in models.items()]})
+    return JsonReply({"object": "list", "data": [_card(*each) for each in (await _listed(raw)).items()]})
 
 
 async def retrieve_model(raw: RawRequest) -> JsonReply[ModelCard]:
     name = raw.path_params["name"]
-    return JsonReply(_card(name, named_model(await _listed(raw), name)))
+    if not name:
+        raise HttpError(404, "model_not_found", "A model's name must follow /v1/models/.", param="model")
+    return JsonReply(_card(name, (await _listed(raw)).get(name) or find_summary(raw, name)))
 
 
-async def _listed(raw: RawRequest) -> dict[str, "ServedModel"]:
-    return dict(raw.app.state.host.models.items()) | dict(await raw.app.state.retrieval.aliases(raw))
+async def _listed(raw: RawRequest) -> dict[str, ModelSummary]:
+    models = {entry.name: entry.summary for entry in listed_models(raw)}
+    suffixes = await raw.app.state.retrieval.suffixes(raw)
+    generators = {name: each for name, each in models.items() if each.info.task == "generate"}
+    return models | {name + suffix: each for suffix in suffixes for name, each in generators.items()}
 
 
-def _card(name: str, model: "ServedModel") -> ModelCard:
+def _card(name: str, model: ModelSummary) -> ModelCard:
     return {
         "id": name,
         "object": "model",
@@ -60,7 +62,7 @@ def _card(name: str, model: "ServedModel") -> ModelCard:
     }
 
 
-def _open_webui_hints(model: "ServedModel") -> JsonObject:
+def _open_webui_hints(model: ModelSummary) -> JsonObject:
     """Without these, Open WebUI offers encoders to chat with, and puts dozens of its own tools into every prompt."""
-    knows_tools = call_format_of(prompts.chat_template(model)) is not GENERIC
+    knows_tools = call_format_of(model.chat_template) is not GENERIC
     return {"hidden": model.info.task != "generate", "capabilities": {"vision": False, "builtin_tools": knows_tools}}

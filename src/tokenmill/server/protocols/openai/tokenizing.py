@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.llm.checks import check_token_ids
-from tokenmill.server.models import answer_about_model, find_model
+from tokenmill.server.models import answer_about_model, with_model
 from tokenmill.server.replies import JsonReply
 from tokenmill.server.schema import Body, ModelName
 from tokenmill.server.wire.bodies import ConversationBody
@@ -76,7 +76,11 @@ async def detokenize(raw: RawRequest) -> JsonReply[Detokenized]:
 
 
 async def tokenizer_info(raw: RawRequest) -> JsonReply[TokenizerInfo]:
-    model = find_model(raw.app.state.host.models, raw.query_params.get("model"))
+    name = raw.query_params.get("model")
+    return await with_model(raw, raw.app.state.traffic.workers, lambda hold: _tokenizer_info(hold.take(name)))
+
+
+def _tokenizer_info(model: "ServedModel") -> JsonReply[TokenizerInfo]:
     named: Any = model.tokenizer.named_tokens
     info: TokenizerInfo = {
         "bos_token": None,
