@@ -17,7 +17,8 @@ _WHO: dict[Access, str] = {
     "open": "Needs no key.",
     "key": "Needs a key if the server has an API key.",
     "reader": "Reading stored documents needs a key, or a local client if the server has no API key.",
-    "admin": "Needs the strongest key that the server has, or a local client if it has none.",
+    "admin": "Needs the strongest key that the server has, or a local client if it has none. "
+    "A named key may change the collections that it may write.",
 }
 # These go by the name of the field. A fuzzer that starts from them gets past the checks that a schema cannot state.
 _EXAMPLES = {

@@ -13,6 +13,7 @@ from tokenmill.config.settings import ModelSettings, ServerSettings
 from tokenmill.llm.registry import ModelRegistry
 from tokenmill.server.failures import as_http_error
 from tokenmill.server.http_request import HttpRequest
+from tokenmill.server.keys import NO_KEY
 from tokenmill.server.protocols.openai.chat import CHAT
 from tokenmill.server.protocols.openai.completions import COMPLETIONS, CompletionBody
 from tokenmill.server.protocols.openai.responses.dialect import RESPONSES
@@ -33,7 +34,8 @@ def prepare(fields, dialect=CHAT, tokenizer=None, **settings):
     model.tokenizer = tokenizer or model.tokenizer
     host, server = SimpleNamespace(models=ModelRegistry(model)), SimpleNamespace(server=ServerSettings())
     app = SimpleNamespace(state=SimpleNamespace(host=host, traffic=Traffic(1), settings=server))
-    http = HttpRequest(dialect, SimpleNamespace(app=app, client=None, state=SimpleNamespace(timeline=Timeline())))
+    state = SimpleNamespace(timeline=Timeline(), key=NO_KEY)
+    http = HttpRequest(dialect, SimpleNamespace(app=app, client=None, state=state))
     request, _ = http._translate(json.dumps({"messages": HI, "prompt": "Hi", **fields}).encode())
     return request
 
