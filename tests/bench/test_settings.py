@@ -28,3 +28,19 @@ def test_wrong_values_name_their_flag(parse, texts):
 def test_every_clash_of_flags_is_told_at_once():
     with pytest.raises(SettingsError, match=r"--users or --rate.*--requests or --duration"):
         BenchSettings(url="a", users=(1,), rates=(1.0,), requests=1, duration_s=1)
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"speeds": (2,)}, "--speed needs --trace"),
+        ({"trace": "a", "speeds": (2,), "users": (1,)}, "neither --users nor --rate"),
+        ({"trace": "a", "turns": 2}, "its own prompts"),
+        ({"trace": "a", "think_time_s": 1}, "its own times"),
+        ({"turns": 2, "rates": (1,)}, "does not go with --rate"),
+        ({"too_long": "cut"}, "need --trace"),
+    ],
+)
+def test_flags_that_a_trace_or_a_conversation_would_ignore_are_refused(given, words):
+    with pytest.raises(SettingsError, match=words):
+        BenchSettings(url="a", **given)

@@ -9,6 +9,7 @@ from support.load_tests import load_test
 from support.scripted_server import scripted_server
 from support.server import PATIENCE_S, TOKENMILL, environment, run_tokenmill, running_server, wait_for
 from tokenmill import __version__
+from tokenmill.bench.client.protocols import PROTOCOLS
 from tokenmill.bench.results import dump_results, load_results
 
 KEY = "sk-very-secret-key"
@@ -92,7 +93,7 @@ def test_against_tokenmill_lengths_are_exact_and_each_level_has_the_servers_view
     with running_server(tiny_model, "--api-key", KEY, "--max-concurrent", "1", "--threads", "1") as server:
         runs = [
             load_test(server.url, api_key=KEY, protocol=protocol, users=(1, 3), requests=3, input_tokens="100")
-            for protocol in ("chat", "completions", "anthropic", "ollama", "inferflow")
+            for protocol in ("chat", "completions", "responses", "anthropic", "ollama", "inferflow")
         ]
     for results in runs:
         assert (results.server.software, results.server.max_concurrent) == ("tokenmill", 1)
@@ -101,7 +102,7 @@ def test_against_tokenmill_lengths_are_exact_and_each_level_has_the_servers_view
             assert (level.failures, level.input_tokens.min, level.input_tokens.max) == (0, 100, 100)
             assert level.server_view.requests == 3
             assert level.server_view.stages_s.keys() >= {"queue", "prefill", "decode"}
-    assert {level.output_tokens.min for results in runs[:4] for level in results.levels} == {8}
+    assert {level.output_tokens.min for results in runs[:5] for level in results.levels} == {8}
 
 
 def test_answers_from_documents_are_timed_by_stage_on_both_routes(tiny_model, tmp_path):
@@ -116,3 +117,29 @@ def test_answers_from_documents_are_timed_by_stage_on_both_routes(tiny_model, tm
         assert level.stages_s["overall"].mean >= level.stages_s["prefill"].mean > 0
         assert {notice.code for notice in level.warnings} & {"no_search", "input_lengths"} == {"no_search"}
     assert (tmp_path / "stages-of-an-answer.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_against_tokenmill_batch_files_and_conversations_work_in_every_protocol(tiny_model, tmp_path):
+    question, rules = [{"role": "user", "content": "Why?"}], "Answer in rhyme. " * 5
+    bodies = {
+        "/v1/chat/completions": {"messages": [{"role": "system", "content": rules}, *question], "max_tokens": 5},
+        "/v1/responses": {"input": "Why?", "instructions": rules, "max_output_tokens": 5},
+        None: {"messages": question, "system": rules, "max_tokens": 5},
+    }
+    with running_server(tiny_model, "--threads", 1) as server:
+        batches = []
+        for url, body in bodies.items():
+            line = {"url": url, "body": body} if url else {"custom_id": "a", "params": body}
+            (path := tmp_path / "batch.jsonl").write_text(json.dumps(line))
+            batches.append(load_test(server.url, prompts=path, requests=1, extra_body={"ignore_eos": True}))
+        expected = server.post("/v1/chat/completions", bodies["/v1/chat/completions"]).json()["usage"]["prompt_tokens"]
+        talks = [
+            load_test(server.url, protocol=name, turns=2, input_tokens="80") for name in PROTOCOLS if name != "generate"
+        ]
+    assert [run.workload.protocol for run in batches] == ["chat", "responses", "anthropic"]
+    assert {(run.levels[0].input_tokens.max, run.levels[0].output_tokens.max) for run in batches} == {(expected, 5)}
+    for run in talks:
+        first, second = run.levels[0].raw_requests
+        assert (second.turn, second.error) == (2, None)
+        assert second.input_tokens > 2 * first.input_tokens
+        assert second.cached_tokens >= 64

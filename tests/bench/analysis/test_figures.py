@@ -114,3 +114,10 @@ def test_climbing_waits_and_open_requests_mean_saturation():
 def test_own_lag_is_held_against_each_figure(lags_s, cpu_share, tainted):
     got = level([record(0, 1, 0.05)], client=ClientLoad(lag_s=summarize(lags_s), cpu_share=cpu_share))
     assert tainted in warnings(got)["client_lag"] if tainted else not got.warnings
+
+
+@pytest.mark.parametrize(("users", "warns"), [(1, False), (2, True)])
+def test_waking_a_kernel_tick_late_is_not_the_lag_of_a_tester_with_one_stream(users, warns):
+    client = ClientLoad(lag_s=summarize([0.001] * 90 + [0.004] * 10), cpu_share=0.03)
+    got = level([record(0, 0.1, 0.009, user=user) for user in range(users)], users, client=client)
+    assert ("client_lag" in warnings(got)) == warns
