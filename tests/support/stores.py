@@ -21,6 +21,12 @@ NOTES = [
 
 _POSTGRES_TABLES = "SELECT tablename FROM pg_tables WHERE schemaname = 'tokenmill'"
 _SQLITE_TABLES = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'keywords%'"
+_POSTGRES_LAYOUT = """
+SELECT concat_ws(' ', table_name, ordinal_position, column_name, udt_name, collation_name)
+    FROM information_schema.columns WHERE table_schema = 'tokenmill'
+UNION SELECT indexdef FROM pg_indexes WHERE schemaname = 'tokenmill'
+"""
+_SQLITE_LAYOUT = "SELECT sql FROM sqlite_master WHERE sql NOT NULL AND name NOT GLOB 'keywords_*'"
 
 
 @dataclass(frozen=True)
@@ -35,9 +41,9 @@ class Place:
     def open(self):
         return closing(open_store(self.url, self.data_dir))
 
-    def records(self):
-        """Everything that it holds."""
-        with self.open() as store, store.reading() as tables:
+    def records(self, collection="default"):
+        """Everything that the collection holds."""
+        with self.open() as store, store.reading(collection) as tables:
             return [tables.record(info) for info in tables.everything()]
 
     def execute(self, sql):
@@ -53,7 +59,11 @@ class Place:
     def contents(self):
         """The rows of every table. FTS5's are left out, since their bytes are SQLite's business."""
         sql = _POSTGRES_TABLES if self.url else _SQLITE_TABLES
-        return {name: sorted(self.execute(f"SELECT * FROM {name}")) for (name,) in self.execute(sql)}
+        return {name: sorted(self.execute(f"SELECT * FROM {name}"), key=repr) for (name,) in self.execute(sql)}
+
+
+def layout(place):
+    return sorted("".join(line.split()) for (line,) in place.execute(_POSTGRES_LAYOUT if place.url else _SQLITE_LAYOUT))
 
 
 def hits(library, text, **options):

@@ -19,12 +19,6 @@ DOCUMENTS = [
         {"year": 2030.0, "owner": None, "nested": {"é": [1.5]}},
     ),
 ]
-_POSTGRES_LAYOUT = """
-SELECT concat_ws(' ', table_name, ordinal_position, column_name, udt_name, collation_name)
-    FROM information_schema.columns WHERE table_schema = 'tokenmill'
-UNION SELECT indexdef FROM pg_indexes WHERE schemaname = 'tokenmill'
-"""
-_SQLITE_LAYOUT = "SELECT sql FROM sqlite_master WHERE sql NOT NULL AND name NOT GLOB 'keywords_*'"
 
 
 @pytest.fixture
@@ -34,10 +28,6 @@ def first_version(place):
     else:
         shutil.copy(FORMATS / "version-1.db", place.data_dir / FILE_NAME)
     return place
-
-
-def layout(place):
-    return sorted("".join(line.split()) for (line,) in place.execute(_POSTGRES_LAYOUT if place.url else _SQLITE_LAYOUT))
 
 
 def test_a_first_version_store_is_read_searched_and_changed(first_version, open_library):

@@ -46,12 +46,12 @@ def migrate(store: "Store") -> None:
     Replicas start together, and the others wait for the one that does it. On a full disk the store stays as it is.
     """
     while True:
-        with store.reading() as tables:
-            if tables.format == FORMAT_VERSION:
-                return
-            num_chunks = tables.totals().chunks
-        _log.warning("Migrating the %d chunks in %s to format %d.", num_chunks, store.location, FORMAT_VERSION)
         try:
+            with store.reading() as tables:
+                if tables.format == FORMAT_VERSION:
+                    return
+                num_chunks = tables.totals().chunks
+            _log.warning("Migrating the %d chunks in %s to format %d.", num_chunks, store.location, FORMAT_VERSION)
             with store.writing():
                 return
         except StoreBusyError:

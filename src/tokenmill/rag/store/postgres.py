@@ -86,7 +86,9 @@ class PostgresStore:
 
     @contextmanager
     def reading(self, collection: str = DEFAULT_COLLECTION, *, nearest: bool = False) -> Iterator[Tables]:
-        with self._transaction("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY") as tables:
+        # A snapshot does not hide changes to the tables' layout. The lock keeps it wholly before or after a migration.
+        opening = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY; LOCK format IN ACCESS SHARE MODE"
+        with self._transaction(opening) as tables:
             yield tables.within(collection)
 
     @contextmanager
@@ -180,6 +182,7 @@ class _PostgresTables(Tables):
 
     def migrate(self) -> None:
         """Also drops format 1's index of all vectors, in which one collection would crowd out another's neighbours."""
+        self._run("LOCK format IN ACCESS EXCLUSIVE MODE")
         super().migrate()
         sql = "SELECT indexname FROM pg_indexes WHERE schemaname = 'tokenmill' AND indexname ~ '^vectors_[0-9]+$'"
         for (index,) in self._run(sql):
