@@ -15,7 +15,6 @@ from tokenmill.server.retrieval.workers import Workers
 
 if TYPE_CHECKING:
     from tokenmill.llm.host import ModelHost
-    from tokenmill.llm.served import ServedModel
 
 
 class Retrieval:
@@ -37,11 +36,6 @@ class Retrieval:
         except (HttpError, OverloadedError):
             return []
         return [collections.model_suffix(name) for name in names]
-
-    async def aliases(self, raw: RawRequest) -> dict[str, "ServedModel"]:
-        """Lists the NAME+documents models."""
-        suffixes, models = await self.suffixes(raw), self._host.models.items()
-        return {name + each: model for name, model in models if model.info.task == "generate" for each in suffixes}
 
     def close(self) -> None:
         for workers in (self.changes.workers, self.readers, self.searchers, self.answerers):
