@@ -16,11 +16,14 @@ from tokenmill.errors import SettingsError
 
 if TYPE_CHECKING:
     from tokenmill.cluster.launch import OnReady
+    from tokenmill.server.reload import Reread
 
 __all__ = ["run_cluster"]
 
 
-def run_cluster(settings: Settings, listener: socket.socket, on_ready: "OnReady") -> None:
+def run_cluster(
+    settings: Settings, listener: socket.socket, on_ready: "OnReady", reread: "Reread | None" = None
+) -> None:
     """Serves until a graceful shutdown. `on_ready` gets the names and models of the first replicas."""
     if not find_spec("ray"):
         raise SettingsError('--replicas needs Ray. In the source folder, run: pip install ".[cluster]"')
@@ -28,4 +31,4 @@ def run_cluster(settings: Settings, listener: socket.socket, on_ready: "OnReady"
     check_ray()
     from tokenmill.cluster.launch import launch
 
-    launch(settings, listener, on_ready)
+    launch(settings, listener, on_ready, reread)

@@ -15,6 +15,7 @@ from tokenmill.cluster.sizing import Sizing
 from tokenmill.config.settings import Settings
 from tokenmill.server.lifecycle import serve_until_stopped
 from tokenmill.server.listener import listen
+from tokenmill.server.reload import Reread
 from tokenmill.types.observation import ModelInfo
 from tokenmill.types.timeline import now
 
@@ -26,12 +27,12 @@ _REMINDER_S = 30
 logger = logging.getLogger("tokenmill.cluster")
 
 
-def launch(settings: Settings, listener: socket.socket, on_ready: OnReady) -> None:
+def launch(settings: Settings, listener: socket.socket, on_ready: OnReady, reread: Reread | None) -> None:
     with ExitStack() as stack:
         sizing = stack.enter_context(running_ray(settings))
         deployment = Deployment(f"tokenmill-{socket.gethostname()}-{listener.getsockname()[1]}")
         replica_listener = stack.enter_context(listen(node_address(), 0))
-        gateway = stack.enter_context(closing(Gateway(settings, replica_listener, deployment.offer)))
+        gateway = stack.enter_context(closing(Gateway(settings, replica_listener, deployment.offer, reread)))
         if settings.ray_address:  # A local Ray takes its replicas with it when it stops, but a shared one does not.
             stack.callback(deployment.delete)
         deployment.start(settings, sizing, gateway.registry.invitation)
@@ -44,6 +45,7 @@ def launch(settings: Settings, listener: socket.socket, on_ready: OnReady) -> No
             startup.begin,
             startup.has_failed,
             gateway.registry.close,
+            gateway.reloader,
         )
         if startup.error:
             raise startup.error

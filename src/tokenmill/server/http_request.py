@@ -22,7 +22,7 @@ from tokenmill.server.body import parse_object, read_body
 from tokenmill.server.dialect import Dialect, ReplyWriter
 from tokenmill.server.failures import CLIENT_LEFT_STATUS, HttpError, as_http_error, shutting_down
 from tokenmill.server.keys import Key
-from tokenmill.server.models import find_model
+from tokenmill.server.models import ModelHold
 from tokenmill.server.relay import Inbox
 from tokenmill.server.traffic import Traffic
 from tokenmill.server.wire.priority import asks_for_batch
@@ -60,6 +60,7 @@ class HttpRequest(Response):
         self.documents: DocumentStep | None = None  # A request for an answer from documents has this step.
         self.stream_writer: ReplyWriter | None = None  # This is set once a stream's status has been sent.
         self._dialect = dialect
+        self._hold = ModelHold(raw)
         self._traffic: Traffic = raw.app.state.traffic
         self._request: BaseRequest | None = None  # This is set once the body has been translated.
         self._key_name: str | None = None
@@ -79,8 +80,8 @@ class HttpRequest(Response):
         return require_key(self.raw)
 
     def choose_model(self, name: object, task: Task = "generate") -> "ServedModel":
-        """Finds the model that the body names, and notes it for the record."""
-        self.model = find_model(self.models, name, task)
+        """Finds the model that the body names. If it must be loaded, the translation ends here and is begun anew."""
+        self.model = self._hold.take(name, task)
         return self.model
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -98,6 +99,7 @@ class HttpRequest(Response):
         finally:
             self._cancel()
             self._allowance.close()
+            self._hold.release()
             del self._traffic.in_flight[self.id]
             self.timeline.sent = now()
             self.raw.app.state.telemetry.record(self._record())
@@ -139,7 +141,8 @@ class HttpRequest(Response):
     async def _prepare(self, body: bytes) -> tuple[BaseRequest, ReplyWriter]:
         """Does all that comes before the engine, on other threads than the event loop's."""
         run = asyncio.get_running_loop().run_in_executor
-        request, writer = await run(self._traffic.workers_for(body), self._translate, body)
+        workers = self._traffic.workers_for(body)
+        request, writer = await self._hold.run(workers, lambda: self._translate(body), lambda: self._is_abandoned)
         self._request = request
         self._scores_prompts = isinstance(request, Request) and request.params.prompt_logprobs
         if self.documents and not self._is_abandoned:
@@ -274,7 +277,7 @@ class HttpRequest(Response):
         choices = [choice for request in requests for choice in list(request.choices.values())]
         return RequestRecord(
             id=self.id,
-            model_name=self.model.info.name if self.model else None,
+            model_name=self._hold.name,
             route=self.raw.scope["route"].path,  # This is the pattern. The path itself is the client's text.
             stream=self.stream,
             status=status,

@@ -76,7 +76,7 @@ def test_every_panel_shows_its_figures_and_what_they_rest_on(browser, busy_app):
             assert all(phrase in footer for footer in footers)
 
         widths = [part.bounding_box()["width"] for part in page.locator("#requests tbody .bar > span").all()]
-        assert [width / sum(widths) for width in widths] == pytest.approx([0, 0, 0.75, 0.125, 0.125, 0, 0], abs=0.01)
+        assert [width / sum(widths) for width in widths] == pytest.approx([0, 0, 0, 0.75, 0.125, 0.125, 0, 0], abs=0.01)
         for width in (1440, 700, 375):
             page.set_viewport_size({"width": width, "height": 720})
             page.wait_for_function("() => document.documentElement.scrollWidth <= innerWidth")
@@ -251,10 +251,10 @@ def test_a_finding_and_its_models_bar_give_the_same_share(browser):
                 "Requests spent 32% of their time in the queue, at worst 3.2 s. 1 timed out or lost their client there."
             )
             mill, other = page.locator("#diagnosis .time-split").all()
-            expect(mill).to_contain_text("millMean of 2 requests5 sReceive0%Validation0%Queue32%")
+            expect(mill).to_contain_text("millMean of 2 requests5 sReceive0%Model load0%Validation0%Queue32%")
             expect(other).to_contain_text("Queue0%")
             widths = [part.bounding_box()["width"] for part in mill.locator(".bar > span").all()]
-            assert widths[2] / sum(widths) == pytest.approx(0.32, abs=0.01)
+            assert widths[3] / sum(widths) == pytest.approx(0.32, abs=0.01)
 
 
 def test_over_24_hours_the_legends_are_current_and_a_lost_server_shows_at_the_next_tick(browser):

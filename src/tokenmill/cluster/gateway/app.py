@@ -15,6 +15,7 @@ from tokenmill.server.access import offered_secrets, require_reader
 from tokenmill.server.app import create_monitor
 from tokenmill.server.failures import HttpError, error_response, shutting_down
 from tokenmill.server.monitoring import is_monitoring
+from tokenmill.server.reload import Reloader, Reread
 from tokenmill.server.traffic import Traffic
 from tokenmill.telemetry import Telemetry
 
@@ -22,8 +23,11 @@ _READING_METHODS = ("GET", "HEAD")
 
 
 class Gateway:
-    def __init__(self, settings: Settings, replica_listener: socket.socket, offer: Offer) -> None:
-        self._monitor = create_monitor(settings)
+    def __init__(
+        self, settings: Settings, replica_listener: socket.socket, offer: Offer, reread: Reread | None = None
+    ) -> None:
+        self._monitor = create_monitor(settings, reread)
+        self.reloader: Reloader = self._monitor.state.reloader
         self._telemetry: Telemetry = self._monitor.state.telemetry
         self._shares_documents = shares_documents(settings)
         self._offer = offer

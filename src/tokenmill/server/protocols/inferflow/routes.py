@@ -40,7 +40,8 @@ async def process_query(raw: RawRequest) -> Response:
 
 
 async def get_stat(raw: RawRequest) -> JsonReply[InferflowStat]:
-    models = {name: model.snapshot() for name, model in raw.app.state.host.models.items()}
+    key = require_key(raw)
+    models = {name: model.snapshot() for name, model in raw.app.state.host.models.items() if key.may_use(name)}
     return JsonReply({"ret_code": "succ", "models": models}, ANY_ORIGIN)
 
 
