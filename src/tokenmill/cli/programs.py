@@ -14,12 +14,17 @@ _COMMANDS = {
     "serve": "serve",
     "chat": "chat",
     "generate": "generate",
+    "models": "models_app",
+    "keys": "keys_app",
+    "usage": "usage",
     "ingest": "ingest",
     "ask": "ask",
+    "documents": "documents_app",
     "store": "store_app",
     "plan": "plan",
     "perplexity": "perplexity",
     "bench": "bench_app",
+    "trace": "trace",
 }
 
 
