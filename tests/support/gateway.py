@@ -28,9 +28,9 @@ class ScriptedReplica:
 class ScriptedCluster(Endpoint):
     """Plays the part of Ray too: a request's id goes to the first replica that is linked, or waits for one."""
 
-    def __init__(self, settings, replica_listener):
+    def __init__(self, settings, replica_listener, reread):
         self.settings = settings
-        self.gateway = Gateway(settings, replica_listener, self._offer)
+        self.gateway = Gateway(settings, replica_listener, self._offer, reread)
         self.replicas, self.waiting_ids = [], []
         self.offers_to_lose = 0
         self.loop = None
@@ -87,14 +87,14 @@ class ScriptedCluster(Endpoint):
 
 
 @contextmanager
-def scripted_cluster(replicas=2, **server_settings):
+def scripted_cluster(replicas=2, reread=None, **server_settings):
     settings = Settings(models=(ModelSettings(source="scripted"),), server=ServerSettings(**server_settings))
     with (
         listen("127.0.0.1", 0) as listener,
         listen("127.0.0.1", 0) as replica_listener,
         patch("tokenmill.server.lifecycle.FAULT_NOTICE_S", 0),
     ):
-        cluster = ScriptedCluster(settings, replica_listener)
+        cluster = ScriptedCluster(settings, replica_listener, reread)
         cluster.port = listener.getsockname()[1]
 
         def run():

@@ -8,6 +8,7 @@ import pytest
 from support.telemetry import answer_from_documents, finished_request, still_model
 from tokenmill.telemetry import history
 from tokenmill.telemetry.reports import Scope
+from tokenmill.telemetry.uplink import Dispatch
 from tokenmill.types.sampling import SamplingParams
 
 DAY_S = 86_400
@@ -48,6 +49,14 @@ def test_a_model_that_is_no_longer_served_keeps_its_history_and_its_setup(start_
     assert (stats["model_names"], stats["requests"]["ok"], stats["models"]) == (["mill", "old"], 1, [])
     assert stats["workload"]["setups"][0]["weights"] == "F32"
     assert after.reports.series(Scope("old"))["series"][0]["points"]["samples"]
+
+
+def test_a_model_that_is_replaced_while_serving_has_both_setups(start_telemetry):
+    model = still_model(weights="F32")
+    telemetry = start_telemetry(model)
+    model.info = still_model(weights="Q4").info
+    telemetry.receive(Dispatch("", ((model.info, model.state),), ()))
+    assert [setup["weights"] for setup in telemetry.reports.stats(Scope())["workload"]["setups"]] == ["F32", "Q4"]
 
 
 def test_without_a_data_dir_nothing_is_written(start_telemetry, tmp_path, monkeypatch):
@@ -204,7 +213,7 @@ def test_a_listed_request_keeps_its_longest_gap_in_the_short_profile(start_telem
     assert listed["gap_profile_ms"] == [1] * 39 + [500]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_history_in_an_older_format_keeps_its_records_and_takes_new_ones(start_telemetry, tmp_path, version):
     run_sql(tmp_path / history.FILE_NAME, (Path(__file__).parent / f"history-version-{version}.sql").read_text())
     for run in ("first", "second"):
@@ -212,6 +221,7 @@ def test_a_history_in_an_older_format_keeps_its_records_and_takes_new_ones(start
         telemetry.record(finished_request(id=run, retrieval=answer_from_documents({"decode": 2}), error_param="n"))
         old = telemetry.reports.request("old")
         assert (old["queue_ms"], old["gaps_ms"], old["timings"], old["drafted_tokens"]) == (2000, [10], None, 0)
+        assert (old["load_ms"], old["key_name"], old["user"]) == (0, None, None)
         assert old.keys() == telemetry.reports.request(run).keys()
         assert (old["error_param"], telemetry.reports.request(run)["error_param"]) == (None, "n")
         then = Scope(window_s=5, until_unix=old["ended_unix"] + 1)

@@ -34,7 +34,8 @@ class History:
     def __init__(self, data_dir: Path | None, retention_days: float) -> None:
         self._path = data_dir / FILE_NAME if data_dir else None
         self._retention_days = retention_days
-        self._loads: dict[tuple[str, str | None], Document] = {}  # The key is a model's name and its replica.
+        # The key is a model's name and its replica.
+        self._loads: dict[tuple[str, str | None], tuple[ModelInfo, Document]] = {}
         self._waiting: deque[tuple[str, Document]] = deque()
         self._dropped = 0
         self._problem: str | None = None
@@ -55,10 +56,13 @@ class History:
     def note_served(self, infos: Sequence[ModelInfo]) -> None:
         """Records that these models are being served now, by moving the end of each one's row in `loads` forward."""
         for info in infos:
-            if (key := (info.name, info.replica)) not in self._loads:
+            key = (info.name, info.replica)
+            known, row = self._loads.get(key, (None, {}))
+            if info != known:  # A model that is loaded again may be set up differently, so it gets a new row.
                 names = {"model_name": info.name, "replica": info.replica}
-                self._loads[key] = names | {"start_unix": time.time(), "info": json.dumps(asdict(info))}
-            self.add("loads", self._loads[key] | {"end_unix": time.time()})
+                row = names | {"start_unix": time.time(), "info": json.dumps(asdict(info))}
+                self._loads[key] = info, row
+            self.add("loads", row | {"end_unix": time.time()})
 
     def forget(self, replica: str) -> None:
         """Frees what `note_served` remembers of a replica. The replica's rows stay in the database."""
