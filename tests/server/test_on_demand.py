@@ -41,11 +41,11 @@ def test_a_load_delays_only_the_requests_that_need_it(tmp_path, lazy, monkeypatc
         described = server.post("/api/show", {"model": "late"}).json()
         assert (server.listed(), server.loaded(), loads) == (["ready", "late"], ["ready"], [])
 
-        slot = server.host.models.named("late")
+        entry = server.host.models.named("late")
         with server.send("/v1/completions", {"model": "late", "prompt": "Hi"}):
             waiting = [clients.submit(server.complete, "late") for _ in range(3)]
-            wait_for(lambda: slot.num_holders == 4 and loads, "the requests to wait")
-        wait_for(lambda: slot.num_holders == 3, "the client that left to be noticed")
+            wait_for(lambda: entry.num_holders == 4 and loads, "the requests to wait")
+        wait_for(lambda: entry.num_holders == 3, "the client that left to be noticed")
         undelayed = server.complete("ready")
         may_finish.set()
 
@@ -86,8 +86,8 @@ def test_the_idle_model_used_longest_ago_gives_way_or_else_the_answer_is_503(tmp
         assert server.loaded() == ["pinned", "a", "c"]
 
         busy = [server.host.models.named(name) for name in "ac"]
-        for slot in busy:
-            slot.hold()
+        for entry in busy:
+            entry.hold()
         refusal = server.complete("b")
         assert (refusal.status_code, refusal.json()["error"]["code"]) == (503, "insufficient_memory")
         assert "Not enough memory" in refusal.text

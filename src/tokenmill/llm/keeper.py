@@ -40,7 +40,7 @@ LIGHT_SETTINGS = (
 _DECENT_TOKENS = 8192
 
 
-class Slot(ModelEntry):
+class ManagedEntry(ModelEntry):
     """One model's place on the server, whether or not it is loaded. The keeper's lock guards its state."""
 
     def __init__(
@@ -111,100 +111,106 @@ class Keeper:
         self._loader = loader
         self._turn = threading.Lock()  # Free memory is measured, taken and given back only with this held.
         self._state = threading.Condition()  # This is never held for long, so the event loop may take it.
-        self._loaded: list[Slot] = []
+        self._loaded: list[ManagedEntry] = []
         self._is_closed = False
         self._janitor = threading.Thread(target=self._unload_when_due, name="tokenmill-unload", daemon=True)
         self._janitor.start()
 
-    def hold(self, slot: Slot) -> Future[ServedModel] | None:
+    def hold(self, entry: ManagedEntry) -> Future[ServedModel] | None:
         with self._state:
-            if slot.is_retired:
+            if entry.is_retired:
                 return None
-            slot.num_holders += 1
-            if slot.model:
-                return ModelEntry.hold(slot)
-            if not slot.loading:
-                slot.loading = Future()
-                slot.loading.set_running_or_notify_cancel()  # One request's leaving must not cancel it for all.
-                threading.Thread(target=self._load_for_holders, args=[slot], name="tokenmill-load", daemon=True).start()
-            return slot.loading
+            entry.num_holders += 1
+            if entry.model:
+                return ModelEntry.hold(entry)
+            if not entry.loading:
+                entry.loading = Future()
+                entry.loading.set_running_or_notify_cancel()  # One request's leaving must not cancel it for all.
+                threading.Thread(
+                    target=self._load_for_holders, args=[entry], name="tokenmill-load", daemon=True
+                ).start()
+            return entry.loading
 
-    def release(self, slot: Slot) -> None:
+    def release(self, entry: ManagedEntry) -> None:
         with self._state:
-            slot.num_holders -= 1
-            slot.last_used = now()
-            if slot.unload_time < math.inf:
+            entry.num_holders -= 1
+            entry.last_used = now()
+            if entry.unload_time < math.inf:
                 self._state.notify()
 
     def load_at_startup(
-        self, slots: Sequence[Slot], previews: Sequence[Blueprint], wait_for_quiet: Callable[[], None]
+        self, entries: Sequence[ManagedEntry], previews: Sequence[Blueprint], wait_for_quiet: Callable[[], None]
     ) -> None:
         """Loads them together, so that they share the memory evenly."""
         with self._turn:
-            for slot, resident in zip(slots, self._loader.load(fetch_weights(previews), wait_for_quiet), strict=True):
-                slot.is_from_startup = True
-                self._settle(slot, resident)
+            for entry, resident in zip(
+                entries, self._loader.load(fetch_weights(previews), wait_for_quiet), strict=True
+            ):
+                entry.is_from_startup = True
+                self._settle(entry, resident)
 
-    def load(self, slots: Sequence[Slot], previews: Sequence[Blueprint]) -> list[ServedModel]:
+    def load(self, entries: Sequence[ManagedEntry], previews: Sequence[Blueprint]) -> list[ServedModel]:
         """Loads all of them or none. Idle models give way, but only if that makes enough room."""
         blueprints = fetch_weights(previews, self._reclaimable())
         with self._turn:
             self._make_room([*blueprints, *filter(None, map(draft_blueprint, blueprints))])
             residents = self._loader.load(blueprints)
-            for slot, resident in zip(slots, residents, strict=True):
-                self._settle(slot, resident)
-                _log.info("Loaded %s in %.1f s.", slot.name, resident.model.info.load_s + resident.model.info.warm_up_s)
+            for entry, resident in zip(entries, residents, strict=True):
+                self._settle(entry, resident)
+                _log.info(
+                    "Loaded %s in %.1f s.", entry.name, resident.model.info.load_s + resident.model.info.warm_up_s
+                )
         return [resident.model for resident in residents]
 
-    def change(self, settings: Mapping[Slot, ModelSettings], retired: Iterable[Slot]) -> None:
+    def change(self, settings: Mapping[ManagedEntry, ModelSettings], retired: Iterable[ManagedEntry]) -> None:
         with self._state:
-            for slot, each in settings.items():
-                slot.apply(each)
-            for slot in retired:
-                slot.is_retired = True
+            for entry, each in settings.items():
+                entry.apply(each)
+            for entry in retired:
+                entry.is_retired = True
             self._state.notify()
 
     def close(self) -> None:
         with self._state:
             self._is_closed = True
-            for slot in self._loaded:
-                slot.resident = None
+            for entry in self._loaded:
+                entry.resident = None
             self._loaded = []
             self._state.notify()
 
-    def _load_for_holders(self, slot: Slot) -> None:
-        loading = slot.loading
+    def _load_for_holders(self, entry: ManagedEntry) -> None:
+        loading = entry.loading
         assert loading is not None
         try:
-            loading.set_result(self._load_where_it_fits(slot))
+            loading.set_result(self._load_where_it_fits(entry))
             return
         except TokenmillError as error:
-            _log.warning("%s could not be loaded. %s", slot.name, error)
+            _log.warning("%s could not be loaded. %s", entry.name, error)
             # A new error has no traceback, whose frames would keep half a model in memory.
             failure = type(error)(str(error))
         except Exception:
-            _log.exception("%s could not be loaded.", slot.name)
+            _log.exception("%s could not be loaded.", entry.name)
             failure = ModelError("Loading failed; the log says why.")
         with self._state:
-            slot.loading = None
+            entry.loading = None
         loading.set_exception(failure)
         if not isinstance(failure, OutOfMemoryError):
             return_memory()
 
-    def _load_where_it_fits(self, slot: Slot) -> ServedModel:
-        *preferred, last = slot.devices
+    def _load_where_it_fits(self, entry: ManagedEntry) -> ServedModel:
+        *preferred, last = entry.devices
         for devices in preferred:
             with suppress(ModelError):
-                return self.load([slot], [preview(slot.settings, devices)])[0]
-        return self.load([slot], [preview(slot.settings, last)])[0]
+                return self.load([entry], [preview(entry.settings, devices)])[0]
+        return self.load([entry], [preview(entry.settings, last)])[0]
 
-    def _settle(self, slot: Slot, resident: Resident) -> None:
+    def _settle(self, entry: ManagedEntry, resident: Resident) -> None:
         summary = ModelSummary.of(resident.model)
         with self._state:
-            slot.resident, slot.model, slot.loading, slot.last_used = resident, resident.model, None, now()
-            slot.describe(summary)
-            slot.apply(slot.settings)  # A reload may have changed them during the load.
-            self._loaded.append(slot)
+            entry.resident, entry.model, entry.loading, entry.last_used = resident, resident.model, None, now()
+            entry.describe(summary)
+            entry.apply(entry.settings)  # A reload may have changed them during the load.
+            self._loaded.append(entry)
             self._state.notify()
 
     def _make_room(self, blueprints: Sequence[Blueprint]) -> None:
@@ -219,36 +225,36 @@ class Keeper:
         needed = budget.taken_bytes(blueprints, tokens)
         while short := self._loader.shortfall(needed, cap):
             if not self._unload_first(
-                lambda slot: slot.may_give_way and bool(slot.resident and slot.resident.taken & short),
+                lambda entry: entry.may_give_way and bool(entry.resident and entry.resident.taken & short),
                 "to make room",
             ):
                 return
 
     def _reclaimable(self) -> Counter[Device]:
         with self._state:
-            idle = [slot.resident for slot in self._loaded if slot.is_idle and slot.may_give_way]
+            idle = [entry.resident for entry in self._loaded if entry.is_idle and entry.may_give_way]
         return sum((each.taken for each in idle if each), Counter[Device]())
 
-    def _unload_first(self, qualifies: Callable[[Slot], bool], reason: str) -> bool:
+    def _unload_first(self, qualifies: Callable[[ManagedEntry], bool], reason: str) -> bool:
         """Unloads the idle model that qualifies and was used longest ago, if there is one. The caller has the turn."""
         with self._state:
-            candidates = [slot for slot in self._loaded if slot.is_idle and qualifies(slot)]
+            candidates = [entry for entry in self._loaded if entry.is_idle and qualifies(entry)]
             if not candidates:
                 return False
-            slot = min(candidates, key=lambda each: (not each.is_retired, each.last_used))
-            resident, is_from_startup = slot.resident, slot.is_from_startup
-            slot.resident, slot.model, slot.is_from_startup = None, None, False
-            self._loaded.remove(slot)
+            entry = min(candidates, key=lambda each: (not each.is_retired, each.last_used))
+            resident, is_from_startup = entry.resident, entry.is_from_startup
+            entry.resident, entry.model, entry.is_from_startup = None, None, False
+            self._loaded.remove(entry)
         assert resident is not None
         self._loader.unload(resident, is_from_startup=is_from_startup)
-        _log.info("Unloaded %s %s.", slot.name, "as it was before the reload" if slot.is_retired else reason)
+        _log.info("Unloaded %s %s.", entry.name, "as it was before the reload" if entry.is_retired else reason)
         return True
 
     def _unload_when_due(self) -> None:
         while self._wait_until_due():
             try:
                 with self._turn:
-                    self._unload_first(lambda slot: slot.unload_time <= now(), "because it was idle")
+                    self._unload_first(lambda entry: entry.unload_time <= now(), "because it was idle")
             except Exception:
                 _log.exception("A model could not be unloaded.")
 
@@ -256,7 +262,7 @@ class Keeper:
         """Gives False once the keeper is closed."""
         with self._state:
             while not self._is_closed:
-                wait_s = min((slot.unload_time for slot in self._loaded), default=math.inf) - now()
+                wait_s = min((entry.unload_time for entry in self._loaded), default=math.inf) - now()
                 if wait_s <= 0:
                     return True
                 self._state.wait(wait_s if wait_s < math.inf else None)
