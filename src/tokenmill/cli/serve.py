@@ -21,6 +21,7 @@ from tokenmill.cli.output import outlive_full_disk
 from tokenmill.cli.startup import begin_startup, describe, end_startup
 from tokenmill.config.settings import ModelSettings, ServerSettings, Settings
 from tokenmill.errors import SettingsError
+from tokenmill.runner.freeing import keep_one_heap
 from tokenmill.server.listener import listen, tls_context, url_of
 
 if TYPE_CHECKING:
@@ -151,6 +152,8 @@ def _warn_if_open(server: ServerSettings, url: str) -> None:
 
 
 def _run(settings: Settings, also_announce: _Announcer, reread: "Reread | None" = None) -> None:
+    if reread or any(model.may_be_unloaded for model in settings.models):
+        keep_one_heap()
     # Without a file, SIGHUP renews only the certificate, and on a terminal it still means that the window has closed.
     if not (reread or sys.stderr.isatty()):
         reread = partial(replace, settings)
@@ -173,7 +176,7 @@ def _run(settings: Settings, also_announce: _Announcer, reread: "Reread | None" 
         if settings.replicas or settings.ray_address:
             from tokenmill.cluster import run_cluster
 
-            run_cluster(settings, listener, lambda replicas: announce(_describe_replicas(replicas), ()))
+            run_cluster(settings, listener, lambda replicas: announce(_describe_replicas(replicas), ()), reread)
         else:
             _run_here(settings, listener, reread, announce)
 

@@ -95,6 +95,11 @@ class ModelSettings:
             parse_devices(self.devices)
 
     @property
+    def may_be_unloaded(self) -> bool:
+        """Only a model that the operator wants loaded from the start, and for good, never is."""
+        return self.load == "on_demand" or self.idle_unload_s is not None
+
+    @property
     def overrules_sampling(self) -> bool:
         """Says whether the sampling settings in the model's own files are left out."""
         return bool(self.ignore_generation_config or self.strategy or self.sampling)

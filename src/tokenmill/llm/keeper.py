@@ -94,8 +94,7 @@ class ManagedEntry(ModelEntry):
 
     @property
     def may_give_way(self) -> bool:
-        """A model that the operator wants loaded from the start, and for good, never does."""
-        return self.is_retired or self.settings.load == "on_demand" or self.settings.idle_unload_s is not None
+        return self.is_retired or self.settings.may_be_unloaded
 
     @property
     def unload_time(self) -> float:

@@ -2,6 +2,19 @@
 
 import ctypes
 import gc
+import os
+
+_M_ARENA_MAX = -8  # This is glibc's number for the option.
+
+
+def keep_one_heap() -> None:
+    """Prepares a process whose models will come and go. Call it before any thread is started.
+
+    glibc gives threads heaps of their own, and trims only the end of the main one. So each thread that has helped with
+    a load would leave megabytes behind. Sharing one heap makes tokenising somewhat slower.
+    """
+    if "MALLOC_ARENA_MAX" not in os.environ and (set_option := getattr(ctypes.CDLL(None), "mallopt", None)):
+        set_option(_M_ARENA_MAX, 1)
 
 
 def return_memory(*, is_from_startup: bool = False) -> None:

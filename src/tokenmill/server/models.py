@@ -150,17 +150,3 @@ def _unavailable(name: str | None, error: BaseException) -> HttpError:
         message = f"{name} cannot be loaded now, and no idle model can make room for it. {error}"
         return HttpError(503, "insufficient_memory", message, "overload")
     return HttpError(503, "model_load_failed", f"{name} could not be loaded. {error}", "internal")
-
-
-def find_model(models: ModelRegistry, name: object, task: Task = "generate") -> "ServedModel":
-    """Finds a loaded model, without holding it."""
-    if name in (None, ""):
-        model = min(models.values(), key=lambda model: model.info.task != task, default=None)
-    elif isinstance(name, str):
-        model = models.get(name)
-    else:
-        raise InvalidRequestError("model must be a string.", param="model")
-    if model is None:
-        message = f"The model {quoted(name)} is not served here. Choose from: {', '.join(models)}."
-        raise HttpError(404, "model_not_found", message, param="model")
-    return model
