@@ -1,0 +1,63 @@
+"""Turns the load tester's prompts into token ids, and invents their answers. Only text needs the model's tokenizer."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from os.path import commonprefix
+from random import Random
+
+from tokenmill.bench.workload.prompt import Prompt, TokenIds
+from tokenmill.bench.workload.synthetic import LEAD, ORDINARY_IDS, WORDS, Ruler
+from tokenmill.checkpoint import Checkpoint
+from tokenmill.errors import ModelError
+from tokenmill.text import Tokenizer, load_tokenizer
+from tokenmill.text.structure.history import for_template, tools_for_template
+from tokenmill.text.structure.tools import parse_tools
+
+
+class PromptEncoder:
+    def __init__(self, checkpoint: Checkpoint, *, is_chat: bool) -> None:
+        self._checkpoint, self._is_chat = checkpoint, is_chat
+
+    @cached_property
+    def opening(self) -> list[int]:
+        """Gives the ids that the chat template puts before every synthetic prompt, which the prefix cache will hold."""
+        try:
+            if not (self._is_chat and self.tokenizer.has_chat_template):
+                return []
+        except ModelError:  # A config alone is enough for prompts that are token ids.
+            return []
+        chats = [self.tokenizer.encode_chat([{"role": "user", "content": f"{LEAD} {word}"}]) for word in WORDS[:2]]
+        return list(commonprefix(chats))
+
+    @property
+    def ruler(self) -> Ruler:
+        return Ruler(ORDINARY_IDS, overhead=len(self.opening))
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self._checkpoint)
+
+    def require_tokenizer(self) -> None:
+        try:
+            _ = self.tokenizer
+        except ModelError as error:
+            raise ModelError(f"Prompts of text need the model's tokenizer to be counted. {error}") from None
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        content = prompt.content
+        if isinstance(content, TokenIds):
+            return self.opening + content.ids
+        if isinstance(content, str) and not self._is_chat:
+            return self.tokenizer.encode(content)
+        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        body, template = prompt.body or {}, self.tokenizer.chat_source
+        tools = parse_tools(body.get("tools"), body.get("tool_choice"))
+        offered = {"tools": tools_for_template(tools, template)} if tools else None
+        return self.tokenizer.encode_chat(for_template(messages, tools, template), offered)
+
+    def answer(self, prompt: Prompt, length: int, random: Random) -> Sequence[int]:
+        """Gives tokens that no other answer has. Those that a later turn will quote as text encode to themselves."""
+        if prompt.keeps_answer and not isinstance(prompt.content, TokenIds):
+            return self.tokenizer.encode(" ".join(random.choices(WORDS, k=length)), add_special=False)[:length]
+        first = random.choice(ORDINARY_IDS)
+        return range(first, first + length)
