@@ -2,10 +2,12 @@
 
     python benchmarks/prediction.py errors DENSE.gguf MOE.gguf --out errors.jsonl
     python benchmarks/prediction.py tuner MODEL.gguf --out tuner.jsonl
+    python benchmarks/prediction.py costs MODEL.gguf... --out tests/predict/measured_costs.jsonl
 
-In each round the model is timed afresh, and then the same seeded load is predicted and sent to a real server. Timing
+For each pair the model is timed afresh, and then the same seeded load is predicted and sent to a real server. Timing
 runs single steps on random weights, so it has seen none of these loads. Each finished pair is added to --out, and the
-exit status is non-zero if a median misses its goal. `shapes.py` writes models of real shapes.
+exit status is non-zero if a median misses its goal. `shapes.py` writes models of real shapes. `costs` only records
+the fitted cost of a step, on which the tests check that drafts never lose 2%.
 """
 
 import argparse
@@ -17,7 +19,7 @@ import subprocess
 import sys
 import time
 import urllib.request
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import median
 
@@ -25,6 +27,8 @@ from tokenmill.bench.load.run import LoadTest
 from tokenmill.bench.settings import BenchSettings
 from tokenmill.config.machine import processor_name, usable_cores
 from tokenmill.config.settings import ModelSettings, Settings, flag_name
+from tokenmill.engine.speculation import ExpertLoad
+from tokenmill.predict.calibration import calibrate
 from tokenmill.predict.deployment import make_deployment
 from tokenmill.predict.predictor import Predictor, Unobserved
 from tokenmill.predict.tuning import Tuner, judge
@@ -107,10 +111,9 @@ def measure_errors(arguments):
         deployment = deployment_of(model, SERVING)
         with serving(model, SERVING) as url:
             for number in range(1, arguments.rounds + 1):
-                calibrations = {}
                 for index, (name, fields) in enumerate(WORKLOADS.items()):
                     load = load_of(fields, arguments.seed + 10 * number + index, arguments)
-                    predicted = Predictor(load, calibrations=calibrations).run(deployment).levels[0]
+                    predicted = Predictor(load).run(deployment).levels[0]
                     real = measure(url, load).levels[0]
                     assert not real.failures, real.errors
                     pairs = {figure: (read(predicted), read(real)) for figure, (read, _) in FIGURES.items()}
@@ -172,9 +175,23 @@ def check_tuner(arguments):
     return median(losses) <= TUNER_GOAL
 
 
+def record_costs(arguments):
+    for model in arguments.models:
+        deployment = deployment_of(model, {})
+        cost, experts = (
+            calibrate(deployment.blueprint, deployment.threads).cost,
+            ExpertLoad.of(deployment.blueprint.graph),
+        )
+        machine = f"{processor_name()}, {deployment.threads} threads"
+        row = {"model": Path(model).stem, "machine": machine, "cost": asdict(cost), "experts": asdict(experts)}
+        keep(arguments.out, json.loads(json.dumps(row), parse_float=lambda text: float(f"{float(text):.4g}")))
+    return True
+
+
 def main():
+    commands = {"errors": measure_errors, "tuner": check_tuner, "costs": record_costs}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=("errors", "tuner"))
+    parser.add_argument("what", choices=commands)
     parser.add_argument("models", nargs="+")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--rounds", type=int, default=3)
@@ -186,7 +203,7 @@ def main():
     )
     arguments = parser.parse_args()
     print(f"{processor_name()}, {usable_cores()} threads\n")
-    sys.exit(0 if (measure_errors if arguments.what == "errors" else check_tuner)(arguments) else 1)
+    sys.exit(0 if commands[arguments.what](arguments) else 1)
 
 
 if __name__ == "__main__":

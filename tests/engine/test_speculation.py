@@ -139,37 +139,3 @@ def test_a_loop_is_continued_past_the_end_of_the_text():
     lookup = Lookup()
     lookup.follow([9, 1, 2, 1, 2], 5)
     assert lookup.draft(5, 0) == [1, 2, 1, 2, 1]
-
-
-def simulated_speed_up(sequences, token_cost, predictable):
-    """Steps cost 1 plus `token_cost` for each token. Texts repeat an earlier pair's successor with that chance."""
-    random, costs, seconds, made = np.random.default_rng(1), StepCosts(sequences), 0.0, 0
-    texts, lookups = [random.integers(0, 50, 300).tolist() for _ in range(sequences)], []
-    for text in texts:
-        source = 0
-        for _ in range(3000):
-            source = source + 1 if random.random() < predictable else random.integers(0, 250)
-            text.append(text[source])
-        lookups.append([Lookup(), 300])
-    while made < 400 * sequences:
-        least_chance, drafted, accepted = costs.least_chance, 0, 0
-        for text, state in zip(texts, lookups, strict=True):
-            state[0].follow(text, state[1])
-            draft = state[0].draft(16, least_chance)
-            right = next((i for i, token in enumerate(draft) if token != text[state[1] + i]), len(draft))
-            drafted, accepted, state[1] = drafted + len(draft), accepted + right, state[1] + right + 1
-        step = 1 + token_cost * (sequences + drafted)
-        costs.observe(drafted, accepted, step * random.uniform(0.9, 1.1))
-        seconds, made = seconds + step, made + sequences + accepted
-    return made / seconds / (sequences / (1 + token_cost * sequences))
-
-
-@pytest.mark.parametrize("sequences", [1, 4, 16])
-@pytest.mark.parametrize("token_cost", [0.02, 0.25, 2])
-@pytest.mark.parametrize("predictable", [0, 0.5, 0.8])
-def test_no_simulated_load_loses_two_percent(sequences, token_cost, predictable):
-    assert simulated_speed_up(sequences, token_cost, predictable) > 0.98
-
-
-def test_simulated_quoting_is_more_than_twice_as_fast():
-    assert simulated_speed_up(1, 0.15, 0.95) > 2

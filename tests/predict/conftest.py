@@ -10,5 +10,6 @@ def config_only(tmp_path_factory):
 
 @pytest.fixture
 def no_overheads(monkeypatch):
-    for name in ("replica.STEP_OVERHEAD_S", "replica.TOKEN_OVERHEAD_S", "server.REQUEST_OVERHEAD_S"):
-        monkeypatch.setattr(f"tokenmill.predict.{name}", 0.0)
+    for name in ("STEP_OVERHEAD_S", "TOKEN_OVERHEAD_S", "REQUEST_OVERHEAD_S"):
+        monkeypatch.setattr(f"tokenmill.predict.replica.{name}", 0.0)
+    monkeypatch.setattr("tokenmill.predict.server.REQUEST_OVERHEAD_S", 0.0)

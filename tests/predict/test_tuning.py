@@ -23,7 +23,7 @@ def tuned(deployment, cost_of=lambda *_: linear_cost(0.05, 0.004), free=EVERYTHI
     return tuner
 
 
-@pytest.mark.parametrize("slo", ["latency.p95<1.2s", "total.p95<3s"])
+@pytest.mark.parametrize("slo", ["latency.p95<1.2s", "ttft.p95<3s"])
 def test_its_choice_is_as_good_as_the_best_of_all_concurrencies(config_only, slo):
     deployment, load = deployment_of(config_only), {"users": (32,), "requests": 32, "slo": slo}
     tuner = tuned(deployment, free={"max_concurrent"}, **load)

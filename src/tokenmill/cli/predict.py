@@ -58,8 +58,11 @@ def predict(
         Option("--tune", help="Find the settings that serve the most load within --slo.", rich_help_panel=_PREDICTION),
     ] = False,
     protocol: Annotated[
-        Protocol, Option(help="Whether prompts go through the chat template.", rich_help_panel=SERVER)
-    ] = Protocol.CHAT,
+        Protocol | None,
+        Option(
+            help="Whether prompts go through the chat template.", show_default="as in bench", rich_help_panel=SERVER
+        ),
+    ] = None,
     load: "BenchSettings",
     out: Annotated[
         Path | None, Option(help="The report's folder. Default: predict-DATE-TIME.", rich_help_panel=OUTPUT)
@@ -77,7 +80,7 @@ def predict(
     if tune and load.slo is None:
         raise SettingsError("--tune needs an objective to tune for, such as --slo 'ttft.p95<2s,itl.p95<100ms'.")
     memory_bytes = None if memory is None else parse_size(memory)
-    settings, load = flags.settings([model]), replace(load, protocol=protocol.value)
+    settings, load = flags.settings([model]), replace(load, protocol=protocol and protocol.value)
     from tokenmill.predict.commands import run_prediction, run_tuning
     from tokenmill.predict.deployment import make_deployment
 

@@ -8,8 +8,7 @@ from tokenmill.config.machine import processor_name
 from tokenmill.engine.speculation import ExpertLoad
 from tokenmill.predict.calibration import Calibration
 from tokenmill.predict.deployment import Deployment
-from tokenmill.predict.replica import STEP_OVERHEAD_S, TOKEN_OVERHEAD_S
-from tokenmill.predict.server import REQUEST_OVERHEAD_S
+from tokenmill.predict.replica import REQUEST_OVERHEAD_S, STEP_OVERHEAD_S, TOKEN_OVERHEAD_S
 from tokenmill.wording import counted
 
 

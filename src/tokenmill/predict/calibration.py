@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from threading import BrokenBarrierError
 from time import perf_counter
 
@@ -89,9 +89,12 @@ def _calibrate(
     while len(rounds) < _MIN_ROUNDS or perf_counter() < deadline:
         rounds.append([timer.time_step(spans) for spans in probes])
     typical = [{part: median(each[part] for each in runs) for part in runs[0]} for runs in zip(*rounds, strict=True)]
+    totals = [_total(each) for each in rounds]
+    # Medians give the curves their shape. But a server suffers the machine's hiccups too, so the mean sets their height.
+    height = fmean(totals) / _total(typical)
 
     def timings(part: Part) -> list[tuple[list[Span], float]]:
-        return [(spans, seconds[part]) for spans, seconds in zip(probes, typical, strict=True)]
+        return [(spans, seconds[part] * height) for spans, seconds in zip(probes, typical, strict=True)]
 
     cost = StepCost(
         Curve.through((_tokens(spans), seconds) for spans, seconds in timings(TOKENS)),
@@ -101,7 +104,6 @@ def _calibrate(
             for index, group in enumerate(blueprint.graph.cache_groups)
         ),
     )
-    totals = [sum(sum(step.values()) for step in each) for each in rounds]
     return Calibration(
         cost=cost,
         instruction_set=backend.instruction_set,
@@ -162,6 +164,10 @@ def _probes(max_context: int) -> list[list[Span]]:
     decoding = [[(min(context, max_context - 1), 1)] * sequences for sequences, context in _DECODING]
     prompts = [(first, min(tokens, max_context)) for first, tokens in _PROMPTS]
     return [*decoding, *([(min(first, max_context - tokens), tokens)] for first, tokens in prompts)]
+
+
+def _total(steps: Sequence[dict[Part, float]]) -> float:
+    return sum(sum(step.values()) for step in steps)
 
 
 def _tokens(spans: Sequence[Span]) -> int:

@@ -9,6 +9,7 @@ from tokenmill.bench.load.run import LoadTest
 from tokenmill.bench.results import Level, Results
 from tokenmill.bench.settings import BenchSettings
 from tokenmill.bench.workload.plan import Inputs, read_inputs
+from tokenmill.errors import SettingsError
 from tokenmill.predict.assumptions import describe
 from tokenmill.predict.calibration import Calibration, calibrate
 from tokenmill.predict.clock import run_simulated
@@ -30,7 +31,7 @@ class Predictor:
         """Refuses a bad file, or a model that does not fit, before it times anything."""
         inputs, _ = self._inputs, deployment.pools
         self._encoder = self._encoder or PromptEncoder(
-            deployment.blueprint.checkpoint, is_chat=self.load.protocol == "chat"
+            deployment.blueprint.checkpoint, is_chat=inputs.protocol != "completions"
         )
         if self.load.prompts:
             self._encoder.require_tokenizer()
@@ -52,7 +53,13 @@ class Predictor:
 
     @cached_property
     def _inputs(self) -> Inputs:
-        return read_inputs(self.load)
+        inputs = read_inputs(self.load)
+        if inputs.protocol not in ("chat", "completions"):
+            raise SettingsError(
+                f"{self.load.prompts} was written for the {inputs.protocol} protocol, whose bodies cannot be predicted. "
+                "Add --protocol chat to predict its messages alone."
+            )
+        return inputs
 
     def _calibration(self, deployment: Deployment, blueprint: Blueprint) -> Calibration:
         settings, sharing = blueprint.settings, (deployment.threads, deployment.replicas_per_machine)

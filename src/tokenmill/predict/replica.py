@@ -11,9 +11,10 @@ from tokenmill.errors import OverloadedError, RequestError
 from tokenmill.predict.step_cost import StepCost
 from tokenmill.scheduler import PrefillPacer, Scheduler, Sequence, Step
 
-# The engine's Python takes this long for each step, and it and the HTTP server for each token, on Ice Lake at 2.6 GHz.
-STEP_OVERHEAD_S = 300e-6
-TOKEN_OVERHEAD_S = 150e-6
+# The engine's and the HTTP server's Python take this long beside the kernels, as measured on Ice Lake at 2.6 GHz.
+STEP_OVERHEAD_S = 0.5e-3
+TOKEN_OVERHEAD_S = 0.25e-3
+REQUEST_OVERHEAD_S = 4e-3  # A request waits this long to be read, and the GIL holds up a step by as much.
 
 
 @dataclass(eq=False)
@@ -67,7 +68,7 @@ class SimulatedReplica:
         self._loop = asyncio.get_running_loop()
         self._requests: dict[Sequence, SimulatedRequest] = {}
         self._unwanted: list[tuple[SimulatedRequest, RequestError]] = []
-        self._is_stepping = False
+        self._is_stepping, self._arrivals = False, 0
 
     def submit(self, request: SimulatedRequest) -> None:
         running, queue = self._settings.max_concurrent, self._settings.max_queue
@@ -76,6 +77,7 @@ class SimulatedReplica:
         request.sequence.progress.timeline.queued = self._loop.time()
         self._requests[request.sequence] = request
         self.scheduler.add(request.sequence)
+        self._arrivals += 1
         if not self._is_stepping:
             self._is_stepping = True
             self._loop.call_soon(self._begin_step)
@@ -106,6 +108,7 @@ class SimulatedReplica:
             if sequence.progress.timeline.scheduled is None:
                 sequence.progress.timeline.scheduled = time
         seconds = self._cost.seconds(spans, outputs) + STEP_OVERHEAD_S + TOKEN_OVERHEAD_S * outputs
+        seconds, self._arrivals = seconds + REQUEST_OVERHEAD_S * self._arrivals, 0
         if step.copies:
             seconds += self._cost.copy_seconds(Counter(copy.group for copy in step.copies))
         scheduler.commit(step)

@@ -20,15 +20,13 @@ from tokenmill.errors import InvalidRequestError, RequestError, RequestTimeoutEr
 from tokenmill.predict.deployment import Deployment
 from tokenmill.predict.drafts import StatedDrafter
 from tokenmill.predict.prompts import PromptEncoder
-from tokenmill.predict.replica import Peaks, SimulatedReplica, SimulatedRequest
+from tokenmill.predict.replica import REQUEST_OVERHEAD_S, Peaks, SimulatedReplica, SimulatedRequest
 from tokenmill.predict.step_cost import StepCost
 from tokenmill.scheduler import Sequence
 from tokenmill.types.request import Progress
 from tokenmill.types.timeline import Timeline
 from tokenmill.wording import counted
 
-# A request takes this long from the client to the engine's queue, on Ice Lake at 2.6 GHz.
-REQUEST_OVERHEAD_S = 2e-3
 _CHARS_PER_TOKEN = 5  # A synthetic word has four letters and a space.
 _STATUS = {"validation": 400, "overload": 429, "timeout": 504}
 _STAGES = ("validation", "queue", "prefill", "decode")
@@ -64,7 +62,7 @@ class SimulatedServer:
         self._replicas = [self._new_replica() for _ in range(deployment.replicas)]
         self._busy_until = [0.0] * deployment.replicas
         traffic = make_traffic(self._inputs, settings, seed, self._encoder.ruler, self._max_length)
-        if settings.protocol == "chat":  # The ids stand for the words that a real run would send.
+        if self._inputs.protocol != "completions":  # The ids stand for the words that a real run would send.
             source = traffic.workload.prompts.replace("synthetic token ids", "synthetic text")
             traffic = replace(traffic, workload=replace(traffic.workload, prompts=source))
         replicas = f", {deployment.replicas} replicas" if deployment.replicas > 1 else ""
