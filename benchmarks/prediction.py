@@ -128,7 +128,7 @@ def measure_errors(arguments):
 
 def summarize_errors(rows):
     print(
-        "\n| Figure | Goal | Median size of the error | Worst median of a model and load | Worst pair | Within the goal |"
+        "\n| Figure | Goal | Median error | Worst median of a model and load | Worst pair | Within the goal |"
     )
     print("|---" * 6 + "|")
     is_met = True

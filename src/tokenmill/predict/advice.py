@@ -69,9 +69,8 @@ def _served(trial: Trial) -> str:
 
 
 def _gain(trial: Trial, other: Trial) -> str:
-    if saved := other.deployment.machines - trial.deployment.machines:
-        if trial.load == other.load:
-            return f"the same load on {counted(saved, 'machine')} fewer"
+    if (saved := other.deployment.machines - trial.deployment.machines) and trial.load == other.load:
+        return f"the same load on {counted(saved, 'machine')} fewer"
     if (gain := trial.gain_over(other)) is None:
         return "the objective is met" if trial.load else "the objective is still missed"
     return f"{gain:+.0%} {'goodput' if trial.load == other.load else 'load'}"

@@ -25,16 +25,16 @@ def _measured(deployment: Deployment, calibration: Calibration) -> Iterator[str]
         f"{counted(blueprint.graph.num_layers, 'layer')} with random {blueprint.precision.label} weights, on "
         f"{processor_name()} ({calibration.instruction_set}) with {counted(deployment.threads, 'thread')}{beside}."
     )
-    yield f"The machine's steadiness: its slowest round of timing took {calibration.unsteadiness:.0%} longer than its fastest."
+    yield f"The machine's drift: the slowest round of timing took {calibration.unsteadiness:.0%} longer than the fastest."
     if deployment.draft and deployment.acceptance_rate is not None:
         yield f"The cost of a step of the draft model, {deployment.settings.draft}, in the same way."
 
 
 def _of_the_model(deployment: Deployment, calibration: Calibration) -> Iterator[str]:
     blueprint = deployment.blueprint
-    yield "The machine keeps the speed that it had while it was timed, and the other layers cost what the timed ones do."
+    yield "The machine keeps the speed at which it was timed, and the other layers cost what the timed ones do."
     if blueprint.max_context > calibration.longest_context:
-        yield f"Past {calibration.longest_context:,} tokens of context, attention costs the same for each key as before."
+        yield f"Past {calibration.longest_context:,} tokens of context, each key costs attention as much as before."
     if ExpertLoad.of(blueprint.graph).share:
         yield "Tokens spread evenly over the experts. A real text that favours a few of them runs faster."
     yield (

@@ -90,7 +90,7 @@ def _calibrate(
         rounds.append([timer.time_step(spans) for spans in probes])
     typical = [{part: median(each[part] for each in runs) for part in runs[0]} for runs in zip(*rounds, strict=True)]
     totals = [_total(each) for each in rounds]
-    # Medians give the curves their shape. But a server suffers the machine's hiccups too, so the mean sets their height.
+    # Medians give the curves their shape. A server suffers the machine's hiccups too, so the mean sets their height.
     height = fmean(totals) / _total(typical)
 
     def timings(part: Part) -> list[tuple[list[Span], float]]:

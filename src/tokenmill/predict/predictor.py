@@ -56,7 +56,7 @@ class Predictor:
         inputs = read_inputs(self.load)
         if inputs.protocol not in ("chat", "completions"):
             raise SettingsError(
-                f"{self.load.prompts} was written for the {inputs.protocol} protocol, whose bodies cannot be predicted. "
+                f"{self.load.prompts} is written for the {inputs.protocol} protocol, which cannot be predicted. "
                 "Add --protocol chat to predict its messages alone."
             )
         return inputs

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from os.path import commonprefix
+from itertools import takewhile
 from random import Random
 
 from tokenmill.bench.workload.prompt import Prompt, TokenIds
@@ -27,7 +27,7 @@ class PromptEncoder:
         except ModelError:  # A config alone is enough for prompts that are token ids.
             return []
         chats = [self.tokenizer.encode_chat([{"role": "user", "content": f"{LEAD} {word}"}]) for word in WORDS[:2]]
-        return list(commonprefix(chats))
+        return [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(*chats, strict=False))]
 
     @property
     def ruler(self) -> Ruler:
