@@ -127,9 +127,7 @@ def measure_errors(arguments):
 
 
 def summarize_errors(rows):
-    print(
-        "\n| Figure | Goal | Median error | Worst median of a model and load | Worst pair | Within the goal |"
-    )
+    print("\n| Figure | Goal | Median error | Worst median of a model and load | Worst pair | Within the goal |")
     print("|---" * 6 + "|")
     is_met = True
     for figure, (_, goal) in FIGURES.items():

@@ -25,7 +25,7 @@ def _measured(deployment: Deployment, calibration: Calibration) -> Iterator[str]
         f"{counted(blueprint.graph.num_layers, 'layer')} with random {blueprint.precision.label} weights, on "
         f"{processor_name()} ({calibration.instruction_set}) with {counted(deployment.threads, 'thread')}{beside}."
     )
-    yield f"The machine's drift: the slowest round of timing took {calibration.unsteadiness:.0%} longer than the fastest."
+    yield f"The drift: the slowest round of timing took {calibration.unsteadiness:.0%} longer than the fastest."
     if deployment.draft and deployment.acceptance_rate is not None:
         yield f"The cost of a step of the draft model, {deployment.settings.draft}, in the same way."
 

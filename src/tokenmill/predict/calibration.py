@@ -34,8 +34,8 @@ _DECODING = (
 )
 _PROMPTS = ((512, 4), (1024, 16), (4096, 32), (256, 48), (2048, 64), (0, 96), (512, 160), (0, 256), (0, 512))
 _COPIED_BLOCKS = 16
-_LEAST_CACHE_BYTES = 32 << 20  # This is assumed where the system does not give the size of the processor's caches.
-_CACHE_MULTIPLE = 4
+_USUAL_CACHE_BYTES = 32 << 20  # This is assumed where the system does not give the size of the processor's caches.
+_CACHE_MULTIPLE = 4  # On Ice Lake, weights as large as the caches decode a third too fast, and these no longer do.
 
 
 @dataclass(frozen=True)
@@ -183,9 +183,16 @@ def _keys_seen(group: CacheGroup) -> int | None:
 
 
 def _miniature(blueprint: Blueprint) -> Miniature:
-    sizes = (path.read_text().strip() for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"))
-    cache_bytes = max((int(size[:-1]) << 10 for size in sizes if size.endswith("K")), default=_LEAST_CACHE_BYTES)
-    return make_miniature(blueprint.graph, blueprint.precision.encodings, _CACHE_MULTIPLE * cache_bytes)
+    return make_miniature(blueprint.graph, blueprint.precision.encodings, _CACHE_MULTIPLE * _cache_bytes())
+
+
+def _cache_bytes() -> int:
+    """Adds up the processor's caches. Each group of cores may have a last-level cache of its own."""
+    sizes = {}
+    for file in Path("/sys/devices/system/cpu").glob("cpu[0-9]*/cache/index*/size"):
+        cache = file.parent.name, file.with_name("shared_cpu_list").read_text()
+        sizes[cache] = int(file.read_text().strip().removesuffix("K")) << 10
+    return sum(sizes.values()) or _USUAL_CACHE_BYTES
 
 
 def _require_memory(miniature: Miniature, copies: int) -> None:

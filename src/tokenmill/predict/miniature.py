@@ -86,7 +86,7 @@ def _parts(graph: Graph) -> list[Part]:
 
 def _kind(op: Op, part: Part, encodings: Mapping[Weight, Encoding]) -> Hashable:
     weights = tuple((each.role, each.shape, each in encodings and encodings[each].dtype) for each in weights_of(op))
-    return type(op), part, tuple(value.width for value in (*op.inputs, *op.outputs)), weights
+    return type(op).__name__, part, tuple(value.width for value in (*op.inputs, *op.outputs)), weights
 
 
 def _ops_to_keep(
