@@ -9,7 +9,26 @@ from matplotlib import rc_context
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 
-_WORD = 'xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main"'
+from tokenmill.rag.readers.contents import Reading, check_size
+from tokenmill.rag.readers.kinds import kind_of, read_kind
+
+_WORD = 'xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main" xmlns:m="urn:math"'
+
+
+def read_here(name, data):
+    """Reads a file without the process that guards the reader, which would take most of a test's time."""
+    data = data.encode() if isinstance(data, str) else data
+    check_size(len(data))
+    return read_kind(kind_of(name, data), data, Reading())
+
+
+def paragraphs_of(name, data):
+    return read_here(name, data).text.split("\n\n")
+
+
+def saved(document):
+    document.save(file := io.BytesIO())
+    return file.getvalue()
 
 
 def pdf_of(*pages):
@@ -34,11 +53,11 @@ def docx_of(*paragraphs, table=()):
     document = docx.Document()
     for text in paragraphs:
         document.add_paragraph(text)
+    grid = document.add_table(0, len(table[0])) if table else None
     for row in table:
-        for cell, text in zip(document.add_table(1, len(row)).rows[0].cells, row, strict=True):
+        for cell, text in zip(grid.add_row().cells, row, strict=True):
             cell.text = text
-    document.save(file := io.BytesIO())
-    return file.getvalue()
+    return saved(document)
 
 
 def raw_docx(body, *, preamble="", **other_parts):

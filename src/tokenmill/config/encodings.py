@@ -33,7 +33,7 @@ def decode(data: bytes, encoding: str | None = None) -> Decoded:
     if not (encoding and data.isascii() and b"\0" not in data):  # ISO-2022-JP looks like ASCII.
         with suppress(UnicodeDecodeError):
             return Decoded(decode_text(data), None)
-    if (marked := json.detect_encoding(data)) != "utf-8":
+    if (marked := json.detect_encoding(data)) in (UTF_8, "utf-16", "utf-32"):  # It has a byte order mark.
         encoding = marked
     if encoding is None:
         encoding = guess_encoding(data)
@@ -68,7 +68,3 @@ def check_encoding(name: str) -> str:
         return codecs.lookup(name).name
     except (LookupError, ValueError):
         raise SettingsError(f"{name[:40]!r} is not an encoding. Give one such as cp1252, cp1251 or gbk.") from None
-
-
-def detect_encoding(data: bytes) -> str:
-    return UTF_8 if (encoding := json.detect_encoding(data)) == "utf-8" else encoding

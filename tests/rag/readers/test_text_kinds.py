@@ -7,7 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokenmill.rag.readers import UnreadableFileError, contents, read_file
+from support.document_files import paragraphs_of, read_here
+from tokenmill.config.encodings import check_encoding
+from tokenmill.errors import SettingsError
+from tokenmill.rag.readers import UnreadableFileError, contents, is_known_kind, read_file
 
 FRENCH = "Le café de Zoë coûte 5 € – « très cher », dit-elle. Où est l’hôtel ?"
 POLISH = "Każdy pracownik może wziąć urlop. Wniosek należy złożyć w dziale kadr, najpóźniej w środę przed południem."
@@ -20,7 +23,7 @@ KOREAN = "모든 직원은 매년 이십 일의 유급 휴가를 받을 수 있�
 
 
 def text_of(name, data):
-    return read_file(name, data.encode() if isinstance(data, str) else data).text
+    return read_here(name, data).text
 
 
 @pytest.mark.parametrize(
@@ -50,28 +53,48 @@ def test_one_broken_character_does_not_change_the_encoding():
     assert text_of("cut.md", CHINESE.encode()[:-1]) == CHINESE[:-1] + "\ufffd"
 
 
-def test_html_gives_what_a_browser_shows():
-    page = """<html><head><title>Leave</title><style>p {color: red}</style><script>if (a < b) go()</script></head>
-    <body><nav><ul><li>Home</ul></nav><h1>Days   off</h1><!-- draft -->
-    <p>Staff get <b>twenty</b>-five days &amp; a
-    caf&eacute;.<br>Ask first.<p>Second<pre>a\n  b</pre>
-    <table><tr><th><p>Role</p><th>Days<tr><td>Cook</td><td>25</td></tr></table>"""
-    assert text_of("leave.HTML", page).split("\n\n") == [
-        "Leave", "Days off", "Staff get twenty-five days & a café.\nAsk first.", "Second", "a\n  b", "Role | Days",
-        "Cook | 25",
+def test_a_guess_is_named_and_can_be_overridden():
+    data = ("1,Bolt,5\n" * 3000 + "2,Шайба плоская,4").encode("cp1251")
+    guessed = read_file("a.txt", data)
+    assert guessed.text.endswith("Шайба плоская,4")
+    assert "guessed to be cp1251" in guessed.warning
+    given = read_file("a.txt", data, encoding="cp1252")
+    assert (given.text, given.warning) == (data.decode("cp1252"), None)
+
+
+def test_a_given_encoding_spares_unicode_and_tells_what_it_cannot_read():
+    for encoding in ("utf-8", "utf-16"):
+        assert read_file("a.txt", FRENCH.encode(encoding), encoding="cp1251").text == FRENCH
+    assert read_file("a.txt", JAPANESE.encode("iso2022_jp"), encoding="iso2022_jp").text == JAPANESE
+    assert "not utf-8 were replaced" in read_file("a.txt", b"caf\xe9", encoding="utf-8").warning
+
+
+@pytest.mark.parametrize("name", ["nonsense", "base64", "idna", "a\0b", ""])
+def test_a_name_that_is_no_encoding_is_refused(name):
+    with pytest.raises(SettingsError, match="not an encoding"):
+        check_encoding(name)
+
+
+@pytest.mark.parametrize("name", ["main.py", "config.YAML", "Dockerfile", "tsconfig.json"])
+def test_source_and_configuration_files_are_stored_as_written(name):
+    text = '// Keep it.\n{\n    "port": 80  # ~~not~~ <b>markup</b>\n}\n'
+    assert is_known_kind(name)
+    assert text_of(name, text) == text
+
+
+def test_markdown_has_headings_and_tables_and_loses_what_is_struck_out():
+    text = (
+        "---\ntitle: Rules\n---\n# Leave\n## Days\n\nIt is ~~20~~25 days, `~~not this~~`.<!-- draft -->\n\n"
+        "```\n# no heading ~~here~~\n```\n\nPay\n---\n| Day | Debit | Credit |\n|--|--|--|\n| Mon | | 50 |\n"
+    )
+    read = read_file("a.md", text.encode())
+    assert read.text.split("\n\n") == [
+        "---\ntitle: Rules\n---", "# Leave", "## Days", "It is 25 days, `~~not this~~`.",
+        "```\n# no heading ~~here~~\n```", "Pay\n---", "Day: Mon; Credit: 50",
     ]  # fmt: skip
-
-
-@pytest.mark.parametrize(
-    "menu", ["<nav><svg><path></nav>", "<header><nav>Home</header>", "<form><select><option>One</form>", "</nav>"]
-)
-def test_a_menu_that_is_not_closed_does_not_hide_the_page(menu):
-    assert text_of("a.html", f"<title>Leave</title>{menu}<p>Ask first.") == "Leave\n\nAsk first."
-
-
-@pytest.mark.parametrize(("declared", "real"), [("iso-8859-2", "iso-8859-2"), ("latin1", "utf-8"), ("hex", "utf-8")])
-def test_html_may_name_its_encoding_rightly_or_not(declared, real):
-    assert text_of("a.html", f'<meta charset="{declared}"><p>śląski</p>'.encode(real)) == "śląski"
+    places = [(read.text[start:][:7], place.heading) for start, place in read.places]
+    assert places == [("# Leave", "Leave > Days"), ("Pay\n---", "Leave > Pay")]
+    assert read.warning == "Left out: struck-out text, comments."
 
 
 @pytest.mark.parametrize(
@@ -95,11 +118,39 @@ def test_a_row_names_its_columns(table):
         ("Exported,May,\na,b,c\n1,2,3", "Exported May\n\na: 1; b: 2; c: 3"),
         (",city\n0,Oslo", "0; city: Oslo"),
         ('note\nFirst, second\nThird\nFourth\n"Fifth"', "note\n\nFirst, second\n\nThird\n\nFourth\n\nFifth"),
-        ("only,one,row", "only; one; row"),
+        ("only,one,row", "only | one | row"),
     ],
 )
 def test_odd_tables_lose_nothing(table, expected):
     assert text_of("odd.csv", table) == expected
+
+
+@pytest.mark.parametrize("rest", ["", 'Pin\t"3"\t1\n', 'Pin 3"x\t3\t1\n'])
+def test_a_quote_that_is_not_closed_swallows_no_rows(rest):
+    read = read_here("a.tsv", f'item\tsize\tprice\n"Big pipe\t5\t10\nBolt\t2\t3\n{rest}')
+    assert read.text.split("\n\n")[:2] == ['item: "Big pipe; size: 5; price: 10', "item: Bolt; size: 2; price: 3"]
+    assert "quote is not closed" in read.warning
+
+
+@pytest.mark.parametrize("last", ["25", "2030-01-02", "$1.50", "a@example.com", "1999"])
+def test_a_first_row_of_data_names_no_columns(last):
+    read = read_here("a.csv", f"Ann,Oslo,{last}\nBob,,{last}\n")
+    assert read.text == f"Ann | Oslo | {last}\n\nBob |  | {last}"
+    assert "no header" in read.warning
+
+
+def test_years_may_name_columns_and_a_second_table_has_its_own():
+    assert paragraphs_of("a.csv", "Site,2029,2030\nLeeds,4,5\n,,\nName,Pay,Days\nAnn,3,20") == [
+        "Site: Leeds; 2029: 4; 2030: 5",
+        "Name: Ann; Pay: 3; Days: 20",
+    ]
+
+
+def test_each_part_of_a_long_row_says_whose_it_is():
+    names = [f"column {letter * 20}" for letter in "abcdefghijklmnopqrstuvwxyz"]
+    parts = paragraphs_of("a.csv", f"name,{','.join(names)}\nAnn{',7' * 26}")
+    assert [part[:11] for part in parts] == ["name: Ann; "] * 2
+    assert "; ".join(part[11:] for part in parts) == "; ".join(f"{name}: 7" for name in names)
 
 
 CELLS = st.text('ab,;|"é 1\n', min_size=1, max_size=6).map(lambda cell: f"x{cell}y")
@@ -134,7 +185,7 @@ def test_json_lines_and_json_give_a_paragraph_for_each_record():
 )
 def test_a_file_without_text_says_why(name, data, cause):
     with pytest.raises(UnreadableFileError, match=cause):
-        read_file(name, data)
+        read_here(name, data)
 
 
 def test_a_small_table_cannot_spell_a_vast_text(monkeypatch):
@@ -145,9 +196,9 @@ def test_a_small_table_cannot_spell_a_vast_text(monkeypatch):
 
 @settings(max_examples=150)
 @given(
-    st.sampled_from(["a.txt", "a.html", "a.csv", "a.jsonl"]),
+    st.sampled_from(["a.txt", "a.html", "a.csv", "a.jsonl", "a.md", "a.eml"]),
     st.binary(max_size=40) | st.text('<>!/[]{}"\\:,;&#tdp \n1é', max_size=40).map(str.encode),
 )
 def test_any_bytes_give_text_or_a_reason(name, data):
     with suppress(UnreadableFileError):
-        assert read_file(name, data).text.encode().strip()
+        assert read_here(name, data).text.encode().strip()

@@ -1,6 +1,10 @@
-"""Extracts the text from a file's bytes, with a module for each kind of file. This package is internal."""
+"""Extracts from a file the text that a person sees in it. This package is internal.
 
-from tokenmill.rag.readers.contents import MAX_FILE_BYTES, Contents, UnreadableFileError
-from tokenmill.rag.readers.kinds import SUFFIXES, is_known_kind, read_file
+A reader yields blocks, such as paragraphs, headings and tables, and `structure` writes them as text.
+"""
 
-__all__ = ["MAX_FILE_BYTES", "SUFFIXES", "Contents", "UnreadableFileError", "is_known_kind", "read_file"]
+from tokenmill.rag.readers.contents import MAX_FILE_BYTES, Contents, UnreadableFileError, check_size
+from tokenmill.rag.readers.kinds import SUFFIXES, is_known_kind
+from tokenmill.rag.readers.limits import read_file
+
+__all__ = ["MAX_FILE_BYTES", "SUFFIXES", "Contents", "UnreadableFileError", "check_size", "is_known_kind", "read_file"]

@@ -1,109 +1,100 @@
-"""Chooses a file's reader, and runs it where it can do no harm."""
+"""Lists the kinds of file, and chooses a file's reader."""
 
-import json
-import subprocess
-import sys
-import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+import io
+from importlib import import_module
 from pathlib import PurePath
+from typing import NamedTuple
+from zipfile import ZipFile
 
-from tokenmill.rag.places import Place, PlaceMark
-from tokenmill.rag.readers.contents import MAX_FILE_BYTES, Contents, UnreadableFileError, check_length
+from tokenmill.rag.readers.contents import MAX_FILE_BYTES, Contents, Reading, UnreadableFileError
+from tokenmill.rag.readers.contents import check_size as check_size
+from tokenmill.rag.readers.structure import to_contents
 
-READ_TIMEOUT_S = 300
-_CHECK_EVERY_S = 0.1
-_MAX_INLINE_BYTES = 2**18
-_KINDS = {
-    "text": (".txt", ".text", ".md", ".markdown", ".mdx", ".rst", ".adoc"),
-    "HTML": (".html", ".htm", ".xhtml"),
-    "CSV": (".csv", ".tsv"),
-    "JSON": (".jsonl", ".ndjson", ".json"),
-    "PDF": (".pdf",),
-    "DOCX": (".docx",),
+
+class Kind(NamedTuple):
+    module: str  # Its `read(data, reading)` yields blocks. It is imported only when a file needs it.
+    suffixes: str
+    # A file up to this size is read without a process of its own. That suits only readers that take linear time.
+    max_inline_bytes: int = 0
+
+
+_SOURCE = (
+    ".c .h .cc .cpp .cxx .hh .hpp .cu .cuh .cs .java .kt .kts .scala .groovy .gradle .go .rs .swift .m .mm .zig .py "
+    ".pyi .rb .php .pl .pm .lua .r .jl .dart .ex .exs .erl .hs .clj .fs .vb .js .mjs .cjs .jsx .ts .tsx .vue .svelte "
+    ".css .scss .less .sh .bash .zsh .ps1 .bat .cmd .sql .graphql .proto .cmake .mk .tex .diff .patch"
+)
+_CONFIGURATION = ".yaml .yml .toml .ini .cfg .conf .config .properties .xml .xsd .jsonc .json5 .tf .hcl .nix .service"
+_TEXT_NAMES = {"dockerfile", "containerfile", "makefile", "jenkinsfile", "gemfile", "readme", "license", "changelog"}
+KINDS = {
+    "text": Kind("plain", f".txt .text .rst .adoc .log {_SOURCE} {_CONFIGURATION}", MAX_FILE_BYTES),
+    "Markdown": Kind("markdown", ".md .markdown .mdx", 2**16),
+    "CSV": Kind("delimited", ".csv .tsv", 2**16),
+    "JSON": Kind("records", ".jsonl .ndjson .json", 2**18),
+    "HTML": Kind("html", ".html .htm .xhtml"),
+    "e-mail": Kind("mail", ".eml .mbox .mht .mhtml"),
+    "PDF": Kind("pdf.document", ".pdf"),
+    "DOCX": Kind("office.docx", ".docx .docm .dotx"),
+    "PPTX": Kind("office.pptx", ".pptx .pptm"),
+    "XLSX": Kind("office.xlsx", ".xlsx .xlsm .xltx"),
+    "ODS": Kind("office.ods", ".ods"),
+    "XLS": Kind("office.xls", ".xls"),
+    "XLSB": Kind("office.xlsb", ".xlsb"),
 }
-SUFFIXES = {suffix: kind for kind, suffixes in _KINDS.items() for suffix in suffixes}
+SUFFIXES = {suffix: name for name, kind in KINDS.items() for suffix in kind.suffixes.split()}
+
+_COMPOUND_FILE = b"\xd0\xcf\x11\xe0"  # Office's older formats start with this, and so do its encrypted files.
+_KIND_BY_PART = {"word/": "DOCX", "ppt/": "PPTX", "xl/workbook.xml": "XLSX", "xl/workbook.bin": "XLSB"}
 
 
 def is_known_kind(name: str) -> bool:
-    return PurePath(name).suffix.lower() in SUFFIXES
+    return PurePath(name).suffix.lower() in SUFFIXES or PurePath(name).name.lower() in _TEXT_NAMES
 
 
-def read_file(
-    name: str, data: bytes, check_wanted: Callable[[], None] = lambda: None, *, encoding: str | None = None
-) -> Contents:
-    """Returns a file's text. Only the suffix of `name` matters.
-
-    It raises UnreadableFileError, or whatever `check_wanted` raises to stop it.
-    """
-    check_size(len(data))
-    kind = _kind(name, data)
-    is_light = kind == "text" or (kind not in ("PDF", "DOCX") and len(data) <= _MAX_INLINE_BYTES)
-    contents = read_kind(kind, data) if is_light else _read_in_child(kind, data, check_wanted)
-    check_length(len(contents.text))
-    if not contents.text.strip():
-        raise UnreadableFileError("holds no text.")
-    # JSON's escapes and a PDF's font tables can both spell half of a character.
-    return Contents(contents.text.encode(errors="replace").decode(), contents.warning, contents.places)
-
-
-def check_size(num_bytes: int) -> None:
-    if num_bytes > MAX_FILE_BYTES:
-        raise UnreadableFileError(f"is larger than {MAX_FILE_BYTES >> 20} MiB. Split it.")
-    if not num_bytes:
-        raise UnreadableFileError("is empty.")
+def kind_of(name: str, data: bytes) -> str:
+    """Goes by the first bytes where they tell, since files are misnamed, and otherwise by the suffix."""
+    named = SUFFIXES.get(PurePath(name).suffix.lower(), "text")
+    if data.startswith(b"%PDF-"):
+        return "PDF"
+    if data.startswith(b"PK\x03\x04"):
+        return "ZIP"  # Its list of parts can be long, so it is left for the reader's own process to look at.
+    if data.startswith(_COMPOUND_FILE):
+        if named not in ("XLS", "XLSX", "XLSB"):
+            raise UnreadableFileError(
+                "is encrypted, or is a .doc, .ppt or .msg file. Save it as DOCX, PPTX or EML, without a password."
+            )
+        return "XLS"
+    if data.startswith(b"{\\rtf"):
+        raise UnreadableFileError("is in Rich Text Format. Save it as DOCX.")
+    if named == "XLS" and b"\0" not in data[:1024]:  # Many programs export a web page or TSV under this suffix.
+        return "HTML" if b"<" in data[:16] else "CSV"
+    return named
 
 
-def read_kind(kind: str, data: bytes) -> Contents:
-    from tokenmill.rag.readers import docx, html, plain, records, table
-
+def read_kind(kind: str, data: bytes, reading: Reading | None = None) -> Contents:
+    reading = reading or Reading()
     try:
-        if kind == "PDF":
-            from tokenmill.rag.readers.pdf import read_pdf  # pypdf is slow to import.
-
-            return read_pdf(data)
-        readers = {"HTML": html.read_html, "CSV": table.read_table, "JSON": records.read_records}
-        return {**readers, "DOCX": docx.read_docx, "text": plain.read_plain}[kind](data)
+        if kind == "ZIP":
+            kind = _kind_of_archive(data)
+        reader = import_module(f"{__package__}.{KINDS[kind].module}")
+        contents = to_contents(reader.read(data, reading), reading)
     except (UnreadableFileError, ImportError):
         raise
     except MemoryError:
         raise UnreadableFileError("needs too much memory to read. Split it.") from None
+    except RecursionError:
+        raise UnreadableFileError("nests its parts too deeply.") from None
     except Exception as error:  # On a damaged file, a parser can fail in any way.
         raise UnreadableFileError(f"is corrupt, or is not {kind}: {str(error)[:200].rstrip('.')}.") from None
+    if not contents.text:
+        raise UnreadableFileError(f"holds no text. {contents.warning or ''}".strip())
+    return contents
 
 
-def _kind(name: str, data: bytes) -> str:
-    if data.startswith(b"%PDF-"):
-        return "PDF"
-    if data.startswith(b"PK\x03\x04"):
-        return "DOCX"
-    return SUFFIXES.get(PurePath(name).suffix.lower(), "text")
-
-
-def _read_in_child(kind: str, data: bytes, check_wanted: Callable[[], None]) -> Contents:
-    """Runs the reader in a child process.
-
-    There its Python loops do not hold the GIL that streams need, and its time and memory can be capped.
-    """
-    command = [sys.executable, "-P", "-m", "tokenmill.rag.readers.child", kind]
-    deadline, pipe = time.monotonic() + READ_TIMEOUT_S, subprocess.PIPE
-    # A thread talks to the child, because a `communicate` that has timed out once does not send the rest of its input.
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe) as child, ThreadPoolExecutor(1) as talker:
-        try:
-            talk = talker.submit(child.communicate, data)
-            while not talk.done():
-                check_wanted()
-                if (left_s := deadline - time.monotonic()) <= 0:
-                    raise UnreadableFileError(f"was not read within {READ_TIMEOUT_S} s. Split it.")
-                wait([talk], min(left_s, _CHECK_EVERY_S))
-        finally:
-            child.kill()
-    stdout, stderr = talk.result()
-    if child.returncode:
-        last_words = stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise UnreadableFileError(f"stopped the {kind} reader: {last_words or f'exit status {child.returncode}'}.")
-    reply = json.loads(stdout)
-    if "problem" in reply:
-        raise UnreadableFileError(reply["problem"])
-    places = tuple(PlaceMark(start, Place.from_json(place)) for start, place in reply["places"])
-    return Contents(reply["text"], reply["warning"], places)
+def _kind_of_archive(data: bytes) -> str:
+    if b"vnd.oasis.opendocument.spreadsheet" in data[:128]:
+        return "ODS"
+    with ZipFile(io.BytesIO(data)) as archive:
+        for part, kind in _KIND_BY_PART.items():
+            if any(name.startswith(part) for name in archive.namelist()):
+                return kind
+    raise UnreadableFileError("is a ZIP archive, but not DOCX, PPTX or a spreadsheet. Unpack or convert it.")

@@ -5,22 +5,37 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from tokenmill.rag.readers.contents import Contents, UnreadableFileError, join_paragraphs
-from tokenmill.rag.readers.plain import decode
+from tokenmill.rag.readers.contents import Reading, UnreadableFileError
+from tokenmill.rag.readers.plain import text_of
 
 _BETWEEN_VALUES = re.compile(r"\s*")
+_COMMENT_LINE = re.compile(r"^[ \t]*/[/*]", re.MULTILINE)
 
 
-def read_records(data: bytes) -> Contents:
+def read(data: bytes, reading: Reading) -> Iterator[str]:
+    text = text_of(data, reading)
+    if _COMMENT_LINE.search(text):  # Files such as tsconfig.json have comments, which are worth keeping.
+        yield text
+        return
     try:
-        return Contents(join_paragraphs("\n".join(_fields(record, "")) for record in parse_records(data)))
+        yield from ("\n".join(_fields(record, "")).strip() for record in _records(text))
     except RecursionError:
         raise UnreadableFileError("nests its values too deeply.") from None
 
 
 def parse_records(data: bytes, encoding: str | None = None) -> Iterator[Any]:
-    """Yields the file's values one after another. The items of a list at the top level are records too."""
-    text, decoder, end = decode(data, encoding), json.JSONDecoder(strict=False), 0
+    return read_records(data, Reading(encoding))
+
+
+def read_records(data: bytes, reading: Reading) -> Iterator[Any]:
+    """Yields the file's records as values, and none for a configuration file with comments."""
+    if not _COMMENT_LINE.search(text := text_of(data, reading)):
+        yield from _records(text)
+
+
+def _records(text: str) -> Iterator[Any]:
+    """Yields the values one after another. The items of a list at the top level are records too."""
+    decoder, end = json.JSONDecoder(strict=False), 0
     while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
         try:
             value, end = decoder.raw_decode(text, gap.end())

@@ -1,0 +1,1 @@
+"""Reads the files of office suites: documents, presentations and spreadsheets."""
