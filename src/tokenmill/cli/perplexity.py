@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tokenmill.cli.options import MODEL_FLAGS, MODEL_HELP, Flags, is_ini, with_flags
-from tokenmill.cli.output import AsJson, progress_bar
+from tokenmill.cli.output import AsJson, progress_bar, warn
 from tokenmill.cli.startup import begin_startup, end_startup
-from tokenmill.config.encodings import decode_text, with_unix_line_ends
+from tokenmill.config.encodings import check_encoding, decode, with_unix_line_ends
 from tokenmill.config.settings import WEIGHT_TYPES
 from tokenmill.errors import SettingsError
 from tokenmill.wording import counted
@@ -44,6 +44,10 @@ def perplexity(
         typer.Option(metavar="TYPE", help="Add KL divergence from, and agreement with, these weights, such as F16."),
     ] = None,
     as_json: AsJson = False,
+    encoding: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The file's encoding, if it is not Unicode.", show_default="guessed"),
+    ] = None,
 ) -> None:
     """Measure what a data type costs in quality. Lower is better.
 
@@ -60,7 +64,7 @@ def perplexity(
         file, context, stride = file or ini.test_data_file, context or ini.max_length, stride or ini.stride
     else:
         settings, context = flags.settings([model]), context or DEFAULT_CONTEXT
-    text = _read_text(file)
+    text = _read_text(file, encoding and check_encoding(encoding))
 
     begin_startup(settings)
     from tokenmill.llm.perplexity import Method, measure_perplexity
@@ -73,20 +77,23 @@ def perplexity(
     print(json.dumps(asdict(report) | {"method": asdict(method)}) if as_json else _describe(report))
 
 
-def _read_text(file: Path | None) -> str:
+def _read_text(file: Path | None, encoding: str | None) -> str:
     """Returns the text with Unix line ends, so that a file scores the same wherever it was saved."""
     if file is None:
         raise SettingsError("Give the text file to score after the model.")
     try:
         with file.open("rb") as stream:
             data = stream.read(MAX_TEXT_BYTES + 1)
-        if len(data) > MAX_TEXT_BYTES:
-            raise SettingsError(f"{file} is larger than {MAX_TEXT_BYTES >> 20} MiB. Score a part of it.")
-        return with_unix_line_ends(decode_text(data)).removesuffix("\x1a")
     except OSError as error:
         raise SettingsError(f"Cannot read {file}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        raise SettingsError(f"{file} is not UTF-8 or UTF-16 text (see byte {error.start}). Save it as UTF-8.") from None
+    if len(data) > MAX_TEXT_BYTES:
+        raise SettingsError(f"{file} is larger than {MAX_TEXT_BYTES >> 20} MiB. Score a part of it.")
+    text, warning = decode(data, encoding)
+    if warning and "\0" in text:
+        raise SettingsError(f"{file} is not text. Save it as UTF-8.")
+    if warning:
+        warn(f"{file}: {warning}")
+    return with_unix_line_ends(text).removesuffix("\x1a")
 
 
 def _with_progress_bar(windows: list[list[int]]) -> Iterator[list[int]]:
