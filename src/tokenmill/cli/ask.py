@@ -2,6 +2,8 @@
 
 import json
 import os
+from itertools import islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,8 +11,8 @@ import typer
 
 from tokenmill.cli import output, terminal
 from tokenmill.cli.output import printable
-from tokenmill.cli.remote import DEFAULT_URL, Remote, Url
-from tokenmill.rag.answering.citations import list_sources
+from tokenmill.cli.remote import DEFAULT_URL, Collection, Remote, Url, parse_pairs
+from tokenmill.errors import InvalidRequestError
 
 _SOURCES = "Sources"
 _ADVICE = {
@@ -38,7 +40,17 @@ def ask(
     model: Annotated[str | None, typer.Option(metavar="NAME", help="Default: the first that is served.")] = None,
     timings: Annotated[bool, typer.Option("--timings", help="Show how long each step took.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the server's whole reply, as JSON.")] = False,
-    documents: Annotated[list[str] | None, _option("--document", "ID", "Only this one. May be repeated.")] = None,
+    collection: Collection = None,
+    documents: Annotated[
+        list[str] | None, _option("--document", "ID", "Only this document, file or folder. May be repeated.")
+    ] = None,
+    filters: Annotated[
+        list[str] | None, _option("--filter", "KEY=VALUE", "Only documents with this metadata. May be repeated.")
+    ] = None,
+    min_similarity: Annotated[
+        float | None,
+        _option("--min-similarity", "COSINE", "Take hits of this cosine or more as relevant, from -1 to 1."),
+    ] = None,
     num_hits: Annotated[int | None, _option("--num-hits", "N", "Passages that the model reads. Default: 5.")] = None,
     chunk_size: Annotated[int | None, _option("--chunk-size", "N", "Tokens per passage. Default: 256.")] = None,
     summarize: Annotated[
@@ -52,11 +64,14 @@ def ask(
 
     Example: tokenmill ask "How many days of leave do I get?" --timings
     """
-    server = Remote(url, key)
+    server = Remote(url, key, collection)
     body = {
         "content": question,
         "task": "summarize" if summarize else "generate",
-        "sources": [{"documentId": _document_id(server, each)} for each in documents or ()],
+        "sources": [{"documentId": id_} for each in documents or () for id_ in _document_ids(server, each)],
+        "collection": collection,
+        "filter": parse_pairs(filters, "--filter") if filters else None,
+        "min_similarity": min_similarity,
         "model": model,
         "num_hits": num_hits,
         "chunk_size": chunk_size,
@@ -76,15 +91,35 @@ def ask(
         _show_timings(reply)
 
 
-def _document_id(server: Remote, given: str) -> str:
+def _document_ids(server: Remote, given: str) -> list[str]:
     """A file that was ingested goes by its absolute path, and one that was uploaded by its name."""
-    is_file = os.path.isfile(given)  # noqa: PTH113 - never raises
-    return str(Path(given).resolve()) if is_file and not server.has_document(given) else given
+    is_file, is_folder = os.path.isfile(given), os.path.isdir(given)  # noqa: PTH112, PTH113 - these never raise
+    if not (is_file or is_folder or given.endswith("/")) or server.has_document(given):
+        return [given]
+    path = str(Path(given).resolve())
+    if is_file:
+        return [path]
+    from tokenmill.rag.search.query import MAX_DOCUMENT_IDS
+
+    ids = [document["id"] for document in islice(server.documents(path), MAX_DOCUMENT_IDS + 1)]
+    if not ids:
+        raise InvalidRequestError(
+            f"No stored document comes from {printable(path)}. Run `tokenmill ingest` on it first."
+        )
+    if len(ids) > MAX_DOCUMENT_IDS:
+        remedy = "Ingest it with --metadata and ask with --filter, or give it a --collection."
+        raise InvalidRequestError(f"{printable(path)} has more than {MAX_DOCUMENT_IDS:,} documents. {remedy}")
+    return ids
 
 
 def _show_sources(reply: dict[str, Any], *, numbered: bool) -> None:
-    cited = list_sources((chunk["number"], chunk["documentId"]) for chunk in reply["chunksUsed"])
-    if lines := cited if numbered else reply["sourcesUsed"]:
+    if numbered:
+        lines = []
+        for chunk in sorted(reply["chunksUsed"], key=itemgetter("number")):
+            lines += [f"[{chunk['number']}] {chunk['citation']}", f"    {chunk['excerpt']}"]
+    else:
+        lines = [document["name"] for document in reply["documentsUsed"]]
+    if lines:
         print("\nSources:", *map(printable, lines), sep="\n")
     cut_off = ["The answer was cut off at its limit; see --max-tokens."] if reply["finish_reason"] == "length" else []
     output.warn(*reply["warnings"], *cut_off)

@@ -54,7 +54,10 @@ def test_tools_and_earlier_calls_leave_less_room_for_passages(server):
     tools = [{"type": "function", "function": {"name": "clock", "description": filler(3)}}]
     call = {"id": "1", "type": "function", "function": {"name": "clock", "arguments": json.dumps({"a": filler(2)})}}
     turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "1", "content": "Noon."}]
-    replies = [chat(server, num_hits=17, **more) for more in ({}, {"messages": QUESTION + turns}, {"tools": tools})]
+    every_hit = {"num_hits": 17, "min_similarity": -1}
+    replies = [
+        chat(server, retrieval=every_hit, **more) for more in ({}, {"messages": QUESTION + turns}, {"tools": tools})
+    ]
     plain, with_calls, with_tools = (len(reply["chunksUsed"]) for reply in replies)
     assert plain > with_calls > with_tools > 0
     for reply in replies:

@@ -17,11 +17,30 @@ def test_a_folder_is_ingested_and_asked_about(server, tmp_path):
 
     asked = ("ask", "Are pets allowed?", "--url", server.url, "--max-tokens", 2)
     answer = run_tokenmill(*asked, "--num-hits", 1, "--timings")
-    assert f"Sources:\n[1] {tmp_path}/sub/pets [1].md\n" in answer.stdout
+    assert "Sources:\n[1] pets [1].md\n    Dogs may visit on Mondays.\n" in answer.stdout
     for line in ("  hybrid_query_search ", "\nprefill ", "\noverall ", "The slowest step was "):
         assert line in answer.stdout
     reply = json.loads(run_tokenmill(*asked, "--json", "--document", "pets [1].md", cwd=tmp_path / "sub").stdout)
     assert [chunk["text"] for chunk in reply["chunksUsed"]] == ["Dogs may visit on Mondays."]
+
+
+def test_a_question_is_kept_to_a_folder_a_filter_or_a_collection(server, tmp_path):
+    def sources(*flags):
+        asked = run_tokenmill(
+            "ask", "When may dogs visit?", "--url", server.url, "--max-tokens", 1, *flags, cwd=tmp_path
+        )
+        return [line for line in asked.stdout.splitlines() if line.startswith("[")] or asked.stdout + asked.stderr
+
+    for folder, year in (("old", 2023), ("older", 2022)):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / f"{year}.md").write_text("Dogs may visit on Mondays.")
+        run_tokenmill(
+            "ingest", tmp_path / folder, "--url", server.url, "--collection", "pets", "--metadata", f"y={year}"
+        )
+    assert sources("--collection", "pets", "--document", "old") == ["[1] 2023.md"]
+    assert sources("--collection", "pets", "--filter", "y=2022") == ["[1] 2022.md"]
+    assert sources("--collection", "pets", "--min-similarity", 0.99).startswith("I found nothing")
+    assert "No stored document comes from" in sources("--document", "old")
 
 
 def test_an_uploaded_file_is_named_as_it_was_uploaded(server, tmp_path):

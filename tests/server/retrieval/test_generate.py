@@ -9,6 +9,7 @@ EIGHT = (
     "process_input_data", "create_prompt", "process_raw_response", "overall",
 )  # fmt: skip
 SOUP = "When is soup served?"
+EVERY_HIT = {"min_similarity": -1}
 
 
 def generate(server, content=SOUP, path="/generate", **fields):
@@ -36,7 +37,7 @@ def assert_parts_explain_overall(reply):
 
 
 def test_an_answer_names_its_sources_and_times_its_steps(server):
-    reply = generate(server, path="/layar/gpt/generate", num_hits=2)
+    reply = generate(server, path="/layar/gpt/generate", num_hits=2, **EVERY_HIT)
     assert len(reply["chunksUsed"]) == 2
     assert reply["chunksUsed"][0].items() >= {"documentId": "canteen", "text": LIBRARY["canteen"]}.items()
     for name in EIGHT:
@@ -56,13 +57,13 @@ def test_a_stream_gives_the_same_answer(server):
 
 
 def test_fewer_or_shorter_hits_shrink_the_prompt_flat_or_nested(server):
-    full = generate(server)
+    full = generate(server, **EVERY_HIT)
     for flat, nested in (
         ({"num_hits": 1}, {"retriever": {"document": {"num_hits": 1}}}),
         ({"chunk_size": 10}, {"conversation": {"chunk_size": 10}}),
     ):
-        smaller = generate(server, **flat)
-        assert prompt_tokens(smaller) == prompt_tokens(generate(server, **nested)) < prompt_tokens(full)
+        smaller = generate(server, **flat, **EVERY_HIT)
+        assert prompt_tokens(smaller) == prompt_tokens(generate(server, **nested, **EVERY_HIT)) < prompt_tokens(full)
     assert smaller["chunksUsed"][0]["text"] == "The canteen serves soup from noon."
 
 
@@ -74,7 +75,7 @@ def test_hits_are_counted_over_all_sources_and_dropped_whole(server):
     five = generate(server, "river", sources=sources, num_hits=5)
     assert (len(five["chunksUsed"]), five["warnings"]) == (5, [])
 
-    crowded = generate(server, "river", sources=sources, num_hits=18, max_tokens=200, stop="e")
+    crowded = generate(server, "river", sources=sources, num_hits=18, max_tokens=200, stop="e", **EVERY_HIT)
     kept = len(crowded["chunksUsed"])
     assert 5 < kept < 18
     assert CONTEXT - 100 < prompt_tokens(crowded) + 200 <= CONTEXT
@@ -99,7 +100,7 @@ def test_raw_text_goes_in_whole_or_is_searched_and_is_never_kept(server):
     assert fact in long["chunksUsed"][1]["text"]
     assert long["timings"]["injest_and_index_documents"]["current"] > 0
 
-    assert set(used(generate(server, "What is the password?", num_hits=50))) == set(LIBRARY)
+    assert set(used(generate(server, "What is the password?", num_hits=50, **EVERY_HIT))) == set(LIBRARY)
     assert server.get("/v1/documents").json()["total"] == len(LIBRARY)
 
 
@@ -115,9 +116,9 @@ def test_skipping_the_search_takes_whole_documents_if_they_fit(server):
 
 @pytest.mark.parametrize("sources", [[], [{"rawText": filler(3, "follow-up")}]], ids=["store", "raw"])
 def test_a_follow_up_finds_the_sources_in_the_prefix_cache(server, sources):
-    first = generate(server, sources=sources)
+    first = generate(server, sources=sources, **EVERY_HIT)
     history = [{"type": "user", "content": SOUP}, {"type": "system", "content": first["content"]}]
-    second = generate(server, "And what does a car permit cost?", sources=sources, messageHistory=history)
+    second = generate(server, "And what does a car permit cost?", sources=sources, messageHistory=history, **EVERY_HIT)
     assert cached_tokens(second) >= prompt_tokens(first) - 16
 
 
@@ -178,7 +179,7 @@ def test_fields_without_effect_are_named(server):
 
 
 def test_a_limit_as_long_as_the_context_still_leaves_room_for_sources(server):
-    reply = generate(server, max_tokens=CONTEXT, stop=["e", " "])
+    reply = generate(server, max_tokens=CONTEXT, stop=["e", " "], **EVERY_HIT)
     assert len(reply["chunksUsed"]) == 3
     assert "were kept free" in reply["warnings"][0]
 

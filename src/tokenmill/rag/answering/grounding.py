@@ -2,19 +2,23 @@
 
 from collections.abc import Sequence
 
+from tokenmill.config.collections import DEFAULT_COLLECTION
 from tokenmill.errors import InvalidRequestError
 from tokenmill.llm.checks import max_prompt_chars
 from tokenmill.llm.conversation import Conversation
 from tokenmill.llm.request import Request
-from tokenmill.rag.answering.prompt import PromptBuilder, numbered
+from tokenmill.rag.answering.prompt import PlainConversation, PromptBuilder, numbered
 from tokenmill.rag.answering.question import DEFAULT_CHUNK_SIZE, Question
 from tokenmill.rag.answering.sources import Sources
 from tokenmill.rag.answering.stopwatch import Stopwatch
 from tokenmill.rag.answering.summary import MIN_PART_TOKENS, Summariser
 from tokenmill.rag.library import Library
 from tokenmill.rag.results import Passage
+from tokenmill.rag.search.relevance import CONVINCING
+from tokenmill.rag.search.terms import missing_identifiers
 
 MAX_SUMMARY_CHARS = 8_000_000
+NOTHING_FOUND = "I found nothing in the documents that answers this question."
 
 
 class Grounding:
@@ -31,6 +35,7 @@ class Grounding:
         self.builder = PromptBuilder(request.model, question, max_tokens, request.input)
         self.used: list[Passage] = []  # The best comes first.
         self.warnings: list[str] = []
+        self.found_nothing = False  # This is set if there was a search, and no passage was relevant.
         self.raw_text_tokens = 0
         self.side_requests: list[Request] = []  # These summarised the parts of a long text.
 
@@ -50,12 +55,21 @@ class Grounding:
         stopwatch.lap("process_input_data")
         self._sources = Sources(library, question, stopwatch, check_wanted)
         if question.task == "summarize":
-            used, shown = self._summary(Summariser(builder, stopwatch, check_wanted, self.side_requests))
+            used, shown = self._summary(Summariser(builder, stopwatch, self.request, self.side_requests))
         else:
-            used = shown = self._passages()
-        self.used = numbered(used)
-        self.request.input = builder.conversation(shown)
+            used = shown = self._passages(library)
+        self.used = self._sources.cited(numbered(used), are_widened=self._widens)
+        conversation = builder.conversation(shown, found_nothing=self.found_nothing)
+        if self.found_nothing and not (conversation.tools or conversation.output_constraint or conversation.continues):
+            # A small model that is told to admit this still invents an answer, so it is not asked.
+            self.request.fixed_answer = NOTHING_FOUND
+            conversation = PlainConversation([{"role": "user", "content": question.asked[-1]}])
+        self.request.input = conversation
         stopwatch.lap("process_input_data")
+
+    @property
+    def _widens(self) -> bool:
+        return (self.question.chunk_size or 0) > DEFAULT_CHUNK_SIZE
 
     def _keep_less_for_answer(self) -> None:
         """This is the last resort before a refusal. Some clients always ask for a whole context's worth of tokens."""
@@ -68,19 +82,40 @@ class Grounding:
                 f"{builder.context} tokens, so only {usual} were kept free for it."
             )
 
-    def _passages(self) -> list[Passage]:
+    def _passages(self, library: Library) -> list[Passage]:
         sources = self._sources
         stored = self._stored_whole() if self.question.skip_search and sources.has_stored else []
         in_store = sources.has_stored and not stored
         kept, too_long = self._sort_raw_texts(stored, leave_room=in_store)
         self.stopwatch.lap("process_input_data")
         hits = sources.search(too_long, in_store=in_store) if too_long or in_store else []
-        if (chunk_size := self.question.chunk_size or 0) > DEFAULT_CHUNK_SIZE:
-            hits = sources.widened(hits, min(chunk_size, self.builder.context // 2), self.builder.count_tokens)
-        if not (kept or hits):
-            reason = "No passage matches the question" if too_long or in_store else "There are no documents"
-            self.warnings.append(f"{reason}, so the model answered from what it knows.")
-        return self._fitting(kept, hits)
+        if self._widens and hits:
+            max_tokens = min(self.question.chunk_size or 0, self.builder.context // 2)
+            count = max(1, self.builder.num_fitting(hits))  # The others are left out even at their own size.
+            hits[:count] = sources.widened(hits[:count], max_tokens, self.builder.count_tokens)
+        passages = self._fitting(kept, sources.with_table_headers(hits))
+        if passages:
+            self._warn_of_doubts(passages)
+        elif too_long or in_store:
+            self.found_nothing = True
+            self.warnings.append(
+                "No passage matches the question. To answer from weaker hits, set min_similarity to 0."
+            )
+        elif self.question.document_ids is None and library.collection != DEFAULT_COLLECTION:
+            self.found_nothing = True
+            self.warnings.append(f"The collection {library.collection!r} has no documents.")
+        else:
+            self.warnings.append("There are no documents, so the model answered from what it knows.")
+        return passages
+
+    def _warn_of_doubts(self, passages: Sequence[Passage]) -> None:
+        question = self.question
+        if missing := missing_identifiers(question.search_text or question.asked[-1], [each.text for each in passages]):
+            self.warnings.append(f"No source mentions {', '.join(missing)}, so the answer may be about something else.")
+        if question.min_similarity is None and all(
+            each.relevance is not None and each.relevance < CONVINCING for each in passages
+        ):
+            self.warnings.append("The sources match the question only weakly, so check the answer against them.")
 
     def _stored_whole(self) -> list[Passage]:
         stored = None if self.question.where else self._sources.stored(max_prompt_chars(self.builder.model.info))

@@ -1,6 +1,6 @@
 """Shrinks sources that are longer than the context: parts are summarised, then their summaries, until all fits."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tokenmill.errors import EngineError
@@ -24,7 +24,7 @@ _SIDE_BY_SIDE = 4  # This leaves most of the engine's places to other users.
 class Summariser:
     builder: PromptBuilder
     stopwatch: Stopwatch
-    check_wanted: Callable[[], None]  # It raises once nobody waits for the answer.
+    main: Request  # The notes are written for this request, and count as its caller's.
     requests: list[Request]  # Each request for notes is added here, so that its tokens are counted.
 
     def condense(self, sources: Sequence[Passage], part_tokens: int | None) -> tuple[list[Passage], list[Passage]]:
@@ -64,10 +64,11 @@ class Summariser:
     def _generate(self, groups: Sequence[Sequence[Passage]], params: SamplingParams) -> list[str]:
         prompts = [self.builder.prompt(group) for group in groups]
         self.stopwatch.lap("create_prompt")
-        self.check_wanted()
+        self.main.raise_if_cancelled()
         request = Request(self.builder.model, prompts, params, answer_format=plain_chat_format(self.builder.model))
+        request.caller, request.client = self.main.scheduled_as, self.main.client
         self.requests.append(request)
-        notes = request.completions(self.check_wanted)
+        notes = request.completions(self.main.raise_if_cancelled)
         self.stopwatch.lap_shared([choice.timeline for choice in request.choices.values()])
         return [note.text.strip() for note in notes]
 

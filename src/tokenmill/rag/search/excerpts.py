@@ -4,11 +4,10 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from tokenmill.rag.chunking import CountTokens, Span, best_window
-from tokenmill.rag.search.keywords import KeywordSearch
 from tokenmill.rag.search.terms import query_terms, terms_of
-from tokenmill.rag.store.records import Chunk
 
 EXCERPT_CHARS = 240
+_CHARS_PER_TOKEN = 8  # A text with more is unlikely to fit, so it is cut without being counted first.
 _SEARCHED_CHARS = 1 << 15  # An excerpt of a longer text comes from its start.
 
 
@@ -19,7 +18,7 @@ def best_part(text: str, weights: Mapping[str, float], count_tokens: CountTokens
         found = [weights.keys() & terms_of(piece) for piece in pieces]
         return lambda first, stop: math.fsum(weights[term] for term in set().union(*found[first:stop]))
 
-    if count_tokens([text])[0] <= max_tokens:
+    if len(text) <= max_tokens * _CHARS_PER_TOKEN and count_tokens([text])[0] <= max_tokens:
         return Span(0, len(text))
     return best_window(text, count_tokens, max_tokens, rate)
 
@@ -33,8 +32,3 @@ def excerpt(text: str, question: str) -> str:
     weights = {term: float(len(term)) for term in query_terms(question[-_SEARCHED_CHARS:])}
     start, end = best_part(text, weights, lambda texts: [len(each) + 1 for each in texts], EXCERPT_CHARS)
     return " ".join(["…"] * (start > 0) + text[start:end].split() + ["…"] * (end < len(text)))
-
-
-def narrow(chunk: Chunk, keywords: KeywordSearch, count_tokens: CountTokens, max_tokens: int) -> Chunk:
-    start, end = best_part(chunk.text, keywords.weights, count_tokens, max_tokens)
-    return chunk._replace(start=chunk.start + start, end=chunk.start + end, text=chunk.text[start:end])

@@ -35,7 +35,8 @@ class KeywordSearch:
             num_terms += len(terms)
             for term in frequencies.keys() & terms:
                 frequencies[term] += 1
-        self._mean_length = max(num_terms, 1) / max(num_chunks, 1)
+        self.num_chunks = max(num_chunks, 1)
+        self._mean_length = max(num_terms, 1) / self.num_chunks
         self.weights = _rarities(frequencies, num_chunks, self._identifiers)
 
     def candidates(self, scope: ChunkIds | None, count: int) -> list[int]:

@@ -4,25 +4,36 @@ The constants were chosen on every other question of XQuAD in English: see bench
 """
 
 from collections.abc import Sequence
+from itertools import compress
+
+import numpy as np
 
 from tokenmill.rag.search.query import Hit
 from tokenmill.rag.search.ranking import Scored
 
-RELEVANT = 0.25  # Below this, a hit is no source.
+RELEVANT = 0.24  # Below this, a hit is no source.
 CONVINCING = 0.32  # If even the best hit is below this, the answer comes with a warning.
 
 _SHARE_OF_BEST = 0.6
-_MEANING_ALONE = 0.65  # A paraphrase or a translation shares no word with its answer, so the cosine must suffice.
+# A paraphrase or a translation shares no word with its answer, so the cosine must be able to suffice. It counts for
+# less among many chunks, where one comes close by chance.
+_CHUNKS, _MEANING_ALONE = np.log([16, 256]), (1.0, 0.7)
 
 
-def relevance(scored: Scored, unrelated_cosine: float) -> float:
+def relevance(scored: Scored, unrelated_cosine: float, num_chunks: int) -> float:
     assert scored.similar is not None
     meaning = max(0.0, scored.similar - unrelated_cosine) / max(1 - unrelated_cosine, 1e-6)
-    by_both = max((meaning + scored.matched) / 2, _MEANING_ALONE * meaning)
+    alone = meaning * float(np.interp(np.log(num_chunks), _CHUNKS, _MEANING_ALONE))
+    by_both = max((meaning + scored.matched) / 2, alone)
     return max(by_both, (by_both + scored.exact_share) / 2)
 
 
 def relevant(hits: Sequence[Hit]) -> list[Hit]:
-    """Returns the hits of one search that are relevant, and not far less so than the best."""
-    least = max(RELEVANT, _SHARE_OF_BEST * max((hit.relevance or 0 for hit in hits), default=0))
-    return [hit for hit in hits if hit.relevance is None or hit.relevance >= least]
+    """Returns the hits of one search that are relevant, and not far less so than the best.
+
+    The first hit stays if any does, since ranking knows more, such as a reranker's opinion.
+    """
+    best = max((hit.relevance or 0 for hit in hits), default=0)
+    least = max(RELEVANT, _SHARE_OF_BEST * best)
+    kept = [hit.relevance is None or hit.relevance >= least for hit in hits]
+    return [hits[0], *compress(hits[1:], kept[1:])] if any(kept) else []

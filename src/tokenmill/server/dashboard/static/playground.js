@@ -28,8 +28,9 @@ const MODES = {
   },
   documents: {
     path: "generate",
-    body: (question, turns) => ({
+    body: (question, turns, collection) => ({
       task: "generate",
+      collection: collection.trim() || null,
       content: question,
       messageHistory: turns.map(({ role, content }) => ({ type: role === "user" ? "user" : "system", content })),
     }),
@@ -74,7 +75,7 @@ export function setUpPlayground() {
 }
 
 /** Whatever stays on screen stays in the conversation, unless its card says otherwise. */
-async function ask({ question, mode, model, max_tokens, temperature }) {
+async function ask({ question, mode, model, collection = "", max_tokens, temperature }) {
   const { path, body } = MODES[mode];
   const sampling = { model, max_tokens: Number(max_tokens), temperature: Number(temperature), stream: true };
   const isApart = mode === "completion";
@@ -91,7 +92,7 @@ async function ask({ question, mode, model, max_tokens, temperature }) {
   box.focus();
   setAnswering(new AbortController());
   try {
-    const { id, events } = await stream(path, { ...sampling, ...body(question, earlier) }, answering.signal);
+    const { id, events } = await stream(path, { ...sampling, ...body(question, earlier, collection) }, answering.signal);
     const { ending, arrivals } = await write(events, MODES[mode], answer);
     keep();
     extend(card, ...sources(ending), timeline(id, ending, arrivals, sampling.max_tokens));
@@ -142,9 +143,15 @@ function setAnswering(controller) {
 function sources({ chunksUsed = [], warnings = [] }) {
   return [
     ...warnings.map((warning) => h("p.note", warning)),
-    ...chunksUsed.map(({ documentId, text }, index) =>
-      h("details", h("summary", `[${index + 1}] ${documentId ?? "rawText"}`), h("p.answer", text)),
-    ),
+    ...[...chunksUsed]
+      .sort((one, other) => one.number - other.number)
+      .map(({ number, citation, excerpt, text }) =>
+        h(
+          "details",
+          h("summary", h("span.citation", `[${number}] ${citation}`), h("span.excerpt", excerpt)),
+          h("p.answer", text),
+        ),
+      ),
   ];
 }
 

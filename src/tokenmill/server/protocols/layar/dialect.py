@@ -39,7 +39,7 @@ def translate(http: HttpRequest, fields: dict[str, Any]) -> tuple[Request, Gener
     body = GenerateBody.parse(fields)
     question = _question(body)
     request = Request(model, PlainConversation(question.messages), params)
-    http.documents = DocumentStep(http.raw, request, question, options.token_limit)
+    http.documents = DocumentStep(http.raw, request, question, options.token_limit, collection=body.collection)
     ignored = list(dict.fromkeys(_ignored(body, "")))[:_MAX_IGNORED_NAMED]
     warnings = [f"These fields have no effect here: {', '.join(ignored)}."] if ignored else []
     return request, GenerateWriter(http, http.documents, warnings)

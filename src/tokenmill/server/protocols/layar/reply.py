@@ -16,6 +16,7 @@ from tokenmill.types.observation import Timing
 
 class UsedDocument(TypedDict):
     id: str
+    name: str
     provider: str
 
 
@@ -31,6 +32,7 @@ class GenerateReply(TypedDict):
     sourcesUsed: list[str]
     documentsUsed: list[UsedDocument]
     chunksUsed: list[UsedChunk]
+    foundNothing: bool  # If so, no passage was relevant, and the content says that.
     warnings: list[str]
     timings: Mapping[str, Timing]
 
@@ -44,7 +46,7 @@ class GenerateWriter(ReplyWriter):
     def whole(self, events: Sequence[Event]) -> GenerateReply:
         answer, grounding = joined(events), self._documents.grounding
         request = grounding.request
-        document_ids = list(dict.fromkeys(passage.document_id for passage in grounding.used))
+        names = {passage.document_id: passage.name for passage in grounding.used}
         return {
             "content": answer.text,
             "type": "system",
@@ -54,9 +56,10 @@ class GenerateWriter(ReplyWriter):
             "usage": usage(request),
             "draft_n": request.last_choice.drafted_tokens,
             "draft_n_accepted": request.last_choice.accepted_tokens,
-            "sourcesUsed": document_ids,
-            "documentsUsed": [{"id": each, "provider": PROVIDER} for each in document_ids],
+            "sourcesUsed": list(names),
+            "documentsUsed": [{"id": id_, "name": name, "provider": PROVIDER} for id_, name in names.items()],
             "chunksUsed": self._documents.chunks_used,
+            "foundNothing": grounding.found_nothing,
             "warnings": grounding.warnings + self._warnings,
             "timings": self._documents.timings,
         }
