@@ -24,6 +24,7 @@ _COMMANDS = {
     "plan": "plan",
     "perplexity": "perplexity",
     "bench": "bench_app",
+    "predict": "predict",
     "trace": "trace",
 }
 
