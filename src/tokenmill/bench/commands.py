@@ -21,6 +21,7 @@ from tokenmill.bench.report.turns import turn_charts
 from tokenmill.bench.results import RESULTS_FILE, Notice, Results, dump_results, load_results
 from tokenmill.bench.settings import BenchSettings
 from tokenmill.errors import SettingsError
+from tokenmill.wording import escaped
 
 COMPARISON_VERSION = 1
 
@@ -37,6 +38,8 @@ def run_load_test(
     """Tests the server at the settings' URL, or a simulated `server` on the event loop that keeps its time."""
     folder = Folder(out, "predict" if server and server.simulated else "bench", overwrite=overwrite)
     progress = terminal.Progress()
+    if settings.trace and server is None:
+        progress.say(f"Reading {escaped(str(settings.trace))}")
     test = LoadTest(settings, progress, lambda results: folder.write({RESULTS_FILE: dump_results(results)}), server)
     _allow_many_sockets()
     with (

@@ -52,6 +52,7 @@ LAYOUTS = {
     "unix-milliseconds": rows(BURSTGPT, [1_900_000_000_000, 1_900_000_001_500, 1_900_000_062_000], "{},m,{},{}"),
     "spreadsheet": "sep=;\nTraffic;;\n\nTime (s); Input Tokens ;Output tokens\n0;1 200;7\n;;\n1,5;30,0;9\n62;500;1;\n",
     "joined": PLAIN + "0,1200,7\n\ufeff" + PLAIN + "# the second day\n1.5,30,9\n62,500,1",
+    "quoted": PLAIN.replace("\n", ",note\n") + '0,1.2E+03,7,"one,\n2,3,4"\n"1.5",30,9,5" nail\n62,500,1,',
     "unsorted": PLAIN + "62,500,1\n0,1200,7\n1.5,30,9",
 }
 
@@ -102,6 +103,7 @@ def test_encodings_line_ends_and_gzip(tmp_path, encoding, pack):
         (lines([1_900_000_000, 1_900_000_001_500, 1_900_000_062]), "line 1 and line 2.*one unit"),
         (rows(AZURE, ["01/02/2030 10:00", 0, 0]), "'01/02/2030 10:00' at line 2"),
         (PLAIN.replace(",", ";") + "1,500;2;3", "'1,500' at line 2"),
+        (PLAIN + "#N/A,2,3\n1,2,3", "'#N/A' at line 2"),
         (PLAIN + "nan,2,3", "'nan' at line 2"),
         (PLAIN + "1,-2,3", "input length '-2' at line 2"),
         (PLAIN + "1,1.000,3", "input length '1.000' at line 2"),

@@ -36,16 +36,18 @@ class HttpServer:
     now = staticmethod(perf_counter)
 
     def __init__(self, settings: BenchSettings) -> None:
+        """Reads the user's files, which can take long. Outside the event loop, Ctrl-C stops that at once."""
         target = Target(settings.url, settings.api_key)
-        self._session = Session(target, PROTOCOLS[settings.protocol or "chat"], settings.timeout_s)
+        retrieves = PROTOCOLS[settings.protocol or "chat"].retrieves or (settings.model or "").endswith(
+            DOCUMENTS_SUFFIX
+        )
+        self._inputs = read_inputs(settings, retrieves=retrieves)
+        self._session = Session(target, PROTOCOLS[self._inputs.protocol], settings.timeout_s)
         self._facts = ServerFacts(url=target.root)
 
     async def prepare(self, settings: BenchSettings, seed: int) -> Prepared:
         session, target = self._session, self._session.target
-        retrieves = session.protocol.retrieves or (settings.model or "").endswith(DOCUMENTS_SUFFIX)
-        inputs = read_inputs(settings, retrieves=retrieves)
-        session.protocol = PROTOCOLS[inputs.protocol]
-
+        inputs, retrieves = self._inputs, self._inputs.retrieves
         round_trip_s = await measure_round_trip(session)
         models = {entry["id"]: entry for entry in await list_models(session)} if session.protocol.lists_models else {}
         session.model = settings.model or next(iter(models), None)

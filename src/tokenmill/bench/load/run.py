@@ -42,8 +42,8 @@ class LoadTest:
         """Without a `server`, it tests the one at the settings' URL."""
         self.results: Results | None = None
         self._settings, self._observer, self._save = settings, observer, save
-        self._server = server or HttpServer(settings)
         self._objective = Objective.parse(settings.slo) if settings.slo is not None else None
+        self._server = server or HttpServer(settings)
         # Each run gets a new seed, so that a second run does not find its prompts in the server's cache.
         self._seed = secrets.randbelow(2**31) if settings.seed is None else settings.seed
         self._arrivals = Random(f"{self._seed} arrivals")

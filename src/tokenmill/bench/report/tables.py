@@ -191,7 +191,7 @@ def _describe_prompts(workload: Workload) -> str:
     if trace := workload.trace:
         start = f" from {show_span(trace.start_s)} on" if trace.start_s else ""
         span = "" if trace.span_s is None else f" over {show_span(trace.span_s)}"
-        shared = f"prefixes shared in blocks of {trace.block_tokens} tokens" if trace.block_tokens else "none shared"
+        shared = f"prefixes shared in blocks of {trace.block_tokens} tokens" if trace.block_tokens else "no prefixes"
         return f"{escaped(trace.name)}{start}, {counted(trace.requests, 'request')}{span}, {shared}"
     length = f", {workload.input_tokens} tokens" if workload.input_tokens else ""
     shared = f", of which {workload.prefix_tokens} shared" if workload.prefix_tokens else ""

@@ -101,12 +101,14 @@ def make_traffic(inputs: Inputs, settings: BenchSettings, seed: int, ruler: Rule
             return Talker(source, settings.turns, settings.think_time_s, max_context, Random(pauses.random()))
         return Asker(prompts, settings.think_time_s)
 
+    has_limits = any(isinstance(each, WholeRequest) and each.output_tokens for each in own or ())
+    output_tokens = f"each line's limit, or {inputs.output_lengths}" if has_limits else str(inputs.output_lengths)
     workload = Workload(
         protocol=inputs.protocol,
         prompts=name,
         prompts_sha256=fingerprint(own) if own else None,
         input_tokens=None if own or replay else str(inputs.input_lengths),
-        output_tokens="as traced" if replay else str(inputs.output_lengths),
+        output_tokens="as traced" if replay else output_tokens,
         prefix_tokens=settings.prefix_tokens,
         body=inputs.body_fields(settings),
         requests=settings.requests,

@@ -36,6 +36,7 @@ _OUTPUTS = ("outputlength", "generatedtokens", "responsetokens", "outputtokens",
 # A bare number is in the unit of the layout that has this column: Qwen's, Mooncake's, BurstGPT's and Vidur's.
 _UNIT_BY_COLUMN = {"chatid": "s", "inputlength": "ms", "requesttokens": "s", "arrivedat": "s"}
 _GROUPED_DIGITS = re.compile(r"\d{1,3}([,'\s]\d{3})+")
+_WITH_EXPONENT = re.compile(r"\d(\.\d+)?[eE]\+?\d+")
 _WITH_UNIT = re.compile(rf"({NUMBER})\s*([a-z]+)")
 _DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d{4,},\d+|\d+,(\d\d?|\d{4,}))")  # "1,500" could also be 1500.
 _DATE = re.compile(r"(\d{4})[-/.](\d\d)[-/.](\d\d)(?=[T ]\d)")
@@ -95,12 +96,12 @@ def _opened(path: Path) -> Iterator[io.TextIOWrapper]:
 
 
 def _numbered_lines(file: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
-    """Leaves out blank lines and comments."""
+    """Leaves out blank lines and comments. A comment has a space after its sign, unlike a spreadsheet's #N/A."""
     for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS + 1), ""), 1):
         if len(line) > MAX_LINE_CHARS:
             raise MalformedTraceError(f"has over {MAX_LINE_CHARS:,} characters at line {number}")
         line = line.strip(f" \n\x1a{BYTE_ORDER_MARK}")
-        if line and not line.isspace() and not line.startswith("#"):
+        if line and not line.isspace() and not line.startswith(("# ", "// ")):
             yield number, line
 
 
@@ -126,8 +127,9 @@ def _read_json_lines(lines: Iterator[tuple[int, str]]) -> Iterator[TraceLine]:
 
 def _read_table(head: list[tuple[int, str]], rest: Iterator[tuple[int, str]]) -> Iterator[TraceLine]:
     index, delimiter, header, layout = _find_header(head)
-    for number, line in itertools.chain(head[index + 1 :], rest):
-        row = _cells(number, line, delimiter)
+    lines = itertools.chain(head[index + 1 :], rest)
+    for number, line in lines:
+        row = _cells(number, line, delimiter, lines)
         if row == header or not "".join(row).strip():
             continue  # Files that were joined repeat the header.
         if "".join(row[len(header) :]).strip():
@@ -139,18 +141,21 @@ def _find_header(head: list[tuple[int, str]]) -> tuple[int, str, list[str], _Lay
     for (index, (_, line)), delimiter in itertools.product(enumerate(head), ",;\t|"):
         header = line.split(delimiter)
         if layout := _layout_of(tuple(header)):
-            return index, delimiter, _cells(head[index][0], line, delimiter), layout
+            return index, delimiter, _cells(head[index][0], line, delimiter, iter(())), layout
     raise MalformedTraceError(
         f"has no header that names the lengths; line {head[0][0]} is {_quoted(head[0][1])}. "
         "Begin it with a row such as timestamp_s,input_tokens,output_tokens"
     )
 
 
-def _cells(number: int, line: str, delimiter: str) -> list[str]:
+def _cells(number: int, line: str, delimiter: str, later: Iterator[tuple[int, str]]) -> list[str]:
+    """Takes as many of the `later` lines as a quoted cell runs on for."""
     if '"' not in line:
         return line.split(delimiter)
+    csv.field_size_limit(MAX_LINE_CHARS)
+    source = itertools.chain([line], (f"\n{text}" for _, text in later))
     try:
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=True))
+        return next(csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=True))
     except csv.Error:
         raise MalformedTraceError(f"opens a quote at line {number} that does not close at its cell's end") from None
 
@@ -225,15 +230,21 @@ def _count(number: int, value: Any, name: str) -> int:
     text = "" if value is None else str(value).strip()
     if not text:
         raise MalformedTraceError(f"has no {name} at line {number}")
-    digits = text
-    if not text.isdecimal():
-        # "1.000" is left alone, since it is a thousand in some countries and one in others.
-        digits = re.sub(r"\D", "", text) if _GROUPED_DIGITS.fullmatch(text) else re.sub(r"[.,]00?$", "", text)
+    digits = text if text.isdecimal() else _plain_digits(text)
     if not digits.isdecimal() or len(digits) > 9 or int(digits) > MAX_TOKENS:
         raise MalformedTraceError(
             f"has the {name} {_quoted(text)} at line {number}. Give a whole number of tokens, up to {MAX_TOKENS:,}"
         )
     return int(digits)
+
+
+def _plain_digits(text: str) -> str:
+    """Undoes a spreadsheet's formats. "1.000" stays, as it is a thousand in some countries and one in others."""
+    if _GROUPED_DIGITS.fullmatch(text):
+        return re.sub(r"\D", "", text)
+    if _WITH_EXPONENT.fullmatch(text):
+        text = str(float(text))
+    return re.sub(r"[.,]00?$", "", text)
 
 
 def _hash_ids(number: int, value: Any) -> list[int | str]:
