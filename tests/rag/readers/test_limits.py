@@ -72,7 +72,14 @@ def test_entities_cannot_spell_a_vast_text():
 def test_a_stray_cell_far_away_costs_nothing():
     workbook = openpyxl.Workbook()
     workbook.active["A1"], workbook.active["XFD1048576"] = "Near", "Far"
-    assert read_file("a.xlsx", saved(workbook)).text.split() == ["Sheet:", "Sheet", "Near", "|", "Far"]
+    assert read_here("a.xlsx", saved(workbook)).text.split() == ["Sheet:", "Sheet", "Near", "|", "Far"]
+
+
+def test_a_merged_range_may_cover_the_whole_sheet():
+    workbook = openpyxl.Workbook()
+    workbook.active["A1"], workbook.active.oddHeader.center.text = "All", "R&&D, page &P"
+    workbook.active.merged_cells.add("A1:XFD1048576")
+    assert read_here("a.xlsx", saved(workbook)).text == "Sheet: Sheet\n\nR&D, page\n\nAll"
 
 
 def test_a_file_without_slides_holds_no_text():

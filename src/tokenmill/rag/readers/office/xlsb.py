@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator
+from typing import cast
 
 from python_calamine import CalamineWorkbook, CellError, SheetTypeEnum, SheetVisibleEnum
 
@@ -25,9 +26,10 @@ def read(data: bytes, reading: Reading) -> Iterator[Block]:
             reading.leave_out(f"the hidden sheet {about.name}")
         elif about.typ == SheetTypeEnum.WorkSheet:
             sheet = workbook.get_sheet_by_name(about.name, load_merged_cells=True)
+            rows = sheet.to_python(skip_empty_area=False, preserve_errors=True)
             cells = {
                 (row, column): Cell(text)
-                for row, values in enumerate(sheet.to_python(skip_empty_area=False, preserve_errors=True))
+                for row, values in enumerate(cast(list[list[object]], rows))
                 for column, value in enumerate(values)
                 if (text := " ".join(shown(value.value if isinstance(value, CellError) else value).split()))
             }

@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import openpyxl
+from openpyxl.cell.read_only import ReadOnlyCell
 from openpyxl.cell.rich_text import CellRichText, TextBlock
+from openpyxl.worksheet._reader import WorkSheetParser
 
 from tokenmill.rag.readers.contents import Reading
 from tokenmill.rag.readers.inline import Run, Script, in_font, join_runs
 from tokenmill.rag.readers.office.number_formats import shown
-from tokenmill.rag.readers.office.package import Package
+from tokenmill.rag.readers.office.package import Package, is_on
 from tokenmill.rag.readers.office.sheets import Position, sheet_blocks
 from tokenmill.rag.readers.structure import Block
 from tokenmill.rag.readers.tables import Cell
@@ -20,7 +22,12 @@ from tokenmill.rag.readers.tables import Cell
 _SCRIPTS: dict[str, Script] = {"superscript": "super", "subscript": "sub"}
 # A program that writes formulas does not work them out. Only a formula for text may have an empty result.
 _UNCALCULATED = re.compile(rb'<c (?![^<>]*t="str")[^<>]*><f[^<>]*>[^<>]*</f>(?:<v ?/>|<v></v>)?</c>')
-_LEFT_OUT = {"xl/media/": "pictures", "xl/charts/": "charts", "xl/embeddings/": "embedded objects"}
+_LEFT_OUT = {
+    "xl/media/": "pictures",
+    "xl/charts/": "charts",
+    "xl/embeddings/": "embedded objects",
+    "xl/comments": "comments",
+}
 
 
 def read(data: bytes, reading: Reading) -> Iterator[Block]:
@@ -32,18 +39,29 @@ def read(data: bytes, reading: Reading) -> Iterator[Block]:
         yield from xlsb.read(data, reading)
         return
     _note_what_is_missing(package, reading)
-    with warnings.catch_warnings(action="ignore"):  # It reports each feature that it could not save again.
-        workbook = openpyxl.load_workbook(io.BytesIO(data), data_only=True, rich_text=True, keep_links=False)
+    warnings.filterwarnings("ignore", module="openpyxl")  # It reports each feature that it could not save again.
+    workbook = openpyxl.load_workbook(io.BytesIO(data), read_only=True, rich_text=True, keep_links=False)
     for sheet in workbook.worksheets:
-        if sheet.sheet_state != "visible":
+        if sheet.sheet_state == "visible":
+            yield from _sheet(workbook, sheet, reading)
+        else:
             reading.leave_out(f"the hidden sheet {sheet.title}")
-            continue
-        merged = [((each.min_row, each.min_col), (each.max_row, each.max_col)) for each in sheet.merged_cells.ranges]
-        margins = (
-            part.text for each in (sheet.oddHeader, sheet.oddFooter) for part in (each.left, each.center, each.right)
-        )
-        printed = " ".join(re.sub(r"&(&?)[A-Z]?", r"\1", text) for text in margins if text)
-        yield from sheet_blocks(sheet.title, _cells(sheet, reading), merged, [printed.strip()])
+
+
+def _sheet(workbook: Any, sheet: Any, reading: Reading) -> Iterator[Block]:
+    """Calls the parser itself. A read-only sheet does not tell what is hidden or merged, and a full one makes an
+    object for every position in a merged range, which may be billions.
+    """
+    with sheet._get_source() as source:
+        dates = workbook.epoch, workbook._date_formats, workbook._timedelta_formats
+        parser = WorkSheetParser(source, sheet._shared_strings, True, *dates, rich_text=True)
+        cells = dict(_cells(parser, sheet, reading))
+    ranges = parser.merged_cells.mergeCell if parser.merged_cells else []
+    merged = [((each.min_row, each.min_col), (each.max_row, each.max_col)) for each in ranges]
+    margins = (parser.HeaderFooter.oddHeader, parser.HeaderFooter.oddFooter) if hasattr(parser, "HeaderFooter") else ()
+    texts = (part.text for each in margins if each for part in (each.left, each.center, each.right))
+    printed = " ".join(re.sub(r"&(&?)[A-Z]?", r"\1", text) for text in texts if text)  # &P is the page's number.
+    return sheet_blocks(sheet.title, cells, merged, [printed.strip()])
 
 
 def _note_what_is_missing(package: Package, reading: Reading) -> None:
@@ -56,25 +74,20 @@ def _note_what_is_missing(package: Package, reading: Reading) -> None:
             reading.leave_out(what)
 
 
-def _cells(sheet: Any, reading: Reading) -> dict[Position, Cell]:
-    hidden_rows = {number for number, row in sheet.row_dimensions.items() if row.hidden}
-    groups = (each for each in sheet.column_dimensions.values() if each.hidden)
-    hidden_columns = {number for each in groups for number in range(each.min, each.max + 1)}
-    cells = {}
-    # The public `iter_rows` would make a cell for every position up to the farthest one.
-    for (row, column), cell in sheet._cells.items():
-        if cell.comment:
-            reading.leave_out("comments")
-        if cell.value is None:
-            continue
-        if row in hidden_rows or column in hidden_columns:
-            reading.leave_out("hidden or filtered rows" if row in hidden_rows else "hidden columns")
-            continue
-        font = cell.font
-        pieces = cell.value if isinstance(cell.value, CellRichText) else [shown(cell.value, cell.number_format)]
-        if text := " ".join(join_runs(_run(piece, font, reading) for piece in pieces).split()):
-            cells[row, column] = Cell(text, is_header=bool(font.b))
-    return cells
+def _cells(parser: Any, sheet: Any, reading: Reading) -> Iterator[tuple[Position, Cell]]:
+    hidden_columns: list[range] | None = None
+    for row, parsed in parser.parse():
+        if hidden_columns is None:  # The parser has passed the columns by the time that it gives a row.
+            groups = (each for each in parser.column_dimensions.values() if is_on(each.get("hidden")))
+            hidden_columns = [range(int(each["min"]), int(each["max"]) + 1) for each in groups]
+        is_row_hidden = is_on(parser.row_dimensions.pop(str(row), {}).get("hidden"))
+        for cell in (ReadOnlyCell(sheet, **each) for each in parsed if each["value"] is not None):
+            if is_row_hidden or any(cell.column in group for group in hidden_columns):
+                reading.leave_out("hidden or filtered rows" if is_row_hidden else "hidden columns")
+                continue
+            pieces = cell.value if isinstance(cell.value, CellRichText) else [shown(cell.value, cell.number_format)]
+            if text := " ".join(join_runs(_run(piece, cell.font, reading) for piece in pieces).split()):
+                yield (row, cell.column), Cell(text, is_header=bool(cell.font.b))
 
 
 def _run(piece: Any, font: Any, reading: Reading) -> Run:
