@@ -1,4 +1,4 @@
-"""Overloads a server with mixed traffic, and checks that nothing is lost, wrong or leaked.
+"""Overloads a server from several keys while it reloads, and checks that nothing is lost, wrong or leaked.
 
     python benchmarks/soak HuggingFaceTB/SmolLM2-135M-Instruct openai-community/gpt2 --seconds 1800
 
@@ -17,14 +17,14 @@ from pathlib import Path
 
 import httpx
 import psutil
+from administration import CONCURRENT, Administrator, settings_text
 from audit import Log, Metrics, checks
-from traffic import MAX_CONTEXT, MODELS, Traffic
+from traffic import ADMIN, MAX_CONTEXT, Traffic
 from wire import PATIENCE_S
 
 from tokenmill.config.machine import processor_name, usable_cores
 
 OVERLOAD = 10
-CONCURRENT = 8
 KV_CACHE_TOKENS = 768  # about half of what CONCURRENT requests want
 
 _MEMORY_SAMPLES = 200
@@ -37,16 +37,21 @@ def main():
     parser.add_argument("--seconds", type=float, default=1800)
     arguments, serve_flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
-        log_path = Path(folder, "log")
-        with serving(arguments.models, log_path, serve_flags) as (process, port):
+        log_path, settings_path = Path(folder, "log"), Path(folder, "tokenmill.toml")
+        sources = [str(Path(model).resolve()) if Path(model).exists() else model for model in arguments.models]
+        settings_path.write_text(settings_text(sources, edition=0))
+        with serving(settings_path, log_path, serve_flags) as (process, port):
             traffic = Traffic(port)
-            capacity, offered, resident_bytes = asyncio.run(soak(traffic, arguments.seconds, process))
+            administrator = Administrator(traffic, settings_path, sources)
+            started = time.monotonic()
+            capacity, offered, resident_bytes = asyncio.run(soak(traffic, administrator, arguments.seconds, process))
+            minutes = (time.monotonic() - started) / 60
             metrics = settled_metrics(port, traffic.recordable)
         log = Log(log_path)
 
     print(f"{processor_name()}, {usable_cores()} cores, {' and '.join(arguments.models)}, {arguments.seconds:g} s.")
     print(f"Capacity {capacity:.1f} requests/s, offered {offered:.1f} ({offered / capacity:.1f} times).")
-    results = [*checks(traffic, metrics, log, resident_bytes)]
+    results = [*checks(traffic, metrics, log, resident_bytes, minutes)]
     results.append(("Exit status after SIGTERM", process.returncode, process.returncode == 0))
     report(traffic, metrics, results)
     for problem in [*traffic.faults.most_common(10), *log.errors[:3]]:
@@ -55,13 +60,13 @@ def main():
 
 
 @contextmanager
-def serving(models, log_path, serve_flags):
+def serving(settings_path, log_path, serve_flags):
     flags = {
         "--host": "127.0.0.1",
         "--port": 0,
         "--max-context": MAX_CONTEXT,
         "--max-concurrent": CONCURRENT,
-        "--max-queue": CONCURRENT,
+        "--admin-key": ADMIN,
         "--kv-cache-tokens": KV_CACHE_TOKENS,
         "--swap-tokens": KV_CACHE_TOKENS // 4,
         "--data-dir": log_path.parent,
@@ -69,8 +74,8 @@ def serving(models, log_path, serve_flags):
         "--log-format": "json",
         "--log-max-mib": 10**5,
     }
-    named = [f"{name}={model}" for name, model in zip(MODELS, models, strict=True)]
-    command = [sys.executable, "-m", "tokenmill", "serve", *named, *(f"{key}={value}" for key, value in flags.items())]
+    command = [sys.executable, "-m", "tokenmill", "serve", settings_path]
+    command += [f"{key}={value}" for key, value in flags.items()]
     with subprocess.Popen([*command, *serve_flags], stdout=subprocess.PIPE, text=True) as process:
         try:
             ready = next((line for line in process.stdout if line.startswith("Ready at")), None)
@@ -81,22 +86,26 @@ def serving(models, log_path, serve_flags):
             process.terminate()
 
 
-async def soak(traffic, seconds, process):
+async def soak(traffic, administrator, seconds, process):
     await traffic.learn_answers(24)
     capacity = await traffic.measure_capacity(min(seconds / 5, 30), clients=2 * CONCURRENT)
     running = asyncio.create_task(traffic.run(seconds, OVERLOAD * capacity))
+    changing = asyncio.create_task(administrator.run(seconds))
     resident_bytes = []
-    while not running.done():
-        resident_bytes.append(psutil.Process(process.pid).memory_info().rss)
+    while not (running.done() and changing.done()):
+        if administrator.is_resting:
+            resident_bytes.append(psutil.Process(process.pid).memory_info().rss)
         await asyncio.sleep(seconds / _MEMORY_SAMPLES)
+    changing.result()
     return capacity, running.result(), resident_bytes
 
 
 def settled_metrics(port, requests):
     """Waits for the server to notice the last clients that left. If it never does, the checks say so."""
-    deadline = time.monotonic() + _SETTLE_S
+    deadline, url = time.monotonic() + _SETTLE_S, f"http://127.0.0.1:{port}/metrics"
+    headers = {"Authorization": f"Bearer {ADMIN}"}
     while True:
-        metrics = Metrics(httpx.get(f"http://127.0.0.1:{port}/metrics", timeout=PATIENCE_S, trust_env=False).text)
+        metrics = Metrics(httpx.get(url, headers=headers, timeout=PATIENCE_S, trust_env=False).text)
         if metrics.total("tokenmill_requests_total") >= requests or time.monotonic() > deadline:
             return metrics
         time.sleep(0.1)

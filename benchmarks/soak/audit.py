@@ -5,6 +5,7 @@ import statistics
 from collections import Counter
 
 from prometheus_client.parser import text_string_to_metric_families
+from traffic import METERED_PER_MINUTE, MODELS
 
 MAX_MEMORY_GROWTH = 0.05
 
@@ -24,20 +25,29 @@ class Log:
     def __init__(self, path):
         self.outcomes = Counter()
         self.output_tokens = {}  # by request id
+        self.tokens_by_key = Counter()
+        self.tokens_by_model = Counter()
         self.errors = []
         with path.open() as lines:
             for event in (json.loads(line) for line in lines if line.endswith("\n")):
-                if event["level"] == "ERROR":
+                if event["level"] == "ERROR" and "prority" not in json.dumps(event):  # That mistake is made on purpose.
                     self.errors.append(event)
                 if event["logger"] == "tokenmill.requests":
                     self.outcomes[event["outcome"]] += 1
                     self.output_tokens[event["id"]] = event["output_tokens"]
+                    self.tokens_by_key[event.get("key_name")] += event["output_tokens"]
+                    self.tokens_by_model[event.get("model_name")] += event["output_tokens"]
 
 
-def checks(traffic, metrics, log, resident_bytes):
+def checks(traffic, metrics, log, resident_bytes, minutes):
     seeded, refused = traffic.ends["seeded", "answered"], log.outcomes["overload"]
     yield "Seeded answers compared", f"{seeded:,}", seeded > 0
     yield "Refused for overload", f"{refused:,}", refused > 0
+    for name, kind in (("Reloads", "reload"), ("Loads on demand", "on-demand")):
+        yield name, f"{traffic.ends[kind, 'answered']:,}", traffic.ends[kind, "answered"] > 0
+    passed = traffic.ends["metered", "answered"] + traffic.ends["metered", "queue_full"]
+    most = METERED_PER_MINUTE * (1 + int(minutes))
+    yield "Requests within the metered key's limit", f"{passed:,} of at most {most:,}", passed <= most
     yield _same("Wrong answers, and unclassified ends", sum(traffic.faults.values()), 0)
     yield _same("Errors in the log", len(log.errors), 0)
     for pool in ("gpu", "cpu"):
@@ -54,8 +64,12 @@ def _reconciliation(traffic, metrics, log):
         yield _same(f"Errors of {kind} logged and counted", log.outcomes[kind], counted)
     counted = metrics.total("tokenmill_clients_left_total")
     yield _same("Clients that left, logged and counted", log.outcomes["client_left"], counted)
-    counted = metrics.total("vllm:generation_tokens_total")
-    yield _same("Tokens logged and counted", sum(log.output_tokens.values()), counted)
+    # The engine counts from zero for a model that is loaded again, and only the second never is.
+    counted = metrics.total("vllm:generation_tokens_total", model_name=MODELS[1])
+    yield _same("Tokens of the second model, logged and counted", log.tokens_by_model[MODELS[1]], counted)
+    for key in ("sales", "legal", "nightly"):
+        counted = metrics.total("tokenmill_key_output_tokens_total", key_name=key)
+        yield _same(f"Tokens logged for `{key}`, and its usage", log.tokens_by_key[key], counted)
     agreeing = sum(log.output_tokens.get(key) == tokens for key, tokens in traffic.output_tokens.items())
     yield _same("Answers, and records of the same length", len(traffic.output_tokens), agreeing)
 

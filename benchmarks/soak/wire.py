@@ -35,10 +35,10 @@ class Reply:
         return self.documents[-1]["usage"]["completion_tokens"]
 
 
-def message(path, body, method="POST"):
+def message(path, body, secret, method="POST"):
     content = body if isinstance(body, bytes) else json.dumps(body).encode()
     head = f"{method} {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Type: application/json\r\n"
-    return f"{head}Content-Length: {len(content)}\r\n\r\n".encode() + content
+    return f"{head}Authorization: Bearer {secret}\r\nContent-Length: {len(content)}\r\n\r\n".encode() + content
 
 
 async def ask(port, request):

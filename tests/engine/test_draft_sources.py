@@ -13,6 +13,7 @@ from tokenmill.llm.request import Request
 from tokenmill.runner.blueprint import make_blueprint
 from tokenmill.text.structure.output_constraints import choice_constraint, json_constraint, regex_constraint
 from tokenmill.text.structure.tools import parse_tools
+from tokenmill.types.caller import ANYONE, Caller
 from tokenmill.types.sampling import SamplingParams
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -26,20 +27,21 @@ def always_drafting(monkeypatch):
     monkeypatch.setattr(StepCosts, "observe", lambda *_: None)
 
 
-def answer(model, conversation, caller=None):
+def answer(model, conversation, caller=ANYONE, client=None):
     """Gives the tokens with their log-probabilities, and how many were accepted drafts."""
     request = Request(model, conversation, SamplingParams(max_tokens=40, seed=1))
-    request.client = caller
+    request.caller, request.client = caller, client
     (completion,) = request.completions()
     return (completion.token_ids, completion.logprobs), request.last_choice.accepted_tokens
 
 
 def test_a_caller_gets_guesses_from_its_own_earlier_answers_alone(tiny_model):
+    authors = [(ANYONE, "a"), (ANYONE, "b"), (Caller("sales", cache_salt=b"sales"), "a"), (ANYONE, "a")]
     with hosting(tiny_model, draft="ngram") as model:
-        answers, accepted = zip(*(answer(model, Conversation(HI), each) for each in ("a", "b", "a")), strict=True)
-    assert answers[0] == answers[1] == answers[2]
-    assert accepted[0] == accepted[1] == 0
-    assert accepted[2] > 30
+        answers, accepted = zip(*(answer(model, Conversation(HI), *each) for each in authors), strict=True)
+    assert all(each == answers[0] for each in answers)
+    assert accepted[:3] == (0, 0, 0)
+    assert accepted[3] > 30
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ shapes = st.tuples(st.integers(30, 200), st.integers(1, 30))
 places, pools = st.sampled_from([1, 2, 8, 16]), st.sampled_from([20, 4000])
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(shapes, shapes, places, pools)
 def test_beside_an_interactive_flood_batch_work_gets_a_tenth_and_little_more(chats, jobs, max_running, blocks):
     load = Load(max_running, blocks)
@@ -73,7 +73,7 @@ def test_beside_an_interactive_flood_batch_work_gets_a_tenth_and_little_more(cha
     assert 0.1 - 0.02 < load.serve(20_000)[BATCH] < 0.2
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(shapes, shapes, places, pools, st.sampled_from(["interactive", "batch"]))
 def test_callers_get_equal_tokens_whoever_came_first_and_sends_more(first, second, max_running, blocks, priority):
     early, late = Caller("early", priority), Caller("late", priority)

@@ -5,6 +5,7 @@ from contextlib import closing, contextmanager
 
 from tokenmill.config.settings import ModelSettings, Settings
 from tokenmill.llm.host import ModelHost
+from tokenmill.types.caller import ANYONE
 from tokenmill.types.request import Prompt
 from tokenmill.types.sampling import SamplingParams
 
@@ -18,10 +19,12 @@ def hosting(source, threads=1, **settings):
 class Answer:
     """Submits a generation. `on_first` runs on the engine's thread with its first output, so no step overtakes it."""
 
-    def __init__(self, model, prompt, on_first=None, constraint=None, **options):
+    def __init__(self, model, prompt, on_first=None, constraint=None, caller=ANYONE, **options):
         self._arrivals, self._on_first, self.outputs = queue.SimpleQueue(), on_first, []
         params = SamplingParams(**options)
-        self.generation = model.new_generation(Prompt(list(prompt)), params, self._receive, constraint=constraint)
+        self.generation = model.new_generation(
+            Prompt(list(prompt)), params, self._receive, constraint=constraint, caller=caller
+        )
         self.progress = self.generation.progress
         model.submit(self.generation)
 

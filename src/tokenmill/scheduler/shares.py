@@ -1,5 +1,6 @@
 """Who is next: which priority, and which caller within it."""
 
+import math
 from collections import Counter
 from collections.abc import Collection
 
@@ -26,7 +27,9 @@ class BatchShare:
     def record(self, interactive: float, batch: float, *, is_held_back: bool) -> None:
         """Takes what each priority got of one step. `is_held_back` says that batch work could have used more."""
         earned = interactive * MIN_BATCH_SHARE / (1 - MIN_BATCH_SHARE) if is_held_back else 0
-        self._debt = max(-self._credit, self._debt + earned - batch)
+        # What it takes in its turn always counts, however long the step. What nobody else wanted is free.
+        least = -math.inf if self.is_due else min(self._debt, -self._credit)
+        self._debt = max(least, self._debt + earned - batch)
         self.is_due = self._debt > (-self._credit if self.is_due else 0)
 
     def forget(self) -> None:
