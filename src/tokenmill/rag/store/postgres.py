@@ -239,7 +239,7 @@ class _PostgresTables(Tables):
     @contextmanager
     def _new_keyword_index(self) -> Iterator[None]:
         self._run("DROP INDEX keywords_by_key")
-        self._run("DELETE FROM keywords")
+        self._run("TRUNCATE keywords")
         yield
         self._run(_KEYWORD_INDEX)
 
