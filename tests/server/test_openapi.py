@@ -51,6 +51,7 @@ GETS = [
     "/v1/models",
     "/v1/models/{name}",
     "/tokenizer_info",
+    "/v1/collections",
     "/v1/documents",
     "/v1/documents/{id}",
     "/api/tags",

@@ -218,6 +218,7 @@ class DocumentStore:
             text=completion.text,
             passages=grounding.used,
             warnings=grounding.warnings,
+            found_nothing=grounding.found_nothing,
             finish_reason="length" if completion.finish_reason == "length" else "stop",
             prompt_tokens=completion.prompt_tokens,
             cached_tokens=completion.cached_tokens,

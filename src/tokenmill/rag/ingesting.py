@@ -11,8 +11,8 @@ from typing import Any
 from tokenmill.config.encodings import check_encoding
 from tokenmill.errors import InvalidRequestError, SettingsError
 from tokenmill.rag.readers import MAX_FILE_BYTES, SUFFIXES, UnreadableFileError, is_known_kind, read_file
-from tokenmill.rag.readers.kinds import check_size
-from tokenmill.rag.readers.records import parse_records
+from tokenmill.rag.readers.contents import Reading, check_size
+from tokenmill.rag.readers.records import read_records
 from tokenmill.rag.results import Ingested
 from tokenmill.rag.store.documents import Document, Source, check_metadata
 
@@ -176,7 +176,8 @@ def _records(data: bytes, encoding: str | None) -> tuple[list[Document], str | N
     Otherwise it returns None, and the whole file becomes one document.
     """
     documents, blank = [], []
-    for record in parse_records(data, encoding):
+    reading = Reading(encoding)
+    for record in read_records(data, reading):
         if not (isinstance(record, dict) and isinstance(record.get("id"), str)):
             return None
         if isinstance(record.get("text"), str) and record["text"].strip():
@@ -185,7 +186,9 @@ def _records(data: bytes, encoding: str | None) -> tuple[list[Document], str | N
             blank.append(record["id"])
     if len(documents) < max(len(blank), 1):
         return None
-    return documents, f"Records without text were left out: {reprlib.repr(blank)[1:-1]}." if blank else None
+    if blank:
+        reading.warn(f"Records without text were left out: {reprlib.repr(blank)[1:-1]}.")
+    return documents, reading.warning
 
 
 def _record_document(record: dict[str, Any]) -> Document:

@@ -120,7 +120,7 @@ def test_a_backup_does_not_migrate_a_store_that_the_old_release_may_be_serving(r
     require_whole(open_library(Place(data_dir=tmp_path / "restored")))
 
 
-@pytest.mark.parametrize("statements", [(12, 10**6), pytest.param(range(28), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("statements", [[10**6], pytest.param(range(28), marks=pytest.mark.slow)])
 def test_a_kill_during_the_migration_changes_nothing(released, open_library, statements):
     before = released.contents()
     for last in statements:

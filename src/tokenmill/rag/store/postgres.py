@@ -182,7 +182,7 @@ class _PostgresTables(Tables):
 
     def migrate(self) -> None:
         """Also drops format 1's index of all vectors, in which one collection would crowd out another's neighbours."""
-        self._run("LOCK format IN ACCESS EXCLUSIVE MODE")
+        self._execute("LOCK format IN ACCESS EXCLUSIVE MODE")
         super().migrate()
         sql = "SELECT indexname FROM pg_indexes WHERE schemaname = 'tokenmill' AND indexname ~ '^vectors_[0-9]+$'"
         for (index,) in self._run(sql):
