@@ -26,29 +26,40 @@ TOKENMILL_INLINE Floats rough_exp(Floats x) {
 }
 
 // Fetches the upcoming span at an even pace while this one is multiplied, so that memory is never idle.
+//
+// It takes several blocks side by side, because the processor's own prefetcher runs ahead in each page that is being
+// read. On Ice Lake, decoding attends 1.25 times as fast with 8 or 16 of them as with one, and 1.16 times with 4.
 class SpanPrefetcher {
  public:
   // Each square of this span will be multiplied `passes` times.
   SpanPrefetcher(const KvLayout& layout, const uint8_t* const* blocks, int passes)
-      : block_(blocks), end_(blocks + kSpanBlocks), head_bytes_(layout.head_bytes()), passes_(passes) {}
+      : blocks_(blocks),
+        end_(blocks + kSpanBlocks),
+        head_bytes_(layout.head_bytes()),
+        passes_(passes),
+        owed_bytes_(kSpanBlocks * (head_bytes_ - layout.key_scale_offset(0, 0))) {}
 
   // Call this whenever kBytes of this span have been multiplied.
   template <int kBytes>
   TOKENMILL_INLINE void advance() {
-    if (--countdown_ > 0 || block_ == end_) return;
+    if (--countdown_ > 0) return;
     countdown_ = passes_;
-    TOKENMILL_UNROLL
-    for (int line = 0; line < kBytes; line += 64) __builtin_prefetch(*block_ + offset_ + line, 0, 2);
-    offset_ += kBytes;
-    if (offset_ + kBytes <= head_bytes_) return;
-    for (; offset_ < head_bytes_; offset_ += 64) __builtin_prefetch(*block_ + offset_, 0, 2);
-    offset_ = 0;
-    block_++;
+    for (owed_bytes_ += kBytes; owed_bytes_ > 0 && blocks_ != end_; owed_bytes_ -= kStreams * 64) {
+      TOKENMILL_UNROLL
+      for (int stream = 0; stream < kStreams; stream++) __builtin_prefetch(blocks_[stream] + offset_, 0, 2);
+      if ((offset_ += 64) < head_bytes_) continue;
+      offset_ = 0;
+      blocks_ += kStreams;
+    }
   }
 
  private:
-  const uint8_t *const *block_, *const *end_;
+  static constexpr int kStreams = 8;
+  static_assert(kSpanBlocks % kStreams == 0);
+
+  const uint8_t *const *blocks_, *const *end_;
   int head_bytes_, passes_;
+  int owed_bytes_;  // The scales are owed from the start, because no call to advance() stands for them.
   int offset_ = 0, countdown_ = 1;
 };
 
