@@ -132,7 +132,8 @@ void bind_cache(nb::module_& module) {
 BlockTable table_of(const Indices& table) { return {view(table), table.shape(table.ndim() - 1)}; }
 
 void run_program(Program& program, const Indices& token_ids, const Indices& chunks, const Indices& block_table,
-                 const Indices& output_rows, const Indices& sources, const Indices& states,
+                 const Indices& output_rows, const Indices& sources, const Indices& states, const Indices& image_rows,
+                 const Array<const float>& features, const Indices& coordinates, const Indices& lookahead,
                  const Array<const uint8_t>& rows, const Array<const uint8_t>& adjustments,
                  const Indices& masked_outputs, const Array<const uint32_t>& masks, const Array<int32_t>& tokens,
                  const Array<float>& logprobs, const Array<int32_t>& candidate_ids,
@@ -144,17 +145,26 @@ void run_program(Program& program, const Indices& token_ids, const Indices& chun
                view(output_rows),
                view_as<Source>(sources),
                {},
-               view_as<StateSlot>(states)},
+               view_as<StateSlot>(states),
+               {view(image_rows), view(features), view(coordinates), view(lookahead)}},
               {view_as<SamplingRow>(rows), view_as<Adjustment>(adjustments), view(masked_outputs), view(masks)},
               {view(tokens), view(logprobs), view(candidate_ids), view(candidate_logits), view(candidate_logprobs),
                view(top_ids), view(top_logprobs), view(logits)});
 }
 
 void encode(Program& program, const Indices& token_ids, const Indices& chunks, const Indices& block_table,
-            const Indices& output_rows, const Indices& token_types, const Array<float>& rows) {
-  program.encode(
-      {view(token_ids), view_as<Chunk>(chunks), table_of(block_table), view(output_rows), {}, view(token_types)},
-      view(rows));
+            const Indices& output_rows, const Indices& token_types, const Indices& image_rows,
+            const Array<const float>& features, const Indices& coordinates, const Indices& lookahead,
+            const Array<float>& rows) {
+  program.encode({view(token_ids),
+                  view_as<Chunk>(chunks),
+                  table_of(block_table),
+                  view(output_rows),
+                  {},
+                  view(token_types),
+                  {},
+                  {view(image_rows), view(features), view(coordinates), view(lookahead)}},
+                 view(rows));
 }
 
 void bind_program(nb::module_& module) {

@@ -34,6 +34,8 @@ void bind_row_ops(nb::module_& module) {
   nb::class_<Embed, Op>(module, "Embed")
       .def(nb::init<const Matrix&, Embed::Index, int, float, const Buffer*, Buffer&>(), any, any, any, any, optional,
            any);
+  nb::class_<ImageRows, Op>(module, "ImageRows")
+      .def(nb::init<const Buffer*, int, bool, Buffer&>(), optional, any, any, any);
   nb::class_<Norm, Op>(module, "Norm")
       .def("__init__", [](Norm* self, const Buffer& input, int group, bool subtract_mean, float epsilon,
                           const Vector& gain, const Vector& bias, Buffer& output) {
@@ -100,13 +102,14 @@ void bind_recurrent_ops(nb::module_& module) {
 
 void bind_attention(nb::module_& module) {
   nb::class_<Rotary>(module, "Rotary")
-      .def("__init__", [](Rotary* self, const Vector& frequencies, bool adjacent, float magnitude) {
-        new (self) Rotary(view(frequencies), adjacent, magnitude);
-      });
+      .def("__init__",
+           [](Rotary* self, const Vector& frequencies, bool adjacent, float magnitude, std::vector<int> axes) {
+             new (self) Rotary(view(frequencies), adjacent, magnitude, std::move(axes));
+           });
   nb::class_<Scoring>(module, "Scoring")
-      .def(nb::init<float, Rotary*, float, int, std::vector<float>, std::vector<float>, std::vector<float>, float,
+      .def(nb::init<float, Rotary*, float, int, bool, std::vector<float>, std::vector<float>, std::vector<float>, float,
                     int>(),
-           any, optional, any, any, any, any, any, any, any);
+           any, optional, any, any, any, any, any, any, any, any);
   nb::class_<StoreKeys, Op>(module, "StoreKeys")
       .def(nb::init<const Buffer&, const Buffer&, const KvCache&, int, Rotary*>(), any, any, any, any, optional);
   nb::class_<CachedAttention, Op>(module, "CachedAttention")

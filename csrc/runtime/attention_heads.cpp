@@ -36,6 +36,7 @@ AttentionHeads::AttentionHeads(const Buffer& query, KvLayout layout, int kv_head
       output_(output),
       layout_(layout),
       causal_(causal),
+      looks_ahead_(scoring.looks_ahead),
       scale_(scoring.scale),
       soft_cap_(scoring.soft_cap),
       growth_rate_(scoring.growth_rate),
@@ -94,13 +95,16 @@ float AttentionHeads::scale_at(int position) const {
   return growth_rate_ == 0 ? scale_ : scale_ * (1 + growth_rate_ * std::log(1.0f + position / growth_period_));
 }
 
-KeyRange AttentionHeads::seen_from(int position, int keys) const {
-  return {std::max(0, position + 1 - window_), std::min(keys, position + (causal_ ? 1 : window_))};
+KeyRange AttentionHeads::seen_from(const Step& step, int token, int keys) const {
+  const std::span<const int32_t> lookahead = step.batch.images.lookahead;
+  const int position = step.positions[token];
+  const int ahead = !causal_ ? window_ : looks_ahead_ && !lookahead.empty() ? lookahead[token] : 0;
+  return {std::max(0, position + 1 - window_), std::min(keys, position + std::min(ahead + 1, window_))};
 }
 
 KeyRange AttentionHeads::seen_by(const Step& step, const Tile& tile) const {
-  const int position = step.positions[tile.first_token];
-  return {seen_from(position, tile.keys).first, seen_from(position + tile.tokens - 1, tile.keys).end};
+  const int last_token = tile.first_token + tile.tokens - 1;
+  return {seen_from(step, tile.first_token, tile.keys).first, seen_from(step, last_token, tile.keys).end};
 }
 
 void AttentionHeads::attend(const Step& step, const Tile& tile, const Tile& next, int thread) const {
@@ -152,7 +156,7 @@ QueryTile AttentionHeads::gather_queries(const Step& step, const Tile& tile, con
       const float* bias = distance_bias_.empty() ? nullptr : &distance_bias_[head][kBiasPadding + bias_reach_];
       int16_t* codes = room.codes + row * layout_.padded_dim();
       const float code_scale = layout_.is_integer() ? step.kernels.round_query(query, head_dim, codes) : 0;
-      room.rows[row] = {position, seen_from(position, tile.keys), slopes_[head], bias, code_scale};
+      room.rows[row] = {position, seen_from(step, token, tile.keys), slopes_[head], bias, code_scale};
     }
   return {room.queries, room.codes, room.rows, row, soft_cap_, bias_reach_, tile.head};
 }
@@ -161,7 +165,7 @@ QueryTile AttentionHeads::gather_queries(const Step& step, const Tile& tile, con
 void AttentionHeads::merge(const Step& step, const Tile& tile, int span, const float* partials, float* total) const {
   const int stride = partial_floats(layout_);
   for (int token = tile.first_token; token < tile.first_token + tile.tokens; token++) {
-    const KeyRange seen = seen_from(step.positions[token], tile.keys);
+    const KeyRange seen = seen_from(step, token, tile.keys);
     for (int head = 0; head < group_; head++, partials += stride, total += stride) {
       if (span == seen.first_span()) {
         std::copy_n(partials, stride, total);

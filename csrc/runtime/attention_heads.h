@@ -14,6 +14,7 @@ struct Scoring {
   Rotary* rotary;
   float soft_cap;
   int window;
+  bool looks_ahead;
   std::vector<float> slopes;         // [head]
   std::vector<float> distance_bias;  // [head][2n + 1]
   std::vector<float> sinks;          // [head]
@@ -68,7 +69,7 @@ class AttentionHeads {
   size_t room_bytes() const;
   Room room(const Step& step, int thread) const;
   float scale_at(int position) const;
-  KeyRange seen_from(int position, int keys) const;
+  KeyRange seen_from(const Step& step, int token, int keys) const;
   UpcomingKeys keys_after(const Step& step, const Tile& tile, const Tile& next, int span) const;
   QueryTile gather_queries(const Step& step, const Tile& tile, const Room& room) const;
   void merge(const Step& step, const Tile& tile, int span, const float* partials, float* total) const;
@@ -78,7 +79,7 @@ class AttentionHeads {
   Buffer& output_;
   KvLayout layout_;
   int group_, tile_tokens_;
-  bool causal_;
+  bool causal_, looks_ahead_;
   float scale_, soft_cap_, growth_rate_;
   int growth_period_;
   Rotary* rotary_;

@@ -43,6 +43,15 @@ struct BlockTable {
   std::span<const int32_t> row(int group) const { return entries.subspan(group * row_length, row_length); }
 };
 
+constexpr int kAxes = 3;  // of a token's coordinates
+
+// As ImageInputs in tokenmill/ops/batch.py.
+struct ImageInputs {
+  std::span<const int32_t> rows;
+  std::span<const float> features;
+  std::span<const int32_t> coordinates, lookahead;
+};
+
 struct Batch {
   std::span<const int32_t> token_ids;
   std::span<const Chunk> chunks;
@@ -51,6 +60,7 @@ struct Batch {
   std::span<const Source> sources{};       // per chunk, or empty
   std::span<const int32_t> token_types{};  // per token, or empty if all are 0
   std::span<const StateSlot> states{};     // per chunk, or empty
+  ImageInputs images{};
 };
 
 struct Step {

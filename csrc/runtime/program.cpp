@@ -23,6 +23,22 @@ void check_blocks(const Batch& batch, const KvCache& cache) {
   }
 }
 
+void check_images(const Batch& batch) {
+  const ImageInputs& images = batch.images;
+  const size_t tokens = batch.token_ids.size();
+  int previous = -1;
+  for (int32_t row : images.rows)
+    require(std::exchange(previous, row) < row && size_t(row) < tokens, "no such image row");
+  require(images.coordinates.empty() || images.coordinates.size() == kAxes * tokens,
+          "the coordinates do not match the tokens");
+  if (images.lookahead.empty()) return;
+  require(images.lookahead.size() == tokens, "the lookahead does not match the tokens");
+  const int32_t* ahead = images.lookahead.data();
+  for (const Chunk& chunk : batch.chunks)
+    for (int left = chunk.tokens - 1; left >= 0; left--, ahead++)
+      require(*ahead >= 0 && *ahead <= left && (left == 0 || *ahead - 1 <= ahead[1]), "a token looks too far ahead");
+}
+
 }  // namespace
 
 Program::Program(const Kernels& kernels, ThreadPool& pool, std::vector<const KvCache*> caches, std::vector<Op*> ops,
@@ -86,6 +102,7 @@ void Program::begin_step(const Batch& batch) {
   require(batch.token_types.empty() || batch.token_types.size() == batch.token_ids.size(),
           "the token types do not match the tokens");
   for (int32_t row : batch.output_rows) require(row >= 0 && row < std::ssize(batch.token_ids), "no such output row");
+  check_images(batch);
   for (const KvCache* cache : caches_) check_blocks(batch, *cache);
   step_.table_starts.clear();
   if (caches_.empty()) return;

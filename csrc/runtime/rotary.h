@@ -7,8 +7,8 @@ namespace tokenmill {
 
 class Rotary {
  public:
-  Rotary(std::span<const float> frequencies, bool adjacent_pairs, float magnitude)
-      : frequencies_(frequencies.begin(), frequencies.end()), adjacent_pairs_(adjacent_pairs), magnitude_(magnitude) {}
+  // `axes` is as in tokenmill/ops/graph.py.
+  Rotary(std::span<const float> frequencies, bool adjacent_pairs, float magnitude, std::vector<int> axes);
 
   int dimensions() const { return 2 * frequencies_.size(); }
   void prepare(Step& step);
@@ -18,6 +18,7 @@ class Rotary {
   std::vector<float> frequencies_;
   bool adjacent_pairs_;
   float magnitude_;
+  std::vector<int> axes_;
   std::vector<float> table_;  // [token][cosines, sines]
   uint64_t prepared_step_ = 0;
 };

@@ -113,6 +113,28 @@ const Buffer& Gate::run(Step& step) {
   return output_;
 }
 
+ImageRows::ImageRows(const Buffer* input, int start, bool adds, Buffer& output)
+    : input_(input), start_(start), adds_(adds), output_(output) {
+  require(start >= 0 && (!input || input->width() == output.width()), "the widths of image rows differ");
+}
+
+const Buffer& ImageRows::run(Step& step) {
+  const ImageInputs& images = step.batch.images;
+  const size_t width = output_.width(), columns = images.rows.empty() ? 0 : images.features.size() / images.rows.size();
+  require(images.rows.empty() || start_ + width <= columns, "the features are too narrow");
+  if (input_) require_row_per_token(*input_, step);
+  output_.resize(step.positions.size());
+  step.for_each_row(output_.rows(), [&](int row) {
+    input_ ? std::copy_n(input_->row(row), width, output_.row(row)) : std::fill_n(output_.row(row), width, 0.0f);
+  });
+  step.for_each_row(images.rows.size(), [&](int index) {
+    const float* features = &images.features[index * columns + start_];
+    float* out = output_.row(images.rows[index]);
+    for (size_t i = 0; i < width; i++) out[i] = adds_ ? out[i] + features[i] : features[i];
+  });
+  return output_;
+}
+
 SelectColumns::SelectColumns(const Buffer& input, int start, Buffer& output)
     : input_(input), start_(start), output_(output) {
   require(start >= 0 && output.width() <= input.width() - start, "there are no such columns");

@@ -66,6 +66,18 @@ class Gate : public Op {
   Buffer& output_;
 };
 
+class ImageRows : public Op {
+ public:
+  ImageRows(const Buffer* input, int start, bool adds, Buffer& output);
+  const Buffer& run(Step& step) override;
+
+ private:
+  const Buffer* input_;
+  int start_;
+  bool adds_;
+  Buffer& output_;
+};
+
 class SelectColumns : public Op {
  public:
   SelectColumns(const Buffer& input, int start, Buffer& output);

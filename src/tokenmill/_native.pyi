@@ -158,6 +158,9 @@ class Recurrence(Op):
         /,
     ) -> None: ...
 
+class ImageRows(Op):
+    def __init__(self, source: Buffer | None, start: int, adds: bool, output: Buffer, /) -> None: ...
+
 class SelectOutputs(Op):
     def __init__(self, source: Buffer, output: Buffer, /) -> None: ...
 
@@ -233,7 +236,7 @@ class Experts(Op):
         """`matrices` has each expert's gate (if any), up and down. Layers may share `inner` and `results`."""
 
 class Rotary:
-    def __init__(self, frequencies: NDArray[np.float32], adjacent_pairs: bool, magnitude: float, /) -> None: ...
+    def __init__(self, frequencies: NDArray[np.float32], adjacent_pairs: bool, magnitude: float, axes: Sequence[int], /) -> None: ...
 
 class Scoring:
     def __init__(
@@ -242,6 +245,7 @@ class Scoring:
         rotary: Rotary | None,
         soft_cap: float,
         window: int,
+        looks_ahead: bool,
         slopes: Sequence[float],
         distance_bias: Sequence[float],
         sinks: Sequence[float],
@@ -285,6 +289,10 @@ class Program:
         output_rows: NDArray[np.int32],
         sources: NDArray[np.int32],
         states: NDArray[np.int32],
+        image_rows: NDArray[np.int32],
+        features: NDArray[np.float32],
+        coordinates: NDArray[np.int32],
+        lookahead: NDArray[np.int32],
         sampling_rows: NDArray[np.uint8],
         adjustments: NDArray[np.uint8],
         masked_outputs: NDArray[np.int32],
@@ -307,6 +315,10 @@ class Program:
         block_table: NDArray[np.int32],
         output_rows: NDArray[np.int32],
         token_types: NDArray[np.int32],
+        image_rows: NDArray[np.int32],
+        features: NDArray[np.float32],
+        coordinates: NDArray[np.int32],
+        lookahead: NDArray[np.int32],
         rows: NDArray[np.float32],
         /,
     ) -> None:

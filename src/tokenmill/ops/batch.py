@@ -35,6 +35,26 @@ def _no_indices() -> NDArray[np.int32]:
     return np.empty(0, np.int32)
 
 
+def _no_features() -> NDArray[np.float32]:
+    return np.empty((0, 0), np.float32)
+
+
+@dataclass(frozen=True, slots=True)
+class ImageInputs:
+    """What images add to a step. Each array may be empty, and all are for a step of text."""
+
+    rows: NDArray[np.int32] = field(default_factory=_no_indices)  # rising indices into token_ids
+    features: NDArray[np.float32] = field(default_factory=_no_features)  # [rows, columns], which ImageRows reads
+    # [tokens, 3]: what a Rotary with axes turns by. If it is empty, a token's position stands for all three.
+    coordinates: NDArray[np.int32] = field(default_factory=_no_indices)
+    # [tokens]: how many of the next tokens each one sees, where a Scoring looks ahead. They lie in its own chunk,
+    # and no token sees further than the one after it does.
+    lookahead: NDArray[np.int32] = field(default_factory=_no_indices)
+
+
+NO_IMAGES = ImageInputs()
+
+
 @dataclass(slots=True)
 class Batch:
     token_ids: NDArray[np.int32]  # [tokens], chunk after chunk
@@ -57,6 +77,7 @@ class Batch:
     masked_outputs: NDArray[np.int32] = field(default_factory=_no_indices)  # rising
     # [masked outputs, mask_words]: token t is barred unless bit t % 32 of word t // 32 is set.
     masks: NDArray[np.uint32] = field(default_factory=lambda: np.empty((0, 0), np.uint32))
+    images: ImageInputs = NO_IMAGES
 
 
 @dataclass(slots=True)
@@ -69,6 +90,7 @@ class EncoderBatch:
     output_rows: NDArray[np.int32] = field(default_factory=_no_indices)  # for SelectOutputs: indices into token_ids
     # For StoreSource: just enough of the first pool's blocks for each sequence, one sequence after another.
     block_table: NDArray[np.int32] = field(default_factory=_no_indices)
+    images: ImageInputs = NO_IMAGES  # A vision tower's tokens are patches, and all of them have features.
 
 
 @dataclass(slots=True)

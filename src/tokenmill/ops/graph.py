@@ -37,6 +37,9 @@ class Rotary:
     frequencies: NDArray[np.float32]  # radians per position, for each pair of a head's leading dimensions
     adjacent_pairs: bool  # dimension 2i turns with 2i + 1, rather than i with i + len(frequencies)
     magnitude: float = 1.0  # of the cosines and sines, as YaRN and LongRoPE have it
+    axes: tuple[
+        int, ...
+    ] = ()  # For each pair, this names the token's coordinate that it turns by, if not its position.
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +58,7 @@ class Scoring:
     query_growth: tuple[float, int] | None = (
         None  # (rate, period): the scale grows by rate · ln(1 + position // period).
     )
+    looks_ahead: bool = False  # Causal attention also sees the batch's `lookahead`, which is the rest of an image.
 
 
 @dataclass(frozen=True)
@@ -106,6 +110,17 @@ class Embed(_Op):
     index: Index
     offset: int
     scale: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageRows(_Op):
+    """Copies the input, or zeros if there is none, and puts in the features of the batch's image rows.
+
+    It takes as many of their columns as the output has, from `start` on. They replace a row, or are added to it.
+    """
+
+    start: int
+    adds: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -300,7 +315,7 @@ class StoreSource(_Op):
 class SelectOutputs(_Op):
     """Keeps only the batch's output rows, so that later ops skip the rows that nobody wants.
 
-    Embed and the ops that work across tokens need every row, and cannot follow it.
+    Embed, ImageRows and the ops that work across tokens need every row, and cannot follow it.
     """
 
 
@@ -318,10 +333,11 @@ class Collective(_Op):
 # These treat each row by itself.
 RowOp = Norm | Linear | HeadLinear | Experts | Add | Gate | SelectColumns | JoinHeads
 RecurrentOp = Convolution | Recurrence
-Op = Embed | RowOp | RecurrentOp | Attention | StoreSource | SelectOutputs | Collective
+Op = Embed | ImageRows | RowOp | RecurrentOp | Attention | StoreSource | SelectOutputs | Collective
 
 _NAMES = {
     Embed: "embed",
+    ImageRows: "embed",
     Norm: "norm",
     Experts: "experts",
     Add: "add",
@@ -364,6 +380,11 @@ class Graph:
     ) -> Value:
         inputs, outputs = (add_to,) if add_to else (), (Value(table.shape[1]),)
         return self._record(Embed(inputs, outputs, table=table, index=index, offset=offset, scale=scale))[0]
+
+    def image_rows(self, x: Value | int, *, start: int = 0, adds: bool = False) -> Value:
+        """A number for `x` is the width of a graph that begins with the features."""
+        inputs, width = ((), x) if isinstance(x, int) else ((x,), x.width)
+        return self._record(ImageRows(inputs, (Value(width),), start=start, adds=adds))[0]
 
     def norm(
         self,

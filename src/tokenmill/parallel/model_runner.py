@@ -52,6 +52,7 @@ class PartitionedRunner:
             batch.sampling_rows,
             sources=batch.sources,
             states=batch.states,
+            images=batch.images,
         )
         futures = self._start(LoadedShard.run, [batch if shard.gives_result else bare for shard in self._shards])
         return lambda: self._finish(futures)

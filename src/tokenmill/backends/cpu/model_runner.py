@@ -13,7 +13,7 @@ from tokenmill.backends.cpu.weight_cache import WeightCache
 from tokenmill.backends.host_blocks import HostBlocks
 from tokenmill.errors import ModelError
 from tokenmill.ops.backend import OpTrace, whole_chunks
-from tokenmill.ops.batch import Batch, EncoderBatch, Samples
+from tokenmill.ops.batch import Batch, EncoderBatch, ImageInputs, Samples
 from tokenmill.ops.cache import CacheGroup, PoolSizes
 from tokenmill.ops.graph import Graph
 from tokenmill.ops.weights import Encoding, Weight
@@ -91,7 +91,7 @@ class CpuRunner(HostBlocks):
         )
         rows = np.empty((len(wanted) if width else 0, width), np.float32)
         indices = batch.token_ids, whole_chunks(batch), batch.block_table, batch.output_rows, batch.token_types
-        self._encoder.native.encode(*indices, rows)
+        self._encoder.native.encode(*indices, *_image_arrays(batch.images), rows)
         return rows
 
     def traces(self) -> list[OpTrace]:
@@ -107,10 +107,15 @@ def _run(program: Program, batch: Batch) -> Samples:
     indices = batch.token_ids, batch.chunks, batch.block_table, batch.output_rows, batch.sources, batch.states
     sampling = batch.sampling_rows.view(np.uint8), batch.adjustments.view(np.uint8), batch.masked_outputs, batch.masks
     candidates = out.candidate_ids, out.candidate_logits, out.candidate_logprobs
-    program.native.run(
-        *indices, *sampling, out.tokens, out.logprobs, *candidates, out.top_ids, out.top_logprobs, out.logits
-    )
+    results = out.tokens, out.logprobs, *candidates, out.top_ids, out.top_logprobs, out.logits
+    program.native.run(*indices, *_image_arrays(batch.images), *sampling, *results)
     return out
+
+
+def _image_arrays(
+    images: ImageInputs,
+) -> tuple[NDArray[np.int32], NDArray[np.float32], NDArray[np.int32], NDArray[np.int32]]:
+    return images.rows, images.features, images.coordinates, images.lookahead
 
 
 def _native_cache(index: int, group: CacheGroup, pool: NDArray[np.uint8], dtype: str) -> Cache:

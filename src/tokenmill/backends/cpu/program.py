@@ -64,6 +64,8 @@ class Program:
             case ops.Embed():
                 table, index = self._matrices[op.table], _native.Index[op.index]
                 return _native.Embed(table, index, op.offset, op.scale, _optional(inputs, 0), outputs[0])
+            case ops.ImageRows():
+                return _native.ImageRows(_optional(inputs, 0), op.start, op.adds, outputs[0])
             case ops.Norm():
                 gain = read_vector(op.gain) if op.gain else np.ones(op.group, np.float32)
                 gain, bias = gain * np.float32(op.scale) * self._gain_factors.get(op, 1), read_vector(op.bias)
@@ -119,8 +121,9 @@ class Program:
         rotary = self._rotary(rules.rotary) if rules.rotary else None
         slopes, distance_bias = _flat(rules.slopes), _flat(rules.distance_bias)
         sinks, growth = _flat(read_vector(op.sinks)), rules.query_growth or (0, 1)
+        reach = rules.window or 0, rules.looks_ahead
         scoring = _native.Scoring(
-            rules.scale, rotary, rules.soft_cap or 0, rules.window or 0, slopes, distance_bias, sinks, *growth
+            rules.scale, rotary, rules.soft_cap or 0, *reach, slopes, distance_bias, sinks, *growth
         )
         if not op.has_own_keys:
             return _native.CachedAttention(inputs[0], *self._cache_of(op.layer), op.cross, scoring, output)
@@ -154,7 +157,7 @@ def _activation(name: str | None) -> _native.Activation:
 
 
 def _translate_rotary(rotary: ops.Rotary) -> _native.Rotary:
-    return _native.Rotary(rotary.frequencies, rotary.adjacent_pairs, rotary.magnitude)
+    return _native.Rotary(rotary.frequencies, rotary.adjacent_pairs, rotary.magnitude, rotary.axes)
 
 
 def _optional(buffers: Buffers, index: int) -> _native.Buffer | None:

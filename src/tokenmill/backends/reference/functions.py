@@ -36,9 +36,9 @@ def normalize(x: Floats, subtract_mean: bool, epsilon: float) -> Floats:
     return np.asarray(centred / np.sqrt(np.square(centred).mean(-1, keepdims=True) + epsilon))
 
 
-def rotate(heads: Floats, positions: NDArray[np.int64], rotary: Rotary) -> Floats:
-    """`heads` is [tokens, heads, head_dim]."""
-    angles = positions.astype(np.float32)[:, None, None] * rotary.frequencies
+def rotate(heads: Floats, positions: NDArray[np.integer], rotary: Rotary) -> Floats:
+    """`heads` is [tokens, heads, head_dim]. `positions` has one number for each token, or one for each of its pairs."""
+    angles = positions.astype(np.float32).reshape(len(heads), 1, -1) * rotary.frequencies
     pairs = np.arange(len(rotary.frequencies))
     first, second = (2 * pairs, 2 * pairs + 1) if rotary.adjacent_pairs else (pairs, pairs + len(pairs))
     cosines, sines = np.cos(angles) * rotary.magnitude, np.sin(angles) * rotary.magnitude
@@ -58,7 +58,13 @@ def softmax(x: Floats) -> Floats:
 
 
 def attend(
-    queries: Floats, keys: Floats, values: Floats, scoring: Scoring, causal: bool, sinks: Floats | None = None
+    queries: Floats,
+    keys: Floats,
+    values: Floats,
+    scoring: Scoring,
+    causal: bool,
+    sinks: Floats | None = None,
+    lookahead: NDArray[np.int32] | int = 0,
 ) -> Floats:
     """All are [tokens, heads, head_dim], already rotated; the queries belong to the last of the tokens."""
     distances = np.arange(len(keys)) - np.arange(len(keys) - len(queries), len(keys))[:, None]
@@ -74,7 +80,7 @@ def attend(
     if scoring.distance_bias is not None:
         reach = scoring.distance_bias.shape[1] // 2
         scores += scoring.distance_bias[:, distances.clip(-reach, reach) + reach]
-    hidden = (causal & (distances > 0)) | (np.abs(distances) >= (scoring.window or np.inf))
+    hidden = (causal & (distances > np.reshape(lookahead, (-1, 1)))) | (np.abs(distances) >= (scoring.window or np.inf))
     scores = np.where(hidden, -np.inf, scores)
     if sinks is not None:
         scores = np.concatenate([scores, np.broadcast_to(sinks[:, None, None], (*scores.shape[:2], 1))], axis=2)

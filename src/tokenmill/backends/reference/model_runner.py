@@ -105,6 +105,8 @@ class ReferenceRunner(HostBlocks):
         match op:
             case ops.Embed():
                 return [sum(inputs, self._weights[op.table][step.indices(op.index) + op.offset] * op.scale)]
+            case ops.ImageRows():
+                return [_with_image_rows(op, inputs, step.batch)]
             case ops.Norm():
                 normed = functions.normalize(inputs[0].reshape(-1, op.group), op.subtract_mean, op.epsilon)
                 gained = normed.reshape(-1, op.gain.size) * self._weights[op.gain] if op.gain else normed
@@ -197,8 +199,11 @@ class ReferenceRunner(HostBlocks):
             return functions.attend(query, key, value, op.scoring, causal=False)
         first, count, table_start = step.chunks[chunk]
         heads = [query, *key_and_value]
+        images, rows = step.batch.images, step.chunks[:chunk, 1].sum() + np.arange(count)
         if rotary := op.scoring.rotary:
-            heads[:2] = (functions.rotate(x, first + np.arange(count), rotary) for x in heads[:2])
+            has_coordinates = rotary.axes and len(images.coordinates)
+            positions = images.coordinates[rows][:, rotary.axes] if has_coordinates else first + np.arange(count)
+            heads[:2] = (functions.rotate(x, positions, rotary) for x in heads[:2])
         query, key, value = heads if op.has_own_keys else heads * 3
         if op.causal:
             if op.has_own_keys:
@@ -209,7 +214,9 @@ class ReferenceRunner(HostBlocks):
             key, value = (
                 np.pad(x, padding) for x in self._recall(op.layer, step, table_start, first_seen, first + count)
             )
-        return functions.attend(query, key, value, op.scoring, op.causal, self._weights[op.sinks] if op.sinks else None)
+        sinks = self._weights[op.sinks] if op.sinks else None
+        lookahead = images.lookahead[rows] if op.scoring.looks_ahead and len(images.lookahead) else 0
+        return functions.attend(query, key, value, op.scoring, op.causal, sinks, lookahead)
 
     def _store(self, layer: int, step: _Step, table_start: int, first: int, key: Floats, value: Floats) -> None:
         group, place = self._graph.cache_place(layer)
@@ -229,6 +236,14 @@ class ReferenceBackend:
 
     def load(self, graph: Graph, encodings: Mapping[Weight, Encoding], pools: PoolSizes) -> ReferenceRunner:
         return ReferenceRunner(graph, encodings, pools)
+
+
+def _with_image_rows(op: ops.ImageRows, inputs: list[Floats], batch: Batch | EncoderBatch) -> Floats:
+    width, images = op.outputs[0].width, batch.images
+    x = inputs[0].copy() if inputs else np.zeros((len(batch.token_ids), width), np.float32)
+    if len(images.rows):
+        x[images.rows] = images.features[:, op.start : op.start + width] + (x[images.rows] if op.adds else 0)
+    return x
 
 
 def _empty_pool(group: CacheGroup, blocks: int) -> Floats:
