@@ -32,9 +32,11 @@ def report(run, path):
 def test_a_prediction_is_marked_everywhere_and_compares_with_a_run_of_the_first_release(tmp_path, capsys, charts):
     run = results([level([record(), record(user=1)], users=2)])
     run.prediction = Prediction(measured=["The steps."], assumed=["The network."])
+    run.levels[0].server_view = ServerView(requests=2, stages_s={})
     page = report(run, folder := tmp_path / "guess")
     for text in (page, capsys.readouterr().out):
         assert all(words in text for words in ("Predicted:", "Measured: The steps.", "Assumed: The network."))
+        assert "nothing amiss" not in text
     assert [chart.title.endswith("(predicted)") for chart in charts] == [True] * 5
     for name in ("levels.csv", "requests.csv"):
         assert {row["predicted"] for row in csv.DictReader((folder / name).read_text().splitlines())} == {"True"}

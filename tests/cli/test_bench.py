@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from support.load_tests import load_test
+from support.load_tests import load_test, write_trace
 from support.scripted_server import scripted_server
 from support.server import PATIENCE_S, TOKENMILL, environment, run_tokenmill, running_server, wait_for
 from tokenmill import __version__
@@ -126,7 +126,8 @@ def test_against_tokenmill_batch_files_and_conversations_work_in_every_protocol(
         "/v1/responses": {"input": "Why?", "instructions": rules, "max_output_tokens": 5},
         None: {"messages": question, "system": rules, "max_tokens": 5},
     }
-    with running_server(tiny_model, "--threads", 1) as server:
+    with running_server(tiny_model, "--threads", 1, "--kv-cache-tokens", 240) as server:
+        (cut,) = load_test(server.url, trace=write_trace(tmp_path / "a", (0, 245, 4)), too_long="cut").levels
         batches = []
         for url, body in bodies.items():
             line = {"url": url, "body": body} if url else {"custom_id": "a", "params": body}
@@ -136,6 +137,7 @@ def test_against_tokenmill_batch_files_and_conversations_work_in_every_protocol(
         talks = [
             load_test(server.url, protocol=name, turns=2, input_tokens="80") for name in PROTOCOLS if name != "generate"
         ]
+    assert (cut.input_tokens.max, cut.output_tokens.max) == (236, 4)  # A small cache is as much a limit as the context.
     assert [run.workload.protocol for run in batches] == ["chat", "responses", "anthropic"]
     assert {(run.levels[0].input_tokens.max, run.levels[0].output_tokens.max) for run in batches} == {(expected, 5)}
     for run in talks:

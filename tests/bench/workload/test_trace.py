@@ -169,6 +169,7 @@ def test_lengths_past_the_context(tmp_path, too_long, lengths):
     with pytest.raises(SettingsError, match=r"context of 100 tokens, the first at line 3 with 100. Add --too-long"):
         replay(path, 100)
     assert replay(path, 100, requests=2).level_requests == 2  # No level reaches the long one.
+    assert replay(path, 100, duration_s=0.0015).level_requests == 2
     source = replay(path, 100, too_long=too_long)
     prompts = [planned.build() for _, planned in source.one_pass()]
     assert [(len(prompt.content.ids) + 1, prompt.output_tokens) for prompt in prompts] == lengths

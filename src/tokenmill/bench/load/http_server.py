@@ -13,6 +13,7 @@ from tokenmill.bench.client.discovery import (
     key_error,
     list_models,
     measure_round_trip,
+    pick,
 )
 from tokenmill.bench.client.protocols import PROTOCOLS
 from tokenmill.bench.client.server_view import server_clock, view_since
@@ -57,7 +58,9 @@ class HttpServer:
         self._facts = replace(facts, probe_tokens=None if retrieves else probe.input_tokens, round_trip_s=round_trip_s)
 
         ruler = Ruler() if retrieves or inputs.own_prompts else await _measure(session, for_turns=bool(settings.turns))
-        traffic = make_traffic(inputs, settings, seed, ruler, facts.max_context)
+        # The list of models has the longest request that fits, which a small KV cache makes less than the context.
+        longest = pick(models.get(session.model), int, "max_model_len") or facts.max_context
+        traffic = make_traffic(inputs, settings, seed, ruler, longest)
         workload = replace(
             traffic.workload, prompts=target.clean(traffic.workload.prompts), body=target.redact(session.fields)
         )

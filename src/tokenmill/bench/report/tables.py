@@ -135,7 +135,7 @@ def server_table(levels: Sequence[Level]) -> Table | None:
         for level, view in views
     ]
     header = ["Load", *(stage.replace("_", "-").capitalize() for stage in stages), "KV cache", "Running", "Queued"]
-    note = "Stages are means per request. The last three are peaks of samples taken once a second."
+    note = "Stages are means per request. The last three are peaks, which a real server samples once a second."
     return Table("The server's view", header, rows, [note])
 
 

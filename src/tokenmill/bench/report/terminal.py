@@ -103,6 +103,7 @@ def print_run(results: Results) -> None:
         _print_table(console, table)
     if server_table := tables.server_table(results.levels):
         _print_table(console, server_table)
+    if server_table and not results.prediction:  # A simulated server makes no diagnosis.
         console.print("\nThe server's diagnosis", style="bold")
         for line in tables.merged_diagnosis(results.levels) or ["It found nothing amiss."]:
             console.print(line, soft_wrap=True)

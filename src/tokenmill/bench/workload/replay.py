@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -68,14 +69,15 @@ class Replay:
         """Checks the requests that a level can reach. Returns their number, and that of all from the start on."""
         settings, context = self._settings, self._max_context
         most = (settings.requests if settings.replays else None) or MAX_LEVEL_REQUESTS
-        reach_s = settings.duration_s * max(settings.speeds) if settings.duration_s and settings.speeds else None
+        fastest = max(settings.speeds, default=math.inf if settings.slo else 1.0)
+        reach_s = settings.duration_s * fastest if settings.duration_s and settings.replays else math.inf
         requests = self._trace.requests(settings.trace_start_s)
         too_long, shortened = _Tally(), _Tally()
         seen = sent = output_tokens = 0
         first_s, last_s, is_capped = None, 0.0, False
         for request in requests:
             seen += 1
-            if reach_s and first_s is not None and request.time_s - first_s >= reach_s:
+            if first_s is not None and request.time_s - first_s >= reach_s:
                 break
             if settings.replays and (
                 sent == most or (output_tokens >= MAX_LEVEL_OUTPUT_TOKENS and not settings.requests)
