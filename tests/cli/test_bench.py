@@ -119,7 +119,7 @@ def test_answers_from_documents_are_timed_by_stage_on_both_routes(tiny_model, tm
     assert (tmp_path / "stages-of-an-answer.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_against_tokenmill_batch_files_and_conversations_work_in_every_protocol(tiny_model, tmp_path):
+def test_against_tokenmill_traces_batch_files_and_conversations_arrive_whole(tiny_model, tmp_path):
     question, rules = [{"role": "user", "content": "Why?"}], "Answer in rhyme. " * 5
     bodies = {
         "/v1/chat/completions": {"messages": [{"role": "system", "content": rules}, *question], "max_tokens": 5},
@@ -128,6 +128,8 @@ def test_against_tokenmill_batch_files_and_conversations_work_in_every_protocol(
     }
     with running_server(tiny_model, "--threads", 1, "--kv-cache-tokens", 240) as server:
         (cut,) = load_test(server.url, trace=write_trace(tmp_path / "a", (0, 245, 4)), too_long="cut").levels
+        shared = write_trace(tmp_path / "a", (0, 150, 4, [0, 1, 2]), (0, 150, 4, [0, 1, 3]))
+        (again,) = load_test(server.url, trace=shared, max_in_flight=1).levels
         batches = []
         for url, body in bodies.items():
             line = {"url": url, "body": body} if url else {"custom_id": "a", "params": body}
@@ -138,6 +140,7 @@ def test_against_tokenmill_batch_files_and_conversations_work_in_every_protocol(
             load_test(server.url, protocol=name, turns=2, input_tokens="80") for name in PROTOCOLS if name != "generate"
         ]
     assert (cut.input_tokens.max, cut.output_tokens.max) == (236, 4)  # A small cache is as much a limit as the context.
+    assert again.raw_requests[1].cached_tokens == 128  # The template costs the two blocks nothing.
     assert [run.workload.protocol for run in batches] == ["chat", "responses", "anthropic"]
     assert {(run.levels[0].input_tokens.max, run.levels[0].output_tokens.max) for run in batches} == {(expected, 5)}
     for run in talks:

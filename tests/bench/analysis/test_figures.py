@@ -121,3 +121,10 @@ def test_waking_a_kernel_tick_late_is_not_the_lag_of_a_tester_with_one_stream(us
     client = ClientLoad(lag_s=summarize([0.001] * 90 + [0.004] * 10), cpu_share=0.03)
     got = level([record(0, 0.1, 0.009, user=user) for user in range(users)], users, client=client)
     assert ("client_lag" in warnings(got)) == warns
+
+
+def test_an_answer_that_the_model_did_not_write_is_pointed_out():
+    nothing = record(chunks=1, input_tokens=0, output_tokens=0, stages_s={"hybrid_query_search": 0.1})
+    got = level([nothing, record(1, stages_s=nothing.stages_s)])
+    assert "1 of 2 questions" in warnings(got)["found_nothing"]
+    assert level([nothing]).output_tokens_per_s == 0

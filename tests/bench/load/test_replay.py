@@ -13,7 +13,7 @@ OBJECTIVE = Objective.parse("ttft.max<1s")
 
 @pytest.fixture
 def trace(tmp_path):
-    return write_trace(tmp_path / "a.jsonl", (200, 90, 7, [0, 2]), (0, 40, 5, [0]), (80, 70, 6, [0, 1]))
+    return write_trace(tmp_path / "a.jsonl", (200, 90, 7, [0, 2]), (0, 40, 5, [0]), (80, 80, 6, [0, 1]))
 
 
 @pytest.mark.parametrize("protocol", ["chat", "completions"])
@@ -22,7 +22,7 @@ def test_each_request_goes_at_its_time_with_its_lengths_and_prefix(trace, protoc
         run = load_test(server.url, trace=trace, speeds=(1.0, 4.0), protocol=protocol)
     assert [(served.prompt_tokens, served.body["max_tokens"]) for served in server.load] == [
         (40, 5),
-        (70, 6),
+        (80, 6),
         (90, 7),
     ] * 2
     assert all(served.body["ignore_eos"] for served in server.load)
@@ -50,7 +50,7 @@ def test_a_duration_ends_a_replay_and_a_failure_names_its_line(trace):
 def test_users_take_a_traces_lengths_in_the_files_order(trace):
     with scripted_server() as server:
         load_test(server.url, trace=trace, users=(1,), requests=4)
-    assert [served.prompt_tokens for served in server.load] == [90, 40, 70, 90]
+    assert [served.prompt_tokens for served in server.load] == [90, 40, 80, 90]
     assert server.load[0].body != server.load[3].body
 
 

@@ -1,10 +1,14 @@
 import json
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from support.load_tests import load_test, warnings
 from support.scripted_server import scripted_server
-from tokenmill.bench.workload.files import fingerprint, read_prompts
+from tokenmill.bench.workload.files import FilePrompts, fingerprint, read_prompts
+from tokenmill.bench.workload.lengths import Lengths
+from tokenmill.errors import SettingsError
 
 MESSAGES = [{"role": "user", "content": "Is it raining?"}]
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
@@ -47,3 +51,24 @@ def test_tools_stay_through_a_conversation(tmp_path, is_batch):
 def test_only_fields_that_change_the_work_change_the_fingerprint(tmp_path):
     assert fingerprint(read_prompts(batch(tmp_path, messages=MESSAGES, model="m"))) == fingerprint([MESSAGES])
     assert fingerprint(read_prompts(batch(tmp_path, messages=MESSAGES, tools=TOOLS))) != fingerprint([MESSAGES])
+
+
+VALUES = st.sampled_from(
+    [None, 0, 7, "", "Why?", [], {}, [1], [{}], MESSAGES, TOOLS, [{"role": "user", "content": [7]}]]
+)
+NAMES = st.sampled_from(["messages", "prompt", "input", "instructions", "system", "tools", "max_tokens", "n"])
+
+
+@settings(max_examples=200)
+@given(st.sampled_from(["/v1/chat/completions", "/v1/responses", "/v1/embeddings", 7]), st.dictionaries(NAMES, VALUES))
+def test_any_body_gives_a_question_or_a_message(tmp_path_factory, url, body):
+    try:
+        prompts = read_prompts(batch(tmp_path_factory.getbasetemp(), url, **body))
+    except SettingsError as error:
+        assert "line 1" in str(error) or "no prompts" in str(error)  # noqa: PT017
+        return
+    opening = next(FilePrompts(prompts, Lengths("exact", 8), 0, "chat").next_script())
+    assert (opening.content[-1]["content"], opening.output_tokens in (7, 8)) in (
+        ("Why?", True),
+        ("Is it raining?", True),
+    )

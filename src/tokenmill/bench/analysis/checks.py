@@ -128,6 +128,16 @@ def _no_search(level: Level, _: Workload) -> str | None:
     )
 
 
+def _found_nothing(level: Level, _: Workload) -> str | None:
+    count = sum(bool(record.stages_s) and record.output_tokens == 0 for record in answered(level.raw_requests))
+    if not count:
+        return None
+    return (
+        f"{count} of {level.requests} questions found no relevant passage, so the model did not run, which flatters "
+        """every time. Use your own --prompts, or add --extra-body '{"min_similarity": -1}'."""
+    )
+
+
 def _client_lag(level: Level, _: Workload) -> str | None:
     usual, longest = level.client.lag_s.p95 or 0.0, level.client.lag_s.max or 0.0
     floor_s = IDLE_LAG_FLOOR_S if level.peak_in_flight <= 1 else LAG_FLOOR_S
@@ -192,6 +202,7 @@ _CHECKS: dict[str, Callable[[Level, Workload], str | None]] = {
     "cache": _cache,
     "speculation": _speculation,
     "no_search": _no_search,
+    "found_nothing": _found_nothing,
     "client_lag": _client_lag,
     "client_backlog": _backlog,
     "saturation": _saturation,

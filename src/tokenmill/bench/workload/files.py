@@ -168,7 +168,8 @@ def _from_record(record: Any, field: str | None, place: str, whole_chats: bool) 
         return _from_value(record, place, whole_chats)
     body = batch_body(record)
     if body is not None and not field and (request := whole_request(record, body, "")).protocol:
-        return replace(request, content=_batch_prompt(body, place))
+        prompt = _batch_prompt(body, place)
+        return replace(request, content=prompt) if prompt else ""
     content = _from_value(_prompt_in(record if body is None else body, field, place), place, whole_chats)
     # Files for fine-tuning list a chat's tools beside its messages.
     if content and isinstance(record.get("tools"), list) and "messages" in record and not field:
@@ -191,10 +192,9 @@ def _batch_prompt(body: dict[str, Any], place: str) -> str | Messages:
     if isinstance(value, list) and "input" in body:
         # The calls and results among a response's items have no role. They are still sent, as part of the body.
         value = [item for item in value if not isinstance(item, dict) or _role(item)]
-    if not (content := _from_value(value, place, whole_chats=True)):
-        raise _MalformedError(f"has a request without a question at {place}")
+    content = _from_value(value, place, whole_chats=True)
     system = message_text({"content": body.get("instructions") or body.get("system")})
-    return [{"role": "system", "content": system}, *as_messages(content)] if system else content
+    return [{"role": "system", "content": system}, *as_messages(content)] if system and content else content
 
 
 def _prompt_in(record: dict[str, Any], field: str | None, place: str) -> Any:

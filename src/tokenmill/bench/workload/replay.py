@@ -19,6 +19,9 @@ from tokenmill.wording import counted
 # A level keeps the time of every token, so these limits bound its memory. Each is above an hour of Mooncake or Azure.
 MAX_LEVEL_REQUESTS = 100_000
 MAX_LEVEL_OUTPUT_TOKENS = 5_000_000
+# A chat template puts about five tokens after the text, so they cannot count towards a shared prefix. Taking a few too
+# many is harmless, while one too few would cost the server a whole block of its cache.
+TEMPLATE_TAIL_TOKENS = 8
 
 
 class Replay:
@@ -143,7 +146,8 @@ class PlannedPrompt:
         count, spare_tokens = divmod(request.input_tokens - ruler.overhead, ruler.unit_tokens)
         count = max(count, 1 if ruler.uses_ids else 0)
         # The template takes up the start of the first block. What no id covers is this request's own.
-        ends = ((n * self.block_tokens - ruler.overhead) // ruler.unit_tokens for n in itertools.count(1))
+        head_tokens = ruler.overhead if ruler.uses_ids else max(0, ruler.overhead - TEMPLATE_TAIL_TOKENS)
+        ends = ((n * self.block_tokens - head_tokens) // ruler.unit_tokens for n in itertools.count(1))
         blocks = [*zip(request.hash_ids.split(), ends, strict=False), (f"line {request.line}", count)]
         stream, draws = hashlib.shake_128(self.salt.encode()), array("H")
         for name, end in blocks:
