@@ -58,7 +58,7 @@ FIGURES = {
     "p95 gap": (lambda level: level.itl_s.p95, 0.2),
     "p95 total": (lambda level: level.total_s.p95, 0.2),
 }
-TUNED_LOAD = {"users": (24,), "requests": 24, "input_tokens": "uniform:16:32", "output_tokens": "uniform:24:40"}
+TUNED_LOAD = {"users": (32,), "requests": 32, "input_tokens": "uniform:16:32", "output_tokens": "uniform:24:40"}
 TUNER_GOAL = 0.1
 
 
@@ -195,9 +195,9 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seed", type=int, default=1000)
     parser.add_argument("--requests", type=int, help="in place of each load's own number, for a rehearsal")
-    parser.add_argument("--slo", default="latency.p95<4s", help="the tuner's objective; default: %(default)s")
+    parser.add_argument("--slo", default="latency.p95<1.8s", help="the tuner's objective; default: %(default)s")
     parser.add_argument(
-        "--sweep", type=int, nargs="+", default=(2, 4, 8, 12, 16, 24), help="values of --max-concurrent"
+        "--sweep", type=int, nargs="+", default=(4, 8, 12, 16, 24, 32), help="values of --max-concurrent"
     )
     arguments = parser.parse_args()
     print(f"{processor_name()}, {usable_cores()} threads\n")

@@ -17,7 +17,7 @@ from tokenmill.ops.graph import Embed, op_name, weights_of
 from tokenmill.predict import calibration
 from tokenmill.predict.miniature import make_miniature
 from tokenmill.predict.random_weights import RandomMatrix
-from tokenmill.predict.step_cost import Curve, MixerCost, mixer_counts
+from tokenmill.predict.step_cost import Curve, MixerCost, StepCost, mixer_counts
 from tokenmill.quant import CONVERTED_TYPES, STORED_TYPES, dequantize
 from tokenmill.runner.blueprint import make_blueprint
 
@@ -143,3 +143,11 @@ def test_the_fit_predicts_steps_that_it_did_not_see():
 def test_a_curve_averages_equal_sizes_and_goes_on_in_proportion():
     curve = Curve.through([(1, 10), (1, 12), (5, 19), (10, 30)])
     assert [curve.at(rows) for rows in (0, 1, 3, 5, 10, 40)] == [0, 11, 15, 19, 30, 120]
+
+
+def test_a_slow_spell_is_not_blamed_on_the_type_of_cache():
+    def cost(slowness, key_s):
+        rows = Curve((0, 1), (0, slowness))
+        return StepCost(rows, rows, (MixerCost(None, (0, 0, 0, key_s * slowness, 0)),))
+
+    assert cost(1, 0.5).with_mixers_of(cost(2, 0.25)) == cost(1, 0.25)

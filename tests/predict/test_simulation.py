@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+from dataclasses import replace
+from itertools import pairwise
 from statistics import fmean
 from unittest.mock import Mock
 
@@ -9,12 +11,14 @@ import numpy as np
 import pytest
 
 from support.hosts import hosting, run_together
-from support.predictions import deployment_of, linear_cost, predict
+from support.predictions import costing, deployment_of, linear_cost, predict, predictor_of
 from tokenmill.backends.cpu.model_runner import CpuRunner
 from tokenmill.cache import CacheManager
 from tokenmill.errors import ModelError, SettingsError
+from tokenmill.predict import replica as replica_module
 from tokenmill.predict.clock import run_simulated
 from tokenmill.predict.replica import SimulatedReplica, SimulatedRequest
+from tokenmill.predict.step_cost import MixerCost
 from tokenmill.scheduler import Sequence
 from tokenmill.text import load_tokenizer
 
@@ -22,6 +26,7 @@ from tokenmill.text import load_tokenizer
 @pytest.mark.usefixtures("steady_pace")
 @pytest.mark.parametrize("swap_tokens", [0, 256])
 def test_the_steps_are_the_real_engines_with_a_queue_a_full_cache_and_a_prefix(tiny_model, monkeypatch, swap_tokens):
+    monkeypatch.setattr(replica_module, "_LONGEST_RUN", 1)
     random, real, run = np.random.default_rng(0), [], CpuRunner.run
     prefix = random.integers(10, 999, 48).tolist()
     prompts = [prefix + random.integers(10, 999, length).tolist() for length in (150, 9, 60, 31, 90, 17, 44)]
@@ -55,6 +60,25 @@ def test_the_steps_are_the_real_engines_with_a_queue_a_full_cache_and_a_prefix(t
     run_simulated(simulate())
     assert [call.args for call in cost.seconds.call_args_list if call.args[0]] == real[1:]
     assert cost.copy_seconds.called == bool(swap_tokens)
+
+
+@pytest.mark.parametrize("settings", [{}, {"max_concurrent": 3, "request_timeout_s": 9}, {"kv_cache_tokens": 700}])
+@pytest.mark.parametrize("load", [{"rates": (0.6,)}, {"users": (5,), "turns": 3, "think_time_s": 2}])
+def test_skipping_the_steps_that_decide_nothing_changes_no_time(config_only, monkeypatch, settings, load):
+    cost = replace(linear_cost(0.05, 0.002), mixers=(MixerCost(None, (0, 0, 0, 1e-5, 1e-6)),))
+    load = {
+        "requests": 15,
+        "input_tokens": "uniform:60:120",
+        "prefix_tokens": 40,
+        "output_tokens": "uniform:1:90",
+    } | load
+    skipping = predict(deployment_of(config_only, **settings), cost, **load).levels[0]
+    monkeypatch.setattr(replica_module, "_LONGEST_RUN", 1)
+    stepping = predict(deployment_of(config_only, **settings), cost, **load).levels[0]
+    assert skipping.server_view.kv_usage_peak == stepping.server_view.kv_usage_peak
+    for fast, slow in zip(skipping.raw_requests, stepping.raw_requests, strict=True):
+        assert (fast.error, fast.cached_tokens) == (slow.error, slow.cached_tokens)
+        assert fast.chunks_s == pytest.approx(slow.chunks_s, abs=2e-6)
 
 
 @pytest.mark.usefixtures("no_overheads")
@@ -180,3 +204,38 @@ def test_text_without_a_tokenizer_is_refused(config_only, tmp_path):
     (tmp_path / "prompts.txt").write_text("Hello\n")
     with pytest.raises(ModelError, match="need the model's tokenizer"):
         predict(deployment_of(config_only), prompts=tmp_path / "prompts.txt")
+
+
+@pytest.mark.parametrize(("unsteadiness", "warned"), [(0.1, []), (0.5, ["unsteady_machine"])])
+def test_a_machine_that_was_busy_while_it_was_timed_is_warned_of(config_only, unsteadiness, warned):
+    with costing(lambda *_: linear_cost(0.05, 0), unsteadiness):
+        results = predictor_of(users=(1,), output_tokens="2").run(deployment_of(config_only))
+    assert [notice.code for notice in results.warnings] == warned
+
+
+@pytest.mark.parametrize("from_file", [False, True])
+def test_a_conversations_turn_finds_the_earlier_ones_in_the_cache(tiny_model, tmp_path, from_file):
+    said = [{"from": who, "value": "What a long day it was. " * 9} for who in ("human", "gpt") * 3]
+    (tmp_path / "chats.json").write_text(json.dumps([{"conversations": said}]))
+    load = {"prompts": tmp_path / "chats.json"} if from_file else {}
+    (level,) = predict(deployment_of(tiny_model), users=(1,), turns=3, requests=3, output_tokens="40", **load).levels
+    assert [each.turn for each in level.raw_requests] == [1, 2, 3]
+    for earlier, later in pairwise(level.raw_requests):
+        assert later.cached_tokens == (earlier.input_tokens + earlier.output_tokens - 1) // 16 * 16
+
+
+def test_a_trace_keeps_its_times_lengths_and_shared_blocks(config_only, tmp_path):
+    lines = [
+        {"timestamp": 0, "input_length": 600, "output_length": 4, "hash_ids": [0, 1]},
+        {"timestamp": 9000, "input_length": 700, "output_length": 7, "hash_ids": [0, 2]},
+    ]
+    (tmp_path / "trace.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    (level,) = predict(deployment_of(config_only), trace=tmp_path / "trace.jsonl", speeds=(2,)).levels
+    seen = [(each.sent_s, each.input_tokens, each.output_tokens, each.cached_tokens) for each in level.raw_requests]
+    assert seen == [(0, 600, 4, 0), (4.5, 700, 7, 512)]
+
+
+def test_a_trace_that_is_too_long_is_refused_before_any_timing(config_only, tmp_path):
+    (tmp_path / "trace.jsonl").write_text('{"timestamp": 0, "input_length": 9000, "output_length": 4}\n')
+    with costing(Mock(side_effect=AssertionError)), pytest.raises(SettingsError, match="--too-long"):
+        predictor_of(trace=tmp_path / "trace.jsonl", speeds=(1,)).run(deployment_of(config_only))

@@ -95,3 +95,18 @@ def test_the_advice_reads_back_as_the_chosen_settings(tmp_path):
     planned = run_tokenmill("plan", *arguments, "--json")
     assert planned.returncode == 0, planned.stderr
     assert json.loads(planned.stdout)["models"][0]["max_concurrent"] == 4
+
+
+def test_a_layout_whose_cache_would_cut_the_answers_short_is_not_tried(tmp_path):
+    deployment = deployment_of(write_config(tmp_path, max_position_embeddings=65_536), memory=280 << 20)
+    halved = replace(deployment, threads=1, replicas=2)
+    load = {
+        "users": (2,),
+        "requests": 2,
+        "output_tokens": str(halved.max_length),
+        "slo": "ttft.mean<1h",
+        "timeout_s": 1e5,
+    }
+    assert halved.max_length < deployment.max_length
+    tuner = tuned(deployment, free={"threads", "replicas"}, **load)
+    assert tuner.best is tuner.baseline

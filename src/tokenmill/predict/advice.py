@@ -43,7 +43,9 @@ def as_settings_file(name: str, source: str, settings: Mapping[str, Any]) -> str
     return "\n".join(filter(None, (table("server", server), table(f"models.{_toml('name', name)}", model))))
 
 
-def summary(tuner: Tuner, command: str, settings_file: str, lossy: Iterable[tuple[str, str, Trial]]) -> str:
+def summary(
+    tuner: Tuner, command: str, settings_file: str, lossy: Iterable[tuple[str, str, Trial]], unsteadiness: float
+) -> str:
     best, baseline, tried = tuner.best, tuner.baseline, sum(map(bool, tuner.trials.values()))
     if best is baseline:
         verdict = (
@@ -59,7 +61,11 @@ def summary(tuner: Tuner, command: str, settings_file: str, lossy: Iterable[tupl
     ]
     heading = "Narrower data types change the answers, so none was chosen. `tokenmill perplexity` measures their cost."
     parts = [verdict, escaped(command), settings_file.rstrip(), "\n".join([heading, *narrower]) if narrower else ""]
-    return "\n\n".join(filter(None, parts))
+    caution = (
+        "Each type of weights and each number of threads is timed by itself, and the machine's speed varied by up to "
+        f"{unsteadiness:.0%}. A smaller difference between them may be chance."
+    )
+    return "\n\n".join(filter(None, [*parts, caution]))
 
 
 def _served(trial: Trial) -> str:

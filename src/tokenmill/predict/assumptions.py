@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tokenmill.bench.results import Prediction
+from tokenmill.bench.results import Notice, Prediction
 from tokenmill.bench.settings import BenchSettings
 from tokenmill.config.machine import processor_name
 from tokenmill.engine.speculation import ExpertLoad
@@ -11,10 +11,20 @@ from tokenmill.predict.deployment import Deployment
 from tokenmill.predict.replica import REQUEST_OVERHEAD_S, STEP_OVERHEAD_S, TOKEN_OVERHEAD_S
 from tokenmill.wording import counted
 
+_MOST_UNSTEADINESS = 0.3  # On an idle virtual machine, rounds of timing differ by about a tenth.
+
 
 def describe(deployment: Deployment, calibration: Calibration, load: BenchSettings) -> Prediction:
     assumed = [*_of_the_model(deployment, calibration), *_of_the_fleet(deployment), *_of_the_answers(deployment, load)]
     return Prediction(measured=[*_measured(deployment, calibration)], assumed=assumed)
+
+
+def warnings_of(calibration: Calibration) -> tuple[Notice, ...]:
+    message = (
+        f"The machine's speed varied by {calibration.unsteadiness:.0%} while it was timed, so every figure may be off "
+        "by as much. Stop its other work, and predict again."
+    )
+    return (Notice(code="unsteady_machine", message=message),) * (calibration.unsteadiness > _MOST_UNSTEADINESS)
 
 
 def _measured(deployment: Deployment, calibration: Calibration) -> Iterator[str]:
@@ -61,6 +71,8 @@ def _of_the_answers(deployment: Deployment, load: BenchSettings) -> Iterator[str
     settings = deployment.settings
     if load.prompts:
         yield "Every answer runs to its limit of tokens, since only the real model knows where it would end."
+    if load.turns and not load.prompts:
+        yield "Each turn begins with the very tokens of the last one and its answer. Some chat templates rewrite those."
     if deployment.acceptance_rate is not None:
         yield f"A guess is right with the stated chance of {deployment.acceptance_rate:g}, if those before it are."
         if settings.draft == "mtp":

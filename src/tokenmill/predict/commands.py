@@ -55,7 +55,9 @@ def run_tuning(
         {TUNED_FILE: f"# These settings are predicted to be the best, and were not measured.\n{settings_file}"}
     )
     results = _report(predictor, best.deployment, folder, as_json)
-    text = advice.summary(tuner, advice.as_command(model_argument, chosen), settings_file, lossy)
+    text = advice.summary(
+        tuner, advice.as_command(model_argument, chosen), settings_file, lossy, predictor.unsteadiness
+    )
     print(f"\n{text}", file=sys.stderr if as_json else sys.stdout)
     return results
 

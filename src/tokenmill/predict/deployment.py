@@ -50,6 +50,11 @@ class Deployment:
         require_fit(blueprints, available)
         return budget.size_pools(blueprints, available)[0]
 
+    @property
+    def max_length(self) -> int:
+        """Gives the most tokens that a prompt and its answer can have together."""
+        return min(self.blueprint.max_context, self.pools.tokens)
+
     def with_settings(self, **changes: Any) -> "Deployment":
         return replace(self, blueprint=self.blueprint.with_settings(**changes))
 

@@ -1,22 +1,43 @@
-"""Turns the load tester's prompts into token ids, and invents their answers. Only text needs the model's tokenizer."""
+"""Makes the load tester's traffic, turns it into token ids, and invents its answers. Only text needs a tokenizer."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
 from random import Random
 
+from tokenmill.bench.settings import BenchSettings
+from tokenmill.bench.workload.plan import Traffic, make_traffic, read_inputs
 from tokenmill.bench.workload.prompt import Prompt, TokenIds
 from tokenmill.bench.workload.synthetic import LEAD, ORDINARY_IDS, WORDS, Ruler
 from tokenmill.checkpoint import Checkpoint
-from tokenmill.errors import ModelError
+from tokenmill.errors import ModelError, SettingsError
 from tokenmill.text import Tokenizer, load_tokenizer
 from tokenmill.text.structure.history import for_template, tools_for_template
 from tokenmill.text.structure.tools import parse_tools
 
 
-class PromptEncoder:
-    def __init__(self, checkpoint: Checkpoint, *, is_chat: bool) -> None:
-        self._checkpoint, self._is_chat = checkpoint, is_chat
+class Prompts:
+    def __init__(self, load: BenchSettings, checkpoint: Checkpoint, max_length: int) -> None:
+        """Reads and checks the load's files. Traces and conversations are fitted to `max_length` tokens."""
+        self._load, self._checkpoint, self._max_length = load, checkpoint, max_length
+        self._inputs = read_inputs(load)
+        if (protocol := self._inputs.protocol) not in ("chat", "completions"):
+            raise SettingsError(
+                f"{load.prompts} is written for the {protocol} protocol, which cannot be predicted. "
+                "Add --protocol chat to predict its messages alone."
+            )
+        self._is_chat = protocol == "chat"
+        if load.prompts:
+            self._require_tokenizer()
+        self.traffic(seed=0)  # Only this finds a trace's requests that are too long.
+
+    def traffic(self, seed: int) -> Traffic:
+        ruler = Ruler(ORDINARY_IDS, overhead=len(self.opening))
+        traffic = make_traffic(self._inputs, self._load, seed, ruler, self._max_length)
+        if self._is_chat and not self._load.prompts:  # The ids stand for the words that a real run would send.
+            return replace(traffic, workload=replace(traffic.workload, prompts="synthetic text"))
+        return traffic
 
     @cached_property
     def opening(self) -> list[int]:
@@ -29,15 +50,11 @@ class PromptEncoder:
         chats = [self.tokenizer.encode_chat([{"role": "user", "content": f"{LEAD} {word}"}]) for word in WORDS[:2]]
         return [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(*chats, strict=False))]
 
-    @property
-    def ruler(self) -> Ruler:
-        return Ruler(ORDINARY_IDS, overhead=len(self.opening))
-
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self._checkpoint)
 
-    def require_tokenizer(self) -> None:
+    def _require_tokenizer(self) -> None:
         try:
             _ = self.tokenizer
         except ModelError as error:

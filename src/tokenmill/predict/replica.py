@@ -1,20 +1,24 @@
 """One replica on a simulated clock: the real scheduler, pacer and cache manager, with a cost in place of a model."""
 
 import asyncio
+from bisect import bisect_left
 from collections import Counter, abc
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, Protocol
 
 from tokenmill.cache import CacheManager
 from tokenmill.config.settings import ModelSettings
 from tokenmill.errors import OverloadedError, RequestError
-from tokenmill.predict.step_cost import StepCost
+from tokenmill.ops.cache import blocks_for
+from tokenmill.predict.step_cost import Span, StepCost
 from tokenmill.scheduler import PrefillPacer, Scheduler, Sequence, Step
 
 # The engine's and the HTTP server's Python take this long beside the kernels, as measured on Ice Lake at 2.6 GHz.
 STEP_OVERHEAD_S = 0.5e-3
 TOKEN_OVERHEAD_S = 0.25e-3
 REQUEST_OVERHEAD_S = 4e-3  # A request waits this long to be read, and the GIL holds up a step by as much.
+_LONGEST_RUN = 256
 
 
 @dataclass(eq=False)
@@ -50,6 +54,16 @@ class Peaks:
     kv_usage: float = 0.0
 
 
+@dataclass
+class _Run:
+    """Steps in a row in which the scheduler has nothing to decide, because the same sequences each decode a token."""
+
+    step: Step  # This is the first of them.
+    seconds: list[float]
+    ends: list[float]
+    timer: asyncio.TimerHandle
+
+
 class SimulatedReplica:
     """Steps as the engine's Batcher does on a CPU, where each step is over before the next is scheduled."""
 
@@ -69,6 +83,7 @@ class SimulatedReplica:
         self._requests: dict[Sequence, SimulatedRequest] = {}
         self._unwanted: list[tuple[SimulatedRequest, RequestError]] = []
         self._is_stepping, self._arrivals = False, 0
+        self._run: _Run | None = None
 
     def submit(self, request: SimulatedRequest) -> None:
         running, queue = self._settings.max_concurrent, self._settings.max_queue
@@ -78,6 +93,7 @@ class SimulatedReplica:
         self._requests[request.sequence] = request
         self.scheduler.add(request.sequence)
         self._arrivals += 1
+        self._cut_run()
         if not self._is_stepping:
             self._is_stepping = True
             self._loop.call_soon(self._begin_step)
@@ -85,6 +101,7 @@ class SimulatedReplica:
     def fail(self, request: SimulatedRequest, error: RequestError) -> None:
         """Ends the request before the next step."""
         self._unwanted.append((request, error))
+        self._cut_run()
 
     def _begin_step(self) -> None:
         while self._unwanted:
@@ -107,13 +124,62 @@ class SimulatedReplica:
             outputs += 1 + drafted if chunk.num_tokens == sequence.pending else 0
             if sequence.progress.timeline.scheduled is None:
                 sequence.progress.timeline.scheduled = time
-        seconds = self._cost.seconds(spans, outputs) + STEP_OVERHEAD_S + TOKEN_OVERHEAD_S * outputs
-        seconds, self._arrivals = seconds + REQUEST_OVERHEAD_S * self._arrivals, 0
+        seconds = self._step_s(spans, outputs) + REQUEST_OVERHEAD_S * self._arrivals
         if step.copies:
             seconds += self._cost.copy_seconds(Counter(copy.group for copy in step.copies))
+        length = 1 if self._arrivals else self._run_length(step)
+        self._arrivals = 0
         scheduler.commit(step)
         self._note_peaks()
-        self._loop.call_at(time + drafting_s + seconds, self._end_step, step, seconds, drafting_s)
+        if length > 1:
+            self._begin_run(
+                step, seconds, self._step_s([(first + length - 1, 1) for first, _ in spans], outputs), length
+            )
+        else:
+            self._loop.call_at(time + drafting_s + seconds, self._end_step, step, seconds, drafting_s)
+
+    def _step_s(self, spans: list[Span], outputs: int) -> float:
+        return self._cost.seconds(spans, outputs) + STEP_OVERHEAD_S + TOKEN_OVERHEAD_S * outputs
+
+    def _run_length(self, step: Step) -> int:
+        """Gives how many steps will be like this one unless a request comes. Most are, so skipping them saves time."""
+        running = len(self.scheduler.running)
+        may_admit = len(self._requests) > running < self._settings.max_concurrent
+        if self._drafter or step.prefill_tokens or step.copies or may_admit or not running == len(step.chunks) > 0:
+            return 1
+        length = min(_LONGEST_RUN, *(self._requests[chunk.sequence].tokens_left for chunk in step.chunks))
+        growing = (pools.main for pools in self.scheduler.cache.pools if pools.group.kind != "recurrent")
+        return length if all(pool.num_available >= running * blocks_for(length) for pool in growing) else 1
+
+    def _begin_run(self, step: Step, first_s: float, last_s: float, length: int) -> None:
+        seconds = [first_s + (last_s - first_s) * index / (length - 1) for index in range(length)]
+        ends = list(accumulate(seconds, initial=self._loop.time()))[1:]
+        self._run = _Run(step, seconds, ends, self._loop.call_at(ends[-1], self._end_run))
+
+    def _cut_run(self) -> None:
+        """The scheduler has news, so it gets its say after the step that is under way."""
+        if run := self._run:
+            length = bisect_left(run.ends, self._loop.time()) + 1
+            del run.ends[length:], run.seconds[length:]
+            run.timer.cancel()
+            run.timer = self._loop.call_at(run.ends[-1], self._end_run)
+
+    def _end_run(self) -> None:
+        """Catches up with all its steps but the last, which ends as any other does."""
+        assert self._run is not None
+        run, self._run, cache = self._run, None, self.scheduler.cache
+        skipped = len(run.ends) - 1
+        for sequence in (chunk.sequence for chunk in run.step.chunks):
+            request = self._requests[sequence]
+            cache.allocate(sequence.allocation, len(sequence.tokens) + skipped)
+            for token in request.answer[request.tokens_given : request.tokens_given + skipped]:
+                sequence.append(token, is_computed=True)
+            cache.commit(sequence.allocation, sequence.computed, sequence.known)
+            sequence.progress.timeline.tokens += run.ends[:skipped]
+        for seconds in run.seconds[:skipped]:
+            self._pacer.observe(0, len(run.step.chunks), seconds)
+        self._note_peaks()
+        self._end_step(run.step, run.seconds[-1], 0.0)
 
     def _add_drafts(self, step: Step, drafter: Drafter) -> float:
         decoding = {self._requests[chunk.sequence]: chunk for chunk in step.chunks if chunk.sequence.is_decoding}

@@ -1,15 +1,14 @@
 """Answers the load tester's requests as a deployment would: it checks them, routes them and keeps their time limits."""
 
 import asyncio
-import json
 import random
+from binascii import hexlify
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tokenmill.bench.load.server import Prepared
-from tokenmill.bench.results import Prediction, Record, ServerFacts, ServerView
+from tokenmill.bench.results import Notice, Prediction, Record, ServerFacts, ServerView
 from tokenmill.bench.settings import BenchSettings
-from tokenmill.bench.workload.plan import Inputs, make_traffic
 from tokenmill.bench.workload.prompt import Prompt, TokenIds
 from tokenmill.cache import CacheManager
 from tokenmill.cache.allocation import last_turn_ends
@@ -19,7 +18,7 @@ from tokenmill.engine.speculation import ExpertLoad
 from tokenmill.errors import InvalidRequestError, RequestError, RequestTimeoutError
 from tokenmill.predict.deployment import Deployment
 from tokenmill.predict.drafts import StatedDrafter
-from tokenmill.predict.prompts import PromptEncoder
+from tokenmill.predict.prompts import Prompts
 from tokenmill.predict.replica import REQUEST_OVERHEAD_S, Peaks, SimulatedReplica, SimulatedRequest
 from tokenmill.predict.step_cost import StepCost
 from tokenmill.scheduler import Sequence
@@ -36,6 +35,7 @@ _STAGES = ("validation", "queue", "prefill", "decode")
 class Costs:
     model: StepCost
     guesser: StepCost | None = None  # This is the cost of a draft model or an MTP layer.
+    doubts: tuple[Notice, ...] = ()
 
 
 class SimulatedServer:
@@ -43,12 +43,9 @@ class SimulatedServer:
 
     simulated = True
 
-    def __init__(
-        self, deployment: Deployment, costs: Costs, inputs: Inputs, encoder: PromptEncoder, prediction: Prediction
-    ) -> None:
-        self._deployment, self._costs, self._inputs, self._encoder = deployment, costs, inputs, encoder
-        self._prediction = prediction
-        self._max_length = min(deployment.blueprint.max_context, deployment.pools.tokens)
+    def __init__(self, deployment: Deployment, costs: Costs, prompts: Prompts, prediction: Prediction) -> None:
+        self._deployment, self._costs, self._prompts, self._prediction = deployment, costs, prompts, prediction
+        self._max_length = deployment.max_length
         self._balancer, self._stages_s, self._requests = Balancer[int](), Counter[str](), 0
 
     def now(self) -> float:
@@ -61,10 +58,6 @@ class SimulatedServer:
         random.seed(seed)  # The balancer breaks ties with it.
         self._replicas = [self._new_replica() for _ in range(deployment.replicas)]
         self._busy_until = [0.0] * deployment.replicas
-        traffic = make_traffic(self._inputs, settings, seed, self._encoder.ruler, self._max_length)
-        if self._inputs.protocol != "completions":  # The ids stand for the words that a real run would send.
-            source = traffic.workload.prompts.replace("synthetic token ids", "synthetic text")
-            traffic = replace(traffic, workload=replace(traffic.workload, prompts=source))
         replicas = f", {deployment.replicas} replicas" if deployment.replicas > 1 else ""
         facts = ServerFacts(
             url="",
@@ -76,7 +69,7 @@ class SimulatedServer:
             max_context=blueprint.max_context,
             max_concurrent=deployment.settings.max_concurrent * deployment.replicas,
         )
-        return Prepared(traffic, facts, prediction=self._prediction)
+        return Prepared(self._prompts.traffic(seed), facts, [*self._costs.doubts], self._prediction)
 
     async def send(
         self, prompt: Prompt, origin: float = 0.0, *, user: int | None = None, due_s: float | None = None
@@ -134,7 +127,7 @@ class SimulatedServer:
         return SimulatedReplica(*parts, drafter, lambda: drafter.drafting_s)
 
     def _new_request(self, prompt: Prompt, progress: Progress) -> SimulatedRequest:
-        ids = self._encoder.encode(prompt)
+        ids = self._prompts.encode(prompt)
         if not 0 < len(ids) < self._max_length:
             flag = "--max-context" if len(ids) >= self._deployment.blueprint.max_context else "--kv-cache-tokens"
             raise InvalidRequestError(
@@ -142,9 +135,9 @@ class SimulatedServer:
             )
         progress.prompt_tokens = len(ids)
         is_text = not isinstance(prompt.content, TokenIds)
-        turn_ends = last_turn_ends(ids, self._encoder.tokenizer.end_ids) if is_text else []
+        turn_ends = last_turn_ends(ids, self._prompts.tokenizer.end_ids) if is_text else []
         length = max(1, min(prompt.output_tokens, self._max_length - len(ids)))
-        answer = self._encoder.answer(prompt, length, self._random)
+        answer = self._prompts.answer(prompt, length, self._random)
         return SimulatedRequest(Sequence(ids, turn_ends=turn_ends, progress=progress), answer)
 
     async def _serve(self, request: SimulatedRequest) -> None:
@@ -169,8 +162,9 @@ class SimulatedServer:
             return 0
         hashes = []
         if self._deployment.routing == "prefix":
-            start = sequence.tokens[: MAX_BODY_BYTES // _CHARS_PER_TOKEN].tolist()
-            hashes = prefix_hashes(json.dumps({"prompt": start}, separators=(",", ":")).encode())
+            # The gateway compares text, so each token is spelled with four characters, the digits of its low half.
+            text = sequence.tokens[: MAX_BODY_BYTES // 4].tobytes()
+            hashes = prefix_hashes(b'{"prompt": "%s"}' % hexlify(memoryview(text).cast("H")[::2].tobytes()))
         index = self._balancer.choose(range(len(self._replicas)), hashes)
         self._balancer.place(name, index)
         self._balancer.remember(index, hashes)
@@ -200,7 +194,7 @@ class SimulatedServer:
         if prompt.keeps_answer and isinstance(prompt.content, TokenIds):
             record.answer_ids = list(request.answer)
         elif prompt.keeps_answer:
-            record.answer_text = self._encoder.tokenizer.decode(request.answer)
+            record.answer_text = self._prompts.tokenizer.decode(request.answer)
 
 
 def _stages(timeline: Timeline, end: float) -> dict[str, float]:

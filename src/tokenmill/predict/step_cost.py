@@ -97,6 +97,11 @@ class StepCost:
     def copy_seconds(self, blocks_by_group: Mapping[int, int]) -> float:
         return sum(self.mixers[group].block_copy_s * blocks for group, blocks in blocks_by_group.items())
 
+    def with_mixers_of(self, later: "StepCost") -> "StepCost":
+        """Takes the mixers of a timing with another type of cache, less the drift that its products show."""
+        drift = sum(later.tokens.seconds) / sum(self.tokens.seconds)
+        return replace(self, mixers=later.with_layers_scaled(1 / drift).mixers)
+
     def with_layers_scaled(self, factor: float) -> "StepCost":
         """Gives the cost of a model with the same head, and `factor` times the layers."""
         tokens = replace(self.tokens, seconds=tuple(each * factor for each in self.tokens.seconds))

@@ -27,6 +27,7 @@ class Trial:
     load: float  # This is the highest level that met the objective, or 0.
     load_label: str
     goodput: float  # This is in requests a second at that level, or at the best one if none met it.
+    longest_request: int  # These are the tokens of its prompt and its answer.
     is_cache_full: bool
     had_queue: bool
 
@@ -47,11 +48,13 @@ def judge(deployment: Deployment, results: Results) -> Trial:
     verdicts = [(level, level.slo) for level in results.levels if level.slo]
     met = [(level, verdict) for level, verdict in verdicts if verdict.outcome == "met"][-1:]
     views = [level.server_view for level in results.levels if level.server_view]
+    records = (record for level in results.levels for record in level.raw_requests)
     return Trial(
         deployment,
         load=met[0][0].load if met else 0,
         load_label=met[0][0].label if met else "no level",
         goodput=max(verdict.goodput_requests_per_s or 0.0 for _, verdict in met or verdicts),
+        longest_request=max((each.input_tokens or 0) + (each.output_tokens or 0) for each in records),
         is_cache_full=any((view.kv_usage_peak or 0) > 0.9 for view in views),
         had_queue=any(view.waiting_peak for view in views),
     )
@@ -122,7 +125,8 @@ class Tuner:
         if (key := _choices(deployment)) not in self.trials:
             self.trials[key] = None
             with suppress(ModelError):  # It does not fit in memory.
-                self.trials[key] = judge(deployment, self._predictor.run(deployment))
+                if deployment.max_length >= self.baseline.longest_request:  # Otherwise it would cut answers short.
+                    self.trials[key] = judge(deployment, self._predictor.run(deployment))
         return self.trials[key]
 
 
