@@ -1,3 +1,5 @@
+import io
+
 import docx
 import pytest
 
@@ -38,6 +40,12 @@ def test_merged_cells_count_in_each_row_and_column():
 
 def test_a_form_s_first_row_is_no_header():
     assert paragraphs_of("a.docx", docx_of(table=[("Name", "Ann"), ("Age", "25")])) == ["Name | Ann", "Age | 25"]
+
+
+def test_a_table_s_style_may_mark_its_header():
+    document = docx.Document(io.BytesIO(docx_of(table=[("Role", "Site"), ("Cook", "Leeds")])))
+    document.tables[0].style = "Light Grid"
+    assert paragraphs_of("a.docx", saved(document)) == ["Role: Cook; Site: Leeds"]
 
 
 def test_styles_scripts_headings_and_page_headers():

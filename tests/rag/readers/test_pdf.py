@@ -1,6 +1,9 @@
 import io
 
+import pypdf
 import pytest
+from pypdf.annotations import FreeText, Highlight, Text
+from pypdf.generic import ArrayObject, FloatObject, NameObject
 from reportlab.lib.styles import getSampleStyleSheet
 from reportlab.pdfgen.canvas import Canvas
 from reportlab.platypus import Paragraph, SimpleDocTemplate, Table
@@ -131,6 +134,19 @@ def test_a_filled_form_has_its_values_beside_their_labels():
     text = read_here("a.pdf", drawn(draw, ["Supplier:", "", "Send by:", "", "Urgent", "", "Insured"])).text
     expected = ["Supplier: Norvale Tools", "Send by: Sea", "[x] Urgent", "[ ] Insured", "Remarks: Ring first"]
     assert list(filter(None, text.split("\n"))) == expected
+
+
+def test_what_a_viewer_adds_is_applied_or_named():
+    writer = pypdf.PdfWriter(clone_from=io.BytesIO(drawn(lines=["Name:", "Old rule", "New rule"])))
+    corners = ArrayObject(map(FloatObject, (68, 696, 130, 696, 68, 684, 130, 684)))
+    stroke = Highlight(rect=(68, 684, 130, 696), quad_points=corners)
+    stroke[NameObject("/Subtype")] = NameObject("/StrikeOut")
+    for each in (stroke, FreeText(text="Ann", rect=(110, 698, 160, 712)), Text(text="Why?", rect=(9, 9, 30, 30))):
+        writer.add_annotation(0, each)
+    writer.write(file := io.BytesIO())
+    read = read_here("a.pdf", file.getvalue())
+    assert read.text.split() == ["Name:", "Ann", "New", "rule"]
+    assert read.warning == "Left out: struck-out text, comments and stamps."
 
 
 def test_a_split_word_is_joined_and_a_compound_keeps_its_hyphen():

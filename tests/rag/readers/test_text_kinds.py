@@ -132,11 +132,18 @@ def test_a_quote_that_is_not_closed_swallows_no_rows(rest):
     assert "quote is not closed" in read.warning
 
 
-@pytest.mark.parametrize("last", ["25", "2030-01-02", "$1.50", "a@example.com", "1999"])
+@pytest.mark.parametrize("last", ["25", "2030-01-02", "$1.50", "a@example.com", "1999", "XK-44"])
 def test_a_first_row_of_data_names_no_columns(last):
     read = read_here("a.csv", f"Ann,Oslo,{last}\nBob,,{last}\n")
     assert read.text == f"Ann | Oslo | {last}\n\nBob |  | {last}"
     assert "no header" in read.warning
+
+
+def test_a_header_that_only_words_stand_under_is_named_as_a_guess():
+    assert (
+        read_here("a.csv", "Ann,Oslo\nBob,Paris").warning == "The row 'Ann, Oslo' was guessed to be a table's header."
+    )
+    assert read_here("a.csv", "name,age\nBob,30").warning is None
 
 
 def test_years_may_name_columns_and_a_second_table_has_its_own():

@@ -15,6 +15,7 @@ _COMMENT_LINE = re.compile(r"^[ \t]*/[/*]", re.MULTILINE)
 def read(data: bytes, reading: Reading) -> Iterator[str]:
     text = text_of(data, reading)
     if _COMMENT_LINE.search(text):  # Files such as tsconfig.json have comments, which are worth keeping.
+        reading.warn("It has comments, so it was stored as written instead of as records.")
         yield text
         return
     try:

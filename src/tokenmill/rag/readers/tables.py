@@ -1,7 +1,8 @@
 """Writes each row of a table as a paragraph that names its columns, so that it makes sense when retrieved alone."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby, islice, pairwise, zip_longest
 
@@ -13,6 +14,7 @@ _MAX_HEADER_ROWS = 3
 _MAX_ROW_CHARS = 600  # A longer row would be cut into chunks, of which only the first says whose row it is.
 # This matches a number, an amount, a date or a time, but not a name with a number in it, such as Q1.
 _FIGURE = re.compile(r"(?:[A-Z]{3} )?[^\w#<>≤≥]{0,3}\d[\d\W]{0,40}(?:T[\d:.+Z-]{5,20}|[eE][+-]?\d+| [A-Z]{3})?")
+_NUMBER = re.compile(r"\d+")
 _PERIOD = re.compile(r"(?:19|20)\d\d(?:[-/]\d\d?){0,2}|(?:\d\d?[./]){1,2}(?:19|20)\d\d")
 
 
@@ -63,6 +65,9 @@ def table_paragraphs(table: Table, reading: Reading) -> Iterator[str]:
         header = header_rows(sample[num_titles:], table.is_sheet)
         body = chain(sample[num_titles + len(header) :], part)
         if header:
+            if not _is_marked(header[0]) and not _is_over_data(header[0], sample[num_titles + 1 :]):
+                names = ", ".join(cell.text for cell in _filled(header[0]))
+                reading.warn(f"The row {textwrap.shorten(names, 50)!r} was guessed to be a table's header.")
             yield from _named_rows(header, body)
             continue
         if table.is_sheet and len(sample) > num_titles + 1 and len(_filled(sample[num_titles])) > 1:
@@ -87,17 +92,29 @@ def header_rows(rows: Sequence[Row], is_sheet: bool = False) -> Sequence[Row]:
 
 def _looks_like_header(rows: Sequence[Row], is_sheet: bool) -> bool:
     first, *others = rows
-    is_over_figures = False
+    others = [row for row in others if [cell.text for cell in row] != [cell.text for cell in first]]
     for column, cell in enumerate(first):
-        below = [row[column].text for row in others if column < len(row) and row[column].text]
-        if _is_data(cell.text) and not (_PERIOD.fullmatch(cell.text) and not all(map(_PERIOD.fullmatch, below))):
+        below = [
+            row[column].text for row in others if column < len(row) and row[column].text and row[column] is not cell
+        ]
+        names_period = _PERIOD.fullmatch(cell.text) and not all(map(_PERIOD.fullmatch, below))
+        is_like_below = below and {_NUMBER.sub("0", text) for text in below} == {_NUMBER.sub("0", cell.text)}
+        if (_is_data(cell.text) or is_like_below) and not names_period:
             return False
-        is_over_figures |= bool(cell.text) and len(below) > (0 if is_sheet else 1) and all(map(is_figure, below))
-    if is_sheet or is_over_figures:
+    if is_sheet or (len(others) > 1 and _is_over_data(first, others, all)):
         return True
     # A form has its labels on the left of its values.
     is_form = any(cell.text.endswith(":") for cell in first) or first[0].is_header != first[-1].is_header
     return len(first) > 2 and not (is_form and first[0].text)
+
+
+def _is_over_data(row: Row, others: Sequence[Row], enough: Callable[[Iterable[bool]], bool] = any) -> bool:
+    """Tells whether a cell of the row has figures under it, which suggests that it names them."""
+    for column, cell in enumerate(row):
+        below = [_is_data(each[column].text) for each in others if column < len(each) and each[column].text]
+        if cell.text and below and enough(below):
+            return True
+    return False
 
 
 def _is_data(text: str) -> bool:

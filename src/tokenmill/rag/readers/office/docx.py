@@ -157,6 +157,7 @@ class _Document:
             if row.find("trPr/del") is not None:
                 self._reading.leave_out("tracked deletions")
                 continue
+            is_header = is_on(value_of(row, "trPr/tblHeader")) or (not grid and self._styles.marks_first_row(table))
             line = [EMPTY] * min(int(value_of(row, "trPr/gridBefore", "0")), MAX_COLUMNS)
             for element in cells:
                 if value_of(element, "tcPr/vMerge", "restart") != "restart" and grid and len(line) < len(grid[-1]):
@@ -165,7 +166,7 @@ class _Document:
                     cell = line[-1]
                 else:
                     text = to_line(self._blocks(element, on_page=False), self._reading)
-                    cell = Cell(text, is_on(value_of(row, "trPr/tblHeader")) or self._is_bold(element))
+                    cell = Cell(text, is_header or self._is_bold(element))
                 line += [cell] * min(int(value_of(element, "tcPr/gridSpan", "1")), MAX_COLUMNS)
             grid.append(line)
         yield Table(grid)

@@ -2,7 +2,7 @@
 
 from xml.etree.ElementTree import Element
 
-from tokenmill.rag.readers.office.package import value_of
+from tokenmill.rag.readers.office.package import is_on, value_of
 
 Properties = dict[str, str]
 
@@ -21,6 +21,12 @@ class Styles:
         if own is None:
             return inherited
         return inherited | self._inherited(value_of(own, "rStyle"), "rPr") | _properties(own)
+
+    def marks_first_row(self, table: Element) -> bool:
+        """Tells whether a table's style sets its first row apart."""
+        style, look = self._styles.get(value_of(table, "tblPr/tblStyle")), table.find("tblPr/tblLook")
+        is_used = look is None or is_on(look.get("firstRow", "1"))
+        return is_used and style is not None and style.find("tblStylePr[@type='firstRow']") is not None
 
     def _inherited(self, style_id: str, kind: str) -> Properties:
         if (style_id, kind) not in self._resolved:

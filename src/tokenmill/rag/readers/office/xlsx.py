@@ -60,7 +60,7 @@ def _sheet(workbook: Any, sheet: Any, reading: Reading) -> Iterator[Block]:
     merged = [((each.min_row, each.min_col), (each.max_row, each.max_col)) for each in ranges]
     margins = (parser.HeaderFooter.oddHeader, parser.HeaderFooter.oddFooter) if hasattr(parser, "HeaderFooter") else ()
     texts = (part.text for each in margins if each for part in (each.left, each.center, each.right))
-    printed = " ".join(re.sub(r"&(&?)[A-Z]?", r"\1", text) for text in texts if text)  # &P is the page's number.
+    printed = " ".join(re.sub(r"&(?:(&)|[A-Z])", r"\1", text) for text in texts if text)  # &P is the page's number.
     return sheet_blocks(sheet.title, cells, merged, [printed.strip()])
 
 
