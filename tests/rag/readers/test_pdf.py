@@ -92,6 +92,21 @@ def test_a_statement_with_lines_only_between_its_columns_has_a_row_for_each_entr
     assert paragraphs_of("a.pdf", pdf) == ["Day: Mon; Credit: 50", "Day: Tue; Debit: 70", "Day: Wed; Credit: 5"]
 
 
+def test_a_letterhead_above_a_table_is_not_its_header():
+    rows = [
+        ["Norvale Bank", "", "", "Statement"],
+        ["Day", "Item", "Out", "In"],
+        ["Mon", "Tea", "4 kg", ""],
+        ["", "Nuts", "", "5 kg"],
+    ]
+    tight = [(side, (0, 0), (-1, -1), 0) for side in ("TOPPADDING", "BOTTOMPADDING")]
+    assert paragraphs_of("a.pdf", flowed(Table(rows, colWidths=90, style=tight))) == [
+        "Norvale Bank Statement",
+        "Day: Mon; Item: Tea; Out: 4 kg",
+        "Item: Nuts; In: 5 kg",
+    ]
+
+
 def test_a_merged_cell_and_a_header_reach_the_rows_below_them():
     rows = [["Site", "In", "Out"], ["Leeds", "1", ""], ["", "", "2"], *(["York", "", "3"] for _ in range(50))]
     read = read_here("a.pdf", flowed(Table(rows, style=[*GRID, ("SPAN", (0, 1), (0, 2))])))

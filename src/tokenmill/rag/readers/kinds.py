@@ -7,7 +7,6 @@ from typing import NamedTuple
 from zipfile import ZipFile
 
 from tokenmill.rag.readers.contents import MAX_FILE_BYTES, Contents, Reading, UnreadableFileError
-from tokenmill.rag.readers.contents import check_size as check_size
 from tokenmill.rag.readers.structure import to_contents
 
 

@@ -24,10 +24,6 @@ def read(data: bytes, reading: Reading) -> Iterator[str]:
         raise UnreadableFileError("nests its values too deeply.") from None
 
 
-def parse_records(data: bytes, encoding: str | None = None) -> Iterator[Any]:
-    return read_records(data, Reading(encoding))
-
-
 def read_records(data: bytes, reading: Reading) -> Iterator[Any]:
     """Yields the file's records as values, and none for a configuration file with comments."""
     if not _COMMENT_LINE.search(text := text_of(data, reading)):

@@ -13,6 +13,8 @@ from tokenmill.rag.readers.tables import is_figure
 _MIN_GAP = 0.9  # This is in units of the font's size, as the other distances here are. A space is about 0.3.
 # These belong to the text after them, however far away it is.
 _MARKER = re.compile(r"[^\w\s–—-]|o|\[.\]|\(?(?:\d{1,3}|[a-zA-Z]|[ivx]+)[.)]")
+# This matches "5 kg" or "40.00 CR".
+_QUANTITY = re.compile(r"\W{0,2}\d[\d., ]{0,20}\D{1,5}")
 
 
 class _Phrase(NamedTuple):
@@ -37,11 +39,23 @@ def aligned_tables(lines: Sequence[Line]) -> Iterator[WordRows]:
         if run and not (level and _continues(run, level)):
             while run and len(run[-1]) == 1 and not (len(run) > 1 and _is_wrapped(run[-2], run[-1])):
                 run.pop()
-            if rows := _table(run) and _table(_recut(run)):
-                yield rows
+            top = _count_above_header(run)
+            tables = (_table(part) and _table(_recut(part)) for part in (run[:top], run[top:]))
+            yield from filter(None, tables)
             run = []
         if run or len(level) > 1:
             run.append(level)
+
+
+def _count_above_header(run: list[_Level]) -> int:
+    """A letterhead, with words on the left and on the right, may stand right above a table."""
+    counts = list(map(len, run[:12]))
+    top = counts.index(max(counts)) if counts else 0
+    if not top or any(is_figure(each.text) for each in run[top]) or max(counts[:top]) > counts[top] * 2 / 3:
+        return 0
+    # The line above belongs to the header if it has a heading over several columns, or a heading's first line.
+    is_in_header = run[top - 1][0].left > run[top][0].right and _distance(run[top - 1], run[top]) < 2.2
+    return top - is_in_header
 
 
 def _is_far(before: Word, word: Word) -> bool:
@@ -100,7 +114,7 @@ def _is_wrapped(upper: _Level, lower: _Level) -> bool:
     distance = _distance(upper, lower)
     if distance < 0.85:  # Cells of different heights are centred beside each other.
         return True
-    if distance > 1.45 or any(is_figure(phrase.text) for phrase in lower):
+    if distance > 1.45 or any(is_figure(each.text) or _QUANTITY.fullmatch(each.text) for each in lower):
         return False
     is_indented = len(upper) > 1 and lower[0].left > upper[0].right
     return is_indented or (len(lower) == 1 and lower[0].text[:1].islower())
