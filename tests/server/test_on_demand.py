@@ -39,6 +39,7 @@ def test_a_load_delays_only_the_requests_that_need_it(tmp_path, lazy, monkeypatc
     with file_server(tmp_path, *tables) as server, ThreadPoolExecutor(3) as clients:
         monkeypatch.setattr(hardware, "warm_up", slow_warm_up)
         described = server.post("/api/show", {"model": "late"}).json()
+        assert server.post("/v1/embeddings", {"model": "late", "input": "Hi"}).status_code == 400
         assert (server.listed(), server.loaded(), loads) == (["ready", "late"], ["ready"], [])
 
         entry = server.host.models.named("late")
@@ -61,10 +62,12 @@ def test_a_load_delays_only_the_requests_that_need_it(tmp_path, lazy, monkeypatc
 def test_an_idle_model_is_freed_and_comes_back(tmp_path, lazy, devices):
     with file_server(tmp_path, lazy("a", load="at_start", idle_unload_s=1000, devices=devices)) as server:
         before, runner = server.text("a"), weakref.ref(server.host.models["a"].batcher._runner)
+        assert server.ollama().ps().models[0].expires_at.year < 2999
         server.reload(lazy("a", load="at_start", idle_unload_s=0.01, devices=devices)).raise_for_status()
         wait_for(lambda: runner() is None, "the model to be freed")
         assert (server.listed(), server.loaded()) == (["a"], [])
         assert server.get("/health").status_code == server.get("/metrics").status_code == 200
+        assert server.ollama().generate("a", "Hi", options={"num_predict": 1}).load_duration > 0
         assert server.text("a") == before
 
 

@@ -19,9 +19,13 @@ _TASKS: dict[Task, tuple[str, str]] = {
 
 def require_task(info: ModelInfo, task: Task) -> None:
     if info.task != task:
-        ability, where = _TASKS[info.task]
-        message = f"{info.name} cannot {_TASKS[task][0]}. It can {ability}, through {where}."
-        raise InvalidRequestError(message, param="model", code="unsupported_task")
+        raise wrong_task(info.name, info.task, task)
+
+
+def wrong_task(model_name: str, own: Task, asked: Task) -> InvalidRequestError:
+    ability, where = _TASKS[own]
+    message = f"{model_name} cannot {_TASKS[asked][0]}. It can {ability}, through {where}."
+    return InvalidRequestError(message, param="model", code="unsupported_task")
 
 
 def max_prompt_chars(info: ModelInfo) -> int:

@@ -1,5 +1,6 @@
 """The models that are being served, by name."""
 
+import math
 import threading
 from collections.abc import ItemsView, Iterable, Iterator, Mapping, ValuesView
 from concurrent.futures import Future
@@ -29,6 +30,11 @@ class ModelEntry:
     def summary(self) -> ModelSummary:
         assert self.model is not None
         return ModelSummary.of(self.model)
+
+    @property
+    def unload_time(self) -> float:
+        """Gives the reading of `now()` at which the model will be unloaded, unless it is used before."""
+        return math.inf
 
     def hold(self) -> "Future[ServedModel] | None":
         """Keeps the model loaded until `release`. Gives None, and holds nothing, if a reload has replaced it."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from starlette.requests import Request as RawRequest
 
 from tokenmill.errors import InvalidRequestError, OutOfMemoryError, quoted
+from tokenmill.llm.checks import wrong_task
 from tokenmill.llm.registry import ModelEntry, ModelRegistry
 from tokenmill.llm.summary import ModelSummary
 from tokenmill.server.access import require_key
@@ -42,10 +43,15 @@ class ModelHold:
         self._entry: ModelEntry | None = None
         self._loading: Future[ServedModel] | None = None
 
-    def take(self, name: object, task: Task = "generate") -> "ServedModel":
-        """Call it within `run`. A second call gives the same model, even if a reload has replaced it since."""
+    def take(self, name: object, task: Task | None = None) -> "ServedModel":
+        """Call it within `run`. A second call gives the same model, even if a reload has replaced it since.
+
+        A model that cannot do the task is not loaded only to refuse. Without a task, any model will do.
+        """
         while self._loading is None:
-            entry = find_entry(self._raw, name, task)
+            entry = find_entry(self._raw, name, task or "generate")
+            if task and task != entry.task and not entry.model:
+                raise wrong_task(entry.name, entry.task, task)
             if loading := entry.hold():
                 self.name, self._entry, self._loading = entry.name, entry, loading
         if not self._loading.done():

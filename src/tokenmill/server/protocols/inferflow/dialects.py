@@ -14,6 +14,7 @@ from tokenmill.llm.request import EncoderRequest, Request
 from tokenmill.server.dialect import Dialect
 from tokenmill.server.failures import HttpError, error_response
 from tokenmill.server.http_request import HttpRequest
+from tokenmill.server.models import find_entry
 from tokenmill.server.protocols.inferflow.replies import ANY_ORIGIN, BUSY, MaskWriter, NativeWriter, native_refusal
 from tokenmill.server.protocols.inferflow.requests import in_openai_terms, wants_stream
 from tokenmill.server.wire.bodies import ChatBody, GenerationBody
@@ -91,7 +92,8 @@ OPENAI_STYLE = Dialect("chatcmpl-", _openai_style, _openai_style_refusal)
 def _choose_model(http: HttpRequest, fields: Mapping[str, Any]) -> "ServedModel":
     """Inferflow ignores the name of the model, so an unknown one gets the default instead of an error."""
     name = fields.get("model")
-    return http.choose_model(name if isinstance(name, str) and http.models.find(name) else None)
+    entry = find_entry(http.raw, name if isinstance(name, str) and http.models.find(name) else None)
+    return http.choose_model(entry.name, entry.task)  # The same request generates or fills masks, as the model can.
 
 
 def _conversation(body: ChatBody, model: "ServedModel") -> Conversation:

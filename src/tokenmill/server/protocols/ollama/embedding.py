@@ -42,7 +42,7 @@ class EmbedWriter(ReplyWriter):
             "model": self._name or request.model.info.name,
             "embeddings": _results(request),
             "total_duration": nanoseconds(request.timeline.end_to_end_s),
-            "load_duration": 0,
+            "load_duration": nanoseconds(request.timeline.stages()["load"]),
             "prompt_eval_count": sum(choice.prompt_tokens for choice in request.choices.values()),
         }
 

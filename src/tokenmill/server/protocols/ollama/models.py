@@ -1,14 +1,15 @@
 """The served models, as Ollama names and describes them."""
 
 import hashlib
-from datetime import UTC, datetime
+import math
+from datetime import UTC, datetime, timedelta
 
 from starlette.requests import Request as RawRequest
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from tokenmill import __version__
-from tokenmill.llm.registry import ModelRegistry
+from tokenmill.llm.registry import ModelEntry, ModelRegistry
 from tokenmill.llm.summary import ModelSummary
 from tokenmill.server.body import SMALL_BODY_BYTES, parse_object, read_body
 from tokenmill.server.failures import HttpError
@@ -17,6 +18,7 @@ from tokenmill.server.protocols.ollama.schema import OllamaShowBody
 from tokenmill.server.replies import JsonReply
 from tokenmill.text.structure.reasoning import knows_reasoning
 from tokenmill.types.observation import ModelInfo
+from tokenmill.types.timeline import now
 
 API_VERSION = "0.32.15"  # Clients compare this with Ollama's releases to decide which features they may use.
 
@@ -74,11 +76,11 @@ def served_name(models: ModelRegistry, name: object) -> object:
 
 
 async def list_models(raw: RawRequest) -> JsonReply[ListedModels]:
-    return JsonReply({"models": [_listed(entry.summary) for entry in listed_models(raw)]})
+    return JsonReply({"models": [_listed(entry) for entry in listed_models(raw)]})
 
 
 async def list_loaded(raw: RawRequest) -> JsonReply[ListedModels]:
-    return JsonReply({"models": [_listed(entry.summary) for entry in listed_models(raw) if entry.model]})
+    return JsonReply({"models": [_listed(entry) for entry in listed_models(raw) if entry.model]})
 
 
 async def show_model(raw: RawRequest) -> JsonReply[ShownModel]:
@@ -116,14 +118,15 @@ async def refuse_change(raw: RawRequest) -> Response:
     raise HttpError(400, "models_are_fixed", message)
 
 
-def _listed(model: ModelSummary) -> ListedModel:
+def _listed(entry: ModelEntry) -> ListedModel:
+    model, left_s = entry.summary, max(0, entry.unload_time - now())
     info = model.info
     name = info.name if ":" in info.name else info.name + _DEFAULT_TAG
     return {
         "name": name,
         "model": name,
         "modified_at": _STARTED,
-        "expires_at": _NEVER,
+        "expires_at": (datetime.now(UTC) + timedelta(seconds=left_s)).isoformat() if left_s < math.inf else _NEVER,
         "size": info.weight_bytes,
         "size_vram": info.weight_bytes if info.gpu_uuids else 0,
         # Clients only tell models apart by it, so the weights need not be read.

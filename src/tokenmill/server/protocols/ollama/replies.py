@@ -112,7 +112,7 @@ class _LineWriter(ReplyWriter):
             stages = request.timeline.stages()
             line["done_reason"] = "length" if answer.finish_reason == "length" else "stop"
             line["total_duration"] = nanoseconds(request.timeline.end_to_end_s)
-            line["load_duration"] = 0
+            line["load_duration"] = nanoseconds(stages["load"])
             line["prompt_eval_count"] = request.last_choice.prompt_tokens
             line["prompt_eval_duration"] = nanoseconds(stages["prefill"])
             line["eval_count"] = len(request.timeline.tokens)

@@ -40,7 +40,10 @@ async def retrieve_model(raw: RawRequest) -> JsonReply[ModelCard]:
     name = raw.path_params["name"]
     if not name:
         raise HttpError(404, "model_not_found", "A model's name must follow /v1/models/.", param="model")
-    return JsonReply(_card(name, (await _listed(raw)).get(name) or find_summary(raw, name)))
+    if listed := (await _listed(raw)).get(name):
+        return JsonReply(_card(name, listed))
+    aliased = find_summary(raw, name)
+    return JsonReply(_card(aliased.info.name, aliased))
 
 
 async def _listed(raw: RawRequest) -> dict[str, ModelSummary]:
