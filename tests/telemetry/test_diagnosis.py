@@ -158,3 +158,13 @@ def test_requests_that_named_no_model_are_diagnosed_once_and_not_under_a_model(
     assert f"20 with {code}" in finding["evidence"]
     assert "--queue-timeout" not in finding["advice"]
     assert telemetry.reports.stats(Scope("mill"))["diagnosis"] == []
+
+
+def test_a_backlog_of_batch_work_is_a_problem_only_if_interactive_requests_wait_too():
+    samples = [{"running": 4, "pending": pending} for pending in (0, 1, 3, 6)]
+    batch = [
+        {"priority": "batch", "queue_s": 9},
+        {"priority": "batch", "outcome": "overload", "error_code": "queue_full"},
+    ]
+    assert "queue_growing" not in findings(samples, [*batch, {"priority": "interactive"}])
+    assert "queue_growing" in findings(samples, [*batch, {"priority": "interactive", "queue_s": 4}])

@@ -300,6 +300,7 @@ class HttpRequest(Response):
             prefix_hashes=self._prefix_hashes,
             key_name=self._key_name,
             user=self._user,
+            priority=self._request.scheduled_as.priority if self._request else None,
             usage=usage_of(requests) if requests or outcome == "ok" else None,
         )
 

@@ -38,8 +38,10 @@ _SINCE_FORMAT_3 = {
     ),
 }  # fmt: skip
 _SINCE_FORMAT_4 = {
-    "requests": ("load_ms REAL DEFAULT 0", "key_name TEXT", "user TEXT", "engine_ms REAL", "prefix_hashes BLOB")
-}
+    "requests": (
+        "load_ms REAL DEFAULT 0", "key_name TEXT", "user TEXT", "priority TEXT", "engine_ms REAL", "prefix_hashes BLOB",
+    ),
+}  # fmt: skip
 # Each format added these columns to these tables.
 _NEW_COLUMNS: dict[int, Mapping[str, Sequence[str]]] = {2: _SINCE_FORMAT_2, 3: _SINCE_FORMAT_3, 4: _SINCE_FORMAT_4}
 _ADDED = {

@@ -30,6 +30,7 @@ def request_document(record: RequestRecord) -> Document:
         "replica": record.replica,
         "key_name": record.key_name,
         "user": _clients_text(record.user, MAX_USER_CHARS) if record.user else None,
+        "priority": record.priority,
         "route": record.route,
         "stream": record.stream,
         "status": record.status,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from tokenmill.errors import ErrorClass
+from tokenmill.types.caller import Priority
 from tokenmill.types.request import FinishReason
 from tokenmill.types.sampling import SamplingParams
 from tokenmill.types.timeline import Timeline
@@ -181,6 +182,7 @@ class RequestRecord:
     prefix_hashes: bytes | None = None  # They are keyed, and only the history keeps them, for `tokenmill trace`.
     key_name: str | None = None  # It is None if the request was refused for want of a key.
     user: str | None = None  # The client says whom it asks for, in words of its own.
+    priority: Priority | None = None  # It is None if the request was refused before its body was understood.
     usage: Usage | None = None  # A request that was refused has none.
     replica: str | None = None
 

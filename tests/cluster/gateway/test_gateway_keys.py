@@ -15,7 +15,9 @@ def test_a_retried_request_counts_once_and_its_usage_reaches_the_gateway():
     key = named_key("sales", requests_per_minute=1, tokens_per_minute=6)
     with scripted_cluster(keys=(key,), admin_key="admin") as cluster:
         first, second = cluster.replicas
-        reply = cluster.begin(COMPLETIONS, {"prompt": "1234", "user": "a\nb" + "c" * 999}, headers=bearer("sales"))
+        reply = cluster.begin(
+            COMPLETIONS, {"prompt": "1234", "user": "a\nb" + "c" * 999, "service_tier": "flex"}, headers=bearer("sales")
+        )
         first.model.next_request()
         cluster.kill(first)
         say(second.model.next_request(), "a", finish_reason="stop")
@@ -24,6 +26,7 @@ def test_a_retried_request_counts_once_and_its_usage_reaches_the_gateway():
         assert (row["key_name"], row["requests"], row["prompt_tokens"], row["output_tokens"]) == ("sales", 1, 4, 1)
         (record,) = cluster.get("/stats/requests", headers=bearer("admin")).json()["requests"]
         assert (record["key_name"], record["user"]) == ("sales", "a\ufffdb" + "c" * 252 + "…")
+        assert record["priority"] == "batch"
 
 
 def test_a_reload_changes_the_keys_for_every_replica_and_names_what_it_cannot_change():

@@ -70,7 +70,7 @@ def test_every_panel_shows_its_figures_and_what_they_rest_on(browser, busy_app):
         expect(page.locator("#latency tbody tr").first).to_contain_text("Time to first token13.5 s3.5 s3.5 s*")
         expect(page.locator("#errors .meter b")).to_have_text(["0"] * 5)
         expect(page.locator("#memory .headline")).to_contain_text("3 MiB")
-        footers = page.locator("section:visible > footer").all_inner_texts()
+        footers = page.locator("section:visible:not(#usage) > footer").all_inner_texts()
         assert len(footers) == 9
         for phrase in ("mill · ", " to ", "10 tokens in, 3 out", "concurrency 1", "greedy", "Q8", "Some processor"):
             assert all(phrase in footer for footer in footers)

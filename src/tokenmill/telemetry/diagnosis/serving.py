@@ -30,7 +30,10 @@ _ENGINE_FACTS = f"""
     ifnull(max(iif(end_unix < (:start + :end) / 2, pending, 0)), 0) AS earlier_pending"""
 
 _REQUEST_FACTS = f"""
-    total(error_code = 'queue_full') AS refused, total(ttft_ms IS NOT NULL) AS answered,
+    total(priority = 'batch') AS batch_requests,
+    total(iif({ACCEPTED} AND priority IS NOT 'batch', queue_ms, 0)) AS interactive_queue_ms,
+    total(iif({ACCEPTED} AND priority IS NOT 'batch', end_to_end_ms, 0)) AS interactive_ms,
+    total(error_code = 'queue_full' AND priority IS NOT 'batch') AS refused, total(ttft_ms IS NOT NULL) AS answered,
     total(finish_reason = 'length') AS cut_off, ifnull(max(concurrency), 0) AS peak_concurrency,
     total(iif({ACCEPTED}, end_to_end_ms, 0)) / 1000 AS request_s,
     ifnull(max(iif({ACCEPTED}, queue_ms, 0)), 0) / 1000 AS longest_queue_s,
@@ -121,6 +124,9 @@ def _swapping(case: Case) -> Words:
 
 
 def _queue_growing(case: Case) -> Words:
+    interactive_suffer = case["refused"] or case.ratio("interactive_queue_ms", "interactive_ms") >= QUEUE_SHARE
+    if case["batch_requests"] and not interactive_suffer:
+        return None  # Batch work is meant to wait.
     growing = case["last_pending"] >= case["earlier_pending"] + QUEUE_GROWTH
     share = case.time_share("queue")
     waited = share >= QUEUE_SHARE and case["longest_queue_s"] >= MIN_EVIDENCE_S

@@ -14,6 +14,7 @@ from tokenmill.telemetry.exporters.opensearch.indices import bulk_entry
 from tokenmill.telemetry.exporters.opensearch.shipper import Shipper
 from tokenmill.types.observation import RETRIEVAL_TIMINGS, EngineSnapshot, GpuReading, Sample
 from tokenmill.types.sampling import SamplingParams
+from tokenmill.types.usage import Usage
 
 SAVED_OBJECTS = Path(__file__).parents[4] / "deploy/opensearch/saved-objects.ndjson"
 SAVED = {each["id"]: each for each in map(json.loads, SAVED_OBJECTS.read_text().splitlines())}
@@ -44,7 +45,8 @@ def cluster():
             for second, load in [(-1, 0), (1, 1), (2, 3)]:
                 sink.on_sample(sample(name, second, load * scale))
         params = SamplingParams(max_tokens=10**30)
-        sink.on_request(finished_request(start_unix=MIDNIGHT_UNIX, params=params, error_code="code", error_param="n"))
+        rare = {"error_code": "code", "error_param": "n", "key_name": "k", "user": "u", "priority": "batch"}
+        sink.on_request(finished_request(start_unix=MIDNIGHT_UNIX, params=params, usage=Usage(1), **rare))
         for scale, name in enumerate(NAMES, 1):
             for second, load in [(-1, 0), (1, 1), (2, 3)]:
                 retrieval = answer_from_documents({"hybrid_query_search": 0.25 * load * scale, "decode": load * scale})

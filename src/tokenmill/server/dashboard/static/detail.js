@@ -35,6 +35,7 @@ function describe(request) {
     ...(request.replica && { Replica: request.replica }),
     ...(request.key_name && { Key: request.key_name }),
     ...(request.user && { User: request.user }),
+    ...(request.priority && { Priority: request.priority }),
     Route: request.route,
     Streamed: request.stream ? "yes" : "no",
     Started: instant(request.started_unix),
