@@ -60,18 +60,22 @@ def found_within(hits, question):
     return any(right[:1]), any(right)
 
 
+def sources_of(library, question):
+    return relevant(search(library, question, rerank=False), question["question"])
+
+
 def is_doubted(sources):
     return all(source.relevance < CONVINCING for source in sources)
 
 
 def report_sources(library, documents, questions):
-    present = [relevant(search(library, question, rerank=False)) for question in questions]
+    present = [sources_of(library, question) for question in questions]
     absent = [[] for _ in questions]
     for document in documents:
         library.delete(document.id)  # A filter would leave the article's words in the keyword statistics.
         for index, question in enumerate(questions):
             if question["document"] == document.id:
-                absent[index] = relevant(search(library, question, rerank=False))
+                absent[index] = sources_of(library, question)
         library.put([document])
     found = np.array([found_within(*pair) for pair in zip(present, questions, strict=True)])
     rows = {

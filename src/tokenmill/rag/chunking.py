@@ -44,6 +44,10 @@ class _Piece(NamedTuple):
     tokens: int
 
 
+def paragraphs(text: str) -> list[Span]:
+    return list(_cut(text, Span(0, len(text)), _PARAGRAPH_END))
+
+
 def sentences(text: str) -> list[Span]:
     return list(_cut(text, Span(0, len(text)), _SENTENCE_END))
 

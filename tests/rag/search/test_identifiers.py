@@ -1,7 +1,10 @@
+from dataclasses import replace
+
 import pytest
 
 from support.stores import Place
 from tokenmill.rag.search.query import Query
+from tokenmill.rag.search.relevance import relevant
 from tokenmill.rag.search.terms import identifiers
 from tokenmill.rag.store.documents import Document
 
@@ -37,6 +40,14 @@ def test_an_identifier_is_found_behind_many_chunks_that_match_the_other_words(op
     library.put([*crowd, *(Document(f"o{number}", "Other.") for number in range(600)), Document("it", "XK-4471-B")])
     query = Query(text="rotate amber valve gasket XK-4471-B", mode="keyword", num_hits=1)
     assert library.search(query).hits[0].document_id == "it"
+
+
+def test_a_look_alike_is_no_source_beside_the_real_thing(open_library):
+    library, question = open_library(Place(data_dir=None)), "What is the warranty on pump XK-4471-B?"
+    texts = {name: f"Pump XK-4471-{name} has a warranty of a year." for name in "BC"}
+    library.put([Document(*each) for each in (texts | {"all": "The warranty on a pump covers its seals."}).items()])
+    hits = [replace(hit, relevance=0.9) for hit in library.search(Query(text=question)).hits]
+    assert [hit.document_id for hit in relevant(hits, question)] == ["B", "all"]
 
 
 def test_words_years_and_amounts_are_no_identifiers():

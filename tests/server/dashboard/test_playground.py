@@ -196,6 +196,32 @@ def test_the_playground_streams_an_answer_and_shows_its_timeline(page, server):
     expect(page.locator(".turn")).to_have_count(0)
 
 
+def test_the_playground_shows_each_sources_place_and_excerpt(page, server):
+    text = f"# Pets\n\n{'The house is old, and so is its roof. ' * 9}Dogs may visit on Mondays {MARKUP}"
+    upload = {"files": {"file": ("a.md", text)}, "data": {"id": "/home/ann/<i>rules.md"}}
+    server.request(
+        "POST", "/v1/documents?collection=house", headers={"Authorization": "Bearer key"}, **upload
+    ).raise_for_status()
+    page.click("#open-playground")
+    expect(page.locator("#ask [name=model]")).to_have_value("tiny")
+    expect(page.locator("#ask [name=collection]")).to_be_hidden()
+    page.select_option("#ask [name=mode]", "documents")
+    page.fill("#ask [name=collection]", "house")
+    page.fill("#ask [name=max_tokens]", "1")
+    page.fill("#ask textarea", "When may dogs visit?")
+    page.keyboard.press("Enter")
+    expect(page.locator(".citation")).to_have_text('[1] <i>rules.md, under "Pets"', timeout=30_000)
+    expect(page.locator(".excerpt")).to_contain_text(f"Dogs may visit on Mondays {MARKUP}")
+    expect(page.locator("details .answer")).to_be_hidden()
+    page.click(".citation")
+    expect(page.locator("details .answer")).to_be_visible()
+    page.fill("#ask textarea", "Who painted the Sistine Chapel?")
+    page.keyboard.press("Enter")
+    expect(page.locator(".turn").last.locator(".summary")).to_contain_text("0 out")
+    expect(page.locator(".turn").last).to_contain_text("I found nothing")
+    expect(page.locator(".citation")).to_have_count(1)
+
+
 def test_the_playground_shows_reasoning_and_keeps_it_and_completions_out_of_the_conversation(browser):
     def reply(route):
         asked.append(route.request.post_data_json)

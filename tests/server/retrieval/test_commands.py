@@ -2,7 +2,13 @@
 
 import json
 
+import pytest
+import typer
+from typer.testing import CliRunner
+
 from support.server import run_tokenmill
+from tokenmill.cli.ask import ask
+from tokenmill.errors import InvalidRequestError
 from tokenmill.server.listener import listen, url_of
 
 
@@ -25,22 +31,21 @@ def test_a_folder_is_ingested_and_asked_about(server, tmp_path):
 
 
 def test_a_question_is_kept_to_a_folder_a_filter_or_a_collection(server, tmp_path):
-    def sources(*flags):
-        asked = run_tokenmill(
-            "ask", "When may dogs visit?", "--url", server.url, "--max-tokens", 1, *flags, cwd=tmp_path
-        )
-        return [line for line in asked.stdout.splitlines() if line.startswith("[")] or asked.stdout + asked.stderr
+    def asked(*flags):
+        arguments = ["When may dogs visit?", "--url", server.url, "--max-tokens", "1", *flags]
+        return CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
 
-    for folder, year in (("old", 2023), ("older", 2022)):
+    (app := typer.Typer()).command()(ask)
+    for folder in ("old", "older"):
         (tmp_path / folder).mkdir()
-        (tmp_path / folder / f"{year}.md").write_text("Dogs may visit on Mondays.")
-        run_tokenmill(
-            "ingest", tmp_path / folder, "--url", server.url, "--collection", "pets", "--metadata", f"y={year}"
-        )
-    assert sources("--collection", "pets", "--document", "old") == ["[1] 2023.md"]
-    assert sources("--collection", "pets", "--filter", "y=2022") == ["[1] 2022.md"]
-    assert sources("--collection", "pets", "--min-similarity", 0.99).startswith("I found nothing")
-    assert "No stored document comes from" in sources("--document", "old")
+        (tmp_path / folder / f"{folder}.md").write_text("Dogs may visit on Mondays.")
+    run_tokenmill("ingest", tmp_path, "--url", server.url, "--collection", "pets")
+    pets, source = ("--collection", "pets"), "Sources:\n[1] {}.md\n    Dogs may visit on Mondays.\n"
+    assert asked(*pets, "--document", f"{tmp_path}/old").endswith(source.format("old"))
+    assert asked(*pets, "--filter", "filename=older.md").endswith(source.format("older"))
+    assert asked(*pets, "--min-similarity", "0.99").startswith("I found nothing")
+    with pytest.raises(InvalidRequestError, match="No stored document comes from"):
+        asked("--document", f"{tmp_path}/old")
 
 
 def test_an_uploaded_file_is_named_as_it_was_uploaded(server, tmp_path):

@@ -8,7 +8,7 @@ from tokenmill.llm.checks import max_prompt_chars
 from tokenmill.llm.conversation import Conversation
 from tokenmill.llm.request import Request
 from tokenmill.rag.answering.prompt import PlainConversation, PromptBuilder, numbered
-from tokenmill.rag.answering.question import DEFAULT_CHUNK_SIZE, Question
+from tokenmill.rag.answering.question import DEFAULT_CHUNK_SIZE, DEFAULT_HITS, Question
 from tokenmill.rag.answering.sources import Sources
 from tokenmill.rag.answering.stopwatch import Stopwatch
 from tokenmill.rag.answering.summary import MIN_PART_TOKENS, Summariser
@@ -89,17 +89,19 @@ class Grounding:
         kept, too_long = self._sort_raw_texts(stored, leave_room=in_store)
         self.stopwatch.lap("process_input_data")
         hits = sources.search(too_long, in_store=in_store) if too_long or in_store else []
-        if self._widens and hits:
+        # Only the hits that fit at their own size are worth adding to. Counting them pays if there are many.
+        count = max(1, self.builder.num_fitting(hits)) if len(hits) > DEFAULT_HITS else len(hits)
+        if self._widens:
             max_tokens = min(self.question.chunk_size or 0, self.builder.context // 2)
-            count = max(1, self.builder.num_fitting(hits))  # The others are left out even at their own size.
             hits[:count] = sources.widened(hits[:count], max_tokens, self.builder.count_tokens)
-        passages = self._fitting(kept, sources.with_table_headers(hits))
+        hits[:count] = sources.with_table_headers(hits[:count])
+        passages = self._fitting(kept, hits)
         if passages:
             self._warn_of_doubts(passages)
         elif too_long or in_store:
             self.found_nothing = True
             self.warnings.append(
-                "No passage matches the question. To answer from weaker hits, set min_similarity to 0."
+                "No passage matches the question. To answer from weaker hits, set min_similarity to -1."
             )
         elif self.question.document_ids is None and library.collection != DEFAULT_COLLECTION:
             self.found_nothing = True

@@ -60,7 +60,7 @@ class Sources:
         find_all = cache(lambda text: self._find(text, passing, in_store=in_store))
 
         def find(text: str) -> list[Hit]:
-            return relevant(find_all(text)) if question.min_similarity is None else find_all(text)
+            return relevant(find_all(text), text) if question.min_similarity is None else find_all(text)
 
         opening = question.search_text or next(text for text in asked if text.strip())
         lists = [find(question.search_text or asked[-1])]

@@ -107,8 +107,8 @@ class Reranker:
         self._model = model
         self._tasks = model.encoder("rerank")
 
-    def logits(self, query: str, texts: Sequence[str], check_wanted: CheckWanted) -> list[float]:
-        return self._model.run(self._tasks.ranking(query, texts, self._model.info.max_context), check_wanted)
+    def logits(self, query: str, texts: Sequence[str], check_wanted: CheckWanted, caller: Caller) -> list[float]:
+        return self._model.run(self._tasks.ranking(query, texts, self._model.info.max_context), check_wanted, caller)
 
 
 def cosines(vectors: Sequence[bytes], other: bytes) -> NDArray[np.float64]:

@@ -12,6 +12,7 @@ from tokenmill.rag.search.keywords import KeywordSearch
 from tokenmill.rag.search.query import Mode, Query
 from tokenmill.rag.store.records import CheckWanted, Chunk, ChunkIds
 from tokenmill.rag.store.tables import Tables
+from tokenmill.types.caller import ANYONE, Caller
 
 # Each search gives this many candidates beyond the hits wanted, since the other search may lift them.
 _SPARE_CANDIDATES = 32
@@ -53,8 +54,10 @@ def shortlist_length(query: Query, is_reranked: bool) -> int:
     return max(_LEAST_RERANKED, query.num_hits * 3 // 2) if is_reranked else query.num_hits
 
 
-def rerank(query: Query, ranked: Sequence[Scored], reranker: Reranker, check_wanted: CheckWanted) -> list[Scored]:
-    logits = np.array(reranker.logits(query.text, [each.chunk.text for each in ranked], check_wanted))
+def rerank(
+    query: Query, ranked: Sequence[Scored], reranker: Reranker, check_wanted: CheckWanted, caller: Caller = ANYONE
+) -> list[Scored]:
+    logits = np.array(reranker.logits(query.text, [each.chunk.text for each in ranked], check_wanted, caller))
     logits += _SEARCH_LOGITS * (np.array([each.score for each in ranked]) - 0.5)
     scores = np.exp(-np.logaddexp(0, -logits))  # This is the sigmoid, in a form that cannot overflow.
     exact = np.array([each.exact_share for each in ranked])
