@@ -167,7 +167,11 @@ def _read(path: Path, encoding: str | None) -> tuple[list[Document], str | None]
         return records
     contents = read_file(path.name, data, encoding=encoding)
     metadata = {"filename": path_id(Path(path.name))}
-    return [Document(path_id(path), contents.text, metadata, places=contents.places)], contents.warning
+    reading = Reading(encoding)
+    reading.warn(contents.warning)
+    if path.suffix.lower() in (".jsonl", ".ndjson") and next(read_records(data, Reading(encoding)), None) is None:
+        reading.warn("It has comment lines, so it was stored as one text and not as records.")
+    return [Document(path_id(path), contents.text, metadata, places=contents.places)], reading.warning
 
 
 def _records(data: bytes, encoding: str | None) -> tuple[list[Document], str | None] | None:

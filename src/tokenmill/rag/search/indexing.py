@@ -29,7 +29,7 @@ class Indexer:
         """Returns the document's chunks, which have no vectors yet."""
         chunks = []
         for position, (start, end) in enumerate(
-            self.embedder.chunk(document.text, check_wanted, borders(document.places))
+            self.embedder.chunk(document.text, check_wanted, _chunk_borders(document))
         ):
             check_wanted()
             text = document.text[start:end]
@@ -115,3 +115,9 @@ def record_of(document: Document, chunks: list[Chunk]) -> Record:
 def _recent_key(text: str, store: CollectionStore) -> tuple[str, bytes, str]:
     """Keeps callers and collections apart, or a quick answer would show that someone else has sent the same text."""
     return store.name, store.caller.cache_salt, sha256(text)
+
+
+def _chunk_borders(document: Document) -> list[int]:
+    """A chunk runs on to another page only within a paragraph, so that most hits have a single page."""
+    new_pages = [start for start, place in document.places if place.pages and document.text.endswith("\n\n", 0, start)]
+    return sorted({*borders(document.places), *new_pages})
