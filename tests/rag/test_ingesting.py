@@ -100,6 +100,6 @@ def test_long_documents_leave_half_of_a_server_s_turns_to_others(tmp_path, monke
 
 
 def test_records_that_comments_turn_into_one_text_are_named(tmp_path):
-    write(tmp_path, {"a.jsonl": '# exported\n{"id": "y", "text": "Two."}'})
+    write(tmp_path, {"a.jsonl": '// exported\n{"id": "y", "text": "Two."}'})
     (result,) = ingest([tmp_path], lambda document: Ingested(id=document.id, status="created"), print).results
     assert "comment lines" in result.note
