@@ -189,7 +189,7 @@ class Library:
             places = tables.places(list(stored))
         if is_reranked:
             with clock.step("reranking"):
-                ranked = rerank(query, ranked, self._reranker.get(), check_wanted)[: query.num_hits]
+                ranked = rerank(query, ranked, self._reranker.get(), check_wanted, self._store.caller)[: query.num_hits]
         metadata = {id_: info.metadata for id_, info in stored.items()}
         metadata |= {document.id: document.metadata for document in query.passing}
         with clock.step("hybrid_query_search"):
