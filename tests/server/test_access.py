@@ -45,6 +45,7 @@ READING = [
     "POST /layar/gpt/generate",
 ]
 ADMIN = [
+    "POST /admin/reload",
     "GET /stats/requests",
     "GET /stats/requests/{request_id}",
     "POST /v1/documents",
