@@ -1,4 +1,5 @@
 import io
+import zipfile
 
 import docx
 import pytest
@@ -114,6 +115,18 @@ def test_an_equation_is_written_on_one_line(xml, expected):
 )
 def test_symbols_fields_and_boxes(xml, expected):
     assert read_here("a.docx", raw_docx(f"<w:p>{run('A:')}{xml}</w:p>")).text == f"A:{expected}"
+
+
+def test_a_chart_and_smart_art_are_read_from_their_parts():
+    graphics = '<w:graphicData><w:chart w:id="a"/></w:graphicData><w:graphicData><w:relIds w:dm="b"/></w:graphicData>'
+    point = '<w:pt idx="0"><w:v>{}</w:v></w:pt>'.format
+    series = f"<w:ser><w:tx><w:v>Sales</w:v></w:tx><w:cat>{point('May')}</w:cat><w:val>{point(4)}</w:val></w:ser>"
+    body = f"<w:p><w:r><w:drawing>{graphics}</w:drawing></w:r></w:p>"
+    file = io.BytesIO(raw_docx(body, chart=series, data=f"<w:p>{run('Step one')}</w:p>"))
+    with zipfile.ZipFile(file, "a") as archive:
+        links = '<all><link Id="a" Target="chart.xml"/><link Id="b" Target="/word/data.xml"/></all>'
+        archive.writestr("word/_rels/document.xml.rels", links)
+    assert paragraphs_of("a.docx", file.getvalue()) == ["May; Sales: 4", "Step one"]
 
 
 def test_lists_count_as_word_does():

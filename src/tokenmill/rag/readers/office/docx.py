@@ -109,7 +109,7 @@ class _Document:
                 yield Run(equation_text(element))
             elif element.tag == "txbxContent":
                 after += self._blocks(element, on_page=False)
-            elif element.tag == "graphicData" and element.find("chart") is not element.find("relIds"):
+            elif element.tag == "graphicData" and any(child.tag in ("chart", "relIds") for child in element):
                 after += graphic_blocks(element, lambda link: self._package.xml(self._links[link]), self._reading)
             elif element.tag == "textpath":  # This is a watermark, such as DRAFT.
                 after.append(element.get("string", ""))
