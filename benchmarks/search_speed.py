@@ -37,6 +37,7 @@ from tokenmill.rag.store.records import Chunk
 CHUNKS_PER_DOCUMENT = 50
 DOCUMENTS_PER_BATCH = 100
 QUERY_WORDS = 12
+WARM_UP_QUERIES = 40  # PostgreSQL starts with empty buffers.
 # Each search has its collection and its options.
 SEARCHES = {
     "hybrid": ("large", {}),
@@ -111,7 +112,9 @@ def measure(library, lines, arguments):
     process = psutil.Process()
     before = process.memory_info().rss
     first_ms = milliseconds_of(library.within("large"), lines[1], {})
-    milliseconds_of(library, lines[1], {})
+    for text in draw_queries(lines, min(WARM_UP_QUERIES, arguments.queries), "warm-up"):
+        for collection in ("large", "default"):
+            milliseconds_of(library.within(collection), text, {})
     rounds = []
     for number in range(arguments.rounds):
         queries = draw_queries(lines, arguments.queries, number)

@@ -65,6 +65,7 @@ CALLS = [
     *(("POST", path, {"json": body}) for path, body in POSTS),
     *(("GET", path, {}) for path in GETS),
     ("DELETE", "/v1/documents/{id}", {}),
+    ("POST", "/admin/reload", {}),
 ]
 
 
