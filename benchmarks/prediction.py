@@ -2,33 +2,40 @@
 
     python benchmarks/prediction.py errors DENSE.gguf MOE.gguf --out errors.jsonl
     python benchmarks/prediction.py tuner MODEL.gguf --out tuner.jsonl
+    python benchmarks/prediction.py hour MODEL.gguf --out hour.jsonl
     python benchmarks/prediction.py costs MODEL.gguf... --out tests/predict/measured_costs.jsonl
 
 For each pair the model is timed afresh, and then the same seeded load is predicted and sent to a real server. Timing
 runs single steps on random weights, so it has seen none of these loads. Each finished pair is added to --out, and the
-exit status is non-zero if a median misses its goal. `shapes.py` writes models of real shapes. `costs` only records
-the fitted cost of a step, on which the tests check that drafts never lose 2%.
+exit status is non-zero if a median misses its goal. `shapes.py` writes models of real shapes.
+
+`hour` times the prediction of an hour of traffic with its report, after calibration. `costs` records the fitted cost
+of a step, on which the tests check that drafts never lose 2%.
 """
 
 import argparse
 import asyncio
 import contextlib
+import io
 import json
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
 from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import median
 
+from tokenmill.bench.commands import run_load_test
 from tokenmill.bench.load.run import LoadTest
 from tokenmill.bench.settings import BenchSettings
 from tokenmill.config.machine import processor_name, usable_cores
 from tokenmill.config.settings import ModelSettings, Settings, flag_name
 from tokenmill.engine.speculation import ExpertLoad
 from tokenmill.predict.calibration import calibrate
+from tokenmill.predict.clock import SimulatedLoop
 from tokenmill.predict.deployment import make_deployment
 from tokenmill.predict.predictor import Predictor, Unobserved
 from tokenmill.predict.tuning import Tuner, judge
@@ -60,6 +67,8 @@ FIGURES = {
 }
 TUNED_LOAD = {"users": (32,), "requests": 32, "input_tokens": "uniform:16:32", "output_tokens": "uniform:24:40"}
 TUNER_GOAL = 0.1
+HOUR = {"rates": (1,), "requests": 3600, "input_tokens": "uniform:100:400", "output_tokens": "uniform:64:192"}
+HOUR_GOAL_S = 60
 
 
 @contextlib.contextmanager
@@ -144,7 +153,10 @@ def summarize_errors(rows):
 
 
 def check_tuner(arguments):
-    """The sweep runs every setting for real, the tuner's choice among them, and ranks them by goodput."""
+    """The sweep runs every setting for real, the tuner's choice among them, and ranks them as the tuner does.
+
+    A setting that misses the objective counts for nothing, unless all of them do.
+    """
     (model,) = arguments.models
     fixed, losses = {"draft": "none", "max_context": 256}, []
     deployment = deployment_of(model, fixed)
@@ -157,20 +169,40 @@ def check_tuner(arguments):
         choice = {name: value for name in names if (value := getattr(best, name))}
         sweep = [{"max_concurrent": each} for each in arguments.sweep]
         sweep += [] if choice in sweep else [choice]
-        goodputs = {}
+        trials = {}
         for settings in sweep if number % 2 else reversed(sweep):
             with serving(model, fixed | settings) as url:
-                goodputs[json.dumps(settings)] = judge(deployment, measure(url, load)).goodput
-        chosen, highest = goodputs[json.dumps(choice)], max(goodputs.values())
+                trials[json.dumps(settings)] = judge(deployment, measure(url, load))
+        goodputs = {name: (trial.goodput, "met" if trial.load else "missed") for name, trial in trials.items()}
+        is_possible = any(trial.load for trial in trials.values())
+        scores = {name: trial.goodput if trial.load or not is_possible else 0 for name, trial in trials.items()}
+        chosen, highest = scores[json.dumps(choice)], max(scores.values())
         losses.append(1 - chosen / highest if highest else 1.0)
         keep(arguments.out, {"round": number, "choice": choice, "predicted": tuner.best.goodput, "real": goodputs})
         print(
             f"Round {number}: the tuner chose {choice}, and predicted {tuner.best.goodput:.2f} good requests a second"
         )
-        print(*(f"  {settings}: {goodput:.2f}" for settings, goodput in goodputs.items()), sep="\n")
+        print(
+            *(f"  {settings}: {goodput:.2f}, {outcome}" for settings, (goodput, outcome) in goodputs.items()), sep="\n"
+        )
         print(f"  Its choice is {losses[-1]:.1%} below the best", flush=True)
     print(f"\nBelow the best by {median(losses):.1%} in the median, and by {max(losses):.1%} at worst")
     return median(losses) <= TUNER_GOAL
+
+
+def time_an_hour(arguments):
+    (model,) = arguments.models
+    deployment, predictor, times_s = deployment_of(model, {}), Predictor(load_of(HOUR, arguments.seed, arguments)), []
+    for number in range(1, arguments.rounds + 1):
+        server, start = predictor.server(deployment), time.perf_counter()
+        with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(io.StringIO()):
+            options = {"overwrite": True, "as_json": False, "server": server, "loop_factory": SimulatedLoop}
+            (level,) = run_load_test(predictor.load, Path(out), **options).levels
+        times_s.append(time.perf_counter() - start)
+        row = {"round": number, "simulated_s": level.duration_s, "failures": level.failures, "took_s": times_s[-1]}
+        print(keep(arguments.out, row), flush=True)
+        assert not level.failures, "the machine is too slow for this load, and refused requests are quick to simulate"
+    return median(times_s) <= HOUR_GOAL_S
 
 
 def record_costs(arguments):
@@ -187,7 +219,7 @@ def record_costs(arguments):
 
 
 def main():
-    commands = {"errors": measure_errors, "tuner": check_tuner, "costs": record_costs}
+    commands = {"errors": measure_errors, "tuner": check_tuner, "hour": time_an_hour, "costs": record_costs}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=commands)
     parser.add_argument("models", nargs="+")

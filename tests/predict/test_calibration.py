@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support.predictions import write_config
+from support.predictions import deployment_of, predictor_of, write_config
 from tokenmill.backends.cpu.memory import matrix_bytes
 from tokenmill.backends.cpu.model_runner import CpuRunner
 from tokenmill.config.settings import ModelSettings
@@ -151,3 +151,11 @@ def test_a_slow_spell_is_not_blamed_on_the_type_of_cache():
         return StepCost(rows, rows, (MixerCost(None, (0, 0, 0, key_s * slowness, 0)),))
 
     assert cost(1, 0.5).with_mixers_of(cost(2, 0.25)) == cost(1, 0.25)
+
+
+def test_an_mtp_layer_is_left_out_of_the_timing_and_drafts_at_the_stated_rate(family_model, steps):
+    deployment = deployment_of(family_model("qwen3.5")[0], threads=1, draft="mtp", rate=1.0)
+    results = predictor_of(users=(1,), requests=2, input_tokens="8", output_tokens="30").run(deployment)
+    assert results.levels[0].output_tokens.min == 30
+    assert results.levels[0].acceptance_rate in (None, 1)  # The timing decides whether guesses are worth making.
+    assert any("MTP layer" in sentence for sentence in results.prediction.assumed)
