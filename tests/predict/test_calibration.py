@@ -1,5 +1,6 @@
 """The miniature does the whole model's work, and the fit finds the costs that made its timings."""
 
+import shutil
 from collections import Counter
 
 import numpy as np
@@ -153,8 +154,9 @@ def test_a_slow_spell_is_not_blamed_on_the_type_of_cache():
     assert cost(1, 0.5).with_mixers_of(cost(2, 0.25)) == cost(1, 0.25)
 
 
-def test_an_mtp_layer_is_left_out_of_the_timing_and_drafts_at_the_stated_rate(family_model, steps):
-    deployment = deployment_of(family_model("qwen3.5")[0], threads=1, draft="mtp", rate=1.0)
+def test_an_mtp_layer_is_left_out_of_the_timing_and_drafts_at_the_stated_rate(family_model, steps, tmp_path):
+    shutil.copy(family_model("qwen3.5-moe")[0] / "config.json", tmp_path)
+    deployment = deployment_of(tmp_path, threads=1, draft="mtp", rate=1.0)
     results = predictor_of(users=(1,), requests=2, input_tokens="8", output_tokens="30").run(deployment)
     assert results.levels[0].output_tokens.min == 30
     assert results.levels[0].acceptance_rate in (None, 1)  # The timing decides whether guesses are worth making.
