@@ -36,9 +36,6 @@ class WaitingQueue:
         turns = heapq.merge(*map(self._turns, self._queues[priority].values()), key=itemgetter(0))
         return map(itemgetter(1), turns)
 
-    def is_lead(self, sequence: Sequence) -> bool:
-        return self._queue_of(sequence).is_lead(sequence)
-
     def add(self, sequence: Sequence) -> None:
         self._queues[sequence.caller.priority].setdefault(sequence.caller.name, _CallerQueue())
         self._join(sequence).add(sequence)
@@ -98,10 +95,8 @@ class _CallerQueue:
     def has_groups(self) -> bool:
         return bool(self._groups)
 
-    def is_lead(self, sequence: Sequence) -> bool:
-        return next(iter(self._groups[sequence.group])) is sequence
-
     def add(self, sequence: Sequence) -> None:
+        sequence.is_lead = sequence.group not in self._groups
         self._groups.setdefault(sequence.group, OrderedDict())[sequence] = None
         self._line_of(sequence)[sequence] = None
 
@@ -119,8 +114,11 @@ class _CallerQueue:
         del group[sequence]
         if not group:
             del self._groups[sequence.group]
-        elif (lead := next(iter(group))) in self._followers:
+            return
+        lead = next(iter(group))
+        lead.is_lead = True
+        if lead in self._followers:
             self._leads[lead] = self._followers.pop(lead)
 
     def _line_of(self, sequence: Sequence) -> OrderedDict[Sequence, None]:
-        return self._leads if self.is_lead(sequence) else self._followers
+        return self._leads if sequence.is_lead else self._followers

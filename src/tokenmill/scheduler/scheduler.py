@@ -69,7 +69,7 @@ class Scheduler:
     def backlog(self) -> list[Sequence]:
         """Gives the sequences that have a prompt to compute, and a place or the prospect of one."""
         newcomers = islice(self.waiting, self._max_running - len(self.running))
-        return [each for each in chain(self.running, newcomers) if each.pending and not each.is_decoding]
+        return [each for each in chain(self.running, newcomers) if not each.is_decoding and each.pending]
 
     def schedule(
         self, prefill_budget: int, fills_pipeline: bool = False, batch_budget: int = MAX_PREFILL_TOKENS
@@ -154,12 +154,12 @@ class Scheduler:
         return ready[: -(-(len(ready) + in_flight) // self._micro_batches)]
 
     def _prompts(self, priority: Priority) -> list[Sequence]:
-        running = (each for each in self.running if each.pending and not each.is_decoding)
+        running = (each for each in self.running if not each.is_decoding and each.pending)
         return [each for each in running if each.caller.priority == priority]
 
     def _rank(self, sequence: Sequence) -> tuple[int, bool]:
         """Among the prompts of one priority, a lower rank gets the budget first."""
-        return self._shares.served(sequence.caller), not self.waiting.is_lead(sequence)
+        return self._shares.served(sequence.caller), not sequence.is_lead
 
     def _grow_running(self, step: Step) -> set[Priority]:
         """Gives each sequence room for its next token. Returns the priorities of those that gave way for that."""
@@ -167,7 +167,7 @@ class Scheduler:
         for sequence in list(self.running):
             allocation, end = sequence.allocation, min(sequence.computed + 1, len(sequence.tokens))
             while allocation.is_resident and self.cache.allocate(allocation, end) < end:
-                self._preempt(victim := victim_of_pressure(self.running, self.waiting), step)
+                self._preempt(victim := victim_of_pressure(self.running), step)
                 preempted.add(victim.caller.priority)
         return preempted
 
@@ -204,13 +204,13 @@ class Scheduler:
     def _make_way(self, newcomer: Sequence, places: int, step: Step) -> bool:
         """Takes a place and blocks from those who must yield to the newcomer. Gives whether it has a place."""
         allocation = newcomer.allocation
-        while victim := victim_for(newcomer, self.running, self.waiting, self._shares):
+        while victim := victim_for(newcomer, self.running, self._shares):
             fits = self._fits(newcomer, self.cache.match_prefix(allocation, newcomer.reusable))
             # One that this very step has admitted has nothing in its blocks yet.
             if (fits and len(self.running) < places) or victim in step.admitted:
                 break
             step.chunks = [chunk for chunk in step.chunks if chunk.sequence is not victim]
-            if fits and not self.waiting.is_lead(victim):
+            if fits and not victim.is_lead:
                 # The cache is not short, so this counts as no preemption. The prefix cache keeps what it has computed.
                 self.cache.release(victim.allocation)
                 self._requeue(victim)

@@ -21,6 +21,7 @@ class Sequence:
         "charged",
         "computed",
         "group",
+        "is_lead",
         "last_step",
         "placeholders",
         "progress",
@@ -45,6 +46,7 @@ class Sequence:
     ) -> None:
         """`is_shared` and `turn_ends` are for the prefix cache, as Allocation describes them."""
         self.group = object() if group is None else group
+        self.is_lead = False  # The queue sets this while it is the oldest of its group.
         self.caller = caller
         self.progress = progress or Progress()  # The scheduler counts straight into the request's own record.
         self.source = array("i", source_ids)
