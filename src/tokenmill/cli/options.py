@@ -111,6 +111,8 @@ MODEL_FLAGS: FlagGroup = {
         Flag("cache_dir", Path, "DIR", "Keep packed weights and cached prompts on disk.", "memory only"),
         Flag("cache_dir_gib", float, "GIB", "Most disk space for the prompts in --cache-dir."),
         Flag("max_context", int, "N", "Most tokens in a prompt and its answer together.", "the model's own"),
+        Flag("max_image_tokens", int, "N", "Shrink each image to at most N tokens. 0 takes none.", "the model's own"),
+        Flag("mmproj", str, "FILE", "The vision tower of a GGUF model.", "the mmproj file beside it"),
         Flag("max_concurrent", int, "N", "Requests that run at once, per model."),
         Flag("strategy", str, "NAME", "Decoding strategy for requests that choose none: a name or a JSON object."),
         Flag("ignore_generation_config", bool, None, "Do not apply the sampling settings in the model's own files."),

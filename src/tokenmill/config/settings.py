@@ -50,6 +50,8 @@ class ModelSettings:
     device_memory_gib: float | None = None  # None means all that is free.
     draft: str = "ngram"  # This proposes the tokens to verify, and is "none", "ngram" or a small model.
     max_context: int | None = None  # None means the length that the model was trained for.
+    max_image_tokens: int | None = None  # None means the model's own rule, and 0 that it takes no images.
+    mmproj: str | None = None  # This file holds a GGUF model's vision tower. None means the one that lies beside it.
     max_concurrent: int = 16
     max_queue: int = 256  # This many requests may wait beyond max_concurrent.
     queue_timeout_s: float | None = None
@@ -85,6 +87,7 @@ class ModelSettings:
             _between("--device-memory-gib", self.device_memory_gib, 0.000001, 10**6),
             None if self.draft else "--draft must be none, ngram, mtp or a model.",
             _between("--max-context", self.max_context, 2, 2**24),
+            _between("--max-image-tokens", self.max_image_tokens, 0, 2**24),
             _between("--max-concurrent", self.max_concurrent, 1, 4096),
             _between("--max-queue", self.max_queue, 0, 1_000_000),
             _between("--queue-timeout", self.queue_timeout_s, 0.001, 10**6),

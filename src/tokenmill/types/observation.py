@@ -37,6 +37,7 @@ class ModelInfo:
     task: Task = "generate"
     is_encoder_decoder: bool = False
     has_chat_template: bool = False  # The template may be the model's own, or come from the settings.
+    takes_images: bool = False
     parameters: int
     weights: str  # Most weights have this data type.
     kv_cache: str
