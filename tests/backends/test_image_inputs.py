@@ -1,4 +1,4 @@
-"""Image features, coordinates and looking ahead, on every instruction set."""
+"""Image features, coordinates and looking ahead, on every instruction set and on a GPU."""
 
 from dataclasses import replace
 
@@ -7,20 +7,21 @@ import pytest
 
 from support.attention import BLOCKS, TOKENS, attention_graph
 from support.graphs import (
-    INSTRUCTION_SETS,
     REFERENCE,
+    TARGETS,
     assert_repeats,
     backend_for,
     batch_of,
     encoder_batch,
     feed,
+    feed_heads,
     load,
     new_graph,
 )
 from tokenmill.ops.batch import ImageInputs
-from tokenmill.ops.graph import Rotary
+from tokenmill.ops.graph import Rotary, Scoring
 
-pytestmark = pytest.mark.parametrize("target", INSTRUCTION_SETS)
+pytestmark = pytest.mark.parametrize("target", TARGETS)
 
 RANDOM = np.random.default_rng(0)
 ROTARY = Rotary(np.float32(0.5) ** np.arange(12, dtype=np.float32), adjacent_pairs=False, axes=(0, 1, 2) * 4)
@@ -54,6 +55,25 @@ def test_text_beside_an_image_gets_the_bits_that_it_has_alone(target):
     positions = np.arange(TOKENS, dtype=np.int32).repeat(3).reshape(-1, 3)
     beside = attend(backend_for(target), graph, coordinates=positions, lookahead=0 * LOOKAHEAD)
     assert_repeats(target, beside, attend(backend_for(target), graph))
+
+
+def test_short_steps_of_one_size_each_follow_their_own_inputs(target):
+    """A GPU replays one CUDA graph for them, whether the step that it captured had an image or not."""
+    graph = new_graph(2, 32)
+    query, *key_and_value = feed_heads(graph, 12, 4)
+    scoring = Scoring(0.3, ROTARY, looks_ahead=True)
+    graph.attention(graph.image_rows(query), *key_and_value, scoring=scoring, layer=0)
+    ahead, features = np.int32([2, 1, 0]), RANDOM.standard_normal((1, 128), np.float32)
+    steps = [
+        ImageInputs(),
+        ImageInputs(coordinates=COORDINATES[:3], lookahead=ahead),
+        ImageInputs(np.int32([1]), features),
+        ImageInputs(coordinates=COORDINATES[3:6]),
+    ]
+    ours, reference = load(backend_for(target), graph), load(REFERENCE, graph)
+    for tokens, images in zip(np.arange(12).reshape(4, 3), steps, strict=True):
+        batch = replace(batch_of([(tokens, tokens[0], BLOCKS[:1])]), images=images)
+        np.testing.assert_allclose(ours.run(batch).logits, reference.run(batch).logits, atol=2e-5)
 
 
 def test_a_token_cannot_see_past_its_chunk(target):

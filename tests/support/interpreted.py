@@ -20,6 +20,8 @@ INTERPRETED_SAMPLE = (
     "test_a_rejected_draft_leaves_no_trace[delta",
     "test_a_step_writes_only_its_own_state[convolution",
     "test_a_state_out_of_range_",
+    "test_short_steps_of_one_size_",
+    "test_features_replace_rows_",
     "test_changes_decide_the_token_",
     "test_even_draws_give_the_worked_distribution[1-0.75-",
     "test_logits_match_transformers[gemma2-",

@@ -13,7 +13,7 @@ from tokenmill.backends.cuda.kernels.attention import SHORT_TILE, TILE_FIELDS
 from tokenmill.backends.cuda.kernels.common import ceil_div
 from tokenmill.backends.cuda.kernels.recurrent import CHUNK_FIELDS
 from tokenmill.ops.backend import whole_chunks
-from tokenmill.ops.batch import Batch, EncoderBatch
+from tokenmill.ops.batch import Batch, EncoderBatch, ImageInputs
 from tokenmill.ops.cache import BLOCK_TOKENS, JOURNAL_TOKENS, NO_BLOCK
 from tokenmill.ops.graph import Index
 
@@ -44,8 +44,12 @@ class Sections(NamedTuple, Generic[_Array]):
     position: _Array
     token_type: _Array
     output_rows: _Array
+    coordinates: _Array  # These two are as ImageInputs has them. A program that reads one has it in every step.
+    lookahead: _Array
     stateful_chunks: _Array  # as kernels/recurrent.py has them
     table: _Array
+    image_rows: _Array  # A step that has any goes without a CUDA graph.
+    features: _Array  # These are the bits of float32 values.
     sampling_rows: _Array
     adjustments: _Array
     masked_outputs: _Array
@@ -68,6 +72,9 @@ class Demands:
     uses_pool: bool
     uses_sources: bool
     recurrent_group: int | None
+    uses_coordinates: bool
+    looks_ahead: bool
+    feature_columns: int
 
 
 class Inputs:
@@ -76,7 +83,7 @@ class Inputs:
     ) -> None:
         """A wrong index would be a fault that takes the whole GPU down, so it raises ValueError here.
 
-        A step of short chunks is padded to a bucket of at least `least_rows`, unless that is 0.
+        A step of short chunks is padded to a bucket of at least `least_rows`, unless that is 0 or it has image rows.
         """
         tokens, outputs = len(batch.token_ids), len(batch.output_rows)
         chunks = batch.chunks if isinstance(batch, Batch) else whole_chunks(batch)
@@ -96,8 +103,10 @@ class Inputs:
                 seen = _entries_seen(table.shape[1], chunks, own.window)
                 _require(_within(table[group, seen], range(pool_blocks[group])), "a block is outside the cache")
 
+        image_rows, features = _image_rows(batch.images, tokens, demands.feature_columns)
         is_short = counts <= SHORT_CHUNK
-        self.bucket = bucket_for(max(tokens, outputs, least_rows)) if least_rows and is_short.all() else None
+        is_replayed = least_rows and is_short.all() and not len(image_rows)
+        self.bucket = bucket_for(max(tokens, outputs, least_rows)) if is_replayed else None
         self.blocks = int((starts + -(-(firsts + counts) // BLOCK_TOKENS)).max(initial=0))  # that the slots reach
         rows, groups = self.bucket or 0, {}
         for group, own in demands.groups.items():
@@ -123,8 +132,12 @@ class Inputs:
             _padded(indices["position"], rows),
             _padded(indices["token_type"], rows),
             _padded(batch.output_rows, rows),
+            _padded(_coordinates(batch.images, positions), 3 * rows) if demands.uses_coordinates else _NOTHING,
+            _padded(_lookahead(batch.images, counts), rows) if demands.looks_ahead else _NOTHING,
             stateful_chunks,
             _padded(table.ravel(), 1),
+            image_rows,
+            features,
             *_sampling(batch),
         ]
         self._starts = np.cumsum([0, *(ceil_div(len(each), _ALIGNMENT) * _ALIGNMENT for each in self._sections)])
@@ -164,6 +177,34 @@ def _sampling(batch: Batch | EncoderBatch) -> list[Indices]:
         return [_NOTHING] * 4
     arrays = batch.sampling_rows, batch.adjustments, batch.masked_outputs, batch.masks
     return [np.ascontiguousarray(each).ravel().view(np.int32) for each in arrays]
+
+
+def _image_rows(images: ImageInputs, tokens: int, columns: int) -> tuple[Indices, Indices]:
+    """Gives the rows and the bits of their features, if the program reads any."""
+    rows, features = images.rows, images.features
+    if not (columns and len(rows)):
+        return _NOTHING, _NOTHING
+    _require(_within(rows, range(tokens)) and (np.diff(rows) > 0).all(), "no such image row")
+    _require(len(features) == len(rows) and features.shape[1] >= columns, "the features do not match the image rows")
+    return rows, np.ascontiguousarray(features[:, :columns], np.float32).ravel().view(np.int32)
+
+
+def _coordinates(images: ImageInputs, positions: NDArray[Any]) -> NDArray[Any]:
+    if not len(images.coordinates):
+        return positions.repeat(3)
+    _require(images.coordinates.shape == (len(positions), 3), "the coordinates do not match the tokens")
+    return images.coordinates.ravel()
+
+
+def _lookahead(images: ImageInputs, counts: Indices) -> Indices:
+    tokens = counts.sum()
+    if not len(images.lookahead):
+        return np.zeros(tokens, np.int32)
+    _require(len(images.lookahead) == tokens, "the lookahead does not match the tokens")
+    last_seen = np.arange(tokens) + images.lookahead
+    is_within_chunks = (images.lookahead >= 0).all() and (last_seen < counts.cumsum().repeat(counts)).all()
+    _require(is_within_chunks and (np.diff(last_seen) >= 0).all(), "a token looks too far ahead")
+    return images.lookahead
 
 
 def _token_types(batch: Batch | EncoderBatch) -> Indices:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from tokenmill.backends.cuda.weights.formats import FORMATS
 from tokenmill.ops.cache import BLOCK_TOKENS, CacheGroup
-from tokenmill.ops.graph import Experts, Graph, Op, SelectOutputs
+from tokenmill.ops.graph import Experts, Graph, ImageRows, Op, SelectOutputs
 from tokenmill.ops.weights import Encoding, Weight
 from tokenmill.quant import row_bytes
 
@@ -36,7 +36,13 @@ def scratch_bytes(graph: Graph, encodings: Mapping[Weight, Encoding], rows: int,
             largest = max(largest, 4 * count * _floats_per_row(op))
     logits = 4 * output_rows * sum(value.width for op in graph.ops[-1:] for value in op.outputs)
     packed = [matrix.size for matrix, encoding in encodings.items() if encoding.dtype in FORMATS]
-    return largest + _LOGIT_COPIES * logits + 2 * min(EXPANDED_ELEMENTS, 3 * max(packed, default=0))
+    features = 4 * rows * feature_columns(graph)
+    return largest + features + _LOGIT_COPIES * logits + 2 * min(EXPANDED_ELEMENTS, 3 * max(packed, default=0))
+
+
+def feature_columns(graph: Graph) -> int:
+    """Gives how many columns of an image's features the graph reads."""
+    return max((op.start + op.outputs[0].width for op in graph.ops if isinstance(op, ImageRows)), default=0)
 
 
 def _floats_per_row(op: Op) -> int:

@@ -13,6 +13,7 @@ from tokenmill.backends.cuda.kernels.attention import tall_tile
 from tokenmill.backends.cuda.kernels.heads import LayerCache
 from tokenmill.backends.cuda.kernels.probes import PROBE_WORDS, probe
 from tokenmill.backends.cuda.limits import attends_in_float32
+from tokenmill.backends.cuda.memory import feature_columns
 from tokenmill.backends.cuda.nodes import attention, products, recurrent, rows
 from tokenmill.backends.cuda.nodes.frame import Frame
 from tokenmill.backends.cuda.precision import value_dtypes
@@ -84,6 +85,8 @@ class Program:
         match op:
             case ops.Embed():
                 return rows.Embed(op, weights)
+            case ops.ImageRows():
+                return partial(rows.image_rows, op)
             case ops.Norm():
                 return rows.Norm(op, weights)
             case ops.Linear():
@@ -126,7 +129,7 @@ def _selected_values(graph: ops.Graph) -> set[ops.Value]:
     selected: set[ops.Value] = set()
     for op in graph.ops:
         follows = not selected.isdisjoint(op.inputs)
-        if follows and isinstance(op, ops.Embed | ops.RecurrentOp | ops.Attention | ops.StoreSource):
+        if follows and isinstance(op, ops.Embed | ops.ImageRows | ops.RecurrentOp | ops.Attention | ops.StoreSource):
             raise ValueError(f"{ops.op_name(op)} needs a row for every token")
         if op.selected if isinstance(op, ops.Collective) else follows or isinstance(op, ops.SelectOutputs):
             selected.update(op.outputs)
@@ -163,4 +166,7 @@ def _demands(graph: ops.Graph, dtype: torch.dtype) -> Demands:
         uses_pool=stores_source or stateful is not None or any(op.uses_cache for op in attentions),
         uses_sources=any(op.cross for op in attentions),
         recurrent_group=graph.cache_place(stateful.layer)[0] if stateful else None,
+        uses_coordinates=any(op.scoring.rotary and op.scoring.rotary.axes for op in attentions),
+        looks_ahead=any(op.scoring.looks_ahead for op in attentions),
+        feature_columns=feature_columns(graph),
     )

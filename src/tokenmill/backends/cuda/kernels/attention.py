@@ -83,7 +83,7 @@ def _score(products, distances, head, slopes, distance_bias, rules: tl.constexpr
 
 @triton.jit(do_not_specialize=["part_rows"])
 def _attend(
-    queries, elements, scales, table, tiles, slopes, distance_bias, sinks, out, log_totals, part_rows,
+    queries, elements, scales, table, tiles, lookahead, slopes, distance_bias, sinks, out, log_totals, part_rows,
     rules: tl.constexpr, tile_queries: tl.constexpr, tile_keys: tl.constexpr, tile_dims: tl.constexpr,
 ):  # fmt: skip
     sharing: tl.constexpr = rules.heads // rules.kv_heads
@@ -99,11 +99,15 @@ def _attend(
     query = tl.load(queries + places * rules.head_dim + dims, mask, other=0.0)
 
     start = 0
-    if rules.causal:
+    own_end = first_position + tokens + 1
+    if lookahead is not None:
+        own_end += tl.load(lookahead + first_row + tokens, tokens < count, other=0)
+        end = tl.minimum(end, tl.max(own_end))
+    elif rules.causal:
         end = tl.minimum(end, first_position + (first + tile_queries - 1) // sharing + 1)
     if rules.window:
         start = tl.maximum(0, first_position + first // sharing - rules.window + 1)
-    last_seen = tl.minimum(first_position + tokens, end - 1) if rules.causal else end - 1
+    last_seen = tl.minimum(own_end, end) - 1 if rules.causal else end - 1
 
     highest = tl.full((tile_queries,), -1e30, tl.float32)
     total = tl.full((tile_queries,), 0, tl.float32)
@@ -172,6 +176,7 @@ def attend(
     table: Tensor | None,
     short_tiles: Tensor,
     tall_tiles: Tensor,
+    lookahead: Tensor | None,
     biases: tuple[Tensor | None, Tensor | None, Tensor | None],
     rules: Rules,
     out: Tensor,
@@ -183,8 +188,8 @@ def attend(
 
     def launch(tiles: Tensor, height: int, results: Tensor, log_totals: Tensor | None, warps: int, stages: int) -> None:
         _attend[len(tiles) * rules.kv_heads, 1 if log_totals is None else len(log_totals)](
-            queries, *cache, table, tiles, *biases, results, log_totals, count, rules, height, tile_keys, tile_dims,
-            num_warps=warps, num_stages=stages,
+            queries, *cache, table, tiles, lookahead, *biases, results, log_totals, count,
+            rules, height, tile_keys, tile_dims, num_warps=warps, num_stages=stages,
         )  # fmt: skip
 
     if len(tall_tiles):

@@ -16,6 +16,8 @@ class Attention:
         """`dtype` is that of its products' operands."""
         self._op, self._group, self._dtype, scoring = op, group, dtype, op.scoring
         self._frequencies = weights.constant(scoring.rotary.frequencies) if scoring.rotary else None
+        axes = scoring.rotary.axes if scoring.rotary else ()
+        self._axes = torch.tensor(axes).to(weights.device) if axes else None
         slopes, bias = (
             None if each is None else weights.constant(each) for each in (scoring.slopes, scoring.distance_bias)
         )
@@ -49,14 +51,18 @@ class Attention:
         prepare_heads(_sources(op, frame), queries, self._turns(frame), cache, slots, table, rules.head_dim)
         short, tall = (tiles.view(-1, TILE_FIELDS) for tiles in (group.short_tiles, group.tall_tiles))
         out = frame.allocate(op.outputs[0], len(queries))
-        attend(queries, cache, table, short, tall, self._biases, rules, out, frame.processors)
+        lookahead = inputs.lookahead if op.causal and op.scoring.looks_ahead else None
+        attend(queries, cache, table, short, tall, lookahead, self._biases, rules, out, frame.processors)
 
     def _turns(self, frame: Frame) -> Turns | None:
         rotary = self._op.scoring.rotary
         if rotary is None or self._frequencies is None:
             return None
         if rotary not in frame.turns:
-            angles = frame.inputs.position[:, None] * self._frequencies
+            positions = frame.inputs.position[:, None]
+            if self._axes is not None:
+                positions = frame.inputs.coordinates.view(-1, 3).index_select(1, self._axes)
+            angles = positions * self._frequencies
             table = torch.cat([angles.cos(), angles.sin()], 1)
             frame.turns[rotary] = Turns(
                 table if rotary.magnitude == 1 else table * rotary.magnitude, rotary.adjacent_pairs

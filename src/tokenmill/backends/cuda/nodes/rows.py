@@ -20,6 +20,16 @@ class Embed:
         read_rows(self._table, frame.allocate(op.outputs[0], len(indices)), indices, op.offset, op.scale, addend)
 
 
+def image_rows(op: ops.ImageRows, frame: Frame) -> None:
+    (output,), inputs = op.outputs, frame.inputs
+    shape = 1, len(inputs.token), output.width
+    x = frame.values[op.inputs[0]] if op.inputs else inputs.token.new_zeros(shape, dtype=torch.float32)
+    if len(rows := inputs.image_rows):
+        features = inputs.features.view(torch.float32).view(1, len(rows), -1)[:, :, op.start : op.start + output.width]
+        x = x.index_copy(1, rows.long(), features + x.index_select(1, rows) if op.adds else features)
+    frame.values[output] = x.to(frame.dtypes[output])
+
+
 class Norm:
     def __init__(self, op: ops.Norm, weights: Weights) -> None:
         (self._input,), (self.output,) = op.inputs, op.outputs
