@@ -8,8 +8,10 @@ stamp = st.none() | st.floats(0, 100)
 
 
 def test_worked_stages():
-    timeline = Timeline(0, 0, received=1, queued=3, scheduled=6, tokens=[10, 12, 15], post_processed=21, sent=28)
-    assert list(timeline.stages().values()) == [1, 2, 3, 4, 5, 6, 7]
+    stamps = {"received": 1, "queued": 3, "scheduled": 6, "tokens": [10, 12, 15], "post_processed": 21, "sent": 28}
+    timeline = Timeline(0, 0, **stamps)
+    assert list(timeline.stages().values()) == [1, 0, 2, 3, 0, 4, 5, 6, 7]
+    assert list(Timeline(0, 0, **stamps, image_encoding_s=2.5).stages().values()) == [1, 0, 2, 3, 2.5, 1.5, 5, 6, 7]
     assert (timeline.ttft_s, timeline.gaps_s, timeline.end_to_end_s) == (10, [2, 3], 28)
 
 
@@ -18,8 +20,8 @@ def test_a_request_that_leaves_the_queue_has_spent_its_time_there():
     assert {name: seconds for name, seconds in stages.items() if seconds} == {"receive": 1, "validation": 1, "queue": 7}
 
 
-@given(stamp, stamp, stamp, st.lists(st.floats(0, 100)).map(sorted), stamp, stamp)
-def test_stages_are_never_negative_and_add_up_whatever_is_stamped(received, queued, scheduled, tokens, done, sent):
-    timeline = Timeline(0, 0, received, queued, scheduled, tokens, done, sent)
+@given(st.tuples(stamp, stamp, stamp, stamp), st.floats(0, 100), st.lists(st.floats(0, 100)).map(sorted), stamp, stamp)
+def test_stages_are_never_negative_and_add_up_whatever_is_stamped(arrival, encoding_s, tokens, done, sent):
+    timeline = Timeline(0, 0, *arrival, encoding_s, tokens, done, sent)
     assert min(timeline.stages().values()) >= 0
     assert sum(timeline.stages().values()) == pytest.approx(timeline.end_to_end_s)

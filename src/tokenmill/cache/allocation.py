@@ -8,6 +8,7 @@ from itertools import islice
 
 from tokenmill.cache.keys import BlockKeys
 from tokenmill.ops.cache import BLOCK_TOKENS
+from tokenmill.types.request import PromptImage
 
 # A resume point this close after another would save too little to be worth its memory.
 _LEAST_GAP_TOKENS = 128
@@ -47,13 +48,14 @@ class Allocation:
         turn_ends: Iterable[int] = (),
         is_shared: bool = True,
         cache_salt: bytes = b"",
+        images: Sequence[PromptImage] = (),
     ) -> None:
         """`tokens` is the sequence's own array, which grows. `turn_ends` are where its last messages end, in order.
 
         A sequence that is not shared neither reads the prefix cache nor adds to it. One that is shared does so only
         with those that have the same `cache_salt`.
         """
-        self.keys = BlockKeys(tokens, cache_salt)
+        self.keys = BlockKeys(tokens, cache_salt, images)
         self.prompt_tokens, self.source_tokens = len(tokens), source_tokens
         # Keys that depend on a source are of no use to another sequence that has the same tokens.
         self.is_shared = is_shared and not source_tokens
@@ -62,8 +64,10 @@ class Allocation:
         self.disk_tokens = range(0)  # The disk has brought back the blocks of these positions.
         self.tables: defaultdict[object, BlockTable] = defaultdict(BlockTable)  # Each kind of cache is a key.
         # These are lengths, in blocks, at which a later prompt is likely to part from this one. A window or a recurrent
-        # state cannot resume just anywhere, so it keeps what it needs to resume there.
-        self.resume_points = _spaced_blocks(min(end, len(tokens) - 1) for end in (*turn_ends, len(tokens)))
+        # state cannot resume just anywhere, so it keeps what it needs to resume there. Another question about
+        # the same images parts where they end.
+        ends = sorted((*turn_ends, *(image.stop for image in images[-1:]), len(tokens)))
+        self.resume_points = _spaced_blocks(min(end, len(tokens) - 1) for end in ends)
 
 
 def last_turn_ends(tokens: Sequence[int], end_ids: Container[int]) -> list[int]:

@@ -42,6 +42,7 @@ class ModelSettings:
     devices: str | None = None  # An ini file may give a model its own devices. Otherwise those of the Settings apply.
     cpu_layers: int = 0  # This many of the first layers run on the CPU beside a GPU.
     encoder_cpu_layers: int = 0
+    cpu_experts: bool = False  # If set, every layer's routed experts run on the CPU beside a GPU.
     host_weights: str = "auto"  # The host_ data types apply to the layers on the CPU.
     host_weight_overrides: Mapping[str, str] = field(default_factory=dict)
     host_kv_cache: str = "auto"
@@ -51,7 +52,7 @@ class ModelSettings:
     draft: str = "ngram"  # This proposes the tokens to verify, and is "none", "ngram" or a small model.
     max_context: int | None = None  # None means the length that the model was trained for.
     max_image_tokens: int | None = None  # None means the model's own rule, and 0 that it takes no images.
-    mmproj: str | None = None  # This file holds a GGUF model's vision tower. None means the one that lies beside it.
+    mmproj: Path | None = None  # This file holds a GGUF model's vision tower. None means the one that lies beside it.
     max_concurrent: int = 16
     max_queue: int = 256  # This many requests may wait beyond max_concurrent.
     queue_timeout_s: float | None = None

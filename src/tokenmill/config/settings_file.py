@@ -33,7 +33,7 @@ _SECTIONS = ("server", "models", "keys")
 _OWN_TABLES = ("name", "models", "server", "retrieval", "keys")  # The file's structure gives these fields.
 _PER_MODEL = ("source", "aliases")  # The other settings of a model may stand in [server] too, for all models.
 _MODEL_NAMES = ("source", "draft", "embedder", "reranker")  # Each is a path, or else a name on Hugging Face.
-_INPUT_FILES = ("spec", "model_dir", "tls_cert", "tls_key")
+_INPUT_FILES = ("spec", "mmproj", "model_dir", "tls_cert", "tls_key")
 _SAMPLING_KEYS = tuple(name for name in SAMPLING_FIELDS if name != "strategy")
 _MAY_BE_NUMBERS = ("devices", "replicas")
 _IN_WORDS = {str: "text in quotes", Path: "a path in quotes", int: "a whole number", float: "a number"}

@@ -27,19 +27,30 @@ class PrefillPacer:
         self._token_s: float | None = None
         self._decode_step_s = 0.0
 
-    def budget(self, anyone_streaming: bool, prompts: int = 1) -> int:
-        """Gives a step's most prompt tokens. `prompts` counts the uncomputed ones that have or could have a place."""
-        if self._token_s is None:
-            return 4 * MIN_PREFILL_TOKENS
+    def step_s(self, anyone_streaming: bool, prompts: int = 1) -> float:
+        """Gives how long a step may last. `prompts` counts the uncomputed ones that have or could have a place."""
         pause_s = max(_STREAMING_S, _DECODE_STEPS * self._decode_step_s)
         allowed_s = pause_s * min(max(prompts, 1), _MAX_PAUSES) if anyone_streaming else _QUIET_S
-        allowed_s = max(pause_s, min(allowed_s, _QUIET_S))
+        return max(pause_s, min(allowed_s, _QUIET_S))
+
+    def batch_step_s(self) -> float:
+        return max(_BATCH_S, _BATCH_DECODE_STEPS * self._decode_step_s)
+
+    def encoding_s(self, step_s: float) -> float:
+        """Gives how much of a step may go to images. The streams' own tokens need the rest."""
+        return max(step_s - self._decode_step_s, step_s / 2)
+
+    def budget(self, anyone_streaming: bool, prompts: int = 1, spent_s: float = 0.0) -> int:
+        """Gives a step's most prompt tokens, if it has already spent so much of its time on images."""
+        if self._token_s is None:
+            return 4 * MIN_PREFILL_TOKENS
+        allowed_s = self.step_s(anyone_streaming, prompts) - spent_s
         return max(MIN_PREFILL_TOKENS, min(self._max_tokens, int(allowed_s / self._token_s)))
 
     def batch_budget(self) -> int:
         """Gives the tokens up to which batch prompts may fill a step."""
-        allowed_s = max(_BATCH_S, _BATCH_DECODE_STEPS * self._decode_step_s)
-        return max(self._max_tokens // _BATCH_DIVISOR, int(allowed_s / self._token_s) if self._token_s else 0)
+        tokens = int(self.batch_step_s() / self._token_s) if self._token_s else 0
+        return max(self._max_tokens // _BATCH_DIVISOR, tokens)
 
     def observe(self, prefill_tokens: int, decode_tokens: int, seconds: float) -> None:
         if not prefill_tokens:

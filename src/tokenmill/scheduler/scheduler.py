@@ -71,6 +71,12 @@ class Scheduler:
         newcomers = islice(self.waiting, self._max_running - len(self.running))
         return [each for each in chain(self.running, newcomers) if not each.is_decoding and each.pending]
 
+    def awaiting_images(self) -> list[Sequence]:
+        """Gives the running prompts that the vision tower should work for now, in the order of their turns."""
+        interactive, batch = (sorted(self._prompts(each), key=self._rank) for each in ("interactive", "batch"))
+        prompts = [*batch, *interactive] if self._shares.batch.is_due else interactive or batch
+        return [each for each in prompts if each.awaits_images]
+
     def schedule(
         self, prefill_budget: int, fills_pipeline: bool = False, batch_budget: int = MAX_PREFILL_TOKENS
     ) -> Step:
@@ -132,7 +138,7 @@ class Scheduler:
     def _batch_first(self, step: Step, budget: int, batch_budget: int, preempted: set[Priority]) -> None:
         may_admit = not preempted and self._admit_newcomers("batch", batch_budget, step)
         self._divide_budget("batch", batch_budget, step)
-        budget -= step.prefill_tokens
+        budget = max(0, budget - step.prefill_tokens)
         batch_tokens = sum(chunk.num_tokens for chunk in step.chunks if _is_batch(chunk))
         if batch_tokens and self.waiting.count("batch"):
             budget = min(budget, _CATCH_UP_RATIO * max(batch_tokens, MIN_PREFILL_TOKENS))
@@ -165,7 +171,7 @@ class Scheduler:
         """Gives each sequence room for its next token. Returns the priorities of those that gave way for that."""
         preempted: set[Priority] = set()
         for sequence in list(self.running):
-            allocation, end = sequence.allocation, min(sequence.computed + 1, len(sequence.tokens))
+            allocation, end = sequence.allocation, sequence.least_end
             while allocation.is_resident and self.cache.allocate(allocation, end) < end:
                 self._preempt(victim := victim_of_pressure(self.running), step)
                 preempted.add(victim.caller.priority)
@@ -260,7 +266,7 @@ class Scheduler:
 
     def _divide_budget(self, priority: Priority, budget: int, step: Step) -> None:
         """Serves the prompts in order, but much shorter ones get up to half, so that a long one holds nobody up."""
-        prompts = sorted(self._prompts(priority), key=self._rank)
+        prompts = sorted((each for each in self._prompts(priority) if not each.awaits_images), key=self._rank)
         if not prompts:
             return
         left = budget - min(step.source_tokens, budget // 2)
@@ -270,12 +276,15 @@ class Scheduler:
             count = min(sequence.pending, left - min(short, left // 2))
             if sequence.is_scoring:
                 count = min(count, scoring_budget)
-            count = self.cache.allocate(sequence.allocation, sequence.computed + count) - sequence.computed
-            if count:
+            end = sequence.computed + count
+            if count and not step.prefill_tokens:  # An image that cannot be cut may exceed the budget, but only alone.
+                end = max(end, sequence.least_end)
+            end = sequence.chunk_end(self.cache.allocate(sequence.allocation, sequence.chunk_end(end)))
+            if count := end - sequence.computed:
                 scoring_budget -= count if sequence.is_scoring else 0
                 step.chunks.append(Chunk(sequence, count))
                 step.prefill_tokens += count
-                left -= count
+                left = max(0, left - count)
 
 
 def _is_batch(chunk: Chunk) -> bool:

@@ -1,11 +1,12 @@
 """One choice of one request, as the scheduler sees it."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from tokenmill.cache import Allocation
+from tokenmill.scheduler.pacing import MAX_PREFILL_TOKENS
 from tokenmill.types.caller import ANYONE, Caller
-from tokenmill.types.request import Progress
+from tokenmill.types.request import Progress, PromptImage
 
 
 class Sequence:
@@ -20,7 +21,9 @@ class Sequence:
         "caller",
         "charged",
         "computed",
+        "encoded",
         "group",
+        "images",
         "is_lead",
         "last_step",
         "placeholders",
@@ -37,6 +40,7 @@ class Sequence:
         prompt_ids: Iterable[int],
         source_ids: Iterable[int] = (),
         *,
+        images: Iterable[PromptImage] = (),
         is_scored: bool = False,
         is_shared: bool = True,
         turn_ends: Iterable[int] = (),
@@ -52,12 +56,15 @@ class Sequence:
         self.source = array("i", source_ids)
         self.tokens = array("i", prompt_ids)
         self.prompt_length = len(self.tokens)
+        self.images = tuple(images)
+        self.encoded: Container[bytes] = ()  # The engine has the features of the images with these keys at hand.
         self.allocation = Allocation(
             self.tokens,
             source_tokens=len(self.source),
             turn_ends=turn_ends,
             is_shared=is_shared,
             cache_salt=caller.cache_salt,
+            images=self.images,
         )
         self.computed = 0  # The cache holds this many tokens, or the swap pool does while it is swapped out.
         self.charged = 0  # Its caller has paid for this many tokens, or had them from the prefix cache.
@@ -88,6 +95,34 @@ class Sequence:
     def reusable(self) -> int:
         """The prefix cache may supply this many tokens. A token whose logits are needed has to be computed."""
         return self.scored if self.is_scoring else min(self.known, len(self.tokens) - 1)
+
+    @property
+    def next_images(self) -> list[PromptImage]:
+        """Gives the images that a large step would reach. Encoding those first keeps the prompt's chunks large."""
+        return [each for each in self.images if each.start - MAX_PREFILL_TOKENS < self.computed < each.stop]
+
+    @property
+    def awaits_images(self) -> bool:
+        return bool(self.images) and any(image.key not in self.encoded for image in self.next_images)
+
+    def chunk_end(self, end: int) -> int:
+        """Gives the last place, up to `end`, at which the next chunk may end. That may be where it begins."""
+        for image in self.images:
+            if image.start < end and self.computed < image.stop:
+                if image.key not in self.encoded:
+                    return max(self.computed, image.start)
+                if image.looks_ahead and (cut := next((run for run in image.runs if end in run), None)):
+                    return max(self.computed, cut.start)
+        return end
+
+    @property
+    def least_end(self) -> int:
+        """Gives where the shortest possible chunk ends: after one token, or after a run that must not be cut."""
+        if self.images:
+            for run in (run for image in self.images if image.looks_ahead for run in image.runs):
+                if self.computed in run:
+                    return run.stop
+        return min(self.computed + 1, len(self.tokens))
 
     def scored_positions(self, count: int) -> range:
         """Gives those of the next `count` positions whose logits score the prompt."""

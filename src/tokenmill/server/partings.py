@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from tokenmill.images.parts import text_of
 from tokenmill.llm.checks import check_token_ids
 from tokenmill.llm.conversation import Conversation
 from tokenmill.llm.request import Request
@@ -49,7 +50,9 @@ class RecentPrompts:
         check_token_ids(info, ids, "prompt")
         conversation = request.input if isinstance(request.input, Conversation) else None
         tools = json.dumps(conversation.tools.offered) if conversation and conversation.tools else ""
-        new = _Remembered((request.author, info.name), np.array(ids, np.uint32), hash(tools))
+        new = _Remembered(
+            (request.author, info.name), np.array(request.prompts[0].distinct_ids, np.uint32), hash(tools)
+        )
         common, earlier = self._remember(new)
         if not earlier or len(ids) - common < MIN_LOST_TOKENS:
             return None
@@ -113,4 +116,4 @@ def _find_message(conversation: Conversation, tokenizer: Tokenizer, ids: list[in
 def _shown_text(message: Mapping[str, Any]) -> str:
     """Gives the content or, if there is none, the name of the first function that the message calls."""
     calls = message.get("tool_calls") or ()
-    return str(message.get("content") or next((call["function"]["name"] for call in calls), "")).strip()
+    return str(text_of(message.get("content")) or next((call["function"]["name"] for call in calls), "")).strip()

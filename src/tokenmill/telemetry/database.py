@@ -40,6 +40,7 @@ _SINCE_FORMAT_3 = {
 _SINCE_FORMAT_4 = {
     "requests": (
         "load_ms REAL DEFAULT 0", "key_name TEXT", "user TEXT", "priority TEXT", "engine_ms REAL", "prefix_hashes BLOB",
+        "image_encoding_ms REAL DEFAULT 0", "image_tokens INTEGER DEFAULT 0",
     ),
 }  # fmt: skip
 # Each format added these columns to these tables.

@@ -47,6 +47,7 @@ def request_document(record: RequestRecord) -> Document:
         "max_gap_ms": _milliseconds(max(gaps_s, default=None)),
         "engine_ms": _milliseconds(record.usage.engine_s if record.usage else None),
         "prompt_tokens": record.prompt_tokens,
+        "image_tokens": record.image_tokens,
         "cached_tokens": record.cached_tokens,
         "output_tokens": record.output_tokens,
         "max_tokens": min(params.max_tokens, _LARGEST_COUNT) if params and params.max_tokens else None,

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ import tokenizers
 from tokenmill.errors import InvalidRequestError
 from tokenmill.text import system_messages
 from tokenmill.text.controls import LiteralEncoder, any_of, is_control
+from tokenmill.text.messages import MarkedText
 from tokenmill.text.pieces import Pieces
 from tokenmill.text.template_repairs import repaired
 from tokenmill.text.unicode import require_unicode
@@ -100,11 +102,53 @@ class Tokenizer:
 
         `variables` are what else it may read, such as `tools`. With `continues`, the last message is left open.
         """
+        prompt, parts = self._render(messages, variables, continues)
+        return self.encode(prompt, add_special=False) if parts is None else self._literal.encode(parts)
+
+    def render_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any] | None = None,
+        *,
+        continues: bool = False,
+    ) -> list[str]:
+        """Gives the prompt of `encode_chat` as parts, which alternate between text and control tokens."""
+        prompt, parts = self._render(messages, variables, continues)
+        return parts or self.split_controls(prompt)
+
+    def split_controls(self, text: str) -> list[str]:
+        """Cuts a text that we wrote ourselves into such parts."""
+        return self._control_pattern.split(text)
+
+    def encode_parts(self, parts: Sequence[str]) -> list[int]:
+        return self._literal.encode(parts)
+
+    def _render(
+        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None, continues: bool
+    ) -> tuple[str, list[str] | None]:
         if not messages:
             raise InvalidRequestError("`messages` is empty. Send at least one message.", param="messages")
         render = self._chat_template.render_open if continues else self._chat_template.render
-        prompt, parts = render(messages, variables)
-        return self.encode(prompt, add_special=False) if parts is None else self._literal.encode(parts)
+        if self._needs_parts:
+            whole = len(messages) - continues
+            messages = [*map(_in_parts, messages[:whole]), *messages[whole:]]
+        return render(messages, variables)
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some templates of vision models read every message as a list of parts, and so drop a plain text."""
+
+        def shows(message: Mapping[str, Any]) -> bool:
+            with suppress(InvalidRequestError):
+                return "Probe0" in self._chat_template.render([message])[0]
+            return False
+
+        message = {"role": "user", "content": "Probe0"}
+        return "image" in self.chat_source and not shows(message) and shows(_in_parts(message))
+
+    @cached_property
+    def _control_pattern(self) -> re.Pattern[str]:
+        return any_of(self._controls)
 
     @cached_property
     def shows_later_system_messages(self) -> bool:
@@ -163,3 +207,8 @@ class Tokenizer:
         from tokenmill.text.chat import ChatTemplate  # Jinja is slow to import.
 
         return ChatTemplate(repaired(self.chat_source), self.named_tokens, self._controls)
+
+
+def _in_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    text = message.get("content")
+    return {**message, "content": [{"type": "text", "text": text}]} if isinstance(text, str | MarkedText) else message

@@ -171,6 +171,7 @@ class RequestRecord:
     error_param: str | None = None  # This field was at fault. The client may have chosen its name, of any length.
     params: SamplingParams | None = None
     prompt_tokens: int = 0
+    image_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
     preemptions: int = 0

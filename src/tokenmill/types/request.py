@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Generic, Literal, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.errors import RequestError
+from tokenmill.types.image import ImageFile
 from tokenmill.types.timeline import Timeline
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -52,12 +54,51 @@ class Output:
     prompt_logprobs: PromptScores | None = None  # Only the first output has these, if the request asked for them.
 
 
+@dataclass(frozen=True, eq=False)
+class PromptImage:
+    """Says where an image lies in a prompt."""
+
+    file: ImageFile
+    key: bytes  # It stands for all that decides the features: the file, its layout and the vision tower.
+    runs: tuple[range, ...]  # These positions take its features, in order. Ordinary tokens lie between the runs.
+    looks_ahead: bool = False  # If so, the tokens of a run see each other, so no chunk may end inside one.
+    # [tokens, 3]: a model with multi-axis RoPE adds these to the coordinate of the image's first token.
+    coordinates: NDArray[np.int32] | None = None
+
+    @property
+    def start(self) -> int:
+        return self.runs[0].start
+
+    @property
+    def stop(self) -> int:
+        return self.runs[-1].stop
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(map(len, self.runs))
+
+    @cached_property
+    def extent(self) -> int:
+        """Counts the coordinates that it takes up. The text after it goes on from there."""
+        return self.num_tokens if self.coordinates is None else int(self.coordinates.max()) + 1
+
+
 @dataclass(frozen=True)
 class Prompt:
     """The user's text as token ids. An encoder-decoder model's encoder reads `ids`."""
 
     ids: list[int]
     decoder_ids: Sequence[int] = ()  # Such a model's decoder continues these. Its own opening is added if absent.
+    images: Sequence[PromptImage] = ()  # They are in order.
+
+    @property
+    def distinct_ids(self) -> list[int]:
+        """Gives the ids for comparing prompts: each image's tokens have a number of their own, made of its key."""
+        ids = list(self.ids) if self.images else self.ids
+        for image in self.images:
+            for run in image.runs:
+                ids[run.start : run.stop] = [int.from_bytes(image.key[:4], "little")] * len(run)
+        return ids
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -68,6 +109,7 @@ class Progress:
     """
 
     prompt_tokens: int = 0
+    image_tokens: int = 0  # These are among the prompt tokens.
     timeline: Timeline = field(default_factory=Timeline)  # The engine stamps queued, scheduled and tokens.
     cached_tokens: int = 0  # This many prompt tokens came from the prefix cache.
     engine_s: float = 0.0  # Each step's time is divided among its choices, by the tokens that it computed for them.

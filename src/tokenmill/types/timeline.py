@@ -4,7 +4,9 @@ import time
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-STAGES = ("receive", "load", "validation", "queue", "prefill", "decode", "post_processing", "transmit")
+STAGES = (
+    "receive", "load", "validation", "queue", "image_encoding", "prefill", "decode", "post_processing", "transmit",
+)  # fmt: skip
 
 now = time.perf_counter
 
@@ -19,6 +21,9 @@ class Timeline:
     loaded: float | None = None  # Its wait for a model to load is over. Most requests have no such wait.
     queued: float | None = None  # It has been parsed, tokenised and validated, and the engine has accepted it.
     scheduled: float | None = None  # It has its first place in a step.
+    # It waited this long for the vision tower before its first token. With several images that alternates with prefill,
+    # so there is no stamp between the two.
+    image_encoding_s: float = 0.0
     tokens: list[float] = field(default_factory=list)  # Each generated token gets a stamp.
     post_processed: float | None = None  # The last piece of the reply is built.
     sent: float | None = None  # The request is over, whether it succeeded or not.
@@ -28,7 +33,9 @@ class Timeline:
         first, last = (self.tokens[0], self.tokens[-1]) if self.tokens else (None, None)
         end = self._end()
         loaded = self.loaded or self.received
-        stamps = [self.started, self.received, loaded, self.queued, self.scheduled, first, last, self.post_processed]
+        encoded = None if self.scheduled is None else self.scheduled + self.image_encoding_s
+        arrival = (self.started, self.received, loaded)
+        stamps = [*arrival, self.queued, self.scheduled, encoded, first, last, self.post_processed]
         # Walk backwards, so that a stage with no closing stamp runs on to the next stamp that exists.
         bounds = [end]
         for stamp in reversed(stamps):

@@ -1,5 +1,7 @@
 """What a reply says about its own cost."""
 
+from typing import NotRequired
+
 from typing_extensions import TypedDict
 
 from tokenmill.llm.base_request import BaseRequest
@@ -9,6 +11,7 @@ Timings = dict[str, float | None]
 
 class PromptDetails(TypedDict):
     cached_tokens: int
+    image_tokens: NotRequired[int]
 
 
 class Usage(TypedDict):
@@ -23,11 +26,14 @@ def usage(request: BaseRequest) -> Usage:
     first_of_each_prompt = [request.choices[choice] for choice in range(0, request.num_choices, request.n)]
     prompt_tokens = sum(choice.prompt_tokens for choice in first_of_each_prompt)
     completion_tokens = sum(len(choice.timeline.tokens) for choice in request.choices.values())
+    details: PromptDetails = {"cached_tokens": sum(choice.cached_tokens for choice in first_of_each_prompt)}
+    if image_tokens := sum(choice.image_tokens for choice in first_of_each_prompt):
+        details["image_tokens"] = image_tokens
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in first_of_each_prompt)},
+        "prompt_tokens_details": details,
     }
 
 
@@ -40,7 +46,7 @@ def timings(request: BaseRequest) -> Timings:
     return {
         "cache_n": choice.cached_tokens,
         "prompt_n": computed,
-        **_speed("prompt", computed, stages["prefill"]),
+        **_speed("prompt", computed, stages["image_encoding"] + stages["prefill"]),
         "predicted_n": generated,
         **_speed("predicted", generated - 1, stages["decode"]),  # The first token comes out of the prefill.
         "draft_n": choice.drafted_tokens,

@@ -37,10 +37,13 @@ _REQUEST_FACTS = f"""
     total(finish_reason = 'length') AS cut_off, ifnull(max(concurrency), 0) AS peak_concurrency,
     total(iif({ACCEPTED}, end_to_end_ms, 0)) / 1000 AS request_s,
     ifnull(max(iif({ACCEPTED}, queue_ms, 0)), 0) / 1000 AS longest_queue_s,
-    total(outcome IN ('timeout', 'client_left') AND queue_ms > 0 AND prefill_ms = 0) AS ended_in_queue,
+    total(outcome IN ('timeout', 'client_left') AND queue_ms > 0 AND image_encoding_ms + prefill_ms = 0)
+        AS ended_in_queue,
     total(decode_ms) / 1000 AS request_decode_s, total(prefill_ms) / 1000 AS request_prefill_s,
     total(iif(outcome = 'ok' AND timings IS NULL, receive_ms + validation_ms + post_processing_ms + transmit_ms, 0))
         / 1000 AS outside_s,
+    total(image_tokens) AS image_tokens, total(image_tokens > 0) AS image_requests,
+    total(iif(image_encoding_ms > 0, image_encoding_ms + prefill_ms, 0)) / 1000 AS image_prompt_s,
     total(iif(ttft_ms IS NULL, 0, prompt_tokens)) AS prompt_tokens,
     total(iif(ttft_ms IS NULL, 0, cached_tokens)) AS cached_tokens, total(output_tokens) AS output_tokens"""
 
@@ -157,6 +160,19 @@ def _queue_advice(case: Case) -> str:
     return advice
 
 
+def _images(case: Case) -> Words:
+    if case["image_prompt_s"] < MIN_EVIDENCE_S or case.ratio("image_prompt_s", "request_s") < DOMINANT_SHARE:
+        return None
+    return (
+        "Images dominate",
+        f"Encoding images took {case.time_share('image_encoding'):.0%} of the requests' time, and reading prompts "
+        f"{case.time_share('prefill'):.0%}. A request with images had "
+        f"{case.ratio('image_tokens', 'image_requests'):,.0f} image tokens on average.",
+        "Set a lower --max-image-tokens, which shrinks each image and so shortens both. Small print may then be lost. "
+        "Put an image before the question, so that the next question finds it in the prefix cache.",
+    )
+
+
 def _long_prompts(case: Case) -> Words:
     computed = (case["prompt_tokens"] - case["cached_tokens"]) / max(1, case["answered"])
     share = case.ratio("prefill_s", "prefill_s", "decode_s")
@@ -222,6 +238,7 @@ CONDITIONS: tuple[tuple[str, Severity, Callable[[Case], Words]], ...] = (
     ("cache_full", "problem", _cache_full),
     ("swapping", "problem", _swapping),
     ("queue_growing", "problem", _queue_growing),
+    ("images", "limit", _images),
     ("long_prompts", "limit", _long_prompts),
     ("long_answers", "limit", _long_answers),
     ("bandwidth_limit", "limit", _bandwidth_limit),

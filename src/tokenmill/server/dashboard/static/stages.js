@@ -8,6 +8,7 @@ export const STAGES = [
   { key: "load", label: "Model load", tone: "sand" },
   { key: "validation", label: "Validation", tone: "violet" },
   { key: "queue", label: "Queue", tone: "amber" },
+  { key: "image_encoding", label: "Image encoding", tone: "plum" },
   { key: "prefill", label: "Prefill", tone: "teal" },
   { key: "decode", label: "Decode", tone: "blue" },
   { key: "post_processing", label: "Post-processing", tone: "lime" },
