@@ -53,9 +53,9 @@ def joined(pieces: Sequence[str | ImageFile], separator: str = "\n") -> Content:
     return parts
 
 
-def check_role(message: Mapping[str, Any]) -> None:
-    if message["role"] not in ("user", "tool") and (images := images_in([message])):
-        raise refusal(images[0].name, "is an image, which only a user's message or a tool's result may have.")
+def refuse_images(messages: Iterable[Mapping[str, Any]], reason: str) -> None:
+    if images := images_in(messages):
+        raise refusal(images[0].name, f"is an image, but {reason}.", "unsupported_media")
 
 
 def never_opened(name: str, how: str) -> InvalidRequestError:
@@ -74,6 +74,15 @@ class ImageReader:
 
     def __init__(self) -> None:
         self._images: list[ImageFile] = []
+
+    def message(self, message: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+        """Reads the content of a message, if that is a list of parts."""
+        if not isinstance(parts := message.get("content"), list):
+            return message
+        message = {**message, "content": self.content(parts, f"{name}.content")}
+        if message["role"] not in ("user", "tool"):
+            refuse_images([message], "only a user's message or a tool's result may have one")
+        return message
 
     def content(self, parts: Sequence[object], name: str) -> Content:
         """Takes the parts of OpenAI's two APIs, and those of transformers."""

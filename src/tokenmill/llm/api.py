@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from tokenmill.config.settings import ModelSettings, Settings
 from tokenmill.errors import EngineError, InvalidRequestError
+from tokenmill.images.parts import ImageReader
 from tokenmill.llm import prompts
 from tokenmill.llm.checks import check_token_ids
 from tokenmill.llm.conversation import Conversation
@@ -110,7 +111,11 @@ class LLM:
         return completions[0] if is_single else completions
 
     def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Completion:
-        """Answer a conversation, given as `{"role": ..., "content": ...}` messages."""
+        """Answer a conversation, given as `{"role": ..., "content": ...}` messages.
+
+        A content may be a list of parts: `{"type": "text", "text": ...}`, and `{"type": "image", "image": ...}` with a
+        file's bytes, a `pathlib.Path` or a Pillow image. OpenAI's `image_url` parts with a data URL work too.
+        """
         return self._chat_request(messages, options).completions()[0]
 
     def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Iterator[str]:
@@ -244,11 +249,12 @@ def _checked(messages: Messages) -> Messages:
     if not (_is_list(messages) and len(messages) and all(map(_is_message, messages))):
         expected = 'a list of messages such as {"role": "user", "content": "Hello"}'
         raise InvalidRequestError(f"A conversation is {expected}.", param="messages")
-    return messages
+    images = ImageReader()
+    return [images.message(message, f"messages[{index}]") for index, message in enumerate(messages)]
 
 
 def _is_message(message: object) -> bool:
     match message:
-        case {"role": str(), "content": str()} | {"role": "assistant", "tool_calls": [_, *_]}:
+        case {"role": str(), "content": str() | list()} | {"role": "assistant", "tool_calls": [_, *_]}:
             return True
     return False

@@ -71,3 +71,4 @@ class Dialect:
     translate: Callable[["HttpRequest", dict[str, Any]], tuple[BaseRequest, ReplyWriter]]
     refuse: Refuse = refuse_as_openai
     streams_by_default: bool = False  # This decides whether a refusal that comes before `translate` is streamed.
+    takes_images: bool = False  # If so, the body may be larger by what its images take.

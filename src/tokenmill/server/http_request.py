@@ -12,13 +12,15 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tokenmill.errors import RequestError
+from tokenmill.images.parts import images_in
 from tokenmill.llm.base_request import Arrival, BaseRequest
+from tokenmill.llm.conversation import Conversation
 from tokenmill.llm.events import Event
 from tokenmill.llm.registry import ModelRegistry
 from tokenmill.llm.request import Request
 from tokenmill.server.access import client_of, require_key
 from tokenmill.server.allowance import Allowance, usage_of
-from tokenmill.server.body import parse_object, read_body
+from tokenmill.server.body import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES, parse_object, read_body
 from tokenmill.server.dialect import Dialect, ReplyWriter
 from tokenmill.server.failures import CLIENT_LEFT_STATUS, HttpError, as_http_error, shutting_down
 from tokenmill.server.keys import Key
@@ -111,7 +113,7 @@ class HttpRequest(Response):
         self._key_name = key.name
         if self._traffic.draining:
             raise shutting_down()
-        body = await read_body(self.raw)
+        body = await read_body(self.raw, MAX_IMAGE_BODY_BYTES if self._dialect.takes_images else MAX_BODY_BYTES)
         self.timeline.received = now()
         if key.has_limits:
             # A replica's tunnel supplies a meter that asks the gateway.
@@ -145,6 +147,8 @@ class HttpRequest(Response):
         request, writer = await self._hold.run(workers, lambda: self._translate(body), lambda: self._is_abandoned)
         self._request = request
         self._scores_prompts = isinstance(request, Request) and request.params.prompt_logprobs
+        if _has_images(request):
+            await run(self._traffic.image_workers, self._prepare_request, request)
         if self.documents and not self._is_abandoned:
             await self._allowance.admit(1)  # The prompt is not known yet, but the step itself may run the model.
             await run(self.documents.workers, self.documents.run)
@@ -161,12 +165,18 @@ class HttpRequest(Response):
         request, writer = self._dialect.translate(self, fields)
         request.timeline, request.caller, request.client = self.timeline, self.key.caller, client_of(self.raw)
         request.asks_for_batch = asks_for_batch(fields)
-        if not self.documents:  # That step changes the prompt, and so prepares the request itself.
-            request.prepare()
-            if isinstance(request, Request):
-                self._parting = self._traffic.recent_prompts.compare(request)
-            self._hash_prompt(request)
+        # The step of documents changes the prompt and so prepares it itself, and images have threads of their own.
+        if not (self.documents or _has_images(request)):
+            self._prepare_request(request)
         return request, writer
+
+    def _prepare_request(self, request: BaseRequest) -> None:
+        if self._is_abandoned:
+            return
+        request.prepare()
+        if isinstance(request, Request):
+            self._parting = self._traffic.recent_prompts.compare(request)
+        self._hash_prompt(request)
 
     def _hash_prompt(self, request: BaseRequest) -> None:
         if isinstance(request, Request) and len(request.prompts) == 1:
@@ -308,6 +318,11 @@ class HttpRequest(Response):
         """The cache may have held more of the prompt than the caller's recent ones did."""
         parting = self._parting
         return parting if parting and accepted and accepted.choices[0].cached_tokens <= parting.token else None
+
+
+def _has_images(request: BaseRequest) -> bool:
+    given = request.input if isinstance(request, Request) else None
+    return isinstance(given, Conversation) and bool(images_in(given.messages))
 
 
 def _user_in(fields: Mapping[str, Any]) -> str | None:

@@ -13,7 +13,7 @@ from tokenmill.llm.checks import wrong_task
 from tokenmill.llm.registry import ModelEntry, ModelRegistry
 from tokenmill.llm.summary import ModelSummary
 from tokenmill.server.access import require_key
-from tokenmill.server.body import parse_object, read_body
+from tokenmill.server.body import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES, parse_object, read_body
 from tokenmill.server.failures import HttpError, shutting_down
 from tokenmill.server.replies import JsonReply
 from tokenmill.types.observation import Task
@@ -135,9 +135,11 @@ async def with_model(raw: RawRequest, workers: Executor, work: Callable[[ModelHo
         hold.release()
 
 
-async def answer_about_model(raw: RawRequest, work: Callable[["ServedModel", Mapping[str, Any]], T]) -> JsonReply[T]:
+async def answer_about_model(
+    raw: RawRequest, work: Callable[["ServedModel", Mapping[str, Any]], T], *, takes_images: bool = False
+) -> JsonReply[T]:
     """`work` gets the model that the body names, and the body, on a worker thread."""
-    body = await read_body(raw)
+    body = await read_body(raw, MAX_IMAGE_BODY_BYTES if takes_images else MAX_BODY_BYTES)
 
     def reply(hold: ModelHold) -> JsonReply[T]:
         fields = parse_object(body)

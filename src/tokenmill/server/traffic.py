@@ -9,12 +9,15 @@ from tokenmill.server.relay import Relay
 
 _BULK_BYTES = 2**18  # A body of this size takes about a tenth of a second to tokenise.
 _BULK_THREADS = 2
+_IMAGE_THREADS = 2
 
 
 class Traffic:
     def __init__(self, worker_threads: int) -> None:
         self.workers = ThreadPoolExecutor(worker_threads, thread_name_prefix="tokenmill-request")
         self._bulk_workers = ThreadPoolExecutor(min(worker_threads, _BULK_THREADS), thread_name_prefix="tokenmill-bulk")
+        # Decoding may wait for memory, and no request of text should wait behind it.
+        self.image_workers = ThreadPoolExecutor(_IMAGE_THREADS, thread_name_prefix="tokenmill-image")
         self.relay = Relay()
         self.rate_limiter = RateLimiter()
         self.recent_prompts = RecentPrompts()
@@ -26,7 +29,7 @@ class Traffic:
         return self._bulk_workers if len(body) > _BULK_BYTES else self.workers
 
     def close(self) -> None:
-        for workers in (self.workers, self._bulk_workers):
+        for workers in (self.workers, self._bulk_workers, self.image_workers):
             workers.shutdown(wait=False, cancel_futures=True)
 
     def stop_generating(self) -> None:

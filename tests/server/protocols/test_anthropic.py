@@ -172,7 +172,7 @@ def blocks(*content):
     ("fields", "status", "words"),
     [
         ({"model": "claude"}, 404, "not served here"),
-        (blocks({"type": "image", "source": {}}), 400, "messages[0].content[0] is an image"),
+        (blocks({"type": "image", "source": {}}), 400, "messages[0].content[0] does not hold an image"),
         (blocks({"type": "tool_result", "tool_use_id": "1", "content": [7]}), 400, "messages[0].content[0].content[0]"),
         (blocks({"type": "tool_use", "id": "1", "name": "f", "input": {}}), 400, "'tool_use' is not supported here"),
         (blocks(), 400, "no content"),

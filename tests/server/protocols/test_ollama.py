@@ -136,7 +136,12 @@ class TestRealModels:
             ("show", {"model": "llama3"}, 404, "Choose from: smol"),
             ("chat", {"model": "mini", "messages": RAIN}, 400, "cannot generate"),
             ("chat", {"model": "smol", "messages": RAIN, "think": True}, 400, "does not support thinking"),
-            ("chat", {"model": "smol", "messages": [RAIN[0] | {"images": [b"png"]}]}, 400, "takes only text"),
+            (
+                "chat",
+                {"model": "smol", "messages": [RAIN[0] | {"images": [b"png"]}]},
+                400,
+                "messages[0].images[0] is of an unknown kind",
+            ),
             ("chat", {"model": "smol", "messages": RAIN, "options": {"mirostat": 2}}, 400, "mirostat"),
             ("generate", {"model": "smol", "prompt": "a", "suffix": "b"}, 400, "no fill-in-the-middle tokens"),
             ("generate", {"model": "smol", "prompt": "a", "template": "{{ .System }}"}, 400, "template"),

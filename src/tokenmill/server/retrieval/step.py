@@ -8,6 +8,7 @@ from typing import Any, Self
 from starlette.requests import Request as RawRequest
 from typing_extensions import TypedDict
 
+from tokenmill.images.parts import refuse_images
 from tokenmill.llm.conversation import Conversation
 from tokenmill.llm.request import Request
 from tokenmill.rag.answering.citations import citation, list_sources
@@ -76,6 +77,7 @@ class DocumentStep:
     def for_chat(cls, raw: RawRequest, request: Request, fields: Mapping[str, Any], max_tokens: int | None) -> Self:
         """Makes the step for a chat with NAME+documents[:COLLECTION]. The body's `fields` may hold search options."""
         assert isinstance(request.input, Conversation)
+        refuse_images(request.input.messages, f"an answer from documents takes none. Leave out {DOCUMENTS_SUFFIX}")
         messages = [_without_sources(message) for message in request.input.messages]
         extras = ChatExtras.parse(fields)
         question = Question(messages=messages, **extras.options().model_dump(exclude={"collection"}))

@@ -6,31 +6,31 @@ A field that is named neither here nor in `unsupported` cannot change an answer,
 # ruff: noqa: RUF012 - pydantic copies a mutable default for each instance
 
 import reprlib
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator
 
+from tokenmill.images.parts import MEDIA_PARTS, TEXT_PARTS
 from tokenmill.server.schema import MAX_MESSAGES, Body, JsonObject, ModelName, Strict
 from tokenmill.server.wire.priority import PriorityBody
 from tokenmill.types.sampling import MAX_LISTED_TOKENS, MAX_TOP_LOGPROBS
 from tokenmill.types.strategy import Strategy
 
 MAX_COPIES = 128  # `n` may be at most this.
-_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
 
 ReasoningBudget = Annotated[int, Field(ge=-1)]  # -1 sets no limit.
 TokenCount = Annotated[int, Field(ge=1, lt=2**63)]
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
-def _text_of_parts(content: object) -> object:
-    if not isinstance(content, list):
+def _joined_if_text(content: object) -> object:
+    """Parts with an image stay as they are, for an ImageReader that knows their place in the request."""
+    if not isinstance(content, list) or any(isinstance(p, dict) and p.get("type") in MEDIA_PARTS for p in content):
         return content
     for part in content:
-        if not (isinstance(part, dict) and part.get("type") in _TEXT_PARTS and isinstance(part.get("text"), str)):
-            raise ValueError(
-                f'only parts like {{"type": "text", "text": "Hi"}} are supported, not {reprlib.repr(part)}'
-            )
+        if not (isinstance(part, dict) and part.get("type") in TEXT_PARTS and isinstance(part.get("text"), str)):
+            expected = 'only images and parts like {"type": "text", "text": "Hi"} are supported'
+            raise ValueError(f"{expected}, not {reprlib.repr(part)}")
     return "\n".join(part["text"] for part in content)
 
 
@@ -45,7 +45,19 @@ class TextPart(Strict):
     text: str
 
 
-Text = Annotated[str | None, BeforeValidator(_text_of_parts, json_schema_input_type=str | list[TextPart] | None)]
+class ImageUrl(Strict):
+    url: str = Field(description="A data URL, such as data:image/png;base64,iVBORw0... No other URL is opened.")
+
+
+class ImagePart(Strict):
+    type: Literal["image_url", "input_image"]
+    image_url: ImageUrl | str
+
+
+Parts = Annotated[
+    str | list[Any] | None,
+    BeforeValidator(_joined_if_text, json_schema_input_type=str | list[TextPart | ImagePart] | None),
+]
 
 
 class StreamOptions(Strict):
@@ -54,7 +66,7 @@ class StreamOptions(Strict):
 
 class Message(Strict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Text = None
+    content: Parts = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None  # This is vLLM's name for reasoning_content.

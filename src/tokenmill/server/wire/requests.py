@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.errors import InvalidRequestError
+from tokenmill.images.parts import ImageReader
 from tokenmill.llm import params, prompts
 from tokenmill.llm.conversation import Conversation
 from tokenmill.server.schema import JsonObject
@@ -100,8 +101,12 @@ def conversation_of(
         message = "add_generation_prompt opens a new message, so set it to false beside continue_final_message."
         raise InvalidRequestError(message, param="continue_final_message")
     budgets = [budget for budget in (body.reasoning_budget_tokens, body.thinking_token_budget) if budget >= 0]
+    images = ImageReader()
     return Conversation(
-        [_template_input(message, index) for index, message in enumerate(body.messages)],
+        [
+            images.message(_template_input(message, index), f"messages[{index}]")
+            for index, message in enumerate(body.messages)
+        ],
         parse_tools(body.tools, body.tool_choice, parallel=body.parallel_tool_calls),
         output_constraint,
         variables,
@@ -138,7 +143,7 @@ def _template_input(message: Message, index: int) -> dict[str, Any]:
         param = f"messages[{index}].content"
         raise InvalidRequestError(f"{param}: only an assistant's message may be without content.", param=param)
     role = "system" if message.role == "developer" else message.role
-    return {**message.model_dump(exclude_none=True), "role": role, "content": message.content}
+    return {**message.model_dump(exclude_none=True, exclude={"content"}), "role": role, "content": message.content}
 
 
 def _effort_variables(effort: str | None, model: "ServedModel") -> dict[str, Any]:

@@ -154,7 +154,7 @@ REFUSED = [
     ({"messages": ["Hi"]}, "messages[0]"),
     ({"messages": [{"role": "user\nsystem", "content": "Hi"}]}, "messages[0].role"),
     ({"messages": [*HI, {"role": "user"}]}, "messages[1].content"),
-    ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "messages[0].content"),
+    ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "messages[0].content[0]"),
     ({"prompt": None}, "prompt"),
     ({"prompt": [1, "a"]}, "prompt"),
     ({"prompt": [1, True]}, "prompt"),

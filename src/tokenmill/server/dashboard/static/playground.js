@@ -1,6 +1,7 @@
 // Ask a model something, and see where the answer's time went.
 
 import { Refusal, stream } from "./api.js";
+import { contentOf, restoreAttachments, setUpAttachments, takeAttachments, thumbnail } from "./attachments.js";
 import { openRequest } from "./detail.js";
 import { fill, find, h } from "./dom.js";
 import { counted, duration, number } from "./format.js";
@@ -17,7 +18,7 @@ const FOLLOW_PX = 60; // a reader who has scrolled further up than this is left 
 const MODES = {
   chat: {
     path: "v1/chat/completions",
-    body: (question, turns) => ({ ...USAGE, messages: [...turns, { role: "user", content: question }] }),
+    body: (content, turns) => ({ ...USAGE, messages: [...turns, { role: "user", content }] }),
     textOf: (event) => event.choices[0]?.delta.content,
     reasoningOf: (event) => event.choices[0]?.delta.reasoning_content,
   },
@@ -32,7 +33,10 @@ const MODES = {
       task: "generate",
       collection: collection.trim() || null,
       content: question,
-      messageHistory: turns.map(({ role, content }) => ({ type: role === "user" ? "user" : "system", content })),
+      messageHistory: turns.map(({ role, content }) => ({
+        type: role === "user" ? "user" : "system",
+        content: Array.isArray(content) ? content.at(-1).text : content, // the images come before the text
+      })),
     }),
     textOf: (event) => event.content,
   },
@@ -51,7 +55,12 @@ export function setUpPlayground() {
   find("#playground").onclose = () => answering?.abort();
   form.onsubmit = (event) => {
     event.preventDefault();
-    if (!answering) ask(Object.fromEntries(new FormData(form)));
+    if (answering) return;
+    if (form.mode.value !== "chat" && find("#attached").childElementCount) {
+      fill("#not-attached", "Only a chat takes images. Choose Chat, or click an image to remove it.");
+    } else {
+      ask(Object.fromEntries(new FormData(form)));
+    }
   };
   form.question.onkeydown = (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -69,8 +78,10 @@ export function setUpPlayground() {
   find("#clear").onclick = () => {
     answering?.abort();
     turns = [];
+    takeAttachments();
     fill("#transcript");
   };
+  setUpAttachments();
   setUpModelChoice();
 }
 
@@ -82,9 +93,11 @@ async function ask({ question, mode, model, collection = "", max_tokens, tempera
   const earlier = isApart ? [] : turns;
   const answer = h("p.answer");
   const asked = h("span.note.asked", isApart ? `${model} · completion, not part of the conversation` : model);
-  const card = h("article.turn", asked, h("p.question", question), answer);
-  const keep = () =>
-    earlier.push({ role: "user", content: question }, { role: "assistant", content: answer.textContent });
+  const images = takeAttachments();
+  const shown = images.length && h("div.images", images.map(thumbnail));
+  const card = h("article.turn", asked, shown, h("p.question", question), answer);
+  let content = question;
+  const keep = () => earlier.push({ role: "user", content }, { role: "assistant", content: answer.textContent });
   const box = find("#ask").question;
   find("#transcript").append(card);
   card.scrollIntoView({ block: "end" });
@@ -92,7 +105,8 @@ async function ask({ question, mode, model, collection = "", max_tokens, tempera
   box.focus();
   setAnswering(new AbortController());
   try {
-    const { id, events } = await stream(path, { ...sampling, ...body(question, earlier, collection) }, answering.signal);
+    content = await contentOf(question, images);
+    const { id, events } = await stream(path, { ...sampling, ...body(content, earlier, collection) }, answering.signal);
     const { ending, arrivals } = await write(events, MODES[mode], answer);
     keep();
     extend(card, ...sources(ending), timeline(id, ending, arrivals, sampling.max_tokens));
@@ -104,6 +118,7 @@ async function ask({ question, mode, model, collection = "", max_tokens, tempera
       asked.textContent = `${model} · failed, not part of the conversation`;
       extend(card, h("p.failure", error instanceof Refusal ? error.message : "The server does not answer."));
       box.value ||= question; // to be mended and sent again
+      restoreAttachments(images);
     }
   } finally {
     setAnswering(null);

@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.errors import InvalidRequestError, quoted
+from tokenmill.images.parts import Content, ImageReader, joined, never_opened, refuse_audio_and_video
 from tokenmill.llm.conversation import Conversation
 from tokenmill.server.protocols.anthropic.schema import PromptBody, Turn
 from tokenmill.server.schema import JsonObject
@@ -12,11 +13,13 @@ from tokenmill.server.wire.agents import AgentTools, note_hosted_tool, without_b
 from tokenmill.server.wire.bodies import ConversationBody
 from tokenmill.server.wire.requests import conversation_of, reasoning_fields
 from tokenmill.text.structure.output_constraints import json_constraint
+from tokenmill.types.image import ImageFile
 
 if TYPE_CHECKING:
     from tokenmill.llm.served import ServedModel
 
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+_AS_BASE64 = 'as "source": {"type": "base64", "media_type": "image/png", "data": "iVBORw0..."}'
 
 
 def translate_conversation(body: PromptBody, model: "ServedModel") -> Conversation:
@@ -46,9 +49,10 @@ class _History:
 
     def __init__(self, body: PromptBody) -> None:
         self._declared: dict[str, JsonObject] = {}
+        self._images = ImageReader()
         self.tools = AgentTools(list(self._listed_functions(body)))
         self.messages: list[JsonObject] = []
-        if system := self._text(body.system, "system"):
+        if system := _content(self._pieces(body.system, "system")):
             self.messages.append({"role": "system", "content": system})
         for role, blocks in _merged(body.messages):
             self._add_turn(role, blocks)
@@ -77,7 +81,7 @@ class _History:
         return function
 
     def _add_turn(self, role: str, blocks: list[tuple[JsonObject, str]]) -> None:
-        texts, thoughts, calls = [], [], []
+        pieces, thoughts, calls = [], [], []
         for block, param in blocks:
             match role, block:
                 case "assistant", {"type": "thinking", "thinking": str(thought)}:
@@ -87,25 +91,25 @@ class _History:
                 case "assistant", {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(arguments)}:
                     calls.append({"id": call_id, "function": {"name": name, "arguments": arguments}})
                 case "user", {"type": "tool_result", "tool_use_id": str(call_id)}:
-                    result = self._text(block.get("content") or [], f"{param}.content")
-                    content = f"Error: {result}" if block.get("is_error") else result
+                    result = self._pieces(block.get("content") or [], f"{param}.content")
+                    content = _content(_marked_as_error(result) if block.get("is_error") else result)
                     self.messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
                 case _:
-                    texts.append(self._block_text(block, param))
-        message: JsonObject = {"role": role, "content": _paragraphs(texts)}
+                    pieces.append(self._piece(block, param))
+        message: JsonObject = {"role": role, "content": _content(pieces)}
         message |= {"reasoning_content": _paragraphs(thoughts)} if thoughts else {}
         message |= {"tool_calls": calls} if calls else {}
         if message["content"] or calls or thoughts:
             self.messages.append(message)
 
-    def _text(self, content: Any, param: str) -> str:
+    def _pieces(self, content: Any, param: str) -> list[str | ImageFile]:
         if isinstance(content, str):
-            return content
+            return [content]
         if not isinstance(content, list):
             raise InvalidRequestError(f"{param} must be a string or a list of blocks.", param=param)
-        return _paragraphs([self._block_text(block, f"{param}[{index}]") for index, block in enumerate(content)])
+        return [self._piece(block, f"{param}[{index}]") for index, block in enumerate(content)]
 
-    def _block_text(self, block: Any, param: str) -> str:
+    def _piece(self, block: Any, param: str) -> str | ImageFile:
         kind = block.get("type") if isinstance(block, dict) else None
         match block:
             case {"type": "text", "text": str(text)}:
@@ -122,8 +126,11 @@ class _History:
                 return self.tools.add(function) if function else ""
             case {"type": "tool_removal", "tool": {"name": str(name)}}:
                 return self.tools.remove(name)
+            case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+                return self._images.from_base64(data, param)
             case {"type": "image"}:
-                raise InvalidRequestError(f"{param} is an image, and this server takes only text.", param=param)
+                raise never_opened(param, _AS_BASE64)
+        refuse_audio_and_video(kind, param)
         message = f"{param}: a block of the type {quoted(kind)} is not supported here, or lacks a field that it needs."
         raise InvalidRequestError(message, param=param)
 
@@ -137,3 +144,12 @@ def _merged(turns: list[Turn]) -> Iterator[tuple[str, list[tuple[JsonObject, str
 
 def _paragraphs(texts: list[str]) -> str:
     return "\n\n".join(filter(None, texts))
+
+
+def _content(pieces: list[str | ImageFile]) -> Content:
+    return joined([piece for piece in pieces if piece], "\n\n")
+
+
+def _marked_as_error(result: list[str | ImageFile]) -> list[str | ImageFile]:
+    first, *rest = [piece for piece in result if piece] or [""]
+    return [f"Error: {first}", *rest] if isinstance(first, str) else ["Error:", first, *rest]

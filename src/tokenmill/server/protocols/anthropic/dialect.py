@@ -44,11 +44,11 @@ def _translate(http: HttpRequest, fields: dict[str, Any]) -> tuple[Request, Mess
     return request, MessageWriter(http, request, shows_thinking=body.wants_thinking)
 
 
-MESSAGES = Dialect("msg_", _translate, refuse)
+MESSAGES = Dialect("msg_", _translate, refuse, takes_images=True)
 
 
 async def count_tokens(raw: RawRequest) -> JsonReply[TokenCount]:
-    return await answer_about_model(raw, _count)
+    return await answer_about_model(raw, _count, takes_images=True)
 
 
 def _count(model: "ServedModel", fields: Mapping[str, Any]) -> TokenCount:

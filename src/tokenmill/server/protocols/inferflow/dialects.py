@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from starlette.responses import Response
 
+from tokenmill.images.parts import refuse_images
 from tokenmill.llm import prompts
 from tokenmill.llm.base_request import BaseRequest
 from tokenmill.llm.checks import check_prompt_chars
@@ -98,6 +99,7 @@ def _choose_model(http: HttpRequest, fields: Mapping[str, Any]) -> "ServedModel"
 
 def _conversation(body: ChatBody, model: "ServedModel") -> Conversation:
     conversation = conversation_of(body, model, output_constraint_of(body))
+    refuse_images(conversation.messages, "Inferflow's routes take none. Use /v1/chat/completions")
     return replace(_InferflowConversation(**vars(conversation)), continues=False)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.errors import InvalidRequestError
+from tokenmill.images.parts import Content, ImageReader, joined
 from tokenmill.llm import prompts
 from tokenmill.llm.base_request import BaseRequest
 from tokenmill.llm.checks import check_prompt_chars
@@ -63,12 +64,12 @@ def _chat(http: HttpRequest, fields: dict[str, Any]) -> tuple[BaseRequest, ChatW
 
 def _generate(http: HttpRequest, fields: dict[str, Any]) -> tuple[BaseRequest, GenerateWriter]:
     model, body = _choose_model(http, fields), OllamaGenerateBody.parse(fields)
-    request = _generation(model, body) if body.prompt or body.suffix else EmptyRequest(model)
+    request = _generation(model, body) if body.prompt or body.suffix or body.images else EmptyRequest(model)
     return request, GenerateWriter(http, request, body)
 
 
-CHAT = Dialect("ollama-", _chat, refuse, streams_by_default=True)
-GENERATE = Dialect("ollama-", _generate, refuse, streams_by_default=True)
+CHAT = Dialect("ollama-", _chat, refuse, streams_by_default=True, takes_images=True)
+GENERATE = Dialect("ollama-", _generate, refuse, streams_by_default=True, takes_images=True)
 
 
 def _choose_model(http: HttpRequest, fields: dict[str, Any]) -> "ServedModel":
@@ -82,17 +83,21 @@ def _generation(model: "ServedModel", body: OllamaGenerateBody) -> Request:
         raise InvalidRequestError(message, param="template", code="unsupported_parameter")
     if body.raw and (body.system or body.context):
         raise InvalidRequestError("A raw prompt takes neither system nor context.", param="raw")
+    if body.images and (name := next(filter(dict(body).get, ("raw", "template", "suffix", "context")), None)):
+        message = f"images cannot be sent with {name}. Leave it out, or use /api/chat for a conversation."
+        raise InvalidRequestError(message, param="images", code="unsupported_parameter")
     params, answer_format = _params(model, body), AnswerFormat(model.tokenizer, _constraint(body))
     if body.suffix and not body.raw:
         infill = Infill.of(model, "suffix")
         prompt, params = infill.prompt(body.prompt, body.suffix), infill.ending(params)
-    elif body.raw or body.template or not model.info.has_chat_template:
+    elif body.raw or body.template or not (model.info.has_chat_template or body.images):
         text = "\n\n".join(filter(None, [body.system, body.prompt]))
         check_prompt_chars(model.info, len(text), "prompt")
         prompt = prompts.from_text(model, text)
     else:
         system = [{"role": "system", "content": body.system}] if body.system else []
-        conversation = _conversation(model, body, {"messages": [*system, {"role": "user", "content": body.prompt}]})
+        content = _content(body.prompt, body.images, "images", ImageReader())
+        conversation = _conversation(model, body, {"messages": [*system, {"role": "user", "content": content}]})
         if not body.context:
             return Request(model, conversation, params)
         prompt, answer_format = conversation.encode(model)
@@ -126,12 +131,18 @@ def _conversation(model: "ServedModel", body: AnswerBody, fields: JsonObject) ->
     return conversation_of(ConversationBody.parse(fields | reasoning), model, _constraint(body))
 
 
+def _content(text: str, images: list[str] | None, param: str, reader: ImageReader) -> Content:
+    """Ollama shows a model the images before the text."""
+    return joined([*(reader.from_base64(each, f"{param}[{index}]") for index, each in enumerate(images or ())), text])
+
+
 def _messages(messages: Sequence[OllamaMessage]) -> list[JsonObject]:
     """Gives ids to the calls and results that lack them. They depend on the place alone, so every step has the same."""
-    translated = []
+    translated, reader = [], ImageReader()
     unanswered = defaultdict[str | None, deque[str]](deque)  # The ids are listed by function, and all under None.
     for index, message in enumerate(messages):
-        fields: JsonObject = {"role": message.role, "content": message.content or ""}
+        content = _content(message.content or "", message.images, f"messages[{index}].images", reader)
+        fields: JsonObject = {"role": message.role, "content": content}
         fields["reasoning_content"] = message.thinking or None
         if message.role == "tool":
             waiting = unanswered[message.tool_name or None]

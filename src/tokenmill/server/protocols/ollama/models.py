@@ -154,6 +154,7 @@ def _capabilities(model: ModelSummary) -> list[str]:
     abilities = {
         "completion": generates,
         "tools": generates and model.info.has_chat_template,
+        "vision": model.info.takes_images,
         "thinking": generates and knows_reasoning(model.chat_template),
         "insert": generates and model.can_infill,
         "embedding": model.info.task == "embed",

@@ -149,7 +149,7 @@ class ChatWriter(_LineWriter):
 class GenerateWriter(_LineWriter):
     def __init__(self, http: HttpRequest, request: BaseRequest, body: OllamaGenerateBody) -> None:
         super().__init__(http, request, body)
-        self._returns_context = not body.raw
+        self._returns_context = not (body.raw or body.images)  # Token ids cannot bring an image back.
         self._token_ids: list[int] = []
 
     def whole(self, events: Sequence[Event]) -> GenerateLine:

@@ -2,17 +2,11 @@
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import BeforeValidator, Field
 
 from tokenmill.server.schema import MAX_MESSAGES, Body, JsonObject, ModelName, Strict
 from tokenmill.server.wire.bodies import TopCount
 from tokenmill.server.wire.vectors import MAX_INPUTS
-
-
-def _none_at_all(images: list[object] | None) -> list[object] | None:
-    if images:
-        raise ValueError("this server takes only text")
-    return images
 
 
 def _lower_case(role: object) -> object:
@@ -23,7 +17,7 @@ def _as_list(texts: object) -> object:
     return [texts] * bool(texts) if isinstance(texts, str) else texts
 
 
-Images = Annotated[list[object] | None, AfterValidator(_none_at_all)]
+Images = Annotated[list[str], Field(fail_fast=True, description="Each is a file in base64.")] | None
 
 
 class CalledFunction(Strict):

@@ -26,4 +26,4 @@ def translate(http: HttpRequest, fields: dict[str, Any]) -> tuple[Request, ChatW
     return request, ChatWriter(http, request, logprobs=body.logprobs, include_usage=body.wants_usage)
 
 
-CHAT = Dialect("chatcmpl-", translate)
+CHAT = Dialect("chatcmpl-", translate, takes_images=True)

@@ -68,4 +68,5 @@ def _card(name: str, model: ModelSummary) -> ModelCard:
 def _open_webui_hints(model: ModelSummary) -> JsonObject:
     """Without these, Open WebUI offers encoders to chat with, and puts dozens of its own tools into every prompt."""
     knows_tools = call_format_of(model.chat_template) is not GENERIC
-    return {"hidden": model.info.task != "generate", "capabilities": {"vision": False, "builtin_tools": knows_tools}}
+    capabilities = {"vision": model.info.takes_images, "builtin_tools": knows_tools}
+    return {"hidden": model.info.task != "generate", "capabilities": capabilities}

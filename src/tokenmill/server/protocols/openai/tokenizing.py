@@ -68,7 +68,7 @@ class TokenizerInfo(TypedDict):
 
 
 async def tokenize(raw: RawRequest) -> JsonReply[Tokens]:
-    return await answer_about_model(raw, _tokenize)
+    return await answer_about_model(raw, _tokenize, takes_images=True)
 
 
 async def detokenize(raw: RawRequest) -> JsonReply[Detokenized]:

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from tokenmill.errors import InvalidRequestError
+from tokenmill.images.parts import ImageReader
 from tokenmill.llm.conversation import Conversation
 from tokenmill.server.protocols.openai.responses.schema import Item, ResponsesBody
 from tokenmill.server.protocols.openai.responses.tools import (
@@ -35,10 +36,15 @@ _NEEDED_FIELDS = {
 def translate_conversation(body: ResponsesBody, model: "ServedModel", functions: Functions) -> Conversation:
     tools = AgentTools(functions.of(body.tools, "tools"))
     messages: list[JsonObject] = [{"role": "system", "content": body.instructions}] if body.instructions else []
+    images = ImageReader()
     for index, item in enumerate(body.input):
         if missing := [name for name in _NEEDED_FIELDS.get(item.type, ()) if getattr(item, name) is None]:
             param = f"input[{index}].{missing[0]}"
             raise InvalidRequestError(f"{param}: an item of the type {item.type} needs this field.", param=param)
+        if isinstance(item.content, list):
+            item.content = images.message(dict(item), f"input[{index}]")["content"]
+        if isinstance(item.output, list):
+            item.output = images.content(item.output, f"input[{index}].output")
         added = "\n\n".join(map(tools.add, functions.of(item.tools or [], f"input[{index}].tools")))
         _add_item(messages, item, added)
     fields = {

@@ -32,4 +32,4 @@ def translate(http: HttpRequest, fields: dict[str, Any]) -> tuple[Request, Respo
     return request, ResponseWriter(http, request, body, functions)
 
 
-RESPONSES = Dialect("resp_", translate)
+RESPONSES = Dialect("resp_", translate, takes_images=True)

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.server.schema import MAX_MESSAGES, JsonObject, Strict
-from tokenmill.server.wire.bodies import GenerationBody, ReasoningBudget, Text, TokenCount, TopCount
+from tokenmill.server.wire.bodies import GenerationBody, Parts, ReasoningBudget, TokenCount, TopCount
 from tokenmill.text.structure.output_constraints import ANY_OBJECT, OutputConstraint, json_constraint
 
 
@@ -24,13 +24,13 @@ class Item(Strict):
         "web_search_call",
     ] = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: Text = None
+    content: Parts = None
     call_id: str | None = None
     namespace: str | None = None
     name: str | None = None
     arguments: str | JsonObject | None = None
     input: str | None = None
-    output: Text = None
+    output: Parts = None
     tools: Annotated[list[JsonObject], Field(fail_fast=True)] | None = None
 
 
