@@ -234,6 +234,8 @@ class Workload:
     input_tokens: str | None
     output_tokens: str
     prefix_tokens: int = 0
+    images: int = 0  # Each prompt has so many, whose tokens come on top of `input_tokens`.
+    image_size: str | None = None
     body: dict[str, Any] = field(default_factory=dict)  # These fields were laid over the protocol's own.
     requests: int | None = None
     duration_s: float | None = None

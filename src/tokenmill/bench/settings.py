@@ -13,6 +13,9 @@ MAX_USERS = 100_000
 MAX_RATE_PER_S = 100_000
 MAX_SPEED = 100_000
 MAX_TURNS = 1_000
+MAX_IMAGES = 100
+MAX_IMAGE_SIDE = 10_000
+DEFAULT_IMAGE_SIZE = (1024, 768)
 SECONDS_PER_UNIT = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
 NUMBER = r"\d+\.?\d*|\.\d+"
 
@@ -42,6 +45,8 @@ class BenchSettings:
     input_tokens: str | None = None
     output_tokens: str = "64"
     prefix_tokens: int = 0
+    images: int = 0
+    image_size: tuple[int, int] = DEFAULT_IMAGE_SIZE
     prompts: Path | None = None
     prompt_field: str | None = None
     encoding: str | None = None
@@ -70,6 +75,12 @@ class BenchSettings:
                 self.trace and (self.prompts or self.input_tokens or self.prefix_tokens or self.turns),
                 "A trace has its own prompts; leave out --prompts, --input-tokens, --prefix-tokens and --turns.",
             ),
+            (
+                self.images and (self.trace or self.prefix_tokens),
+                "--images goes with neither --trace nor --prefix-tokens.",
+            ),
+            (self.images > MAX_IMAGES, f"--images is at most {MAX_IMAGES}."),
+            (self.image_size != DEFAULT_IMAGE_SIZE and not self.images, "--image-size needs --images."),
             (self.turns and self.rates, "--turns is for users, who wait for each answer; it does not go with --rate."),
             ((self.turns or 0) > MAX_TURNS, f"--turns is at most {MAX_TURNS:,}."),
             (
@@ -102,6 +113,15 @@ def parse_seconds(text: str, flag: str) -> float:
     if not match or (match[2] or "s") not in SECONDS_PER_UNIT:
         raise SettingsError(f"{flag} takes a time such as 30, 500ms, 30s or 5m, not {text!r}.")
     return float(match[1]) * SECONDS_PER_UNIT[match[2] or "s"]
+
+
+def parse_image_size(text: str | None) -> tuple[int, int]:
+    if text is None:
+        return DEFAULT_IMAGE_SIZE
+    match = re.fullmatch(r"\s*(\d{1,9})\s*[x×]\s*(\d{1,9})\s*", text.lower())
+    if not match or not all(0 < int(side) <= MAX_IMAGE_SIDE for side in match.groups()):
+        raise SettingsError(f"--image-size takes two sides of 1 to {MAX_IMAGE_SIDE:,}, such as 1024x768, not {text!r}.")
+    return int(match[1]), int(match[2])
 
 
 def parse_users(text: str | None) -> tuple[int, ...]:

@@ -205,18 +205,21 @@ def run(
     ] = None,
     *,
     load: "BenchSettings",
+    images: Annotated[int, _option(WORKLOAD, "Add this many new images to each prompt.", min=0, metavar="N")] = 0,
+    image_size: Annotated[str | None, _option(WORKLOAD, "Their size. Default: 1024x768.", metavar="WxH")] = None,
     out: Annotated[Path | None, _option(OUTPUT, "The report's folder. Default: bench-DATE-TIME.")] = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Load-test any OpenAI-compatible server and write a report."""
     from tokenmill.bench.commands import run_load_test
-    from tokenmill.bench.settings import parse_extra_body
+    from tokenmill.bench.settings import parse_extra_body, parse_image_size
 
     body = parse_extra_body(extra_body)
     settings = replace(
         load, url=url, model=model, protocol=protocol and protocol.value, api_key=api_key, extra_body=body
     )
+    settings = replace(settings, images=images, image_size=parse_image_size(image_size))
     exit_for(run_load_test(settings, out, overwrite=overwrite, as_json=as_json))
 
 

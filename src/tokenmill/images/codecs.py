@@ -5,12 +5,13 @@ import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 from PIL import GifImagePlugin, Image, ImageFile, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
 from tokenmill.errors import InvalidRequestError, OverloadedError
-from tokenmill.images.limits import MAX_IMAGE_PIXELS, check_size, refusal
+from tokenmill.images.limits import MAX_IMAGE_PIXELS, is_too_large, refusal, size_refusal
 from tokenmill.images.orientation import UPRIGHT, orientation_in
 
 # Pillow walks a file's segments in Python, so a file of countless tiny ones would take it minutes.
@@ -33,17 +34,40 @@ _FIRST_SIDEWAYS = 5  # From this orientation on, width and height change places.
 _DAMAGE = (OSError, SyntaxError, ValueError, EOFError, LookupError, TypeError, struct.error)
 
 
-class _Jpeg(JpegImagePlugin.JpegImageFile):
+class _TooLargeError(Exception):
+    pass
+
+
+class _Reader(ImageFile.ImageFile):
+    """Stops as soon as a header states too many pixels, because opening an animation already fills a canvas."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_size" and is_too_large(*value):  # This is how Pillow asks a reader to state the size.
+            raise _TooLargeError(*value)
+        super().__setattr__(name, value)
+
     def getexif(self) -> Image.Exif:
-        """Opening a file asks for all of its EXIF data, only to find a resolution that nothing here needs."""
+        """Opening a JPEG file asks for all of its EXIF data, only to find a resolution that nothing here needs."""
         return Image.Exif()
 
 
-_READERS: dict[bytes, type[ImageFile.ImageFile]] = {
-    rb"\x89PNG\r\n\x1a\n": PngImagePlugin.PngImageFile,
+class _Png(_Reader, PngImagePlugin.PngImageFile): ...
+
+
+class _Jpeg(_Reader, JpegImagePlugin.JpegImageFile): ...
+
+
+class _WebP(_Reader, WebPImagePlugin.WebPImageFile): ...
+
+
+class _Gif(_Reader, GifImagePlugin.GifImageFile): ...
+
+
+_READERS: dict[bytes, type[_Reader]] = {
+    rb"\x89PNG\r\n\x1a\n": _Png,
     rb"\xff\xd8\xff": _Jpeg,
-    rb"RIFF....WEBP": WebPImagePlugin.WebPImageFile,
-    rb"GIF8[79]a": GifImagePlugin.GifImageFile,
+    rb"RIFF....WEBP": _WebP,
+    rb"GIF8[79]a": _Gif,
 }
 _OTHER_KINDS = {
     rb"....ftyp(hei|hev|mif1|msf1)": "a HEIC image",
@@ -79,7 +103,6 @@ class OpenImage:
         with self._refusing_damage():
             self._image: Image.Image = self._reader(self._file)
         width, height = self._image.size
-        check_size(width, height, name)
         if self._reader is _Jpeg and data.count(_START_OF_SCAN) > _MAX_JPEG_SCANS:
             raise refusal(name, f"is a JPEG file with more than {_MAX_JPEG_SCANS} scans. Save it again.")
         exif = self._image.info.get("exif")
@@ -101,6 +124,8 @@ class OpenImage:
         """Pillow's own messages may quote the file, so they are not passed on."""
         try:
             yield
+        except _TooLargeError as error:
+            raise size_refusal(error.args[0], error.args[1], self._name) from None
         except Image.DecompressionBombError:
             problem = f"has more than the {MAX_IMAGE_PIXELS:,} pixels that an image may have. Send a smaller copy."
             raise refusal(self._name, problem, "image_too_large") from None
@@ -118,7 +143,7 @@ def as_png(image: Image.Image) -> bytes:
     return file.getvalue()
 
 
-def _reader_of(data: bytes, name: str) -> type[ImageFile.ImageFile]:
+def _reader_of(data: bytes, name: str) -> type[_Reader]:
     """The first bytes decide, since clients often state the wrong media type."""
     for signature, reader in _READERS.items():
         if re.match(signature, data, re.DOTALL):

@@ -47,6 +47,7 @@ class MemoryBudget:
 
 
 _BUDGET = MemoryBudget(DECODING_BYTES)
+_ONE_HEADER = threading.Lock()  # Opening an animation fills a canvas, which is outside the budget.
 
 
 def read_header(data: bytes, name: str) -> ImageFile:
@@ -54,7 +55,8 @@ def read_header(data: bytes, name: str) -> ImageFile:
     from tokenmill.images.codecs import OpenImage
 
     check_bytes(len(data), name)
-    width, height = OpenImage(data, name).size
+    with _ONE_HEADER:
+        width, height = OpenImage(data, name).size
     return ImageFile(data, name, width, height, hashlib.sha256(data).digest())
 
 

@@ -22,11 +22,14 @@ def check_bytes(num_bytes: int, name: str) -> None:
         raise refusal(name, problem, "image_too_large")
 
 
-def check_size(width: int, height: int, name: str) -> None:
-    if width * height > MAX_IMAGE_PIXELS or max(width, height) > MAX_IMAGE_SIDE:
-        limit = f"{MAX_IMAGE_PIXELS:,} pixels and {MAX_IMAGE_SIDE:,} on a side"
-        problem = f"has {width} × {height} pixels, but an image may have {limit}. Send a smaller copy."
-        raise refusal(name, problem, "image_too_large")
+def is_too_large(width: int, height: int) -> bool:
+    return width * height > MAX_IMAGE_PIXELS or max(width, height) > MAX_IMAGE_SIDE
+
+
+def size_refusal(width: int, height: int, name: str) -> InvalidRequestError:
+    limit = f"{MAX_IMAGE_PIXELS:,} pixels and {MAX_IMAGE_SIDE:,} on a side"
+    problem = f"has {width} × {height} pixels, but an image may have {limit}. Send a smaller copy."
+    return refusal(name, problem, "image_too_large")
 
 
 def check_images(images: Sequence[ImageFile]) -> None:

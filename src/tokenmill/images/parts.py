@@ -13,7 +13,7 @@ from typing import Any
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.images.files import read_header, read_path
-from tokenmill.images.limits import check_bytes, check_images, check_size, refusal
+from tokenmill.images.limits import check_bytes, check_images, is_too_large, refusal, size_refusal
 from tokenmill.types.image import ImageFile
 
 Content = str | list[dict[str, Any]]
@@ -138,5 +138,6 @@ def _from_object(source: object, name: str) -> ImageFile:
 
     if not isinstance(source, Image.Image):
         raise refusal(name, "must have a file's bytes, a pathlib.Path or a Pillow image as its image.")
-    check_size(*source.size, name)
+    if is_too_large(*source.size):
+        raise size_refusal(*source.size, name)
     return read_header(as_png(source), name)

@@ -140,7 +140,7 @@ class TestRealModels:
                 "chat",
                 {"model": "smol", "messages": [RAIN[0] | {"images": [b"png"]}]},
                 400,
-                "messages[0].images[0] is of an unknown kind",
+                "is of an unknown kind",
             ),
             ("chat", {"model": "smol", "messages": RAIN, "options": {"mirostat": 2}}, 400, "mirostat"),
             ("generate", {"model": "smol", "prompt": "a", "suffix": "b"}, 400, "no fill-in-the-middle tokens"),

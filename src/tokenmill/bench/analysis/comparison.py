@@ -110,6 +110,11 @@ def _prompts(results: Results) -> str:
     return f"{kind} of length {workload.input_tokens} with {workload.prefix_tokens} shared"
 
 
+def _images(results: Results) -> str:
+    workload = results.workload
+    return f"{workload.images} of {workload.image_size}" if workload.images else "none"
+
+
 def _pacing(results: Results) -> str:
     workload = results.workload
     if workload.arrivals:
@@ -132,6 +137,7 @@ def _seed(results: Results) -> object:
 _SETUP: tuple[tuple[str, str, Callable[[Results], object]], ...] = (
     ("requests", "The protocol differs", lambda run: run.workload.protocol),
     ("requests", "The prompts differ", _prompts),
+    ("requests", "The images differ", _images),
     ("requests", "The pacing differs", _pacing),
     ("requests", "The requests were drawn differently", _seed),
     ("model", "The model differs", lambda run: run.server.model),

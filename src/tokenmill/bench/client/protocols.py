@@ -3,6 +3,7 @@
 import json
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from pydantic_core import from_json
@@ -26,6 +27,7 @@ _CLASS_BY_WORD: dict[ErrorClass, tuple[str, ...]] = {
     "validation": ("invalid", "validation", "badrequest", "empty_request", "too_long", "exceed_context"),
 }
 _FAILED_FINISHES: dict[str, ErrorClass] = {"error": "internal", "abort": "internal", "timeout": "timeout"}
+_JPEG_URL = "data:image/jpeg;base64,"
 _OTHER_EVENT_FIELDS = (b":", b"event:", b"id:", b"retry:")
 
 
@@ -38,6 +40,7 @@ class RequestFailedError(Exception):
 class WireProtocol(ABC):
     lists_models: ClassVar[bool] = True
     takes_token_ids: ClassVar[bool] = False
+    takes_images: ClassVar[bool] = False
     retrieves: ClassVar[bool] = False  # If the server adds passages, a prompt's length is not ours to set.
 
     @abstractmethod
@@ -104,11 +107,14 @@ class _OpenAI(_EventStream):
 
 
 class Chat(_OpenAI):
+    takes_images = True
+
     def url(self, target: Target) -> str:
         return f"{target.api}/chat/completions"
 
     def body(self, model: str | None, prompt: Prompt) -> dict[str, Any]:
-        return {"messages": _turns(prompt), **self._common(model, prompt)}
+        turns = _with_images(prompt, lambda data: {"type": "image_url", "image_url": {"url": _JPEG_URL + data}})
+        return {"messages": turns, **self._common(model, prompt)}
 
     def _read_text(self, choice: dict[str, Any], arrived_s: float, record: Record) -> None:
         """Counts reasoning and tool calls too, since they are generated tokens. A role alone is not."""
@@ -192,11 +198,14 @@ class _NamedEvents(WireProtocol):
 
 
 class Responses(_NamedEvents):
+    takes_images = True
+
     def url(self, target: Target) -> str:
         return f"{target.api}/responses"
 
     def body(self, model: str | None, prompt: Prompt) -> dict[str, Any]:
-        return {"model": model, "input": _turns(prompt), "max_output_tokens": prompt.output_tokens, "stream": True}
+        turns = _with_images(prompt, lambda data: {"type": "input_image", "image_url": _JPEG_URL + data}, "input_text")
+        return {"model": model, "input": turns, "max_output_tokens": prompt.output_tokens, "stream": True}
 
     def _read_event(self, event: dict[str, Any], arrived_s: float, record: Record) -> bool:
         match event.get("type"):
@@ -219,11 +228,14 @@ class Responses(_NamedEvents):
 
 
 class Anthropic(_NamedEvents):
+    takes_images = True
+
     def url(self, target: Target) -> str:
         return f"{target.api}/messages"
 
     def body(self, model: str | None, prompt: Prompt) -> dict[str, Any]:
-        turns = _turns(prompt)
+        source = {"type": "base64", "media_type": "image/jpeg"}
+        turns = _with_images(prompt, lambda data: {"type": "image", "source": source | {"data": data}})
         system = [message_text(turn) for turn in turns if turn.get("role") == "system"]
         return {
             "model": model,
@@ -259,11 +271,15 @@ class Anthropic(_NamedEvents):
 class Ollama(WireProtocol):
     """Reads the JSON lines of /api/chat."""
 
+    takes_images = True
+
     def url(self, target: Target) -> str:
         return f"{target.root}/api/chat"
 
     def body(self, model: str | None, prompt: Prompt) -> dict[str, Any]:
         messages = [{"role": turn.get("role"), "content": message_text(turn)} for turn in _turns(prompt)]
+        if prompt.images:
+            messages[_first_question(messages)]["images"] = prompt.images
         return {"model": model, "messages": messages, "options": {"num_predict": prompt.output_tokens}, "stream": True}
 
     def with_fields(self, body: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
@@ -395,6 +411,21 @@ def _count(value: object, otherwise: int | None) -> int | None:
 def _turns(prompt: Prompt) -> list[dict[str, Any]]:
     assert not isinstance(prompt.content, TokenIds)
     return as_messages(prompt.content)
+
+
+def _with_images(
+    prompt: Prompt, image_part: Callable[[str], dict[str, Any]], text_type: str = "text"
+) -> list[dict[str, Any]]:
+    turns = list(_turns(prompt))
+    if prompt.images:
+        first = _first_question(turns)
+        parts = [*map(image_part, prompt.images), {"type": text_type, "text": message_text(turns[first])}]
+        turns[first] = turns[first] | {"content": parts}
+    return turns
+
+
+def _first_question(turns: list[dict[str, Any]]) -> int:
+    return next((index for index, turn in enumerate(turns) if turn.get("role") == "user"), -1)
 
 
 def _flatten(content: Content) -> str:

@@ -5,6 +5,7 @@ counts prompts.
 """
 
 from dataclasses import replace
+from random import Random
 from time import perf_counter
 
 from tokenmill.bench.client.discovery import (
@@ -22,9 +23,11 @@ from tokenmill.bench.client.target import ServerError, Target
 from tokenmill.bench.load.server import Prepared
 from tokenmill.bench.results import Notice, Record, ServerFacts, ServerView
 from tokenmill.bench.settings import BenchSettings
+from tokenmill.bench.workload.images import random_jpeg
 from tokenmill.bench.workload.plan import make_traffic, read_inputs
 from tokenmill.bench.workload.prompt import Content, Prompt
 from tokenmill.bench.workload.synthetic import Ruler, measure_ids, measure_turn, measure_words
+from tokenmill.errors import SettingsError
 
 # Tokenizers split digits, accents and code differently, so this prompt's length tells them apart. Never change it.
 PROBE = "Say more: naïve café 1234567 def f(x): return x**2 你好 unbelievably"
@@ -44,6 +47,8 @@ class HttpServer:
         )
         self._inputs = read_inputs(settings, retrieves=retrieves)
         self._session = Session(target, PROTOCOLS[self._inputs.protocol], settings.timeout_s)
+        if settings.images and not self._session.protocol.takes_images:
+            raise SettingsError("--images needs --protocol chat, responses, anthropic or ollama.")
         self._facts = ServerFacts(url=target.root)
 
     async def prepare(self, settings: BenchSettings, seed: int) -> Prepared:
@@ -54,6 +59,8 @@ class HttpServer:
         session.model = settings.model or next(iter(models), None)
         session.fields = inputs.body_fields(settings)
         probe = await _first_answer(session, settings, list(models))
+        if settings.images:  # A model that takes none says so here, and one that does loads its tower.
+            await _first_answer(session, settings, list(models), (random_jpeg(settings.image_size, Random(seed)),))
         facts = await describe_server(session, models.get(session.model, {}))
         self._facts = replace(facts, probe_tokens=None if retrieves else probe.input_tokens, round_trip_s=round_trip_s)
 
@@ -82,8 +89,10 @@ class HttpServer:
         self._session.close()
 
 
-async def _first_answer(session: Session, settings: BenchSettings, models: list[str]) -> Record:
-    while (record := await _send(session, Prompt(PROBE, PROBE_OUTPUT_TOKENS))).error:
+async def _first_answer(
+    session: Session, settings: BenchSettings, models: list[str], images: tuple[str, ...] = ()
+) -> Record:
+    while (record := await _send(session, Prompt(PROBE, PROBE_OUTPUT_TOKENS, images=images))).error:
         if not _give_way(session, settings, record):
             raise _explain(session, record, models)
     return record

@@ -196,7 +196,8 @@ def _describe_prompts(workload: Workload) -> str:
     length = f", {workload.input_tokens} tokens" if workload.input_tokens else ""
     shared = f", of which {workload.prefix_tokens} shared" if workload.prefix_tokens else ""
     turns = f", in conversations of {counted(workload.turns, 'turn')}" if workload.turns else ""
-    return f"{workload.prompts}{length}{shared}{turns}"
+    images = f", plus {counted(workload.images, 'image')} of {workload.image_size}" if workload.images else ""
+    return f"{workload.prompts}{length}{shared}{images}{turns}"
 
 
 def prediction_lines(prediction: Prediction) -> list[str]:

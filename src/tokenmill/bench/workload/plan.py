@@ -9,6 +9,7 @@ from tokenmill.bench.results import Notice, Workload
 from tokenmill.bench.settings import BenchSettings
 from tokenmill.bench.workload.batches import WholeRequest
 from tokenmill.bench.workload.files import FilePrompts, OwnPrompt, fingerprint, read_prompts
+from tokenmill.bench.workload.images import PromptsWithImages
 from tokenmill.bench.workload.lengths import Lengths
 from tokenmill.bench.workload.prompt import PromptSource
 from tokenmill.bench.workload.replay import Replay
@@ -86,12 +87,14 @@ def read_inputs(settings: BenchSettings, *, retrieves: bool = False) -> Inputs:
 def make_traffic(inputs: Inputs, settings: BenchSettings, seed: int, ruler: Ruler, max_context: int | None) -> Traffic:
     own = inputs.own_prompts
     replay = Replay(inputs.trace, settings, ruler, max_context, seed) if inputs.trace else None
-    source: FilePrompts | SyntheticPrompts
+    source: FilePrompts | SyntheticPrompts | PromptsWithImages
     if settings.prompts and own:
         source, name = FilePrompts(own, inputs.output_lengths, seed, inputs.protocol), settings.prompts.name
     else:
         source = SyntheticPrompts(ruler, inputs.input_lengths, inputs.output_lengths, settings.prefix_tokens, seed)
         name = f"synthetic {'token ids' if ruler.uses_ids else 'questions' if inputs.retrieves else 'text'}"
+    if settings.images:
+        source = PromptsWithImages(source, settings.images, settings.image_size, seed)
     # A replay warms up on synthetic prompts, since a trace's first request can take minutes.
     prompts = replay if replay and not settings.replays else source
     pauses = Random(f"{seed} pauses")
@@ -110,6 +113,8 @@ def make_traffic(inputs: Inputs, settings: BenchSettings, seed: int, ruler: Rule
         input_tokens=None if own or replay else str(inputs.input_lengths),
         output_tokens="as traced" if replay else output_tokens,
         prefix_tokens=settings.prefix_tokens,
+        images=settings.images,
+        image_size="{}x{}".format(*settings.image_size) if settings.images else None,
         body=inputs.body_fields(settings),
         requests=settings.requests,
         duration_s=settings.duration_s,

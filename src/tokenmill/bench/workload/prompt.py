@@ -24,6 +24,7 @@ class Prompt:
     keeps_answer: bool = False  # A later turn will quote the answer.
     turn: int | None = None
     trace_line: int | None = None
+    images: tuple[str, ...] = ()  # These JPEG files, in base64, open the first message of the user.
 
 
 class PromptSource(Protocol):
