@@ -1,8 +1,11 @@
 """Keeps the store in PostgreSQL with pgvector. A process holds nothing but connections, so replicas can share it."""
 
+import json
 import threading
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -27,12 +30,14 @@ _MAX_INDEXED_DIMENSIONS = 4000  # This is pgvector's limit. Wider vectors are sc
 _SEARCH_BREADTH = 200
 # A collection of this size gets an index of its vectors. Smaller ones are scanned, since every index slows every write.
 _LEAST_INDEXED_CHUNKS = 2000
-# A range up to this size is walked by primary key, so that a search in one document does not read the whole store's
-# lists of common words.
-_MAX_WALKED_CHUNKS = 2000
+_BLOCK_BITS = 10  # Chunks whose ids differ only in this many low bits are one block of the keyword index.
 
 _TYPES = {"name": 'TEXT COLLATE "C"', "bytes": "BYTEA", "id": "BIGINT", "packed": ""}
-_KEYWORD_INDEX = "CREATE INDEX keywords_by_key ON keywords USING gin (keys) WITH (fastupdate = off)"
+# A row lists, in ascending order, the chunks of one block that have a key. With a GIN index, a search would have to
+# visit a page of the table for each chunk. The spare room in a page lets a row grow without a new entry in its index.
+_POSTINGS = """
+CREATE TABLE postings (key TEXT COLLATE "C", block BIGINT, chunks BIGINT[], PRIMARY KEY (key, block))
+    WITH (fillfactor = 85)"""
 # Half floats hold the int8 codes exactly, so both stores see the same cosines.
 _SCHEMA = f"""
 CREATE SCHEMA IF NOT EXISTS tokenmill;
@@ -40,8 +45,7 @@ CREATE TABLE format (version INTEGER);
 INSERT INTO format VALUES ({FORMAT_VERSION});
 {SCHEMA.format_map(_TYPES)}
 ALTER TABLE vectors ADD embedding halfvec;
-CREATE TABLE keywords (chunk BIGINT PRIMARY KEY, keys TEXT[] COLLATE "C");
-{_KEYWORD_INDEX};
+{_POSTINGS};
 """
 # Every query here has an index made for it. The planner would pass some over: it cannot see what a scan of long rows
 # costs, and knows nothing of a table that was just filled.
@@ -169,11 +173,17 @@ class _PostgresTables(Tables):
 
     def nearest(self, vector: bytes, scope: ChunkIds | None, count: int) -> list[int]:
         """Scans a scope in full, because the index is approximate and could miss the few chunks of a narrow one."""
-        scan = "SELECT chunk FROM vectors WHERE chunk {} ORDER BY embedding <=> ?::halfvec LIMIT ?"
+        scan = (
+            "SELECT chunk FROM unnest(?::bigint[], ?::bigint[]) AS ranges (first, last), "
+            "LATERAL (SELECT chunk, embedding FROM vectors WHERE chunk BETWEEN first AND last) AS scope "
+            "ORDER BY embedding <=> ?::halfvec LIMIT ?"
+        )
         if scope is not None:
-            rows = self._run(scan.format("= ANY(?)"), scope.tolist(), _literal(vector), count)
+            firsts, lasts = scope[np.diff(scope, prepend=-2) > 1], scope[np.diff(scope, append=-2) != 1]
+            rows = self._run(scan, _array(firsts.tolist()), _array(lasts.tolist()), _literal(vector), count)
         elif self.totals().chunks < _LEAST_INDEXED_CHUNKS or len(vector) > _MAX_INDEXED_DIMENSIONS:
-            rows = self._run(scan.format("BETWEEN ? AND ?"), *self.chunk_range(), _literal(vector), count)
+            first, last = self.chunk_range()
+            rows = self._run(scan, _array([first]), _array([last]), _literal(vector), count)
         else:
             column, is_indexed = _indexed(self._number, len(vector))
             sql = f"SELECT chunk FROM vectors WHERE {is_indexed} ORDER BY {column} <=> ?::halfvec LIMIT ?"
@@ -218,30 +228,53 @@ class _PostgresTables(Tables):
         return "= ANY(?)", values
 
     def _postings(self, keys: list[str], lowest: int, highest: int) -> list[Row]:
-        # `+ 0` keeps the planner from walking the primary key through a wide range, for every key.
-        chunk = "chunk" if highest - lowest < _MAX_WALKED_CHUNKS else "chunk + 0"
-        listed = (
-            f"SELECT string_agg(chunk::text, ',') FROM keywords WHERE keys @> ARRAY[key] AND {chunk} BETWEEN ? AND ?"
-        )
+        if self.format == 1:  # That format had a row of keys for each chunk, under a GIN index.
+            listed = "chunk::text, ',') FROM keywords WHERE keys @> ARRAY[wanted.key] AND chunk + 0"
+        else:
+            listed = "array_to_string(chunks, ','), ',') FROM postings WHERE key = wanted.key AND block"
+            lowest, highest = lowest >> _BLOCK_BITS, highest >> _BLOCK_BITS
         wanted = "unnest(?::text[]) WITH ORDINALITY AS wanted (key, place)"
-        return self._run(f"SELECT ({listed}) FROM {wanted} ORDER BY place", lowest, highest, keys)
+        sql = f"SELECT (SELECT string_agg({listed} BETWEEN ? AND ?) FROM {wanted} ORDER BY place"
+        return self._run(sql, lowest, highest, keys)
 
     def _insert_vectors(self, rows: Sequence[tuple[int, str, bytes]]) -> None:
         self._run_many("INSERT INTO vectors VALUES (?, ?, ?, ?::halfvec)", [(*row, _literal(row[2])) for row in rows])
 
     def _index(self, keys: Mapping[int, list[str]]) -> None:
-        rows = [(id_, " ".join(each)) for id_, each in keys.items()]
-        self._run_many("INSERT INTO keywords VALUES (?, string_to_array(?, ' '))", rows)
+        for block, lists in _by_block(keys):
+            self._run(
+                "INSERT INTO postings SELECT key, ?, value::bigint[] FROM json_each_text(?) "
+                "ON CONFLICT (key, block) DO UPDATE SET chunks = postings.chunks || excluded.chunks",
+                block,
+                json.dumps({key: _array(ids) for key, ids in lists.items()}, sort_keys=True),
+            )
 
     def _unindex(self, keys: Mapping[int, list[str]], first: int, last: int) -> None:
-        self._run("DELETE FROM keywords WHERE chunk BETWEEN ? AND ?", first, last)
+        rows = "key = ANY(?) AND block = ?"
+        emptied = "chunks[1] >= ? AND chunks[cardinality(chunks)] <= ?"
+        others = "ARRAY(SELECT chunk FROM unnest(chunks) AS chunk WHERE chunk NOT BETWEEN ? AND ?)"
+        for block, lists in _by_block(keys):
+            self._run(f"DELETE FROM postings WHERE {emptied} AND {rows}", first, last, list(lists), block)
+            self._run(f"UPDATE postings SET chunks = {others} WHERE {rows}", first, last, list(lists), block)
 
-    @contextmanager
-    def _new_keyword_index(self) -> Iterator[None]:
-        self._run("DROP INDEX keywords_by_key")
-        self._run("TRUNCATE keywords")
-        yield
-        self._run(_KEYWORD_INDEX)
+    def _new_keyword_index(self) -> None:
+        self._run("DROP TABLE keywords")
+        self._run(_POSTINGS)
+
+
+def _by_block(keys: Mapping[int, list[str]]) -> Iterator[tuple[int, dict[str, list[int]]]]:
+    """Takes each chunk's keys, and yields each block with its chunks under each key."""
+    for block, ids in groupby(sorted(keys), lambda id_: id_ >> _BLOCK_BITS):
+        lists = defaultdict(list)
+        for id_ in ids:
+            for key in keys[id_]:
+                lists[key].append(id_)
+        yield block, lists
+
+
+def _array(ids: list[int]) -> str:
+    """Spells an array itself, which is several times quicker than psycopg's way with a list."""
+    return f"{{{','.join(map(str, ids))}}}"
 
 
 def _indexed(collection: int, width: int) -> tuple[str, str]:

@@ -235,10 +235,8 @@ class _SqliteTables(Tables):
         self._run("INSERT INTO removals VALUES (NULL, ?, ?)", first, last)
         self._run("DELETE FROM removals WHERE id <= last_insert_rowid() - ?", _KEPT_REMOVALS)
 
-    @contextmanager
-    def _new_keyword_index(self) -> Iterator[None]:
+    def _new_keyword_index(self) -> None:
         self._run("INSERT INTO keywords (keywords) VALUES ('delete-all')")
-        yield
 
 
 def _joined(keys: Mapping[int, list[str]]) -> list[Row]:

@@ -202,7 +202,8 @@ class Tables(ABC):
         """Returns, for each key, the chunks between those ids that the keyword index lists under it."""
         first, last = self.chunk_range()
         rows = self._postings(self._own(keys), max(lowest, first), min(highest, last))
-        return [np.fromstring(ids or "", np.int64, sep=",") for (ids,) in rows]
+        lists = (np.fromstring(ids or "", np.int64, sep=",") for (ids,) in rows)
+        return [ids[(lowest <= ids) & (ids <= highest)] for ids in lists]
 
     @abstractmethod
     def nearest(self, vector: bytes, scope: ChunkIds | None, count: int) -> list[int]:
@@ -246,17 +247,15 @@ class Tables(ABC):
         for statement in migration.statements(COLLECTION_TABLES.format_map(self.TYPES)):
             self._run(statement)
         self._run("UPDATE collections SET chunks = 0, terms = 0")
-        with self._new_keyword_index():
-            last = 0
-            while rows := self._run(
-                f"SELECT id, text, terms FROM chunks WHERE id > ? ORDER BY id LIMIT {_PAGE_CHUNKS}", last
-            ):
-                # A damaged chunk must not keep the rest of the store from opening.
-                terms = {id_: migration.current_terms(str(text, "utf-8", "replace")) for id_, text, _ in rows}
-                changed = [(terms[id_], id_) for id_, _, old in rows if terms[id_] != old]
-                self._run_many("UPDATE chunks SET terms = ? WHERE id = ?", changed)
-                self._list_chunks(0, terms)
-                last = rows[-1][0]
+        self._new_keyword_index()
+        last, sql = 0, f"SELECT id, text, terms FROM chunks WHERE id > ? ORDER BY id LIMIT {_PAGE_CHUNKS}"
+        while rows := self._run(sql, last):
+            # A damaged chunk must not keep the rest of the store from opening.
+            terms = {id_: migration.current_terms(str(text, "utf-8", "replace")) for id_, text, _ in rows}
+            changed = [(terms[id_], id_) for id_, _, old in rows if terms[id_] != old]
+            self._run_many("UPDATE chunks SET terms = ? WHERE id = ?", changed)
+            self._list_chunks(0, terms)
+            last = rows[-1][0]
 
     @property
     def _number(self) -> int:
@@ -371,7 +370,10 @@ class Tables(ABC):
 
     @abstractmethod
     def _postings(self, keys: list[str], lowest: int, highest: int) -> list[Row]:
-        """Returns a row for each key, with its ids joined by commas, which is far quicker than a row for each id."""
+        """Returns a row for each key, with its ids joined by commas, which is far quicker than a row for each id.
+
+        It may add ids of the collection that lie near the bounds.
+        """
 
     @abstractmethod
     def _insert_vectors(self, rows: Sequence[tuple[int, str, bytes]]) -> None: ...
@@ -384,8 +386,8 @@ class Tables(ABC):
     def _unindex(self, keys: Mapping[int, list[str]], first: int, last: int) -> None: ...
 
     @abstractmethod
-    def _new_keyword_index(self) -> AbstractContextManager[None]:
-        """Empties the keyword index, for the block to fill."""
+    def _new_keyword_index(self) -> None:
+        """Replaces format 1's keyword index with an empty one."""
 
 
 def _digest(text: str) -> str:
