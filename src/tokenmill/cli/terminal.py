@@ -24,6 +24,10 @@ def _sampling(name: str, metavar: str, text: str) -> Any:
     return typer.Option(name, metavar=metavar, help=text, rich_help_panel="Sampling")
 
 
+InputEncoding = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="The encoding of standard input, if it is not Unicode.", show_default="guessed"),
+]
 MaxTokens = Annotated[int | None, _sampling("--max-tokens", "N", "Most tokens in an answer.")]
 Temperature = Annotated[
     float | None,

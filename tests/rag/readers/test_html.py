@@ -85,3 +85,27 @@ def test_what_is_hidden_or_struck_out_is_left_out_with_a_warning(markup, what):
     css = "/* x */ i, p > .gone { display: none } .cut { text-decoration: red line-through }"
     read = read_here("a.html", f"<style>{css}</style><p>The {markup} price")
     assert (read.text, read.warning) == ("The price", f"Left out: {what} text.")
+
+
+@pytest.mark.parametrize(
+    "mark", ["<sup><a href=#n>2</a></sup>", "<a href=#n><sup>2</sup></a>", "<sup><a href=#n>[2]</a></sup>"]
+)
+def test_the_link_to_a_footnote_is_no_exponent(mark):
+    assert text_of("a.html", f"It costs 100{mark}, or <a href=x>10<sup>2</sup></a>.") == "It costs 100[2], or 10^2."
+
+
+@pytest.mark.parametrize(
+    ("markup", "words"),
+    [
+        ("<img src=prices.png>", "Left out: pictures."),
+        ("<img src=prices.png alt=Prices><video></video>", "Left out: pictures, sound and video."),
+        ("<iframe src=prices.html></iframe>", "Left out: embedded objects."),
+        ("<link rel=StyleSheet href=a.css>", "style sheets in other files"),
+    ],
+)
+def test_what_lies_in_other_files_is_a_warning(markup, words):
+    assert words in read_here("a.html", f"<p>Text{markup}").warning
+
+
+def test_decoration_is_no_warning():
+    assert read_here("a.html", '<p>Text<img src=a.gif alt=""><img src=b.gif width=1>').warning is None

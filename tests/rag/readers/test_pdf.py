@@ -70,6 +70,11 @@ def test_a_fraction_is_joined():
     assert read_here("a.pdf", drawn(draw)).text == "Add 2 1/2 litre."
 
 
+@pytest.mark.parametrize("equation", [r"$\sum_{i=1}^{n} x_i$", r"$\dfrac{a+b}{c}$", r"$\sqrt{a+b}$"])
+def test_an_equation_is_a_warning_that_names_its_page(equation):
+    assert "lost their shape on these pages: 2." in read_here("a.pdf", pdf_of("Words", equation)).warning
+
+
 @pytest.mark.parametrize(
     "style",
     [GRID, [], [("ALIGN", (2, 1), (-1, -1), "RIGHT")], [("LINEBELOW", (0, 0), (-1, 0), 1, "black")]],
@@ -83,6 +88,13 @@ def test_a_value_stays_with_its_column(style, alignment):
         "Day: Mon; Item: Refund of a broken chair; Credit: 50",
         "Day: Tue; Item: Tea; Debit: 70",
     ]
+
+
+@pytest.mark.parametrize("style", [GRID, [("LINEBELOW", (1, 1), (1, 1), 1, "black")]], ids=["grid", "sum"])
+def test_the_rules_of_a_table_are_no_equation(style):
+    assert (
+        read_here("a.pdf", flowed(Table([["Item", "Cost"], ["Tea", "70"], ["Sum", "70"]], style=style))).warning is None
+    )
 
 
 def test_a_statement_with_lines_only_between_its_columns_has_a_row_for_each_entry():

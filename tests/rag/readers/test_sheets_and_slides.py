@@ -8,6 +8,7 @@ import xlsxwriter
 import xlwt
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from pptx.chart.data import CategoryChartData
 from pptx.enum.chart import XL_CHART_TYPE
 
@@ -91,6 +92,18 @@ def test_a_sheet_is_read_as_it_looks(make):
     assert [(start, str(place)) for start, place in read.places] == [(0, "sheet Costs")]
 
 
+def test_an_xls_sheet_keeps_its_page_header_and_its_picture_is_a_warning(tmp_path):
+    Image.new("RGB", (4, 4)).save(tmp_path / "a.bmp")
+    book = xlwt.Workbook()
+    for name in ("A", "B"):
+        (sheet := book.add_sheet(name)).write(0, 0, "Text")
+    sheet.header_str = b'&L&"Arial,Bold"&12R&&D&RDraft &P'
+    sheet.insert_bitmap(str(tmp_path / "a.bmp"), 2, 2)
+    read = read_here("a.xls", saved(book))
+    assert read.text.split("\n\n") == ["Sheet: A", "Text", "Sheet: B", "R&D Draft", "Text"]
+    assert read.warning == "Left out: pictures."
+
+
 def test_a_formula_without_a_result_is_a_warning():
     assert "Formulas without a saved result" in read_here("a.xlsx", xlsx(formula=True)).warning
 
@@ -171,3 +184,12 @@ def test_slides_have_their_numbers_titles_lists_tables_charts_and_notes():
     ]  # fmt: skip
     assert [str(place) for _, place in read.places] == ['slide 1, under "Plan"', 'slide 3, under "Sales"']
     assert read.warning == "Left out: struck-out text, the hidden slide 2, hidden text."
+
+
+def test_the_words_on_a_master_are_stored_once():
+    deck = pptx.Presentation()
+    for title in ("One", "Two"):
+        (slide := deck.slides.add_slide(deck.slide_layouts[5])).shapes.title.text = title
+    (box := slide.shapes.add_textbox(0, 0, 100, 100)).text = "Superseded"
+    deck.slide_master.shapes._spTree.append(box.element)
+    assert paragraphs_of("a.pptx", saved(deck)) == ["One", "Superseded", "Two"]

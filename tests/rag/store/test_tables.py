@@ -12,8 +12,10 @@ from support.stores import Place
 from tokenmill.rag.search import keywords
 from tokenmill.rag.search.indexing import record_of
 from tokenmill.rag.search.keywords import KeywordSearch
+from tokenmill.rag.store import postgres as postgres_store
 from tokenmill.rag.store import sqlite
 from tokenmill.rag.store.documents import Document
+from tokenmill.rag.store.postings import keys_of_chunk, keys_of_term
 from tokenmill.rag.store.records import Chunk, EmbedderMark
 
 WIDTH = 50  # no multiple of a vector register
@@ -67,6 +69,23 @@ def test_a_reader_follows_the_changes_of_another_writer(place, monkeypatch, kept
                 totals = tables.totals()
             assert (totals.documents, totals.chunks) == (len(held), len(chunks))
             assert totals.terms == sum(len(chunk.text.split()) for chunk in chunks)
+
+
+def test_postings_are_right_across_blocks_and_none_outlives_its_chunk(place, monkeypatch):
+    monkeypatch.setattr(postgres_store, "_BLOCK_BITS", 2)
+    chance = random.Random(5)
+    with place.open() as store:
+        for number in range(8):
+            put(store, record(str(number), chance, num_chunks=1 + number))
+        with store.writing() as tables:
+            tables.delete(["2", "5"])
+            ids = [id_ for id_ in tables.scope(None, {}).tolist() if 3 <= id_ <= 30]
+            own = {id_: keys_of_chunk(tables.chunks([id_])[0].terms) for id_ in ids}
+            keys = [key for word in WORDS for key in keys_of_term(word)]
+            listed = [sorted(each.tolist()) for each in tables.postings(keys, 3, 30)]
+            assert listed == [[id_ for id_ in ids if key in own[id_]] for key in keys]
+            tables.delete(list("01234567"))
+    assert not place.url or place.execute("SELECT * FROM postings") == []
 
 
 def test_a_search_in_progress_keeps_its_moment(place):

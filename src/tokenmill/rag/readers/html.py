@@ -21,6 +21,11 @@ _BLOCKS = {
     "fieldset", "figcaption", "figure", "footer", "form", "header", "hr", "legend", "li", "main", "ol", "p", "pre",
     "section", "summary", "table", "td", "text", "th", "title", "tr", "ul",
 }  # fmt: skip
+_LEFT_OUT = {
+    "pictures": "img, svg, canvas",
+    "sound and video": "audio, video",
+    "embedded objects": "iframe, frame, object, embed",
+}
 _HEADINGS = {f"h{level}": level for level in range(1, 7)}
 _LIST_STYLES = {"lower-alpha": "a", "lower-latin": "a", "upper-alpha": "A", "upper-latin": "A", "lower-roman": "i",
                 "upper-roman": "I"}  # fmt: skip
@@ -39,6 +44,7 @@ def read_page(data: bytes, reading: Reading, declared: str | None) -> Iterator[B
     """`declared` is the encoding from an e-mail's header, which counts before the page's own label."""
     labelled = (encoding_of_label(match[1].decode()) for match in _LABEL.finditer(data, 0, 2**16) if match[1])
     tree = LexborHTMLParser(text_of(data, reading, declared or next(filter(None, labelled), None)))
+    _note_what_is_missing(tree, reading)
     page = _Page(StyleSheet(tree), reading)
     if tree.root:
         page.visit(tree.root, 0)
@@ -53,6 +59,15 @@ def encoding_of_label(label: str) -> str | None:
     # The standard decodes GBK as its superset. A label that could be read as ASCII cannot be in UTF-16.
     special = {"gbk": "gb18030", "utf-16le": "utf-8", "utf-16be": "utf-8", "x-user-defined": "cp1252"}
     return special.get(encoding.name) or str(encoding.codec_info.name)
+
+
+def _note_what_is_missing(tree: LexborHTMLParser, reading: Reading) -> None:
+    for what, selector in _LEFT_OUT.items():
+        # An empty `alt` declares a picture to be decoration, and one of a single pixel only counts the page's readers.
+        if any(node.attributes.get("alt", "?") and _integer(node, "width", 2) > 1 for node in tree.css(selector)):
+            reading.leave_out(what)
+    if tree.css_first("link[rel~=stylesheet i]") or any("@import" in style.text() for style in tree.css("style")):
+        reading.warn("Its style sheets in other files were not read, so what they hide or strike out is stored too.")
 
 
 class _Page:
@@ -112,6 +127,8 @@ class _Page:
             self._add_table(node, depth)
         elif tag == "br":
             self._runs.append(Run("\n"))
+        elif tag == "sup" and _is_footnote_link(node):
+            self._add(f"[{self._line(node, depth).strip('[]')}]")
         elif tag == "math":
             self._add(mathml_text(node))
         elif tag in ("input", "select", "img"):
@@ -188,6 +205,13 @@ def _is_for_layout(table: LexborNode) -> bool:
         return False
     is_one_column = all(len(list(row.iter())) < 2 for row in rows)
     return is_one_column or table.css_first("td table, td h1, td h2, td h3") is not None
+
+
+def _is_footnote_link(raised: LexborNode) -> bool:
+    """Written as an exponent, the mark would turn 100 into 100^2. The link may be inside it or around it."""
+    text = raised.text(strip=True)
+    links = (node for node in (raised.parent, raised.css_first("a")) if node and node.tag == "a")
+    return bool(text) and any("href" in link.attrs and link.text(strip=True) == text for link in links)
 
 
 def _shown_by_control(node: LexborNode) -> str:

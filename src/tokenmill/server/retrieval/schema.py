@@ -77,6 +77,7 @@ class ChatExtras(Body):
     collection: str | None = None
     num_hits: int | None = None
     chunk_size: int | None = None
+    min_similarity: float | None = None
 
     def options(self) -> SearchOptions:
         """A flat option wins over a nested one, as on /generate."""

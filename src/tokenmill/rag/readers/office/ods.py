@@ -3,7 +3,7 @@
 calamine would give only their values, without merged cells, number formats and hidden rows.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from xml.etree.ElementTree import Element
 
 from tokenmill.rag.readers.contents import ENCRYPTED, Reading, UnreadableFileError, check_length
@@ -20,24 +20,39 @@ def read(data: bytes, reading: Reading) -> Iterator[Block]:
     package = Package(data)
     if package.xml("META-INF/manifest.xml").find(".//encryption-data") is not None:
         raise UnreadableFileError(ENCRYPTED)
-    content = package.xml("content.xml")
+    content, shared = package.xml("content.xml"), package.xml("styles.xml")
     styles: dict[str | None, Style] = {}
-    for style in (*package.xml("styles.xml").iterfind("styles/style"), *content.iterfind("automatic-styles/style")):
+    for style in (*shared.iterfind("styles/style"), *content.iterfind("automatic-styles/style")):
         own = {name: value for properties in style for name, value in properties.items()}
-        styles[style.get("name")] = styles.get(style.get("parent-style-name"), {}) | own
+        styles[style.get("name")] = styles.get(style.get("parent-style-name"), {}) | own | style.attrib
+    pages = {page.get("name"): page for page in shared.iterfind("master-styles/master-page")}
     if content.find(".//frame") is not None:
         reading.leave_out("pictures and charts")
+    if content.find(".//custom-shape") is not None:
+        reading.leave_out("text boxes")
     if content.find(".//annotation") is not None:
         reading.leave_out("comments")
     for table in content.iterfind("body/spreadsheet/table"):
         name = table.get("name", "")
-        if styles.get(table.get("style-name"), {}).get("display") == "false":
+        look = styles.get(table.get("style-name"), {})
+        if look.get("display") == "false":
             reading.leave_out(f"the hidden sheet {name}")
             continue
         cells = dict(_cells(table, styles, reading))
         spans = ((at, cell) for at, cell in cells.items() if cell.rows * cell.columns > 1)
         merged = [((row, column), (row + cell.rows - 1, column + cell.columns - 1)) for (row, column), cell in spans]
-        yield from sheet_blocks(name, cells, merged)
+        yield from sheet_blocks(name, cells, merged, [_margins(pages.get(look.get("master-page-name"), []))])
+
+
+def _margins(page: Iterable[Element]) -> str:
+    """Returns the words in a page's header and footer, without fields such as its number."""
+    shown = (each for each in page if each.tag in ("header", "footer") and each.get("display") != "false")
+    return " ".join(word for each in shown for line in each.iter("p") for word in _typed(line).split())
+
+
+def _typed(element: Element) -> str:
+    inner = ((_typed(child) if child.tag == "span" else " ") + (child.tail or "") for child in element)
+    return (element.text or "") + "".join(inner)
 
 
 def _cells(table: Element, styles: dict[str | None, Style], reading: Reading) -> Iterator[tuple[Position, Cell]]:

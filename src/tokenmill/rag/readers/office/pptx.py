@@ -27,6 +27,7 @@ def read(data: bytes, reading: Reading) -> Iterator[Block]:
     Package(data).check_whole()
     presentation = Presentation(io.BytesIO(data))
     size = presentation.slide_width or 0, presentation.slide_height or 0
+    backdrops_read: set[str] = set()
     for number, slide in enumerate(presentation.slides, 1):
         # python-pptx has no shapes for equations and SmartArt, and no properties for scripts and list numbers.
         xml = parse_xml(slide.part.blob)
@@ -35,12 +36,27 @@ def read(data: bytes, reading: Reading) -> Iterator[Block]:
             continue
         yield Place(slide=number)
         yield from _Slide(slide, size, reading).shapes(xml.findall("cSld/spTree/*"), is_top=True)
+        yield from _backdrop(slide, xml, backdrops_read, reading)
         if any(link.reltype.endswith("/comments") for link in slide.part.rels.values()):
             reading.leave_out("comments")
         if slide.has_notes_slide:
             notes = parse_xml(slide.notes_slide.part.blob).iterfind(".//ph[@type='body']/../../../txBody")
             if text := "\n".join(line for body in notes for line in _lines(body, reading)):
                 yield f"Notes: {text}"
+
+
+def _backdrop(slide: Slide, xml: Element, done: set[str], reading: Reading) -> Iterator[str]:
+    """Yields the words that a layout or a master puts on its slides, such as "Draft", once for the first of them."""
+    for behind in (slide.slide_layout, slide.slide_layout.slide_master):
+        if not is_on(xml.get("showMasterSp", "1")) or behind.part.partname in done:
+            return
+        done.add(behind.part.partname)
+        xml = parse_xml(behind.part.blob)
+        for shape in xml.iter("sp"):
+            is_prompt = shape.find("nvSpPr/nvPr/ph") is not None  # A placeholder here says "Click to add text".
+            is_hidden = any(is_on(each.get("hidden")) for each in shape.iter("cNvPr"))
+            if not (is_prompt or is_hidden) and shape.find("txBody//r") is not None:
+                yield "\n".join(_lines(shape, reading))
 
 
 class _Slide:

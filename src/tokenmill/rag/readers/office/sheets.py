@@ -1,5 +1,6 @@
 """Holds what the readers of spreadsheets share."""
 
+import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
@@ -8,6 +9,14 @@ from tokenmill.rag.readers.structure import Block
 from tokenmill.rag.readers.tables import EMPTY, Cell, Table
 
 Position = tuple[int, int]  # This is a row and a column.
+
+# These codes set a font, a size, a colour or a side of the page, or stand for something like the page's number.
+_MARGIN_CODE = re.compile(r'&(?:(&)|"[^"]*"|\d+|K[\dA-Fa-f+-]{6}|([LCR])|[A-Z])')
+
+
+def margin_text(coded: str) -> str:
+    """Returns the words of one of Excel's page headers or footers."""
+    return " ".join(_MARGIN_CODE.sub(lambda code: code[1] or " " * bool(code[2]), coded).split())
 
 
 def sheet_blocks(

@@ -15,7 +15,7 @@ from tokenmill.rag.readers.contents import Reading
 from tokenmill.rag.readers.inline import Run, Script, in_font, join_runs
 from tokenmill.rag.readers.office.number_formats import shown
 from tokenmill.rag.readers.office.package import Package, is_on
-from tokenmill.rag.readers.office.sheets import Position, sheet_blocks
+from tokenmill.rag.readers.office.sheets import Position, margin_text, sheet_blocks
 from tokenmill.rag.readers.structure import Block
 from tokenmill.rag.readers.tables import Cell
 
@@ -60,8 +60,7 @@ def _sheet(workbook: Any, sheet: Any, reading: Reading) -> Iterator[Block]:
     merged = [((each.min_row, each.min_col), (each.max_row, each.max_col)) for each in ranges]
     margins = (parser.HeaderFooter.oddHeader, parser.HeaderFooter.oddFooter) if hasattr(parser, "HeaderFooter") else ()
     texts = (part.text for each in margins if each for part in (each.left, each.center, each.right))
-    printed = " ".join(re.sub(r"&(?:(&)|[A-Z])", r"\1", text) for text in texts if text)  # &P is the page's number.
-    return sheet_blocks(sheet.title, cells, merged, [printed.strip()])
+    return sheet_blocks(sheet.title, cells, merged, [" ".join(map(margin_text, filter(None, texts))).strip()])
 
 
 def _note_what_is_missing(package: Package, reading: Reading) -> None:

@@ -42,16 +42,18 @@ def read(data: bytes, reading: Reading) -> Iterator[Block]:
             drawn.close()
             if any(word.text for word in page.words) or page.fields or page.turned_text:
                 has_text = True
-                if page.picture_share > 0.05:
+                if page.picture_share:
                     reading.leave_out("pictures")
                 yield Place(pages=(number,))
-                yield from layout.blocks(page)
+                yield from layout.blocks(page, number)
             elif page.picture_share or page.has_drawings:
                 scanned.append(number)
     if scanned and not has_text:
         raise UnreadableFileError("is a scan: its pages are images without text. Run OCR on it, such as ocrmypdf.")
     if scanned:
         reading.warn(f"Pages that are images without text were left out: {listed(scanned)}.")
+    if layout.equation_pages:
+        reading.warn(f"Equations may have lost their shape on these pages: {listed(layout.equation_pages)}.")
 
 
 class _Layout:
@@ -59,12 +61,16 @@ class _Layout:
 
     def __init__(self, reading: Reading) -> None:
         self._reading = reading
+        self.equation_pages: list[int] = []
         self._vocabulary: set[str] = set()
         self._header: Sequence[Row] = []  # This is from a table that ended the page before.
 
-    def blocks(self, page: Page) -> Iterator[Block]:
+    def blocks(self, page: Page, number: int) -> Iterator[Block]:
         strike_out(page.words, page.horizontals, self._reading)
-        words = with_fields(with_fractions(page.words, page.horizontals), page.fields)
+        words, has_fractions = with_fractions(page.words, page.horizontals)
+        if has_fractions or page.has_math:
+            self.equation_pages.append(number)
+        words = with_fields(words, page.fields)
         seen = "\n".join(map(text_of_line, lines_of(words)))
         self._vocabulary.update(_WORD.findall(_SPLIT_WORD.sub(" ", seen).lower()))
         table_of: dict[Word, WordRows] = {}

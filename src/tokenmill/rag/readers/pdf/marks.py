@@ -27,8 +27,12 @@ def strike_out(words: list[Word], rules: Sequence[Rule], reading: Reading) -> No
                     word.text = ""
 
 
-def with_fractions(words: list[Word], rules: Sequence[Rule]) -> list[Word]:
-    """Joins what stands above and below a bar in a line of text. The line under a sum has no text beside it."""
+def with_fractions(words: list[Word], rules: Sequence[Rule]) -> tuple[list[Word], bool]:
+    """Joins what stands above and below a bar in a line of text. The line under a sum has no text beside it.
+
+    It also tells whether anything looked like a fraction, joined or not.
+    """
+    has_fractions = False
     by_height = _ByHeight(words)
     replaced: dict[Word, Word | None] = {}
     for rule in rules:
@@ -38,16 +42,20 @@ def with_fractions(words: list[Word], rules: Sequence[Rule]) -> list[Word]:
         below = [word for word in inside if 0.5 * word.size < word.baseline - rule.position < 1.4 * word.size]
         if not (above and below):
             continue
+        # A fraction's bar is no wider than its words, while a table's rule spans the whole cell.
+        left, right = min(word.left for word in above + below), max(word.right for word in above + below)
+        has_fractions |= max(left - rule.start, rule.end - right) < 0.35 * above[0].size
         bar = Word("", rule.start, rule.end, rule.position, 0)
         level = (word for word in near if 0.15 < (word.baseline - rule.position) / word.size < 0.45)
         if beside := next((word for word in level if -1 < gap(word, bar) < word.size), None):
             above, below = (sorted(part, key=lambda word: word.order) for part in (above, below))
             text = fraction(text_of_line(above), text_of_line(below))
+            has_fractions = True
             replaced |= dict.fromkeys(above + below)
             # It is set apart, so that "2" before "1/2" does not become "21/2".
             left = rule.start + 0.2 * beside.size
             replaced[above[0]] = replace(beside, text=text, left=left, right=rule.end, order=above[0].order)
-    return [kept for word in words if (kept := replaced.get(word, word))]
+    return [kept for word in words if (kept := replaced.get(word, word))], has_fractions
 
 
 def with_fields(words: list[Word], fields: Sequence[tuple[str, Word]]) -> list[Word]:

@@ -23,6 +23,9 @@ Box = tuple[float, float, float, float]  # These are the lowest x and y, and the
 _LIGATURES = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}
 _HYPHENS = (0x02, 0xAD, 0xFFFE)  # PDFium reports a hyphen at the end of a line as one of these.
 _BOLD = re.compile(r"bold|black|demi|cmbx|-medi\b", re.IGNORECASE)
+# These are the fonts and signs of equations, whose limits, roots and matrices have no place in a line of text.
+_MATH_FONT = re.compile(r"math|cmex|cmmi|txex|txmi|mt-?extra", re.IGNORECASE)
+_MATH_SIGN = re.compile("[∏∑√∫-∳\u239b-\u23b3\U0001d400-\U0001d7ff]")
 _MAX_PIXELS = 2**22
 _MIN_CONTRAST = 12  # This is out of 255. Fainter text cannot be read.
 _MAX_SEGMENTS = 2000  # A path with more is a drawing, not the rules of a table.
@@ -61,6 +64,7 @@ class Page:
         self._turns = max(turns, key=turns.__getitem__, default=0)
         self._find_graphics()
         drawn = self._visible(drawn)
+        self.has_math = any(_MATH_SIGN.search(each.text) or _MATH_FONT.search(each.font.name) for each in drawn)
         self.words = [self._word(each, order) for order, each in enumerate(drawn) if each.font.turns == self._turns]
         others = (each for each in drawn if each.font.turns != self._turns)
         self.turned_text = "".join(" " * each.follows_space + each.text for each in others).strip()
