@@ -272,6 +272,10 @@ CASES = {
     "qwen3-moe-sparse": Case("Qwen3MoeForCausalLM", _WIDE_HEADS | _EXPERTS | {
         "num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3],
     }),
+    "smolvlm": Case("Idefics3ForConditionalGeneration", {
+        "text_config": _LLAMA | {"model_type": "llama", "vocab_size": VOCABULARY, "pad_token_id": 1},
+        "vision_config": {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2},
+    }),
     "qwen3-vl": Case("Qwen3VLForConditionalGeneration", {
         "text_config": _WIDE_HEADS | _rope(mrope_section=[6, 5, 5]) | {"vocab_size": VOCABULARY},
         "vision_config": _QWEN_VISION,

@@ -18,6 +18,8 @@ class Checkpoint:
     tensors: Mapping[str, StoredTensor] = field(repr=False)
     # These are the tensors as their files have them, before the parts of a quantised matrix are joined.
     file_tensors: Mapping[str, StoredTensor] = field(default_factory=dict, repr=False, kw_only=True)
+    # This is the model's folder or GGUF file. What it needs for images is looked for there, once it is needed.
+    path: Path | None = field(default=None, repr=False, compare=False, kw_only=True)
     generation_config: Mapping[str, Any] = field(default_factory=dict)
     # The keys of these two are the files' usual names in a model's folder.
     tokenizer_files: Mapping[str, Path] = field(default_factory=dict)

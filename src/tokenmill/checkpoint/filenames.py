@@ -11,12 +11,15 @@ from tokenmill.errors import ModelError
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 INDEX_SUFFIX = "index.json"
+PROCESSOR_SETTINGS = ("preprocessor_config.json", "processor_config.json")  # The second overrules the first.
 SENTENCE_MODULES = "modules.json"
 SENTENCE_SETTINGS = ("sentence_bert_config.json", "config_sentence_transformers.json")
 
 # Both are in order of preference.
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+# These words in a GGUF file's name say nothing of which model it is.
+_TYPE_WORDS = re.compile(r"(?<![a-z0-9])(mmproj|model|ud|b?fp?(16|32)|mxfp4\w*|[it]?q\d\w*)(?![a-z0-9])|[\W_]")
 
 TOKENIZER_SETTINGS = (
     "tokenizer_config.json",
@@ -88,3 +91,22 @@ def gguf_models(names: Collection[str], quantisation: str | None = None) -> dict
         whole = {stem: name for stem, name in models.items() if quantisation in (stem, name)}
         models = whole or {stem: name for stem, name in models.items() if word.search(stem)}
     return {stem: [str(path) for path in split_files(Path(name))] for stem, name in models.items()}
+
+
+def mmproj_file(names: Collection[str], model: str, *, is_one_model: bool = False) -> str | None:
+    """Picks the vision tower for a GGUF model. One with 16 bits is preferred, and then one with 8.
+
+    A tower of another model could load and give wrong answers. So it must bear the model's name, unless all the GGUF
+    files are one model's, which is taken for granted with `is_one_model`.
+    """
+    towers = [name for name in names if name.lower().endswith(".gguf") and "mmproj" in name.lower()]
+    own = [name for name in towers if _bare_name(name) == _bare_name(model)]
+    if not own and is_one_model:
+        own = towers
+    elif not own and all(_bare_name(files[0]) == _bare_name(model) for files in gguf_models(names).values()):
+        own = [name for name in towers if _bare_name(name) in _bare_name(model)]
+    return min(own, key=lambda name: ("f16" not in name.lower(), "q8" not in name.lower(), name), default=None)
+
+
+def _bare_name(file_name: str) -> str:
+    return _TYPE_WORDS.sub("", model_stem(PurePosixPath(file_name).name).lower())

@@ -38,6 +38,7 @@ def open_folder(
         architecture=architecture_of(config),
         config=config,
         tensors={},
+        path=folder,
         generation_config=read_json(folder / filenames.GENERATION_CONFIG)
         if filenames.GENERATION_CONFIG in names
         else {},

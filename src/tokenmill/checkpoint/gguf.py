@@ -46,7 +46,7 @@ def open_gguf(path: Path, open_file: FileOpener = ModelFile) -> Checkpoint:
     architecture = metadata.get("general.architecture")
     if not isinstance(architecture, str):
         raise damaged(path, "it names no general.architecture")
-    return Checkpoint(model_stem(path.name), "gguf", architecture, metadata, tensors)
+    return Checkpoint(model_stem(path.name), "gguf", architecture, metadata, tensors, path=paths[0])
 
 
 def model_stem(file_name: str) -> str:

@@ -12,14 +12,22 @@ from tokenmill.spec import ModelSpec
 
 
 def record_forward(
-    spec: ModelSpec, tensors: TensorFinder, max_context: int | None = None, *, with_mtp: bool = False
+    spec: ModelSpec,
+    tensors: TensorFinder,
+    max_context: int | None = None,
+    *,
+    with_mtp: bool = False,
+    with_images: bool = False,
 ) -> Graph:
-    """An encoder-decoder model's graph is its decoder's, and holds the encoder's. `max_context` matters to LongRoPE."""
+    """An encoder-decoder model's graph is its decoder's, and holds the encoder's. `max_context` matters to LongRoPE.
+
+    `with_images` lets a decoder take a batch's ImageInputs, and changes nothing for text.
+    """
     config, causal = spec.config, spec.config.network != "encoder"
     context = min(max_context or config.trained_context, config.trained_context)
     tensors = tensors if causal else tensors.for_encoder()
     embedding = tensors.weight("token_embedding", None, config.vocab_size, config.embedding_width)
-    stack = Stack(config, tensors, context, causal=causal, with_mtp=with_mtp)
+    stack = Stack(config, tensors, context, causal=causal, with_mtp=with_mtp, with_images=with_images)
     graph, recorder = stack.graph, stack.recorder
     if config.network == "encoder_decoder":
         graph.encoder = _record_source(stack, embedding, context)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from tokenmill.model.rotary import plain_rotary, scaled_rotary
 from tokenmill.model.tensors import TensorFinder
 from tokenmill.model.views import Computed
-from tokenmill.ops.graph import Scoring
+from tokenmill.ops.graph import Rotary, Scoring
 from tokenmill.ops.weights import Weight
 from tokenmill.spec.layers import LayerSpec
 from tokenmill.spec.schema import ModelConfig
@@ -52,6 +53,22 @@ def layer_scorings(
         windowed = replace(windowed, rotary=plain_rotary(config, config.rope_window_theta, config.rope_window_dim))
     scorings = ((windowed if layer.window else full, layer.is_rotated) for layer in layers)
     return [scoring if is_rotated else replace(scoring, rotary=None) for scoring, is_rotated in scorings]
+
+
+def for_images(scoring: Scoring, config: ModelConfig) -> Scoring:
+    """Lets an image's tokens turn by their rows and columns, and see each other, as far as the family does so."""
+    if scoring.rotary and (config.rope_row_pairs or config.rope_column_pairs):
+        turned = (0, config.rope_row_pairs, config.rope_column_pairs)
+        axes = tuple(pair % 3 if pair // 3 < turned[pair % 3] else 0 for pair in range(len(scoring.rotary.frequencies)))
+        scoring = replace(scoring, rotary=_with_axes(scoring.rotary, axes))
+    is_windowed = config.image_lookahead == "windowed" and scoring.window is not None
+    return replace(scoring, looks_ahead=config.image_lookahead == "all" or is_windowed)
+
+
+@lru_cache(maxsize=1)
+def _with_axes(rotary: Rotary, axes: tuple[int, ...]) -> Rotary:
+    """Layers that share a Rotary also share its table of angles in each step, so they must go on sharing one."""
+    return replace(rotary, axes=axes)
 
 
 def _alibi_slopes(heads: int) -> NDArray[np.float32]:

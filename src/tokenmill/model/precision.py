@@ -17,6 +17,7 @@ _SENSITIVITY = ("value", "down", "key", "up", "query", "attention_output", "gate
 _UNQUANTISED = dict.fromkeys(("router", "shared_expert_gate", "classifier"), "F32") | dict.fromkeys(
     (
         "position_embedding",
+        "patch_embedding",
         "token_type_embedding",
         "pooler",
         "head_transform",

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tokenmill.model import feed_forward, layer_embeddings
 from tokenmill.model.mixers import MIXERS, MixerModule, attention
-from tokenmill.model.positions import layer_scorings, position_table
+from tokenmill.model.positions import for_images, layer_scorings, position_table
 from tokenmill.model.recorder import Recorder
 from tokenmill.model.tensors import TensorFinder
 from tokenmill.ops.cache import CacheGroup
@@ -20,28 +20,45 @@ from tokenmill.spec.schema import ModelConfig
 
 class Stack:
     def __init__(
-        self, config: ModelConfig, tensors: TensorFinder, context: int, *, causal: bool, with_mtp: bool = False
+        self,
+        config: ModelConfig,
+        tensors: TensorFinder,
+        context: int,
+        *,
+        causal: bool,
+        with_mtp: bool = False,
+        with_images: bool = False,
     ) -> None:
         """`with_mtp` makes room for the MTP layer, whose keys and values then lie in the same blocks as the others."""
         self.layers = layer_specs(config, of_encoder=not causal)
         layers = [*self.layers, mtp_layer_spec(config)] if with_mtp else self.layers
         self.graph = Graph(len(self.layers), _cache_groups(config, layers, context) if causal else ())
         scorings = layer_scorings(config, tensors, layers, context, causal)
+        if with_images:
+            scorings = [for_images(scoring, config) for scoring in scorings]
         self.recorder = Recorder(config, tensors, self.graph, causal, scorings)
-        self._config = config
+        self._config, self._with_images = config, with_images
 
     def record(self, embedding: Weight, *, select: bool) -> Value:
         """With `select`, the result has only the batch's output rows."""
         x = self._embed(embedding)
+        if self._with_images:
+            x = self.graph.image_rows(x)
         vectors = layer_embeddings.record_table(self.recorder, x) if self._config.layer_embedding_width else None
         for layer in self.layers:
             x = self._layer(x, layer, vectors, select=select and layer is self.layers[-1])
+            if self._with_images and layer.index < min(self._config.deepstack_inputs, len(self.layers) - 1):
+                x = self.graph.image_rows(x, start=(layer.index + 1) * x.width, adds=True)
         self.graph.size_states()
         if self._config.output_norm:
             x = self.recorder.norm(x, "output_norm")
         if embedding.shape[1] != x.width:
             (x,) = self.graph.linear(x, self.recorder.projection("project_out", None, embedding.shape[1], x, False))
         return x
+
+    def record_layer(self, x: Value, layer: LayerSpec) -> Value:
+        """Records one layer by itself, for a caller that makes its own embedding."""
+        return self._layer(x, layer, None, select=False)
 
     def record_mtp(self, embedding: Weight, mtp: Mtp) -> Value:
         """Records the MTP layer in place of the model's own layers, and gives the batch's output rows.

@@ -19,6 +19,7 @@ MAX_BYTES = 1 << 20
 CONVENTIONS = ("hf", "gguf")
 
 _FAMILIES = Path(__file__).parent / "families"
+TOWERS = Path(__file__).parent / "towers"
 _ARCHITECTURES = re.compile(r"^\[(hf|gguf)\]\narchitectures = \[(.*)\]", re.MULTILINE)
 _NAME_LISTS = ("prefixes", "mtp_prefixes", "transposed", "ignored")
 _ANY_VALUE = {"any": True}  # Under `only`, this lifts a restriction of the family that is extended.
@@ -35,11 +36,11 @@ class Rules:
 
 
 @cache
-def known_architectures(convention: str) -> dict[str, Path]:
+def known_architectures(convention: str, folder: Path = _FAMILIES) -> dict[str, Path]:
     """Found by a pattern, since parsing every family's file would slow each launch."""
     return {
         name: file
-        for file in sorted(_FAMILIES.glob("*.toml"))
+        for file in sorted(folder.glob("*.toml"))
         for section, names in _ARCHITECTURES.findall(file.read_text(encoding="utf-8"))
         if section == convention
         for name in re.findall(r'"(.+?)"', names)
@@ -65,9 +66,10 @@ def read_rules(path: Path, convention: str) -> Rules:
         document = tomllib.loads(read_spec_text(path))
     except (ValueError, RecursionError) as error:
         raise ModelError(f"The spec {path} is not valid TOML: {error}.") from error
-    if faults := list(_faults(document)):
+    folder = TOWERS if path.parent == TOWERS else _FAMILIES
+    if faults := list(_faults(document, folder)):
         raise unusable(path, faults)
-    base = family_rules(document["extends"], convention) if "extends" in document else Rules()
+    base = read_rules(folder / f"{document['extends']}.toml", convention) if "extends" in document else Rules()
     section = document.get(convention, {})
     names = dict(section.get("tensors", {}))
     return Rules(
@@ -86,13 +88,13 @@ def unusable(path: Path, faults: list[str]) -> ModelError:
     return ModelError(f"The spec {path} cannot be used: {'; '.join(faults)}.")
 
 
-def _faults(document: dict[str, Any]) -> Iterator[str]:
+def _faults(document: dict[str, Any], folder: Path) -> Iterator[str]:
     version = document.get("version")
     if type(version) is not int or version != FORMAT_VERSION:
         yield f"it must begin with version = {FORMAT_VERSION}, the format that this release reads"
         return
     yield from _table_faults("", document, ("version", "extends", "blocks", *CONVENTIONS))
-    if "extends" in document and document["extends"] not in (families := [f.stem for f in _FAMILIES.glob("*.toml")]):
+    if "extends" in document and document["extends"] not in (families := [f.stem for f in folder.glob("*.toml")]):
         yield unknown(str(document["extends"]), sorted(families), "extends = ")
     yield from _block_faults("blocks.", document.get("blocks", {}))
     for convention in CONVENTIONS:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Collection
 from dataclasses import fields
 from types import UnionType
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, Union, get_args, get_origin
 
 from tokenmill.spec.schema import Count, Layers, ModelConfig
 
@@ -17,12 +17,14 @@ FIELDS = {field.name: field for field in fields(ModelConfig)}
 def expectation(block: str, value: Any) -> str | None:
     """What the value should have been, or None if the block accepts it."""
     kind: Any = FIELDS[block].type
-    if isinstance(kind, UnionType):
+    if get_origin(kind) in (Union, UnionType):
         kind = get_args(kind)[0]
     if get_origin(kind) is Literal:
         return None if value in get_args(kind) else f"one of {', '.join(get_args(kind))}"
     if kind is bool:
         return None if isinstance(value, bool) else "true or false"
+    if kind is str:
+        return None if isinstance(value, str) and value else "text"
     if kind is float:
         return None if _is_positive(value) else "a positive number"
     if kind == Layers:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.errors import ModelError, TensorsNeededError
-from tokenmill.spec.files import Rules, known_architectures, read_rules, read_spec_text
+from tokenmill.spec.files import TOWERS, Rules, known_architectures, read_rules, read_spec_text
 from tokenmill.spec.kinds import MAX_SIZE
 from tokenmill.spec.layers import cache_layer
 from tokenmill.spec.schema import ModelConfig, ModelSpec, TensorNames
@@ -30,6 +30,28 @@ def resolve_spec(
     `purpose` tells an embedder or a reranker from the generator whose config it shares.
     """
     file, rules = _find_rules(convention, architecture, config, tensors, spec_file, purpose)
+    return _resolve(file, rules, convention, architecture, config, tensors, spec_file)
+
+
+def resolve_tower(
+    convention: str, architecture: str, config: Mapping[str, Any], tensors: Mapping[str, StoredTensor]
+) -> ModelSpec:
+    """`architecture` is the whole model's type in config.json, or an mmproj file's projector type."""
+    known = known_architectures(convention, TOWERS)
+    if not (file := known.get(architecture)):
+        raise ModelError(f"The vision tower {architecture!r:.80} is not supported. Those that are: {', '.join(known)}.")
+    return _resolve(file, read_rules(file, convention), convention, architecture, config, tensors, None)
+
+
+def _resolve(
+    file: Path,
+    rules: Rules,
+    convention: str,
+    architecture: str,
+    config: Mapping[str, Any],
+    tensors: Mapping[str, StoredTensor],
+    spec_file: Path | None,
+) -> ModelSpec:
     values = BlockValues(rules.blocks, architecture, config, tensors)
     found = values.all()
     problems = values.problems + [
@@ -169,6 +191,14 @@ def _contradictions(model: ModelConfig) -> list[str]:
         and (model.network != "encoder" or model.positions == "relative" or model.relative_bias),
         f"the head {model.head} does not suit this encoder's attention": model.head != "none"
         and (model.head in ("last_token_classifier", "next_token")) != model.causal_encoder,
+        "an image needs a mean and a deviation for each of three colours": (
+            {len(model.image_mean), len(model.image_deviation)} != {3}
+        ),
+        f"images of {model.image_size} pixels cannot be cut into whole tokens": model.image_fit in ("square", "tiles")
+        and model.image_size % (model.patch_size * model.merge_size),
+        f"heads of {model.head_dim} cannot turn by two axes": model.patch_rope != "none" and model.head_dim % 4,
+        "clipped projections need a gate, and norms around the branches": model.clipped_projections
+        and not (model.gated and model.norm_placement == "around"),
         "only an encoder has a choice of head": model.head != "none" and model.network != "encoder",
         f"the start token {model.start_token} is not in the vocabulary": model.start_token >= model.vocab_size,
         f"sinusoidal positions do not suit a width of {model.width}": model.positions.startswith("sinusoidal")

@@ -172,6 +172,42 @@ class ModelConfig:
     logit_scale: float = 1.0
     logit_soft_cap: float | None = None
 
+    # These say how a decoder takes images.
+    image_lookahead: Literal["none", "all", "windowed"] = "none"  # In these layers an image's tokens see each other.
+    rope_row_pairs: Count = Count(0)  # Pairs 1, 4, 7 and so on turn by an image token's row, and so many do.
+    rope_column_pairs: Count = Count(0)  # Pairs 2, 5, 8 and so on turn by its column.
+    deepstack_inputs: Count = Count(0)  # Each of the first so many layers is followed by more features of the image.
+    image_filler_token: Count | None = None  # This stands for an image's tokens in the per-layer embeddings.
+
+    # The rest describe a vision tower, whose layers the blocks above describe. See spec/towers/.
+    image_fit: Literal["square", "tiles", "within_area", "fill_area"] = "square"
+    image_size: int = 224  # This is the side of the square or of a tile, in pixels.
+    image_longest_edge: int = 224  # An image is scaled to this before it is cut into tiles.
+    image_least_pixels: int = 1
+    image_most_pixels: int = 2**24
+    image_filter: Literal["nearest", "lanczos", "bilinear", "bicubic"] = "bicubic"
+    image_mean: tuple[float, ...] = (0.5, 0.5, 0.5)
+    image_deviation: tuple[float, ...] = (0.5, 0.5, 0.5)
+    image_marker: str = "<image>"  # The chat template writes this for an image.
+    image_token: str = "<image>"
+    image_text: str = "{tokens}"  # This replaces the marker. With tiles, it stands for the whole image after them.
+    tile_text: str = "{tokens}"  # It may also hold {row} and {column}, which count from 1.
+    patch_size: int = 16
+    patch_frames: int = 1  # The patch embedding is made for so many frames of a video, and an image fills them all.
+    patch_order: Literal["planes", "pixels"] = "planes"  # The embedding's columns go colour by colour, or by pixel.
+    patch_bias: bool = True
+    patch_positions: Literal["grid", "axes"] = "grid"  # A table is stretched over the image, or each axis has one.
+    patch_positions_side: int = 1
+    patch_rope: Literal["none", "rows_first", "half_heads"] = "none"
+    clipped_projections: bool = False  # Stored bounds hold each projection's input and output.
+    merge_size: int = 1  # A square of patches with this side becomes one token.
+    merge: Literal["concatenate", "average"] = "concatenate"
+    merge_scale: float = 1.0
+    standardize: bool = False  # A stored bias is subtracted from each merged row, and a stored scale multiplies it.
+    projector: Literal["linear", "mlp", "normed", "bare_normed"] = "linear"
+    projector_gain_base: Count = Count(0)
+    deepstack_layers: Layers = frozenset()  # A projector of its own takes the result of each.
+
 
 _BRANCH_ROLES = ("query", "key", "value", "attention_output", "attention_norm")
 _FEED_FORWARD_ROLES = ("gate", "up", "down")
@@ -192,6 +228,8 @@ ROLES = (
     *("convolution", "time_step", "update_rate", "update_rate_time_step", "decay", "skip"),
     *("mtp_embedding_norm", "mtp_hidden_norm", "mtp_input", "mtp_output_norm"),
     *("output_norm", "head_transform", "head_norm", "head", "pooler", "classifier"),
+    *("patch_embedding", "second_frame_embedding", "merged_bias", "merged_scale"),
+    *(f"{kind}_{role}" for kind in ("projector", "deepstack") for role in ("norm", "up", "output")),
 )
 
 

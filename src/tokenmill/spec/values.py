@@ -68,9 +68,9 @@ class BlockValues:
     def spelled(self, key: str) -> str:
         return str(key).replace("{arch}", self._architecture)
 
-    def _rows(self, name: str) -> int | None:
+    def _rows(self, name: str, axis: int = 0) -> int | None:
         self.missed_tensors |= not self._tensors
-        return self._tensors[name].shape[0] if name in self._tensors else None
+        return self._tensors[name].shape[axis] if name in self._tensors else None
 
     def _flattened(self, config: Mapping[str, Any]) -> Mapping[str, Any]:
         """Evens out where versions of transformers keep a text model's settings, and those of its rotary positions."""
