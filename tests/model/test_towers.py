@@ -1,14 +1,11 @@
 """Each family's tower, preprocessing and decoder with images, against transformers and llama.cpp's converter."""
 
-import subprocess
-import sys
 from functools import cache
 
-import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
-from support import convert_to_gguf, families, graphs, llama_cpp_samples, towers
+from support import families, graphs, towers
 from tokenmill.checkpoint import open_checkpoint
 from tokenmill.model.vision import has_tower, open_tower
 

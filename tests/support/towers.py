@@ -1,4 +1,4 @@
-"""A tiny random model of each family that takes images, with a tokenizer and a chat template, and transformers' results."""
+"""A tiny random model of each family that takes images, with a tokenizer and a chat template."""
 
 import io
 import json
@@ -144,7 +144,9 @@ def save_tower_model(name, folder):
     model_class = getattr(transformers, case.model_class)
     settings = {"text_config": _TEXT | case.text, "vision_config": case.vision} | case.settings
     torch.manual_seed(0)
-    model = model_class(model_class.config_class(**json.loads(json.dumps(settings)), attn_implementation="eager")).eval()
+    model = model_class(
+        model_class.config_class(**json.loads(json.dumps(settings)), attn_implementation="eager")
+    ).eval()
     with torch.no_grad():
         families._randomize(model)
         for key, tensor in model.state_dict().items():
@@ -208,8 +210,10 @@ def logits_of(checkpoint, tower, backend, ids, images):
     runner = graphs.load(backend, graph, {w: Encoding("F32") for w in graph.weights() if len(w.shape) == 2}, blocks=64)
     cache = CacheManager(graph.cache_groups, graphs.pools_for(graph, "F32", 64), has_encoder=False)
     scheduler = Scheduler(cache, max_running=1)
-    scheduler.add(Sequence(ids, (), is_scored=True))
+    scheduler.add(Sequence(ids))
     step = scheduler.schedule(prefill_budget=4096)
     prepare_cache(runner, cache, step)
-    batch = to_batch(cache, step, SamplingMetadata([scoring(0)] * len(ids), keep_logits=True))
-    return runner.run(replace(batch, images=ImageInputs(rows, np.concatenate(features), coordinates, lookahead))).logits
+    batch = to_batch(cache, step, SamplingMetadata([scoring(0)], keep_logits=True))
+    batch.output_rows, batch.sampling_rows = np.arange(len(ids), dtype=np.int32), batch.sampling_rows.repeat(len(ids))
+    batch.images = ImageInputs(rows, np.concatenate(features), coordinates, lookahead)
+    return runner.run(batch).logits

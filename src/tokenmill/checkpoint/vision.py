@@ -87,7 +87,7 @@ def _as_tower(mmproj: Checkpoint) -> Checkpoint:
 
 
 def _with_feed_forward_in_order(tensors: Mapping[str, StoredTensor], width: object) -> Mapping[str, StoredTensor]:
-    """Earlier converters gave the two matrices of a tower's MLP each other's names, and their files are still in use."""
+    """Earlier converters gave the two matrices of a tower's MLP each other's names, and such files are still in use."""
     up = tensors.get("v.blk.0.ffn_up.weight")
     if not up or up.shape[0] != width or up.shape[-1] == width:
         return tensors

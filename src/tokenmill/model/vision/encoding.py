@@ -55,9 +55,10 @@ class LoadedTower:
             self._runners[stage] = backend.load(stage.graph, encodings, _NO_POOLS)
         self._standard = [read_values(weight.stored) for weight in tower.standardization]
         self._grid = read_values(tower.positions.stored) if self._config.patch_positions == "grid" else None
-        # A patch has this factor and offset for each of its values, which are the three colours of one pixel after another.
+        # A patch's values are the three colours of one pixel after another, and each has its factor and offset.
         mean, deviation = (
-            np.tile(each, self._config.patch_size**2) for each in (self._config.image_mean, self._config.image_deviation)
+            np.tile(each, self._config.patch_size**2)
+            for each in (self._config.image_mean, self._config.image_deviation)
         )
         self._factor, self._offset = (1 / 255 / deviation).astype(np.float32), (mean / deviation).astype(np.float32)
 
@@ -83,7 +84,10 @@ class LoadedTower:
     def _pieces(self, view: NDArray[np.uint8], features: Floats) -> Iterator[Piece]:
         config, stages, step = self._config, self._stages, self._tower.piece_rows
         places = _places(view.shape[0] // config.patch_size, view.shape[1] // config.patch_size, config.merge_size)
-        widths = [config.width, *(heads * config.head_dim for heads in (config.heads, config.kv_heads, config.kv_heads))]
+        widths = [
+            config.width,
+            *(heads * config.head_dim for heads in (config.heads, config.kv_heads, config.kv_heads)),
+        ]
         state = x, query, *_ = [np.empty((len(places), width), np.float32) for width in widths]
         slices = [slice(start, start + step) for start in range(0, len(places), step)]
         outputs = iter(np.split(features, 1 + len(stages.deepstack), axis=1))
@@ -135,13 +139,19 @@ class LoadedTower:
         return dequantize(table.read_rows(first, int(indices.max()) + 1), table.dtype)[indices - first]
 
     def _run(
-        self, stage: Stage, sources: Sequence[Floats], targets: Sequence[Floats], places: NDArray[np.int32] | None = None
+        self,
+        stage: Stage,
+        sources: Sequence[Floats],
+        targets: Sequence[Floats],
+        places: NDArray[np.int32] | None = None,
     ) -> None:
         rows = len(sources[0])
         images = NO_IMAGES if places is None else ImageInputs(coordinates=places)
         stage.sources, stage.targets = sources, targets
         try:
-            self._runners[stage].encode(EncoderBatch(np.zeros(rows, np.int32), np.array([rows], np.int32), images=images))
+            self._runners[stage].encode(
+                EncoderBatch(np.zeros(rows, np.int32), np.array([rows], np.int32), images=images)
+            )
         finally:
             stage.sources = stage.targets = ()
 
@@ -154,7 +164,7 @@ def _places(rows: int, columns: int, merge_size: int) -> NDArray[np.int32]:
 
 
 def _stretched(table: Floats, *axes: tuple[NDArray[np.int32], int]) -> Floats:
-    """Interpolates a square table whose corners lie on the image's. Each axis has the patches' indices and its length."""
+    """Interpolates a square table whose corners lie on the image's. An axis is the patches' indices and a length."""
     side, taps = math.isqrt(len(table)), []
     for indices, length in axes:
         places = indices * (side - 1) / max(length - 1, 1)

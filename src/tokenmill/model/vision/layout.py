@@ -25,7 +25,7 @@ Pixels = list[NDArray[np.uint8]]  # Each view has [height, width, 3].
 
 @dataclass(frozen=True)
 class ImageLayout:
-    """A view is a tile or the whole image. The tower sees each by itself, and each becomes an unbroken run of tokens."""
+    """A view is a tile or the whole image. The tower sees each alone, and each becomes an unbroken run of tokens."""
 
     text: str  # This replaces the chat template's marker.
     views: tuple[Size, ...]  # These are counted in tokens.
@@ -66,7 +66,9 @@ def most_tokens(config: ModelConfig, max_tokens: int | None) -> tuple[int, int]:
     square = lay_out(config, (1, 1), max_tokens, has_axes=False)
     view = math.prod(square.views[0])
     every_tile = view * (1 + math.ceil(config.image_longest_edge / config.image_size) ** 2)
-    return max(square.num_tokens, min(every_tile, max_tokens or DEFAULT_MAX_TOKENS) * (config.image_fit == "tiles")), view
+    return max(
+        square.num_tokens, min(every_tile, max_tokens or DEFAULT_MAX_TOKENS) * (config.image_fit == "tiles")
+    ), view
 
 
 def cut(config: ModelConfig, image: "Image", layout: ImageLayout) -> Pixels:
@@ -79,7 +81,10 @@ def cut(config: ModelConfig, image: "Image", layout: ImageLayout) -> Pixels:
     if len(layout.views) == 1:
         return [pixels]
     corners = ((x * side, y * side) for row in _tiles(config, image.size) for x, y in row)
-    return [*(pixels[y : y + side, x : x + side] for x, y in corners), np.asarray(image.resize((side, side), resampling))]
+    return [
+        *(pixels[y : y + side, x : x + side] for x, y in corners),
+        np.asarray(image.resize((side, side), resampling)),
+    ]
 
 
 def _token_side(config: ModelConfig) -> int:

@@ -48,7 +48,7 @@ class TowerTensors(TensorFinder):
         return weight
 
     def patch_embedding(self) -> Projection:
-        """Gives one matrix for a patch's pixels, each with its three colours. An image's frames are equal, and add up."""
+        """Gives one matrix for a patch's pixels, each with its three colours. The frames' kernels add up."""
         config, role = self._config, "patch_embedding"
         width, pixels = config.width, config.patch_size**2
         kernels = [self.vector(role, None, width * 3 * config.patch_frames * pixels)]

@@ -1,4 +1,4 @@
-"""A checkpoint's vision tower before it is loaded: what an image becomes in the prompt, and what the tower will cost."""
+"""A checkpoint's vision tower before it is loaded: what an image becomes in the prompt, and what it will cost."""
 
 from dataclasses import dataclass
 from pathlib import Path
