@@ -139,7 +139,7 @@ def test_the_third_request_of_two_is_refused_as_each_client_expects(server):
     assert 0 < float(headers["x-ratelimit-reset-requests"].removesuffix("s")) <= 60
     with pytest.raises(anthropic.RateLimitError):
         server.anthropic("few").messages.create(model="mill", max_tokens=1, messages=[])
-    for path in ("/api/chat", "/v1/embeddings", "/v1/responses", "/infill", "/generate"):
+    for path in ("/api/chat", "/v1/embeddings", "/v1/responses", "/infill", "/generate", "/"):
         assert server.post(path, {}, headers=bearer("few")).status_code == 429
 
     unlimited = answered(server, "free")

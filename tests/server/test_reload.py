@@ -129,13 +129,12 @@ def test_a_setting_that_needs_a_restart_is_named_until_it_is_put_back(tmp_path, 
         assert server.reload(chat).json()["needs_restart"] == []
 
 
-def test_a_gateway_names_every_change_to_its_models():
+def test_a_gateway_refuses_every_change_to_its_models_by_name():
     def settings(**models):
         return Settings(models=tuple(ModelSettings(source="m", name=name, **each) for name, each in models.items()))
 
     reloader = Reloader(settings(a={}, b={}), lambda: settings(a={"weights": "Q4"}, c={}))
-    report = reloader.start().result()
-    assert (report["models"], report["needs_restart"]) == (UNCHANGED, ["models.a.weights", "models.b", "models.c"])
+    assert "replicas run: models.a.weights, models.b, models.c." in reloader.start().exception().message
 
 
 def test_sighup_takes_up_a_renewed_certificate_and_keeps_the_flags_on_top(tmp_path, chat):

@@ -112,7 +112,7 @@ class EncoderBatcher(BaseBatcher[EncoderWork[Any]]):
 
         An input that is longer than the whole budget gets a step to itself.
         """
-        priority = next((each for each in self._shares.batch.order if self._queues[each]), "interactive")
+        priority: Priority = next((each for each in self._shares.batch.order if self._queues[each]), "interactive")
         if priority == "batch":
             budget = min(budget, self._pacer.batch_budget())
         step: _Step = []

@@ -66,6 +66,10 @@ class ManagedEntry(ModelEntry):
             raise LookupError(self.name)
         return self._summary
 
+    @property
+    def request_timeout_s(self) -> float | None:
+        return self.settings.request_timeout_s
+
     def hold(self) -> Future[ServedModel] | None:
         return self._keeper.hold(self)
 

@@ -36,6 +36,11 @@ class ModelEntry:
         """Gives the reading of `now()` at which the model will be unloaded, unless it is used before."""
         return math.inf
 
+    @property
+    def request_timeout_s(self) -> float | None:
+        """Gives the time for which a request may wait for the model's load, or None if there is no limit."""
+        return None
+
     def hold(self) -> "Future[ServedModel] | None":
         """Keeps the model loaded until `release`. Gives None, and holds nothing, if a reload has replaced it."""
         assert self.model is not None

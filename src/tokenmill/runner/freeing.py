@@ -11,7 +11,8 @@ def keep_one_heap() -> None:
     """Prepares a process whose models will come and go. Call it before any thread is started.
 
     glibc gives threads heaps of their own, and trims only the end of the main one. So each thread that has helped with
-    a load would leave megabytes behind. Sharing one heap makes tokenising somewhat slower.
+    a load would leave megabytes behind. With one heap, tokenising takes about 0.3 microseconds more for each token
+    on a two-core Xeon, where computing that token takes 400 with a model of 135M parameters.
     """
     if "MALLOC_ARENA_MAX" not in os.environ and (set_option := getattr(ctypes.CDLL(None), "mallopt", None)):
         set_option(_M_ARENA_MAX, 1)

@@ -3,7 +3,10 @@
 import asyncio
 from collections.abc import Callable, Iterable, Mapping
 
+from starlette.requests import Request as RawRequest
+
 from tokenmill.llm.base_request import BaseRequest
+from tokenmill.server.access import require_key
 from tokenmill.server.failures import rate_limited
 from tokenmill.server.rate_limits import Meter
 from tokenmill.types.usage import Usage
@@ -21,6 +24,14 @@ def usage_of(requests: Iterable[BaseRequest]) -> Usage:
                 if number % request.n == 0:
                     total = total.plus(Usage(prompt_tokens=choice.prompt_tokens, cached_tokens=choice.cached_tokens))
     return total
+
+
+def meter_of(raw: RawRequest) -> Meter | None:
+    """Gives None if the request's key has no limits. A replica's tunnel supplies a meter that asks the gateway."""
+    key = require_key(raw)
+    if not key.has_limits:
+        return None
+    return getattr(raw.state, "meter", None) or raw.app.state.traffic.rate_limiter.meter(key)
 
 
 class Allowance:
@@ -41,7 +52,7 @@ class Allowance:
         admission = await self._meter.admit(tokens)
         self.headers = admission.headers
         if admission.refusal:
-            raise rate_limited(admission.refusal)
+            raise rate_limited(admission.refusal, admission.headers)
         if tokens is not None:
             self._admitted_tokens = tokens
             self._timer = self._timer or self._settle_soon()

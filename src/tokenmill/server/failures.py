@@ -39,6 +39,7 @@ class HttpError(Exception):
     error_class: ErrorClass = "validation"
     param: str | None = None
     overflow: tuple[int, int] | None = None  # A prompt had the first number of tokens, and the second would have fit.
+    headers: Mapping[str, str] | None = None  # The reply carries these in place of its status's usual ones.
 
     @property
     def short_message(self) -> str:
@@ -60,8 +61,8 @@ def shutting_down() -> HttpError:
     return HttpError(503, "shutting_down", "The server is shutting down. Send the request again elsewhere.", "overload")
 
 
-def rate_limited(message: str) -> HttpError:
-    return HttpError(429, RATE_LIMITED, message, "overload")
+def rate_limited(message: str, headers: Mapping[str, str]) -> HttpError:
+    return HttpError(429, RATE_LIMITED, message, "overload", headers=headers)
 
 
 def as_http_error(error: Exception) -> HttpError:
@@ -95,5 +96,5 @@ def error_json(error: HttpError) -> bytes:
 def error_response(error: HttpError, reply: Mapping[str, object] | None = None) -> Response:
     """A protocol whose errors have another shape gives its own `reply`."""
     body = json.dumps(reply or error_reply(error))
-    headers = _HEADERS_BY_CODE.get(error.code) or _HEADERS.get(error.status)
+    headers = error.headers or _HEADERS_BY_CODE.get(error.code) or _HEADERS.get(error.status)
     return Response(body, error.status, headers, "application/json")

@@ -14,7 +14,7 @@ from typing_extensions import TypedDict
 
 from tokenmill.config.keys import KeySettings
 from tokenmill.config.settings import ModelSettings, ServerSettings, Settings
-from tokenmill.errors import ModelError, TokenmillError
+from tokenmill.errors import ModelError, SettingsError, TokenmillError
 from tokenmill.server.failures import HttpError
 from tokenmill.server.listener import tls_context
 from tokenmill.server.operation import Operation
@@ -49,7 +49,11 @@ class Reloader:
         reread: Reread | None,
         change_models: Callable[[Sequence[ModelSettings]], None] | None = None,
     ) -> None:
-        """Without `reread` only the certificate can change. Without `change_models` the models cannot."""
+        """Without `reread` only the certificate can change.
+
+        A gateway has no `change_models`, and refuses a file that its replicas cannot follow. Otherwise its keys could
+        name models that no replica serves.
+        """
         self.reread = reread
         self.followers: list[Follower] = []  # Each gets the new settings and certificate, and must not fail.
         self._running = settings
@@ -86,6 +90,12 @@ class Reloader:
         old = self._running
         wanted = self.reread() if self.reread else old
         new = self._reachable(wanted)
+        needs_restart = _differences(new, wanted)
+        if needs_restart and not self._change_models:
+            raise SettingsError(
+                f"These settings cannot change while replicas run: {', '.join(needs_restart)}. "
+                "Put them back, or restart the server."
+            )
         tls = tls_context(new.server)
         if self._change_models and new.models != old.models:
             self._change_models(new.models)
@@ -95,7 +105,7 @@ class Reloader:
         report: Reloaded = {
             "models": _compare(old.models, new.models),
             "keys": _compare(old.server.keys, new.server.keys),
-            "needs_restart": _differences(new, wanted),
+            "needs_restart": needs_restart,
         }
         _log(report)
         return report

@@ -29,7 +29,9 @@ def test_a_retried_request_counts_once_and_its_usage_reaches_the_gateway():
         assert record["priority"] == "batch"
 
 
-def test_a_reload_changes_the_keys_for_every_replica_and_names_what_it_cannot_change():
+def test_a_reload_changes_the_keys_for_every_replica_or_refuses_what_it_cannot_change():
+    fixed = {}
+
     def reread():
         running = cluster.settings
         keys = (
@@ -37,8 +39,7 @@ def test_a_reload_changes_the_keys_for_every_replica_and_names_what_it_cannot_ch
             named_key("new", priority="batch"),
             named_key("no", models=()),
         )
-        models = (replace(running.models[0], name="other"),)
-        return replace(running, models=models, replicas="3", server=replace(running.server, keys=keys))
+        return replace(running, server=replace(running.server, keys=keys), **fixed)
 
     def status(key):
         return cluster.post(COMPLETIONS, {}, headers=bearer(key)).status_code
@@ -47,8 +48,13 @@ def test_a_reload_changes_the_keys_for_every_replica_and_names_what_it_cannot_ch
     with scripted_cluster(reread=reread, keys=keys, admin_key="admin") as cluster:
         assert [status(key) for key in ("kept", "revoked", "new")] == [400, 400, 401]
         assert cluster.post("/admin/reload", None, headers=bearer("kept")).status_code == 403
-        report = cluster.post("/admin/reload", None, headers=bearer("admin")).json()
-        assert {"server.replicas", "models.other"} <= set(report["needs_restart"])
+        fixed.update(replicas="3", models=(replace(cluster.settings.models[0], weights="Q4"),))
+        refusal = cluster.post("/admin/reload", None, headers=bearer("admin"))
+        assert refusal.status_code == 400
+        assert "server.replicas, models." in refusal.json()["error"]["message"]
+        assert [status(key) for key in ("revoked", "new")] == [400, 401]
+        fixed.clear()
+        assert cluster.post("/admin/reload", None, headers=bearer("admin")).json()["keys"]["removed"] == ["revoked"]
         assert [status(key) for key in ("kept", "revoked", "new")] == [429, 401, 400]
         assert cluster.get("/v1/models", headers=bearer("no")).json()["data"] == []
         assert cluster.post(COMPLETIONS, {"model": "mill"}, headers=bearer("no")).status_code == 403

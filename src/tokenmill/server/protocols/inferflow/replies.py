@@ -17,6 +17,7 @@ from tokenmill.server.replies import JSON_HEADERS
 from tokenmill.server.wire.choices import LogitsFields, logits_fields
 from tokenmill.server.wire.usage import Timings, Usage, timings, usage
 from tokenmill.types.completion import AnswerEnd
+from tokenmill.types.observation import RATE_LIMITED
 from tokenmill.types.predictions import MaskCandidate
 from tokenmill.types.timeline import now
 
@@ -109,10 +110,10 @@ class MaskWriter(NativeWriter):
 
 
 def native_refusal(error: HttpError, stream: bool) -> Response:
-    """Inferflow's clients expect errors with status 200. A missing key, which it never asks for, keeps its 401."""
+    """Inferflow's clients expect errors with status 200. It has no keys, so their 401 and 429 stay as they are."""
     if error.status == 401:
         return error_response(error)
-    response = Response(_failure(error, stream=stream), headers=_HEADERS)
+    response = Response(_failure(error, stream=stream), 429 if error.code == RATE_LIMITED else 200, _HEADERS)
     if stream:
         del response.headers["content-length"]  # This makes it the one chunk that a streaming client waits for.
     return response
