@@ -2,12 +2,14 @@
 
 import json
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tokenmill.cli import output, terminal
 from tokenmill.cli.entry import EXIT_INTERRUPTED
+from tokenmill.cli.messages import chat_prompt, read_images, user_message
 from tokenmill.cli.options import MODEL_FLAGS, MODEL_HELP, Flags, is_ini, with_flags
 from tokenmill.config.encodings import UTF_8
 from tokenmill.errors import InvalidRequestError, SettingsError
@@ -28,6 +30,9 @@ def generate(
     chat: Annotated[
         bool, typer.Option("--chat", help="Send the prompt as a user's message, to get an answer.")
     ] = False,
+    image: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="Ask about this image, as with --chat. May be repeated.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the text with its token counts and timings.")] = False,
     max_tokens: terminal.MaxTokens = 256,
     temperature: terminal.Temperature = None,
@@ -58,22 +63,22 @@ def generate(
     if is_ini(model):
         from tokenmill.cli.inferflow import run_queries
 
-        refused = ["prompt"] * (prompt is not None) + _typed_flags(command_line, ["chat", *options])
+        refused = ["prompt"] * (prompt is not None) + _typed_flags(command_line, ["chat", "image", *options])
         if refused:
             raise SettingsError(f"{model} has its own queries and sampling, so it takes no {' or '.join(refused)}.")
         run_queries(model, flags, as_json=as_json)
         return
-    text = _read_prompt(prompt)
+    text, images = _read_prompt(prompt), read_images(image)
     with terminal.loaded_model(flags.settings([model])) as served:
         from tokenmill.llm import prompts
         from tokenmill.llm.request import Request
 
-        if served.info.task == "fill-mask":
+        if served.info.task == "fill-mask" and not images:
             _fill_masks(served, text, top_k, as_json=as_json)
             return
         params = sampling_params(options, served)
-        if chat:
-            encoded = prompts.from_messages(served, [{"role": "user", "content": text}])
+        if chat or images:
+            encoded = chat_prompt(served, [user_message(text, images)])
             request = Request(served, [encoded], params, answer_format=prompts.plain_chat_format(served))
         else:
             request = Request(served, [prompts.from_text(served, text)], params)

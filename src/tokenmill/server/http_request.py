@@ -180,7 +180,7 @@ class HttpRequest(Response):
 
     def _hash_prompt(self, request: BaseRequest) -> None:
         if isinstance(request, Request) and len(request.prompts) == 1:
-            ids, info = request.prompts[0].ids, request.model.info
+            ids, info = request.prompts[0].distinct_ids, request.model.info
             if len(ids) <= info.usable_context:
                 self._prefix_hashes = hash_prefixes(ids, (request.caller.cache_salt, info.name))
 
@@ -298,6 +298,7 @@ class HttpRequest(Response):
             error_param=self._error.param if self._error else None,
             params=accepted.params if isinstance(accepted, Request) else None,
             prompt_tokens=sum(choice.prompt_tokens for choice in choices),
+            image_tokens=sum(choice.image_tokens for choice in choices),
             cached_tokens=sum(choice.cached_tokens for choice in choices),
             output_tokens=sum(len(choice.timeline.tokens) for choice in choices),
             preemptions=sum(choice.preemptions for choice in choices),

@@ -101,7 +101,7 @@ async def _first_answer(
 def _give_way(session: Session, settings: BenchSettings, refusal: Record) -> bool:
     """Drops or renames a field of ours that a strict server's refusal names, and returns whether there was one."""
     message = (refusal.error_message or "") if refusal.error == "validation" else ""
-    for name in ("ignore_eos", "stream_options"):
+    for name in ("ignore_eos", "min_similarity", "stream_options"):
         if name in message and name not in settings.extra_body and session.fields.get(name, True) is not None:
             session.fields[name] = None
             return True

@@ -37,7 +37,9 @@ class Inputs:
 
     def body_fields(self, settings: BenchSettings) -> dict[str, Any]:
         """Returns the fields of every request. The user's own prompts get the answers that they would really get."""
-        return ({} if self.own_prompts else {"ignore_eos": True}) | settings.extra_body
+        # Random words find no relevant passage, and without one the model would not run.
+        forced = {"ignore_eos": True, "min_similarity": -1} if self.retrieves else {"ignore_eos": True}
+        return ({} if self.own_prompts else forced) | settings.extra_body
 
 
 @dataclass(frozen=True)

@@ -114,7 +114,7 @@ class _LineWriter(ReplyWriter):
             line["total_duration"] = nanoseconds(request.timeline.end_to_end_s)
             line["load_duration"] = nanoseconds(stages["load"])
             line["prompt_eval_count"] = request.last_choice.prompt_tokens
-            line["prompt_eval_duration"] = nanoseconds(stages["prefill"])
+            line["prompt_eval_duration"] = nanoseconds(stages["image_encoding"] + stages["prefill"])
             line["eval_count"] = len(request.timeline.tokens)
             line["eval_duration"] = nanoseconds(stages["decode"])
             line["timings"] = timings(request)
