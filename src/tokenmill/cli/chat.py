@@ -12,7 +12,7 @@ import typer
 from tokenmill.cli import output, terminal
 from tokenmill.cli.messages import chat_prompt, read_images, user_message
 from tokenmill.cli.options import MODEL_FLAGS, MODEL_HELP, Flags, with_flags
-from tokenmill.config.encodings import UTF_8
+from tokenmill.config.encodings import check_encoding, decode_lines
 from tokenmill.errors import ModelError, RequestError
 from tokenmill.llm.params import SamplingOptions, sampling_params
 
@@ -40,6 +40,7 @@ def chat(
     top_k: terminal.TopK = None,
     top_p: terminal.TopP = None,
     seed: terminal.Seed = None,
+    encoding: terminal.InputEncoding = None,
 ) -> None:
     """Talk with a model in the terminal.
 
@@ -49,7 +50,8 @@ def chat(
     Example: tokenmill chat HuggingFaceTB/SmolLM2-135M-Instruct
     """
     options = terminal.checked(max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
-    interactive, images = sys.stdin.isatty(), read_images(image)
+    interactive, encoding = sys.stdin.isatty(), encoding and check_encoding(encoding)
+    images = read_images(image)
     with terminal.loaded_model(flags.settings([model])) as served:
         from tokenmill.llm.checks import require_task
 
@@ -62,7 +64,7 @@ def chat(
             options["temperature"] = _TEMPERATURE
         conversation = _Conversation(served, options, system)
         conversation.attach(images)
-        for line in _typed_lines() if interactive else _piped_lines():
+        for line in _typed_lines() if interactive else _piped_lines(encoding):
             if line == "/exit":
                 break
             try:
@@ -131,8 +133,11 @@ def _typed_path(text: str) -> Path:
     return Path(os.path.expanduser(text.strip().strip("'\"").replace("\\ ", " ")))  # noqa: PTH111 - it never raises
 
 
-def _piped_lines() -> Iterator[str]:
-    return (line.decode(UTF_8, errors="replace").strip() for line in sys.stdin.buffer)
+def _piped_lines(encoding: str | None) -> Iterator[str]:
+    for number, (line, warning) in enumerate(decode_lines(sys.stdin.buffer, encoding), 1):
+        if warning:
+            output.warn(f"Line {number} of standard input: {warning}")
+        yield line.strip()
 
 
 def _typed_lines() -> Iterator[str]:

@@ -11,7 +11,7 @@ from tokenmill.cli import output, terminal
 from tokenmill.cli.entry import EXIT_INTERRUPTED
 from tokenmill.cli.messages import chat_prompt, read_images, user_message
 from tokenmill.cli.options import MODEL_FLAGS, MODEL_HELP, Flags, is_ini, with_flags
-from tokenmill.config.encodings import UTF_8
+from tokenmill.config.encodings import BYTE_ORDER_MARK, check_encoding, decode
 from tokenmill.errors import InvalidRequestError, SettingsError
 from tokenmill.llm.params import sampling_params
 
@@ -46,6 +46,7 @@ def generate(
     ignore_eos: Annotated[
         bool, typer.Option("--ignore-eos", help="Run on past the model's end tokens.", rich_help_panel="Sampling")
     ] = False,
+    encoding: terminal.InputEncoding = None,
 ) -> None:
     """Write one completion to standard output, or for a model such as BERT the likeliest tokens for each mask.
 
@@ -68,7 +69,8 @@ def generate(
             raise SettingsError(f"{model} has its own queries and sampling, so it takes no {' or '.join(refused)}.")
         run_queries(model, flags, as_json=as_json)
         return
-    text, images = _read_prompt(prompt), read_images(image)
+    text = _read_prompt(prompt, encoding and check_encoding(encoding))
+    images = read_images(image)
     with terminal.loaded_model(flags.settings([model])) as served:
         from tokenmill.llm import prompts
         from tokenmill.llm.request import Request
@@ -103,11 +105,17 @@ def _fill_masks(model: "ServedModel", text: str, top_k: int | None, *, as_json: 
         terminal.write_masks(masks)
 
 
-def _read_prompt(argument: str | None) -> str:
+def _read_prompt(argument: str | None, encoding: str | None) -> str:
     if argument is None:
         raise InvalidRequestError("Give a prompt after the model, or - to read it from standard input.")
+    if argument == "-":
+        text, warning = decode(sys.stdin.buffer.read(), encoding)
+        if warning and "\0" in text:
+            raise InvalidRequestError("Standard input is not text. Convert it to UTF-8 first.")
+        if warning:
+            output.warn(f"Standard input: {warning}")
+        return text
     try:
-        raw = sys.stdin.buffer.read() if argument == "-" else argument.encode()
-        return raw.decode(UTF_8)
+        return argument.encode().decode().removeprefix(BYTE_ORDER_MARK)
     except UnicodeError:
         raise InvalidRequestError("The prompt is not UTF-8 text. Convert it first, for example with iconv.") from None
