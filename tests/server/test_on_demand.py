@@ -13,8 +13,10 @@ import pytest
 
 from support.encoders import MINILM, RERANKER
 from support.file_server import file_server, table
+from support.keys import bearer
 from support.server import PATIENCE_S, environment, wait_for
 from tokenmill.config.devices import HOST
+from tokenmill.config.keys import hash_of
 from tokenmill.errors import ModelError
 from tokenmill.llm.loader import _HEADROOM_BYTES
 from tokenmill.runner import hardware
@@ -115,6 +117,30 @@ def test_a_failed_load_is_reported_and_tried_again(tmp_path, lazy, monkeypatch):
         assert "The weights are damaged." in reply.text
         assert server.post("/tokenize", {"model": "a", "prompt": "Hi"}).json()["count"] == 1
         assert server.host.models.named("a").num_holders == 0
+
+
+def test_a_key_that_is_over_its_limit_starts_no_load(tmp_path, lazy):
+    key, sales = table("keys.sales", sha256=hash_of(b"sales"), tokens_per_minute=20), bearer("sales")
+    with file_server(tmp_path, lazy("a"), lazy("b"), key) as server:
+        assert server.complete("a", sales, max_tokens=20, ignore_eos=True).status_code == 200
+        for reply in (
+            server.complete("b", sales),
+            server.post("/tokenize", {"model": "b", "prompt": "a"}, headers=sales),
+        ):
+            assert (reply.status_code, reply.headers["x-ratelimit-remaining-tokens"]) == (429, "0")
+            assert int(reply.headers["retry-after"]) > 1
+        assert server.loaded(headers=sales) == ["a"]
+        assert server.post("/tokenize", {"model": "a", "prompt": "a"}, headers=sales).status_code == 200
+
+
+def test_the_request_timeout_covers_the_wait_for_a_load(tmp_path, lazy, monkeypatch):
+    may_finish = threading.Event()
+    monkeypatch.setattr(hardware, "warm_up", lambda *_: may_finish.wait(PATIENCE_S))
+    with file_server(tmp_path, lazy("a", request_timeout=0.01)) as server:
+        reply = server.complete("a")
+        may_finish.set()
+        assert (reply.status_code, "a was still loading" in reply.text) == (504, True)
+        wait_for(lambda: server.loaded() == ["a"], "the load to go on without the request")
 
 
 def test_the_stores_encoders_answer_on_their_own_routes_with_the_stores_copy(tmp_path, lazy):

@@ -19,7 +19,7 @@ from tokenmill.llm.events import Event
 from tokenmill.llm.registry import ModelRegistry
 from tokenmill.llm.request import Request
 from tokenmill.server.access import client_of, require_key
-from tokenmill.server.allowance import Allowance, usage_of
+from tokenmill.server.allowance import Allowance, meter_of, usage_of
 from tokenmill.server.body import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES, parse_object, read_body
 from tokenmill.server.dialect import Dialect, ReplyWriter
 from tokenmill.server.failures import CLIENT_LEFT_STATUS, HttpError, as_http_error, shutting_down
@@ -109,15 +109,12 @@ class HttpRequest(Response):
             self.raw.state.http_request = self.stream_writer = self._error = None
 
     async def _serve(self, receive: Receive) -> None:
-        key = self.key
-        self._key_name = key.name
+        self._key_name = self.key.name
         if self._traffic.draining:
             raise shutting_down()
         body = await read_body(self.raw, MAX_IMAGE_BODY_BYTES if self._dialect.takes_images else MAX_BODY_BYTES)
         self.timeline.received = now()
-        if key.has_limits:
-            # A replica's tunnel supplies a meter that asks the gateway.
-            meter = getattr(self.raw.state, "meter", None) or self._traffic.rate_limiter.meter(key)
+        if meter := meter_of(self.raw):
             self._allowance = Allowance(meter, self._engine_requests)
             await self._allowance.admit()
         watcher = asyncio.create_task(self._watch_client(receive))
@@ -144,7 +141,9 @@ class HttpRequest(Response):
         """Does all that comes before the engine, on other threads than the event loop's."""
         run = asyncio.get_running_loop().run_in_executor
         workers = self._traffic.workers_for(body)
-        request, writer = await self._hold.run(workers, lambda: self._translate(body), lambda: self._is_abandoned)
+        request, writer = await self._hold.run(
+            workers, lambda: self._translate(body), self._allowance, lambda: self._is_abandoned
+        )
         self._request = request
         self._scores_prompts = isinstance(request, Request) and request.params.prompt_logprobs
         if _has_images(request):

@@ -4,15 +4,17 @@ import asyncio
 import re
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor, Future
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from starlette.requests import Request as RawRequest
 
-from tokenmill.errors import InvalidRequestError, OutOfMemoryError, quoted
+from tokenmill.errors import InvalidRequestError, OutOfMemoryError, RequestTimeoutError, quoted
 from tokenmill.llm.checks import wrong_task
 from tokenmill.llm.registry import ModelEntry, ModelRegistry
 from tokenmill.llm.summary import ModelSummary
 from tokenmill.server.access import require_key
+from tokenmill.server.allowance import Allowance, meter_of
 from tokenmill.server.body import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES, parse_object, read_body
 from tokenmill.server.failures import HttpError, shutting_down
 from tokenmill.server.replies import JsonReply
@@ -41,6 +43,7 @@ class ModelHold:
         self.name: str | None = None  # This is the model's own name, whichever alias the request used.
         self._raw = raw
         self._entry: ModelEntry | None = None
+        self._may_load = False
         self._loading: Future[ServedModel] | None = None
 
     def take(self, name: object, task: Task | None = None) -> "ServedModel":
@@ -52,30 +55,45 @@ class ModelHold:
             entry = find_entry(self._raw, name, task or "generate")
             if task and task != entry.task and not entry.model:
                 raise wrong_task(entry.name, entry.task, task)
+            self.name = entry.name
+            if not (entry.model or self._may_load):
+                raise _NotLoadedError
             if loading := entry.hold():
-                self.name, self._entry, self._loading = entry.name, entry, loading
+                self._entry, self._loading = entry, loading
         if not self._loading.done():
             raise _NotLoadedError
         if error := self._loading.exception():
             raise _unavailable(self.name, error)
         return self._loading.result()
 
-    async def run(self, workers: Executor, work: Callable[[], T], is_abandoned: Callable[[], bool] = bool) -> T:
+    async def run(
+        self, workers: Executor, work: Callable[[], T], allowance: Allowance, is_abandoned: Callable[[], bool] = bool
+    ) -> T:
         """Runs `work` on a worker thread, and again from its start if it had to wait for the model."""
-        loop = asyncio.get_running_loop()
-        try:
-            return await loop.run_in_executor(workers, work)
-        except _NotLoadedError:
-            assert self._loading is not None
-        loaded = asyncio.wrap_future(self._loading)
+        while True:
+            with suppress(_NotLoadedError):
+                return await asyncio.get_running_loop().run_in_executor(workers, work)
+            if self._entry and self._loading:
+                await self._wait_for_load(self._loading, self._entry.request_timeout_s, is_abandoned)
+            else:  # A load may put out another team's model, so a key that is over its limits starts none.
+                await allowance.admit(1)
+                self._may_load = True
+
+    async def _wait_for_load(
+        self, loading: "Future[ServedModel]", timeout_s: float | None, is_abandoned: Callable[[], bool]
+    ) -> None:
+        timeline, loaded = self._raw.state.timeline, asyncio.wrap_future(loading)
         loaded.add_done_callback(asyncio.Future.exception)  # `take` reports a failure, so asyncio need not log it.
         try:
             while not (await asyncio.wait([loaded], timeout=_LOOK_UP_EVERY_S))[0]:
                 if is_abandoned():
                     raise shutting_down()  # This is the only cause that a client can still hear of.
+                if timeout_s and now() - timeline.started > timeout_s:
+                    raise RequestTimeoutError(
+                        f"{self.name} was still loading after {timeout_s:g} s (--request-timeout)."
+                    )
         finally:
-            self._raw.state.timeline.loaded = now()
-        return await loop.run_in_executor(workers, work)
+            timeline.loaded = now()
 
     def release(self) -> None:
         if self._entry:
@@ -128,10 +146,11 @@ def split_documents_suffix(models: ModelRegistry, name: object) -> tuple[object,
 
 async def with_model(raw: RawRequest, workers: Executor, work: Callable[[ModelHold], T]) -> T:
     """Serves a route that needs a model's tokenizer but not the engine."""
-    hold = ModelHold(raw)
+    hold, allowance = ModelHold(raw), Allowance(meter_of(raw))
     try:
-        return await hold.run(workers, lambda: work(hold))
+        return await hold.run(workers, lambda: work(hold), allowance)
     finally:
+        allowance.close()
         hold.release()
 
 
