@@ -5,9 +5,10 @@
     python benchmarks/prediction.py hour MODEL.gguf --out hour.jsonl
     python benchmarks/prediction.py costs MODEL.gguf... --out tests/predict/measured_costs.jsonl
 
-For each pair the model is timed afresh, and then the same seeded load is predicted and sent to a real server. Timing
-runs single steps on random weights, so it has seen none of these loads. Each finished pair is added to --out, and the
-exit status is non-zero if a median misses its goal. `shapes.py` writes models of real shapes.
+Each round times the model afresh, and then predicts each seeded load and sends it to a real server. Timing runs single
+steps on random weights, and the simulator's constants for Python and HTTP come from other loads, so neither has seen
+these. Each finished pair is added to --out, with the share of the machine that other programs took. The exit status is
+non-zero if a median misses its goal. `shapes.py` writes models of real shapes.
 
 `hour` times the prediction of an hour of traffic with its report, after calibration. `costs` records the fitted cost
 of a step, on which the tests check that drafts never lose 2%.
@@ -26,7 +27,11 @@ import time
 import urllib.request
 from dataclasses import asdict, replace
 from pathlib import Path
+from random import Random
 from statistics import median
+from unittest.mock import patch
+
+import psutil
 
 from tokenmill.bench.commands import run_load_test
 from tokenmill.bench.load.run import LoadTest
@@ -41,22 +46,25 @@ from tokenmill.predict.predictor import Predictor, Unobserved
 from tokenmill.predict.tuning import Tuner, judge
 
 SERVING = {"draft": "none", "max_concurrent": 8, "kv_cache_tokens": 1024}
+# The first and the last are traces. `prefixes` is the number of system prompts that their requests choose from.
 WORKLOADS = {
-    "a queue": {"users": (14,), "requests": 28, "input_tokens": "uniform:30:90", "output_tokens": "uniform:10:30"},
+    "a queue": {"requests": 32, "rate": 40, "fresh_tokens": (20, 140), "answer_tokens": (6, 40), "prefixes": 0},
     "a full cache": {
-        "users": (7,),
-        "requests": 21,
-        "input_tokens": "uniform:150:230",
-        "output_tokens": "uniform:20:44",
+        "users": (8,),
+        "think_time_s": 0.1,
+        "requests": 24,
+        "input_tokens": "uniform:170:290",
+        "output_tokens": "uniform:12:36",
     },
     "a shared prefix": {
-        "rates": (1.3,),
-        "requests": 20,
-        "input_tokens": "uniform:440:520",
-        "prefix_tokens": 400,
-        "output_tokens": "uniform:8:24",
+        "requests": 24,
+        "rate": 1.8,
+        "fresh_tokens": (30, 110),
+        "answer_tokens": (6, 20),
+        "prefixes": 2,
     },
 }
+PREFIX_TOKENS = 256
 # Each figure has a way to read it from a level, and the error that it should stay within.
 FIGURES = {
     "throughput": (lambda level: level.output_tokens_per_s, 0.1),
@@ -65,7 +73,7 @@ FIGURES = {
     "p95 gap": (lambda level: level.itl_s.p95, 0.2),
     "p95 total": (lambda level: level.total_s.p95, 0.2),
 }
-TUNED_LOAD = {"users": (32,), "requests": 32, "input_tokens": "uniform:16:32", "output_tokens": "uniform:24:40"}
+TUNED_LOAD = {"users": (32,), "requests": 64, "input_tokens": "uniform:16:32", "output_tokens": "uniform:24:40"}
 TUNER_GOAL = 0.1
 HOUR = {"rates": (1,), "requests": 3600, "input_tokens": "uniform:100:400", "output_tokens": "uniform:64:192"}
 HOUR_GOAL_S = 60
@@ -103,7 +111,36 @@ def deployment_of(model, settings):
 
 def load_of(fields, seed, arguments):
     fields = fields | {"requests": arguments.requests or fields["requests"]}
+    if "prefixes" in fields:
+        trace = arguments.scratch / f"{seed}.jsonl"
+        trace.write_text("".join(json.dumps(line) + "\n" for line in trace_lines(Random(seed), **fields)))
+        fields = {"trace": trace, "speeds": (1,)}
     return BenchSettings(url="", protocol="completions", seed=seed, **fields)
+
+
+def trace_lines(random, requests, rate, fresh_tokens, answer_tokens, prefixes):
+    """The times are those of Poisson arrivals, given that so many fall into the span."""
+    for time_s in sorted(random.uniform(0, requests / rate) for _ in range(requests)):
+        hash_ids = [random.randrange(prefixes)] if prefixes else []
+        yield {
+            "timestamp": round(time_s * 1000),
+            "input_length": PREFIX_TOKENS * len(hash_ids) + random.randint(*fresh_tokens),
+            "output_length": random.randint(*answer_tokens),
+            "hash_ids": hash_ids,
+            "block_size": PREFIX_TOKENS,
+        }
+
+
+def disturbance():
+    """Gives a function that tells what share of the machine has gone to other programs and guests since this call."""
+
+    def seconds():
+        machine, me = psutil.cpu_times(), psutil.Process()
+        ours = sum(sum(each.cpu_times()[:4]) for each in (me, *me.children(recursive=True)))
+        return machine.user + machine.nice + machine.system + getattr(machine, "steal", 0) - ours
+
+    before, start = seconds(), time.perf_counter()
+    return lambda: max(0, round((seconds() - before) / (time.perf_counter() - start) / psutil.cpu_count(), 3))
 
 
 def keep(path, row):
@@ -113,26 +150,39 @@ def keep(path, row):
 
 
 def measure_errors(arguments):
-    print(f"| Model | Load | Round | {' | '.join(FIGURES)} | Real: cache, waiting, prefix hits |")
-    print("|---" * (len(FIGURES) + 4) + "|")
+    print(
+        f"| Model | Load | Round | {' | '.join(FIGURES)} | Real: cache, waiting, prefix hits | Others: timing, load |"
+    )
+    print("|---" * (len(FIGURES) + 5) + "|")
     rows = []
     for model in arguments.models:
         deployment = deployment_of(model, SERVING)
         with serving(model, SERVING) as url:
             for number in range(1, arguments.rounds + 1):
-                for index, (name, fields) in enumerate(WORKLOADS.items()):
-                    load = load_of(fields, arguments.seed + 10 * number + index, arguments)
-                    predicted = Predictor(load).run(deployment).levels[0]
-                    real = measure(url, load).levels[0]
-                    assert not real.failures, real.errors
-                    pairs = {figure: (read(predicted), read(real)) for figure, (read, _) in FIGURES.items()}
-                    row = {"model": Path(model).stem, "load": name, "round": number, "predicted, real": pairs}
-                    rows.append(keep(arguments.out, row))
-                    errors = " | ".join(f"{ours / theirs - 1:+.1%}" for ours, theirs in pairs.values())
-                    view = real.server_view
-                    seen = f"{view.kv_usage_peak or 0:.0%}, {view.waiting_peak or 0:g}, {real.cache_hit_rate:.0%}"
-                    print(f"| {row['model']} | {name} | {number} | {errors} | {seen} |", flush=True)
+                rows += measure_round(Path(model).stem, deployment, url, number, arguments)
     return summarize_errors(rows)
+
+
+def measure_round(model, deployment, url, number, arguments):
+    others = disturbance()
+    timing = calibrate(deployment.blueprint, deployment.threads)
+    others_in_timing, names = others(), [*WORKLOADS]
+    # The machine's speed drifts, so the loads take turns to come first after the timing.
+    for index in ((number + each) % len(names) for each in range(len(names))):
+        load = load_of(WORKLOADS[names[index]], arguments.seed + 10 * number + index, arguments)
+        with patch("tokenmill.predict.predictor.calibrate", return_value=timing):
+            predicted = Predictor(load).run(deployment).levels[0]
+        others = disturbance()
+        real = measure(url, load).levels[0]
+        assert not real.failures, real.errors
+        pairs = {figure: (read(predicted), read(real)) for figure, (read, _) in FIGURES.items()}
+        shares = others_in_timing, others()
+        errors = " | ".join(f"{ours / theirs - 1:+.1%}" for ours, theirs in pairs.values())
+        view = real.server_view
+        seen = f"{view.kv_usage_peak or 0:.0%}, {view.waiting_peak or 0:g}, {real.cache_hit_rate:.0%}"
+        print(f"| {model} | {names[index]} | {number} | {errors} | {seen} | {shares[0]:.0%}, {shares[1]:.0%} |")
+        row = {"model": model, "load": names[index], "round": number, "predicted, real": pairs, "others": shares}
+        yield keep(arguments.out, row)
 
 
 def summarize_errors(rows):
@@ -162,6 +212,7 @@ def check_tuner(arguments):
     deployment = deployment_of(model, fixed)
     for number in range(1, arguments.rounds + 1):
         load = replace(load_of(TUNED_LOAD, arguments.seed + number, arguments), slo=arguments.slo)
+        others = disturbance()
         # Replicas would need Ray, whose own processes leave a small machine nothing to measure.
         tuner = Tuner(Predictor(load), deployment, {*fixed, "threads", "replicas"}, 1)
         best = tuner.search().deployment.settings
@@ -178,14 +229,15 @@ def check_tuner(arguments):
         scores = {name: trial.goodput if trial.load or not is_possible else 0 for name, trial in trials.items()}
         chosen, highest = scores[json.dumps(choice)], max(scores.values())
         losses.append(1 - chosen / highest if highest else 1.0)
-        keep(arguments.out, {"round": number, "choice": choice, "predicted": tuner.best.goodput, "real": goodputs})
+        row = {"round": number, "choice": choice, "predicted": tuner.best.goodput, "real": goodputs, "others": others()}
+        keep(arguments.out, row)
         print(
             f"Round {number}: the tuner chose {choice}, and predicted {tuner.best.goodput:.2f} good requests a second"
         )
         print(
             *(f"  {settings}: {goodput:.2f}, {outcome}" for settings, (goodput, outcome) in goodputs.items()), sep="\n"
         )
-        print(f"  Its choice is {losses[-1]:.1%} below the best", flush=True)
+        print(f"  Its choice is {losses[-1]:.1%} below the best. Other programs took {row['others']:.0%}")
     print(f"\nBelow the best by {median(losses):.1%} in the median, and by {max(losses):.1%} at worst")
     return median(losses) <= TUNER_GOAL
 
@@ -228,12 +280,13 @@ def main():
     parser.add_argument("--seed", type=int, default=1000)
     parser.add_argument("--requests", type=int, help="in place of each load's own number, for a rehearsal")
     parser.add_argument("--slo", default="latency.p95<1.8s", help="the tuner's objective; default: %(default)s")
-    parser.add_argument(
-        "--sweep", type=int, nargs="+", default=(4, 8, 12, 16, 24, 32), help="values of --max-concurrent"
-    )
+    parser.add_argument("--sweep", type=int, nargs="+", default=(8, 12, 16, 24, 32), help="values of --max-concurrent")
     arguments = parser.parse_args()
     print(f"{processor_name()}, {usable_cores()} threads\n")
-    sys.exit(0 if commands[arguments.what](arguments) else 1)
+    sys.stdout.reconfigure(line_buffering=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments.scratch = Path(scratch)
+        sys.exit(0 if commands[arguments.what](arguments) else 1)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,11 @@
 """The miniature does the whole model's work, and the fit finds the costs that made its timings."""
 
+import os
 import shutil
+import subprocess
+import sys
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -95,6 +99,19 @@ def test_random_tokens_spread_over_the_experts(tmp_path, steps):
     for tokens in (8, 32):
         expected = 32 * (1 - (1 - 2 / 32) ** tokens)
         assert 2 + (read[tokens] - read[1]) / expert_bytes == pytest.approx(expected, rel=0.25)
+
+
+@pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="only Linux tells how long a thread waited")
+def test_a_program_that_shares_the_core_all_along_is_noticed(config_only, steps, monkeypatch):
+    monkeypatch.setattr(calibration, "TIMING_S", 0.2)
+    blueprint, cores = blueprint_of(config_only, max_context=64), os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as rival:
+        try:
+            assert calibration.calibrate(blueprint, 1).contention > 0.2
+        finally:
+            rival.kill()
+            os.sched_setaffinity(0, cores)
 
 
 def test_timing_is_refused_if_its_layers_do_not_fit(config_only, monkeypatch):

@@ -206,11 +206,18 @@ def test_text_without_a_tokenizer_is_refused(config_only, tmp_path):
         predict(deployment_of(config_only), prompts=tmp_path / "prompts.txt")
 
 
-@pytest.mark.parametrize(("unsteadiness", "warned"), [(0.1, []), (0.5, ["unsteady_machine"])])
-def test_a_machine_that_was_busy_while_it_was_timed_is_warned_of(config_only, unsteadiness, warned):
-    with costing(lambda *_: linear_cost(0.05, 0), unsteadiness):
-        results = predictor_of(users=(1,), output_tokens="2").run(deployment_of(config_only))
-    assert [notice.code for notice in results.warnings] == warned
+@pytest.mark.parametrize(
+    ("unsteadiness", "contention", "warned"),
+    [(0.1, 0.01, []), (0.5, 0.01, ["varied by 50%"]), (0.1, 0.4, ["held the cores for 40%"])],
+)
+def test_a_machine_that_was_busy_while_it_was_timed_is_warned_of(config_only, unsteadiness, contention, warned):
+    predictor = predictor_of(users=(1,), output_tokens="2")
+    with costing(lambda *_: linear_cost(0.05, 0), unsteadiness, contention):
+        first = predictor.run(deployment_of(config_only))
+    with costing(lambda *_: linear_cost(0.05, 0)):  # The tuner compares this timing with the first.
+        second = predictor.run(deployment_of(config_only, threads=1))
+    assert first.warnings == second.warnings
+    assert all(words in notice.message for words, notice in zip(warned, first.warnings, strict=True))
 
 
 @pytest.mark.parametrize("from_file", [False, True])

@@ -10,7 +10,7 @@ from support.predictions import costing, deployment_of, linear_cost, predictor_o
 from support.server import run_tokenmill
 from tokenmill.config.settings_file import read_settings_file
 from tokenmill.predict import advice
-from tokenmill.predict.tuning import Tuner, judge
+from tokenmill.predict.tuning import HEADROOM, Tuner, judge
 
 SHORT = {"input_tokens": "16", "output_tokens": "12"}
 EVERYTHING = {"max_concurrent", "kv_cache_tokens", "swap_tokens", "threads", "replicas"}
@@ -30,13 +30,23 @@ def test_its_choice_is_as_good_as_the_best_of_all_concurrencies(config_only, slo
     with costing(lambda *_: linear_cost(0.05, 0.004)):
         predictor = predictor_of(**SHORT, **load)
         every = [
-            judge(each, predictor.run(each))
+            judge(each, predictor.run(each, HEADROOM))
             for each in (deployment.with_settings(max_concurrent=n) for n in range(1, 33))
         ]
     best = max(every, key=lambda trial: (trial.load, trial.goodput))
     assert tuner.best.load == best.load
     assert tuner.best.goodput > 0.9 * best.goodput
     assert tuner.best.beats(tuner.baseline)
+
+
+@pytest.mark.parametrize("limit_ms", [96, 118])
+def test_its_choice_still_meets_the_objective_on_a_slightly_slower_machine(config_only, limit_ms):
+    load = {"users": (24,), "requests": 24, "output_tokens": "40", "slo": f"itl.p50<{limit_ms}ms"}
+    best = tuned(deployment_of(config_only), free={"max_concurrent"}, **load).best.deployment
+    with costing(lambda *_: linear_cost(0.05 * 1.04, 0.004 * 1.04)):
+        predictor = predictor_of(**SHORT | load)
+        roomier = best.with_settings(max_concurrent=best.settings.max_concurrent + 2)
+        assert [judge(each, predictor.run(each)).load for each in (best, roomier)] == [24, 0]
 
 
 def test_defaults_that_nothing_beats_are_kept(config_only):
@@ -63,8 +73,8 @@ def test_a_cache_that_the_load_fills_is_enlarged_within_the_memory(config_only):
 
 
 def test_a_range_of_replicas_gives_the_fewest_that_serve_the_load(config_only):
-    # A replica's four users get a token every 66 ms, and its five every 70 ms.
-    tuner = tuned(deployment_of(config_only, replicas="1:8"), free=(), users=(12,), requests=12, slo="itl.p50<69ms")
+    # A replica's four users get a token every 71 ms with the headroom, and its five every 75 ms.
+    tuner = tuned(deployment_of(config_only, replicas="1:8"), free=(), users=(12,), requests=12, slo="itl.p50<73ms")
     assert (tuner.best.load, tuner.best.deployment.replicas) == (12, 3)
 
 

@@ -36,11 +36,13 @@ def linear_cost(step_s, token_s):
     return StepCost(tokens, Curve((0, 1), (0, 0)), (MixerCost(None, (0,) * 5),))
 
 
-def costing(cost_of, unsteadiness=0.0):
+def costing(cost_of, unsteadiness=0.0, contention=0.0):
     """Replaces the timing. `cost_of` takes a blueprint and a number of threads."""
     return patch(
         "tokenmill.predict.predictor.calibrate",
-        lambda blueprint, threads, _: Calibration(cost_of(blueprint, threads), "none", 1, 4096, 1, unsteadiness),
+        lambda blueprint, threads, _: Calibration(
+            cost_of(blueprint, threads), "none", 1, 4096, 1, unsteadiness, contention
+        ),
     )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.config.settings import flag_name
-from tokenmill.predict.tuning import Trial, Tuner
+from tokenmill.predict.tuning import HEADROOM, Trial, Tuner
 from tokenmill.wording import counted, escaped
 
 _OF_THE_SERVER = ("devices", "threads", "replicas", "routing")
@@ -62,6 +62,7 @@ def summary(
     heading = "Narrower data types change the answers, so none was chosen. `tokenmill perplexity` measures their cost."
     parts = [verdict, escaped(command), settings_file.rstrip(), "\n".join([heading, *narrower]) if narrower else ""]
     caution = (
+        f"To leave room for error, these figures are for steps {HEADROOM - 1:.0%} slower than those of the report. "
         "Each type of weights and each number of threads is timed by itself, and the machine's speed varied by up to "
         f"{unsteadiness:.0%}. A smaller difference between them may be chance."
     )

@@ -12,6 +12,7 @@ from tokenmill.predict.replica import REQUEST_OVERHEAD_S, STEP_OVERHEAD_S, TOKEN
 from tokenmill.wording import counted
 
 _MOST_UNSTEADINESS = 0.3  # On an idle virtual machine, rounds of timing differ by about a tenth.
+_MOST_CONTENTION = 0.1  # This alone would use up the error that a prediction is allowed.
 
 
 def describe(deployment: Deployment, calibration: Calibration, load: BenchSettings) -> Prediction:
@@ -20,11 +21,16 @@ def describe(deployment: Deployment, calibration: Calibration, load: BenchSettin
 
 
 def warnings_of(calibration: Calibration) -> tuple[Notice, ...]:
-    message = (
-        f"The machine's speed varied by {calibration.unsteadiness:.0%} while it was timed, so every figure may be off "
-        "by as much. Stop its other work, and predict again."
-    )
-    return (Notice(code="unsteady_machine", message=message),) * (calibration.unsteadiness > _MOST_UNSTEADINESS)
+    if calibration.contention > _MOST_CONTENTION:
+        fault = f"Other programs held the cores for {calibration.contention:.0%} of the timing, so the figures are slow"
+    elif calibration.unsteadiness > _MOST_UNSTEADINESS:
+        fault = (
+            f"The machine's speed varied by {calibration.unsteadiness:.0%} while it was timed, so every figure may be "
+            "off by as much"
+        )
+    else:
+        return ()
+    return (Notice(code="unsteady_machine", message=f"{fault}. Stop the machine's other work, and predict again."),)
 
 
 def _measured(deployment: Deployment, calibration: Calibration) -> Iterator[str]:

@@ -4,6 +4,7 @@ import multiprocessing
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, median
@@ -46,6 +47,7 @@ class Calibration:
     longest_context: int
     steps_timed: int
     unsteadiness: float  # The slowest round of timing took this fraction longer than the fastest.
+    contention: float  # The threads waited for a core for this fraction of the time in which they had work.
 
 
 def calibrate(blueprint: Blueprint, threads: int, replicas: int = 1) -> Calibration:
@@ -85,9 +87,10 @@ def _calibrate(
     wait_for_others()
 
     rounds: list[list[dict[Part, float]]] = []
-    deadline = perf_counter() + timing_s
+    deadline, times_before = perf_counter() + timing_s, _thread_times()
     while len(rounds) < _MIN_ROUNDS or perf_counter() < deadline:
         rounds.append([timer.time_step(spans) for spans in probes])
+    contention = _contention_since(times_before)
     typical = [{part: median(each[part] for each in runs) for part in runs[0]} for runs in zip(*rounds, strict=True)]
     totals = [_total(each) for each in rounds]
     # Medians give the curves their shape. A server suffers the machine's hiccups too, so the mean sets their height.
@@ -111,6 +114,7 @@ def _calibrate(
         longest_context=max(first + tokens for spans in probes for first, tokens in spans),
         steps_timed=len(rounds) * len(probes),
         unsteadiness=max(totals) / min(totals) - 1,
+        contention=contention,
     )
 
 
@@ -193,6 +197,24 @@ def _cache_bytes() -> int:
         cache = file.parent.name, file.with_name("shared_cpu_list").read_text()
         sizes[cache] = int(file.read_text().strip().removesuffix("K")) << 10
     return sum(sizes.values()) or _USUAL_CACHE_BYTES
+
+
+def _thread_times() -> dict[Path, list[int]]:
+    """Gives the nanoseconds for which each thread has run, and has waited for a core. Only Linux tells."""
+    times = {}
+    for file in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(OSError):  # The thread has just ended.
+            times[file] = [int(each) for each in file.read_text().split()[:2]]
+    return times
+
+
+def _contention_since(before: dict[Path, list[int]]) -> float:
+    """A program that runs all along slows every round alike, so the rounds' spread cannot show it."""
+    ran = waited = 0
+    for thread, (ran_now, waited_now) in _thread_times().items():
+        ran_before, waited_before = before.get(thread, (0, 0))
+        ran, waited = ran + ran_now - ran_before, waited + waited_now - waited_before
+    return waited / max(1, ran + waited)
 
 
 def _require_memory(miniature: Miniature, copies: int) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tokenmill.bench.load.level import LevelRun
 from tokenmill.bench.load.run import LoadTest
-from tokenmill.bench.results import Level, Results
+from tokenmill.bench.results import Level, Notice, Results
 from tokenmill.bench.settings import BenchSettings
 from tokenmill.predict.assumptions import describe, warnings_of
 from tokenmill.predict.calibration import Calibration, calibrate
@@ -33,8 +33,11 @@ class Predictor:
         """Gives the most that the machine's speed has varied within one timing."""
         return max(each.unsteadiness for timings in self._calibrations.values() for each in timings.values())
 
-    def server(self, deployment: Deployment) -> SimulatedServer:
-        """Refuses a bad file, or a model that does not fit, before it times anything."""
+    def server(self, deployment: Deployment, slowdown: float = 1.0) -> SimulatedServer:
+        """Its steps take `slowdown` times as long as they were timed to.
+
+        A bad file, or a model that does not fit, is refused before anything is timed.
+        """
         max_length = deployment.max_length
         self._prompts = self._prompts or Prompts(self.load, deployment.blueprint.checkpoint, max_length)
         calibration = self._calibration(deployment, deployment.blueprint)
@@ -44,15 +47,20 @@ class Predictor:
         elif deployment.settings.draft == "mtp":
             guesser = calibration.cost.with_layers_scaled(1 / deployment.blueprint.graph.num_layers)
         prediction = describe(deployment, calibration, self.load)
-        costs = Costs(calibration.cost, guesser, warnings_of(calibration))
+        costs = Costs(calibration.cost.scaled(slowdown), guesser and guesser.scaled(slowdown), self._doubts())
         return SimulatedServer(deployment, costs, self._prompts, prediction)
 
-    def run(self, deployment: Deployment) -> Results:
+    def run(self, deployment: Deployment, slowdown: float = 1.0) -> Results:
         """Gives the results, and neither prints nor writes anything."""
-        test = LoadTest(self.load, Unobserved(), lambda _: None, self.server(deployment))
+        test = LoadTest(self.load, Unobserved(), lambda _: None, self.server(deployment, slowdown))
         run_simulated(test.run())
         assert test.results is not None
         return test.results
+
+    def _doubts(self) -> tuple[Notice, ...]:
+        """Covers every timing so far, since a disturbed one makes its settings lose to the others unfairly."""
+        timings = (each for timings in self._calibrations.values() for each in timings.values())
+        return next(filter(None, map(warnings_of, timings)), ())
 
     def _calibration(self, deployment: Deployment, blueprint: Blueprint) -> Calibration:
         settings, sharing = blueprint.settings, (deployment.threads, deployment.replicas_per_machine)

@@ -32,6 +32,9 @@ class Curve:
             by_rows[rows].append(seconds)
         return cls(tuple(sorted(by_rows)), tuple(fmean(by_rows[rows]) for rows in sorted(by_rows)))
 
+    def scaled(self, factor: float) -> "Curve":
+        return replace(self, seconds=tuple(each * factor for each in self.seconds))
+
     def at(self, rows: int) -> float:
         if rows >= self.rows[-1]:
             return self.seconds[-1] * rows / self.rows[-1]
@@ -104,6 +107,8 @@ class StepCost:
 
     def with_layers_scaled(self, factor: float) -> "StepCost":
         """Gives the cost of a model with the same head, and `factor` times the layers."""
-        tokens = replace(self.tokens, seconds=tuple(each * factor for each in self.tokens.seconds))
         mixers = (replace(mixer, rates_s=tuple(each * factor for each in mixer.rates_s)) for mixer in self.mixers)
-        return StepCost(tokens, self.outputs, tuple(mixers))
+        return StepCost(self.tokens.scaled(factor), self.outputs, tuple(mixers))
+
+    def scaled(self, factor: float) -> "StepCost":
+        return replace(self.with_layers_scaled(factor), outputs=self.outputs.scaled(factor))

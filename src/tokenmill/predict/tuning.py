@@ -13,7 +13,12 @@ from tokenmill.predict.predictor import Predictor
 from tokenmill.runner import budget
 from tokenmill.runner.blueprint import make_blueprint
 
+# The best settings tend to lie at the very edge of the objective, where the least error would make a real server miss
+# it. So all settings are judged as if steps took this many times as long as they were timed to.
+HEADROOM = 1.05
+
 _CONCURRENCIES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+_NEARBY = (0.85, 0.92, 1.08, 1.17, 1.25, 1.35)  # These multiples of the best so far fill the gaps between those.
 _LEAST_GAIN = 1.02  # A smaller gain in goodput is no reason to leave a default.
 _MOST_MEMORY = 0.85  # A larger cache leaves the rest of a replica's memory to the system.
 _MOST_SPLITS = 8  # Each replica of a machine is timed in a process of its own.
@@ -67,7 +72,7 @@ class Tuner:
         """`fixed` names fields of the settings. With "replicas" among them, it tries down to `fewest_replicas`."""
         self._predictor, self._fixed, self._fewest_replicas = predictor, fixed, fewest_replicas
         self.trials: dict[tuple[int | None, ...], Trial | None] = {}  # None stands for settings that do not fit.
-        self.baseline = self.best = self.trials[_choices(start)] = judge(start, predictor.run(start))
+        self.baseline = self.best = self.trials[_choices(start)] = self._judge(start)
 
     def search(self) -> Trial:
         """Each way to divide the cores gets a search of its own, since it changes what the other settings are worth."""
@@ -86,7 +91,7 @@ class Tuner:
             blueprint = make_blueprint(replace(deployment.settings, **{name: dtype}), weights=False)  # type: ignore[arg-type]
             if blueprint.weight_bytes < present.weight_bytes or sum(blueprint.block_bytes) < sum(present.block_bytes):
                 narrower = replace(deployment, blueprint=blueprint)
-                yield name, dtype, judge(narrower, self._predictor.run(narrower))
+                yield name, dtype, self._judge(narrower)
 
     def _improve(self, best: Trial) -> Trial:
         searches: dict[str, Callable[[Trial], Iterator[int]]] = {
@@ -126,8 +131,11 @@ class Tuner:
             self.trials[key] = None
             with suppress(ModelError):  # It does not fit in memory.
                 if deployment.max_length >= self.baseline.longest_request:  # Otherwise it would cut answers short.
-                    self.trials[key] = judge(deployment, self._predictor.run(deployment))
+                    self.trials[key] = self._judge(deployment)
         return self.trials[key]
+
+    def _judge(self, deployment: Deployment) -> Trial:
+        return judge(deployment, self._predictor.run(deployment, HEADROOM))
 
 
 def _choices(deployment: Deployment) -> tuple[int | None, ...]:
@@ -139,7 +147,8 @@ def _choices(deployment: Deployment) -> tuple[int | None, ...]:
 def _concurrencies(start: Trial) -> Iterator[int]:
     """Goes outwards from the present value, so that of equally good values the nearest is kept."""
     present = start.deployment.settings.max_concurrent
-    worth_trying = (each for each in _CONCURRENCIES if each < present or start.had_queue)
+    values = {*_CONCURRENCIES, *(round(present * factor) for factor in _NEARBY)}
+    worth_trying = (each for each in sorted(values) if each < present or start.had_queue)
     return iter(sorted(worth_trying, key=lambda each: max(each / present, present / each)))
 
 

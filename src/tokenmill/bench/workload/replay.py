@@ -4,8 +4,9 @@ import hashlib
 import itertools
 import math
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from tokenmill.bench.analysis.definitions import show_span
 from tokenmill.bench.results import Notice, TraceFacts
@@ -153,9 +154,15 @@ class PlannedPrompt:
         for name, end in blocks:
             stream.update(f" {name}".encode())
             draws.frombytes(stream.digest(draws.itemsize * max(0, min(end, count) - len(draws))))
-        choices = len(ruler.units)
-        content = ruler.write([ruler.units[draw % choices] for draw in draws], spare_tokens)
+        by_draw = _units_by_draw(ruler.units if ruler.uses_ids else tuple(ruler.units))
+        content = ruler.write([by_draw[draw] for draw in draws], spare_tokens)
         return Prompt(content, request.output_tokens, request.input_tokens, trace_line=request.line)
+
+
+@lru_cache(maxsize=1)
+def _units_by_draw(units: Sequence[str | int]) -> list[str | int]:
+    """An hour of a trace can have a hundred million tokens, and a table is the quickest way to each."""
+    return list(itertools.islice(itertools.cycle(units), 2**16))
 
 
 @dataclass
