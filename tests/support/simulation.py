@@ -60,9 +60,12 @@ class Simulation:
 
     def step(self, budget=64, **options):
         """Gives how many pending tokens each sequence has computed."""
+        has_encoded = self._encode_an_image()
         step = self.scheduler.schedule(budget, **options)
-        assert step.prefill_tokens <= budget
-        assert step.chunks or not self.limits, "work is left, but nothing was scheduled"
+        uncut = [c.num_tokens for c in step.chunks if c.sequence.computed + c.num_tokens == c.sequence.least_end]
+        assert step.prefill_tokens <= budget or step.prefill_tokens in uncut
+        is_for_images = has_encoded or any(each.images for each in (*step.admitted, *self.scheduler.waiting))
+        assert step.chunks or is_for_images or not self.limits, "work is left, but nothing was scheduled"
         assert step.source_tokens <= budget or len(step.sources) == 1
         assert len({chunk.sequence for chunk in step.chunks}) == len(step.chunks)
         for route, group, source, target in step.copies:
@@ -95,6 +98,15 @@ class Simulation:
         self.drain()
         return sequence
 
+    def _encode_an_image(self):
+        """Like the engine, it keeps only the features that a sequence needs next."""
+        for sequence in self.scheduler.running:
+            sequence.encoded = {image.key for image in sequence.next_images if image.key in sequence.encoded}
+        for sequence in self.scheduler.awaiting_images():
+            sequence.encoded.add(next(each.key for each in sequence.next_images if each.key not in sequence.encoded))
+            return True
+        return False
+
     def _guess(self, sequence):
         (length, right), tokens = self._draft, list(sequence.tokens)
         length = min(length, self.limits[sequence] - len(tokens) - 1)
@@ -115,7 +127,12 @@ class Simulation:
     def _compute(self, step, batch):
         for index, chunk in enumerate(step.chunks):
             sequence, (first, count, start) = chunk.sequence, batch.chunks[index].tolist()
-            right = prefixes(sequence.source, [*sequence.tokens, *chunk.draft], sequence.caller.cache_salt)
+            tokens = [*sequence.tokens, *chunk.draft]
+            for image, run in ((image, run) for image in sequence.images for run in image.runs):
+                tokens[run.start : run.stop] = [image.key] * len(run)
+                assert image.key in sequence.encoded or not (run.start < first + count and first < run.stop)
+                assert not (image.looks_ahead and run.start < first + count < run.stop), "an image is cut"
+            right = prefixes(sequence.source, tokens, sequence.caller.cache_salt)
             if sequence.source:
                 length, source_start = batch.sources[index]
                 for block in batch.block_table[0, source_start : source_start + blocks_for(length)]:

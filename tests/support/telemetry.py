@@ -44,17 +44,18 @@ def still_model(name="mill", **overrides):
 
 
 def finished_request(
-    *, ago_s=10.0, receive_s=0.0, queue_s=0.0, prefill_s=0.1, gaps_s=(0.01,), start_unix=None, **overrides
+    *, ago_s=10.0, receive_s=0.0, queue_s=0.0, image_s=0.0, prefill_s=0.1, gaps_s=(0.01,), start_unix=None, **overrides
 ):
     """A request that started `ago_s` ago, or at `start_unix`, and spent its time exactly as told."""
     scheduled = receive_s + queue_s
-    tokens = list(itertools.accumulate(gaps_s, initial=scheduled + prefill_s))
+    tokens = list(itertools.accumulate(gaps_s, initial=scheduled + image_s + prefill_s))
     timeline = Timeline(
         started=0.0,
         started_unix=time.time() - ago_s if start_unix is None else start_unix,
         received=receive_s,
         queued=receive_s,
         scheduled=scheduled,
+        image_encoding_s=image_s,
         tokens=tokens,
         post_processed=tokens[-1],
         sent=tokens[-1],

@@ -40,6 +40,8 @@ def findings(samples=({},), requests=()):
             [{"queue_s": 4}],
             {"cache_full": ["95% full"], "queue_growing": ["--kv-cache-tokens"]},
         ),
+        ([{}], [{"image_s": 0.89, "image_tokens": 1088}], {"images": ["89%", "1,088", "--max-image-tokens"]}),
+        ([{}], [{"image_s": 0.5, "image_tokens": 64}, {"prefill_s": 1}], {}),
         ([{"preemptions": 1, "swap_outs": 1}], [], {"cache_full": [], "swapping": ["once.", "--max-concurrent"]}),
         (
             [{"running": 4, "pending": pending} for pending in (0, 1, 3, 6)],

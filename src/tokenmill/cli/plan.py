@@ -17,7 +17,7 @@ from tokenmill.ops.cache import BLOCK_TOKENS
 from tokenmill.wording import counted
 
 if TYPE_CHECKING:
-    from tokenmill.llm.plan import CachePlan, MemoryPlan, ModelPlan, Plan
+    from tokenmill.llm.plan import CachePlan, MemoryPlan, ModelPlan, Plan, TowerPlan
 
 JSON_VERSION = 1
 
@@ -159,6 +159,16 @@ def _uses(model: "ModelPlan", memory: str) -> list[tuple[str, int]]:
         ("Step buffers", sum(shard.scratch_bytes for shard in own)),
         *((_pool_title(model, cache), cache.bytes_by_memory.get(memory, 0)) for cache in model.caches),
         ("Swap pool", model.swap_bytes * (memory == _HOST)),
+        *(_tower_uses(model.vision_tower, memory) if model.vision_tower else ()),
+    ]
+
+
+def _tower_uses(tower: "TowerPlan", memory: str) -> list[tuple[str, int]]:
+    is_here = tower.memory == memory
+    return [
+        (f"Vision tower, {tower.weights}, from the first image on", tower.weight_bytes * is_here),
+        (f"Buffers for an image of {tower.max_image_tokens:,} tokens", tower.scratch_bytes * is_here),
+        ("Recent images", tower.cache_bytes * (memory == _HOST)),
     ]
 
 

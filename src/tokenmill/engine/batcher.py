@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tokenmill.config.settings import ModelSettings
 from tokenmill.engine.base import BaseBatcher, stamp
 from tokenmill.engine.generation import Generation
+from tokenmill.engine.image_encoder import EncodingError, ImageEncoder
 from tokenmill.engine.speculation import DraftModel, ExpertLoad, MtpDrafter, Speculator
 from tokenmill.ops.backend import ModelRunner, MtpRunner, OverlappingRunner
 from tokenmill.ops.batch import Batch, Samples
@@ -54,9 +55,10 @@ class Batcher(BaseBatcher[Generation]):
         settings: ModelSettings,
         draft: DraftModel | None = None,
         experts: ExpertLoad | None = None,
+        images: ImageEncoder | None = None,
     ) -> None:
         super().__init__(name, runner, settings)
-        self._cache = cache
+        self._cache, self._images = cache, images
         self._overlapping = runner if isinstance(runner, OverlappingRunner) else None
         self._depth = self._overlapping.steps_in_flight if self._overlapping else 1
         self._carries_tokens = self._overlapping is not None and self._overlapping.carries_tokens
@@ -85,10 +87,11 @@ class Batcher(BaseBatcher[Generation]):
             self._process_outputs()
         if self._cache.disk:
             self._cache.disk.exchange()
-        launched = self._launch(anyone_streaming)
+        images = self._images if self._images and self._images.has_images else None
+        launched = self._launch(anyone_streaming, self._encode_images(images, anyone_streaming) if images else 0.0)
         if self._in_flight and (not launched or len(self._in_flight) >= self._depth):
             self._process_outputs()
-        elif not launched:
+        elif not (launched or (images and any(each.awaits_images for each in self._scheduler.running))):
             self.rests_until = now() + _DISK_POLL_S
 
     def shut_down(self, fault: str | None) -> None:
@@ -97,7 +100,7 @@ class Batcher(BaseBatcher[Generation]):
             self._cache.disk.close(flush=fault is None)
 
     def snapshot(self) -> EngineSnapshot:
-        scheduler, num_swapped = self._scheduler, self._cache.manager.num_swapped
+        scheduler, images, num_swapped = self._scheduler, self._images, self._cache.manager.num_swapped
         with self._lock:
             caches = self._cache.usage()
             return self._with_totals(
@@ -107,11 +110,13 @@ class Batcher(BaseBatcher[Generation]):
                 kv_usage=max(pools.main.num_used / pools.main.size for pools in self._cache.manager.pools),
                 swap_usage=max(pools.swap.num_used / max(1, pools.swap.size) for pools in self._cache.manager.pools),
                 memory_bytes={
-                    "weights": self._runner.weight_bytes + self._draft_weight_bytes,
+                    "weights": self._runner.weight_bytes
+                    + self._draft_weight_bytes
+                    + (images.weight_bytes if images else 0),
                     "kv_live": sum(each["live"] for each in caches.values()),
                     "kv_cached": sum(each["cached"] for each in caches.values()),
                     "swap": sum(each["swapped"] for each in caches.values()),
-                    "scratch": self._runner.scratch_bytes,
+                    "scratch": self._runner.scratch_bytes + (images.scratch_bytes if images else 0),
                 },
                 cache_bytes=caches,
                 disk_cache_bytes=self._cache.disk.used_bytes if self._cache.disk else None,
@@ -124,6 +129,8 @@ class Batcher(BaseBatcher[Generation]):
 
     def _enqueue(self, work: Generation) -> None:
         self._by_sequence[work.sequence] = work
+        if self._images and work.sequence.images:
+            self._images.add(work.sequence, work.pixels)
         self._scheduler.add(work.sequence)
 
     def _release(self, work: Generation, poisoned: bool) -> None:
@@ -131,13 +138,39 @@ class Batcher(BaseBatcher[Generation]):
         del self._by_sequence[work.sequence]
         if self._speculator:
             self._speculator.forget(work)
+        if self._images:
+            self._images.remove(work.sequence)
 
-    def _launch(self, anyone_streaming: bool) -> bool:
-        """Gives whether there was anything to compute."""
+    def _encode_images(self, images: ImageEncoder, anyone_streaming: bool) -> float:
+        """Spends up to a step's time on the vision tower, as if on a prompt. Gives the seconds that it took."""
         with self._lock:
             self._drop_unwanted()
-            prompts = sum(each.caller.priority == "interactive" for each in self._scheduler.backlog())
-            budget, batch_budget = self._pacer.budget(anyone_streaming, prompts), self._pacer.batch_budget()
+            images.refresh(self._scheduler.running)
+            waiting, prompts = self._scheduler.awaiting_images(), self._interactive_prompts()
+            others_are_ready = any(not each.awaits_images for each in self._scheduler.backlog() if each.was_admitted)
+        if not waiting:
+            return 0.0
+        is_batch = all(each.caller.priority == "batch" for each in waiting)
+        step_s = self._pacer.batch_step_s() if is_batch else self._pacer.step_s(anyone_streaming, prompts)
+        started = now()
+        try:
+            images.encode(waiting, step_s / 2 if others_are_ready else self._pacer.encoding_s(step_s))
+        except EncodingError as error:
+            with self._lock:
+                self._fail(self._by_sequence[error.sequence], error)
+        with self._lock:
+            images.refresh(self._scheduler.running)
+        return now() - started
+
+    def _interactive_prompts(self) -> int:
+        return sum(each.caller.priority == "interactive" for each in self._scheduler.backlog())
+
+    def _launch(self, anyone_streaming: bool, spent_s: float) -> bool:
+        """Gives whether there was anything to compute. The step has already spent `spent_s` on images."""
+        with self._lock:
+            self._drop_unwanted()
+            budget = self._pacer.budget(anyone_streaming, self._interactive_prompts(), spent_s)
+            batch_budget = self._pacer.batch_budget()
             step = self._scheduler.schedule(budget, fills_pipeline=not self._in_flight, batch_budget=batch_budget)
             self._stamp(step)
         self._deliver()
@@ -148,7 +181,10 @@ class Batcher(BaseBatcher[Generation]):
 
         drafts, sampling = self._propose_drafts(step), SamplingMetadata()
         outputs = [self._add_outputs(chunk, drafts.get(chunk.sequence, []), sampling) for chunk in step.chunks]
-        batch, launched = to_batch(self._cache.manager, step, sampling), now()
+        batch = to_batch(self._cache.manager, step, sampling)
+        if self._images and self._images.has_images:
+            batch.images = self._images.inputs(step)
+        launched = now()
         wait = self._overlapping.launch(batch) if self._overlapping else lambda: self._runner.run(batch)
         with self._lock:
             self._scheduler.commit(step)
@@ -163,6 +199,9 @@ class Batcher(BaseBatcher[Generation]):
     def _stamp(self, step: Step) -> None:
         for sequence in step.sources:
             stamp(sequence.progress, len(step.sources))
+        for sequence in step.admitted:
+            if sequence.images:  # It may get no chunk until they are encoded.
+                stamp(sequence.progress, 1)
         for chunk in step.chunks:
             stamp(chunk.sequence.progress, len(step.chunks))
 

@@ -2,8 +2,9 @@
 
 import math
 import secrets
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from itertools import takewhile
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,9 @@ from tokenmill.scheduler import Sequence
 from tokenmill.text import TextStream, Tokenizer
 from tokenmill.types.request import Alternatives, Constraint, FinishReason, Output, PromptScores
 from tokenmill.types.sampling import SamplingParams
+
+if TYPE_CHECKING:
+    from tokenmill.model.vision.layout import Pixels
 
 _MAX_FORCED_SPELLINGS = 24  # A mask that allows more tokens than this is not searched for forced text.
 _MAX_TEMPERATURE = 1e30  # A sampling row holds it in 32 bits.
@@ -41,6 +45,7 @@ class Generation(Work):
         self.params = params
         self.author: Hashable = None  # Drafts may come from this author's earlier requests, unless it is None.
         self.examples: list[list[int]] = []  # They may also come from these texts, which the answer may resemble.
+        self.pixels: Mapping[bytes, Pixels] = {}  # Each of the sequence's images has its key here.
         self._constraint = constraint
         self._pieces = tokenizer.pieces
         self._masks: dict[tuple[int, ...], NDArray[np.uint32]] = {}  # Each holds after these further tokens.

@@ -6,14 +6,18 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.errors import InvalidRequestError
+from tokenmill.images.limits import check_images
+from tokenmill.images.parts import text_of
 from tokenmill.llm import prompts
 from tokenmill.llm.checks import check_prompt_chars
 from tokenmill.text import system_messages
+from tokenmill.text.image_marks import ImageMarks
 from tokenmill.text.structure.answer_format import AnswerFormat
 from tokenmill.text.structure.call_formats import GENERIC, call_format_of
 from tokenmill.text.structure.history import for_template, tools_for_template
 from tokenmill.text.structure.output_constraints import OutputConstraint
 from tokenmill.text.structure.tools import Toolset
+from tokenmill.types.image import ImageFile
 from tokenmill.types.request import Constraint, Prompt
 from tokenmill.types.sampling import SamplingParams
 
@@ -35,15 +39,19 @@ class Conversation:
     reasoning_budget: int | None = None  # The model may reason for this many tokens.
 
     def encode(self, model: "ServedModel") -> tuple[Prompt, AnswerFormat]:
-        self._check(model)
+        marks = ImageMarks()
+        messages: Sequence[Mapping[str, Any]] = [marks.marked(message) for message in self.messages]
+        self._check(model, messages)
+        if marks.images:
+            _check_images(model, marks.images)
         template = prompts.chat_template(model)
         shows_tools = call_format_of(template) is not GENERIC
         offered = {"tools": tools_for_template(self.tools, template)} if self.tools and shows_tools else {}
-        messages = self.messages
         if template and system_messages.has_later_ones(messages) and not model.tokenizer.shows_later_system_messages:
             messages = system_messages.folded(messages)
         messages = for_template(messages, self.tools, template)
-        prompt = prompts.from_messages(model, messages, {**self.variables, **offered}, continues=self.continues)
+        variables = {**self.variables, **offered}
+        prompt = prompts.from_messages(model, messages, variables, continues=self.continues, marks=marks)
         return prompt, AnswerFormat.after_prompt(
             prompt.ids,
             model.tokenizer,
@@ -51,10 +59,10 @@ class Conversation:
             output_constraint=self.output_constraint,
             tools=self.tools,
             reasoning_budget=self.reasoning_budget,
-            begun=(self.messages[-1].get("content") or "") if self.continues else None,
+            begun=text_of(self.messages[-1].get("content")) if self.continues else None,
         )
 
-    def _check(self, model: "ServedModel") -> None:
+    def _check(self, model: "ServedModel", messages: Sequence[Mapping[str, Any]]) -> None:
         if not isinstance(self.variables, Mapping):
             raise InvalidRequestError("chat_template_kwargs must be a dict.", param="chat_template_kwargs")
         if self.variables and (taken := self.variables.keys() & {*_RESERVED_VARIABLES, *model.tokenizer.named_tokens}):
@@ -67,9 +75,20 @@ class Conversation:
         if self.continues and (is_constrained or self.messages[-1].get("tool_calls")):
             message = "continue_final_message continues plain text only, not a format or a tool call."
             raise InvalidRequestError(message, param="continue_final_message")
-        texts = [str(value) for each in (*self.messages, self.variables) for value in each.values()]
+        texts = [str(value) for each in (*messages, self.variables) for value in each.values()]
         tools = json.dumps(self.tools.offered, ensure_ascii=False) if self.tools else ""
         check_prompt_chars(model.info, sum(map(len, texts)) + len(tools), "messages")
+
+
+def _check_images(model: "ServedModel", images: Sequence[ImageFile]) -> None:
+    name, param = model.info.name, images[0].name
+    if model.images is None:
+        why = "--max-image-tokens is 0" if model.settings.max_image_tokens == 0 else "it reads only text"
+        message = f"{name} takes no images, because {why}. Leave out {param}, or choose a vision model."
+        raise InvalidRequestError(message, param=param, code="unsupported_content")
+    if model.settings.decoder_template:
+        raise InvalidRequestError(f"{name} takes no images while --decoder-template shapes its prompts.", param=param)
+    check_images(images)
 
 
 def constraint_maker(

@@ -11,9 +11,11 @@ from tokenmill.config.machine import available_memory, physical_memory
 from tokenmill.engine.base import BaseBatcher
 from tokenmill.engine.batcher import Batcher
 from tokenmill.engine.encoder_batcher import EncoderBatcher
+from tokenmill.engine.image_encoder import ImageEncoder
 from tokenmill.engine.loop import Engine
 from tokenmill.engine.speculation import DraftModel, ExpertLoad
 from tokenmill.llm.encoder_tasks import EncoderTasks
+from tokenmill.llm.image_prompts import ImagePrompts
 from tokenmill.llm.judge import Judge
 from tokenmill.llm.served import ServedModel
 from tokenmill.ops.cache import BLOCK_TOKENS, blocks_for
@@ -25,6 +27,7 @@ from tokenmill.runner.devices import available_bytes, gpus_among
 from tokenmill.runner.drafts import draft_blueprint
 from tokenmill.runner.hardware import Hardware, LoadedModel
 from tokenmill.runner.preflight import load_shared_tokenizer
+from tokenmill.runner.vision import LazyTower
 from tokenmill.text import Tokenizer, load_tokenizer
 from tokenmill.types.observation import ModelInfo
 
@@ -46,7 +49,9 @@ class Resident:
     def promised_bytes(self) -> int:
         """Gives the host memory that the system still counts as free, although this model may yet take it."""
         used = {} if self.model.info.gpu_uuids else self.model.snapshot().memory_bytes
-        return max(0, self.growing_bytes - sum(used.get(part, 0) for part in _GROWING))
+        tower = self.model.images.tower.loaded if used and self.model.images else None
+        tower_bytes = tower.weight_bytes if tower else 0
+        return max(0, self.growing_bytes - tower_bytes - sum(used.get(part, 0) for part in _GROWING))
 
 
 class Loader:
@@ -122,8 +127,10 @@ class Loader:
     def _assemble(self, model: LoadedModel, tokenizer: Tokenizer, draft: LoadedModel | None) -> Resident:
         blueprint, info = model.blueprint, _describe(model, tokenizer)
         encoder = _encoder_tasks(blueprint, info, tokenizer) if blueprint.is_encoder_only else None
-        batcher, wake = _batcher(model, draft), self._engine.wake
+        tower = LazyTower(blueprint, self._hardware.tower_backend(model)) if blueprint.takes_images else None
+        batcher, wake = _batcher(model, draft, tower), self._engine.wake
         served = ServedModel(info, blueprint.settings, tokenizer, batcher, wake, encoder, blueprint.decoder_opening)
+        served.images = tower and ImagePrompts(tower, tokenizer, blueprint.settings.max_image_tokens)
         parts = [model, draft] if draft else [model]
         blueprints = [part.blueprint for part in parts]
         # Workers and CUDA contexts outlast the model, so unloading it does not give them back.
@@ -139,7 +146,7 @@ def unloaded_model(blueprint: Blueprint) -> ServedModel:
     return ServedModel(info, blueprint.settings, tokenizer, None, lambda: None, None, blueprint.decoder_opening)
 
 
-def _batcher(model: LoadedModel, draft: LoadedModel | None) -> BaseBatcher[Any]:
+def _batcher(model: LoadedModel, draft: LoadedModel | None, tower: LazyTower | None) -> BaseBatcher[Any]:
     blueprint = model.blueprint
     if blueprint.is_encoder_only:
         return EncoderBatcher(blueprint.name, model.runner, blueprint.settings)
@@ -148,7 +155,8 @@ def _batcher(model: LoadedModel, draft: LoadedModel | None) -> BaseBatcher[Any]:
         vocab_size = draft.blueprint.spec.config.vocab_size
         drafter = DraftModel(draft.runner, ModelCache(draft).manager, draft.blueprint.max_context, vocab_size)
     experts = ExpertLoad.of(blueprint.graph)
-    return Batcher(blueprint.name, model.runner, ModelCache(model), blueprint.settings, drafter, experts)
+    images = tower and ImageEncoder(tower, blueprint.settings.max_image_tokens)
+    return Batcher(blueprint.name, model.runner, ModelCache(model), blueprint.settings, drafter, experts, images)
 
 
 def _planned(blueprint: Blueprint, tokenizer: Tokenizer) -> ModelInfo:
@@ -160,6 +168,7 @@ def _planned(blueprint: Blueprint, tokenizer: Tokenizer) -> ModelInfo:
         task=blueprint.task,
         is_encoder_decoder=blueprint.is_encoder_decoder,
         has_chat_template=tokenizer.has_chat_template or has_set_template,
+        takes_images=blueprint.takes_images,
         parameters=blueprint.parameters,
         weights=blueprint.precision.label,
         kv_cache=settings.kv_cache,

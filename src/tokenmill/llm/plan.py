@@ -44,6 +44,19 @@ class CachePlan:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TowerPlan:
+    """A vision tower takes nothing until the first image, but this much is kept free for it."""
+
+    memory: str
+    parameters: int
+    weights: str
+    weight_bytes: int
+    scratch_bytes: int
+    cache_bytes: int  # The latest images' pixels and features lie in the host's memory.
+    max_image_tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class MemoryPlan:
     name: str  # The host's memory is called "cpu", and a GPU's has a name such as "cuda:0".
     available_bytes: int
@@ -78,6 +91,7 @@ class ModelPlan:
     max_users: int | None
     devices: str
     shares: list[ShardPlan]  # The released JSON calls the shards so.
+    vision_tower: TowerPlan | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,6 +177,21 @@ def _plan_model(blueprint: Blueprint, pool_tokens: int, spare: budget.Bytes) -> 
         max_users=_max_users(blueprint, pool_tokens, spare),
         devices=format_groups(blueprint.groups),
         shares=_plan_shards(blueprint),
+        vision_tower=_plan_tower(blueprint),
+    )
+
+
+def _plan_tower(blueprint: Blueprint) -> TowerPlan | None:
+    if not ((tower := blueprint.planned_tower) and (sizes := blueprint.tower_footprint)):
+        return None
+    return TowerPlan(
+        memory=str(sizes.memory),
+        parameters=tower.parameters,
+        weights=tower.dtype,
+        weight_bytes=sizes.weight_bytes,
+        scratch_bytes=sizes.scratch_bytes,
+        cache_bytes=sizes.cache_bytes,
+        max_image_tokens=tower.most_tokens(blueprint.settings.max_image_tokens),
     )
 
 

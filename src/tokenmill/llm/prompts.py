@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from tokenmill.llm.checks import require_task
 from tokenmill.text import inferflow_template
+from tokenmill.text.image_marks import ImageMarks
 from tokenmill.text.structure.answer_format import AnswerFormat
 from tokenmill.types.predictions import MaskCandidate
 from tokenmill.types.query import Query
@@ -50,9 +51,13 @@ def from_messages(
     variables: Mapping[str, Any] | None = None,
     *,
     continues: bool = False,
+    marks: ImageMarks | None = None,
 ) -> Prompt:
     """Few encoder-decoder models have a chat template. The others read the messages as paragraphs."""
     require_task(model.info, "generate")
+    if marks and marks.images:
+        assert model.images is not None
+        return model.images.prompt(messages, marks, variables or {}, continues)
     if not model.info.is_encoder_decoder and (template := model.settings.decoder_template):
         return Prompt(inferflow_template.encode_chat(model.tokenizer, template, messages))
     if chat_template(model) or not model.info.is_encoder_decoder:

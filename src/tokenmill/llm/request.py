@@ -14,14 +14,15 @@ from tokenmill.text.structure.reader import AnswerReader, Part, calls_in, text_o
 from tokenmill.types.completion import Completion
 from tokenmill.types.request import Constraint, EncoderTask, Output, Progress, Prompt
 from tokenmill.types.sampling import SamplingParams
-from tokenmill.types.timeline import Timeline
+from tokenmill.types.timeline import Timeline, now
 
 if TYPE_CHECKING:
     from tokenmill.llm.served import ServedModel
+    from tokenmill.model.vision.layout import Pixels
 
 T = TypeVar("T")
 
-_REPORTED_STAGES = ("validation", "queue", "prefill", "decode")
+_REPORTED_STAGES = ("validation", "queue", "image_encoding", "prefill", "decode")
 
 
 class Request(BaseRequest):
@@ -50,6 +51,7 @@ class Request(BaseRequest):
         self._constraints: list[Constraint | None] = []
         self._readers: list[AnswerReader] = []
         self._examples: list[list[int]] = []
+        self._pixels: dict[bytes, Pixels] = {}
         self._group = object()
 
     def prepare(self) -> None:
@@ -63,9 +65,11 @@ class Request(BaseRequest):
             prompts = self.input
         new_constraint = constraint_maker(self.model, prompts[0], self._format, self.params)
         # Submitting checks a prompt too, but for all but the first that is too late: a stream has begun by then.
-        if len(prompts) > 1:
+        if len(prompts) > 1 or prompts[0].images:
             for prompt in prompts:
                 self.model.check(prompt, self.params)
+        for prompt in (each for each in prompts if each.images):
+            self._prepare_images(prompt)
         self._constraints = [new_constraint() for _ in range(self.num_choices)]
         self._readers = [AnswerReader(self._format) for _ in range(self.num_choices)]
         if self.model.settings.draft != "none":
@@ -122,6 +126,14 @@ class Request(BaseRequest):
         """Counts the tokens of reasoning among those that have been read."""
         return sum(reader.reasoning_tokens for reader in self._readers)
 
+    def _prepare_images(self, prompt: Prompt) -> None:
+        images = self.model.images
+        assert images is not None
+        if images.tower.loaded is None:
+            images.tower.load()
+            self.timeline.loaded = now()
+        self._pixels |= images.pixels(prompt, self.caller.cache_salt, self.raise_if_cancelled)
+
     def _new_choice(self, choice: int, on_output: Callable[[Output], None], timeline: Timeline) -> Generation:
         prompt_index, copy = divmod(choice, self.n)
         prompt, params = self.prompts[prompt_index], self.params
@@ -136,7 +148,7 @@ class Request(BaseRequest):
             group=self._group,
             caller=self.scheduled_as,
         )
-        generation.author, generation.examples = self.author, self._examples
+        generation.author, generation.examples, generation.pixels = self.author, self._examples, self._pixels
         return generation
 
     def _completion(self, answer: Event) -> Completion:
@@ -149,7 +161,7 @@ class Request(BaseRequest):
             finish_reason=answer.finish_reason or "length",
             prompt_tokens=progress.prompt_tokens,
             cached_tokens=progress.cached_tokens,
-            timings={stage: stages[stage] for stage in _REPORTED_STAGES},
+            timings={stage: stages[stage] for stage in _REPORTED_STAGES if stage != "image_encoding" or self._pixels},
             logits=answer.logits,
             top_logprobs=[dict(each) for each in answer.top_logprobs] if self.params.top_logprobs else None,
             prompt_logprobs=answer.prompt_logprobs.logprobs if answer.prompt_logprobs else None,

@@ -1,6 +1,6 @@
 """One loaded model, as the server and the Python API use it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -11,13 +11,14 @@ from tokenmill.engine.generation import Generation
 from tokenmill.errors import AbortedError, InvalidRequestError, PromptTooLongError
 from tokenmill.llm.checks import check_token_ids, require_task
 from tokenmill.llm.encoder_tasks import EncoderTasks
+from tokenmill.llm.image_prompts import ImagePrompts
 from tokenmill.llm.request import EncoderRequest
 from tokenmill.ops.cache import BLOCK_TOKENS, blocks_for
 from tokenmill.scheduler import Sequence
 from tokenmill.text import Tokenizer
 from tokenmill.types.caller import ANYONE, Caller
 from tokenmill.types.observation import EngineSnapshot, ModelInfo, Task
-from tokenmill.types.request import Constraint, EncoderTask, Output, Progress, Prompt
+from tokenmill.types.request import Constraint, EncoderTask, Output, Progress, Prompt, PromptImage
 from tokenmill.types.sampling import SamplingParams
 from tokenmill.types.timeline import Timeline
 
@@ -35,6 +36,7 @@ class ServedModel:
     _wake_engine: Callable[[], None]
     _encoder: EncoderTasks | None  # Only an encoder-only model has these.
     _decoder_opening: tuple[int, ...]  # An encoder-decoder model's answer begins with these tokens.
+    images: ImagePrompts | None = None  # Only a model that takes images has these.
     _last_snapshot: EngineSnapshot = field(default_factory=EngineSnapshot, init=False)
 
     @property
@@ -47,7 +49,7 @@ class ServedModel:
         """Lets go of all that is large, since records and samplers may refer to the model for a while yet."""
         self.batcher.shut_down(None)
         self._last_snapshot = self.snapshot()
-        self._batcher = self._encoder = None
+        self._batcher = self._encoder = self.images = None
         del self.tokenizer
 
     def encoder(self, task: Task) -> EncoderTasks:
@@ -72,12 +74,14 @@ class ServedModel:
         The choices of one request have the same `group`, which makes all but the first give way to other requests.
         """
         self.check(prompt, params)
-        progress = Progress(prompt_tokens=len(prompt.ids), timeline=timeline or Timeline())
+        image_tokens = sum(image.num_tokens for image in prompt.images)
+        progress = Progress(prompt_tokens=len(prompt.ids), image_tokens=image_tokens, timeline=timeline or Timeline())
         if self.info.is_encoder_decoder:
             sequence = Sequence(self._decoder_start(prompt), prompt.ids, group=group, caller=caller, progress=progress)
         else:
             sequence = Sequence(
                 prompt.ids,
+                images=prompt.images,
                 is_scored=params.prompt_logprobs,
                 turn_ends=last_turn_ends(prompt.ids, self.tokenizer.end_ids),
                 group=group,
@@ -103,6 +107,8 @@ class ServedModel:
         check_token_ids(info, params.stop_token_ids, "stop_token_ids")
         if params.top_logprobs > info.vocab_size:
             raise InvalidRequestError(f"The model has only {info.vocab_size} tokens.", param="top_logprobs")
+        if prompt.images and params.prompt_logprobs:
+            raise InvalidRequestError("A prompt with images has no log-probabilities.", param="prompt_logprobs")
         if info.is_encoder_decoder:
             self._check_source(prompt, params)
         self._check_length(prompt)
@@ -138,12 +144,13 @@ class ServedModel:
     def _check_length(self, prompt: Prompt) -> None:
         info = self.info
         length = len(self._decoder_start(prompt) if info.is_encoder_decoder else prompt.ids)
+        images = prompt.images
         if length >= info.max_context:
             limit = f"the model's maximum context length is {info.max_context} tokens, the answer included"
-            raise _too_long(length, info.usable_context - 1, f"{limit} (--max-context)")
+            raise _too_long(length, info.usable_context - 1, f"{limit} (--max-context)", images)
         if length >= self._cache_room(prompt):
             limit = f"the KV cache holds {info.kv_cache_tokens} tokens, the answer included"
-            raise _too_long(len(prompt.ids), info.usable_context - 1, f"{limit} (--kv-cache-tokens)")
+            raise _too_long(len(prompt.ids), info.usable_context - 1, f"{limit} (--kv-cache-tokens)", images)
 
     def _cache_room(self, prompt: Prompt) -> int:
         """Counts the tokens that the cache has room for, beside the blocks that an encoder's input takes."""
@@ -156,6 +163,8 @@ class ServedModel:
         return given if given[:1] == opening[:1] else opening + given
 
 
-def _too_long(num_tokens: int, max_tokens: int, limit: str) -> PromptTooLongError:
+def _too_long(num_tokens: int, max_tokens: int, limit: str, images: Iterable[PromptImage] = ()) -> PromptTooLongError:
     message = f"The prompt has {num_tokens} tokens, but {limit}. Shorten the prompt."
+    if image_tokens := sum(image.num_tokens for image in images):
+        message += f" Its images take {image_tokens} tokens: send fewer, or lower --max-image-tokens."
     return PromptTooLongError(message, num_tokens=num_tokens, max_tokens=max_tokens)

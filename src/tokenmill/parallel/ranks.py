@@ -79,6 +79,9 @@ class LoadedShard:
             runner.block_bytes,
         )
 
+    def own_backend(self) -> Backend:
+        return self.backend
+
     def run(self, batch: Batch) -> StepReport:
         return self._report(self.runner.run(replace(batch, token_ids=self.shard.port.localize(batch.token_ids))))
 

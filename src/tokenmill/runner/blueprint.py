@@ -2,9 +2,10 @@
 
 import platform
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokenmill.checkpoint import Checkpoint, open_checkpoint
 from tokenmill.checkpoint.sentence_transformers import Pipeline, read_pipeline, read_purpose
@@ -15,6 +16,7 @@ from tokenmill.errors import ModelError, SettingsError
 from tokenmill.model.forward import record_forward
 from tokenmill.model.precision import Precision, choose_precision
 from tokenmill.model.tensors import TensorFinder
+from tokenmill.model.vision import has_tower, open_tower
 from tokenmill.ops.cache import BLOCK_TOKENS, blocks_for
 from tokenmill.ops.graph import Graph
 from tokenmill.ops.weights import FLOAT_TYPES, Encoding, Weight
@@ -22,10 +24,14 @@ from tokenmill.parallel.shards import Shard, divide, host_layer_counts
 from tokenmill.runner.conversions import describe_conversions
 from tokenmill.runner.devices import choose_devices
 from tokenmill.runner.footprint import Footprint, StepSize, footprint, weight_bytes
+from tokenmill.runner.vision import TowerFootprint, tower_footprint
 from tokenmill.scheduler.pacing import MAX_PREFILL_TOKENS
 from tokenmill.spec import ModelSpec, resolve_spec
 from tokenmill.spec.schema import Head
 from tokenmill.types.observation import Task
+
+if TYPE_CHECKING:
+    from tokenmill.model.vision.tower import Tower
 
 # Embeddings are stored, and compared with other programs'. Wholly in Q8, all-MiniLM-L6-v2 gives very short texts a
 # cosine of 0.998 to the exact vector, and three quarters of that error come from these two.
@@ -147,6 +153,41 @@ class Blueprint:
         matrices = [(shard, m) for shard in self.shards for m in shard.encodings if m.role in MATRIX_ROLES]
         return 8 * sum(weight_bytes(*each) for each in matrices) / sum(matrix.size for _, matrix in matrices)
 
+    @property
+    def takes_images(self) -> bool:
+        return _takes_images(self.checkpoint, self.settings, self.task)
+
+    @property
+    def tower_device(self) -> Device:
+        """The tower runs in this process, so beside a model that workers hold it runs on the CPU."""
+        return self.groups[0][0] if sum(map(len, self.groups)) == 1 else HOST
+
+    def open_tower(self, *, download: bool) -> "Tower":
+        settings, device = self.settings, self.tower_device
+        weights = "F32" if device == REFERENCE and settings.weights == "auto" else settings.weights
+        return open_tower(
+            self.checkpoint, self.spec, weights=weights, on_gpu=device.is_gpu, download=download, mmproj=settings.mmproj
+        )
+
+    @cached_property
+    def planned_tower(self) -> "Tower | None":
+        """Reads only headers. A tower that cannot be used is no reason to refuse text, so that gives None too."""
+        with suppress(ModelError):
+            return self.open_tower(download=False) if self.takes_images else None
+        return None
+
+    @cached_property
+    def tower_footprint(self) -> TowerFootprint | None:
+        """The budget keeps this much free for the first image."""
+        tower = self.planned_tower
+        return tower and tower_footprint(tower, self.tower_device, self.settings.max_image_tokens)
+
+    @property
+    def uncut_tokens(self) -> int:
+        """A step may have to hold this many tokens of an image, because they see each other."""
+        tower = self.planned_tower
+        return tower.most_tokens(self.settings.max_image_tokens) if tower and tower.looks_ahead else 0
+
     def with_settings(self, **changes: Any) -> "Blueprint":
         """This is only for settings that leave the graph as it is."""
         return replace(self, settings=replace(self.settings, **changes))
@@ -213,7 +254,8 @@ def _blueprint(settings: ModelSettings, groups: DeviceGroups, *, weights: bool) 
     with_mtp = settings.draft == "mtp" and task == "generate"
     if with_mtp:
         _require_mtp(checkpoint, spec, tensors, groups)
-    graph = record_forward(spec, tensors, settings.max_context, with_mtp=with_mtp)
+    with_images = _takes_images(checkpoint, settings, task)
+    graph = record_forward(spec, tensors, settings.max_context, with_mtp=with_mtp, with_images=with_images)
     if groups[0][0].index is not None and host_layer_counts(graph, settings)[0] >= graph.num_layers:
         groups, settings = ((HOST,),), _with_host_types(settings)
     if groups[0][0].index is None:
@@ -221,6 +263,10 @@ def _blueprint(settings: ModelSettings, groups: DeviceGroups, *, weights: bool) 
     kv_cache, host_kv_cache = _cache_type(settings.kv_cache, groups[0][0]), _cache_type(settings.host_kv_cache, HOST)
     settings = replace(settings, kv_cache=kv_cache, host_kv_cache=host_kv_cache)
     return Blueprint(settings, checkpoint, spec, graph, groups, task, pipeline, _decoder_opening(checkpoint, spec))
+
+
+def _takes_images(checkpoint: Checkpoint, settings: ModelSettings, task: Task) -> bool:
+    return task == "generate" and settings.max_image_tokens != 0 and has_tower(checkpoint, settings.mmproj)
 
 
 def _require_mtp(checkpoint: Checkpoint, spec: ModelSpec, tensors: TensorFinder, groups: DeviceGroups) -> None:

@@ -52,6 +52,7 @@ def pool_sizes(blueprint: Blueprint, tokens: int, users: int | None = None) -> P
     """Sizes each group's pool for sequences of so many tokens in all. By default --max-concurrent users have them."""
     settings, groups = blueprint.settings, blueprint.graph.cache_groups
     step_tokens = min(prompt_rows(shard.device) for shard in blueprint.shards if shard.layers)
+    step_tokens = max(step_tokens, blueprint.uncut_tokens)
     users = settings.max_concurrent if users is None else users
     main, swap = (
         pool_blocks(
@@ -97,6 +98,9 @@ def taken_bytes(blueprints: Sequence[Blueprint], pool_tokens: Sequence[int]) -> 
         taken.update(cache_bytes(blueprint, tokens))
         for each in blueprint.footprints:
             taken[each.memory] += each.weight_bytes + each.scratch_bytes
+        if tower := blueprint.tower_footprint:
+            taken[tower.memory] += tower.weight_bytes + tower.scratch_bytes
+            taken[HOST] += tower.cache_bytes
     return taken
 
 

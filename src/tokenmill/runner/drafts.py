@@ -22,6 +22,7 @@ def draft_blueprint(main: Blueprint, *, weights: bool = True) -> Blueprint | Non
         weights=settings.weights,
         kv_cache=settings.kv_cache,
         kv_cache_tokens=settings.kv_cache_tokens,
+        max_image_tokens=0,
         max_concurrent=settings.max_concurrent,
     )
     devices = format_groups(main.groups)

@@ -2,12 +2,14 @@
 
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
+from tokenmill.backends.cpu import CpuBackend
 from tokenmill.config.devices import HOST, Device
 from tokenmill.config.machine import usable_cores
-from tokenmill.ops.backend import ModelRunner
+from tokenmill.ops.backend import Backend, ModelRunner
 from tokenmill.ops.cache import PoolSizes
 from tokenmill.parallel.links import Mailboxes, ThreadLink
 from tokenmill.parallel.model_runner import PartitionedRunner
@@ -92,6 +94,14 @@ class Hardware:
             if isinstance(rank, ThreadRank):
                 self._thread_ranks.remove(rank)
                 rank.close()
+
+    def tower_backend(self, model: LoadedModel) -> Callable[[], Backend]:
+        """Gives what finds the backend of the model's vision tower, without keeping its shards alive."""
+        if budget.needs_workers(model.blueprint):
+            return partial(CpuBackend, self._threads)
+        rank = next(rank for device, rank in model.placed_ranks() if device == model.blueprint.tower_device)
+        backend = rank.call(LoadedShard.own_backend).result()
+        return lambda: backend
 
     def close(self) -> None:
         self._worker_groups.close()

@@ -40,6 +40,8 @@ def _remedies(blueprints: Sequence[Blueprint], available: Bytes) -> Iterator[str
         yield f"--weights {dtype}"
     if fits(swap_tokens=0):
         yield "--swap-tokens 0"
+    if any(each.takes_images for each in blueprints) and fits(max_image_tokens=0):
+        yield "--max-image-tokens 0, for text only"
     too_many = max(map(least_tokens, blueprints))
     sizes = [2**power for power in range(too_many.bit_length(), 7, -1) if 2**power < too_many]
     if tokens := next((tokens for tokens in sizes if fits(kv_cache_tokens=tokens)), None):

@@ -27,7 +27,8 @@ class Completion:
     finish_reason: AnswerEnd
     prompt_tokens: int
     cached_tokens: int  # This many prompt tokens came from the prefix cache.
-    timings: dict[str, float]  # It gives the seconds of validation, queue, prefill and decode.
+    # It gives the seconds of validation, queue, prefill and decode, and with images of image_encoding too.
+    timings: dict[str, float]
     logits: "NDArray[np.float32] | None" = None  # With return_logits=True, each token has a row.
     top_logprobs: list[dict[int, float]] | None = None  # Each token has the likeliest ids, the best first.
     prompt_logprobs: list[float] | None = None  # Each prompt token but the first has one.
