@@ -186,7 +186,7 @@ class Blueprint:
     def uncut_tokens(self) -> int:
         """A step may have to hold this many tokens of an image, because they see each other."""
         tower = self.planned_tower
-        return tower.most_tokens(self.settings.max_image_tokens) if tower and tower.looks_ahead else 0
+        return tower.most_view_tokens(self.settings.max_image_tokens) if tower and tower.looks_ahead else 0
 
     def with_settings(self, **changes: Any) -> "Blueprint":
         """This is only for settings that leave the graph as it is."""
