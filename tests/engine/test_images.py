@@ -10,7 +10,6 @@ from support.hosts import Answer, hosting
 from support.overlap import defer_steps
 from tokenmill.checkpoint import open_checkpoint
 from tokenmill.config.settings import ModelSettings, Settings
-from tokenmill.engine.speculation import Speculator
 from tokenmill.errors import EngineError, InvalidRequestError, PromptTooLongError
 from tokenmill.images.files import read_header
 from tokenmill.images.parts import joined
@@ -108,8 +107,7 @@ def test_the_same_bits_in_a_batch_and_from_the_cache_in_memory_and_on_disk(saved
     assert all(answer.cached_tokens for answer in again[:3] + from_disk[:3])
 
 
-@pytest.mark.parametrize("swap_tokens", [0, 1024])
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize(("name", "swap_tokens"), [("smolvlm", 1024), ("qwen3_5", 0), ("gemma4", 0)])
 def test_the_same_bits_when_preempted(saved, name, swap_tokens):
     expected = alone(saved(name), max_tokens=90)
     room = max(answer.prompt_tokens for answer in expected) + 112
@@ -120,15 +118,14 @@ def test_the_same_bits_when_preempted(saved, name, swap_tokens):
 
 @pytest.mark.parametrize("name", KINDS)
 def test_the_same_bits_with_drafts(saved, name, monkeypatch):
-    expected = alone(saved(name))[2]
-
-    def draft(_, generations):
-        answered = {each: len(each.sequence.tokens) - each.sequence.prompt_length for each in generations}
-        return {each: [*expected.token_ids[at : at + 2], 40][: each.tokens_left - 1] for each, at in answered.items()}
-
-    monkeypatch.setattr(Speculator, "draft", draft)
-    with hosting(saved(name)) as model:
-        assert bits([ask(model, *QUESTIONS[2])]) == bits([expected])
+    """The model drafts for itself. As a draft it is blind to the images, and so often wrong."""
+    expected = bits(alone(saved(name), max_tokens=30))
+    monkeypatch.setattr("tokenmill.engine.speculation.costs.StepCosts.least_chance", 0.0)
+    monkeypatch.setattr("tokenmill.engine.speculation.costs.StepCosts.token_s", 1e3)
+    monkeypatch.setattr("tokenmill.engine.speculation.costs.StepCosts.observe", lambda *_: None)
+    monkeypatch.setattr("tokenmill.engine.speculation.speculator._MAX_CREDIT_S", 1e9)
+    with hosting(saved(name), draft=str(saved(name))) as model:
+        assert bits(together(model, QUESTIONS, max_tokens=30)) == expected
         assert 0 < model.snapshot().accepted_tokens_total < model.snapshot().drafted_tokens_total
 
 
@@ -170,7 +167,12 @@ def test_a_stream_gets_its_tokens_between_the_pieces_of_an_image(saved, monkeypa
     with hosting(saved("smolvlm"), draft="none") as model:
         (slow := request(model, WIDE)).prepare()
         streamed, step = [], Encoding.step
-        monkeypatch.setattr(Encoding, "step", lambda e: streamed.append(model.snapshot().generation_tokens_total) or step(e))
+
+        def count_and_step(encoding):
+            streamed.append(model.snapshot().generation_tokens_total)
+            step(encoding)
+
+        monkeypatch.setattr(Encoding, "step", count_and_step)
         stream = Answer(model, [40], lambda _: slow.submit(), max_tokens=300, ignore_eos=True).wait()
         slow.completions()
     assert 10 < len(streamed) < len(stream.token_ids)

@@ -91,7 +91,7 @@ class Batcher(BaseBatcher[Generation]):
         launched = self._launch(anyone_streaming, self._encode_images(images, anyone_streaming) if images else 0.0)
         if self._in_flight and (not launched or len(self._in_flight) >= self._depth):
             self._process_outputs()
-        elif not (launched or (images and any(each.awaits_images for each in self._scheduler.running))):
+        elif not (launched or (images and self._awaits_images())):
             self.rests_until = now() + _DISK_POLL_S
 
     def shut_down(self, fault: str | None) -> None:
@@ -143,6 +143,9 @@ class Batcher(BaseBatcher[Generation]):
 
     def _encode_images(self, images: ImageEncoder, anyone_streaming: bool) -> float:
         """Spends up to a step's time on the vision tower, as if on a prompt. Gives the seconds that it took."""
+        # A step in flight would hold back its tokens meanwhile, and would then seem to have taken that long.
+        while self._in_flight and self._awaits_images():
+            self._process_outputs()
         with self._lock:
             self._drop_unwanted()
             images.refresh(self._scheduler.running)
@@ -161,6 +164,9 @@ class Batcher(BaseBatcher[Generation]):
         with self._lock:
             images.refresh(self._scheduler.running)
         return now() - started
+
+    def _awaits_images(self) -> bool:
+        return any(each.awaits_images for each in self._scheduler.running)
 
     def _interactive_prompts(self) -> int:
         return sum(each.caller.priority == "interactive" for each in self._scheduler.backlog())
