@@ -128,7 +128,7 @@ class Simulation:
         for index, chunk in enumerate(step.chunks):
             sequence, (first, count, start) = chunk.sequence, batch.chunks[index].tolist()
             tokens = [*sequence.tokens, *chunk.draft]
-            for image, run in ((image, run) for image in sequence.images for run in image.runs):
+            for image, run in ((each, run) for each in sequence.images for run in each.runs):
                 tokens[run.start : run.stop] = [image.key] * len(run)
                 assert image.key in sequence.encoded or not (run.start < first + count and first < run.stop)
                 assert not (image.looks_ahead and run.start < first + count < run.stop), "an image is cut"
