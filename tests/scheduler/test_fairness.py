@@ -135,7 +135,7 @@ def test_batch_work_that_could_not_use_its_share_is_owed_nothing_later():
     assert load.serve(3000)[BATCH] < 0.2
 
 
-def timed(machine, jobs, *, with_chats, is_paced=True):
+def timed(machine, jobs, *, with_chats, is_paced=True, chat_tokens=(40, 80)):
     """Runs on a simulated clock. Gives the tokens per second, and the p95 of the chats' times to their first token."""
     weights_s, token_s, output_s = machine
     load, pacer, chance = Load(max_running=16), PrefillPacer(), random.Random(0)
@@ -145,7 +145,7 @@ def timed(machine, jobs, *, with_chats, is_paced=True):
     while load.served.total() < 25_000 if jobs else len(waits) < 40:
         if with_chats and not chat and (time >= due or not jobs):
             due = due if jobs else time
-            chat = load.add(CHAT, chance.randint(40, 80), 16)
+            chat = load.add(CHAT, chance.randint(*chat_tokens), 16)
         budget = pacer.budget(anyone_streaming=bool(chat and len(chat.tokens) > chat.prompt_length))
         step = load.step(budget, pacer.batch_budget() if is_paced else budget)
         tokens = sum(chunk.num_tokens for chunk in step.chunks)
@@ -169,6 +169,14 @@ def test_beside_a_saturating_batch_a_chat_starts_within_three_idle_times_and_lit
     together, loaded_s = timed(machine, jobs, with_chats=True)
     assert idle_s < loaded_s < 3 * idle_s
     assert together > 0.9 * alone
+
+
+@pytest.mark.parametrize("jobs", [(1000, 1), (300, 60)], ids=["prompts", "mixed"])
+def test_batch_steps_shrink_beside_short_chats(jobs):
+    machine, short = (0.02, 0.004, 0.001), {"with_chats": True, "chat_tokens": (14, 24)}
+    together, loaded_s = timed(machine, jobs, **short)
+    assert loaded_s < 3 * timed(machine, None, **short)[1]
+    assert together > 0.9 * timed(machine, jobs, with_chats=False)[0]
 
 
 def test_without_short_batch_steps_that_goal_would_be_missed():

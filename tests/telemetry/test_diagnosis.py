@@ -12,9 +12,10 @@ from tokenmill.telemetry.history import History
 from tokenmill.telemetry.reports import Reports, Scope
 from tokenmill.telemetry.roster import Roster
 from tokenmill.telemetry.sampler import Sampler
+from tokenmill.telemetry.viewer import ADMIN, Viewer
 
 
-def findings(samples=({},), requests=()):
+def findings(samples=({},), requests=(), viewer=ADMIN):
     """The diagnosis of a minute whose samples differ from idle ones as given."""
     models = [still_model(), still_model("bystander")]
     idle = sample_row(Sampler(models[0]).take())
@@ -26,7 +27,7 @@ def findings(samples=({},), requests=()):
         for request in requests:
             record = finished_request(**request)
             history.add("requests", request_row(request_document(record), record))
-        found = Reports(history, Roster(models)).stats(Scope(window_s=60))["diagnosis"]
+        found = Reports(history, Roster(models)).stats(Scope(window_s=60, viewer=viewer))["diagnosis"]
     assert all(finding["model_name"] == "mill" for finding in found)
     return {finding["condition"]: f"{finding['title']}. {finding['evidence']} {finding['advice']}" for finding in found}
 
@@ -170,3 +171,11 @@ def test_a_backlog_of_batch_work_is_a_problem_only_if_interactive_requests_wait_
     ]
     assert "queue_growing" not in findings(samples, [*batch, {"priority": "interactive"}])
     assert "queue_growing" in findings(samples, [*batch, {"priority": "interactive", "queue_s": 4}])
+
+
+@pytest.mark.parametrize("viewer", [ADMIN, Viewer("chat", sees_others_requests=False)], ids=["admin", "chat"])
+def test_chats_that_take_places_from_a_batch_backlog_are_no_finding_unless_the_cache_is_full(viewer):
+    busy = [{"running": 4, "pending": pending, "preemptions": 1, "swap_outs": 1} for pending in (0, 1, 3, 6)]
+    requests = [{"key_name": "nightly", "priority": "batch"}, {"key_name": "chat", "priority": "interactive"}]
+    assert findings(busy, requests, viewer) == {}
+    assert "cache_full" in findings([each | {"gpu_kv_cache_percent": 95} for each in busy], requests, viewer)

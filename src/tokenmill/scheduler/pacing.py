@@ -19,6 +19,8 @@ _BATCH_DIVISOR = 8
 # Its steps may also take this long, or this many decode steps. Shorter ones would be spent on reading weights.
 _BATCH_S = 0.02
 _BATCH_DECODE_STEPS = 2
+# Beside short chats they shrink to this part of that at most, since shorter ones would lose a tenth of the throughput.
+_LEAST_BATCH_PART = 5 / 8
 
 
 class PrefillPacer:
@@ -59,3 +61,8 @@ class PrefillPacer:
             # Follows quickly, because a token's cost grows as a long prompt advances.
             token_s = seconds / (prefill_tokens + decode_tokens)
             self._token_s = (token_s + (self._token_s or token_s)) / 2
+
+
+def beside_chats(batch_budget: int, chat_tokens: float) -> int:
+    """Cuts a batch step to twice the tokens of a chat's prompt, so that the chat starts within three idle times."""
+    return int(min(batch_budget, max(_LEAST_BATCH_PART * batch_budget, 2 * chat_tokens)))

@@ -5,7 +5,7 @@ from itertools import chain, islice
 
 from tokenmill.cache import CacheManager
 from tokenmill.ops.cache import BlockCopy
-from tokenmill.scheduler.pacing import MAX_EXTRA_OUTPUTS, MAX_PREFILL_TOKENS, MIN_PREFILL_TOKENS
+from tokenmill.scheduler.pacing import MAX_EXTRA_OUTPUTS, MAX_PREFILL_TOKENS, MIN_PREFILL_TOKENS, beside_chats
 from tokenmill.scheduler.queue import WaitingQueue
 from tokenmill.scheduler.sequence import Sequence
 from tokenmill.scheduler.shares import Shares
@@ -53,6 +53,7 @@ class Scheduler:
         self.preemptions = self.swap_outs = self.prefix_queries = self.prefix_hits = self.disk_hits = 0
         self._max_running, self._micro_batches = max_running, micro_batches
         self._steps = 0
+        self._chat_tokens: float | None = None  # Recent interactive prompts had about this many uncached tokens.
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.add(sequence)
@@ -91,6 +92,8 @@ class Scheduler:
             backlog = sum(sequence.pending for sequence in self.backlog())
             prefill_budget = min(prefill_budget, max(MIN_PREFILL_TOKENS, backlog // self._micro_batches))
         decoding = self._next_decoding()
+        if self._chat_tokens is not None:
+            batch_budget = beside_chats(batch_budget, self._chat_tokens)
         batch_budget = min(prefill_budget, max(MIN_PREFILL_TOKENS, batch_budget - len(decoding)))
         step.chunks = [Chunk(sequence, 1) for sequence in decoding]
         if self._shares.batch.is_due:
@@ -241,6 +244,8 @@ class Scheduler:
             self.disk_hits += len(range(allocation.disk_tokens.start, min(computed, allocation.disk_tokens.stop)))
         if not sequence.was_admitted:
             self._shares.charge(sequence.caller, len(sequence.source))
+            if sequence.caller.priority == "interactive":
+                self._chat_tokens = (sequence.pending + 3 * (self._chat_tokens or sequence.pending)) / 4
         sequence.was_admitted, sequence.charged = True, max(sequence.charged, computed)
         step.admitted.add(sequence)
         self.waiting.take(sequence)

@@ -1,13 +1,14 @@
 """Finds the limits in the engine and its queue, which any kind of request can meet."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokenmill.telemetry.breakdowns import ACCEPTED
 from tokenmill.telemetry.diagnosis.words import MIN_EVIDENCE_S, Severity, Words, times
 from tokenmill.telemetry.documents import Document
 from tokenmill.telemetry.sampler import SAMPLE_INTERVAL_S
 from tokenmill.telemetry.selection import Selection
+from tokenmill.telemetry.viewer import ADMIN
 from tokenmill.wording import counted
 
 FULL_CACHE_PERCENT = 90
@@ -29,8 +30,10 @@ _ENGINE_FACTS = f"""
     ifnull(max(pending), 0) AS peak_pending,
     ifnull(max(iif(end_unix < (:start + :end) / 2, pending, 0)), 0) AS earlier_pending"""
 
+# The engine's figures cover every key, so these must too, whoever is looking.
+_SHARING_FACTS = "total(priority = 'batch') AS batch_requests, count(DISTINCT key_name || ' ' || priority) AS callers"
+
 _REQUEST_FACTS = f"""
-    total(priority = 'batch') AS batch_requests,
     total(iif({ACCEPTED} AND priority IS NOT 'batch', queue_ms, 0)) AS interactive_queue_ms,
     total(iif({ACCEPTED} AND priority IS NOT 'batch', end_to_end_ms, 0)) AS interactive_ms,
     total(error_code = 'queue_full' AND priority IS NOT 'batch') AS refused, total(ttft_ms IS NOT NULL) AS answered,
@@ -75,6 +78,7 @@ class Case:
 def case_of(selection: Selection, info: Document, spent: Document | None) -> Case:
     facts = selection.rows(f"SELECT {_ENGINE_FACTS} FROM {selection.samples}")[0]
     facts |= selection.rows(f"SELECT {_REQUEST_FACTS} FROM {selection.requests}")[0]
+    facts |= selection.rows(f"SELECT {_SHARING_FACTS} FROM {replace(selection, viewer=ADMIN).requests}")[0]
     return Case(info, facts | {"last_pending": _last_pending(selection)}, spent)
 
 
@@ -87,7 +91,7 @@ def _last_pending(selection: Selection) -> int:
 
 
 def _cache_full(case: Case) -> Words:
-    if not case["preemptions"] and not _cache_holds_back(case):
+    if _shares_places(case) or not (case["preemptions"] or _cache_holds_back(case)):
         return None
     tokens, dtype = case.info["kv_cache_tokens"], case.info["kv_cache"]
     recomputed = case["preemptions"] - case["swap_outs"]
@@ -103,6 +107,11 @@ def _cache_full(case: Case) -> Words:
     return "The KV cache is full", evidence, advice
 
 
+def _shares_places(case: Case) -> bool:
+    """Returns whether requests were put aside to give their place to another caller, while the cache had room."""
+    return case["callers"] > 1 and not _had_free_places(case) and case["peak_cache_percent"] < FULL_CACHE_PERCENT
+
+
 def _cache_holds_back(case: Case) -> bool:
     """Returns whether requests waited for room in the KV cache, as opposed to a place in the batch."""
     waited = case["peak_pending"] and case.time_share("queue") >= QUEUE_SHARE
@@ -116,7 +125,7 @@ def _had_free_places(case: Case) -> bool:
 
 
 def _swapping(case: Case) -> Words:
-    if not case["swap_outs"]:
+    if not case["swap_outs"] or _shares_places(case):
         return None
     return (
         "Requests are swapped out",
