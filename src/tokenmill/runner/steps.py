@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -97,9 +96,10 @@ def run_encoder(runner: ModelRunner, inputs: Sequence[EncoderInput]) -> list[NDA
         token_ids.extend(each.token_ids)
         token_types.extend(each.token_types or [0] * len(each.token_ids))
         lengths.append(len(each.token_ids))
-    as_array = partial(np.frombuffer, dtype=np.int32)
-    batch = EncoderBatch(as_array(token_ids), as_array(lengths), as_array(token_types), as_array(output_rows))
-    rows = runner.encode(batch)
+    ids, sizes, types, wanted = (
+        np.frombuffer(each, np.int32) for each in (token_ids, lengths, token_types, output_rows)
+    )
+    rows = runner.encode(EncoderBatch(ids, sizes, types, wanted))
     assert len(rows) == len(output_rows)
     return np.split(rows, np.cumsum([len(each.output_rows) for each in inputs[:-1]], dtype=int))
 

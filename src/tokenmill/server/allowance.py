@@ -31,7 +31,8 @@ def meter_of(raw: RawRequest) -> Meter | None:
     key = require_key(raw)
     if not key.has_limits:
         return None
-    return getattr(raw.state, "meter", None) or raw.app.state.traffic.rate_limiter.meter(key)
+    meter: Meter = getattr(raw.state, "meter", None) or raw.app.state.traffic.rate_limiter.meter(key)
+    return meter
 
 
 class Allowance:
