@@ -91,8 +91,7 @@ class CpuRunner(HostBlocks):
         )
         rows = np.empty((len(wanted) if width else 0, width), np.float32)
         indices = batch.token_ids, whole_chunks(batch), batch.block_table, batch.output_rows, batch.token_types
-        images = _image_arrays(batch.images)
-        self._encoder.native.encode(*indices, *images, rows)
+        self._encoder.native.encode(*indices, *_image_arrays(batch.images), rows)
         return rows
 
     def traces(self) -> list[OpTrace]:
@@ -109,8 +108,8 @@ def _run(program: Program, batch: Batch) -> Samples:
     sampling = batch.sampling_rows.view(np.uint8), batch.adjustments.view(np.uint8), batch.masked_outputs, batch.masks
     candidates = out.candidate_ids, out.candidate_logits, out.candidate_logprobs
     results = out.tokens, out.logprobs, *candidates, out.top_ids, out.top_logprobs, out.logits
-    images = _image_arrays(batch.images)
-    program.native.run(*indices, *images, *sampling, *results)
+    arrays = *indices, *_image_arrays(batch.images), *sampling, *results
+    program.native.run(*arrays)
     return out
 
 
