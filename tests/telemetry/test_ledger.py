@@ -7,9 +7,9 @@ from datetime import UTC, date, datetime
 import pytest
 
 from support.telemetry import finished_request
-from tokenmill.telemetry.ledger import FILE_NAME, Ledger, UsageQuery, read_report
+from tokenmill.telemetry.ledger import FILE_NAME, Ledger, read_report
 from tokenmill.telemetry.reports import Scope
-from tokenmill.types.usage import Usage
+from tokenmill.types.usage import Usage, UsageQuery
 
 DAY_S = 86_400
 NEW_YEAR = datetime(2030, 1, 1, tzinfo=UTC).timestamp()

@@ -11,9 +11,7 @@ import typer
 from tokenmill.cli.output import AsJson, note, warn
 from tokenmill.cli.remote import DEFAULT_URL, Remote, Url
 from tokenmill.errors import SettingsError, quoted
-from tokenmill.telemetry.documents import Document
-from tokenmill.telemetry.ledger import COLUMNS, FILE_NAME, UsageQuery, read_report
-from tokenmill.types.usage import Usage
+from tokenmill.types.usage import COLUMNS, Usage, UsageQuery
 from tokenmill.wording import csv_text, escaped
 
 _TITLES = {
@@ -74,7 +72,9 @@ def usage(
         note("No usage is recorded for this choice.")
 
 
-def _read(data_dir: Path, query: UsageQuery) -> Document:
+def _read(data_dir: Path, query: UsageQuery) -> dict[str, Any]:
+    from tokenmill.telemetry.ledger import FILE_NAME, read_report
+
     path = data_dir / FILE_NAME
     if not path.exists():
         raise SettingsError(f"There is no {path}. A server with this --data-dir writes it after its first request.")
@@ -84,12 +84,12 @@ def _read(data_dir: Path, query: UsageQuery) -> Document:
         raise SettingsError(f"Cannot read {path}: {error}.") from None
 
 
-def _ask(server: Remote, query: UsageQuery) -> Document:
+def _ask(server: Remote, query: UsageQuery) -> dict[str, Any]:
     names = {"key_name": query.key_name or "", "model_name": query.model_name or "", "by": ",".join(query.by)}
     return server.get("/stats/usage", names | {"since": query.since.isoformat(), "until": query.until.isoformat()})
 
 
-def _table(columns: list[str], report: Document) -> str:
+def _table(columns: list[str], report: dict[str, Any]) -> str:
     total = dict.fromkeys(columns, "") | {columns[0]: "Total"} | report["total"]
     lines = [[_TITLES[name] for name in (*columns, *Usage._fields)]]
     for row in (*report["usage"], total):

@@ -17,9 +17,9 @@ from tokenmill.server.access import viewer_of
 from tokenmill.server.failures import HttpError
 from tokenmill.server.operation import STRING, Operation, Schema
 from tokenmill.telemetry.documents import Document
-from tokenmill.telemetry.ledger import COLUMNS, UsageQuery
 from tokenmill.telemetry.lookup import ORDERS, SHORT_ID_CHARS
 from tokenmill.telemetry.reports import DEFAULT_WINDOW_S, Reports, Scope
+from tokenmill.types.usage import COLUMNS, UsageQuery
 
 MAX_WINDOW_S = 3650 * 86_400
 MAX_LIMIT = 1000

@@ -6,21 +6,18 @@ This has a file of its own, because the history drops what is old and may be del
 import logging
 import sqlite3
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from datetime import UTC, date, datetime
+from datetime import UTC, datetime
 from pathlib import Path
 
 from tokenmill.telemetry.database import readable_version
 from tokenmill.telemetry.documents import Document
 from tokenmill.types.observation import RequestRecord
-from tokenmill.types.usage import Usage
+from tokenmill.types.usage import COLUMNS, Usage, UsageQuery
 
 FILE_NAME = "usage.sqlite3"
 FORMAT_VERSION = 1
-# Usage can be told apart by these, and each has this name in a row.
-COLUMNS = {"day": "day", "key": "key_name", "model": "model_name"}
 
 _APPLICATION_ID = int.from_bytes(b"TKMU")
 _BUSY_TIMEOUT_S = 1.0
@@ -40,19 +37,6 @@ _ADD = "INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (day, key_
 
 _logger = logging.getLogger(__name__)
 _Sums = dict[tuple[str, ...], Usage]
-
-
-@dataclass(frozen=True)
-class UsageQuery:
-    key_name: str | None = None  # None means all, here and for the model.
-    model_name: str | None = None
-    since: date = date.min  # Both days are included.
-    until: date = date.max
-    by: Sequence[str] = tuple(COLUMNS)  # Rows that differ in nothing of these are added up.
-
-    @property
-    def columns(self) -> list[str]:
-        return [column for name, column in COLUMNS.items() if name in self.by]
 
 
 class Ledger:

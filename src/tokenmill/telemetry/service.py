@@ -10,7 +10,7 @@ from tokenmill.telemetry.documents import request_document
 from tokenmill.telemetry.exporters.opensearch.shipper import Shipper
 from tokenmill.telemetry.exporters.tally import Tally
 from tokenmill.telemetry.history import History
-from tokenmill.telemetry.ledger import Ledger, UsageQuery
+from tokenmill.telemetry.ledger import Ledger
 from tokenmill.telemetry.logs import log_request
 from tokenmill.telemetry.reports import Reports
 from tokenmill.telemetry.roster import Roster
@@ -19,6 +19,7 @@ from tokenmill.telemetry.timings import RunningTimings
 from tokenmill.telemetry.uplink import Dispatch
 from tokenmill.telemetry.viewer import ADMIN, Viewer
 from tokenmill.types.observation import ModelInfo, ObservedModel, RequestRecord, Sample, TelemetrySink
+from tokenmill.types.usage import UsageQuery
 
 
 class Telemetry:
