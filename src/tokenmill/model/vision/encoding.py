@@ -12,14 +12,12 @@ from tokenmill.model.vision.layout import Pixels
 from tokenmill.model.vision.stages import Floats, Stage
 from tokenmill.model.vision.tensors import read_values
 from tokenmill.ops.backend import Backend
-from tokenmill.ops.batch import NO_IMAGES, EncoderBatch, ImageInputs
-from tokenmill.ops.cache import PoolSizes
+from tokenmill.ops.batch import EncoderBatch, ImageInputs
+from tokenmill.ops.cache import PoolSizes, blocks_for
 from tokenmill.quant import dequantize
 
 if TYPE_CHECKING:
     from tokenmill.model.vision.tower import Tower
-
-_NO_POOLS = PoolSizes(dtype="F16", tokens=0, blocks=(), swap_blocks=())
 
 Piece = Callable[[], None]
 
@@ -52,7 +50,9 @@ class LoadedTower:
         self._runners = {}
         for stage in self._stages.all():
             encodings = {weight: tower.encodings[weight] for weight in stage.graph.weights() if len(weight.shape) == 2}
-            self._runners[stage] = backend.load(stage.graph, encodings, _NO_POOLS)
+            blocks = (blocks_for(tower.most_patches),) if stage.graph.cache_groups else ()
+            pools = PoolSizes(dtype=tower.key_dtype, tokens=0, blocks=blocks, swap_blocks=(0,) * len(blocks))
+            self._runners[stage] = backend.load(stage.graph, encodings, pools)
         self._standard = [read_values(weight.stored) for weight in tower.standardization]
         self._grid = read_values(tower.positions.stored) if self._config.patch_positions == "grid" else None
         # A patch's values are the three colours of one pixel after another, and each has its factor and offset.
@@ -145,13 +145,15 @@ class LoadedTower:
         targets: Sequence[Floats],
         places: NDArray[np.int32] | None = None,
     ) -> None:
+        """Only attention takes the patches' `places`."""
         rows = len(sources[0])
-        images = NO_IMAGES if places is None else ImageInputs(coordinates=places)
+        batch = EncoderBatch(np.zeros(rows, np.int32), np.array([rows], np.int32))
+        if places is not None:
+            batch.block_table = np.arange(blocks_for(rows), dtype=np.int32)
+            batch.images = ImageInputs(coordinates=places, lookahead=np.arange(rows - 1, -1, -1, dtype=np.int32))
         stage.sources, stage.targets = sources, targets
         try:
-            self._runners[stage].encode(
-                EncoderBatch(np.zeros(rows, np.int32), np.array([rows], np.int32), images=images)
-            )
+            self._runners[stage].encode(batch)
         finally:
             stage.sources = stage.targets = ()
 

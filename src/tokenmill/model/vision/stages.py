@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from tokenmill.model.rotary import plain_rotary
 from tokenmill.model.stack import Stack
 from tokenmill.model.vision.tensors import Bounds, TowerTensors
+from tokenmill.ops.cache import CacheGroup
 from tokenmill.ops.graph import Attention, Collective, Gate, Graph, Linear, Op, Projection, Rotary, Rows, Scoring, Value
 from tokenmill.ops.weights import Weight
 from tokenmill.spec.schema import ModelConfig
@@ -83,11 +84,18 @@ def record_stages(config: ModelConfig, tensors: TowerTensors, output_width: int,
 
 
 def _attention(config: ModelConfig, parts: int) -> Stage:
+    """It is causal attention whose tokens all look ahead to the last one, which is the same as having no mask.
+
+    In that form the keys go through a cache, so they are laid out once for all threads, and may be integers.
+    """
     graph, counts = Graph(1), (config.heads, config.kv_heads, config.kv_heads)
     inputs = [Value(heads // parts * config.head_dim) for heads in counts]
-    scoring = Scoring(config.attention_scale, _rotary(config))
-    attended = graph.attention(*inputs, scoring=scoring, layer=0, head_dim=config.head_dim, causal=False)
-    return Stage(inputs, graph.ops, (attended,))
+    scoring = Scoring(config.attention_scale, _rotary(config), looks_ahead=True)
+    attended = graph.attention(*inputs, scoring=scoring, layer=0, head_dim=config.head_dim)
+    stage = Stage(inputs, graph.ops, (attended,))
+    cache = CacheGroup(kind="full", layers=(0,), kv_heads=config.kv_heads // parts, head_dim=config.head_dim)
+    stage.graph.cache_groups = (cache,)
+    return stage
 
 
 def _rotary(config: ModelConfig) -> Rotary | None:

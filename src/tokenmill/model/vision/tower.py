@@ -1,5 +1,6 @@
 """A checkpoint's vision tower before it is loaded: what an image becomes in the prompt, and what it will cost."""
 
+import platform
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -40,6 +41,7 @@ class Tower:
     standardization: tuple[Weight, ...]  # These are a bias and a scale, if the tower has them.
     encodings: dict[Weight, Encoding]
     dtype: str
+    key_dtype: str  # Attention holds its keys and values in this type.
     piece_rows: int
     fingerprint: str  # It changes whenever the features of an image might.
 
@@ -70,6 +72,11 @@ class Tower:
     @property
     def feature_width(self) -> int:
         return self.decoder.width * (1 + len(self.stages.deepstack))
+
+    @property
+    def most_patches(self) -> int:
+        """No view has more, however many tokens are allowed."""
+        return self.most_view_tokens(self.decoder.trained_context) * self.config.merge_size**2
 
     @property
     def parameters(self) -> int:
@@ -148,7 +155,10 @@ def open_tower(
     stored_in = sorted({repr(each.file) for each in files.tensors.values() if isinstance(each, FileTensor)})
     fingerprint = repr((config, stored_in, [each.dtype for each in precision.encodings.values()]))
     encodings, dtype = precision.encodings, precision.label
-    return Tower(config, decoder, stages, positions, standardization, encodings, dtype, piece_rows, fingerprint)
+    # Only x86 multiplies 16-bit integers faster than floats.
+    key_dtype = "F32" if weights == "F32" else "Q16" if not on_gpu and platform.machine() == "x86_64" else "F16"
+    found = stages, positions, standardization
+    return Tower(config, decoder, *found, encodings, dtype, key_dtype, piece_rows, fingerprint + key_dtype)
 
 
 def _as_one_graph(stages: Stages) -> Graph:
