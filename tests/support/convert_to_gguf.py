@@ -2,7 +2,8 @@
 
     python convert_to_gguf.py LLAMA_CPP_SOURCE FOLDER...
 
-Each folder gets a `converted/model.gguf`, or a `converted/error.txt`.
+Each folder gets a `converted/model.gguf`, or a `converted/error.txt`. One with an image processor also gets
+`converted/mmproj-model.gguf`.
 """
 
 import json
@@ -24,6 +25,9 @@ def convert(folder, target):
     inner = getattr(model, "impl", model)
     inner.set_vocab = lambda: inner.gguf_writer.add_token_type_count(inner.hparams.get("type_vocab_size", 0))
     model.write()
+    if (folder / "preprocessor_config.json").exists():
+        converter = get_model_class(get_model_architecture(ModelBase.load_hparams(), ModelType.MMPROJ), mmproj=True)
+        converter(folder, gguf.LlamaFileType.ALL_F32, target.with_name("mmproj-model.gguf")).write()
 
 
 @contextmanager

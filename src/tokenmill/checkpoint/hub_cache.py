@@ -5,6 +5,7 @@ moves `refs/main` only in a download by branch, whereas we download file by file
 Its lookup functions also import its whole HTTP client, which a model that we have cached must open without.
 """
 
+import base64
 import json
 import os
 import shutil
@@ -17,6 +18,7 @@ from tokenmill.checkpoint.files import read_json
 from tokenmill.errors import ModelError
 
 _LISTING_VERSION = 1
+_HEADER_VERSION = 1
 
 
 def cache_folder() -> Path:
@@ -72,6 +74,19 @@ class RepositoryCache:
     def note_listing(self, commit: str, names: list[str]) -> None:
         noted = {"format_version": _LISTING_VERSION, "files": names}
         _write_atomically(self._our_listings / f"{commit}.json", json.dumps(noted))
+
+    def header(self, commit: str, name: str) -> tuple[int, bytes] | None:
+        """Returns the size and the first bytes of a file that is not downloaded, if they have been noted."""
+        with suppress(ModelError, ValueError):
+            match read_json(self._our_listings / "headers" / commit / f"{name}.json"):
+                case {"format_version": version, "size": int(size), "start": str(start)} if version == _HEADER_VERSION:
+                    return size, base64.b64decode(start)
+        return None
+
+    def note_header(self, commit: str, name: str, size: int, start: bytes) -> None:
+        noted = {"format_version": _HEADER_VERSION, "size": size, "start": base64.b64encode(start).decode()}
+        with suppress(OSError):  # The cache may be mounted read-only.
+            _write_atomically(self._our_listings / "headers" / commit / f"{name}.json", json.dumps(noted))
 
     def files(self) -> list[str]:
         """Names the files that have been downloaded, of any commit."""

@@ -1,6 +1,7 @@
 """Defines `tokenmill models`, which manages the downloads in the Hugging Face cache."""
 
 import json
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, TypedDict
 
 import typer
@@ -33,6 +34,8 @@ def pull(
 ) -> None:
     """Download models, or bring them up to their newest revision. With a settings file, all that it names."""
     from tokenmill.checkpoint.source import hub_model
+    from tokenmill.checkpoint.vision import fetch_vision
+    from tokenmill.model.vision import has_tower
     from tokenmill.runner.preflight import preview
 
     if path := sole_settings_file(names):
@@ -49,7 +52,9 @@ def pull(
     for model in remote.values():  # A model that cannot be run is refused before any weights download.
         preview(model, "cpu")
     for source, download in on_hub.items():
-        download.fetch(weights=True)
+        checkpoint = replace(download.fetch(weights=True), name=source)
+        if remote[source].max_image_tokens != 0 and not remote[source].mmproj and has_tower(checkpoint):
+            fetch_vision(checkpoint)
         print(f"{source} is downloaded.")
 
 

@@ -136,7 +136,8 @@ class LoadedTower:
         table = self._tower.positions.stored
         indices = indices.clip(max=table.shape[1] - 1) + axis * table.shape[1]
         first = int(indices.min())
-        return dequantize(table.read_rows(first, int(indices.max()) + 1), table.dtype)[indices - first]
+        rows = dequantize(table.read_rows(first, int(indices.max()) + 1), table.dtype)
+        return np.asarray(rows[indices - first])
 
     def _run(
         self,
