@@ -1,5 +1,6 @@
 """Conversations with images, from their messages to their logits."""
 
+import shutil
 from functools import cache
 
 import numpy as np
@@ -10,7 +11,7 @@ from support.hosts import Answer, hosting
 from support.overlap import defer_steps
 from tokenmill.checkpoint import open_checkpoint
 from tokenmill.config.settings import ModelSettings, Settings
-from tokenmill.errors import EngineError, InvalidRequestError, PromptTooLongError
+from tokenmill.errors import EngineError, InvalidRequestError, ModelError, PromptTooLongError
 from tokenmill.images.files import read_header
 from tokenmill.images.parts import joined
 from tokenmill.llm import image_prompts
@@ -156,6 +157,7 @@ def test_a_second_question_decodes_and_encodes_nothing_unless_it_is_another_keys
         assert (len(files), len(encoded)) == (1, 1)
         assert second.cached_tokens > first.prompt_tokens - len("what is it?.assistant:") - 16
         assert first.timings["image_encoding"] > 0 == second.timings["image_encoding"]
+        assert 0 < model.snapshot().op_seconds_total["prefill"]["vision_tower"] < model.snapshot().prefill_seconds_total
         others = request(model, WIDE, "what is it?")
         others.caller = Caller("other", cache_salt=b"other")
         assert others.completions()[0].cached_tokens == 0
@@ -244,3 +246,28 @@ def test_the_setting_lowers_the_tokens_and_refusals_name_it(saved, tiny_model):
             ask(model, "see ", WIDE)
         assert "takes no images" in str(caught.value)
         assert caught.value.param == WIDE.name
+
+
+def test_a_broken_tower_fails_only_requests_with_images_unless_it_was_named(saved, tmp_path):
+    folder = shutil.copytree(saved("gemma3"), tmp_path / "model")
+    (folder / "preprocessor_config.json").write_text("{")
+    with hosting(folder) as model:
+        with pytest.raises(EngineError, match=r"vision tower .*preprocessor_config.json"):
+            ask(model, WIDE)
+        assert ask(model, "text").token_ids
+    with pytest.raises(ModelError, match=r"absent\.gguf"), hosting(saved("gemma3"), mmproj=tmp_path / "absent.gguf"):
+        pass
+
+
+def test_a_template_that_reads_only_parts_or_only_text_shows_both_text_and_images(saved, tmp_path):
+    folder = shutil.copytree(saved("smolvlm"), tmp_path / "model")
+    conversations = [Conversation([{"role": "user", "content": joined(each)}]) for each in QUESTIONS]
+    with hosting(folder) as model:
+        expected = [each.encode(model)[0].ids for each in conversations]
+    parts = "{% for p in m.content %}{{ '<image>' if p.type == 'image' else p.text }}{% endfor %}"
+    for content in (parts, "{{ '' + m.content }}"):
+        (folder / "chat_template.jinja").write_text(
+            "{% for m in messages %}user:" + content + "<eos>{% endfor %}assistant:"
+        )
+        with hosting(folder) as model:
+            assert [each.encode(model)[0].ids for each in conversations] == expected

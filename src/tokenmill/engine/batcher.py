@@ -163,7 +163,10 @@ class Batcher(BaseBatcher[Generation]):
                 self._fail(self._by_sequence[error.sequence], error)
         with self._lock:
             images.refresh(self._scheduler.running)
-        return now() - started
+            seconds = now() - started
+            self._totals.prefill_seconds += seconds
+            self._op_times.add("prefill", "vision_tower", seconds)
+        return seconds
 
     def _awaits_images(self) -> bool:
         return any(each.awaits_images for each in self._scheduler.running)

@@ -4,13 +4,13 @@ import math
 import secrets
 from collections.abc import Callable, Hashable, Mapping
 from itertools import takewhile
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.engine.base import Work, not_finite
 from tokenmill.errors import InvalidRequestError
+from tokenmill.model.vision import Pixels
 from tokenmill.ops.batch import NO_TOKEN, Samples, mask_words
 from tokenmill.runner.steps import GREEDY, SamplingMetadata, SamplingRow, scoring
 from tokenmill.sampling.adjustments import Adjuster, has_penalties
@@ -20,9 +20,6 @@ from tokenmill.scheduler import Sequence
 from tokenmill.text import TextStream, Tokenizer
 from tokenmill.types.request import Alternatives, Constraint, FinishReason, Output, PromptScores
 from tokenmill.types.sampling import SamplingParams
-
-if TYPE_CHECKING:
-    from tokenmill.model.vision.layout import Pixels
 
 _MAX_FORCED_SPELLINGS = 24  # A mask that allows more tokens than this is not searched for forced text.
 _MAX_TEMPERATURE = 1e30  # A sampling row holds it in 32 bits.

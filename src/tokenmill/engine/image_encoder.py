@@ -2,18 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from tokenmill.images.recent import Key, RecentImages
+from tokenmill.model.vision import Encoding, Pixels
 from tokenmill.ops.batch import NO_IMAGES, ImageInputs
 from tokenmill.runner.image_inputs import Features, image_inputs
 from tokenmill.runner.vision import LazyTower, feature_cache_bytes
 from tokenmill.scheduler import Sequence, Step
 from tokenmill.types.timeline import now
-
-if TYPE_CHECKING:
-    from tokenmill.model.vision.layout import Pixels
-    from tokenmill.model.vision.tower import Encoding
 
 
 class EncodingError(Exception):
@@ -27,7 +23,7 @@ class EncodingError(Exception):
 class _Images:
     """Holds one sequence's images by their keys. The pixels stay, since a preemption may need them encoded again."""
 
-    pixels: Mapping[bytes, "Pixels"]
+    pixels: Mapping[bytes, Pixels]
     features: dict[bytes, Features] = field(default_factory=dict)
     waiting_since: float | None = None
 
@@ -57,7 +53,7 @@ class ImageEncoder:
         tower, recent = self._tower.loaded, self._recent
         return (tower.scratch_bytes if tower else 0) + (recent.used_bytes if recent else 0)
 
-    def add(self, sequence: Sequence, pixels: Mapping[bytes, "Pixels"]) -> None:
+    def add(self, sequence: Sequence, pixels: Mapping[bytes, Pixels]) -> None:
         """The tower has been loaded, on the thread that prepared the pixels."""
         self._recent = self._recent or RecentImages(feature_cache_bytes(self._tower.open(), self._max_image_tokens))
         self._sequences[sequence] = images = _Images(pixels)
@@ -120,7 +116,7 @@ class ImageEncoder:
         return next((each for each in missing if self._current and each[1] == self._current[0]), missing[0])
 
 
-def _advance(encoding: "Encoding", deadline: float) -> None:
+def _advance(encoding: Encoding, deadline: float) -> None:
     """Stops before a piece that would pass the deadline, if it were as long as the longest so far."""
     time, longest_s = now(), 0.0
     while not encoding.is_done:

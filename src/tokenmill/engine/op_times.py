@@ -23,5 +23,9 @@ class OpTimes:
         for trace in self._runner.traces():
             by_op[trace.name] += trace.seconds * steps
 
+    def add(self, phase: str, name: str, seconds: float) -> None:
+        """Counts work that is no op of the model's graph."""
+        self._seconds.setdefault(phase, defaultdict(float))[name] += seconds
+
     def totals(self) -> dict[str, dict[str, float]]:
         return {phase: dict(by_op) for phase, by_op in self._seconds.items()}

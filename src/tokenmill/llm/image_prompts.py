@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tokenmill.errors import EngineError
 from tokenmill.images.files import decoded
 from tokenmill.images.recent import RecentImages
+from tokenmill.model.vision import ImageLayout, Pixels
 from tokenmill.runner.fingerprint import digest
 from tokenmill.runner.vision import PIXEL_CACHE_BYTES, LazyTower
 from tokenmill.text import Tokenizer
@@ -14,16 +15,13 @@ from tokenmill.text.image_marks import ImageMarks, ImageTemplate
 from tokenmill.types.image import ImageFile
 from tokenmill.types.request import Prompt, PromptImage
 
-if TYPE_CHECKING:
-    from tokenmill.model.vision.layout import ImageLayout, Pixels
-
 
 class ImagePrompts:
     """A model that takes images has one. It runs on the requests' own threads, never on the engine's."""
 
     def __init__(self, tower: LazyTower, tokenizer: Tokenizer, max_image_tokens: int | None) -> None:
         self.tower, self._tokenizer, self._max_image_tokens = tower, tokenizer, max_image_tokens
-        self._recent = RecentImages["Pixels"](PIXEL_CACHE_BYTES)
+        self._recent = RecentImages[Pixels](PIXEL_CACHE_BYTES)
 
     def prompt(
         self, messages: Sequence[Mapping[str, Any]], marks: ImageMarks, variables: Mapping[str, Any], continues: bool
@@ -43,7 +41,7 @@ class ImagePrompts:
                 parts[-1] += part
         return self._with_images(self._tokenizer.encode_parts(parts), placed)
 
-    def pixels(self, prompt: Prompt, cache_salt: bytes, check_wanted: Callable[[], None]) -> dict[bytes, "Pixels"]:
+    def pixels(self, prompt: Prompt, cache_salt: bytes, check_wanted: Callable[[], None]) -> dict[bytes, Pixels]:
         """Decodes and resizes each image, unless that was done recently. Gives them by their keys."""
         found: dict[bytes, Pixels] = {}
         for image in prompt.images:
@@ -63,10 +61,10 @@ class ImagePrompts:
     def _fingerprint(self) -> bytes:
         return digest(self.tower.open().fingerprint, self._max_image_tokens)
 
-    def _layout(self, image: ImageFile) -> "ImageLayout":
+    def _layout(self, image: ImageFile) -> ImageLayout:
         return self.tower.open().layout(image.width, image.height, self._max_image_tokens)
 
-    def _with_images(self, ids: list[int], placed: list[tuple[ImageFile, "ImageLayout"]]) -> Prompt:
+    def _with_images(self, ids: list[int], placed: list[tuple[ImageFile, ImageLayout]]) -> Prompt:
         tower = self.tower.open()
         token_id = self._tokenizer.token_id(tower.token)
         positions = [position for position, each in enumerate(ids) if each == token_id]

@@ -130,7 +130,7 @@ class Loader:
         tower = LazyTower(blueprint, self._hardware.tower_backend(model)) if blueprint.takes_images else None
         batcher, wake = _batcher(model, draft, tower), self._engine.wake
         served = ServedModel(info, blueprint.settings, tokenizer, batcher, wake, encoder, blueprint.decoder_opening)
-        served.images = tower and ImagePrompts(tower, tokenizer, blueprint.settings.max_image_tokens)
+        served.images = ImagePrompts(tower, tokenizer, blueprint.settings.max_image_tokens) if tower else None
         parts = [model, draft] if draft else [model]
         blueprints = [part.blueprint for part in parts]
         # Workers and CUDA contexts outlast the model, so unloading it does not give them back.
@@ -155,7 +155,7 @@ def _batcher(model: LoadedModel, draft: LoadedModel | None, tower: LazyTower | N
         vocab_size = draft.blueprint.spec.config.vocab_size
         drafter = DraftModel(draft.runner, ModelCache(draft).manager, draft.blueprint.max_context, vocab_size)
     experts = ExpertLoad.of(blueprint.graph)
-    images = tower and ImageEncoder(tower, blueprint.settings.max_image_tokens)
+    images = ImageEncoder(tower, blueprint.settings.max_image_tokens) if tower else None
     return Batcher(blueprint.name, model.runner, ModelCache(model), blueprint.settings, drafter, experts, images)
 
 

@@ -9,6 +9,7 @@ from tokenmill.engine.generation import Generation
 from tokenmill.llm.base_request import Arrival, BaseRequest
 from tokenmill.llm.conversation import Conversation, constraint_maker
 from tokenmill.llm.events import Event, whole_answers
+from tokenmill.model.vision import Pixels
 from tokenmill.text.structure.answer_format import AnswerFormat
 from tokenmill.text.structure.reader import AnswerReader, Part, calls_in, text_of
 from tokenmill.types.completion import Completion
@@ -18,7 +19,6 @@ from tokenmill.types.timeline import Timeline, now
 
 if TYPE_CHECKING:
     from tokenmill.llm.served import ServedModel
-    from tokenmill.model.vision.layout import Pixels
 
 T = TypeVar("T")
 

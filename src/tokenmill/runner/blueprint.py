@@ -2,10 +2,9 @@
 
 import platform
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tokenmill.checkpoint import Checkpoint, open_checkpoint
 from tokenmill.checkpoint.sentence_transformers import Pipeline, read_pipeline, read_purpose
@@ -16,7 +15,7 @@ from tokenmill.errors import ModelError, SettingsError
 from tokenmill.model.forward import record_forward
 from tokenmill.model.precision import Precision, choose_precision
 from tokenmill.model.tensors import TensorFinder
-from tokenmill.model.vision import has_tower, open_tower
+from tokenmill.model.vision import Tower, has_tower, open_tower
 from tokenmill.ops.cache import BLOCK_TOKENS, blocks_for
 from tokenmill.ops.graph import Graph
 from tokenmill.ops.weights import FLOAT_TYPES, Encoding, Weight
@@ -29,9 +28,6 @@ from tokenmill.scheduler.pacing import MAX_PREFILL_TOKENS
 from tokenmill.spec import ModelSpec, resolve_spec
 from tokenmill.spec.schema import Head
 from tokenmill.types.observation import Task
-
-if TYPE_CHECKING:
-    from tokenmill.model.vision.tower import Tower
 
 # Embeddings are stored, and compared with other programs'. Wholly in Q8, all-MiniLM-L6-v2 gives very short texts a
 # cosine of 0.998 to the exact vector, and three quarters of that error come from these two.
@@ -162,7 +158,7 @@ class Blueprint:
         """The tower runs in this process, so beside a model that workers hold it runs on the CPU."""
         return self.groups[0][0] if sum(map(len, self.groups)) == 1 else HOST
 
-    def open_tower(self, *, download: bool) -> "Tower":
+    def open_tower(self, *, download: bool) -> Tower:
         settings, device = self.settings, self.tower_device
         weights = "F32" if device == REFERENCE and settings.weights == "auto" else settings.weights
         return open_tower(
@@ -170,17 +166,20 @@ class Blueprint:
         )
 
     @cached_property
-    def planned_tower(self) -> "Tower | None":
-        """Reads only headers. A tower that cannot be used is no reason to refuse text, so that gives None too."""
-        with suppress(ModelError):
+    def planned_tower(self) -> Tower | None:
+        """Reads only headers. A tower that cannot be used is no reason to refuse text, unless --mmproj names it."""
+        try:
             return self.open_tower(download=False) if self.takes_images else None
-        return None
+        except ModelError:
+            if self.settings.mmproj:
+                raise
+            return None
 
     @cached_property
     def tower_footprint(self) -> TowerFootprint | None:
         """The budget keeps this much free for the first image."""
         tower = self.planned_tower
-        return tower and tower_footprint(tower, self.tower_device, self.settings.max_image_tokens)
+        return tower_footprint(tower, self.tower_device, self.settings.max_image_tokens) if tower else None
 
     @property
     def uncut_tokens(self) -> int:

@@ -10,11 +10,11 @@ from tokenmill.backends.cpu import memory as cpu_memory
 from tokenmill.backends.cuda import memory as gpu_memory
 from tokenmill.config.devices import HOST, Device
 from tokenmill.errors import EngineError, ModelError
+from tokenmill.model.vision import LoadedTower, Tower
 from tokenmill.ops.backend import Backend
 from tokenmill.types.timeline import now
 
 if TYPE_CHECKING:
-    from tokenmill.model.vision.tower import LoadedTower, Tower
     from tokenmill.runner.blueprint import Blueprint
 
 _log = logging.getLogger("tokenmill.engine")
@@ -32,7 +32,7 @@ class TowerFootprint:
     cache_bytes: int  # The latest images' pixels and features take this much, always of the host's memory.
 
 
-def tower_footprint(tower: "Tower", device: Device, max_image_tokens: int | None) -> TowerFootprint:
+def tower_footprint(tower: Tower, device: Device, max_image_tokens: int | None) -> TowerFootprint:
     matrix_bytes = gpu_memory.matrix_bytes if device.is_gpu else cpu_memory.matrix_bytes
     encodings = tower.encodings
     sizes = (matrix_bytes(w, encodings[w].dtype) if w in encodings else 4 * w.size for w in tower.weights())
@@ -44,7 +44,7 @@ def tower_footprint(tower: "Tower", device: Device, max_image_tokens: int | None
     )
 
 
-def feature_cache_bytes(tower: "Tower", max_image_tokens: int | None) -> int:
+def feature_cache_bytes(tower: Tower, max_image_tokens: int | None) -> int:
     largest = 4 * tower.feature_width * tower.most_tokens(max_image_tokens)
     return max(_LEAST_FEATURE_CACHE_BYTES, _CACHED_IMAGES * largest)
 
@@ -58,7 +58,7 @@ class LazyTower:
         self._tower: Tower | None = None
         self.loaded: LoadedTower | None = None
 
-    def open(self) -> "Tower":
+    def open(self) -> Tower:
         """Reads no weights, but may have to download them."""
         if self._tower is None:
             with self._lock:
@@ -68,7 +68,7 @@ class LazyTower:
                     raise self._failure(error) from error
         return self._tower
 
-    def load(self) -> "LoadedTower":
+    def load(self) -> LoadedTower:
         with self._lock:
             if self.loaded is None:
                 started = now()
