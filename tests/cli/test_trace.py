@@ -50,6 +50,23 @@ def test_a_replay_of_the_history_has_its_lengths_and_its_cache_hits(tiny_model, 
         assert all(type(value) is int for value in (*line.pop("hash_ids"), *line.values()))
 
 
+def test_only_later_turns_are_marked_with_the_request_that_they_follow():
+    first, other = [*SHARED, *[1] * 10], [*SHARED, *[2] * 60]
+    second = [*first, *[3] * 70]
+    prompts = [(first, 0), (other, 64), (first, 64), (second, 112), ([*second, *[4] * 50], 0), (second, 128)]
+    records = [
+        finished_request(
+            start_unix=1000 + n, prefix_hashes=hash_prefixes(ids, "a"), cached_tokens=cached, output_tokens=40
+        )
+        for n, (ids, cached) in enumerate(prompts)
+    ]
+    with closing(database.connect(None)) as history:
+        database.insert(history, {"requests": [database.request_row(request_document(it), it) for it in records]})
+        lines, _ = exported(history)
+    last_ids = [line["hash_ids"][-1] for line in lines]
+    assert [line.get("follows") for line in lines] == [None, None, None, last_ids[0], last_ids[3], None]
+
+
 def test_hashes_tell_nothing_across_owners_or_without_the_secret(monkeypatch):
     def hashes(ids, owner="a"):
         return set(unpack_prefix_hashes(hash_prefixes(ids, owner))[1])

@@ -242,6 +242,19 @@ def test_a_trace_keeps_its_times_lengths_and_shared_blocks(config_only, tmp_path
     assert seen == [(0, 600, 4, 0), (4.5, 700, 7, 512)]
 
 
+@pytest.mark.parametrize(("speed", "cached"), [(1, [0, 128, 224, 128]), (20, [0, 96, 192, 128])])
+def test_a_traced_turn_quotes_the_real_answer_or_else_a_made_up_one(config_only, tmp_path, speed, cached):
+    turns = [(100, [1], None), (200, [1, 2], 1), (300, [1, 3, 4], 2), (180, [1, 5], 1)]
+    lines = [
+        {"timestamp": 9000 * n, "input_length": length, "output_length": 40, "hash_ids": ids, "follows": follows}
+        for n, (length, ids, follows) in enumerate(turns)
+    ]
+    (tmp_path / "trace.jsonl").write_text("".join(json.dumps(line) + "\n" for line in reversed(lines)))
+    (level,) = predict(deployment_of(config_only), trace=tmp_path / "trace.jsonl", speeds=(speed,)).levels
+    assert [each.input_tokens for each in level.raw_requests] == [100, 200, 300, 180]
+    assert [each.cached_tokens for each in level.raw_requests] == cached
+
+
 def test_a_trace_that_is_too_long_is_refused_before_any_timing(config_only, tmp_path):
     (tmp_path / "trace.jsonl").write_text('{"timestamp": 0, "input_length": 9000, "output_length": 4}\n')
     with costing(Mock(side_effect=AssertionError)), pytest.raises(SettingsError, match="--too-long"):

@@ -113,6 +113,8 @@ class LevelRun:
             record = await self._server.send(prompt, self._origin, user=user, due_s=due_s)
             self.in_flight -= 1
         record.turn, record.trace_line = prompt.turn, prompt.trace_line
+        if self.plan.speed and self._traffic.replay:
+            self._traffic.replay.hear(record)
         self.records.append(record)
         return record
 

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from tokenmill.bench.analysis.definitions import show_span
-from tokenmill.bench.results import Notice, TraceFacts
+from tokenmill.bench.results import Notice, Record, TraceFacts
 from tokenmill.bench.settings import BenchSettings
-from tokenmill.bench.workload.prompt import Prompt
+from tokenmill.bench.workload.prompt import Content, Prompt, TokenIds
 from tokenmill.bench.workload.synthetic import Ruler
 from tokenmill.bench.workload.trace import Trace, TracedRequest
+from tokenmill.bench.workload.users import answer_of, continued
 from tokenmill.errors import SettingsError
 from tokenmill.wording import counted
 
@@ -31,6 +32,7 @@ class Replay:
     def __init__(self, trace: Trace, settings: BenchSettings, ruler: Ruler, max_context: int | None, seed: int) -> None:
         self._trace, self._settings, self._ruler, self._max_context = trace, settings, ruler, max_context
         self._passes = (f"{seed} {number}" for number in itertools.count())
+        self._exchanges: dict[int, _Exchange] = {}  # The keys are lines of the trace.
         self.warnings = list(trace.warnings)
         self.level_requests, total = self._check_requests()
         self.facts = TraceFacts(
@@ -51,11 +53,20 @@ class Replay:
 
         Every pass has other words, so that no level finds the prompts of an earlier one in the server's cache.
         """
-        salt, first_s = next(self._passes), None
+        salt, first_s, block_tokens = next(self._passes), None, self._trace.block_tokens or 0
+        self._exchanges.clear()
         for request in self._trace.requests(self._settings.trace_start_s):
             if fitted := self._fit(request):
                 first_s = request.time_s if first_s is None else first_s
-                yield request.time_s - first_s, PlannedPrompt(fitted, self._trace.block_tokens or 0, self._ruler, salt)
+                yield request.time_s - first_s, PlannedPrompt(fitted, block_tokens, self._ruler, salt, self._exchanges)
+
+    def hear(self, record: Record) -> None:
+        """Keeps an answer for the requests that will quote it."""
+        if not record.error and (exchange := self._exchanges.get(record.trace_line or 0)):
+            exchange.answer = answer_of(record)
+            if record.input_tokens and record.output_tokens:
+                exchange.tokens = record.input_tokens + record.output_tokens
+        record.answer_text = record.answer_ids = None
 
     def _fit(self, request: TracedRequest) -> TracedRequest | None:
         """Returns the request within the server's context, or None if it is to be left out."""
@@ -132,6 +143,16 @@ class Replay:
         self.warnings.append(Notice(code=code, message=message))
 
 
+@dataclass(slots=True)
+class _Exchange:
+    """A request that has been sent, and that later ones will quote."""
+
+    prompt: Content
+    answer: str | TokenIds  # This is made up until the real one has come, as it may not have in a fast replay.
+    tokens: int  # This counts both.
+    follow_ups_left: int
+
+
 @dataclass(frozen=True, slots=True)
 class PlannedPrompt:
     """Stands for a prompt until it is sent, since requests that wait in the load tester should take little memory."""
@@ -140,9 +161,39 @@ class PlannedPrompt:
     block_tokens: int
     ruler: Ruler
     salt: str
+    exchanges: dict[int, _Exchange]
 
     def build(self) -> Prompt:
-        """A block's units follow from its hash id and those before it, so equal leading ids give equal prefixes."""
+        """A follow-up quotes the answer that the server really gave, since only that is in the server's cache."""
+        request, ruler = self.request, self.ruler
+        units, spare_tokens = self._units()
+        length: int | None = request.input_tokens
+        if (earlier := self._take_parent()) and earlier.tokens < request.input_tokens:
+            count = max(1, (request.input_tokens - earlier.tokens - ruler.turn_overhead) // ruler.unit_tokens)
+            # An answer's text need not encode to the tokens that made it, so the prompt's length is not known.
+            content, length = continued(earlier.prompt, earlier.answer, ruler.write(units[-count:])), None
+        else:
+            content = ruler.write(units, spare_tokens)
+        if request.follow_ups:
+            made_up = ruler.write([ruler.units[0]] * (request.output_tokens // ruler.unit_tokens))
+            tokens = request.input_tokens + request.output_tokens
+            self.exchanges[request.line] = _Exchange(content, made_up, tokens, request.follow_ups)
+        is_quoted = request.follow_ups > 0
+        return Prompt(content, request.output_tokens, length, keeps_answer=is_quoted, trace_line=request.line)
+
+    def _take_parent(self) -> _Exchange | None:
+        line = self.request.parent_line or 0
+        if earlier := self.exchanges.get(line):
+            earlier.follow_ups_left -= 1
+            if not earlier.follow_ups_left:
+                del self.exchanges[line]
+        return earlier
+
+    def _units(self) -> tuple[list[str | int], int]:
+        """Gives the prompt's units, and the tokens that are too few for another.
+
+        A block's units follow from its hash id and those before it, so equal leading ids give equal prefixes.
+        """
         request, ruler = self.request, self.ruler
         count, spare_tokens = divmod(request.input_tokens - ruler.overhead, ruler.unit_tokens)
         count = max(count, 1 if ruler.uses_ids else 0)
@@ -155,8 +206,7 @@ class PlannedPrompt:
             stream.update(f" {name}".encode())
             draws.frombytes(stream.digest(draws.itemsize * max(0, min(end, count) - len(draws))))
         by_draw = _units_by_draw(ruler.units if ruler.uses_ids else tuple(ruler.units))
-        content = ruler.write([by_draw[draw] for draw in draws], spare_tokens)
-        return Prompt(content, request.output_tokens, request.input_tokens, trace_line=request.line)
+        return [by_draw[draw] for draw in draws], spare_tokens
 
 
 @lru_cache(maxsize=1)

@@ -23,6 +23,18 @@ MAX_SPAN_S = 5 * 365 * 86_400  # Times that lie further apart are a slip, such a
 _UNIX_TIMES_S = (1e9, 4e9)  # These are the years 2001 and 2096.
 _SECONDS_PER_UNIT = SECONDS_PER_UNIT | {"ns": 1e-9}
 
+_Row = tuple[int, float, int, int, str, str | None, str | None]
+# A follow-up's parent is the latest request before it that ends with the hash id which it names.
+_FIND_PARENTS = """
+CREATE INDEX requests_by_last_id ON requests (last_id, time);
+UPDATE requests AS later SET parent = (
+    SELECT line FROM requests WHERE last_id = later.follows AND (time, line) < (later.time, later.line)
+    ORDER BY time DESC, line DESC LIMIT 1
+) WHERE follows IS NOT NULL;
+CREATE INDEX requests_by_parent ON requests (parent);
+UPDATE requests AS earlier SET follow_ups = (SELECT count(*) FROM requests WHERE parent = earlier.line);
+"""
+
 
 class TracedRequest(NamedTuple):
     time_s: float  # It counts from the trace's first request.
@@ -30,6 +42,8 @@ class TracedRequest(NamedTuple):
     input_tokens: int
     output_tokens: int
     hash_ids: str  # The ids are joined by spaces.
+    parent_line: int | None  # Its prompt begins with the prompt and the answer of the request on this line.
+    follow_ups: int  # It is the parent of so many requests.
 
 
 class Trace:
@@ -43,6 +57,9 @@ class Trace:
             self._store(survey.check(read_trace_lines(path)))
             if not survey.requests:
                 raise MalformedTraceError("holds no requests")
+            self.has_follow_ups = survey.has_follow_ups and needs_times
+            if self.has_follow_ups:
+                self._database.executescript(_FIND_PARENTS)
             self._first, self._scale = survey.earliest[0], survey.seconds_per_unit(unit)
             self.block_tokens = (block_tokens or survey.blocks.size()) if survey.blocks.are_used else None
         except MalformedTraceError as error:
@@ -58,8 +75,8 @@ class Trace:
     def requests(self, start_s: float = 0.0) -> Iterator[TracedRequest]:
         """Yields the requests from a time on. Those of one instant keep the file's order."""
         rows = self._database.execute(
-            "SELECT round((time - :first) * :scale, 6), line, input, output, hash_ids FROM requests "
-            "WHERE time >= :first + :start / :scale ORDER BY time, line",
+            "SELECT round((time - :first) * :scale, 6), line, input, output, hash_ids, parent, follow_ups "
+            "FROM requests WHERE time >= :first + :start / :scale ORDER BY time, line",
             {"first": self._first, "scale": self._scale, "start": start_s},
         )
         return map(TracedRequest._make, rows)
@@ -72,15 +89,18 @@ class Trace:
         ).fetchone()
         return index * period_s, count
 
-    def _store(self, rows: Iterator[tuple[int, float, int, int, str]]) -> None:
+    def _store(self, rows: Iterator[_Row]) -> None:
         with self._database as database:
-            database.execute("CREATE TABLE requests (line INTEGER PRIMARY KEY, time REAL, input, output, hash_ids)")
-            database.executemany("INSERT INTO requests VALUES (?, ?, ?, ?, ?)", rows)
+            database.execute(
+                "CREATE TABLE requests (line INTEGER PRIMARY KEY, time REAL, input, output, hash_ids, last_id, "
+                "follows, parent, follow_ups)"
+            )
+            database.executemany("INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, NULL, 0)", rows)
             database.execute("CREATE INDEX requests_by_time ON requests (time)")
 
     def _fingerprint(self) -> str:
         digest = hashlib.sha256()
-        for time_s, _, input_tokens, output_tokens, hash_ids in self.requests():
+        for time_s, _, input_tokens, output_tokens, hash_ids, *_ in self.requests():
             digest.update(f"{time_s:.4f} {input_tokens} {output_tokens} {hash_ids}\n".encode())
         return digest.hexdigest()
 
@@ -89,7 +109,7 @@ class _Survey:
     """Learns what only the whole file can tell, such as the unit of its times, while its lines pass by."""
 
     def __init__(self, needs_times: bool) -> None:
-        self.requests = 0
+        self.requests, self.has_follow_ups = 0, False
         self.earliest, self.latest = (math.inf, 0), (-math.inf, 0)  # Each is a time and its line.
         self.blocks = _BlockSizes()
         self._needs_times = needs_times
@@ -97,7 +117,7 @@ class _Survey:
         self._without_unit: TraceLine | None = None
         self._empty_prompts = self._empty_answers = 0
 
-    def check(self, lines: Iterator[TraceLine]) -> Iterator[tuple[int, float, int, int, str]]:
+    def check(self, lines: Iterator[TraceLine]) -> Iterator[_Row]:
         for line in lines:
             if not line.input_tokens:
                 self._empty_prompts += 1
@@ -111,7 +131,10 @@ class _Survey:
                 self.blocks.narrow(line)
             self.requests += 1
             self._empty_answers += not line.output_tokens
-            yield line.number, time, line.input_tokens, line.output_tokens or 1, " ".join(map(str, line.hash_ids))
+            self.has_follow_ups |= line.follows is not None
+            hash_ids = " ".join(map(str, line.hash_ids))
+            last_id = hash_ids.rpartition(" ")[2] or None
+            yield line.number, time, line.input_tokens, line.output_tokens or 1, hash_ids, last_id, line.follows
 
     def seconds_per_unit(self, given_unit: str | None) -> float:
         (earliest, first_line), (latest, last_line) = self.earliest, self.latest

@@ -57,6 +57,7 @@ class TraceLine(NamedTuple):
     output_tokens: int
     hash_ids: list[int | str]
     block_tokens: int | None
+    follows: str | None  # The prompt quotes the request that has this for its last hash id, and that request's answer.
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ class _Layout:
     output: int
     hash_ids: int | None
     block_size: int | None
+    follows: int | None
     named_unit: str | None
     usual_unit: str | None
 
@@ -178,6 +180,7 @@ def _layout_of(names: tuple[str, ...]) -> _Layout | None:
         output=output,
         hash_ids=find("hashids"),
         block_size=find("blocksize"),
+        follows=find("follows"),
         named_unit=_UNITS.get(time[2], time[2]) if time else None,
         usual_unit=next((unit for column, unit in _UNIT_BY_COLUMN.items() if column in plain), None),
     )
@@ -189,6 +192,7 @@ def _parse(number: int, values: list[Any], layout: _Layout) -> TraceLine:
     if not layout.named_unit and unit == "ms" and time is not None and not time.is_integer():
         unit = None  # Mooncake's milliseconds are whole, and files that borrow its names often count seconds.
     block_size = None if layout.block_size is None else values[layout.block_size]
+    follows = None if layout.follows is None else values[layout.follows]
     return TraceLine(
         number,
         time,
@@ -198,6 +202,7 @@ def _parse(number: int, values: list[Any], layout: _Layout) -> TraceLine:
         _count(number, values[layout.output], "output length"),
         [] if layout.hash_ids is None else _hash_ids(number, values[layout.hash_ids]),
         _count(number, block_size, "block size") if block_size else None,
+        None if follows is None else str(follows).strip() or None,
     )
 
 

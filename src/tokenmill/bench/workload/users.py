@@ -77,7 +77,7 @@ class Talker:
         tokens = (record.input_tokens or 0) + (record.output_tokens or 0) + _length(message) + message.output_tokens
         if self._max_context and tokens > self._max_context:
             return None
-        content = _continued(last.content, record, message.content)
+        content = continued(last.content, answer_of(record), message.content)
         # An answer's text need not encode to the tokens that made it, so the prompt's length is not known.
         return replace(
             last, content=content, output_tokens=message.output_tokens, input_tokens=None, turn=last.turn + 1
@@ -91,11 +91,16 @@ def _length(message: Prompt) -> int:
     return (message.input_tokens or chars // CHARS_PER_TOKEN) + TEMPLATE_TOKENS
 
 
-def _continued(earlier: Content, record: Record, message: Content) -> Content:
+def answer_of(record: Record) -> str | TokenIds:
+    """Gives the answer to a prompt that asked for it to be kept. Only a simulated server gives ids."""
+    return TokenIds(record.answer_ids) if record.answer_ids else record.answer_text or ""
+
+
+def continued(earlier: Content, answer: str | TokenIds, message: Content) -> Content:
     if isinstance(earlier, TokenIds) or isinstance(message, TokenIds):
         assert isinstance(earlier, TokenIds)
         assert isinstance(message, TokenIds)
-        return TokenIds([*earlier.ids, *(record.answer_ids or ()), *message.ids])
-    text = record.answer_text or ""
-    answer = {"role": "assistant", "content": text if text.strip() else BLANK_ANSWER}
-    return [*as_messages(earlier), answer, *as_messages(message)]
+        return TokenIds([*earlier.ids, *(answer.ids if isinstance(answer, TokenIds) else ()), *message.ids])
+    assert isinstance(answer, str)
+    said = {"role": "assistant", "content": answer if answer.strip() else BLANK_ANSWER}
+    return [*as_messages(earlier), said, *as_messages(message)]
