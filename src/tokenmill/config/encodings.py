@@ -12,7 +12,6 @@ from typing import BinaryIO, NamedTuple, cast
 from tokenmill.errors import SettingsError
 
 BYTE_ORDER_MARK = "\ufeff"  # Decoding drops the mark at the start, but files that were joined have more in the middle.
-UTF_8 = "utf-8-sig"
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")  # These codecs drop a byte order mark.
 _WIDE = ("utf-16", "utf-32")
 

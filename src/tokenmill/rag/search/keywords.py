@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -67,9 +68,8 @@ class KeywordSearch:
 
     def scores(self, chunks: Sequence[Chunk]) -> NDArray[np.float64]:
         """Returns the fraction of the query that each chunk matches. It is 0 exactly if the text has none of it."""
-        names = {document_id: terms_of(document_id) for document_id in {chunk.document_id for chunk in chunks}}
         most = (K1 + 2) * sum(self.weights.values()) or 1
-        return np.array([self._score(chunk.terms, names[chunk.document_id]) for chunk in chunks], np.float64) / most
+        return np.array([self._score(chunk) for chunk in chunks], np.float64) / most
 
     def exact_shares(self, chunks: Sequence[Chunk]) -> NDArray[np.float64]:
         """Returns the fraction of the query's identifiers that each chunk has, or zeros if it names none."""
@@ -81,16 +81,17 @@ class KeywordSearch:
     def coverage(self, terms: Sequence[str]) -> float:
         return math.fsum(self.weights[term] for term in self.weights.keys() & terms)
 
-    def _score(self, lines: str, name: list[str]) -> float:
+    def _score(self, chunk: Chunk) -> float:
         """Adds to BM25 the weight of the most terms that one sentence has together.
 
-        The terms of the document's id, in `name`, count like a title.
+        The terms of the document's id count like a title.
         """
-        sentences = [line.split() for line in lines.split("\n")]
+        sentences = [line.split() for line in chunk.terms.split("\n")]
         matches = [found for sentence in sentences if (found := [term for term in sentence if term in self.weights])]
         if not matches:
             return 0.0
-        found, length = [term for each in (*matches, name) for term in each], sum(map(len, sentences))
+        found = [term for each in (*matches, _terms_of_id(chunk.document_id)) for term in each]
+        length = sum(map(len, sentences))
         bm25 = math.fsum(
             self.weights[term] * (K1 + 1) * saturation(found.count(term), length, self._mean_length)
             for term in self.weights.keys() & found
@@ -102,6 +103,12 @@ class KeywordSearch:
         taken = unread[: max(1, int(np.searchsorted(lengths, POSTINGS_BUDGET, "right")))]
         del unread[: len(taken)]
         return taken
+
+
+@lru_cache(maxsize=4096)
+def _terms_of_id(document_id: str) -> tuple[str, ...]:
+    """Cutting a file's path into terms takes longer than scoring its chunk."""
+    return tuple(terms_of(document_id))
 
 
 def _within(scope: ChunkIds, ids: ChunkIds) -> ChunkIds:

@@ -21,7 +21,7 @@ _DAYS_TO_1904 = 1462  # Excel for the Mac counted its days from 1904.
 # These are the types of the records that xlrd passes over, and the kinds of stream and of object that they give.
 _BEGIN, _HEADER, _FOOTER, _OBJECT = 0x809, 0x14, 0x15, 0x5D
 _WORKSHEET, _CHART = 0x10, 0x20
-_OBJECTS = {6: "text boxes", 8: "pictures", 11: "form controls", 12: "form controls", 30: "text boxes"}
+_OBJECTS = {8: "pictures", 11: "form controls", 12: "form controls"} | dict.fromkeys((2, 3, 6, 9, 30), "text boxes")
 
 
 def read(data: bytes, reading: Reading) -> Iterator[Block]:
