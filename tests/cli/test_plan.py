@@ -50,6 +50,19 @@ def test_a_34b_model_fits_24_gb_with_q3h_and_with_whatever_else_is_advised():
     assert found["weight_bytes"] < found["memories"][1]["total_bytes"] <= found["memory_bytes"] == 24 * 10**9
 
 
+def test_an_moe_model_fits_a_small_card_with_its_experts_on_the_cpu(tmp_path):
+    config = json.loads((LARGE / "config.json").read_text())
+    experts = {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"], "num_local_experts": 8}
+    (tmp_path / "config.json").write_text(json.dumps(config | experts | {"num_experts_per_tok": 2}))
+    arguments = [tmp_path, "--devices", "0", "--memory", "12GB", "--host-memory", "64GB"]
+    assert "--cpu-experts" in figures(*arguments)["advice"]
+    found = figures(*arguments, "--cpu-experts")
+    host, gpu = found["models"][0]["shares"]
+    assert (found["fits"], host["has_all_experts"], host["kv_bytes_per_token"], gpu["layers"]) == (True, True, 0, 32)
+    assert host["weight_bytes"] == 32 * 8 * 3 * 4096 * 14336 * 34 // 32 + 2 * 128256 * 4096  # in Q8, and the table
+    assert re.search(r"cpu +all experts", run_plan(*arguments, "--cpu-experts"))
+
+
 def test_placement_moves_bytes_from_the_gpus_table_to_the_hosts():
     def totals(*flags):
         arguments = [*ON_24_GB, "--weights", "Q3H", "--kv-cache-tokens", 4096, *flags]

@@ -1,6 +1,7 @@
 """Graphs divided among threads, which run the same shards as worker processes do."""
 
 import json
+import re
 import threading
 from contextlib import ExitStack
 
@@ -92,6 +93,22 @@ def test_uneven_groups_and_more_ranks_than_kv_heads(family_model, partitioning, 
 def test_cpu_layers_in_front(family_model, partitioning, devices, name, layers):
     backend = partitioning(devices, cpu_layers=layers[0], encoder_cpu_layers=layers[1])
     assert_matches_transformers(family_model(name), backend)
+
+
+@pytest.mark.parametrize(
+    ("name", "devices", "cpu_layers"),
+    [
+        *(
+            (name, "cpu:0", 0)
+            for name in families.CASES
+            if re.search("moe|mixtral|gpt-oss|deepseek-v3|nemotron3", name)
+        ),
+        ("mixtral", BOTH, 0),
+        ("deepseek-moe", BY_TENSOR, 1),
+    ],
+)
+def test_cpu_experts(family_model, partitioning, name, devices, cpu_layers):
+    assert_matches_transformers(family_model(name), partitioning(devices, cpu_experts=True, cpu_layers=cpu_layers))
 
 
 def test_the_reference_runs_shards_too(family_model, partitioning):

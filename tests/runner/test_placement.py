@@ -16,9 +16,11 @@ from tokenmill.config.gpus import Gpu
 from tokenmill.config.settings import ModelSettings, Settings
 from tokenmill.errors import ModelError, SettingsError
 from tokenmill.llm.host import ModelHost
+from tokenmill.ops.graph import Experts, weights_of
 from tokenmill.runner.blueprint import make_blueprint
 from tokenmill.runner.devices import choose_devices
 from tokenmill.runner.hardware import Hardware
+from tokenmill.scheduler.pacing import MAX_PREFILL_TOKENS
 
 EXACT = {"weights": "F32", "kv_cache": "F32", "host_weights": "F32", "host_kv_cache": "F32"}
 TOKENS = families.TOKENS[:3]
@@ -77,6 +79,28 @@ def test_the_bytes_move_and_the_answers_hold(
         runner.weight_bytes,
         runner.pool_bytes + runner.host_pool_bytes,
     )
+
+
+def test_cpu_experts_leave_the_gpu_and_the_answers_hold(family_model, gpu_runners):
+    """The last layer's experts get only the output rows: here none, and then one of two."""
+    folder, expected = family_model("mixtral")
+    with loaded(folder, kv_cache_tokens=64, cpu_experts=True, **EXACT) as model:
+        for first, rows in ((0, []), (2, [1])):
+            batch = graphs.batch_of([(families.TOKENS[first : first + 2], first, [0])])
+            batch.output_rows, batch.sampling_rows = np.int32(rows), batch.sampling_rows[rows]
+            logits = model.runner.run(batch).logits
+        assert model.runner.step_tokens == MAX_PREFILL_TOKENS
+    families.assert_same(logits, expected[3:4])
+    ops, shards = model.blueprint.graph.ops, model.blueprint.shards
+    experts = {weight for op in ops if isinstance(op, Experts) for weight in weights_of(op)}
+    assert set(shards[0].graph.weights()) == {ops[0].table, *experts}
+    assert experts.isdisjoint(shards[1].graph.weights())
+    assert gpu_runners[0].weight_bytes == model.blueprint.footprints[1].weight_bytes
+
+
+def test_cpu_experts_mean_nothing_without_experts_or_without_a_gpu(llama, family_model):
+    for folder, devices in ((llama[0], "0"), (family_model("mixtral")[0], "cpu")):
+        assert len(make_blueprint(ModelSettings(source=str(folder), cpu_experts=True), devices).shards) == 1
 
 
 def test_each_side_has_its_own_data_types(llama):

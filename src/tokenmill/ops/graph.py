@@ -532,6 +532,15 @@ class Graph:
         )
         self.cache_groups = tuple(groups)
 
+    def selected_values(self) -> set[Value]:
+        """Gives the values that have the batch's output rows, and not a row for each token."""
+        selected: set[Value] = set()
+        for op in self.ops:
+            follows = isinstance(op, SelectOutputs) or not selected.isdisjoint(op.inputs)
+            if op.selected if isinstance(op, Collective) else follows:
+                selected.update(op.outputs)
+        return selected
+
     def largest_head_dim(self) -> int:
         return max((op.head_dim for op in self.all_ops() if isinstance(op, Attention)), default=0)
 

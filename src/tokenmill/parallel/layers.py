@@ -17,6 +17,7 @@ class Placement:
     ranks: Sequence[Sequence[int]]  # of each group
     layer_groups: Sequence[int]  # the group of each layer of the graph
     encoder_layer_groups: Sequence[int]  # and of its encoder, if it has one
+    host_experts: bool  # Group 0 runs the routed experts of every layer.
 
 
 def deal_layers(graph: Graph | None, host_layers: int, groups: range) -> list[int]:
@@ -57,7 +58,8 @@ def _cut_ops(graph: Graph, layer_groups: Sequence[int], placement: Placement, gr
     part = Graph(graph.num_layers, tuple(own_caches))
     holders: dict[Value, list[int]] = {}  # the group that made it, and those that it was sent to
     received: dict[Value, Value] = {}
-    for op, owner in zip(graph.ops, _owners(graph, layer_groups, placement.layer_groups), strict=True):
+    selected = graph.selected_values()
+    for op, owner in zip(graph.ops, _owners(graph, layer_groups, placement), strict=True):
         for value in op.inputs:
             if owner in holders[value]:
                 continue
@@ -68,17 +70,20 @@ def _cut_ops(graph: Graph, layer_groups: Sequence[int], placement: Placement, gr
                 part.collective(partial(port.send, receivers[senders.index(port.rank) :: len(senders)]), value)
             elif group == owner:
                 sender = senders[receivers.index(port.rank) % len(senders)]
-                (received[value],) = part.collective(partial(port.receive, sender), widths=[value.width])
+                receive = partial(port.receive, sender)
+                (received[value],) = part.collective(receive, widths=[value.width], selected=value in selected)
         holders |= {value: [owner] for value in op.outputs}
         if owner == group:
             part.ops.append(replace(op, inputs=tuple(received.get(value, value) for value in op.inputs)))
     return part
 
 
-def _owners(graph: Graph, layer_groups: Sequence[int], decoder_layer_groups: Sequence[int]) -> list[int]:
+def _owners(graph: Graph, layer_groups: Sequence[int], placement: Placement) -> list[int]:
     """Group 0 looks the tokens up. An encoder's keys and values are made where the decoder's layer will read them."""
     places = zip(_layers(graph), _source_flags(graph), strict=True)
-    return [0, *[(decoder_layer_groups if is_source else layer_groups)[layer] for layer, is_source in places][1:]]
+    owners = [0, *[(placement.layer_groups if is_source else layer_groups)[layer] for layer, is_source in places][1:]]
+    moved = (placement.host_experts and isinstance(op, Experts) for op in graph.ops)
+    return [0 if is_moved else owner for owner, is_moved in zip(owners, moved, strict=True)]
 
 
 def _layers(graph: Graph) -> list[int]:

@@ -27,7 +27,7 @@ class PartitionedRunner:
         self._shards, self._ranks, self._turn = shards, ranks, turn
         facts: list[Facts] = [rank.call(LoadedShard.facts).result() for rank in ranks]
         self.weight_bytes = sum(each.weight_bytes for each in facts)
-        self.step_tokens = min(each.step_tokens for each, shard in zip(facts, shards, strict=True) if shard.layers)
+        self.step_tokens = min(each.step_tokens for each, shard in zip(facts, shards, strict=True) if shard.multiplies)
         self._block_bytes = np.array([each.block_bytes for each in facts], np.int64)  # [ranks, groups]
         self.block_bytes: tuple[int, ...] = tuple(self._block_bytes.sum(0).tolist())
         self._leaders = sorted({shard.port.group[0] for shard in shards})
@@ -82,14 +82,17 @@ class PartitionedRunner:
         return [OpTrace(*trace) for rank in self._leaders for trace in self._reports[rank].traces]
 
     def measure_read_bandwidth(self) -> float:
-        """A token passes the groups in turn, and the ranks of each read at the same time."""
-        seconds = 0.0
+        """A token passes the groups in turn, and the ranks of each read at the same time.
+
+        Each group counts by what it read in the latest step, so there must have been one.
+        """
+        total_bytes = seconds = 0.0
         for leader in self._leaders:
             group = self._shards[leader].port.group
             rates = [self._ranks[rank].call(LoadedShard.measure_read_bandwidth) for rank in group]
-            if layers := len(self._shards[leader].layers):
-                seconds += layers / max(1.0, sum(rate.result() for rate in rates))
-        return self._shards[-1].layers.stop / seconds
+            size = sum(self._reports[rank].weight_bytes_read for rank in group)
+            total_bytes, seconds = total_bytes + size, seconds + size / max(1.0, sum(rate.result() for rate in rates))
+        return total_bytes / seconds
 
     def _start(
         self, method: Callable[[LoadedShard, _Input], StepReport], batches: Sequence[_Input]

@@ -174,10 +174,8 @@ class _Rewriter:
         self._own: dict[Value, Value] = {}
         self._spans: dict[Value, range] = {}
         self._terms: set[Value] = set()
-        self._selected: set[Value] = set()
+        self._selected = original.selected_values()
         for op in original.ops:
-            if isinstance(op, ops.SelectOutputs) or not self._selected.isdisjoint(op.inputs):
-                self._selected.update(op.outputs)
             self._rewrite(op)
         for result in original.ops[-1].outputs:
             self._summed(result)
