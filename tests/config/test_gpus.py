@@ -65,7 +65,7 @@ def test_cards_that_are_too_old_are_left_out(machine):
         (None, {}, "No NVIDIA driver"),
         (driver(init_status=100), {}, "CUDA_VISIBLE_DEVICES"),
         (driver(init_status=803), {}, "cuInit gave error 803"),
-        (driver(version=12040), {}, "needs CUDA 13, and the NVIDIA driver offers 12"),
+        (driver(version=12040), {}, "needs CUDA 13, and the NVIDIA driver offers 12.*PyPI.*driver 580"),
         (driver(generations=(7,)), {}, "compute capability 8.0"),
         (driver(), {"tools": ["Python.h"]}, "C compiler"),
         (driver(), {"tools": ["clang"]}, "Python's headers"),

@@ -32,7 +32,7 @@ from tokenmill.model.forward import record_forward
 from tokenmill.model.tensors import TensorFinder
 from tokenmill.ops.batch import SAMPLING_ROW, Batch, EncoderBatch
 from tokenmill.ops.cache import CacheGroup, PoolSizes
-from tokenmill.ops.graph import Expert, Graph, Projection, Routing, Scoring
+from tokenmill.ops.graph import Expert, Graph, Projection, Rotary, Routing, Scoring
 from tokenmill.ops.weights import Encoding, Weight
 from tokenmill.spec import resolve_spec
 
@@ -75,7 +75,8 @@ def recurrent_blocks():
 
 def routed_blocks():
     """Gives DeepSeek V3's router with gpt-oss's experts, and a scaled sum."""
-    graph, vector, projection = Graph(1, ()), unread(256), Projection(unread(2880, 2880), unread(2880))
+    graph = Graph(1, (CacheGroup(kind="full", layers=()),))  # Without a group it would count as an encoder.
+    vector, projection = unread(256), Projection(unread(2880, 2880), unread(2880))
     choice = {"top_k": 8, "sigmoid": True, "groups": 8, "top_groups": 4, "selection_bias": vector}
     routing, (x, logits) = Routing(**choice, renormalize=True, expert_scales=vector), embedded(graph, 2880, 256)
     experts = [Expert(projection, projection, projection)] * 256
@@ -102,7 +103,18 @@ def latent_blocks():
     return graph
 
 
+def image_blocks():
+    """Gives a decoder's attention with coordinates and a lookahead."""
+    graph = Graph(1, (CacheGroup(kind="full", layers=(0,), kv_heads=8, head_dim=128),))
+    x = graph.image_rows(*embedded(graph, 4096))
+    heads = graph.linear(x, *(Projection(unread(128 * count, 4096)) for count in (32, 8, 8)))
+    rotary = Rotary(np.ones(64, np.float32), adjacent_pairs=False, axes=(0, 1, 2, 0) * 16)
+    graph.attention(*heads, scoring=Scoring(1, rotary, window=1024, looks_ahead=True), layer=0, head_dim=128)
+    return graph
+
+
 BLOCKS = {
+    "images": image_blocks,
     "recurrent": recurrent_blocks,
     "routed": routed_blocks,
     "wide_heads": wide_head_blocks,
@@ -122,11 +134,15 @@ class EmptyWeights(Weights):
         return matrix
 
 
-def compile_instead_of_launching(capability):
-    target, reported = GPUTarget("cuda", capability, 32), set()
+def pretend_gpu(capability):
+    target = GPUTarget("cuda", capability, 32)
     driver = SimpleNamespace(get_current_device=int, get_current_stream=int, get_current_target=lambda: target)
     triton.runtime.driver.set_active(driver)
-    run = triton.JITFunction.run
+
+
+def compile_instead_of_launching(capability):
+    pretend_gpu(capability)
+    run, reported = triton.JITFunction.run, set()
 
     def compile_only(function, *arguments, grid, warmup, **options):
         kernel = run(function, *arguments, grid=grid, warmup=True, **options)
@@ -147,6 +163,7 @@ def needs(kernel):
         "registers": int(registers),
         "spilled_bytes": int(stack),
         "shared_bytes": kernel.metadata.shared,
+        "fuses": kernel.metadata.enable_fp_fusion,
         "tensor_cores": "mma" in kernel.asm["ptx"],
         "folder": str(Path(next(iter(kernel.metadata_group.values()))).parent),
     }
@@ -175,11 +192,15 @@ def graph_of(family):
     return record_forward(spec, TensorFinder(spec.tensors, {}))
 
 
-def run_step(family, weights, kv_cache, tokens):
+def encodings_of(graph, weights):
     """A + after the type of the weights gives them delta tensors."""
-    graph = graph_of(family)
     encoding = Encoding(weights.rstrip("+"), delta_ratio=0.01 * weights.endswith("+"))
-    encodings = {w: Encoding("F32") if w.role == "router" else encoding for w in graph.weights() if len(w.shape) == 2}
+    return {w: Encoding("F32") if w.role == "router" else encoding for w in graph.weights() if len(w.shape) == 2}
+
+
+def run_step(family, weights, kv_cache, tokens):
+    graph = graph_of(family)
+    encodings = encodings_of(graph, weights)
     program = Program(graph, EmptyWeights(encodings, META), kv_cache, PROCESSORS)
     device = SimpleNamespace(memory=META, pinned=lambda shape, dtype: torch.empty(shape, dtype=dtype, device=META))
     groups = len(graph.cache_groups)

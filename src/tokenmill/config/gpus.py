@@ -41,6 +41,7 @@ def find_gpus() -> list[Gpu]:
     if (offered := driver.integer("cuDriverGetVersion") // 1000) < built_for:
         raise SettingsError(
             f"The installed PyTorch needs CUDA {built_for}, and the NVIDIA driver offers {offered}. "
+            "The PyTorch on PyPI needs CUDA 13, which comes with driver 580. "
             f"Update the driver, install a PyTorch built for CUDA {offered}, or use --devices cpu."
         )
     indices = range(driver.integer("cuDeviceGetCount"))

@@ -27,14 +27,22 @@ VARIANTS = {
         "t5:F32:F32:8",
     ],
     "blocks": ["routed:Q4:F16:16", "wide_heads:BF16:F16:8", "wide_heads:BF16:F16:2048", "wide_heads:BF16:Q8:2048"],
+    "images": ["images:BF16:F16:8", "images:BF16:F16:2048"],
 }
 
 
-def compile_cases(capability, cases, may_spill=False):
+def lines_of(helper, *arguments):
+    """Fusion is off by default here, as it is in later Tritons."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).parents[2] / "support/compiling.py", str(capability), *cases]
-    kernels = [json.loads(line) for line in subprocess.check_output(command, env=environment, text=True).splitlines()]
+    environment |= {"TRITON_DEFAULT_FP_FUSION": "0"}
+    command = [sys.executable, "-m", f"support.{helper}", *arguments]
+    return subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2], text=True).splitlines()
+
+
+def compile_cases(capability, cases, may_spill=False):
+    kernels = [*map(json.loads, lines_of("compiling", str(capability), *cases))]
     assert kernels
+    assert all(each["fuses"] for each in kernels)
     assert [each for each in kernels if each["shared_bytes"] > SHARED_BYTES[capability]] == []
     assert may_spill or [each for each in kernels if each["spilled_bytes"]] == []
     return kernels
@@ -67,3 +75,19 @@ def test_prompts_without_a_block_table_or_with_a_distance_bias_fit_shared_memory
 def test_the_widest_heads_fit_shared_memory(capability):
     kinds = "latent:BF16:F16", "latent:BF16:Q8", "wide_heads:F32:F32"
     compile_cases(capability, [f"{kind}:{tokens}" for kind in kinds for tokens in (8, 2048)], may_spill=True)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "mixtral:Q4",
+        *(
+            pytest.param(model, marks=pytest.mark.slow)
+            for model in ("llama:BF16", "llama:Q8", "t5:Q8", "bert:BF16", "recurrent:F16", "routed:Q4", "latent:Q4")
+        ),
+    ],
+)
+def test_warming_up_leaves_no_kernel_to_a_users_step(model):
+    *late, warm = lines_of("late_kernels", model)
+    assert late == []
+    assert int(warm) > 0

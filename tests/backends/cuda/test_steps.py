@@ -70,6 +70,7 @@ def test_sixteen_bits_cost_only_their_rounding(dtype, kv_cache, tolerance):
 def test_a_replay_serves_other_sequences_and_its_padding_touches_no_cache(monkeypatch):
     monkeypatch.setattr("tokenmill.backends.cuda.device.Interpreter.compiles", True)
     monkeypatch.setattr("tokenmill.backends.cuda.model_runner.BUCKETS", (4,))
+    monkeypatch.setattr("tokenmill.backends.cuda.rehearsals._chunk_lengths", lambda _: [np.int32([19, 1])])
     graph = decoder()
     ours, reference = load(cuda(), graph), load(REFERENCE, graph)
     ours.warm_up(3)
@@ -124,7 +125,9 @@ def test_blocks_on_the_device_and_the_host_survive_a_swap(kv_cache):
         assert_near(runner.run(step(([4], 3, [restored]))), whole)
 
 
-def test_a_collective_gets_the_steps_own_rows_once():
+def test_a_collective_gets_the_steps_own_rows_once(monkeypatch):
+    monkeypatch.setattr("tokenmill.backends.cuda.device.Interpreter.compiles", True)
+    monkeypatch.setattr("tokenmill.backends.cuda.rehearsals._chunk_lengths", lambda _: [np.int32([2])])
     seen, graph = [], new_graph()
 
     def double(inputs, outputs):

@@ -56,6 +56,9 @@ class Card:
         properties = torch.cuda.get_device_properties(index)
         self.processors: int = properties.multi_processor_count
         self.instruction_set = f"sm_{properties.major}{properties.minor}"
+        # By default cuBLAS may add up the parts of a split product in 16 bits. The switches are the whole process's.
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
         if limit_bytes:
             share = (limit_bytes - CONTEXT_BYTES) / properties.total_memory
             torch.cuda.set_per_process_memory_fraction(min(1.0, max(0.0, share)), index)

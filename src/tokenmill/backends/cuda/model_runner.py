@@ -23,6 +23,7 @@ from tokenmill.backends.cuda.kernels.sampling import carry_tokens
 from tokenmill.backends.cuda.limits import require_supported
 from tokenmill.backends.cuda.memory import STEP_TOKENS, scratch_bytes
 from tokenmill.backends.cuda.program import Program
+from tokenmill.backends.cuda.rehearsals import decoder_rehearsals, encoder_rehearsals
 from tokenmill.backends.cuda.replays import INPUT_WORDS, Replays
 from tokenmill.backends.cuda.sampler import check_sampling_rows, read_samples, sample
 from tokenmill.backends.cuda.tracing import Tracer
@@ -34,6 +35,7 @@ from tokenmill.ops.graph import Graph
 from tokenmill.ops.weights import Encoding, Weight
 
 _BANDWIDTH_PROBE_BYTES = 1 << 30  # far past the L2 cache
+_DRAFT_OUTPUTS = 64  # The plan leaves room for so many rows of logits beyond the users' own.
 
 Results = dict[str, Tensor]
 
@@ -89,23 +91,13 @@ class CudaRunner:
             self._cache = KvCache(self._graph.cache_groups, pools, self._device, self._queue)
 
     def warm_up(self, max_rows: int) -> None:
-        """Compiles and captures the steps of up to so many rows, which their first users would otherwise wait for."""
-        if not (self._main.is_capturable and self._device.compiles):
-            return
-        nothing = np.empty(0, np.int32)
-        padding = Batch(
-            nothing,
-            nothing.reshape(0, 3),
-            nothing.reshape(len(self.block_bytes), 0),
-            nothing,
-            np.empty(0, SAMPLING_ROW),
-        )
-        with self._allocating():
-            for bucket in reversed(BUCKETS[: BUCKETS.index(bucket_for(min(max_rows, BUCKETS[-1])) or 1) + 1]):
-                inputs = Inputs(padding, self._main.demands, self._cache.blocks, least_rows=bucket)
-                for probed in (False, True):
-                    self._forward(self._main, inputs, self._upload(inputs), probed)
-            self._queue.mark().synchronize()
+        """Compiles the kernels and captures the steps of up to so many rows. The cache must still be empty."""
+        if self._device.compiles:
+            with self._allocating():
+                self._compile(max_rows)
+                if self._main.is_capturable:
+                    self._capture(max_rows)
+                self._queue.mark().synchronize()
 
     def run(self, batch: Batch) -> Samples:
         return self.launch(batch)()
@@ -155,6 +147,35 @@ class CudaRunner:
                 marks.append(self._queue.mark())
             marks[-1].synchronize()
         return 1000 * words.nbytes / min(start.elapsed_time(end) for start, end in pairwise(marks))
+
+    def _compile(self, max_rows: int) -> None:
+        groups = len(self._graph.cache_groups)
+        if self._graph.encoder or not groups:
+            for source in encoder_rehearsals(self._encoder.demands, max_rows):
+                self._rehearse(self._encoder, source)
+        for batch in decoder_rehearsals(self._main.demands, groups, max_rows + _DRAFT_OUTPUTS) if groups else ():
+            logits, sections = self._rehearse(self._main, batch)
+            if self._main.output_width:
+                carry_tokens(sections.token, sample(logits[: len(batch.output_rows)], batch, sections))
+
+    def _rehearse(self, program: Program, batch: Batch | EncoderBatch) -> tuple[Tensor, Sections[Tensor]]:
+        inputs = Inputs(batch, program.demands, self._cache.blocks, least_rows=0)
+        sections = self._upload(inputs)
+        return program.run(sections, inputs.blocks, self._cache.layers, probed=True, is_rehearsal=True), sections
+
+    def _capture(self, max_rows: int) -> None:
+        nothing = np.empty(0, np.int32)
+        padding = Batch(
+            nothing,
+            nothing.reshape(0, 3),
+            nothing.reshape(len(self.block_bytes), 0),
+            nothing,
+            np.empty(0, SAMPLING_ROW),
+        )
+        for bucket in reversed(BUCKETS[: BUCKETS.index(bucket_for(min(max_rows, BUCKETS[-1])) or 1) + 1]):
+            inputs = Inputs(padding, self._main.demands, self._cache.blocks, least_rows=bucket)
+            for probed in (False, True):
+                self._forward(self._main, inputs, self._upload(inputs), probed)
 
     def _start(
         self, program: Program, batch: Batch | EncoderBatch, finish: Callable[[Tensor, Sections[Tensor]], Results]

@@ -30,7 +30,8 @@ class Program:
         exact = attends_in_float32(graph, weights.encodings, kv_dtype)
         self._attention_dtype = torch.float32 if exact else torch.float16
         self._state_offsets = graph.state_offsets()
-        self._selected = _selected_values(graph)
+        self._selected = graph.selected_values()
+        _require_every_row(graph, self._selected)
         self._readers: dict[ops.Value, list[ops.Op]] = {value: [] for value in self._dtypes}
         for op in graph.ops:
             for value in op.inputs:
@@ -57,9 +58,16 @@ class Program:
             if isinstance(node, products.Linear | products.HeadLinear):
                 self._dense_bytes[op.inputs[0] in self._selected] += node.nbytes
 
-    def run(self, inputs: Sections[Tensor], blocks: int, cache: Mapping[int, LayerCache], probed: bool) -> Tensor:
+    def run(
+        self,
+        inputs: Sections[Tensor],
+        blocks: int,
+        cache: Mapping[int, LayerCache],
+        probed: bool,
+        is_rehearsal: bool = False,
+    ) -> Tensor:
         """The last op's rows, in float32. A value's memory is free for the next as soon as its last reader is done."""
-        frame = Frame(inputs, blocks, cache, self._dtypes, self._processors)
+        frame = Frame(inputs, blocks, cache, self._dtypes, self._processors, is_rehearsal)
         if len(self.expert_counts):
             self.expert_counts.zero_()
         if probed:
@@ -124,16 +132,11 @@ class Program:
         )
 
 
-def _selected_values(graph: ops.Graph) -> set[ops.Value]:
-    """Those with the batch's output rows, and not a row for each token."""
-    selected: set[ops.Value] = set()
+def _require_every_row(graph: ops.Graph, selected: set[ops.Value]) -> None:
     for op in graph.ops:
-        follows = not selected.isdisjoint(op.inputs)
-        if follows and isinstance(op, ops.Embed | ops.ImageRows | ops.RecurrentOp | ops.Attention | ops.StoreSource):
+        needs_all = isinstance(op, ops.Embed | ops.ImageRows | ops.RecurrentOp | ops.Attention | ops.StoreSource)
+        if needs_all and not selected.isdisjoint(op.inputs):
             raise ValueError(f"{ops.op_name(op)} needs a row for every token")
-        if op.selected if isinstance(op, ops.Collective) else follows or isinstance(op, ops.SelectOutputs):
-            selected.update(op.outputs)
-    return selected
 
 
 def _needs_the_host(op: ops.Op) -> bool:

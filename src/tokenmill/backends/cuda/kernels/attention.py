@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenmill.backends.cuda.kernels.common import (
+    FUSED,
     INTERPRETED,
     ceil_div,
     dot,
@@ -189,7 +190,7 @@ def attend(
     def launch(tiles: Tensor, height: int, results: Tensor, log_totals: Tensor | None, warps: int, stages: int) -> None:
         _attend[len(tiles) * rules.kv_heads, 1 if log_totals is None else len(log_totals)](
             queries, *cache, table, tiles, lookahead, *biases, results, log_totals, count,
-            rules, height, tile_keys, tile_dims, num_warps=warps, num_stages=stages,
+            rules, height, tile_keys, tile_dims, num_warps=warps, num_stages=stages, **FUSED,
         )  # fmt: skip
 
     if len(tall_tiles):
@@ -208,4 +209,4 @@ def attend(
     log_totals = results.new_empty((parts, count))
     launch(short_tiles, SHORT_TILE, results, log_totals, TUNING.decode_warps, TUNING.decode_stages)
     tile = tile_rows(count, parts * tile_dims)
-    _merge[(ceil_div(count, tile),)](results, log_totals, out, count, parts, rules.head_dim, tile, tile_dims)
+    _merge[(ceil_div(count, tile),)](results, log_totals, out, count, parts, rules.head_dim, tile, tile_dims, **FUSED)

@@ -8,6 +8,8 @@ import triton.language as tl
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 COMPILED = tl.constexpr(not INTERPRETED)  # for use within kernels
+# Every launch takes these options. Later Tritons no longer fuse a multiplication and an addition unless they are asked.
+FUSED = {"enable_fp_fusion": True}
 
 
 def _interpreted_range(start: Any, stop: Any, step: Any) -> Iterator[Any]:

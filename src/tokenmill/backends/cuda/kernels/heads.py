@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenmill.backends.cuda.kernels.common import ceil_div, power_of_two, sum_parts, tile_rows
+from tokenmill.backends.cuda.kernels.common import FUSED, ceil_div, power_of_two, sum_parts, tile_rows
 from tokenmill.backends.cuda.memory import KV_GROUP
 from tokenmill.ops.cache import BLOCK_TOKENS
 
@@ -139,5 +139,5 @@ def prepare_heads(
     _prepare[(query_tiles + 2 * key_tiles,)](
         *((each, each.stride(0), each.stride(1)) for each in (query, key, value)), count, query_tiles, key_tiles,
         turns and turns.table, slots, table, queries, *cache,
-        _Shape(heads, kv_heads, head_dim, parts, *rotation), tile, tile_dims,
+        _Shape(heads, kv_heads, head_dim, parts, *rotation), tile, tile_dims, **FUSED,
     )  # fmt: skip

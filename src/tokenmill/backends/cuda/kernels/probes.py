@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import globaltimer
 
-from tokenmill.backends.cuda.kernels.common import INTERPRETED, loop
+from tokenmill.backends.cuda.kernels.common import FUSED, INTERPRETED, loop
 
 EXCERPT = 8
 PROBE_WORDS = 1 + EXCERPT // 2  # of 64 bits: nanoseconds, then the excerpt in float32
@@ -31,4 +31,4 @@ def _probe(record, rows, part_stride, stride, parts, width, live_rows, length: t
 def probe(record: Tensor, rows: Tensor | None = None, live_rows: Tensor | None = None) -> None:
     """`rows` is [parts, rows, width], of which `live_rows[0]` are not padding."""
     layout = (0, 0, 0, 0) if rows is None else (rows.stride(0), rows.stride(1), len(rows), rows.shape[2])
-    _probe[(1,)](record, rows, *layout, live_rows, EXCERPT, num_warps=1)
+    _probe[(1,)](record, rows, *layout, live_rows, EXCERPT, num_warps=1, **FUSED)

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenmill.backends.cuda.kernels.common import ceil_div, dot, loop, power_of_two
+from tokenmill.backends.cuda.kernels.common import FUSED, ceil_div, dot, loop, power_of_two
 from tokenmill.backends.cuda.kernels.tuning import TUNING
 from tokenmill.backends.cuda.kernels.unpack import load_delta, load_span, read_rows
 from tokenmill.backends.cuda.memory import EXPANDED_ELEMENTS
@@ -129,7 +129,7 @@ def _launch(
         sums, sums.stride(0), sums.stride(1), parts, *routing, biases,
         matrix.form, span, TUNING.product_outputs, tile_tokens,
         num_warps=TUNING.product_warps, num_stages=TUNING.product_stages - is_widest,
-        maxnreg=255 if is_widest else None,
+        maxnreg=255 if is_widest else None, **FUSED,
     )  # fmt: skip
 
 

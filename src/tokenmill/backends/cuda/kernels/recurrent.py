@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenmill.backends.cuda.kernels.common import ceil_div, loop, power_of_two
+from tokenmill.backends.cuda.kernels.common import FUSED, ceil_div, loop, power_of_two
 from tokenmill.backends.cuda.kernels.heads import BLOCK
 from tokenmill.backends.cuda.kernels.rows import activate
 from tokenmill.ops.cache import JOURNAL_TOKENS
@@ -97,7 +97,7 @@ def convolve(op: Convolution, x: Tensor, vectors: Sequence[Tensor | None], state
     ring, width = _Ring(*op.ring_shape), x.shape[1]
     _convolve[len(states.chunks) // CHUNK_FIELDS, ceil_div(width, _CONVOLUTION_COLUMNS)](
         x, x.stride(0), *vectors, out, width, states.pool, states.pool.stride(0), states.chunks, states.table,
-        op.taps, op.activation, ring, power_of_two(ring.rows), _CONVOLUTION_COLUMNS, num_warps=8,
+        op.taps, op.activation, ring, power_of_two(ring.rows), _CONVOLUTION_COLUMNS, num_warps=8, **FUSED,
     )  # fmt: skip
 
 
@@ -195,5 +195,5 @@ def recur(
     _recur[len(states.chunks) // CHUNK_FIELDS, len(op.key_heads)](
         *sources, *no_rates, *vectors, out, out.stride(0), states.pool, states.pool.stride(0), states.chunks,
         states.table, sizes, tile_keys, tile_values,
-        num_warps=min(16, max(4, tile_keys * tile_values // _STATE_FLOATS_PER_WARP)),
+        num_warps=min(16, max(4, tile_keys * tile_values // _STATE_FLOATS_PER_WARP)), **FUSED,
     )  # fmt: skip

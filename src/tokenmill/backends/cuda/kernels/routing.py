@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenmill.backends.cuda.kernels.common import ceil_div, power_of_two, tile_rows
+from tokenmill.backends.cuda.kernels.common import FUSED, ceil_div, power_of_two, tile_rows
 from tokenmill.backends.cuda.kernels.products import Routes
 
 
@@ -105,5 +105,6 @@ def route(
         choice,
         tile,
         columns,
+        **FUSED,
     )
     return routes

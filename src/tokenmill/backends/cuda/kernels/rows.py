@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenmill.backends.cuda.kernels.common import ceil_div, power_of_two, soft_cap, sum_parts, tile_rows
+from tokenmill.backends.cuda.kernels.common import FUSED, ceil_div, power_of_two, soft_cap, sum_parts, tile_rows
 from tokenmill.spec.schema import Activation
 
 _TILE_COLUMNS = 1024  # without a norm, which needs a whole group in one program
@@ -149,7 +149,7 @@ def finish(
         addend, 0 if addend is None else addend.stride(0), total_scale, out,
         normed, norm and norm.gain, norm and norm.bias,
         parts, rule, group, norm and norm.subtract_mean, norm and norm.epsilon, norm and norm.is_gain_per_group,
-        tile, tile_columns, num_warps=min(16, max(4, tile_columns // 256)),
+        tile, tile_columns, num_warps=min(16, max(4, tile_columns // 256)), **FUSED,
     )  # fmt: skip
 
 
@@ -177,5 +177,5 @@ def gate(gates: Tensor, x: Tensor, addend: Tensor | None, activation: Activation
     tile = tile_rows(count, tile_columns)
     _gate[ceil_div(count, tile), ceil_div(width, tile_columns)](
         gates, gates.stride(0), x, x.stride(0), addend, 0 if addend is None else addend.stride(0), out, count, width,
-        activation, gates.shape[1] == 1, tile, tile_columns,
+        activation, gates.shape[1] == 1, tile, tile_columns, **FUSED,
     )  # fmt: skip

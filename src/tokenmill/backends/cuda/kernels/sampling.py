@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenmill.backends.cuda.kernels.common import ceil_div, loop, power_of_two
+from tokenmill.backends.cuda.kernels.common import FUSED, ceil_div, loop, power_of_two
 from tokenmill.backends.cuda.kernels.tuning import TUNING
 from tokenmill.ops.batch import NO_TOKEN, SAMPLING_ROW
 
@@ -229,7 +229,7 @@ def draw(logits: Tensor, adjusted: Tensor, draws: Tensor, tokens: Tensor, own: T
     lists, tiles = _room(logits)
     _draw[(len(logits),)](
         logits, adjusted, int(adjusted is not logits), logits.shape[1], draws, *lists, tokens, own, log_totals, *tiles,
-        num_warps=16,
+        num_warps=16, **FUSED,
     )  # fmt: skip
 
 
@@ -238,13 +238,13 @@ def find_best(logits: Tensor, ranked: Tensor, log_totals: Tensor, ids: Tensor, v
     lists, tiles = _room(logits)
     _best[(len(logits),)](
         logits, ranked, logits.shape[1], log_totals, len(ids) // len(logits), *lists, ids, values, own, *tiles,
-        num_warps=16,
+        num_warps=16, **FUSED,
     )  # fmt: skip
 
 
 def carry_tokens(token_ids: Tensor, drawn: Tensor) -> None:
     """Replaces each ~n by `drawn[n]`."""
-    _carry[(ceil_div(len(token_ids), 256),)](token_ids, len(token_ids), drawn, 256)
+    _carry[(ceil_div(len(token_ids), 256),)](token_ids, len(token_ids), drawn, 256, **FUSED)
 
 
 def _room(logits: Tensor) -> tuple[tuple[Tensor, Tensor, int], tuple[int, int]]:

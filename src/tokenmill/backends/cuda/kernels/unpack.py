@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenmill.backends.cuda.kernels.common import COMPILED, ceil_div, loop, spread, tile_rows
+from tokenmill.backends.cuda.kernels.common import COMPILED, FUSED, ceil_div, loop, spread, tile_rows
 from tokenmill.backends.cuda.weights.matrix import Matrix
 
 FLOAT_SPAN = 128
@@ -201,6 +201,6 @@ def read_rows(
     dtype = tl.float16 if indices is None and out.dtype == torch.float16 else tl.float32
     _read_rows[ceil_div(len(out), tile), ceil_div(matrix.columns, span)](
         matrix.data, matrix.delta_starts, matrix.deltas, matrix.rows, matrix.columns, indices, len(out), offset,
-        addend, 0 if addend is None else addend.stride(0), out, scale, matrix.form, span, dtype, tile,
+        addend, 0 if addend is None else addend.stride(0), out, scale, matrix.form, span, dtype, tile, **FUSED,
     )  # fmt: skip
     return out

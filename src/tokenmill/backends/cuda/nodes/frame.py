@@ -18,6 +18,7 @@ class Frame:
     cache: Mapping[int, LayerCache]  # by layer
     dtypes: Mapping[Value, torch.dtype]
     processors: int
+    is_rehearsal: bool  # The step only compiles kernels, and no other device takes part in it.
     # Each [parts, rows, width]. Only attention's inputs have more than one part: the raw sums of their product.
     values: dict[Value, Tensor] = field(default_factory=dict)
     turns: dict[Rotary, Turns] = field(default_factory=dict)  # made once for all layers

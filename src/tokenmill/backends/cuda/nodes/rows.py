@@ -104,4 +104,8 @@ def select_outputs(op: ops.SelectOutputs, frame: Frame) -> None:
 def collective(op: ops.Collective, frame: Frame) -> None:
     rows = len(frame.inputs.output_rows if op.selected else frame.inputs.token)
     outputs = [frame.allocate(value, rows) for value in op.outputs]
+    if frame.is_rehearsal:
+        for output in outputs:
+            output.zero_()
+        return
     op.handler([frame.rows(value).contiguous() for value in op.inputs], outputs)
