@@ -1,10 +1,9 @@
 """Every weight format on every instruction set and the GPU, against the reference backend and the gguf package."""
 
-import gguf
 import numpy as np
 import pytest
 
-from support.blocks import BLOCK_TYPES, random_blocks
+from support.blocks import BLOCK_TYPES, gguf_values, random_blocks
 from support.graphs import (
     NUMPY_TYPES,
     REFERENCE,
@@ -73,7 +72,7 @@ def test_every_scale_of_mxfp4_is_kept_unless_it_is_subnormal(target):
     raw = np.random.default_rng(0).integers(0, 256, (253, 17), np.uint8)  # Larger scales overflow float32.
     raw[:, 0] = np.arange(253)
     held = held_values(backend_for(target), stored_matrix(raw, "MXFP4", (253, 32)), Encoding("MXFP4"))
-    expected = gguf.dequantize(raw, gguf.GGMLQuantizationType.MXFP4)
+    expected = gguf_values(raw, "MXFP4")
     np.testing.assert_array_equal(held[2:], expected[2:])
     assert np.abs(held[:2]).max() < 1e-37
 

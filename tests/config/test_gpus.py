@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from tokenmill.config import gpus
-from tokenmill.config.gpus import Gpu, find_gpus
+from tokenmill.config.gpus import Gpu, describe_driver, find_gpus
 from tokenmill.errors import SettingsError
 
 
@@ -75,3 +75,8 @@ def test_each_cause_is_named_with_a_remedy(machine, library, options, message):
     machine(library, **options)
     with pytest.raises(SettingsError, match=f"{message}.*--devices cpu"):
         find_gpus()
+
+
+def test_the_driver_is_described_even_without_pytorch(machine):
+    machine(driver(version=12040), installed=())
+    assert describe_driver() == "NVIDIA, for CUDA 12.4"

@@ -38,8 +38,14 @@ def llama(family_model):
 @pytest.fixture(scope="module")
 def small_llama(tmp_path_factory):
     return write_tiny_llama(
-        tmp_path_factory.mktemp("small"), vocab_size=64, num_attention_heads=2, num_key_value_heads=1
+        tmp_path_factory.mktemp("small"), offline=True, vocab_size=64, num_attention_heads=2, num_key_value_heads=1
     )
+
+
+@pytest.fixture(scope="module")
+def tiny_model(tmp_path_factory):
+    """scripts/check-gpu runs this file where the usual one's tokenizer cannot be downloaded."""
+    return write_tiny_llama(tmp_path_factory.mktemp("models") / "tiny", offline=True)
 
 
 @pytest.fixture

@@ -1,7 +1,10 @@
 """Random blocks of every type that the backends keep packed, with their values by an independent rule."""
 
-import gguf
+import os
+
 import numpy as np
+
+from tokenmill import quant
 
 # These are the places of each GGUF block's F16 factors. Every other bit may be anything.
 _FACTOR_OFFSETS = {
@@ -24,8 +27,8 @@ def random_blocks(random, dtype, rows, columns, spread=0.01):
         repeated = np.broadcast_to(factors.view(np.uint8)[:, None], (*blocks.shape[:2], 4))
         return np.concatenate([repeated, blocks], 2).reshape(rows, -1), values * factors
 
-    kind = gguf.GGMLQuantizationType[dtype]
-    block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    block_values = quant.block_values(dtype)
+    block_bytes = quant.row_bytes(dtype, block_values)
     blocks = random.integers(0, 256, (rows, -(-columns // block_values), block_bytes), np.uint8)
     for offset in _FACTOR_OFFSETS[dtype]:
         blocks[..., offset : offset + 2] = random.normal(0, spread, (*blocks.shape[:2], 1)).astype("f2").view(np.uint8)
@@ -34,7 +37,16 @@ def random_blocks(random, dtype, rows, columns, spread=0.01):
     elif dtype == "MXFP4":
         blocks[..., 0] = random.integers(118, 132, blocks.shape[:2])
     raw = blocks.reshape(rows, -1)
-    return raw, gguf.dequantize(raw, kind)
+    return raw, gguf_values(raw, dtype)
+
+
+def gguf_values(raw, dtype):
+    """scripts/check-gpu runs without the gguf package. It takes our NumPy decoder, which other tests hold to that."""
+    if os.environ.get("TESTS_WITHOUT_GGUF"):
+        return quant.dequantize(raw, dtype)
+    import gguf
+
+    return gguf.dequantize(raw, gguf.GGMLQuantizationType[dtype])
 
 
 def _random_int4(random, rows, columns, group):

@@ -4,7 +4,8 @@
 
 A case is [FAMILY:]WEIGHTS:KV_CACHE:TOKENS. The real program runs on tensors without memory, at Llama-3-8B's sizes, so
 each kernel is compiled just as a step would have it. This needs a process of its own, without TRITON_INTERPRET. The
-families in BLOCKS are not models, but the few ops by which newer models differ, at those models' sizes.
+families in BLOCKS are not models, but the few ops by which newer models differ, at those models' sizes. A case
+may also be the path of a model's folder, whose kernels for one token and for a prompt are then compiled in BF16.
 """
 
 import json
@@ -14,13 +15,16 @@ import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from tokenmill.backends.cuda import model_runner, rehearsals
 from tokenmill.backends.cuda.cache import KvCache
+from tokenmill.backends.cuda.device import Interpreter
 from tokenmill.backends.cuda.inputs import Inputs
 from tokenmill.backends.cuda.kernels.sampling import carry_tokens
 from tokenmill.backends.cuda.program import Program
@@ -28,6 +32,8 @@ from tokenmill.backends.cuda.sampler import sample
 from tokenmill.backends.cuda.weights.formats import FORMATS
 from tokenmill.backends.cuda.weights.loading import Weights
 from tokenmill.backends.cuda.weights.matrix import Matrix
+from tokenmill.checkpoint import open_checkpoint
+from tokenmill.checkpoint.sentence_transformers import read_purpose
 from tokenmill.model.forward import record_forward
 from tokenmill.model.tensors import TensorFinder
 from tokenmill.ops.batch import SAMPLING_ROW, Batch, EncoderBatch
@@ -134,6 +140,13 @@ class EmptyWeights(Weights):
         return matrix
 
 
+class Absent(Interpreter):
+    compiles, memory, processors = True, META, PROCESSORS
+
+    def staging(self, shape, dtype):
+        return torch.empty(shape, dtype=dtype)
+
+
 def pretend_gpu(capability):
     target = GPUTarget("cuda", capability, 32)
     driver = SimpleNamespace(get_current_device=int, get_current_stream=int, get_current_target=lambda: target)
@@ -198,19 +211,36 @@ def encodings_of(graph, weights):
     return {w: Encoding("F32") if w.role == "router" else encoding for w in graph.weights() if len(w.shape) == 2}
 
 
+def pools_for(graph, kv_cache):
+    groups = len(graph.cache_groups)
+    return PoolSizes(dtype=kv_cache, tokens=8192, blocks=(512,) * groups, swap_blocks=(0,) * groups)
+
+
 def run_step(family, weights, kv_cache, tokens):
     graph = graph_of(family)
     encodings = encodings_of(graph, weights)
     program = Program(graph, EmptyWeights(encodings, META), kv_cache, PROCESSORS)
     device = SimpleNamespace(memory=META, pinned=lambda shape, dtype: torch.empty(shape, dtype=dtype, device=META))
-    groups = len(graph.cache_groups)
-    pools = PoolSizes(dtype=kv_cache, tokens=8192, blocks=(512,) * groups, swap_blocks=(0,) * groups)
-    cache, batch = KvCache(graph.cache_groups, pools, device, None), batch_of(int(tokens), groups)
+    cache = KvCache(graph.cache_groups, pools_for(graph, kv_cache), device, None)
+    batch = batch_of(int(tokens), len(graph.cache_groups))
     if family == "bert":
         batch = EncoderBatch(batch.token_ids, batch.chunks[:, 1])
     inputs = Inputs(batch, program.demands, cache.blocks, least_rows=int(program.is_capturable))
     sections = inputs.views(torch.empty(inputs.words, dtype=torch.int32, device=META))
     program.run(sections, inputs.blocks, cache.layers, probed=True)
+
+
+def absent_runner(graph, weights):
+    with patch.object(model_runner, "Weights", EmptyWeights):
+        return model_runner.CudaRunner(graph, encodings_of(graph, weights), pools_for(graph, "F16"), Absent(None))
+
+
+def warm_up_briefly(folder):
+    found = open_checkpoint(folder)
+    spec = resolve_spec(found.convention, found.architecture, found.config, found.tensors, None, read_purpose(found))
+    runner = absent_runner(record_forward(spec, TensorFinder(spec.tensors, found.tensors)), "BF16")
+    with patch.object(rehearsals, "_chunk_lengths", lambda _: [np.int32([1]), np.int32([32])]):
+        runner.warm_up(1)
 
 
 def run_sampling():
@@ -223,4 +253,9 @@ def run_sampling():
 if __name__ == "__main__":
     compile_instead_of_launching(int(sys.argv[1]))
     for case in sys.argv[2:]:
-        run_sampling() if case == "sampling" else run_step(*["llama", *case.split(":")][-4:])
+        if case == "sampling":
+            run_sampling()
+        elif Path(case).is_dir():
+            warm_up_briefly(case)
+        else:
+            run_step(*["llama", *case.split(":")][-4:])

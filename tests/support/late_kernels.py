@@ -12,21 +12,11 @@ import numpy as np
 import triton
 
 from support import compiling
-from support.graphs import pools_for
-from tokenmill.backends.cuda import model_runner
-from tokenmill.backends.cuda.device import Interpreter
 from tokenmill.ops.batch import EncoderBatch
 
 USERS = 16
 # Each step has so many users decoding, beside a prompt of so many tokens.
 STEPS = [(1, 0), (7, 0), (13, 0), (0, 5), (0, 18), (2, 45), (0, 80), (5, 100), (0, 128), (3, 131), (15, 700), (0, 4096)]
-
-
-class Absent(Interpreter):
-    compiles, memory, processors = True, compiling.META, compiling.PROCESSORS
-
-    def staging(self, shape, dtype):
-        return compiling.torch.empty(shape, dtype=dtype)
 
 
 def note_instead_of_launching(variants):
@@ -53,12 +43,10 @@ def run_steps(runner, graph):
 
 
 if __name__ == "__main__":
-    model_runner.Weights = compiling.EmptyWeights
     note_instead_of_launching(variants := set())
     for family, weights in (case.split(":") for case in sys.argv[1:]):
         graph = compiling.graph_of(family)
-        encodings, pools = compiling.encodings_of(graph, weights), pools_for(graph, "F16", 512)
-        runner = model_runner.CudaRunner(graph, encodings, pools, Absent(None))
+        runner = compiling.absent_runner(graph, weights)
         variants.clear()
         runner.warm_up(USERS)
         warm = set(variants)

@@ -5,6 +5,8 @@ import shutil
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
+from tokenizers import Tokenizer, decoders
+from tokenizers.models import BPE
 
 from tokenmill.cache import CacheManager
 from tokenmill.checkpoint import open_checkpoint
@@ -18,8 +20,11 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 
 
-def write_tiny_llama(folder, *, seed=0, **overrides):
-    """A random two-layer Llama with SmolLM2's tokenizer and chat template. No weight has a neutral value."""
+def write_tiny_llama(folder, *, seed=0, offline=False, **overrides):
+    """A random two-layer Llama with SmolLM2's tokenizer and chat template. No weight has a neutral value.
+
+    An `offline` one needs no download: its tokens are the characters from "!" on.
+    """
     config = {
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],
@@ -64,6 +69,11 @@ def write_tiny_llama(folder, *, seed=0, **overrides):
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))
+    if offline:
+        tokenizer = Tokenizer(BPE({chr(ord("!") + token): token for token in range(config["vocab_size"])}, []))
+        tokenizer.decoder = decoders.Fuse()
+        tokenizer.save(str(folder / "tokenizer.json"))
+        return folder
     tokenizer_files = open_checkpoint(SMOL, weights=False).tokenizer_files
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(tokenizer_files[name], folder / name)

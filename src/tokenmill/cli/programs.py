@@ -26,6 +26,7 @@ _COMMANDS = {
     "bench": "bench_app",
     "predict": "predict",
     "trace": "trace",
+    "doctor": "doctor",
 }
 
 

@@ -51,6 +51,15 @@ def find_gpus() -> list[Gpu]:
     raise SettingsError("No GPU here has compute capability 8.0 (Ampere) or later. Use --devices cpu.")
 
 
+def describe_driver() -> str:
+    """Says which CUDA the driver offers, or why it cannot be asked. It needs neither PyTorch nor Triton."""
+    try:
+        major, rest = divmod(_Driver().integer("cuDriverGetVersion"), 1000)
+    except SettingsError as error:
+        return str(error)
+    return f"NVIDIA, for CUDA {major}.{rest // 10}"
+
+
 def _require_compiler() -> None:
     """Checks for a C compiler now, since Triton would miss it only after all weights are loaded."""
     has_headers = Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from support import families
 from tokenmill.backends import cuda
 from tokenmill.backends.cuda.weights.formats import FORMATS
 
@@ -61,6 +62,14 @@ def test_every_kernel_compiles(capability):
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_every_variant_compiles(capability, variants):
     compile_cases(capability, VARIANTS[variants])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", families.CASES)
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_every_family_compiles(family_model, capability, name):
+    """These models are tiny, so their use of registers says nothing."""
+    compile_cases(capability, [family_model(name)[0]], may_spill=True)
 
 
 @pytest.mark.slow

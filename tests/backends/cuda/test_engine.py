@@ -15,7 +15,7 @@ from tokenmill.llm.host import ModelHost
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return write_tiny_llama(tmp_path_factory.mktemp("gpu"), vocab_size=100, num_hidden_layers=1)
+    return write_tiny_llama(tmp_path_factory.mktemp("gpu"), offline=True, vocab_size=100, num_hidden_layers=1)
 
 
 def host_on(devices, folder):
