@@ -153,7 +153,9 @@ def test_a_second_question_decodes_and_encodes_nothing_unless_it_is_another_keys
     files, decoded = [], image_prompts.decoded
     monkeypatch.setattr(image_prompts, "decoded", lambda file: files.append(file) or decoded(file))
     with hosting(saved("qwen3_vl")) as model:
-        first, second = ask(model, WIDE, "what is it?", n=2), ask(model, WIDE, "and its colour?")
+        first = (both := request(model, WIDE, "what is it?", n=2)).completions()[0]
+        second = ask(model, WIDE, "and its colour?")
+        assert both.timeline.stages()["queue"] == first.timings["queue"]
         assert (len(files), len(encoded)) == (1, 1)
         assert second.cached_tokens > first.prompt_tokens - len("what is it?.assistant:") - 16
         assert first.timings["image_encoding"] > 0 == second.timings["image_encoding"]

@@ -178,7 +178,9 @@ class BaseRequest(ABC):
         if choice.timeline is not self.timeline:
             self.timeline.queued = self.choices[0].timeline.queued
             self.timeline.scheduled, self.timeline.tokens = choice.timeline.scheduled, choice.timeline.tokens
-            self.timeline.image_encoding_s = self.choices[0].timeline.image_encoding_s
+            # Only the first choice waits for the images, which would otherwise look like time in the queue.
+            if (first := self.choices[0].timeline).image_encoding_s:
+                self.timeline.scheduled, self.timeline.image_encoding_s = first.scheduled, first.image_encoding_s
 
     def _next_arrival(self, check_wanted: Callable[[], None] | None) -> Arrival:
         while check_wanted:
