@@ -106,8 +106,8 @@ class ImageReader:
                 return text
             case {"type": "image", "image": source} if not isinstance(source, str | dict | list | int | float | None):
                 return self._counted(_from_object(source, name))
-            case {"type": kind} if kind in _IMAGE_PARTS:
-                source = part.get("image_url") or part.get("image") or part.get("url")
+            case {"type": kind, **fields} if kind in _IMAGE_PARTS:
+                source = fields.get("image_url") or fields.get("image") or fields.get("url")
                 url = source.get("url") if isinstance(source, Mapping) else source
                 if not (isinstance(url, str) and _DATA_URL.match(url)):
                     raise never_opened(name, _AS_DATA_URL)
