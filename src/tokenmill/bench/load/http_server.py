@@ -64,7 +64,8 @@ class HttpServer:
         facts = await describe_server(session, models.get(session.model, {}))
         self._facts = replace(facts, probe_tokens=None if retrieves else probe.input_tokens, round_trip_s=round_trip_s)
 
-        ruler = Ruler() if retrieves or inputs.own_prompts else await _measure(session, for_turns=bool(settings.turns))
+        for_turns = bool(settings.turns or (inputs.trace and inputs.trace.has_follow_ups))
+        ruler = Ruler() if retrieves or inputs.own_prompts else await _measure(session, for_turns=for_turns)
         # The list of models has the longest request that fits, which a small KV cache makes less than the context.
         longest = pick(models.get(session.model), int, "max_model_len") or facts.max_context
         traffic = make_traffic(inputs, settings, seed, ruler, longest)
