@@ -27,7 +27,7 @@ def hits_of(
 ) -> list[Hit]:
     """`metadata` and `places` are keyed by the document's id. The `embedder` is loaded only if it is needed."""
     names = names_of(each.chunk.document_id for each in ranked)
-    hits, num_chunks = [], keywords.num_chunks
+    hits = []
     for each in ranked:
         check_wanted()
         chunk, kept = each.chunk, Span(0, len(each.chunk.text))
@@ -43,7 +43,7 @@ def hits_of(
             start=start,
             end=end,
             metadata=metadata[chunk.document_id],
-            relevance=None if each.similar is None else relevance(each, embedder().unrelated_cosine, num_chunks),
+            relevance=None if each.similar is None else relevance(each, embedder().unrelated_cosine, keywords),
             **place_fields(place_of(places.get(chunk.document_id, ()), start, end)),
         )
         hits.append(hit)

@@ -39,6 +39,7 @@ class KeywordSearch:
         self.num_chunks = max(num_chunks, 1)
         self._mean_length = max(num_terms, 1) / self.num_chunks
         self.weights = _rarities(frequencies, num_chunks, self._identifiers)
+        self.matches_characters = any(map(is_pair, self._keys))
 
     def candidates(self, scope: ChunkIds | None, count: int) -> list[int]:
         """Reads the lists that add most to a score first, so what the budget leaves out is common words."""

@@ -1,6 +1,6 @@
 """Judges whether a hit bears on the query at all. The best hit of a search may still be about something else.
 
-The constants were chosen on every other question of XQuAD in English: see benchmarks/search_recall.py.
+The constants were chosen on every other question of XQuAD: see benchmarks/search_recall.py.
 """
 
 import re
@@ -9,6 +9,7 @@ from itertools import compress
 
 import numpy as np
 
+from tokenmill.rag.search.keywords import KeywordSearch
 from tokenmill.rag.search.query import Hit
 from tokenmill.rag.search.ranking import Scored
 from tokenmill.rag.search.terms import identifiers, missing_identifiers, terms_of
@@ -21,13 +22,17 @@ _COMMON_SHAPES = {"0", "0.0", "0-0", "a.a", "a_a"}  # Two identifiers of such a 
 # A paraphrase or a translation shares no word with its answer, so the cosine must be able to suffice. It counts for
 # less among many chunks, where one comes close by chance.
 _CHUNKS, _MEANING_ALONE = np.log([16, 256]), (1.0, 0.7)
+# In a script without spaces the terms are characters, of which a long passage has many by chance.
+_CHANCE_OF_CHARACTERS = 0.05
 
 
-def relevance(scored: Scored, unrelated_cosine: float, num_chunks: int) -> float:
+def relevance(scored: Scored, unrelated_cosine: float, keywords: KeywordSearch) -> float:
     assert scored.similar is not None
     meaning = max(0.0, scored.similar - unrelated_cosine) / max(1 - unrelated_cosine, 1e-6)
-    alone = meaning * float(np.interp(np.log(num_chunks), _CHUNKS, _MEANING_ALONE))
+    alone = meaning * float(np.interp(np.log(keywords.num_chunks), _CHUNKS, _MEANING_ALONE))
     by_both = max((meaning + scored.matched) / 2, alone)
+    if keywords.matches_characters:
+        by_both = max(0.0, by_both - _CHANCE_OF_CHARACTERS)
     return max(by_both, (by_both + scored.exact_share) / 2)
 
 
