@@ -4,6 +4,7 @@ This has a file of its own, because the history drops what is old and may be del
 """
 
 import logging
+import os
 import sqlite3
 import threading
 from collections.abc import Iterator
@@ -49,6 +50,7 @@ class Ledger:
         self._path = data_dir / FILE_NAME if data_dir else None
         self._unwritten: _Sums = {}
         self._problem: str | None = None
+        self._had_folder = bool(data_dir and os.path.isdir(data_dir))  # noqa: PTH112 - never raises
         self._has_seen_file = False
         self._memory_lock = threading.Lock()  # It guards the sums, and is never held while the disk is waited for.
         self._file_lock = threading.Lock()  # It keeps a report from seeing a sum both in memory and in the file.
@@ -66,7 +68,8 @@ class Ledger:
             with self._memory_lock:
                 batch, self._unwritten = self._unwritten, {}
             try:
-                self._path.parent.mkdir(parents=True, exist_ok=True)
+                if not self._had_folder:  # One that has gone since the start may be an unmounted volume.
+                    self._path.parent.mkdir(parents=True, exist_ok=True)
                 with self._opened(self._path) as connection, connection:
                     _add_to(connection, batch)
                 self._problem = None
