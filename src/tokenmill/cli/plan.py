@@ -17,7 +17,7 @@ from tokenmill.ops.cache import BLOCK_TOKENS
 from tokenmill.wording import counted
 
 if TYPE_CHECKING:
-    from tokenmill.llm.plan import CachePlan, MemoryPlan, ModelPlan, Plan, TowerPlan
+    from tokenmill.llm.plan import CachePlan, MemoryPlan, ModelPlan, Plan, ShardPlan, TowerPlan
 
 JSON_VERSION = 1
 
@@ -127,7 +127,7 @@ def _shards(model: "ModelPlan") -> str:
     rows = [
         [
             shard.device,
-            f"{shard.first_layer} to {shard.first_layer + shard.layers - 1}" if shard.layers else "none",
+            _held_layers(shard),
             str(shard.kv_heads if shard.layers else 0),
             _mib(shard.weight_bytes),
             f"{shard.kv_bytes_per_token:,}",
@@ -135,6 +135,11 @@ def _shards(model: "ModelPlan") -> str:
         for shard in model.shares
     ]
     return _table(["Device", "Layers", "KV heads", "Weights, MiB", "KV bytes per token"], *rows)
+
+
+def _held_layers(shard: "ShardPlan") -> str:
+    layers = [f"{shard.first_layer} to {shard.first_layer + shard.layers - 1}"] * (shard.layers > 0)
+    return " and ".join(layers + ["all experts"] * shard.has_all_experts) or "none"
 
 
 def _budget(result: "Plan", memory: "MemoryPlan") -> str:

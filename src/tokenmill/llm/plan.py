@@ -24,6 +24,7 @@ class ShardPlan:
     memory: str  # This names the MemoryPlan that the shard takes from.
     first_layer: int
     layers: int
+    has_all_experts: bool  # It holds the routed experts of every layer, under --cpu-experts.
     kv_heads: int
     weight_bytes: int
     scratch_bytes: int
@@ -224,6 +225,7 @@ def _plan_shards(blueprint: Blueprint) -> list[ShardPlan]:
             memory=str(sizes.memory),
             first_layer=shard.layers.start,
             layers=len(shard.layers),
+            has_all_experts=shard.has_all_experts,
             kv_heads=_kv_heads(shard.graph),
             weight_bytes=sizes.weight_bytes,
             scratch_bytes=sizes.scratch_bytes,

@@ -19,7 +19,7 @@ from tokenmill.model.vision import Tower, has_tower, open_tower
 from tokenmill.ops.cache import BLOCK_TOKENS, blocks_for
 from tokenmill.ops.graph import Graph
 from tokenmill.ops.weights import FLOAT_TYPES, Encoding, Weight
-from tokenmill.parallel.shards import Shard, divide, host_layer_counts
+from tokenmill.parallel.shards import Shard, divide, has_host_experts, host_layer_counts
 from tokenmill.runner.conversions import describe_conversions
 from tokenmill.runner.devices import choose_devices
 from tokenmill.runner.footprint import Footprint, StepSize, footprint, weight_bytes
@@ -208,8 +208,8 @@ class Blueprint:
 
     @cached_property
     def _host_precision(self) -> Precision | None:
-        """Gives the data types of the layers that run on the CPU beside a GPU, if there are any."""
-        if any(host_layer_counts(self.graph, self.settings)):
+        """Gives the data types of the layers and experts that run on the CPU beside a GPU, if there are any."""
+        if any(host_layer_counts(self.graph, self.settings)) or has_host_experts(self.graph, self.settings):
             return self._precision(_with_host_types(self.settings), HOST)
         return None
 
@@ -258,7 +258,7 @@ def _blueprint(settings: ModelSettings, groups: DeviceGroups, *, weights: bool) 
     if groups[0][0].index is not None and host_layer_counts(graph, settings)[0] >= graph.num_layers:
         groups, settings = ((HOST,),), _with_host_types(settings)
     if groups[0][0].index is None:
-        settings = replace(settings, cpu_layers=0, encoder_cpu_layers=0)
+        settings = replace(settings, cpu_layers=0, encoder_cpu_layers=0, cpu_experts=False)
     kv_cache, host_kv_cache = _cache_type(settings.kv_cache, groups[0][0]), _cache_type(settings.host_kv_cache, HOST)
     settings = replace(settings, kv_cache=kv_cache, host_kv_cache=host_kv_cache)
     return Blueprint(settings, checkpoint, spec, graph, groups, task, pipeline, _decoder_opening(checkpoint, spec))
@@ -279,7 +279,7 @@ def _require_mtp(checkpoint: Checkpoint, spec: ModelSpec, tensors: TensorFinder,
 def _cache_type(wanted: str, device: Device) -> str:
     """Only x86 multiplies 16-bit integers faster than floats, so only there is Q16 the better default."""
     if wanted == "Q16" and device.is_gpu:
-        raise SettingsError("--kv-cache Q16 runs only on a CPU. Choose F16, which is the same size.")
+        raise SettingsError("--kv-cache Q16 runs only on a CPU. Choose F16, which is slightly smaller.")
     if wanted != "auto":
         return wanted
     return "Q16" if device.kind == "cpu" and platform.machine() == "x86_64" else "F16"

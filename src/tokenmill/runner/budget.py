@@ -51,7 +51,7 @@ def overhead_bytes(blueprints: Sequence[Blueprint]) -> Counter[Device]:
 def pool_sizes(blueprint: Blueprint, tokens: int, users: int | None = None) -> PoolSizes:
     """Sizes each group's pool for sequences of so many tokens in all. By default --max-concurrent users have them."""
     settings, groups = blueprint.settings, blueprint.graph.cache_groups
-    step_tokens = min(prompt_rows(shard.device) for shard in blueprint.shards if shard.layers)
+    step_tokens = min(prompt_rows(shard.device) for shard in blueprint.shards if shard.multiplies)
     step_tokens = max(step_tokens, blueprint.uncut_tokens)
     users = settings.max_concurrent if users is None else users
     main, swap = (

@@ -47,6 +47,8 @@ def _remedies(blueprints: Sequence[Blueprint], available: Bytes) -> Iterator[str
     if tokens := next((tokens for tokens in sizes if fits(kv_cache_tokens=tokens)), None):
         yield f"--kv-cache-tokens {tokens}"
     if all(each.on_gpu for each in blueprints):
+        if fits(cpu_experts=True):
+            yield "--cpu-experts"
         counts = range(min(each.graph.num_layers - len(each.groups) for each in blueprints) + 1)
 
         def frees_gpus(count: int) -> bool:
