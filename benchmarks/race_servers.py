@@ -73,15 +73,18 @@ class Server:
         self.start_s = 0.0
         self._process, self._random = process, random.Random(seed)
 
-    async def answer_first(self, launched: float) -> None:
+    async def wait_until_ready(self, launched: float) -> None:
         root = self.session.target.root
         while (await self.session.get(f"{root}/health"))[0] != 200:
             if self._process.poll() is not None or perf_counter() > launched + PATIENCE_S:
                 raise RaceError("it did not start")
             await asyncio.sleep(0.02)
         self.session.model = (await self.session.get(f"{root}/v1/models"))[1]["data"][0]["id"]
+
+    async def warm_up(self, launched: float) -> None:
         await self.ask(8, 2)
         self.start_s = perf_counter() - launched
+        await self.ask(64, 8)
 
     def new_tokens(self, count: int) -> list[int]:
         return self._random.choices(PROMPT_IDS, k=count)
@@ -123,8 +126,8 @@ def engine_of(name: str) -> str:
 
 
 @asynccontextmanager
-async def serving(command: list[str], seed: int) -> AsyncIterator[Server]:
-    """A warm server on a free loopback port. If it fails, the error ends with its log."""
+async def serving(command: list[str], seed: int, *, warm: bool = True) -> AsyncIterator[Server]:
+    """A server on a free loopback port. If it fails, the error ends with its log."""
     with socket.create_server(("127.0.0.1", 0)) as finder:
         port = finder.getsockname()[1]
     with tempfile.TemporaryFile() as log:
@@ -133,8 +136,9 @@ async def serving(command: list[str], seed: int) -> AsyncIterator[Server]:
         try:
             server = Server(process, port, seed)
             with closing(server.session):
-                await server.answer_first(launched)
-                await server.ask(64, 8)
+                await server.wait_until_ready(launched)
+                if warm:
+                    await server.warm_up(launched)
                 yield server
         except RaceError as error:
             log.seek(0)

@@ -269,6 +269,7 @@ def test_an_image_is_pasted_into_the_playground(server):
         (first,) = ask("eyes")
         assert [part["type"] for part in first["content"]] == ["image_url", "text"]
         expect(page.locator(".turn .summary")).to_contain_text(" in all")
+        expect(page.locator(".turn .legend")).to_contain_text("Image encoding")
         expect(page.locator(".turn").last.locator("img")).to_have_js_property("naturalWidth", 48)
         expect(tray).to_have_count(0)
         assert ask("eyes")[::2] == [first, {"role": "user", "content": QUESTION}]

@@ -172,7 +172,8 @@ function sources({ chunksUsed = [], warnings = [] }) {
 
 function timeline(id, { timings, usage }, arrivals, maxTokens) {
   const { overall } = timings; // only an answer from documents has it
-  const stages = overall ? RETRIEVAL_STAGES : SENT_STAGES;
+  const applies = ({ key }) => key !== "image_encoding" || timings.image_encoding_ms > 0;
+  const stages = overall ? RETRIEVAL_STAGES : SENT_STAGES.filter(applies);
   const msOf = (stage) => (overall ? 1000 * timings[stage].current : timings[`${stage}_ms`]);
   const gaps = arrivals.slice(1).map((arrival, index) => arrival - arrivals[index]);
   const facts = [
