@@ -129,9 +129,18 @@ def test_prefix_routing_brings_a_repeated_prompt_to_its_cache(tiny_model, tmp_pa
     assert by_prefix > 0.7 > by_load
 
 
-def test_text_is_counted_as_the_server_would_count_it(tiny_model, tmp_path):
-    messages = [{"role": "user", "content": "How long is a naïve café?"}]
-    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": messages}))
+def test_a_prompt_with_an_image_is_refused(tiny_model, tmp_path):
+    content = [{"type": "text", "text": "What is this?"}, {"type": "image_url", "image_url": {"url": "data:,"}}]
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": content}]}))
+    with pytest.raises(SettingsError, match="only text can be predicted"):
+        predict(deployment_of(tiny_model), prompts=tmp_path / "chats.jsonl", users=(1,), output_tokens="2")
+
+
+@pytest.mark.parametrize("in_parts", [False, True])
+def test_text_is_counted_as_the_server_would_count_it(tiny_model, tmp_path, in_parts):
+    messages = [{"role": "user", "content": (text := "How long is a naïve café?")}]
+    written = [{"role": "user", "content": [{"type": "text", "text": text}]}] if in_parts else messages
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": written}))
     deployment = deployment_of(tiny_model)
     results = predict(deployment, prompts=tmp_path / "chats.jsonl", users=(1,), output_tokens="2")
     assert results.levels[0].input_tokens.max == len(
