@@ -2,6 +2,7 @@ import io
 
 import pytest
 
+from tokenmill.cli.generate import _read_prompt
 from tokenmill.config.encodings import decode, decode_lines
 
 RUSSIAN = "Привет, как дела у вас сегодня?\n"
@@ -26,3 +27,10 @@ def test_utf_16_without_a_mark_can_be_named():
 def test_lines_are_decoded_as_files_are(real, given, is_guessed):
     lines = list(decode_lines(io.BytesIO((RUSSIAN * 2).encode(real)), given))
     assert [(line.text, bool(line.warning)) for line in lines] == [(RUSSIAN, is_guessed)] * 2
+
+
+def test_generate_names_its_guess_for_standard_input(monkeypatch, capsys):
+    for given, is_guessed in ((None, True), ("cp1251", False)):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(RUSSIAN.encode("cp1251"))))
+        assert _read_prompt("-", given) == RUSSIAN
+        assert ("guessed to be cp1251" in capsys.readouterr().err) == is_guessed

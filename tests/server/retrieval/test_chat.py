@@ -49,6 +49,12 @@ def test_hits_are_sized_flat_or_nested(server):
     assert nested["chunksUsed"] == flat["chunksUsed"]
 
 
+def test_a_flat_min_similarity_makes_the_model_answer_an_unrelated_question(server):
+    unrelated = [{"role": "user", "content": "Which planet has rings?"}]
+    assert chat(server, messages=unrelated)["chunksUsed"] == []
+    assert chat(server, messages=unrelated, min_similarity=-1)["chunksUsed"]
+
+
 def test_tools_and_earlier_calls_leave_less_room_for_passages(server):
     server.post("/v1/documents", {"id": "long", "text": filler(14)}).raise_for_status()
     tools = [{"type": "function", "function": {"name": "clock", "description": filler(3)}}]
