@@ -103,8 +103,7 @@ def converted(model):
     llama_cpp_samples.require_samples()
     folders = {name: model(name)[0] for name in towers.CASES}
     subprocess.run([sys.executable, convert_to_gguf.__file__, llama_cpp_samples.SOURCE, *folders.values()], check=True)
-    for folder in folders.values():
-        assert not (error := folder / "converted" / "error.txt").exists(), error.read_text()
+    assert not [error.read_text() for folder in folders.values() for error in folder.glob("converted/error.txt")]
     return {name: folder / "converted" for name, folder in folders.items()}
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from PIL import Image
+from safetensors.numpy import load_file, save_file
 
 from support import families, graphs
 from tokenmill.model.forward import record_forward
@@ -77,7 +78,7 @@ _GEMMA4 = Case(
 CASES = {
     "smolvlm": Case(
         "Idefics3ForConditionalGeneration",
-        {"model_type": "llama"},
+        {"model_type": "llama", "architectures": ["LlamaForCausalLM"]},
         _SIGLIP | {"image_size": 16},
         {"image_token_id": IDS["<image>"], "scale_factor": 2, "pad_token_id": 0},
         "Idefics3ImageProcessorPil",
@@ -90,8 +91,8 @@ CASES = {
         model_class="Qwen3_5ForConditionalGeneration",
         text={
             "layer_types": ["linear_attention", "full_attention"] * 2, "num_hidden_layers": 4,
-            "full_attention_interval": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 2,
-            "linear_key_head_dim": 32, "linear_value_head_dim": 32,
+            "mtp_num_hidden_layers": 1, "full_attention_interval": 2, "linear_num_key_heads": 2,
+            "linear_num_value_heads": 2, "linear_key_head_dim": 32, "linear_value_head_dim": 32,
             "rope_parameters": {
                 "rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2],
             },
@@ -155,6 +156,10 @@ def save_tower_model(name, folder):
             elif "patch_embed" in key and tensor.ndim > 3:
                 tensor.normal_(0, tensor[0].numel() ** -0.5)
     model.save_pretrained(folder)
+    if name == "gemma3":  # The published files have a level that transformers has since dropped.
+        tensors = load_file(folder / "model.safetensors")
+        families._renamed(tensors, (r"^vision_tower\.", "vision_tower.vision_model."))
+        save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     image_processor(name).save_pretrained(folder)
     _save_tokenizer(folder, case.written)
     return model
