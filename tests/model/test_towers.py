@@ -41,10 +41,10 @@ def model(tmp_path_factory):
         folder = tmp_path_factory.mktemp(name)
         theirs, tower = towers.save_tower_model(name, folder), tower_of(open_checkpoint(str(folder)))
         ids = prompt_ids(folder, tower)
-        inputs = dict(towers.image_processor(name)([IMAGES] if name == "smolvlm" else IMAGES, return_tensors="pt"))
+        inputs = dict(towers.image_processor(name)([IMAGES] if "smolvlm" in name else IMAGES, return_tensors="pt"))
         inputs = {key: value for key, value in inputs.items() if not key.startswith("num_")}
         types = (torch.tensor([ids]) == towers.IDS[tower.token]).long()
-        if name != "smolvlm":
+        if "smolvlm" not in name:
             inputs["token_type_ids" if name == "gemma3" else "mm_token_type_ids"] = types
         with torch.no_grad():
             return folder, theirs(torch.tensor([ids]), **inputs).logits[0].numpy()

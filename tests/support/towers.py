@@ -121,6 +121,12 @@ CASES = {
         vision=_GEMMA4_VISION | {"use_clipped_linears": True},
     ),
 }  # fmt: skip
+# As in SmolVLM-2.2B, a tile is a few pixels larger than its patches.
+CASES["smolvlm-large"] = replace(
+    CASES["smolvlm"],
+    vision=_SIGLIP | {"image_size": 18},
+    processor={"size": {"longest_edge": 36}, "max_image_size": {"longest_edge": 18}},
+)
 
 
 def picture(width, height, seed=0):
@@ -153,6 +159,8 @@ def save_tower_model(name, folder):
         for key, tensor in model.state_dict().items():
             if key.endswith(("put_min", "put_max", "std_scale", "std_bias")):
                 tensor.uniform_(1, 2).mul_(-1 if key.endswith("min") else 1)
+            elif key.endswith("mm_input_projection_weight"):  # llama.cpp's converter always stores this in F16.
+                tensor.copy_(tensor.half())
             elif "patch_embed" in key and tensor.ndim > 3:
                 tensor.normal_(0, tensor[0].numel() ** -0.5)
     model.save_pretrained(folder)

@@ -195,7 +195,7 @@ def _contradictions(model: ModelConfig) -> list[str]:
             {len(model.image_mean), len(model.image_deviation)} != {3}
         ),
         f"images of {model.image_size} pixels cannot be cut into whole tokens": model.image_fit in ("square", "tiles")
-        and model.image_size % (model.patch_size * model.merge_size),
+        and (model.image_size < model.patch_size or model.image_size // model.patch_size % model.merge_size),
         f"heads of {model.head_dim} cannot turn by two axes": model.patch_rope != "none" and model.head_dim % 4,
         "clipped projections need a gate, and norms around the branches": model.clipped_projections
         and not (model.gated and model.norm_placement == "around"),

@@ -45,12 +45,12 @@ class Encoding:
 
 
 class LoadedTower:
-    def __init__(self, tower: "Tower", backend: Backend) -> None:
+    def __init__(self, tower: "Tower", backend: Backend, most_patches: int) -> None:
         self._tower, self._config, self._stages = tower, tower.config, tower.stages
         self._runners = {}
         for stage in self._stages.all():
             encodings = {weight: tower.encodings[weight] for weight in stage.graph.weights() if len(weight.shape) == 2}
-            blocks = (blocks_for(tower.most_patches),) if stage.graph.cache_groups else ()
+            blocks = (blocks_for(most_patches),) if stage.graph.cache_groups else ()
             pools = PoolSizes(dtype=tower.key_dtype, tokens=0, blocks=blocks, swap_blocks=(0,) * len(blocks))
             self._runners[stage] = backend.load(stage.graph, encodings, pools)
         self._standard = [read_values(weight.stored) for weight in tower.standardization]
@@ -77,8 +77,8 @@ class LoadedTower:
         counts = [view.shape[0] * view.shape[1] // side**2 for view in pixels]
         features = np.empty((sum(counts), self._tower.feature_width), np.float32)
         views = [*zip(pixels, np.split(features, np.cumsum(counts)[:-1]), strict=True)]
-        # Pieces are only described here, and the memory of a view is not touched before its first piece runs.
-        num_pieces = sum(1 for view in views for _ in self._pieces(*view))
+        # All views have one size. Counting a view's pieces neither runs them nor touches their memory.
+        num_pieces = len(views) * sum(1 for _ in self._pieces(*views[0]))
         return Encoding(features, (piece for view in views for piece in self._pieces(*view)), num_pieces)
 
     def _pieces(self, view: NDArray[np.uint8], features: Floats) -> Iterator[Piece]:

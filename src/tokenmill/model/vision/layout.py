@@ -77,14 +77,13 @@ def cut(config: ModelConfig, image: "Image", layout: ImageLayout) -> Pixels:
     resampling, side = Resampling[config.image_filter.upper()], config.image_size
     for size in layout.sizes:
         image = image.resize(size, resampling)
-    pixels = np.asarray(image)
-    if len(layout.views) == 1:
-        return [pixels]
-    corners = ((x * side, y * side) for row in _tiles(config, image.size) for x, y in row)
-    return [
-        *(pixels[y : y + side, x : x + side] for x, y in corners),
-        np.asarray(image.resize((side, side), resampling)),
-    ]
+    views = [np.asarray(image)]
+    if len(layout.views) > 1:
+        corners = ((x * side, y * side) for row in _tiles(config, image.size) for x, y in row)
+        tiles = [views[0][y : y + side, x : x + side] for x, y in corners]
+        views = [*tiles, np.asarray(image.resize((side, side), resampling))]
+    width, height = (count * _token_side(config) for count in layout.views[0])
+    return [view[:height, :width] for view in views]  # The pixels beyond the last whole patch are never seen.
 
 
 def _token_side(config: ModelConfig) -> int:

@@ -74,11 +74,6 @@ class Tower:
         return self.decoder.width * (1 + len(self.stages.deepstack))
 
     @property
-    def most_patches(self) -> int:
-        """No view has more, however many tokens are allowed."""
-        return self.most_view_tokens(self.decoder.trained_context) * self.config.merge_size**2
-
-    @property
     def parameters(self) -> int:
         return sum(weight.size for weight in self.weights())
 
@@ -107,8 +102,9 @@ class Tower:
         """Scales and cuts an RGB image."""
         return cut(self.config, image, layout)
 
-    def load(self, backend: Backend) -> LoadedTower:
-        return LoadedTower(self, backend)
+    def load(self, backend: Backend, max_tokens: int | None = None) -> LoadedTower:
+        """The result has room for the images that were laid out with the same `max_tokens`."""
+        return LoadedTower(self, backend, self.most_view_tokens(max_tokens) * self.config.merge_size**2)
 
 
 def has_tower(checkpoint: Checkpoint, mmproj: Path | None = None) -> bool:
