@@ -1,7 +1,9 @@
 """Turns an image into the features that a decoder reads in place of token embeddings."""
 
-from tokenmill.model.vision.encoding import Encoding, LoadedTower
+from tokenmill.model.vision.encoding import ImageEncoding, LoadedTower
 from tokenmill.model.vision.layout import ImageLayout, Pixels
 from tokenmill.model.vision.tower import Tower, has_tower, open_tower
 
-__all__ = ["Encoding", "ImageLayout", "LoadedTower", "Pixels", "Tower", "has_tower", "open_tower"]
+Encoding = ImageEncoding
+
+__all__ = ["Encoding", "ImageEncoding", "ImageLayout", "LoadedTower", "Pixels", "Tower", "has_tower", "open_tower"]

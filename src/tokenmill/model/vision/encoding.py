@@ -1,4 +1,4 @@
-"""Runs a tower's stages over an image, one bounded piece at a time."""
+"""Runs a tower's segments over an image, one bounded piece at a time."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.model.vision.layout import Pixels
-from tokenmill.model.vision.stages import Floats, Stage
+from tokenmill.model.vision.segments import Floats, Segment
 from tokenmill.model.vision.tensors import read_values
 from tokenmill.ops.backend import Backend
 from tokenmill.ops.batch import EncoderBatch, ImageInputs
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 Piece = Callable[[], None]
 
 
-class Encoding:
+class ImageEncoding:
     """One image on its way through a tower. How the steps are spread over time has no effect on the features."""
 
     def __init__(self, features: Floats, pieces: Iterator[Piece], num_pieces: int) -> None:
@@ -46,13 +46,15 @@ class Encoding:
 
 class LoadedTower:
     def __init__(self, tower: "Tower", backend: Backend, most_patches: int) -> None:
-        self._tower, self._config, self._stages = tower, tower.config, tower.stages
+        self._tower, self._config, self._segments = tower, tower.config, tower.segments
         self._runners = {}
-        for stage in self._stages.all():
-            encodings = {weight: tower.encodings[weight] for weight in stage.graph.weights() if len(weight.shape) == 2}
-            blocks = (blocks_for(most_patches),) if stage.graph.cache_groups else ()
+        for segment in self._segments.all():
+            encodings = {
+                weight: tower.encodings[weight] for weight in segment.graph.weights() if len(weight.shape) == 2
+            }
+            blocks = (blocks_for(most_patches),) if segment.graph.cache_groups else ()
             pools = PoolSizes(dtype=tower.key_dtype, tokens=0, blocks=blocks, swap_blocks=(0,) * len(blocks))
-            self._runners[stage] = backend.load(stage.graph, encodings, pools)
+            self._runners[segment] = backend.load(segment.graph, encodings, pools)
         self._standard = [read_values(weight.stored) for weight in tower.standardization]
         self._grid = read_values(tower.positions.stored) if self._config.patch_positions == "grid" else None
         # A patch's values are the three colours of one pixel after another, and each has its factor and offset.
@@ -71,7 +73,7 @@ class LoadedTower:
     def scratch_bytes(self) -> int:
         return sum(runner.scratch_bytes for runner in self._runners.values())
 
-    def encode(self, pixels: Pixels) -> Encoding:
+    def encode(self, pixels: Pixels) -> ImageEncoding:
         """Nothing is computed until the result is stepped."""
         side = self._config.patch_size * self._config.merge_size
         counts = [view.shape[0] * view.shape[1] // side**2 for view in pixels]
@@ -79,10 +81,10 @@ class LoadedTower:
         views = [*zip(pixels, np.split(features, np.cumsum(counts)[:-1]), strict=True)]
         # All views have one size. Counting a view's pieces neither runs them nor touches their memory.
         num_pieces = len(views) * sum(1 for _ in self._pieces(*views[0]))
-        return Encoding(features, (piece for view in views for piece in self._pieces(*view)), num_pieces)
+        return ImageEncoding(features, (piece for view in views for piece in self._pieces(*view)), num_pieces)
 
     def _pieces(self, view: NDArray[np.uint8], features: Floats) -> Iterator[Piece]:
-        config, stages, step = self._config, self._stages, self._tower.piece_rows
+        config, segments, step = self._config, self._segments, self._tower.piece_rows
         places = _places(view.shape[0] // config.patch_size, view.shape[1] // config.patch_size, config.merge_size)
         widths = [
             config.width,
@@ -90,36 +92,36 @@ class LoadedTower:
         ]
         state = x, query, *_ = [np.empty((len(places), width), np.float32) for width in widths]
         slices = [slice(start, start + step) for start in range(0, len(places), step)]
-        outputs = iter(np.split(features, 1 + len(stages.deepstack), axis=1))
+        outputs = iter(np.split(features, 1 + len(segments.deepstack), axis=1))
         projected = next(outputs)
 
         for rows in slices:
             yield partial(self._embed, view, places[rows], [each[rows] for each in state])
-        for layer, stage in enumerate(stages.between[1:]):
-            for heads in zip(*(np.split(each, stages.attention_parts, axis=1) for each in state[1:]), strict=True):
-                yield partial(self._run, stages.attention, heads, heads[:1], places)  # The result replaces the query.
-            results = [x] if stage is stages.between[-1] else state
+        for layer, segment in enumerate(segments.between[1:]):
+            for heads in zip(*(np.split(each, segments.attention_parts, axis=1) for each in state[1:]), strict=True):
+                yield partial(self._run, segments.attention, heads, heads[:1], places)  # The result replaces the query.
+            results = [x] if segment is segments.between[-1] else state
             for rows in slices:
-                yield partial(self._run, stage, [x[rows], query[rows]], [each[rows] for each in results])
-            if layer in stages.deepstack:
-                yield from self._projections(stages.deepstack[layer], x, next(outputs))
-        if stages.output_norm:
+                yield partial(self._run, segment, [x[rows], query[rows]], [each[rows] for each in results])
+            if layer in segments.deepstack:
+                yield from self._projections(segments.deepstack[layer], x, next(outputs))
+        if segments.output_norm:
             for rows in slices:
-                yield partial(self._run, stages.output_norm, [x[rows]], [x[rows]])
-        yield from self._projections(stages.projector, x, projected)
+                yield partial(self._run, segments.output_norm, [x[rows]], [x[rows]])
+        yield from self._projections(segments.projector, x, projected)
 
-    def _projections(self, stage: Stage, x: Floats, features: Floats) -> Iterator[Piece]:
+    def _projections(self, segment: Segment, x: Floats, features: Floats) -> Iterator[Piece]:
         squares = x.reshape(len(features), -1, x.shape[1])
         step = max(1, self._tower.piece_rows // 4)  # A merged row is wider than a patch's, and so costs more.
         for start in range(0, len(features), step):
-            yield partial(self._project, stage, squares[start : start + step], features[start : start + step])
+            yield partial(self._project, segment, squares[start : start + step], features[start : start + step])
 
-    def _project(self, stage: Stage, squares: Floats, features: Floats) -> None:
+    def _project(self, segment: Segment, squares: Floats, features: Floats) -> None:
         merged = squares.mean(axis=1) if self._config.merge == "average" else squares.reshape(len(squares), -1)
         merged = merged * np.float32(self._config.merge_scale)
         if self._standard:
             merged = (merged - self._standard[0]) * self._standard[1]
-        self._run(stage, [merged], [features])
+        self._run(segment, [merged], [features])
 
     def _embed(self, view: NDArray[np.uint8], places: NDArray[np.int32], state: Sequence[Floats]) -> None:
         size, (_, rows, columns) = self._config.patch_size, places.T
@@ -129,7 +131,7 @@ class LoadedTower:
             positions = self._along_axis(0, columns) + self._along_axis(1, rows)
         else:
             positions = _stretched(self._grid, (rows, grid.shape[0]), (columns, grid.shape[2]))
-        self._run(self._stages.between[0], [patches, positions], state)
+        self._run(self._segments.between[0], [patches, positions], state)
 
     def _along_axis(self, axis: int, indices: NDArray[np.int32]) -> Floats:
         """The tables are far longer than an image needs, so they stay in their file."""
@@ -141,7 +143,7 @@ class LoadedTower:
 
     def _run(
         self,
-        stage: Stage,
+        segment: Segment,
         sources: Sequence[Floats],
         targets: Sequence[Floats],
         places: NDArray[np.int32] | None = None,
@@ -152,11 +154,11 @@ class LoadedTower:
         if places is not None:
             batch.block_table = np.arange(blocks_for(rows), dtype=np.int32)
             batch.images = ImageInputs(coordinates=places, lookahead=np.arange(rows - 1, -1, -1, dtype=np.int32))
-        stage.sources, stage.targets = sources, targets
+        segment.sources, segment.targets = sources, targets
         try:
-            self._runners[stage].encode(batch)
+            self._runners[segment].encode(batch)
         finally:
-            stage.sources = stage.targets = ()
+            segment.sources = segment.targets = ()
 
 
 def _places(rows: int, columns: int, merge_size: int) -> NDArray[np.int32]:

@@ -14,7 +14,7 @@ from tokenmill.errors import ModelError
 from tokenmill.model.precision import choose_precision
 from tokenmill.model.vision.encoding import LoadedTower
 from tokenmill.model.vision.layout import ImageLayout, Pixels, cut, lay_out, most_tokens
-from tokenmill.model.vision.stages import Stages, record_stages
+from tokenmill.model.vision.segments import Segments, record_segments
 from tokenmill.model.vision.tensors import TowerTensors
 from tokenmill.ops.backend import Backend
 from tokenmill.ops.graph import Graph
@@ -36,7 +36,7 @@ _GPU_PIECE_ROWS = 8192
 class Tower:
     config: ModelConfig
     decoder: ModelConfig
-    stages: Stages
+    segments: Segments
     positions: Weight
     standardization: tuple[Weight, ...]  # These are a bias and a scale, if the tower has them.
     encodings: dict[Weight, Encoding]
@@ -71,14 +71,14 @@ class Tower:
 
     @property
     def feature_width(self) -> int:
-        return self.decoder.width * (1 + len(self.stages.deepstack))
+        return self.decoder.width * (1 + len(self.segments.deepstack))
 
     @property
     def parameters(self) -> int:
         return sum(weight.size for weight in self.weights())
 
     def weights(self) -> list[Weight]:
-        return [*_as_one_graph(self.stages).weights(), self.positions, *self.standardization]
+        return [*_as_one_graph(self.segments).weights(), self.positions, *self.standardization]
 
     def most_tokens(self, max_tokens: int | None = None) -> int:
         return most_tokens(self.config, max_tokens)[0]
@@ -90,8 +90,10 @@ class Tower:
         """Estimates the memory that encoding the largest image takes, with its features."""
         config, patches = self.config, self.most_view_tokens(max_tokens) * self.config.merge_size**2
         attention_width = (config.heads + 2 * config.kv_heads) * config.head_dim
-        state = patches * (config.width + attention_width + 3 * attention_width // self.stages.attention_parts)
-        buffers = len(self.stages.between) * min(patches, self.piece_rows) * (6 * config.width + 2 * config.inner_width)
+        state = patches * (config.width + attention_width + 3 * attention_width // self.segments.attention_parts)
+        buffers = (
+            len(self.segments.between) * min(patches, self.piece_rows) * (6 * config.width + 2 * config.inner_width)
+        )
         table = self.positions.size if config.patch_positions == "grid" else 0
         return 4 * (state + buffers + table + self.most_tokens(max_tokens) * self.feature_width)
 
@@ -140,22 +142,22 @@ def open_tower(
         raise ModelError(f"The vision tower {files.name} was not made for {checkpoint.name}. Use the model's own.")
 
     tensors = TowerTensors(own, files.tensors, files.quantization.spare_tensors if files.quantization else ())
-    stages = record_stages(config, tensors, decoder.width, attention_parts=1 if on_gpu else config.kv_heads)
+    segments = record_segments(config, tensors, decoder.width, attention_parts=1 if on_gpu else config.kv_heads)
     positions, roles = tensors.position_table(), ("merged_bias", "merged_scale") if config.standardize else ()
     standardization = tuple(tensors.weight(role, None, config.width) for role in roles)
     tensors.check()
 
     settings = ModelSettings(source=files.name, weights=weights if weights in FLOAT_TYPES else "auto")
-    precision = choose_precision(_as_one_graph(stages), settings, "BF16" if on_gpu else "Q8", files.quantization)
+    precision = choose_precision(_as_one_graph(segments), settings, "BF16" if on_gpu else "Q8", files.quantization)
     piece_rows = _GPU_PIECE_ROWS if on_gpu else _CPU_PIECE_ROWS
     stored_in = sorted({repr(each.file) for each in files.tensors.values() if isinstance(each, FileTensor)})
     fingerprint = repr((config, stored_in, [each.dtype for each in precision.encodings.values()]))
     encodings, dtype = precision.encodings, precision.label
     # Only x86 multiplies 16-bit integers faster than floats.
     key_dtype = "F32" if weights == "F32" else "Q16" if not on_gpu and platform.machine() == "x86_64" else "F16"
-    found = stages, positions, standardization
+    found = segments, positions, standardization
     return Tower(config, decoder, *found, encodings, dtype, key_dtype, piece_rows, fingerprint + key_dtype)
 
 
-def _as_one_graph(stages: Stages) -> Graph:
-    return Graph(1, ops=[op for stage in stages.all() for op in stage.graph.ops])
+def _as_one_graph(segments: Segments) -> Graph:
+    return Graph(1, ops=[op for segment in segments.all() for op in segment.graph.ops])

@@ -22,7 +22,7 @@ from tokenmill.spec.schema import ModelConfig
 Floats = NDArray[np.float32]
 
 
-class Stage:
+class Segment:
     """A graph that copies its inputs from `sources` and its outputs to `targets`, which are set before each run."""
 
     def __init__(self, inputs: Sequence[Value], ops: Sequence[Op], outputs: Sequence[Value]) -> None:
@@ -41,22 +41,22 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Stages:
+class Segments:
     # The first takes patches and their positions' embeddings, and the others the hidden state and attention's result.
     # All give the hidden state, and all but the last also the next layer's queries, keys and values.
-    between: list[Stage]
-    attention: Stage  # It has no weights, so it serves every layer.
+    between: list[Segment]
+    attention: Segment  # It has no weights, so it serves every layer.
     attention_parts: int  # It takes this fraction of the heads.
-    output_norm: Stage | None
-    projector: Stage
-    deepstack: dict[int, Stage]  # These project the result of the layer that is their key.
+    output_norm: Segment | None
+    projector: Segment
+    deepstack: dict[int, Segment]  # These project the result of the layer that is their key.
 
-    def all(self) -> list[Stage]:
+    def all(self) -> list[Segment]:
         norm = [self.output_norm] if self.output_norm else []
         return [*self.between, self.attention, *norm, self.projector, *self.deepstack.values()]
 
 
-def record_stages(config: ModelConfig, tensors: TowerTensors, output_width: int, attention_parts: int) -> Stages:
+def record_segments(config: ModelConfig, tensors: TowerTensors, output_width: int, attention_parts: int) -> Segments:
     stack = Stack(config, tensors, context=1, causal=False)
     graph, between = stack.graph, []
 
@@ -70,20 +70,20 @@ def record_stages(config: ModelConfig, tensors: TowerTensors, output_width: int,
     for layer in stack.layers:
         result = stack.record_layer(x, layer)
         index, attention = next((index, op) for index, op in enumerate(graph.ops) if isinstance(op, Attention))
-        between.append(Stage(inputs, _clipped(cut_off(index + 1)[:-1], config, tensors), (x, *attention.inputs)))
+        between.append(Segment(inputs, _clipped(cut_off(index + 1)[:-1], config, tensors), (x, *attention.inputs)))
         inputs, x = (x, attention.outputs[0]), result
-    between.append(Stage(inputs, _clipped(cut_off(), config, tensors), (x,)))
+    between.append(Segment(inputs, _clipped(cut_off(), config, tensors), (x,)))
 
     output_norm = None
     if config.output_norm:
         normed = stack.recorder.norm(x, "output_norm")
-        output_norm = Stage((x,), cut_off(), (normed,))
+        output_norm = Segment((x,), cut_off(), (normed,))
     deepstack = {layer: _projector(config, tensors, output_width, layer) for layer in sorted(config.deepstack_layers)}
     projector = _projector(config, tensors, output_width, None)
-    return Stages(between, _attention(config, attention_parts), attention_parts, output_norm, projector, deepstack)
+    return Segments(between, _attention(config, attention_parts), attention_parts, output_norm, projector, deepstack)
 
 
-def _attention(config: ModelConfig, parts: int) -> Stage:
+def _attention(config: ModelConfig, parts: int) -> Segment:
     """It is causal attention whose tokens all look ahead to the last one, which is the same as having no mask.
 
     In that form the keys go through a cache, so they are laid out once for all threads, and may be integers.
@@ -92,10 +92,10 @@ def _attention(config: ModelConfig, parts: int) -> Stage:
     inputs = [Value(heads // parts * config.head_dim) for heads in counts]
     scoring = Scoring(config.attention_scale, _rotary(config), looks_ahead=True)
     attended = graph.attention(*inputs, scoring=scoring, layer=0, head_dim=config.head_dim)
-    stage = Stage(inputs, graph.ops, (attended,))
+    segment = Segment(inputs, graph.ops, (attended,))
     cache = CacheGroup(kind="full", layers=(0,), kv_heads=config.kv_heads // parts, head_dim=config.head_dim)
-    stage.graph.cache_groups = (cache,)
-    return stage
+    segment.graph.cache_groups = (cache,)
+    return segment
 
 
 def _rotary(config: ModelConfig) -> Rotary | None:
@@ -107,7 +107,7 @@ def _rotary(config: ModelConfig) -> Rotary | None:
     return Rotary(np.tile(frequencies, 2), False, axes=tuple(axis for axis in order for _ in frequencies))
 
 
-def _projector(config: ModelConfig, tensors: TowerTensors, width: int, deepstack_layer: int | None) -> Stage:
+def _projector(config: ModelConfig, tensors: TowerTensors, width: int, deepstack_layer: int | None) -> Segment:
     graph, layer, epsilon = Graph(1), deepstack_layer, config.norm_epsilon
     kind = "projector" if layer is None else "deepstack"
     merged = x = Value(config.width * (config.merge_size**2 if config.merge == "concatenate" else 1))
@@ -127,7 +127,7 @@ def _projector(config: ModelConfig, tensors: TowerTensors, width: int, deepstack
     if config.projector == "mlp":
         (x,) = graph.linear(x, projection(f"{kind}_up", x.width), activation="gelu")
     outputs = graph.linear(x, projection(f"{kind}_output", width))
-    return Stage((merged,), graph.ops, outputs)
+    return Segment((merged,), graph.ops, outputs)
 
 
 def _clipped(ops: list[Op], config: ModelConfig, tensors: TowerTensors) -> list[Op]:
