@@ -1,6 +1,7 @@
 import gzip
 import json
 import math
+import sqlite3
 import tracemalloc
 from random import Random
 
@@ -225,3 +226,17 @@ def test_a_damaged_trace_is_read_or_refused(tmp_path_factory, text, damage):
     assert times == sorted(times)
     assert times[0] == 0
     assert all(planned.build().output_tokens > 0 for _, planned in arrivals)
+
+
+@pytest.mark.parametrize("gap_ms", [0, 1])
+def test_each_follow_up_finds_its_parent_in_a_few_steps(tmp_path, monkeypatch, gap_ms):
+    line = {"input_length": 20, "output_length": 2, "hash_ids": [1], "follows": 1}
+    (path := tmp_path / "a").write_text(
+        "".join(json.dumps(line | {"timestamp": n * gap_ms}) + "\n" for n in range(999))
+    )
+    database, hundreds_of_steps = sqlite3.connect(""), []
+    database.set_progress_handler(lambda: hundreds_of_steps.append(1), 100)
+    monkeypatch.setattr(sqlite3, "connect", lambda *_, **__: database)
+    requests = list(Trace(path, unit=None, block_tokens=None, needs_times=True).requests())
+    assert [(each.parent_line, each.follow_ups) for each in requests] == [(n or None, n < 998) for n in range(999)]
+    assert len(hundreds_of_steps) < 5 * len(requests)

@@ -24,12 +24,13 @@ _UNIX_TIMES_S = (1e9, 4e9)  # These are the years 2001 and 2096.
 _SECONDS_PER_UNIT = SECONDS_PER_UNIT | {"ns": 1e-9}
 
 _Row = tuple[int, float, int, int, str, str | None, str | None]
-# A follow-up's parent is the latest request before it that ends with the hash id which it names.
+# A follow-up's parent is the latest request before it that ends with the hash id which it names. The two
+# searches are apart so that each is a single look into the index.
 _FIND_PARENTS = """
-CREATE INDEX requests_by_last_id ON requests (last_id, time);
-UPDATE requests AS later SET parent = (
-    SELECT line FROM requests WHERE last_id = later.follows AND (time, line) < (later.time, later.line)
-    ORDER BY time DESC, line DESC LIMIT 1
+CREATE INDEX requests_by_last_id ON requests (last_id, time, line);
+UPDATE requests AS later SET parent = coalesce(
+    (SELECT max(line) FROM requests WHERE last_id = later.follows AND time = later.time AND line < later.line),
+    (SELECT line FROM requests WHERE last_id = later.follows AND time < later.time ORDER BY time DESC, line DESC)
 ) WHERE follows IS NOT NULL;
 CREATE INDEX requests_by_parent ON requests (parent);
 UPDATE requests AS earlier SET follow_ups = (SELECT count(*) FROM requests WHERE parent = earlier.line);
@@ -93,7 +94,7 @@ class Trace:
         with self._database as database:
             database.execute(
                 "CREATE TABLE requests (line INTEGER PRIMARY KEY, time REAL, input, output, hash_ids, last_id, "
-                "follows, parent, follow_ups)"
+                "follows, parent INTEGER, follow_ups)"
             )
             database.executemany("INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, NULL, 0)", rows)
             database.execute("CREATE INDEX requests_by_time ON requests (time)")
