@@ -18,7 +18,7 @@ from tokenmill.llm import image_prompts
 from tokenmill.llm.conversation import Conversation
 from tokenmill.llm.plan import plan
 from tokenmill.llm.request import Request
-from tokenmill.model.vision import Encoding, LoadedTower, open_tower
+from tokenmill.model.vision import ImageEncoding, LoadedTower, open_tower
 from tokenmill.scheduler import PrefillPacer
 from tokenmill.types.caller import Caller
 from tokenmill.types.sampling import SamplingParams
@@ -170,13 +170,13 @@ def test_a_stream_gets_its_tokens_between_the_pieces_of_an_image(saved, monkeypa
     monkeypatch.setattr(PrefillPacer, "encoding_s", lambda *_: 0.0)
     with hosting(saved("smolvlm"), draft="none") as model:
         (slow := request(model, WIDE)).prepare()
-        streamed, step = [], Encoding.step
+        streamed, step = [], ImageEncoding.step
 
         def count_and_step(encoding):
             streamed.append(model.snapshot().generation_tokens_total)
             step(encoding)
 
-        monkeypatch.setattr(Encoding, "step", count_and_step)
+        monkeypatch.setattr(ImageEncoding, "step", count_and_step)
         stream = Answer(model, [40], lambda _: slow.submit(), max_tokens=300, ignore_eos=True).wait()
         slow.completions()
     assert 10 < len(streamed) < len(stream.token_ids)
@@ -184,14 +184,16 @@ def test_a_stream_gets_its_tokens_between_the_pieces_of_an_image(saved, monkeypa
 
 
 def test_a_cancelled_or_failed_image_harms_nobody(saved, monkeypatch):
-    expected, step = bits(alone(saved("smolvlm"))), Encoding.step
+    expected, step = bits(alone(saved("smolvlm"))), ImageEncoding.step
     with hosting(saved("smolvlm")) as model:
         monkeypatch.setattr(PrefillPacer, "encoding_s", lambda *_: 0.0)
         cancelled = request(model, WIDE)
-        monkeypatch.setattr(Encoding, "step", lambda each: step(each) or (each.progress > 0.5 and cancelled.cancel()))
+        monkeypatch.setattr(
+            ImageEncoding, "step", lambda each: step(each) or (each.progress > 0.5 and cancelled.cancel())
+        )
         with pytest.raises(EngineError, match="closed before"):
             cancelled.completions()
-        monkeypatch.setattr(Encoding, "step", lambda _: 1 / 0)
+        monkeypatch.setattr(ImageEncoding, "step", lambda _: 1 / 0)
         with pytest.raises(EngineError, match="could not process"):
             ask(model, WIDE)
         monkeypatch.undo()

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from tokenmill.images.recent import Key, RecentImages
-from tokenmill.model.vision import Encoding, Pixels
+from tokenmill.model.vision import ImageEncoding, Pixels
 from tokenmill.ops.batch import NO_IMAGES, ImageInputs
 from tokenmill.runner.image_inputs import Features, image_inputs
 from tokenmill.runner.vision import LazyTower, feature_cache_bytes
@@ -38,7 +38,7 @@ class ImageEncoder:
         self._tower, self._max_image_tokens = tower, max_image_tokens
         self._sequences: dict[Sequence, _Images] = {}
         self._recent: RecentImages[Features] | None = None  # Its size is known once the tower is.
-        self._current: tuple[Key, Encoding] | None = None
+        self._current: tuple[Key, ImageEncoding] | None = None
 
     @property
     def has_images(self) -> bool:
@@ -116,7 +116,7 @@ class ImageEncoder:
         return next((each for each in missing if self._current and each[1] == self._current[0]), missing[0])
 
 
-def _advance(encoding: Encoding, deadline: float) -> None:
+def _advance(encoding: ImageEncoding, deadline: float) -> None:
     """Stops before a piece that would pass the deadline, if it were as long as the longest so far."""
     time, longest_s = now(), 0.0
     while not encoding.is_done:

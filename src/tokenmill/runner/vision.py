@@ -73,7 +73,7 @@ class LazyTower:
             if self.loaded is None:
                 started = now()
                 try:
-                    self.loaded = self.open().load(self._backend())
+                    self.loaded = self.open().load(self._backend(), self._blueprint.settings.max_image_tokens)
                 except (ModelError, MemoryError, OSError) as error:
                     raise self._failure(error) from error
                 _log.info("Loaded the vision tower of %s in %.1f s.", self._blueprint.name, now() - started)
