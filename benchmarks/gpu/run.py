@@ -1,7 +1,7 @@
 """Llama-3-8B's shape through the whole engine on one GPU, beside transformers and the card's measured limits.
 
     python benchmarks/gpu/run.py
-    python benchmarks/gpu/run.py --only Q4 --layers 4 --no-peer --by-op --tune product_runners=3
+    python benchmarks/gpu/run.py --only Q4 --layers 4 --no-peer --by-op --tune product_stages=3
     TRITON_INTERPRET=1 python benchmarks/gpu/run.py --tiny
 
 It needs no network, and writes 16 GB of random weights to --folder. Tokens are drawn at temperature 1 with top-k 40

@@ -119,7 +119,8 @@ def test_the_json_for_one_model():
     assert " ".join(model) == (
         "name family parameters layers kv_heads head_dim weights weight_bytes weight_bytes_by_type "
         "weight_conversions kv_cache kv_bytes_per_token kv_bytes_per_token_by_type user_bytes_by_type caches "
-        "scratch_bytes swap_bytes max_context request_tokens max_concurrent kv_cache_tokens max_users devices shares"
+        "scratch_bytes swap_bytes max_context request_tokens max_concurrent kv_cache_tokens max_users devices shares "
+        "vision_tower"
     )
 
 

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from support import families, graphs
-from support.family_gguf import write_family_gguf
 from tokenmill.checkpoint import open_checkpoint
 from tokenmill.config.settings import ModelSettings
 from tokenmill.model.forward import record_forward
@@ -40,6 +39,8 @@ def test_every_family_has_a_case(family_model):
 )
 def test_gguf_logits_match_transformers(family_model, tmp_path, name):
     folder, expected = family_model(name)
+    from support.family_gguf import write_family_gguf  # scripts/check-gpu runs this file without the gguf package.
+
     checkpoint = open_checkpoint(str(write_family_gguf(folder, tmp_path / "model.gguf")))
     families.assert_same(families.run(families.spec_of(checkpoint), checkpoint, graphs.cpu()), expected)
 
