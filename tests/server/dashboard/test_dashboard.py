@@ -76,7 +76,9 @@ def test_every_panel_shows_its_figures_and_what_they_rest_on(browser, busy_app):
             assert all(phrase in footer for footer in footers)
 
         widths = [part.bounding_box()["width"] for part in page.locator("#requests tbody .bar > span").all()]
-        assert [width / sum(widths) for width in widths] == pytest.approx([0, 0, 0, 0.75, 0.125, 0.125, 0, 0], abs=0.01)
+        assert [width / sum(widths) for width in widths] == pytest.approx(
+            [0, 0, 0, 0.75, 0, 0.125, 0.125, 0, 0], abs=0.01
+        )
         for width in (1440, 700, 375):
             page.set_viewport_size({"width": width, "height": 720})
             page.wait_for_function("() => document.documentElement.scrollWidth <= innerWidth")
