@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 
@@ -190,6 +191,24 @@ def test_a_checkpoint_without_its_tower_or_with_a_wrong_one(model, tmp_path):
     tensors = load_file(folder / "model.safetensors")
     save_file({name: each for name, each in tensors.items() if "visual" not in name}, folder / "model.safetensors")
     assert not has_tower(open_checkpoint(str(folder)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3_vl", "gemma3", "gemma4-small"])
+def test_any_value_in_an_mmproj_header_gives_features_or_a_refusal(converted, monkeypatch, name):
+    """Any other error would also keep the model from serving text."""
+    checkpoint, mmproj = (open_gguf(converted[name] / file) for file in ("model.gguf", "mmproj-model.gguf"))
+    spec, keys = families.spec_of(checkpoint), [key for key in mmproj.config if key.startswith("clip.")]
+    for key in (*keys, "clip.vision.projector.scale_factor", "clip.vision.image_min_pixels"):
+        for value in (None, 0, 1, 3, -1, 2**24, 0.5, "x", [], [1]):
+            changed = replace(mmproj, config={**mmproj.config, key: value})
+            monkeypatch.setattr("tokenmill.checkpoint.vision.open_gguf", lambda *_, changed=changed: changed)
+            with suppress(ModelError):
+                tower = open_tower(checkpoint, spec)
+                assert tower.scratch_bytes() > 0
+                layout = tower.layout(5, 3, 4)
+                features = towers.features_of(tower.load(graphs.cpu(), 4), tower.prepare(IMAGES[1], layout))
+                assert features.shape == (layout.num_tokens, tower.feature_width), (key, value)
 
 
 _SIDES = st.integers(1, 300) | st.integers(1, 9000)
