@@ -4,6 +4,4 @@ from tokenmill.model.vision.encoding import ImageEncoding, LoadedTower
 from tokenmill.model.vision.layout import ImageLayout, Pixels
 from tokenmill.model.vision.tower import Tower, has_tower, open_tower
 
-Encoding = ImageEncoding
-
-__all__ = ["Encoding", "ImageEncoding", "ImageLayout", "LoadedTower", "Pixels", "Tower", "has_tower", "open_tower"]
+__all__ = ["ImageEncoding", "ImageLayout", "LoadedTower", "Pixels", "Tower", "has_tower", "open_tower"]
