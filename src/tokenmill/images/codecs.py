@@ -22,7 +22,7 @@ _MAX_JPEG_SCANS = 100  # Each is a pass over all pixels. A progressive JPEG has 
 _START_OF_SCAN = b"\xff\xda\x00"
 
 # glibc keeps freed blocks of up to 32 MiB for itself, and with Pillow's 16 that came to hundreds of MiB after a photo.
-Image.core.set_block_size(max(Image.core.get_block_size(), 64 * 2**20))
+Image.core.set_block_size(64 * 2**20)  # type: ignore[attr-defined]
 
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
