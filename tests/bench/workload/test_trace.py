@@ -237,6 +237,7 @@ def test_each_follow_up_finds_its_parent_in_a_few_steps(tmp_path, monkeypatch, g
     database, hundreds_of_steps = sqlite3.connect(""), []
     database.set_progress_handler(lambda: hundreds_of_steps.append(1), 100)
     monkeypatch.setattr(sqlite3, "connect", lambda *_, **__: database)
-    requests = list(Trace(path, unit=None, block_tokens=None, needs_times=True).requests())
+    trace = Trace(path, unit=None, block_tokens=None, needs_times=True)
+    requests = list(trace.requests())
     assert [(each.parent_line, each.follow_ups) for each in requests] == [(n or None, n < 998) for n in range(999)]
     assert len(hundreds_of_steps) < 5 * len(requests)
