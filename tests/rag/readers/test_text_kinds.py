@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from support.document_files import paragraphs_of, read_here
@@ -164,6 +164,7 @@ CELLS = st.text('ab,;|"é 1\n', min_size=1, max_size=6).map(lambda cell: f"x{cel
 
 
 @given(st.lists(st.tuples(CELLS, CELLS, CELLS), min_size=1, max_size=5), st.sampled_from(",;\t"))
+@example([("x", "y", 'x",\ny')], ",")
 def test_what_the_csv_module_writes_is_read_back(rows, delimiter):
     csv.writer(file := io.StringIO(), delimiter=delimiter).writerows([("a", "b", "c"), *rows])
     assert text_of("t.csv", file.getvalue()) == "\n\n".join(f"a: {a}; b: {b}; c: {c}" for a, b, c in rows)

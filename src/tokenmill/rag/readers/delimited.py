@@ -35,7 +35,8 @@ def _rows(text: str, delimiter: str, reading: Reading) -> Iterator[list[str]]:
     # A quoted cell ends at a quote that is followed by a delimiter or the end of a line.
     apart = re.escape(delimiter)
     cell = rf' *+"(?:[^"]++|"")*+" *+(?=[{apart}\n]|\Z)| *+"[^"\n]*+"[^{apart}\n]*+|(?! *")[^{apart}\n]*+'
-    whole_row = re.compile(rf"(?:(?:{cell}){apart})*+(?:{cell})(?:\n|\Z)")
+    # The first reading of a cell that fits is final, or a quoted delimiter could end a row's last cell early.
+    whole_row = re.compile(rf"(?:(?>{cell}){apart})*+(?>{cell})(?:\n|\Z)")
     start = 0
     while start < len(text):
         if match := whole_row.match(text, start):
