@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import tokenizers
@@ -185,7 +186,9 @@ class Tokenizer:
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:
         """Gives the ids that `add_special` puts before and after a text."""
-        probe = self._backend.encode("a")
+        # A vocabulary without an unknown token drops a letter that it lacks, so its own tokens are tried next.
+        texts = chain("a", (self._backend.decode([token]) for token in range(self._backend.get_vocab_size())))
+        probe = next(each for each in map(self._backend.encode, texts) if 0 in each.special_tokens_mask)
         is_added = probe.special_tokens_mask
         return probe.ids[: is_added.index(0)], probe.ids[len(is_added) - is_added[::-1].index(0) :]
 
