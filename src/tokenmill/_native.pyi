@@ -236,7 +236,9 @@ class Experts(Op):
         """`matrices` has each expert's gate (if any), up and down. Layers may share `inner` and `results`."""
 
 class Rotary:
-    def __init__(self, frequencies: NDArray[np.float32], adjacent_pairs: bool, magnitude: float, axes: Sequence[int], /) -> None: ...
+    def __init__(
+        self, frequencies: NDArray[np.float32], adjacent_pairs: bool, magnitude: float, axes: Sequence[int], /
+    ) -> None: ...
 
 class Scoring:
     def __init__(

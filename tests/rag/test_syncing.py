@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -89,10 +90,10 @@ def test_a_folder_that_looks_unmounted_is_not_emptied_unless_forced(store, tmp_p
     shutil.rmtree(tmp_path / mount)
     (tmp_path / mount).mkdir()
     write(tmp_path / mount, *strays)
-    with pytest.raises(SettingsError, match="may be unmounted. Nothing was removed"):
+    with pytest.raises(SettingsError, match=r"may be unmounted\. Nothing was removed"):
         store.ingest(tmp_path, sync=True)
     assert before <= set(store.ids())
-    assert set(removed(store, tmp_path, force=True)) == {each for each in before if not os.path.exists(each)}
+    assert set(removed(store, tmp_path, force=True)) == {each for each in before if not Path(each).exists()}
 
 
 def test_a_deleted_or_renamed_subfolder_is_no_accident(store, tmp_path):

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 from unittest.mock import PropertyMock, patch
 
-from support.server import PATIENCE_S, Endpoint, wait_for
+from support.server import Endpoint, on_a_thread, wait_for
 from tokenmill.config.settings_file import read_settings_file
 from tokenmill.errors import EngineError
 from tokenmill.llm.host import ModelHost
@@ -76,10 +76,5 @@ def file_server(folder, *tables):
         patch("tokenmill.server.lifecycle.FAULT_NOTICE_S", 0),
     ):
         server.port = listener.getsockname()[1]
-        thread = threading.Thread(target=run, daemon=True)
-        thread.start()
-        try:
+        with on_a_thread(run, stopping.set):
             yield server
-        finally:
-            stopping.set()
-            thread.join(PATIENCE_S)

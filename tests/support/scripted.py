@@ -1,12 +1,11 @@
 """The real server over an engine that the test plays by hand, for what a real engine cannot be made to do on cue."""
 
 import queue
-import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from support.server import PATIENCE_S, Endpoint, wait_for
+from support.server import PATIENCE_S, Endpoint, on_a_thread, wait_for
 from support.telemetry import still_model
 from tokenmill.config.settings import ModelSettings, ServerSettings, Settings
 from tokenmill.errors import EngineError
@@ -119,10 +118,5 @@ def scripted_server(*, server_settings=None, **model_settings):
         patch("tokenmill.server.lifecycle.FAULT_NOTICE_S", 0),
     ):
         server.port = listener.getsockname()[1]
-        thread = threading.Thread(target=run, daemon=True)
-        thread.start()
-        try:
+        with on_a_thread(run, lambda: setattr(server, "has_failed", True)):
             yield server
-        finally:
-            server.has_failed = True
-            thread.join(PATIENCE_S)

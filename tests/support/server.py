@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -150,3 +151,15 @@ def read_until(connection, marker):
         assert piece, received
         received += piece
     return received
+
+
+@contextmanager
+def on_a_thread(run, stop):
+    """Runs a server for as long as the block lasts. `stop` makes `run` return."""
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop()
+        thread.join(PATIENCE_S)

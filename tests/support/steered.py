@@ -14,7 +14,7 @@ from unittest.mock import PropertyMock, patch
 from support.llama_cpp_samples import require_samples
 from support.models import write_tiny_coder
 from support.published_formats import source_of
-from support.server import PATIENCE_S, Endpoint, wait_for
+from support.server import Endpoint, on_a_thread, wait_for
 from tokenmill.config.settings import ModelSettings, ServerSettings, Settings
 from tokenmill.errors import EngineError
 from tokenmill.llm.host import ModelHost
@@ -111,10 +111,5 @@ def steered_server(folder, *, context=4096, **server_settings):
     ):
         server = SteeredServer(host.models[NAME].tokenizer)
         server.port = listener.getsockname()[1]
-        thread = threading.Thread(target=run, daemon=True)
-        thread.start()
-        try:
+        with on_a_thread(run, stopping.set):
             yield server
-        finally:
-            stopping.set()
-            thread.join(PATIENCE_S)

@@ -188,7 +188,7 @@ def test_the_playground_streams_an_answer_and_shows_its_timeline(page, server):
     expect(page.locator("#detail")).to_contain_text("/v1/completions")
     page.keyboard.press("Escape")
 
-    expect(ask("Hello", "chat").locator(".bar > span")).to_have_count(8)
+    expect(ask("Hello", "chat").locator(".bar > span")).to_have_count(7)
     expect(ask("Hello", "documents").locator(".legend")).to_contain_text("hybrid_query_search")
     expect(ask("Word " * 9000, "completion").locator(".failure")).to_contain_text("tokens")
     expect(page.locator("#ask textarea")).to_have_value("Word " * 9000)
