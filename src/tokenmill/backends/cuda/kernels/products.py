@@ -20,6 +20,9 @@ from tokenmill.backends.cuda.memory import EXPANDED_ELEMENTS
 from tokenmill.backends.cuda.weights.matrix import Matrix
 
 _MAX_INPUT_TILE = 64 * 128  # tokens times columns
+# Without a limit on a thread's registers, ptxas spills some to fit a fourth program into a multiprocessor.
+_NARROW_TILE_REGISTERS = 168  # With so many, three programs fit.
+_MAX_REGISTERS = 255
 
 
 class Routes(NamedTuple):
@@ -120,16 +123,15 @@ def _launch(
     parts, _, outputs = sums.shape
     span = matrix.form.span if matrix.form else 128 // matrix.data.itemsize
     tile_tokens = min(max(16, power_of_two(tokens)), _MAX_INPUT_TILE // max(128, span))
-    # The widest tile gives up a stage to fit 99 KiB of shared memory. Without a limit, ptxas spills to save registers.
-    is_widest = tile_tokens * span == _MAX_INPUT_TILE
+    is_widest = tile_tokens * span == _MAX_INPUT_TILE  # It gives up a stage to fit 99 KiB of shared memory.
+    registers = _NARROW_TILE_REGISTERS if tile_tokens == 16 and span <= 128 else _MAX_REGISTERS
     grid = ceil_div(outputs, TUNING.product_outputs), parts * ceil_div(tokens, tile_tokens), matrix.rows // outputs
     routing = (experts, routes.counts, routes.pairs, routes.pairs.shape[1]) if routes else (None, None, None, 0)
     _product[grid](
         x, x.stride(0), len(x), matrix.data, matrix.delta_starts, matrix.deltas, matrix.rows, matrix.columns, outputs,
         sums, sums.stride(0), sums.stride(1), parts, *routing, biases,
         matrix.form, span, TUNING.product_outputs, tile_tokens,
-        num_warps=TUNING.product_warps, num_stages=TUNING.product_stages - is_widest,
-        maxnreg=255 if is_widest else None, **FUSED,
+        num_warps=TUNING.product_warps, num_stages=TUNING.product_stages - is_widest, maxnreg=registers, **FUSED,
     )  # fmt: skip
 
 
