@@ -1,11 +1,12 @@
 """Compiles the kernels for a GPU that is not there, and prints what each needs as a line of JSON.
 
-    python tests/support/compiling.py 90 Q4:F16:1 BF16:Q8:2048 mixtral:Q8:F16:16 sampling
+    python -m support.compiling 90 Q4:F16:1 BF16:Q8:2048 mixtral:Q8:F16:16 sampling
 
 A case is [FAMILY:]WEIGHTS:KV_CACHE:TOKENS. The real program runs on tensors without memory, at Llama-3-8B's sizes, so
 each kernel is compiled just as a step would have it. This needs a process of its own, without TRITON_INTERPRET. The
 families in BLOCKS are not models, but the few ops by which newer models differ, at those models' sizes. A case
-may also be the path of a model's folder, whose kernels for one token and for a prompt are then compiled in BF16.
+may also be the path of a model's folder, whose kernels for one token and for a prompt are then compiled in BF16, with
+those of its vision tower.
 """
 
 import json
@@ -13,6 +14,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -22,20 +24,21 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from support.families import spec_of
 from tokenmill.backends.cuda import model_runner, rehearsals
 from tokenmill.backends.cuda.cache import KvCache
 from tokenmill.backends.cuda.device import Interpreter
-from tokenmill.backends.cuda.inputs import Inputs
+from tokenmill.backends.cuda.inputs import BUCKETS, Inputs
 from tokenmill.backends.cuda.kernels.sampling import carry_tokens
-from tokenmill.backends.cuda.program import Program
+from tokenmill.backends.cuda.program import Program, is_capturable
 from tokenmill.backends.cuda.sampler import sample
 from tokenmill.backends.cuda.weights.formats import FORMATS
 from tokenmill.backends.cuda.weights.loading import Weights
 from tokenmill.backends.cuda.weights.matrix import Matrix
 from tokenmill.checkpoint import open_checkpoint
-from tokenmill.checkpoint.sentence_transformers import read_purpose
 from tokenmill.model.forward import record_forward
 from tokenmill.model.tensors import TensorFinder
+from tokenmill.model.vision import has_tower, open_tower
 from tokenmill.ops.batch import SAMPLING_ROW, Batch, EncoderBatch
 from tokenmill.ops.cache import CacheGroup, PoolSizes
 from tokenmill.ops.graph import Expert, Graph, Projection, Rotary, Routing, Scoring
@@ -225,7 +228,7 @@ def run_step(family, weights, kv_cache, tokens):
     batch = batch_of(int(tokens), len(graph.cache_groups))
     if family == "bert":
         batch = EncoderBatch(batch.token_ids, batch.chunks[:, 1])
-    inputs = Inputs(batch, program.demands, cache.blocks, least_rows=int(program.is_capturable))
+    inputs = Inputs(batch, program.demands, cache.blocks, BUCKETS if is_capturable(graph) else ())
     sections = inputs.views(torch.empty(inputs.words, dtype=torch.int32, device=META))
     program.run(sections, inputs.blocks, cache.layers, probed=True)
 
@@ -235,12 +238,24 @@ def absent_runner(graph, weights):
         return model_runner.CudaRunner(graph, encodings_of(graph, weights), pools_for(graph, "F16"), Absent(None))
 
 
+def load_tower(folder, max_tokens=None):
+    """A tower's rows pass through the host, so these tensors have memory."""
+    checkpoint, device = open_checkpoint(folder), Absent(None)
+    device.memory = torch.device("cpu")
+    tower = open_tower(checkpoint, spec_of(checkpoint), on_gpu=True)
+    return tower, tower.load(SimpleNamespace(load=partial(model_runner.CudaRunner, device=device)), max_tokens)
+
+
 def warm_up_briefly(folder):
-    found = open_checkpoint(folder)
-    spec = resolve_spec(found.convention, found.architecture, found.config, found.tensors, None, read_purpose(found))
-    runner = absent_runner(record_forward(spec, TensorFinder(spec.tensors, found.tensors)), "BF16")
-    with patch.object(rehearsals, "_chunk_lengths", lambda _: [np.int32([1]), np.int32([32])]):
-        runner.warm_up(1)
+    checkpoint = open_checkpoint(folder)
+    spec = spec_of(checkpoint)
+    with (
+        patch.object(rehearsals, "_chunk_lengths", lambda _: [np.int32([1]), np.int32([32])]),
+        patch.object(model_runner, "BUCKETS", (1,)),
+    ):
+        absent_runner(record_forward(spec, TensorFinder(spec.tensors, checkpoint.tensors)), "BF16").warm_up(1)
+        if has_tower(checkpoint):
+            load_tower(folder)
 
 
 def run_sampling():

@@ -98,6 +98,14 @@ class OverlappingRunner(ModelRunner, Protocol):
 
 
 @runtime_checkable
+class CompilingRunner(ModelRunner, Protocol):
+    """Compiles each kernel when a step first needs it, which would stall every request in that step."""
+
+    def warm_up(self, users: int) -> None:
+        """Compiles all that steps of so many users can need. The cache must still be empty."""
+
+
+@runtime_checkable
 class MtpRunner(ModelRunner, Protocol):
     """Can also run its graph's MTP layer, which leaves `traces` and `weight_bytes_read` as they were."""
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support import families
+from support import families, towers
 from tokenmill.backends import cuda
 from tokenmill.backends.cuda.weights.formats import FORMATS
 
@@ -49,6 +49,12 @@ def compile_cases(capability, cases, may_spill=False):
     return kernels
 
 
+def assert_nothing_is_late(model):
+    *late, warm = lines_of("late_kernels", model)
+    assert late == []
+    assert int(warm) > 0
+
+
 @pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.slow), 90])
 def test_every_kernel_compiles(capability):
     sources = "".join(file.read_text() for file in (Path(cuda.__file__).parent / "kernels").glob("*.py"))
@@ -70,6 +76,14 @@ def test_every_variant_compiles(capability, variants):
 def test_every_family_compiles(family_model, capability, name):
     """These models are tiny, so their use of registers says nothing."""
     compile_cases(capability, [family_model(name)[0]], may_spill=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", towers.CASES)
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_every_model_with_a_vision_tower_compiles(tmp_path, capability, name):
+    towers.save_tower_model(name, tmp_path)
+    compile_cases(capability, [tmp_path], may_spill=True)
 
 
 @pytest.mark.slow
@@ -97,6 +111,12 @@ def test_the_widest_heads_fit_shared_memory(capability):
     ],
 )
 def test_warming_up_leaves_no_kernel_to_a_users_step(model):
-    *late, warm = lines_of("late_kernels", model)
-    assert late == []
-    assert int(warm) > 0
+    assert_nothing_is_late(model)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "qwen3_vl")) for name in towers.CASES]
+)
+def test_loading_a_vision_tower_leaves_no_kernel_to_an_image(tmp_path, name):
+    towers.save_tower_model(name, tmp_path)
+    assert_nothing_is_late(tmp_path)

@@ -1,6 +1,7 @@
-"""The order of a capture, with scripted calls in place of PyTorch's."""
+"""Streams and the order of a capture, with scripted calls in place of PyTorch's."""
 
 import gc
+from itertools import cycle
 from types import SimpleNamespace
 
 import pytest
@@ -28,3 +29,13 @@ def test_a_capture_starts_with_free_memory_collects_nothing_and_always_ends(monk
         queue.capture(failing)
     queue.capture(noting("work"))()
     assert calls == 2 * [(name, False) for name in ("free", "begin", "work", "end")] + [("replay", True)]
+
+
+def test_a_later_model_never_gets_the_stream_of_one_that_is_still_loaded(monkeypatch):
+    pool = cycle([object() for _ in range(32)])
+    monkeypatch.setattr(torch.cuda, "Stream", lambda _: next(pool))
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", tuple)
+    serving = [_Stream(torch.device("cpu")) for _ in range(3)]
+    later = {_Stream(torch.device("cpu"))._stream for _ in range(100)}
+    assert len(later) == 29
+    assert later.isdisjoint(each._stream for each in serving)

@@ -88,6 +88,17 @@ def test_a_replay_serves_other_sequences_and_its_padding_touches_no_cache(monkey
         np.testing.assert_allclose(found.excerpt, expected.excerpt, atol=1e-4)
 
 
+def test_a_step_beyond_what_warming_up_captures_goes_without_a_graph(monkeypatch):
+    monkeypatch.setattr("tokenmill.backends.cuda.rehearsals._chunk_lengths", lambda _: [])
+    graph = decoder(layers=0)
+    ours, reference = load(cuda(), graph), load(REFERENCE, graph)
+    ours.warm_up(8)
+    for prompts in (9, 13):  # Drafts can bring eight users to 72 rows, whose bucket holds 96.
+        batch = step(*((range(block, block + 8), 0, [block]) for block in range(prompts)))
+        assert_near(ours.run(batch), reference.run(batch))
+    assert max(bucket for bucket, _ in ours._replays._graphs) == 96
+
+
 def test_steps_in_flight_pass_their_tokens_on():
     graph = decoder(layers=0)
     ours, reference = load(cuda(), graph), load(REFERENCE, graph)

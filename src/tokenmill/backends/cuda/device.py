@@ -8,7 +8,8 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Protocol
+from functools import cached_property
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from tokenmill.config.gpus import INTERPRETER_BYTES
 Work = Callable[[], object]
 _PORTABLE_AND_MAPPED = 1 | 2  # flags of cudaHostRegister
 _CAPTURING = threading.Lock()  # PyTorch allows a process one capture at a time
+_POOLED_STREAMS = 32  # PyTorch makes so many for each card, and deals them out in turn.
 
 
 class Mark(Protocol):
@@ -32,7 +34,11 @@ class Mark(Protocol):
 
 
 class Queue(Protocol):
-    """Does one runner's work in order, while the host goes on. Each has its own, as any may be capturing."""
+    """Does work in order, while the host goes on.
+
+    A runner that captures has its own, as a capture would take in any other thread's work. The rest share one, since
+    PyTorch keeps freed memory and a cuBLAS workspace for each.
+    """
 
     def active(self) -> AbstractContextManager[object]:
         """All work is given within this."""
@@ -85,10 +91,25 @@ class Card:
     def new_queue(self) -> Queue:
         return _Stream(self.memory)
 
+    @cached_property
+    def shared_queue(self) -> Queue:
+        return self.new_queue()
+
 
 class _Stream:
+    _living: ClassVar[weakref.WeakSet["_Stream"]] = weakref.WeakSet()
+    _choosing = threading.Lock()
+
     def __init__(self, memory: torch.device) -> None:
-        self._stream, self._pool = torch.cuda.Stream(memory), torch.cuda.graph_pool_handle()
+        """After many loads, the stream whose turn it is may belong to a model that is still serving."""
+        with self._choosing:
+            taken = {each._stream for each in self._living}
+            for _ in range(_POOLED_STREAMS):
+                self._stream: torch.cuda.Stream = torch.cuda.Stream(memory)
+                if self._stream not in taken:
+                    break
+            self._living.add(self)
+        self._pool = torch.cuda.graph_pool_handle()
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -152,6 +173,8 @@ class Interpreter:
 
     def new_queue(self) -> Queue:
         return self
+
+    shared_queue = property(new_queue)
 
     def active(self) -> AbstractContextManager[object]:
         return np.errstate(all="ignore")

@@ -79,11 +79,12 @@ class Demands:
 
 class Inputs:
     def __init__(
-        self, batch: Batch | EncoderBatch, demands: Demands, pool_blocks: Sequence[int], least_rows: int
+        self, batch: Batch | EncoderBatch, demands: Demands, pool_blocks: Sequence[int], buckets: Sequence[int] = ()
     ) -> None:
         """A wrong index would be a fault that takes the whole GPU down, so it raises ValueError here.
 
-        A step of short chunks is padded to a bucket of at least `least_rows`, unless that is 0 or it has image rows.
+        A step of short chunks is padded to the first of the `buckets` that holds it, unless it has image rows.
+        Without padding, `bucket` is 0.
         """
         tokens, outputs = len(batch.token_ids), len(batch.output_rows)
         chunks = batch.chunks if isinstance(batch, Batch) else whole_chunks(batch)
@@ -105,10 +106,10 @@ class Inputs:
 
         image_rows, features = _image_rows(batch.images, tokens, demands.feature_columns)
         is_short = counts <= SHORT_CHUNK
-        is_replayed = least_rows and is_short.all() and not len(image_rows)
-        self.bucket = bucket_for(max(tokens, outputs, least_rows)) if is_replayed else None
+        may_replay = is_short.all() and not len(image_rows)
+        self.bucket = next((each for each in buckets if may_replay and each >= max(tokens, outputs)), 0)
         self.blocks = int((starts + -(-(firsts + counts) // BLOCK_TOKENS)).max(initial=0))  # that the slots reach
-        rows, groups = self.bucket or 0, {}
+        rows, groups = self.bucket, {}
         for group, own in demands.groups.items():
             own_starts, sharing = starts + group * table.shape[1], own.sharing_heads
             fields = first_rows, counts, firsts, firsts, own_starts, firsts + counts, *sources.T[::-1]
@@ -152,10 +153,6 @@ class Inputs:
         views = (words[start : start + len(section)] for start, section in places)
         groups = {group: GroupSections(*islice(views, len(GroupSections._fields))) for group in self._groups}
         return Sections(groups, *views)
-
-
-def bucket_for(rows: int) -> int | None:
-    return next((bucket for bucket in BUCKETS if bucket >= rows), None)
 
 
 def _tiles(sequences: NDArray[Any], sharing_heads: int, height: int) -> Indices:

@@ -3,6 +3,7 @@
 A step is one copy to the device, the forward pass, sampling, and one copy back. The host waits only for the last.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,12 +18,12 @@ from torch import Tensor
 
 from tokenmill.backends.cuda.cache import KvCache
 from tokenmill.backends.cuda.device import Device
-from tokenmill.backends.cuda.inputs import BUCKETS, Inputs, Sections, bucket_for
+from tokenmill.backends.cuda.inputs import BUCKETS, Inputs, Sections
 from tokenmill.backends.cuda.kernels.probes import probe
 from tokenmill.backends.cuda.kernels.sampling import carry_tokens
 from tokenmill.backends.cuda.limits import require_supported
 from tokenmill.backends.cuda.memory import STEP_TOKENS, scratch_bytes
-from tokenmill.backends.cuda.program import Program
+from tokenmill.backends.cuda.program import Program, is_capturable
 from tokenmill.backends.cuda.rehearsals import decoder_rehearsals, encoder_rehearsals
 from tokenmill.backends.cuda.replays import INPUT_WORDS, Replays
 from tokenmill.backends.cuda.sampler import check_sampling_rows, read_samples, sample
@@ -47,7 +48,9 @@ class CudaRunner:
 
     def __init__(self, graph: Graph, encodings: Mapping[Weight, Encoding], pools: PoolSizes, device: Device) -> None:
         require_supported(graph, encodings, pools.dtype)
-        self._graph, self._device, self._queue = graph, device, device.new_queue()
+        self._graph, self._device = graph, device
+        self._buckets: Sequence[int] = BUCKETS if is_capturable(graph) else ()
+        self._queue = device.new_queue() if self._buckets else device.shared_queue
         self.trace_every_step = False
         self.weight_bytes_read = 0
         with self._allocating():
@@ -90,13 +93,18 @@ class CudaRunner:
             self._cache = KvCache((), replace(pools, blocks=()), self._device, self._queue)  # This frees the old one.
             self._cache = KvCache(self._graph.cache_groups, pools, self._device, self._queue)
 
-    def warm_up(self, max_rows: int) -> None:
-        """Compiles the kernels and captures the steps of up to so many rows. The cache must still be empty."""
+    def warm_up(self, users: int) -> None:
+        """Compiles the kernels, and captures the steps of so many users with drafts. The cache must still be empty.
+
+        Larger steps then go without a CUDA graph. The plan has no room for their padded logits, and a capture beside
+        running requests could be spoilt by another thread.
+        """
+        max_rows = users + _DRAFT_OUTPUTS
+        self._buckets = self._buckets[: bisect_left(self._buckets, max_rows) + 1]
         if self._device.compiles:
             with self._allocating():
                 self._compile(max_rows)
-                if self._main.is_capturable:
-                    self._capture(max_rows)
+                self._capture()
                 self._queue.mark().synchronize()
 
     def run(self, batch: Batch) -> Samples:
@@ -153,17 +161,17 @@ class CudaRunner:
         if self._graph.encoder or not groups:
             for source in encoder_rehearsals(self._encoder.demands, max_rows):
                 self._rehearse(self._encoder, source)
-        for batch in decoder_rehearsals(self._main.demands, groups, max_rows + _DRAFT_OUTPUTS) if groups else ():
+        for batch in decoder_rehearsals(self._main.demands, groups, max_rows) if groups else ():
             logits, sections = self._rehearse(self._main, batch)
             if self._main.output_width:
                 carry_tokens(sections.token, sample(logits[: len(batch.output_rows)], batch, sections))
 
     def _rehearse(self, program: Program, batch: Batch | EncoderBatch) -> tuple[Tensor, Sections[Tensor]]:
-        inputs = Inputs(batch, program.demands, self._cache.blocks, least_rows=0)
+        inputs = Inputs(batch, program.demands, self._cache.blocks)
         sections = self._upload(inputs)
         return program.run(sections, inputs.blocks, self._cache.layers, probed=True, is_rehearsal=True), sections
 
-    def _capture(self, max_rows: int) -> None:
+    def _capture(self) -> None:
         nothing = np.empty(0, np.int32)
         padding = Batch(
             nothing,
@@ -172,8 +180,8 @@ class CudaRunner:
             nothing,
             np.empty(0, SAMPLING_ROW),
         )
-        for bucket in reversed(BUCKETS[: BUCKETS.index(bucket_for(min(max_rows, BUCKETS[-1])) or 1) + 1]):
-            inputs = Inputs(padding, self._main.demands, self._cache.blocks, least_rows=bucket)
+        for bucket in reversed(self._buckets):
+            inputs = Inputs(padding, self._main.demands, self._cache.blocks, [bucket])
             for probed in (False, True):
                 self._forward(self._main, inputs, self._upload(inputs), probed)
 
@@ -182,7 +190,7 @@ class CudaRunner:
     ) -> Callable[[], dict[str, NDArray[Any]]]:
         """Queues a step. `finish` turns the last op's rows into what is copied back."""
         samples, tokens, outputs = isinstance(batch, Batch), len(batch.token_ids), len(batch.output_rows)
-        inputs = Inputs(batch, program.demands, self._cache.blocks, least_rows=int(samples and program.is_capturable))
+        inputs = Inputs(batch, program.demands, self._cache.blocks, self._buckets if samples else ())
         self._most_rows, self._most_outputs = max(self._most_rows, tokens), max(self._most_outputs, outputs)
         kind = samples, inputs.bucket or -tokens.bit_length()
         probed = self._tracer.is_due(kind) or self.trace_every_step
@@ -213,9 +221,9 @@ class CudaRunner:
     def _upload(self, inputs: Inputs) -> Sections[Tensor]:
         staged = self._queue.staging((inputs.words,), torch.int32)
         inputs.write(staged.numpy())
-        shared = self._replays.inputs
-        words = shared[: inputs.words] if inputs.words <= INPUT_WORDS else shared.new_empty(inputs.words)
-        return inputs.views(words.copy_(staged, non_blocking=True))
+        if _is_replayed(inputs):
+            return inputs.views(self._replays.inputs[: inputs.words].copy_(staged, non_blocking=True))
+        return inputs.views(staged.to(self._device.memory, non_blocking=True))
 
     def _carry_tokens(self, token_ids: NDArray[np.int32], on_device: Tensor) -> None:
         if (lowest := token_ids.min(initial=0)) < 0:
@@ -225,9 +233,7 @@ class CudaRunner:
 
     def _forward(self, program: Program, inputs: Inputs, sections: Sections[Tensor], probed: bool) -> Tensor:
         forward = partial(program.run, sections, inputs.blocks, self._cache.layers, probed)
-        if inputs.bucket and inputs.words <= INPUT_WORDS:
-            return self._replays.run(inputs.bucket, probed, forward)
-        return forward()
+        return self._replays.run(inputs.bucket, probed, forward) if _is_replayed(inputs) else forward()
 
     def _download(self, tensor: Tensor) -> Tensor:
         return self._queue.staging(tensor.shape, tensor.dtype).copy_(tensor, non_blocking=True)
@@ -239,3 +245,7 @@ class CudaRunner:
                 yield
         except torch.OutOfMemoryError as error:
             raise MemoryError("the GPU's memory is full") from error
+
+
+def _is_replayed(inputs: Inputs) -> bool:
+    return bool(inputs.bucket) and inputs.words <= INPUT_WORDS

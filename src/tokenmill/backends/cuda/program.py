@@ -49,7 +49,6 @@ class Program:
 
         self._result = next(iter(graph.ops[-1].outputs), None)
         self.output_width = self._result.width if self._result else 0
-        self.is_capturable = self._result is not None and not any(map(_needs_the_host, graph.ops))
         self._expert_bytes = np.array(
             [size for node in self._nodes if isinstance(node, products.Experts) for size in node.expert_bytes], np.int64
         )
@@ -137,6 +136,11 @@ def _require_every_row(graph: ops.Graph, selected: set[ops.Value]) -> None:
         needs_all = isinstance(op, ops.Embed | ops.ImageRows | ops.RecurrentOp | ops.Attention | ops.StoreSource)
         if needs_all and not selected.isdisjoint(op.inputs):
             raise ValueError(f"{ops.op_name(op)} needs a row for every token")
+
+
+def is_capturable(graph: ops.Graph) -> bool:
+    """Tells whether a CUDA graph can hold a step."""
+    return bool(graph.ops[-1].outputs) and not any(map(_needs_the_host, graph.ops))
 
 
 def _needs_the_host(op: ops.Op) -> bool:

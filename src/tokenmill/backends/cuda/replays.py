@@ -1,6 +1,7 @@
 """A CUDA graph for each bucket of rows: a decoding step's hundreds of launches would take longer than its work."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -15,9 +16,13 @@ class Replays:
 
     def __init__(self, queue: Queue, memory: torch.device, output_width: int) -> None:
         self._queue = queue
-        self.inputs = torch.empty(INPUT_WORDS, dtype=torch.int32, device=memory)
         self._output = torch.empty((0, output_width), device=memory)
         self._graphs: dict[tuple[int, bool], tuple[Work, Tensor]] = {}
+
+    @cached_property
+    def inputs(self) -> Tensor:
+        """It is made at the first use, since a vision tower has dozens of runners that never replay."""
+        return self._output.new_empty(INPUT_WORDS, dtype=torch.int32)
 
     def run(self, bucket: int, probed: bool, forward: Callable[[], Tensor]) -> Tensor:
         """`forward` must read its step from `inputs` alone. The result is valid until the next run."""

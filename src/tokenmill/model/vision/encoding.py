@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tokenmill.model.vision.layout import Pixels
 from tokenmill.model.vision.segments import Floats, Segment
 from tokenmill.model.vision.tensors import read_values
-from tokenmill.ops.backend import Backend
+from tokenmill.ops.backend import Backend, CompilingRunner
 from tokenmill.ops.batch import EncoderBatch, ImageInputs
 from tokenmill.ops.cache import PoolSizes, blocks_for
 from tokenmill.quant import dequantize
@@ -54,7 +54,9 @@ class LoadedTower:
             }
             blocks = (blocks_for(most_patches),) if segment.graph.cache_groups else ()
             pools = PoolSizes(dtype=tower.key_dtype, tokens=0, blocks=blocks, swap_blocks=(0,) * len(blocks))
-            self._runners[segment] = backend.load(segment.graph, encodings, pools)
+            self._runners[segment] = runner = backend.load(segment.graph, encodings, pools)
+            if isinstance(runner, CompilingRunner):
+                runner.warm_up(1)
         self._standard = [read_values(weight.stored) for weight in tower.standardization]
         self._grid = read_values(tower.positions.stored) if self._config.patch_positions == "grid" else None
         # A patch's values are the three colours of one pixel after another, and each has its factor and offset.
@@ -71,7 +73,8 @@ class LoadedTower:
 
     @property
     def scratch_bytes(self) -> int:
-        return sum(runner.scratch_bytes for runner in self._runners.values())
+        sizes = [runner.scratch_bytes for runner in self._runners.values()]
+        return max(sizes) if self._tower.shares_buffers else sum(sizes)
 
     def encode(self, pixels: Pixels) -> ImageEncoding:
         """Nothing is computed until the result is stepped."""

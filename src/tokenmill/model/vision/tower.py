@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 # One piece of an encoding takes so many patches through a layer.
 _CPU_PIECE_ROWS = 256
 _GPU_PIECE_ROWS = 8192
+_SHARED_BUFFER_COPIES = 2  # The second is for raw sums, and for the gaps that an allocator leaves.
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +44,7 @@ class Tower:
     dtype: str
     key_dtype: str  # Attention holds its keys and values in this type.
     piece_rows: int
+    shares_buffers: bool  # On a GPU the segments take turns in the same memory. On a CPU each keeps its own.
     fingerprint: str  # It changes whenever the features of an image might.
 
     @property
@@ -91,9 +93,8 @@ class Tower:
         config, patches = self.config, self.most_view_tokens(max_tokens) * self.config.merge_size**2
         attention_width = (config.heads + 2 * config.kv_heads) * config.head_dim
         state = patches * (config.width + attention_width + 3 * attention_width // self.segments.attention_parts)
-        buffers = (
-            len(self.segments.between) * min(patches, self.piece_rows) * (6 * config.width + 2 * config.inner_width)
-        )
+        copies = _SHARED_BUFFER_COPIES if self.shares_buffers else len(self.segments.between)
+        buffers = copies * min(patches, self.piece_rows) * (6 * config.width + 2 * config.inner_width)
         table = self.positions.size if config.patch_positions == "grid" else 0
         return 4 * (state + buffers + table + self.most_tokens(max_tokens) * self.feature_width)
 
@@ -156,7 +157,7 @@ def open_tower(
     # Only x86 multiplies 16-bit integers faster than floats.
     key_dtype = "F32" if weights == "F32" else "Q16" if not on_gpu and platform.machine() == "x86_64" else "F16"
     found = segments, positions, standardization
-    return Tower(config, decoder, *found, encodings, dtype, key_dtype, piece_rows, fingerprint + key_dtype)
+    return Tower(config, decoder, *found, encodings, dtype, key_dtype, piece_rows, on_gpu, fingerprint + key_dtype)
 
 
 def _as_one_graph(segments: Segments) -> Graph:
