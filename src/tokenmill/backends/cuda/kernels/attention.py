@@ -185,7 +185,8 @@ def attend(
 ) -> None:
     """`biases` are the slopes, the distance bias and the sinks. Rows that no tile covers are left as they come."""
     count, tile_dims = len(out) * rules.heads, max(GROUP.value, power_of_two(rules.head_dim))
-    tile_keys = max(16, TUNING.attention_keys // _bulk(rules.head_dim, queries.dtype))
+    has_slopes = biases[0] is not None  # Their distances are as many as the scores, and need registers too.
+    tile_keys = max(16, TUNING.attention_keys // _bulk(rules.head_dim, queries.dtype) // (1 + has_slopes))
 
     def launch(tiles: Tensor, height: int, results: Tensor, log_totals: Tensor | None, warps: int, stages: int) -> None:
         _attend[len(tiles) * rules.kv_heads, 1 if log_totals is None else len(log_totals)](
