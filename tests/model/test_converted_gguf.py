@@ -14,7 +14,8 @@ GRANITE_LAYERS = {"saved": {"layer_types": ["mamba", "attention", "mamba"]}}
 CHANGES = {
     **{name: {} for name in ("llama3", "mixtral", "qwen2-yarn", "qwen3", "qwen3-moe", "qwen3-vl", "smollm3", "phi3")},
     **{name: {} for name in ("gemma3-older-config", "gemma4-small", "gemma4-moe", "gpt-oss", "lfm2", "lfm2-moe")},
-    **{name: {} for name in ("granite", "nemotron-h", "nemotron3", "glm4-moe", "glm4-flash", "deepseek-v3")},
+    **{name: {} for name in ("granite", "granite-moe", "nemotron-h", "nemotron3")},
+    **{name: {} for name in ("glm4-moe", "glm4-flash", "deepseek-v3")},
     **{name: {} for name in ("ministral3", "gpt-oss-mxfp4", "bloom", "flan-t5")},
     **{name: {} for name in ("modernbert", "modernbert-classifier", "nomic", "embedding-gemma")},
     **dict.fromkeys(("qwen3.5", "qwen3.5-moe", "qwen3-next"), PREDICTION_LAYER),

@@ -298,6 +298,7 @@ CASES = {
     "lfm2": Case("Lfm2ForCausalLM", _LFM2 | {"block_multiple_of": 32}),
     "lfm2-moe": Case("Lfm2MoeForCausalLM", _LFM2 | _EXPERTS | {"num_dense_layers": 1}),
     "granite": Case("GraniteForCausalLM", _GRANITE),
+    "granite-moe": Case("GraniteMoeForCausalLM", _GRANITE | {"num_local_experts": 4}),
     "granite-hybrid": Case("GraniteMoeHybridForCausalLM", _GRANITE_HYBRID | {"num_local_experts": 0}),
     "granite-hybrid-moe": Case("GraniteMoeHybridForCausalLM", _GRANITE_HYBRID | {"num_local_experts": 4}),
     "nemotron-h": Case("NemotronHForCausalLM", _NEMOTRON | {"hybrid_override_pattern": "M-*M-"}, saved={
