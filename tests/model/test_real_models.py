@@ -9,7 +9,8 @@ from support.models import GPT2, SMOL, logits_of
 from tokenmill import LLM
 
 TEXT = (Path(__file__).parents[2] / "LICENSE").read_text() * 6
-LENGTHS = {SMOL: 1100, GPT2: 1024}
+GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+LENGTHS = {SMOL: 1100, GPT2: 1024, GRANITE_MOE: 1100}
 
 
 def log_softmax(logits):
@@ -17,7 +18,7 @@ def log_softmax(logits):
     return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
 
 
-@pytest.fixture(scope="module", params=[SMOL, GPT2])
+@pytest.fixture(scope="module", params=[SMOL, GPT2, pytest.param(GRANITE_MOE, marks=pytest.mark.slow)])
 def oracle(request):
     """The model's name, a long input, transformers' logits for it, and its 64 greedy tokens after the first 12."""
     import torch
