@@ -139,8 +139,9 @@ def test_an_unusable_file_is_refused_with_the_cause(read, content, words):
         read(content)
 
 
-def test_a_file_from_windows_reads_the_same(read):
-    assert read(CHAT.replace("\n", "\r\n").encode("utf-8-sig")) == read(CHAT)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_from_windows_reads_the_same(read, encoding):
+    assert read(CHAT.replace("\n", "\r\n").encode(encoding)) == read(CHAT)
 
 
 def test_any_value_of_any_key_is_taken_or_refused_with_a_message(read):

@@ -17,6 +17,13 @@ from tokenmill.errors import InvalidRequestError, SettingsError, quoted
 if TYPE_CHECKING:
     import httpx
 
+
+def strongest_key(text: str) -> Any:
+    """Gives the option for a command that can do more with the admin key, and so prefers that variable."""
+    variables = ["TOKENMILL_ADMIN_KEY", "TOKENMILL_API_KEY"]
+    return typer.Option("--admin-key", "--api-key", metavar="KEY", envvar=variables, help=text)
+
+
 DEFAULT_URL = "http://127.0.0.1:8080"
 Url = Annotated[str, typer.Option("--url", metavar="URL", envvar="TOKENMILL_URL", help="The running server.")]
 Collection = Annotated[
@@ -27,13 +34,7 @@ Collection = Annotated[
 ]
 WriterKey = Annotated[
     str | None,
-    typer.Option(
-        "--admin-key",
-        "--api-key",
-        metavar="KEY",
-        envvar=["TOKENMILL_ADMIN_KEY", "TOKENMILL_API_KEY"],
-        help="The server's admin key, its API key if it has no other, or a named key for the collection.",
-    ),
+    strongest_key("The server's admin key, its API key if it has no other, or a named key for the collection."),
 ]
 
 _PAGE_DOCUMENTS = 1000

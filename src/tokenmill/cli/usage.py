@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from tokenmill.cli.output import AsJson, note, warn
-from tokenmill.cli.remote import DEFAULT_URL, Remote, Url
+from tokenmill.cli.remote import DEFAULT_URL, Remote, Url, strongest_key
 from tokenmill.errors import SettingsError, quoted
 from tokenmill.types.usage import COLUMNS, Usage, UsageQuery
 from tokenmill.wording import csv_text, escaped
@@ -27,16 +27,7 @@ def _day(text: str) -> Any:
 
 def usage(
     url: Url = DEFAULT_URL,
-    secret: Annotated[
-        str | None,
-        typer.Option(
-            "--api-key",
-            "--admin-key",
-            metavar="KEY",
-            envvar=["TOKENMILL_ADMIN_KEY", "TOKENMILL_API_KEY"],
-            help="The admin key sees all usage, and any other only its own.",
-        ),
-    ] = None,
+    secret: Annotated[str | None, strongest_key("The admin key sees all usage, and any other only its own.")] = None,
     data_dir: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Read the server's --data-dir instead of asking the server.")
     ] = None,

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
+from tokenmill.config.encodings import decode_text
 from tokenmill.config.inferflow.problems import MAX_REPORTED, suggestion
 from tokenmill.config.keys import KeySettings, clashes, hash_of
 from tokenmill.config.settings import (
@@ -56,7 +57,7 @@ def _parse(path: Path) -> Table:
             content = file.read(MAX_FILE_BYTES + 1)
         if len(content) > MAX_FILE_BYTES:
             raise SettingsError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB, the limit for a settings file.")
-        return tomllib.loads(content.decode("utf-8-sig"))
+        return tomllib.loads(decode_text(content))
     except OSError as error:
         raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:

@@ -101,7 +101,10 @@ class _Stream:
     _choosing = threading.Lock()
 
     def __init__(self, memory: torch.device) -> None:
-        """After many loads, the stream whose turn it is may belong to a model that is still serving."""
+        """Passes over the streams of loaded models, whose turn comes again after many loads.
+
+        Destroying a graph frees its stream's cuBLAS workspace, to which another model's graphs would go on writing.
+        """
         with self._choosing:
             taken = {each._stream for each in self._living}
             for _ in range(_POOLED_STREAMS):
