@@ -21,10 +21,9 @@ def _probe(record, rows, part_stride, stride, parts, width, live_rows, length: t
     if rows is not None:
         last, columns = tl.load(live_rows).to(tl.int64) - 1, tl.arange(0, length)
         excerpt = tl.full((length,), 0, tl.float32)
-        for part in loop(0, parts, 1):
-            excerpt += tl.load(
-                rows + part * part_stride + last * stride + columns, (columns < width) & (last >= 0), 0.0
-            )
+        if last >= 0:
+            for part in loop(0, parts, 1):
+                excerpt += tl.load(rows + part * part_stride + last * stride + columns, columns < width, 0.0)
         tl.store((record + 1).to(tl.pointer_type(tl.float32)) + columns, excerpt)
 
 

@@ -147,7 +147,9 @@ def _recur(
     heads = pool + head * sizes.head_floats
     places, mask = key_dims[:, None] * sizes.padded_value_dim + value_dims[None, :], in_key[:, None] & in_value[None, :]
     journal = heads + block * block_stride + sizes.key_dim * sizes.padded_value_dim
-    state = tl.load(heads + block * block_stride + places, mask & (settled > 0), other=0.0)
+    state = tl.full((tile_keys, tile_values), 0, tl.float32)
+    if settled > 0:
+        state = tl.load(heads + block * block_stride + places, mask, other=0.0)
 
     for position in loop(settled, first, 1):  # An earlier step has drafted these tokens, and they were accepted.
         noted = journal + position % _JOURNAL * sizes.entry_floats
