@@ -5,8 +5,8 @@
 A case is [FAMILY:]WEIGHTS:KV_CACHE:TOKENS. The real program runs on tensors without memory, at Llama-3-8B's sizes, so
 each kernel is compiled just as a step would have it. This needs a process of its own, without TRITON_INTERPRET. The
 families in BLOCKS are not models, but the few ops by which newer models differ, at those models' sizes. A case
-may also be the path of a model's folder, whose kernels for one token and for a prompt are then compiled in BF16, with
-those of its vision tower.
+may also be the path of a model's folder, whose kernels for one token and for a prompt are then compiled in BF16.
+With `tower:` before the path, those of its vision tower are.
 """
 
 import json
@@ -38,7 +38,7 @@ from tokenmill.backends.cuda.weights.matrix import Matrix
 from tokenmill.checkpoint import open_checkpoint
 from tokenmill.model.forward import record_forward
 from tokenmill.model.tensors import TensorFinder
-from tokenmill.model.vision import has_tower, open_tower
+from tokenmill.model.vision import open_tower
 from tokenmill.ops.batch import SAMPLING_ROW, Batch, EncoderBatch
 from tokenmill.ops.cache import CacheGroup, PoolSizes
 from tokenmill.ops.graph import Expert, Graph, Projection, Rotary, Routing, Scoring
@@ -254,8 +254,6 @@ def warm_up_briefly(folder):
         patch.object(model_runner, "BUCKETS", (1,)),
     ):
         absent_runner(record_forward(spec, TensorFinder(spec.tensors, checkpoint.tensors)), "BF16").warm_up(1)
-        if has_tower(checkpoint):
-            load_tower(folder)
 
 
 def run_sampling():
@@ -270,6 +268,8 @@ if __name__ == "__main__":
     for case in sys.argv[2:]:
         if case == "sampling":
             run_sampling()
+        elif case.startswith("tower:"):
+            load_tower(case.removeprefix("tower:"))
         elif Path(case).is_dir():
             warm_up_briefly(case)
         else:

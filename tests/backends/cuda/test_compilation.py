@@ -83,7 +83,7 @@ def test_every_family_compiles(family_model, capability, name):
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_every_model_with_a_vision_tower_compiles(tmp_path, capability, name):
     towers.save_tower_model(name, tmp_path)
-    compile_cases(capability, [tmp_path], may_spill=True)
+    compile_cases(capability, [tmp_path, f"tower:{tmp_path}"], may_spill=True)
 
 
 @pytest.mark.slow
