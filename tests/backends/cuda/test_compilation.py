@@ -89,8 +89,8 @@ def test_every_model_with_a_vision_tower_compiles(tmp_path, capability, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_prompts_without_a_block_table_or_with_a_distance_bias_fit_shared_memory(capability):
-    """Attention that is not causal spills a few registers on Ampere. That costs time, but the kernel still starts."""
-    compile_cases(capability, ["bert:BF16:F16:2048", "t5:BF16:F16:2048"], may_spill=True)
+    """These spill a few registers on Ampere. That costs time, but the kernel still starts."""
+    compile_cases(capability, ["bert:BF16:F16:2048", "t5:BF16:F16:2048", "bloom:F16:Q8:2048"], may_spill=True)
 
 
 @pytest.mark.slow
