@@ -1,6 +1,6 @@
 """One loaded model, as the server and the Python API use it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ from tokenmill.scheduler import Sequence
 from tokenmill.text import Tokenizer
 from tokenmill.types.caller import ANYONE, Caller
 from tokenmill.types.observation import EngineSnapshot, ModelInfo, Task
-from tokenmill.types.request import Constraint, EncoderTask, Output, Progress, Prompt, PromptImage
+from tokenmill.types.request import Constraint, EncoderTask, Output, Progress, Prompt
 from tokenmill.types.sampling import SamplingParams
 from tokenmill.types.timeline import Timeline
 
@@ -74,8 +74,9 @@ class ServedModel:
         The choices of one request have the same `group`, which makes all but the first give way to other requests.
         """
         self.check(prompt, params)
-        image_tokens = sum(image.num_tokens for image in prompt.images)
-        progress = Progress(prompt_tokens=len(prompt.ids), image_tokens=image_tokens, timeline=timeline or Timeline())
+        progress = Progress(
+            prompt_tokens=len(prompt.ids), image_tokens=prompt.image_tokens, timeline=timeline or Timeline()
+        )
         if self.info.is_encoder_decoder:
             sequence = Sequence(self._decoder_start(prompt), prompt.ids, group=group, caller=caller, progress=progress)
         else:
@@ -144,13 +145,14 @@ class ServedModel:
     def _check_length(self, prompt: Prompt) -> None:
         info = self.info
         length = len(self._decoder_start(prompt) if info.is_encoder_decoder else prompt.ids)
-        images = prompt.images
         if length >= info.max_context:
             limit = f"the model's maximum context length is {info.max_context} tokens, the answer included"
-            raise _too_long(length, info.usable_context - 1, f"{limit} (--max-context)", images)
+            raise _too_long(length, info.usable_context - 1, f"{limit} (--max-context)", prompt.image_tokens)
         if length >= self._cache_room(prompt):
             limit = f"the KV cache holds {info.kv_cache_tokens} tokens, the answer included"
-            raise _too_long(len(prompt.ids), info.usable_context - 1, f"{limit} (--kv-cache-tokens)", images)
+            raise _too_long(
+                len(prompt.ids), info.usable_context - 1, f"{limit} (--kv-cache-tokens)", prompt.image_tokens
+            )
 
     def _cache_room(self, prompt: Prompt) -> int:
         """Counts the tokens that the cache has room for, beside the blocks that an encoder's input takes."""
@@ -163,8 +165,8 @@ class ServedModel:
         return given if given[:1] == opening[:1] else opening + given
 
 
-def _too_long(num_tokens: int, max_tokens: int, limit: str, images: Iterable[PromptImage] = ()) -> PromptTooLongError:
+def _too_long(num_tokens: int, max_tokens: int, limit: str, image_tokens: int = 0) -> PromptTooLongError:
     message = f"The prompt has {num_tokens} tokens, but {limit}. Shorten the prompt."
-    if image_tokens := sum(image.num_tokens for image in images):
+    if image_tokens:
         message += f" Its images take {image_tokens} tokens: send fewer, or lower --max-image-tokens."
     return PromptTooLongError(message, num_tokens=num_tokens, max_tokens=max_tokens)

@@ -25,6 +25,7 @@ SAMPLING_ROW = np.dtype(
 ADJUSTMENT = np.dtype([("output", "i4"), ("token", "i4"), ("repetition", "f4"), ("shift", "f4")])
 
 NO_TOKEN = -1  # This is sampled when every token is barred.
+MAX_EXTRA_OUTPUTS = 64  # Drafts may add this many rows of logits to a step, and so may the scoring of prompts.
 
 
 def mask_words(vocab_size: int) -> int:

@@ -4,9 +4,10 @@ from functools import cache, partial
 from random import Random
 
 from tokenmill.engine.speculation.costs import ExpertLoad, StepCosts
+from tokenmill.ops.batch import MAX_EXTRA_OUTPUTS
 from tokenmill.predict.replica import SimulatedRequest
 from tokenmill.predict.step_cost import Span, StepCost
-from tokenmill.scheduler.pacing import MAX_DRAFT_TOKENS, MAX_EXTRA_OUTPUTS
+from tokenmill.scheduler.pacing import MAX_DRAFT_TOKENS
 
 _WRONG_GUESS = -1
 

@@ -79,6 +79,10 @@ class Blueprint:
         return self.groups[0][0].is_gpu
 
     @property
+    def needs_workers(self) -> bool:
+        return sum(map(len, self.groups)) > 1
+
+    @property
     def is_partitioned(self) -> bool:
         """Says whether its layers lie on more than one device."""
         return sum(bool(shard.layers) for shard in self.shards) > 1
@@ -149,14 +153,14 @@ class Blueprint:
         matrices = [(shard, m) for shard in self.shards for m in shard.encodings if m.role in MATRIX_ROLES]
         return 8 * sum(weight_bytes(*each) for each in matrices) / sum(matrix.size for _, matrix in matrices)
 
-    @property
+    @cached_property
     def takes_images(self) -> bool:
         return _takes_images(self.checkpoint, self.settings, self.task)
 
     @property
     def tower_device(self) -> Device:
         """The tower runs in this process, so beside a model that workers hold it runs on the CPU."""
-        return self.groups[0][0] if sum(map(len, self.groups)) == 1 else HOST
+        return HOST if self.needs_workers else self.groups[0][0]
 
     def open_tower(self, *, download: bool) -> Tower:
         settings, device = self.settings, self.tower_device

@@ -30,20 +30,16 @@ def gpu_cap(blueprints: Sequence[Blueprint]) -> int | None:
     return min((int(cap * 2**30) for cap in caps if cap), default=None)
 
 
-def needs_workers(blueprint: Blueprint) -> bool:
-    return sum(map(len, blueprint.groups)) > 1
-
-
 def processes(blueprints: Sequence[Blueprint]) -> Counter[Device]:
     """Counts the workers on each device. Models on the same devices use the same workers."""
-    seats = {tuple(sorted((s.device for s in each.shards), key=str)) for each in blueprints if needs_workers(each)}
+    seats = {tuple(sorted((s.device for s in each.shards), key=str)) for each in blueprints if each.needs_workers}
     return Counter(device for devices in seats for device in devices)
 
 
 def overhead_bytes(blueprints: Sequence[Blueprint]) -> Counter[Device]:
     """Gives what the workers and the CUDA contexts take, whatever they hold."""
     workers = processes(blueprints)
-    own_gpus = Counter({each.groups[0][0] for each in blueprints if each.on_gpu and not needs_workers(each)})
+    own_gpus = Counter({each.groups[0][0] for each in blueprints if each.on_gpu and not each.needs_workers})
     contexts = {device: count * CONTEXT_BYTES for device, count in (workers + own_gpus).items() if device.is_gpu}
     return Counter({HOST: workers.total() * WORKER_BYTES, **contexts})
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from tokenmill.backends.cpu import memory as cpu_memory
 from tokenmill.backends.cuda import memory as gpu_memory
 from tokenmill.config.devices import HOST, Device
+from tokenmill.ops.batch import MAX_EXTRA_OUTPUTS
 from tokenmill.ops.weights import Weight
 from tokenmill.parallel.shards import Shard
-from tokenmill.scheduler.pacing import MAX_EXTRA_OUTPUTS, MAX_PREFILL_TOKENS
+from tokenmill.scheduler.pacing import MAX_PREFILL_TOKENS
 
 _OUTLIER_BYTES = 4  # An outlier is stored as its column and an F16 value.
 

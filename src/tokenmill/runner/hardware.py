@@ -97,7 +97,7 @@ class Hardware:
 
     def tower_backend(self, model: LoadedModel) -> Callable[[], Backend]:
         """Gives what finds the backend of the model's vision tower, without keeping its shards alive."""
-        if budget.needs_workers(model.blueprint):
+        if model.blueprint.needs_workers:
             return partial(CpuBackend, self._threads)
         rank = next(rank for device, rank in model.placed_ranks() if device == model.blueprint.tower_device)
         backend = rank.call(LoadedShard.own_backend).result()
@@ -111,7 +111,7 @@ class Hardware:
     def _load(self, blueprint: Blueprint, pools: PoolSizes, everyone: Sequence[Blueprint]) -> LoadedModel:
         started = now()
         _report_departures(blueprint)
-        if budget.needs_workers(blueprint):
+        if blueprint.needs_workers:
             ranks, turn = self._worker_groups.load(blueprint, pools, everyone)
             runner: ModelRunner = PartitionedRunner(blueprint.shards, ranks, turn)
         else:

@@ -3,7 +3,6 @@
 MAX_PREFILL_TOKENS = 512  # This bounds the buffers between ops. On a CPU, larger steps are no faster.
 MIN_PREFILL_TOKENS = 16  # With fewer, the step would be spent on reading weights.
 MAX_DRAFT_TOKENS = 16  # One sequence may draft this many in one step.
-MAX_EXTRA_OUTPUTS = 64  # Drafts may add this many rows of logits to a step, and so may the scoring of prompts.
 
 _STREAMING_S = 0.15  # A reader barely notices a pause of this length.
 # A pause may also last this many decode steps: a slow model's readers are used to longer pauses, and its prompts must

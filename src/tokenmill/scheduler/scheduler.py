@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 
 from tokenmill.cache import CacheManager
+from tokenmill.ops.batch import MAX_EXTRA_OUTPUTS
 from tokenmill.ops.cache import BlockCopy
-from tokenmill.scheduler.pacing import MAX_EXTRA_OUTPUTS, MAX_PREFILL_TOKENS, MIN_PREFILL_TOKENS, beside_chats
+from tokenmill.scheduler.pacing import MAX_PREFILL_TOKENS, MIN_PREFILL_TOKENS, beside_chats
 from tokenmill.scheduler.queue import WaitingQueue
 from tokenmill.scheduler.sequence import Sequence
 from tokenmill.scheduler.shares import Shares

@@ -92,6 +92,10 @@ class Prompt:
     images: Sequence[PromptImage] = ()  # They are in order.
 
     @property
+    def image_tokens(self) -> int:
+        return sum(image.num_tokens for image in self.images)
+
+    @property
     def distinct_ids(self) -> list[int]:
         """Gives the ids for comparing prompts: each image's tokens have a number of their own, made of its key."""
         ids = list(self.ids) if self.images else self.ids

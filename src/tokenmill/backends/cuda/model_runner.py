@@ -30,13 +30,12 @@ from tokenmill.backends.cuda.sampler import check_sampling_rows, read_samples, s
 from tokenmill.backends.cuda.tracing import Tracer
 from tokenmill.backends.cuda.weights.loading import Weights
 from tokenmill.ops.backend import OpTrace
-from tokenmill.ops.batch import SAMPLING_ROW, Batch, EncoderBatch, Samples
+from tokenmill.ops.batch import MAX_EXTRA_OUTPUTS, SAMPLING_ROW, Batch, EncoderBatch, Samples
 from tokenmill.ops.cache import BlockCopy, PoolSizes
 from tokenmill.ops.graph import Graph
 from tokenmill.ops.weights import Encoding, Weight
 
 _BANDWIDTH_PROBE_BYTES = 1 << 30  # far past the L2 cache
-_DRAFT_OUTPUTS = 64  # The plan leaves room for so many rows of logits beyond the users' own.
 
 Results = dict[str, Tensor]
 
@@ -99,7 +98,7 @@ class CudaRunner:
         Larger steps then go without a CUDA graph. The plan has no room for their padded logits, and a capture beside
         running requests could be spoilt by another thread.
         """
-        max_rows = users + _DRAFT_OUTPUTS
+        max_rows = users + MAX_EXTRA_OUTPUTS
         self._buckets = self._buckets[: bisect_left(self._buckets, max_rows) + 1]
         if self._device.compiles:
             with self._allocating():

@@ -8,7 +8,8 @@ from tokenmill.engine.speculation.draft_model import DraftModel
 from tokenmill.engine.speculation.earlier import EarlierRequests
 from tokenmill.engine.speculation.lookup import BREAK, Lookup, as_text
 from tokenmill.engine.speculation.mtp import MtpDrafter
-from tokenmill.scheduler.pacing import MAX_DRAFT_TOKENS, MAX_EXTRA_OUTPUTS
+from tokenmill.ops.batch import MAX_EXTRA_OUTPUTS
+from tokenmill.scheduler.pacing import MAX_DRAFT_TOKENS
 from tokenmill.types.timeline import now
 
 _HOPELESS = 0.9  # Where a guess needs better odds than this, even looking for one is a waste.
